@@ -1,0 +1,1 @@
+"""The GPT trainer behind `fp8-distopt train`."""

@@ -1,0 +1,109 @@
+"""The settings of a training run, and the checks that need no device or data."""
+
+import math
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from fp8_distopt.errors import ConfigError
+
+FP8_SIZE_MULTIPLE = 16
+
+
+def _setting(
+    default: Any,
+    meaning: str,
+    *,
+    at_least: float | None = None,
+    at_most: float | None = None,
+    above: float | None = None,
+    below: float | None = None,
+    choices: tuple[str, ...] = (),
+) -> Any:
+    bounds = {"at least": at_least, "at most": at_most, "above": above, "below": below}
+    bounds = {relation: bound for relation, bound in bounds.items() if bound is not None}
+    return field(default=default, metadata={"meaning": meaning, "bounds": bounds, "choices": choices})
+
+
+_RELATIONS = {
+    "at least": lambda value, bound: value >= bound,
+    "at most": lambda value, bound: value <= bound,
+    "above": lambda value, bound: value > bound,
+    "below": lambda value, bound: value < bound,
+}
+
+
+@dataclass(frozen=True)
+class TrainConfig:
+    """Every field is a key of `fp8-distopt train`. None is written `auto` there."""
+
+    steps: int = _setting(400, "optimizer steps", at_least=1)
+    batch_size: int = _setting(24, "sequences per step, over all ranks", at_least=1)
+    micro_batches: int = _setting(1, "backward passes per step on each rank", at_least=1)
+    seq_len: int = _setting(64, "bytes per sequence", at_least=1)
+    seed: int = _setting(0, "fixes the first weights, the data order and the sample", at_least=0, below=2**63)
+
+    layers: int = _setting(2, "transformer blocks", at_least=1)
+    width: int = _setting(128, "hidden size", at_least=1)
+    heads: int = _setting(4, "attention heads", at_least=1)
+
+    lr: float = _setting(3e-3, "peak learning rate", above=0)
+    warmup_steps: int = _setting(30, "steps of linear warm-up, before the cosine decay", at_least=0)
+    min_lr_ratio: float = _setting(0.1, "last learning rate, as a share of lr", at_least=0, at_most=1)
+    beta1: float = _setting(0.9, "decay of Adam's first moment", at_least=0, below=1)
+    beta2: float = _setting(0.95, "decay of Adam's second moment", at_least=0, below=1)
+    weight_decay: float = _setting(0.1, "AdamW decay of matrices and embeddings", at_least=0)
+    max_grad_norm: float = _setting(1.0, "clip to this global norm; 0 does not clip", at_least=0)
+
+    fp8: bool = _setting(True, "FP8 weights and matmuls in the blocks' linear layers")
+    recipe: str = _setting("current", "FP8 scaling recipe")
+    transpose_cache: bool = _setting(True, "keep each FP8 weight's transpose for backward")
+    precision: str = _setting("full", "preset for gradients, masters and moments")
+    dtype: str = _setting(
+        "auto",
+        "of all that is not FP8; auto is bfloat16 on a GPU",
+        choices=("auto", "float32", "bfloat16"),
+    )
+
+    device: str = _setting("auto", "auto is cuda where there is one", choices=("auto", "cpu", "cuda"))
+    kernels: str = _setting("auto", "the optimizer's kernel back end")
+    bucket_cap_mb: float | None = _setting(None, "MiB of gradients per bucket", above=0)
+    overlap_grad_sync: bool = _setting(True, "reduce-scatter during backward")
+    overlap_param_sync: bool = _setting(True, "all-gather during the next forward")
+
+    val_interval: int = _setting(50, "steps between validations; 0 validates only at the end", at_least=0)
+    val_batches: int = _setting(8, "batches per validation", at_least=1)
+    prompt: str = _setting("The ", "text that the final sample continues")
+    sample_length: int = _setting(200, "bytes to sample; 0 takes no sample", at_least=0)
+    temperature: float = _setting(0.7, "of the sample; 0 takes the likeliest byte", at_least=0)
+
+    def __post_init__(self) -> None:
+        for setting in fields(self):
+            name, value = setting.name, getattr(self, setting.name)
+            if value is None:
+                continue
+            if isinstance(value, float) and not math.isfinite(value):
+                raise ConfigError(f"{name} must be a finite number, not {value}")
+            for relation, bound in setting.metadata["bounds"].items():
+                if not _RELATIONS[relation](value, bound):
+                    raise ConfigError(f"{name} must be {relation} {bound}, not {value}")
+            choices = setting.metadata["choices"]
+            if choices and value not in choices:
+                raise ConfigError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
+
+        if self.width % self.heads:
+            raise ConfigError(f"width={self.width} must be a multiple of heads={self.heads}")
+        if self.fp8 and self.width % FP8_SIZE_MULTIPLE:
+            raise ConfigError(
+                f"width={self.width} leaves no layer in FP8; "
+                f"use a multiple of {FP8_SIZE_MULTIPLE}, or set fp8=false"
+            )
+
+    def micro_batch_size(self, world_size: int) -> int:
+        """Sequences in one forward pass of one rank."""
+        parts = world_size * self.micro_batches
+        if self.batch_size % parts:
+            raise ConfigError(
+                f"batch_size={self.batch_size} does not split evenly over {world_size} rank(s) "
+                f"with micro_batches={self.micro_batches}; use a multiple of {parts}"
+            )
+        return self.batch_size // parts

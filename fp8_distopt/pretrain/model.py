@@ -1,0 +1,73 @@
+"""A plain pre-norm GPT. Nothing in it knows about FP8 or ranks."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+_INIT_STD = 0.02
+
+
+class Block(nn.Module):
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.attention_norm = nn.LayerNorm(width)
+        self.qkv = nn.Linear(width, 3 * width, bias=False)
+        self.attention_out = nn.Linear(width, width, bias=False)
+        self.mlp_norm = nn.LayerNorm(width)
+        self.mlp_in = nn.Linear(width, 4 * width, bias=False)
+        self.mlp_out = nn.Linear(4 * width, width, bias=False)
+
+    def forward(self, hidden: torch.Tensor) -> torch.Tensor:
+        qkv = self.qkv(self.attention_norm(hidden)).unflatten(-1, (3, self.heads, -1))
+        query, key, value = (part.transpose(1, 2) for part in qkv.unbind(2))  # [batch, heads, time, dim]
+        attended = F.scaled_dot_product_attention(query, key, value, is_causal=True)
+        hidden = hidden + self.attention_out(attended.transpose(1, 2).flatten(2))
+        return hidden + self.mlp_out(F.gelu(self.mlp_in(self.mlp_norm(hidden))))
+
+
+class GPT(nn.Module):
+    def __init__(self, vocab_size: int, seq_len: int, layers: int, width: int, heads: int) -> None:
+        super().__init__()
+        self.seq_len = seq_len
+        self.token_embedding = nn.Embedding(vocab_size, width)
+        self.position_embedding = nn.Embedding(seq_len, width)
+        self.blocks = nn.Sequential(*(Block(width, heads) for _ in range(layers)))
+        self.final_norm = nn.LayerNorm(width)
+        self.head = nn.Linear(width, vocab_size, bias=False)
+        self.head.weight = self.token_embedding.weight  # tied, which also keeps the logits out of FP8
+
+        for name, parameter in self.named_parameters():
+            if parameter.ndim == 2:
+                # As in GPT-2: the residual stream's variance should not grow with depth.
+                depth = 2 * layers if name.endswith("_out.weight") else 1
+                nn.init.normal_(parameter, std=_INIT_STD / math.sqrt(depth))
+
+    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
+        """[batch, time] tokens to [batch, time, vocabulary] logits."""
+        positions = torch.arange(tokens.shape[1], device=tokens.device)
+        hidden = self.token_embedding(tokens) + self.position_embedding(positions)
+        return self.head(self.final_norm(self.blocks(hidden)))
+
+
+def next_token_loss(model: nn.Module, sequences: torch.Tensor) -> torch.Tensor:
+    """Mean cross-entropy, in FP32, of predicting each token of [batch, time + 1] from those before it."""
+    logits = model(sequences[:, :-1])
+    return F.cross_entropy(logits.flatten(0, 1).float(), sequences[:, 1:].flatten())
+
+
+@torch.no_grad()
+def generate(model: GPT, prompt: bytes, length: int, temperature: float, seed: int) -> bytes:
+    """The `length` bytes that follow the prompt."""
+    device = model.token_embedding.weight.device
+    generator = torch.Generator().manual_seed(seed)
+    tokens = list(prompt or b"\n")
+    start = len(tokens)
+    for _ in range(length):
+        logits = model(torch.tensor([tokens[-model.seq_len :]], device=device))[0, -1].float().cpu()
+        # The Gumbel-max trick samples the softmax without dividing by a temperature that may be zero.
+        noise = -torch.empty_like(logits).exponential_(generator=generator).log()
+        tokens.append(int((logits + temperature * noise).argmax()))
+    return bytes(tokens[start:])
