@@ -1,0 +1,56 @@
+"""The `fp8-distopt` command line."""
+
+import argparse
+import importlib
+import io
+import signal
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from fp8_distopt.errors import ConfigError, DistOptError
+
+# Each module offers add_arguments(parser) and run(args) -> int. Only the chosen one is imported.
+COMMANDS = {
+    "train": ("fp8_distopt.pretrain.command", "pretrain a GPT with FP8 weights"),
+    "bench": ("fp8_distopt.bench.command", "time the optimizer on this machine"),
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise ConfigError(f"{message} (see {self.prog} --help)")
+
+
+def _parse(argv: Sequence[str]) -> argparse.Namespace:
+    parser = _Parser(prog="fp8-distopt", description="A distributed Adam for FP8 training in PyTorch.")
+    subparsers = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, (module_name, summary) in COMMANDS.items():
+        subparser = subparsers.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        if argv and argv[0] == name:
+            module = importlib.import_module(module_name)
+            module.add_arguments(subparser)
+            subparser.set_defaults(run_command=module.run)
+
+    # argparse fills a positional list from one unbroken run of words, but key=value may follow any flag.
+    args, leftovers = parser.parse_known_args(argv)
+    if hasattr(args, "settings"):
+        args.settings = [*args.settings, *leftovers]
+    elif leftovers:
+        parser.error(f"unrecognized arguments: {' '.join(leftovers)}")
+    return args
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command. The status is 2 for a bad argument or input file, and 1 for a failed run."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        args = _parse(sys.argv[1:] if argv is None else argv)
+        return args.run_command(args)
+    except DistOptError as error:
+        print(f"fp8-distopt: error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, ConfigError) else 1
+    except KeyboardInterrupt:
+        print("\nfp8-distopt: stopped by SIGINT", file=sys.stderr)
+        return 128 + signal.SIGINT

@@ -1,0 +1,42 @@
+"""The `train` command. Imports no torch until the settings are read, so help and typos answer at once."""
+
+import argparse
+from pathlib import Path
+
+from fp8_distopt.errors import ConfigError
+from fp8_distopt.pretrain.settings import describe_settings, parse_settings
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.formatter_class = argparse.RawDescriptionHelpFormatter
+    parser.epilog = f"keys, with their defaults:\n{describe_settings()}"
+    parser.add_argument("--nproc", type=int, metavar="N", help="ranks to start on this machine (default: 1)")
+    parser.add_argument("--steps", metavar="N", help="the same as steps=N")
+    parser.add_argument("--data", type=_path, metavar="PATH", help="a text file (default: Python's manual)")
+    parser.add_argument(
+        "--out", type=_path, default="runs/train", metavar="DIR", help="for results (default: %(default)s)"
+    )
+    parser.add_argument("settings", nargs="*", metavar="key=value", help="any of the keys below")
+
+
+def run(args: argparse.Namespace) -> int:
+    # Unknown flags first, so that `--lr 0.1` is refused for its flag rather than for its value.
+    settings = sorted(args.settings, key=lambda word: not word.startswith("-"))
+    if args.steps is not None:
+        if any(setting.startswith("steps=") for setting in settings):
+            raise ConfigError("--steps and steps= are the same setting; give only one")
+        settings.append(f"steps={args.steps}")
+    config = parse_settings(settings)
+    if args.nproc is not None and args.nproc < 1:
+        raise ConfigError(f"--nproc must be at least 1, not {args.nproc}")
+
+    from fp8_distopt.pretrain.job import Job
+    from fp8_distopt.pretrain.launch import launch
+
+    return launch(Job(config, args.data, args.out), args.nproc)
+
+
+def _path(text: str) -> Path:
+    if not text:  # an unset shell variable, which Path would read as the current folder
+        raise argparse.ArgumentTypeError("the path is empty")
+    return Path(text)

@@ -1,0 +1,48 @@
+"""What a run was asked to do, and the checks that should fail before any rank starts."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from fp8_distopt import devices
+from fp8_distopt.errors import ConfigError
+from fp8_distopt.kernels import select_kernels
+from fp8_distopt.precision import resolve_precision
+from fp8_distopt.pretrain.config import TrainConfig
+from fp8_distopt.pretrain.data import Corpus
+from fp8_distopt.pretrain.output import check_writable
+from fp8_distopt.pretrain.ranks import Placement
+from fp8_distopt.recipes import resolve_recipe
+
+
+@dataclass(frozen=True)
+class Job:
+    config: TrainConfig
+    data: Path | None
+    out: Path
+
+    def device(self, local_rank: int) -> torch.device:
+        kind = devices.default_device().type if self.config.device == "auto" else self.config.device
+        if devices.is_host(torch.device(kind)):
+            return torch.device(kind)
+        available = devices.device_count(kind)
+        if local_rank >= available:
+            raise ConfigError(
+                f"{local_rank + 1} rank(s) need a {kind} device each, but this machine has {available}; "
+                + ("start fewer ranks, or set device=cpu" if available else "set device=cpu")
+            )
+        return torch.device(kind, local_rank)
+
+    def load_corpus(self) -> Corpus:
+        return Corpus.load(self.data, self.config.seq_len)
+
+    def check(self, placement: Placement) -> None:
+        """Raise ConfigError if the job cannot run at this place."""
+        resolve_recipe(self.config.recipe)
+        resolve_precision(self.config.precision)
+        select_kernels(self.config.kernels, self.device(placement.local_rank))
+        self.config.micro_batch_size(placement.world_size)
+        self.load_corpus()
+        if placement.rank == 0:  # last, so that a refused job leaves no folder behind
+            check_writable(self.out)

@@ -1,0 +1,29 @@
+"""The loss plot."""
+
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+
+def loss_figure(
+    training: Mapping[int, float], validation: Mapping[int, float], unigram_entropy: float, title: str
+) -> Figure:
+    figure = Figure(figsize=(8, 4.5), layout="constrained")
+    axes = figure.subplots()
+    axes.plot(list(training), list(training.values()), linewidth=0.8, alpha=0.7, label="training")
+    axes.plot(list(validation), list(validation.values()), marker="o", label="validation")
+    axes.axhline(unigram_entropy, color="gray", linestyle="--", label="unigram entropy")
+    axes.set(xlabel="step", ylabel="loss (nats per byte)")
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.set_title(title, parse_math=False, usetex=False)  # a file name may hold dollar signs
+    axes.legend(loc="upper right")
+    return figure
+
+
+def save_figure(figure: Figure, path: Path) -> None:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # a file name in a script the font lacks
+        figure.savefig(path, dpi=120)
