@@ -1,0 +1,75 @@
+import json
+import os
+from dataclasses import replace
+
+import pytest
+import torch
+
+from fp8_distopt.cli import main
+from fp8_distopt.pretrain.config import TrainConfig
+from fp8_distopt.pretrain.job import Job
+from fp8_distopt.pretrain.report import Report, StepMetrics
+from tests.pretrain.runs import TINY, read_metrics
+
+
+def train(out, *arguments):
+    assert main(["train", *TINY, "--out", str(out), *arguments]) == 0
+
+
+def test_a_run_leaves_metrics_a_plot_a_sample_and_a_summary(tmp_path, capsys):
+    train(tmp_path, "steps=5", "val_interval=2", "prompt=class ")
+    shown = capsys.readouterr()
+
+    rows = read_metrics(tmp_path)
+    assert [row["step"] for row in rows] == [1, 2, 3, 4, 5]
+    assert all(row["loss"] > 0 and row["lr"] > 0 and row["grad_norm"] > 0 for row in rows)
+    assert [row["step"] for row in rows if "val_loss" in row] == [2, 4, 5]
+    assert (tmp_path / "loss.png").read_bytes().startswith(b"\x89PNG")
+    assert json.loads((tmp_path / "settings.json").read_text())["width"] == 32
+
+    summary = json.loads((tmp_path / "summary.json").read_text())
+    assert summary["val_loss"] == rows[-1]["val_loss"]
+    assert summary["memory"]["held_total"] > 0
+    assert f"{summary['val_loss']:.3f} (unigram entropy {summary['unigram_entropy']:.3f}" in shown.out
+    sample = (tmp_path / "sample.txt").read_text(encoding="utf-8")
+    assert sample.startswith("class ") and sample in shown.out
+    assert "tokens/s" in shown.err
+
+
+def test_running_again_keeps_every_earlier_result(tmp_path):
+    (tmp_path / "notes.txt").write_text("mine")
+    train(tmp_path, "steps=1")
+    first = {path.name: path.read_bytes() for path in tmp_path.iterdir() if path.name != "notes.txt"}
+    train(tmp_path, "steps=2")
+    train(tmp_path, "steps=3", "sample_length=0")
+
+    assert {path.name: path.read_bytes() for path in (tmp_path / "earlier-1").iterdir()} == first
+    assert len(read_metrics(tmp_path / "earlier-2")) == 2
+    assert len(read_metrics(tmp_path)) == 3
+    assert not (tmp_path / "sample.txt").exists()
+    assert (tmp_path / "notes.txt").read_text() == "mine"
+
+
+def test_a_row_is_strict_json_and_readable_at_once(tmp_path):
+    job = Job(TrainConfig(), None, tmp_path)
+    report = Report(job, job.load_corpus(), 1, torch.device("cpu"))
+    metrics = StepMetrics(1, torch.nan, 0.1, torch.inf, skipped=True, tokens_per_second=1.0)
+    report.record(metrics)
+    report.record(replace(metrics, step=2, val_loss=torch.nan))
+    first, second = read_metrics(tmp_path)
+    report.close()
+
+    assert (first["loss"], first["grad_norm"], second["val_loss"]) == (None, None, None)
+    assert "val_loss" not in first
+
+
+@pytest.mark.filterwarnings("error:Glyph")
+def test_names_and_prompts_are_never_markup(tmp_path, capsys):
+    data = tmp_path / "$\\notacommand{$ 日本語.txt"
+    data.write_text("some text\n" * 100)
+    train(tmp_path / "out", "--data", str(data), "steps=1", "prompt=" + os.fsdecode(b"\x1b[2J\xff"))
+
+    assert (tmp_path / "out" / "loss.png").exists()
+    shown = capsys.readouterr().out
+    assert data.name in shown
+    assert "\x1b" not in shown

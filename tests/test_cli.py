@@ -1,0 +1,111 @@
+import json
+import os
+from dataclasses import fields
+from pathlib import Path
+
+import pytest
+
+from fp8_distopt.cli import COMMANDS, main
+from fp8_distopt.pretrain import launch
+from fp8_distopt.pretrain.config import TrainConfig
+from tests.pretrain.runs import TINY, run_python
+
+
+@pytest.fixture
+def refusal(tmp_path, monkeypatch, capsys):
+    """Runs a command that must be refused before any rank starts, and returns its one line."""
+    monkeypatch.chdir(tmp_path)
+    for name in ("elastic_launch", "train", "_join"):
+        monkeypatch.setattr(launch, name, lambda *_: pytest.fail("a rank was started"))
+    Path("empty.txt").touch()
+    Path("short.txt").write_text("too short")
+
+    def run(command):
+        assert main(command.split(" ") if command else []) == 2
+        shown = capsys.readouterr()
+        assert shown.out == ""
+        assert not Path("runs").exists()
+        (line,) = shown.err.splitlines()
+        return line
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("", "COMMAND"),
+        ("trian", "invalid choice: 'trian'"),
+        ("train --nproc 0", "--nproc must be at least 1"),
+        ("train --nproc two", "--nproc"),
+        ("train --nproc 5 device=cpu", "use a multiple of 5"),
+        ("train --nproc 4096 device=cuda", "set device=cpu"),
+        ("train --steps -1", "steps must be at least 1"),
+        ("train --steps 1 steps=2", "give only one"),
+        ("train --lr 0.1", "did you mean lr="),
+        ("train --out=", "the path is empty"),
+        ("train --out empty.txt", "is a file"),
+        ("train --out empty.txt/run", "cannot write to --out"),
+        ("train --data missing.txt", "No such file"),
+        ("train --data .", "is a folder"),
+        ("train --data empty.txt --nproc 2 device=cpu", "is empty"),
+        ("train --data short.txt", "smaller seq_len"),
+        ("train recipe=best", "best"),
+        ("train precision=best", "best"),
+        ("train kernels=best", "best"),
+    ],
+)
+def test_a_bad_command_gets_one_line(refusal, command, message):
+    assert message in refusal(command)
+
+
+@pytest.mark.skipif(os.geteuid() == 0, reason="root may write anywhere")
+def test_a_read_only_folder_is_refused(refusal):
+    Path("locked").mkdir(mode=0o500)
+    assert "Permission denied" in refusal("train --out locked")
+
+
+def test_a_launchers_environment_must_make_sense(refusal, monkeypatch):
+    monkeypatch.setenv("RANK", "2")
+    assert "RANK is set but" in refusal("train")
+    for name, value in {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}.items():
+        monkeypatch.setenv(name, value)
+    assert "no possible rank" in refusal("train")
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    assert "--nproc 4 contradicts" in refusal("train --nproc 4")
+
+
+def test_flags_and_keys_mix_in_any_order(tmp_path):
+    words = [
+        "train",
+        *TINY,
+        "seed=1",
+        "--steps",
+        "2",
+        "seed=2",
+        "lr=0.01",
+        f"--out={tmp_path}",
+        "prompt=-a b",
+    ]
+    assert main(words) == 0
+    settings = json.loads((tmp_path / "settings.json").read_text())
+    assert [settings[key] for key in ("steps", "seed", "lr", "prompt")] == [2, 2, 0.01, "-a b"]
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_help_needs_no_torch(command):
+    result = run_python("-X", "importtime", "-m", "fp8_distopt", command, "--help")
+    assert result.returncode == 0
+    assert f"usage: fp8-distopt {command}" in result.stdout
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert "argparse" in imported
+    assert not imported & {"torch", "numba", "matplotlib"}
+
+
+def test_help_lists_every_key(capsys):
+    with pytest.raises(SystemExit):
+        main(["train", "--help"])
+    shown = capsys.readouterr().out
+    assert all(f"  {setting.name}=" in shown for setting in fields(TrainConfig))
+    assert "fp8=true" in shown
