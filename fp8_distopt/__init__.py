@@ -1,0 +1,53 @@
+"""A Megatron-style distributed Adam for FP8 training."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from fp8_distopt.errors import ConfigError, DistOptError, RankMismatchError, UsageError
+
+if TYPE_CHECKING:
+    from fp8_distopt.fp8.convert import convert_from_fp8, convert_to_fp8
+    from fp8_distopt.fp8.weight import Fp8Weight
+    from fp8_distopt.optim.adam import DistributedAdam
+    from fp8_distopt.precision import Precision
+    from fp8_distopt.recipes import E4M3, E5M2, CurrentScaling
+
+# Loaded on first use, so that the command line can answer --help without importing torch.
+_HOMES = {
+    "CurrentScaling": "recipes",
+    "DistributedAdam": "optim.adam",
+    "E4M3": "recipes",
+    "E5M2": "recipes",
+    "Fp8Weight": "fp8.weight",
+    "Precision": "precision",
+    "convert_from_fp8": "fp8.convert",
+    "convert_to_fp8": "fp8.convert",
+}
+
+__all__ = [
+    "E4M3",
+    "E5M2",
+    "ConfigError",
+    "CurrentScaling",
+    "DistOptError",
+    "DistributedAdam",
+    "Fp8Weight",
+    "Precision",
+    "RankMismatchError",
+    "UsageError",
+    "convert_from_fp8",
+    "convert_to_fp8",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    value = globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,57 @@
+"""Communication between the ranks, with one strategy per transport."""
+
+from __future__ import annotations
+
+import os
+import warnings
+
+import torch
+import torch.distributed as dist
+
+from fp8_distopt import devices
+from fp8_distopt.comm.host import GlooHost, Host, LoneHost, open_private_gloo
+from fp8_distopt.comm.native import NativeTransport
+from fp8_distopt.comm.sends import SendTransport
+from fp8_distopt.comm.transport import LocalTransport, Transport
+from fp8_distopt.errors import ConfigError
+
+
+def connect(
+    group: dist.ProcessGroup | None, device: torch.device, transport: str | Transport
+) -> tuple[Transport, Host]:
+    """Collective. "native" takes the back end's own collectives, even on gloo or on one rank."""
+    if not isinstance(transport, Transport) and transport not in ("auto", "native"):
+        raise ConfigError(f"Unknown transport={transport!r}. Use 'auto', 'native' or a Transport object.")
+    group = _resolve_group(group)
+    # Nobody would answer on behalf of the other ranks of a fake group.
+    has_peers = group is not None and group.size() > 1 and dist.get_backend(group) != "fake"
+    gloo = open_private_gloo(group) if group is not None and has_peers else None
+
+    if isinstance(transport, Transport):
+        chosen = transport
+    elif transport == "auto" and (group is None or group.size() == 1):
+        chosen = LocalTransport()
+    elif group is None:
+        raise ConfigError("transport='native' needs a process group. Call init_process_group() first.")
+    elif transport == "auto" and gloo is not None and devices.is_host(device):
+        chosen = SendTransport(gloo)
+    else:
+        chosen = NativeTransport(group)
+    return chosen, LoneHost() if gloo is None else GlooHost(gloo)
+
+
+def _resolve_group(group: dist.ProcessGroup | None) -> dist.ProcessGroup | None:
+    if group is not None and not isinstance(group, dist.ProcessGroup):
+        raise ConfigError(
+            f"process_group={group!r} is not a process group that this rank belongs to. "
+            "Build the optimizer only on the group's members."
+        )
+    if group is None and dist.is_initialized():
+        return dist.group.WORLD
+    if group is None and os.environ.get("WORLD_SIZE", "1") != "1":
+        warnings.warn(
+            "WORLD_SIZE is set but there is no process group, so this rank trains alone. "
+            "Call torch.distributed.init_process_group() before building the optimizer.",
+            stacklevel=5,
+        )
+    return group

@@ -1,0 +1,112 @@
+"""Agreement between the ranks' Python programs, which never waits for an accelerator."""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections.abc import Sequence
+from concurrent.futures import Future
+from enum import IntEnum
+from functools import partial
+from typing import Any, Protocol
+
+import torch
+import torch.distributed as dist
+from torch.utils._python_dispatch import _disable_current_modes
+
+from fp8_distopt.comm.worker import Worker
+
+Gloo = Any  # dist.ProcessGroupGloo, whose type stub lacks its methods
+
+_channels_opened: weakref.WeakKeyDictionary[dist.ProcessGroup, int] = weakref.WeakKeyDictionary()
+
+
+class Lane(IntEnum):
+    """Messages pair up in order within a lane, however the lanes interleave on each rank."""
+
+    VOTE = 0
+    REDUCE = 1
+    GATHER = 2
+
+
+def message_tag(lane: Lane, number: int) -> int:
+    return number % 2**28 * len(Lane) + lane
+
+
+def open_private_gloo(group: dist.ProcessGroup) -> Gloo:
+    """A gloo group over the same ranks, with the same timeout, that only its members have to create.
+
+    `dist.new_group` would need every rank of the job, and would live until the job ends.
+    """
+    number = _channels_opened[group] = _channels_opened.get(group, 0) + 1
+    store = dist.PrefixStore(f"fp8_distopt/{number}", dist.distributed_c10d._get_process_group_store(group))
+    options = getattr(group._get_backend(group._device_types[0]), "options", None)
+    timeout = getattr(options, "_timeout", dist.default_pg_timeout)
+    return dist.ProcessGroupGloo(store, group.rank(), group.size(), timeout)
+
+
+class Host(Protocol):
+    def maximum(self, values: Sequence[int]) -> list[int]:
+        """The elementwise maximum over the ranks."""
+
+    def announce(self, values: Sequence[int]) -> None:
+        """Takes part in a `maximum` without waiting for its result."""
+
+    def text_of(self, rank: int, text: str) -> str:
+        """The text that `rank` passed."""
+
+    def close(self) -> None: ...
+
+
+class LoneHost:
+    """A rank with nobody to disagree with."""
+
+    def maximum(self, values: Sequence[int]) -> list[int]:
+        return list(values)
+
+    def announce(self, values: Sequence[int]) -> None:
+        pass
+
+    def text_of(self, rank: int, text: str) -> str:
+        return text
+
+    def close(self) -> None:
+        pass
+
+
+class GlooHost:
+    def __init__(self, gloo: Gloo) -> None:
+        self._gloo = gloo
+        self._messages = itertools.count()
+        self._announced: list[Future[list[int]]] = []
+        self._worker = Worker("fp8_distopt-vote")
+
+    def maximum(self, values: Sequence[int]) -> list[int]:
+        while self._announced:
+            self._announced.pop(0).result()
+        with _disable_current_modes():  # these are Python's values, not part of a traced or faked step
+            return self._spread(values)
+
+    def announce(self, values: Sequence[int]) -> None:
+        self._announced.append(self._worker.submit(partial(self._spread, values)))
+
+    def text_of(self, rank: int, text: str) -> str:
+        encoded = text.encode() if self._gloo.rank() == rank else b""
+        (length,) = self.maximum([len(encoded)])
+        return bytes(self.maximum(encoded.ljust(length, b"\0"))).decode()
+
+    def close(self) -> None:
+        self._worker.close()
+
+    def _spread(self, values: Sequence[int]) -> list[int]:
+        """Dissemination takes log2(ranks) hops, where gloo's ring would take 2 * ranks."""
+        rank, size = self._gloo.rank(), self._gloo.size()
+        known = torch.tensor(list(values), dtype=torch.int64, device="cpu")
+        heard = torch.empty_like(known)
+        for hop in range((size - 1).bit_length()):
+            tag = message_tag(Lane.VOTE, next(self._messages))
+            receive = self._gloo.recv([heard], (rank - 2**hop) % size, tag)
+            self._gloo.send([known], (rank + 2**hop) % size, tag).wait()
+            receive.wait()
+            torch.maximum(known, heard, out=known)
+        return known.tolist()

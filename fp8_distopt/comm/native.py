@@ -1,0 +1,45 @@
+"""The back end's own reduce-scatter and all-gather, for NCCL and its like."""
+
+from __future__ import annotations
+
+import torch
+import torch.distributed as dist
+
+from fp8_distopt.comm.transport import Reduction, Work, as_bytes
+
+# torch 2.13 renamed both, and warns about the old names.
+_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+
+REDUCE_OPS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX}
+
+
+class NativeTransport:
+    """NCCL works in place when the shard lies at its own offset in the whole buffer, as it does here."""
+
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        self._group = group
+        self.rank = group.rank()
+        self.size = group.size()
+
+    def reduce_scatter(self, buffer: torch.Tensor) -> Work:
+        return _reduce_scatter(self._own_shard(buffer), buffer, group=self._group, async_op=True)
+
+    def all_gather(self, buffer: torch.Tensor) -> Work:
+        raw = as_bytes(buffer)
+        return _all_gather(raw, self._own_shard(raw), group=self._group, async_op=True)
+
+    def all_reduce(self, tensor: torch.Tensor, reduction: Reduction) -> None:
+        dist.all_reduce(tensor, REDUCE_OPS[reduction], group=self._group)
+
+    def broadcast(self, tensor: torch.Tensor) -> None:
+        dist.broadcast(as_bytes(tensor), group=self._group, group_src=0)
+
+    def staging_bytes(self) -> int:
+        return 0
+
+    def close(self) -> None:
+        """The group is the caller's."""
+
+    def _own_shard(self, buffer: torch.Tensor) -> torch.Tensor:
+        return buffer.view(self.size, -1).select(0, self.rank)

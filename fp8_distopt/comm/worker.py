@@ -1,0 +1,38 @@
+"""A thread that runs blocking communication in the order it was asked for."""
+
+from __future__ import annotations
+
+import queue
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+_SECONDS_TO_DRAIN = 10.0
+
+
+class Worker:
+    """Not an executor, whose exit handler would keep a failing rank alive while its peers wait for it."""
+
+    def __init__(self, name: str) -> None:
+        self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._run, name=name, daemon=True)
+        self._thread.start()
+
+    def submit(self, job: Callable[[], T]) -> Future[T]:
+        future: Future[T] = Future()
+        self._jobs.put((job, future))
+        return future
+
+    def close(self) -> None:
+        self._jobs.put(None)
+        if threading.current_thread() is not self._thread:  # a finalizer can run on any thread
+            self._thread.join(_SECONDS_TO_DRAIN)
+
+    def _run(self) -> None:
+        for job, future in iter(self._jobs.get, None):
+            try:
+                future.set_result(job())
+            except Exception as error:
+                future.set_exception(error)

@@ -1,0 +1,151 @@
+"""Turning a model's linear layers into FP8 layers, and back."""
+
+from __future__ import annotations
+
+import logging
+from collections import defaultdict
+from collections.abc import Callable
+from typing import TypeVar, cast
+
+import torch
+from torch import nn
+
+from fp8_distopt import ownership
+from fp8_distopt.errors import ConfigError, UsageError
+from fp8_distopt.fp8.module import NOMINAL_DTYPES, Fp8Layer, become, fp8_class
+from fp8_distopt.fp8.storage import Fp8Storage
+from fp8_distopt.fp8.weight import Fp8Weight, as_parameter
+from fp8_distopt.recipes import Recipe, resolve_recipe
+
+logger = logging.getLogger(__name__)
+
+Model = TypeVar("Model", bound=nn.Module)
+SIZE_MULTIPLE = 16
+
+
+def convert_to_fp8(
+    model: Model,
+    recipe: str | Recipe = "current",
+    filter: Callable[[nn.Module, str], bool] | None = None,
+    transpose_cache: bool = True,
+) -> Model:
+    """Stores the weights of `model`'s linear layers in FP8, in place, and returns `model`.
+
+    Takes `nn.Linear` and Hugging Face's `Conv1D` whose two sizes are multiples of 16. Leaves frozen
+    weights, weights tied to an unconverted layer and a Hugging Face output head, and logs why.
+    `filter(module, name)` narrows the choice. `transpose_cache=False` saves a byte per weight and
+    transposes in every backward instead.
+    """
+    _require_module(model)
+    resolved = resolve_recipe(recipe)
+    if filter is not None and not callable(filter):
+        raise ConfigError(f"filter={filter!r} is not a function. Pass one like: lambda module, name: True.")
+    chosen, skipped = _choose_layers(model, filter)
+    for name, layer in chosen.items():
+        if ownership.owner_of(layer.get_parameter("weight")) is not None:
+            raise UsageError(
+                f"A DistributedAdam already holds the weight of '{name}'. "
+                "Call convert_to_fp8(model) before building the optimizer."
+            )
+
+    sharers: defaultdict[int, list[nn.Module]] = defaultdict(list)
+    for layer in chosen.values():
+        sharers[id(layer.weight)].append(layer)
+    for layers in sharers.values():
+        plain = layers[0].get_parameter("weight")
+        weight = become(
+            plain, as_parameter(Fp8Storage.quantize(plain, resolved, transpose_cache), plain.dtype)
+        )
+        for layer in layers:
+            layer.weight = weight
+            layer.__class__ = fp8_class(cast(type, type(layer)))
+
+    for name, reason in skipped.items():
+        logger.info("Left '%s' out of FP8: %s.", name, reason)
+    if not any(isinstance(module, Fp8Layer) for module in model.modules()):
+        reasons = "; ".join(sorted(set(skipped.values()))) or "the model has no linear layers"
+        logger.warning("convert_to_fp8 converted no layer: %s.", reasons)
+    return model
+
+
+def convert_from_fp8(model: Model) -> Model:
+    """Gives `model` ordinary layers again, with the values of its FP8 weights, and returns it.
+
+    An optimizer that held those weights can no longer step.
+    """
+    _require_module(model)
+    layers = [module for module in model.modules() if isinstance(module, Fp8Layer)]
+    weights = {id(layer.weight): layer.weight for layer in layers if isinstance(layer.weight, Fp8Weight)}
+    ownership.release_owners(weights.values(), "convert_from_fp8 replaced its weights")
+    dense = {key: nn.Parameter(w.dequantize().clone(), w.requires_grad) for key, w in weights.items()}
+    for layer in layers:
+        layer.__class__ = layer.plain_class  # type: ignore[assignment]
+    for module in model.modules():
+        for name, param in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+            if id(param) in dense:
+                setattr(module, name, dense[id(param)])
+    return model
+
+
+def _require_module(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise ConfigError(f"Expected a torch.nn.Module, not a {type(model).__name__}. Pass the model itself.")
+
+
+def _choose_layers(
+    model: nn.Module, filter: Callable[[nn.Module, str], bool] | None
+) -> tuple[dict[str, nn.Module], dict[str, str]]:
+    """The layers to convert, and the reason for each linear layer that is left."""
+    heads = {id(_output_head(module)) for module in model.modules()}
+    chosen, skipped = {}, {}
+    for name, module in model.named_modules():
+        if isinstance(module, Fp8Layer) or _linear_base(module) is None:
+            continue
+        if reason := "it is the output head" if id(module) in heads else _obstacle(module):
+            skipped[name] = reason
+        elif filter is not None and not filter(module, name):
+            skipped[name] = "the filter excludes it"
+        else:
+            chosen[name] = module
+
+    other_holders = {
+        id(param): f"{name}.{attribute}".lstrip(".")
+        for name, module in model.named_modules()
+        for attribute, param in module.named_parameters(recurse=False, remove_duplicate=False)
+        if name not in chosen or attribute != "weight"
+    }
+    for name, module in list(chosen.items()):
+        if holder := other_holders.get(id(module.weight)):
+            skipped[name] = f"its weight is tied to '{holder}'"
+            del chosen[name]
+    return chosen, skipped
+
+
+def _linear_base(module: nn.Module) -> type[nn.Module] | None:
+    for base in type(module).__mro__:
+        if base is nn.Linear or (base.__name__ == "Conv1D" and base.__module__.startswith("transformers.")):
+            return base
+    return None
+
+
+def _output_head(module: nn.Module) -> object:
+    try:
+        return module.get_output_embeddings() if hasattr(module, "get_output_embeddings") else None  # type: ignore[operator]
+    except (AttributeError, NotImplementedError):  # some Hugging Face models inherit it without a head
+        return None
+
+
+def _obstacle(layer: nn.Module) -> str | None:
+    base = _linear_base(layer)
+    weight = layer._parameters.get("weight")
+    if base is None or type(layer).forward is not base.forward or "forward" in vars(layer):
+        return "it has a forward of its own"
+    if weight is None or type(weight) is not torch.nn.Parameter:
+        return "its weight is not a plain parameter"
+    if not weight.requires_grad:
+        return "its weight is frozen"
+    if weight.dtype not in NOMINAL_DTYPES:
+        return f"its weight is {weight.dtype}"
+    if weight.dim() != 2 or any(size == 0 or size % SIZE_MULTIPLE for size in weight.shape):
+        return f"its sizes {tuple(weight.shape)} are not multiples of {SIZE_MULTIPLE}"
+    return None

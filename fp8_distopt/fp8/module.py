@@ -1,0 +1,115 @@
+"""What a linear layer gains when it is converted. It stays an instance of its own class."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import nn
+
+from fp8_distopt import ownership
+from fp8_distopt.errors import UsageError
+from fp8_distopt.fp8.linear import fp8_linear
+from fp8_distopt.fp8.storage import Fp8Storage
+from fp8_distopt.fp8.weight import Fp8Weight, as_parameter
+
+NOMINAL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+
+class Fp8Layer(nn.Module):
+    """Mixed into a layer's class by `fp8_class`."""
+
+    plain_class: type[nn.Module]
+    inputs_first: bool
+    weight: torch.Tensor
+    bias: torch.Tensor | None
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        weight = self.weight
+        if not isinstance(weight, Fp8Weight):  # replaced since, as by tying or by functional_call
+            return self.plain_class.forward(self, input)
+        return fp8_linear(input, weight, self.bias, inputs_first=self.inputs_first)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return _blank_layer, (self.plain_class,), self.__getstate__()
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        saved = destination.get(prefix + "weight")
+        if isinstance(saved, Fp8Weight) and not keep_vars:
+            destination[prefix + "weight"] = saved.dequantize()
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        old = self._parameters.get("weight")
+        super()._load_from_state_dict(*args, **kwargs)
+        new = self._parameters.get("weight")
+        if isinstance(old, Fp8Weight) and new is not None and not isinstance(new, Fp8Weight):  # assign=True
+            fp8 = Fp8Storage.quantize(new, old.fp8.recipe, old.fp8.transposed is not None)
+            self._parameters["weight"] = as_parameter(fp8, new.dtype, new.requires_grad)
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Fp8Layer:
+        """`.to()` and its like, which would otherwise turn the weight into a dense tensor."""
+        weight = self._parameters.get("weight")
+        if not isinstance(weight, Fp8Weight):
+            return super()._apply(fn, recurse)
+        target = fn(torch.empty(0, dtype=weight.dtype, device=weight.device))
+        if (target.dtype, target.device) != (weight.dtype, weight.device):
+            weight = _move(weight, target.dtype, target.device)
+        self._parameters["weight"] = None
+        try:
+            return super()._apply(fn, recurse)
+        finally:
+            self._parameters["weight"] = weight
+
+
+@cache
+def fp8_class(plain: type) -> type[Fp8Layer]:
+    attributes = {"plain_class": plain, "inputs_first": not issubclass(plain, nn.Linear)}
+    return type(f"Fp8{plain.__name__}", (Fp8Layer, plain), attributes)
+
+
+def become(param: torch.Tensor, replacement: torch.Tensor) -> torch.Tensor:
+    """Turns `param` into `replacement`, so that lists and ties made earlier stay valid.
+
+    Returns the one to use: torch refuses the swap while a graph or a weak reference holds `param`.
+    """
+    for name, value in vars(param).items():
+        vars(replacement).setdefault(name, value)  # frameworks mark parameters with attributes
+    hooks = param._backward_hooks
+    param.grad = None
+    try:
+        torch.utils.swap_tensors(param, replacement)
+    except RuntimeError:
+        param = replacement
+    if hooks is not None:
+        param._backward_hooks = hooks
+    return param
+
+
+def _move(weight: Fp8Weight, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    if ownership.owner_of(weight) is not None:
+        raise UsageError(
+            f"An FP8 weight cannot move to {dtype} on {device} while a DistributedAdam holds it. "
+            "Move the model before building the optimizer, or move a copy.deepcopy() of it."
+        )
+    if dtype not in NOMINAL_DTYPES:
+        raise UsageError(f"An FP8 weight cannot stand for {dtype}. Call convert_from_fp8(model) first.")
+    fp8 = weight.fp8
+    if weight.is_meta:
+        blank = torch.zeros(weight.shape, dtype=dtype, device=device)
+        fp8 = Fp8Storage.quantize(blank, fp8.recipe, fp8.transposed is not None)
+    elif device != weight.device:
+        fp8 = fp8.copy_to(device)
+    moved = as_parameter(fp8, dtype, weight.requires_grad)
+    if become(weight, moved) is moved:
+        raise UsageError(
+            "An FP8 weight cannot be moved while an autograd graph or compiled code refers to it. "
+            "Move the model before running it, or move a copy.deepcopy() of it."
+        )
+    return weight
+
+
+def _blank_layer(plain: type) -> Fp8Layer:
+    return object.__new__(fp8_class(plain))

@@ -1,0 +1,135 @@
+"""The bytes, scale, transpose cache and master of one FP8 weight."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+
+from fp8_distopt.kernels import reference, select_kernels
+from fp8_distopt.kernels.interface import Kernels
+from fp8_distopt.recipes import Recipe
+
+
+@dataclass(frozen=True)
+class MasterPiece:
+    """The high-precision values that this rank holds of a weight, flat, from element `start` on."""
+
+    values: torch.Tensor
+    start: int = 0
+    sharded: bool = False
+
+    @property
+    def span(self) -> slice:
+        return slice(self.start, self.start + self.values.numel())
+
+
+class OptimizerLink(Protocol):
+    """What a weight asks of the optimizer that holds it."""
+
+    kernels: Kernels
+
+    def wait(self) -> None:
+        """Ends the gather of this weight, if one is in flight."""
+
+    def gradient_target(self) -> tuple[torch.Tensor, bool] | None:
+        """Where this backward may write the weight's gradient, and whether to add. None if it may not."""
+
+
+@dataclass(eq=False)
+class Fp8Storage:
+    """Shared by a weight and all its views. `data` is always the cast of the master.
+
+    The master outlives an optimizer, so that the next one loses no precision.
+    """
+
+    data: torch.Tensor  # uint8 [rows, columns]
+    scale: torch.Tensor  # 0-d FP32
+    transposed: torch.Tensor | None  # uint8 [columns, rows]
+    recipe: Recipe
+    master: MasterPiece | None = None
+    link: OptimizerLink | None = None
+
+    @classmethod
+    def quantize(cls, values: torch.Tensor, recipe: Recipe, transpose_cache: bool) -> Fp8Storage:
+        values = values.detach().contiguous()
+        kernels = select_kernels("auto", values.device)
+        data, transposed, scale = kernels.quantize(
+            values, recipe.weight, data=True, transposed=transpose_cache
+        )
+        assert data is not None
+        return cls(data, scale, transposed, recipe, MasterPiece(values.view(-1)))
+
+    @property
+    def kernels(self) -> Kernels:
+        return self.link.kernels if self.link else select_kernels("auto", self.data.device)
+
+    def wait(self) -> None:
+        if self.link is not None:
+            self.link.wait()
+
+    def dequantize(self, dtype: torch.dtype) -> torch.Tensor:
+        self.wait()
+        return self.kernels.dequantize(self.data, self.scale, self.recipe.weight, dtype)
+
+    def whole_values(self) -> torch.Tensor:
+        """The best values that every rank knows: the master unless it is sharded."""
+        if self.master is None or self.master.sharded:
+            return self.dequantize(torch.float32)
+        return self.master.values.view(self.data.shape)
+
+    def copy_to(self, device: torch.device) -> Fp8Storage:
+        """An independent copy that no optimizer holds."""
+        self.wait()
+        master = self.master
+        return Fp8Storage(
+            self.data.to(device, copy=True),
+            self.scale.to(device, copy=True),
+            None if self.transposed is None else self.transposed.to(device, copy=True),
+            self.recipe,
+            master and MasterPiece(master.values.to(device, copy=True), master.start, master.sharded),
+        )
+
+    def cast_from(self, values: torch.Tensor) -> None:
+        """Sets the bytes, the scale and the cache in place."""
+        cached = self.transposed is not None
+        cast = self.kernels.quantize(values, self.recipe.weight, data=True, transposed=cached)
+        for target, source in zip((self.data, self.transposed, self.scale), cast, strict=True):
+            if target is not None and source is not None:
+                target.copy_(source)
+
+    @contextmanager
+    def editing(self, dtype: torch.dtype) -> Iterator[torch.Tensor]:
+        """Dense values to change in place. The changes reach the bytes and the master."""
+        # With no optimizer the master itself is edited, so that small changes add up.
+        known = self.whole_values() if self.link is None else self.dequantize(dtype)
+        before = known.to(dtype)
+        after = before.clone()
+        yield after
+        if self.link is None:
+            values = torch.where(after == before, known, after)
+            self.cast_from(values)
+            self.master = MasterPiece(values.view(-1))
+        elif not torch.equal(after, before):
+            self._adopt(before, after)
+
+    def _adopt(self, before: torch.Tensor, after: torch.Tensor) -> None:
+        old_scale = self.scale.clone()
+        self.cast_from(after)
+        if self.master is None:
+            return
+        # Elements that a mask or a clamp left alone keep the low bits of their masters. Where most
+        # got new values, as in a load, the rest are equal by chance and keep nothing.
+        is_edit = ((after != before) & (after != 0)).sum() * 2 <= after.numel()
+        master = self.master.values
+        old, new, codes = (tensor.view(-1)[self.master.span] for tensor in (before, after, self.data))
+        keep = (
+            is_edit
+            & (new == old)
+            & ((new != 0) | (self.scale == old_scale))
+            & (reference.encode(master / self.scale, self.recipe.weight) == codes)
+        )
+        master.copy_(torch.where(keep, master, new))

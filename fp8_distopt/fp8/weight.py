@@ -1,0 +1,177 @@
+"""`Fp8Weight`: a tensor that is stored in FP8 and behaves as one of its original dtype."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from fp8_distopt.errors import UsageError
+from fp8_distopt.fp8.storage import Fp8Storage
+from fp8_distopt.recipes import Recipe
+
+aten = torch.ops.aten
+
+
+class Fp8Weight(torch.Tensor):
+    """A matrix in FP8, or a view of one.
+
+    Reads see the dequantized values. Writes, through views too, reach the bytes and the master. The
+    nominal dtype stays the original one, so that gradients are not rounded to FP8.
+    """
+
+    fp8: Fp8Storage
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @staticmethod
+    def __new__(cls: type, fp8: Fp8Storage, dtype: torch.dtype, like: torch.Tensor | None = None) -> Any:
+        geometry = fp8.data if like is None else like
+        return torch.Tensor._make_wrapper_subclass(
+            cls,
+            geometry.shape,
+            strides=geometry.stride(),
+            storage_offset=0 if like is None else like.storage_offset(),
+            dtype=dtype,
+            device=fp8.data.device,
+        )
+
+    def __init__(self, fp8: Fp8Storage, dtype: torch.dtype, like: torch.Tensor | None = None) -> None:
+        self.fp8 = fp8
+
+    @property
+    def codes(self) -> torch.Tensor:
+        """The bytes of the whole matrix."""
+        self.fp8.wait()
+        return self.fp8.data
+
+    @property
+    def scale(self) -> torch.Tensor:
+        """A value is its code times this."""
+        return self.fp8.scale
+
+    @property
+    def transposed_codes(self) -> torch.Tensor | None:
+        """The transpose cache, if there is one."""
+        self.fp8.wait()
+        return self.fp8.transposed
+
+    def dequantize(self) -> torch.Tensor:
+        """An ordinary tensor with the same values, outside autograd."""
+        return self._view_of(self.fp8.dequantize(self.dtype))
+
+    @property
+    def data(self) -> torch.Tensor:
+        return Fp8Weight(self.fp8, self.dtype, like=self)
+
+    @data.setter
+    def data(self, values: torch.Tensor) -> None:
+        # torch's own setter would swap the wrapper's empty storage and leave the bytes as they were.
+        if (values.shape, values.dtype, values.device) != (self.shape, self.dtype, self.device):
+            raise UsageError(
+                "Assigning to an FP8 weight's .data cannot change its shape, dtype or device. "
+                "Use module.to(...), or call convert_from_fp8(model) first."
+            )
+        self.data.copy_(values.detach())
+
+    def numpy(self, *, force: bool = False) -> np.ndarray:
+        array = self.dequantize().numpy(force=force)
+        array.flags.writeable = False  # a write to this copy would be lost
+        return array
+
+    def tolist(self) -> Any:
+        return self.dequantize().tolist()
+
+    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+        return f"Fp8Weight({self.fp8.recipe.weight.name}, shape={tuple(self.shape)}, dtype={self.dtype})"
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if not isinstance(self, torch.nn.Parameter):
+            return self.dequantize().__reduce_ex__(protocol)
+        return as_parameter, (self.fp8.copy_to(self.device), self.dtype, self.requires_grad)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        if not isinstance(self, torch.nn.Parameter):
+            return copy.deepcopy(self.dequantize(), memo)
+        return as_parameter(self.fp8.copy_to(self.device), self.dtype, self.requires_grad)
+
+    def __tensor_flatten__(self) -> tuple[list[str], tuple[Recipe, torch.dtype]]:
+        cache = [] if self.fp8.transposed is None else ["transposed_codes"]
+        return ["codes", "scale", *cache], (self.fp8.recipe, self.dtype)
+
+    @staticmethod
+    def __tensor_unflatten__(
+        inner: dict[str, torch.Tensor], context: tuple[Recipe, torch.dtype], size: Any, stride: Any
+    ) -> Fp8Weight:
+        fp8 = Fp8Storage(inner["codes"], inner["scale"], inner.get("transposed_codes"), context[0])
+        return Fp8Weight(fp8, context[1], like=torch.empty_strided(size, stride, device="meta"))
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        if func is aten.detach_.default:
+            return args[0]
+        # Collectives write to tensors without declaring it.
+        if func.namespace == "c10d" or func is aten.view.dtype or torch.Tag.inplace_view in func.tags:
+            raise UsageError(
+                f"{func} cannot work on an FP8 weight. Run it on weight.dequantize(), and write a result "
+                "back with weight.copy_(). A model with FP8 weights needs no DDP wrapper."
+            )
+        if func.is_view:
+            # Under inference_mode, ops that only may alias, such as `to` and `reshape`, arrive whole.
+            result = func.decompose(*args, **kwargs)
+            return _view(func, args, kwargs) if result is NotImplemented else result
+        return _run_on_dense_values(func, args, kwargs)
+
+    def _view_of(self, whole: torch.Tensor) -> torch.Tensor:
+        return whole.as_strided(self.shape, self.stride(), self.storage_offset())
+
+
+def as_parameter(fp8: Fp8Storage, dtype: torch.dtype, requires_grad: bool = True) -> Fp8Weight:
+    weight = torch.nn.Parameter(Fp8Weight(fp8, dtype), requires_grad)
+    assert isinstance(weight, Fp8Weight)
+    return weight
+
+
+def _view(func: Any, args: Any, kwargs: Any) -> Any:
+    base = args[0]
+    if func is aten.detach.default or func is aten.alias.default:
+        geometries = base
+    else:
+        geometry = base._view_of(torch.empty(base.fp8.data.shape, dtype=base.dtype, device="meta"))
+        geometries = func(geometry, *args[1:], **kwargs)
+    with torch.inference_mode(base.is_inference()):  # a view shares its base's version counter
+        return tree_map_only(torch.Tensor, lambda like: Fp8Weight(base.fp8, base.dtype, like), geometries)
+
+
+def _run_on_dense_values(func: Any, args: Any, kwargs: Any) -> Any:
+    written = list(_written_weights(func, args, kwargs))
+    wholes: dict[Fp8Storage, torch.Tensor] = {}
+    originals: dict[int, Fp8Weight] = {}
+
+    def dense(weight: Fp8Weight) -> torch.Tensor:
+        if weight.fp8 not in wholes:
+            wholes[weight.fp8] = weight.fp8.dequantize(weight.dtype)
+        values = weight._view_of(wholes[weight.fp8])
+        originals[id(values)] = weight
+        return values
+
+    with ExitStack() as edits:
+        for weight in written:
+            if weight.fp8 not in wholes:
+                wholes[weight.fp8] = edits.enter_context(weight.fp8.editing(weight.dtype))
+        dense_args, dense_kwargs = tree_map_only(Fp8Weight, dense, (args, kwargs))
+        result = func(*dense_args, **dense_kwargs)
+    return tree_map_only(torch.Tensor, lambda out: originals.get(id(out), out), result) if written else result
+
+
+def _written_weights(func: Any, args: Any, kwargs: Any) -> Iterator[Fp8Weight]:
+    for position, argument in enumerate(func._schema.arguments):
+        if argument.alias_info is not None and argument.alias_info.is_write:
+            value = args[position] if position < len(args) else kwargs.get(argument.name)
+            yield from (leaf for leaf in tree_leaves(value) if isinstance(leaf, Fp8Weight))

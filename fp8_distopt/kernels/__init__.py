@@ -1,0 +1,47 @@
+"""The kernel back ends, and the choice between them."""
+
+from __future__ import annotations
+
+import importlib
+import os
+from functools import cache
+from typing import cast
+
+import torch
+
+from fp8_distopt import devices
+from fp8_distopt.errors import ConfigError
+from fp8_distopt.kernels.interface import Kernels
+
+ENVIRONMENT_VARIABLE = "FP8_DISTOPT_KERNELS"
+_PACKAGES = {"torch": "reference", "numba": "cpu"}
+
+
+def resolve_kernels(name: str, device: torch.device) -> str:
+    """The name of the back end that `name` stands for on `device`."""
+    source = "kernels"
+    if name == "auto":
+        source = ENVIRONMENT_VARIABLE
+        name = os.environ.get(ENVIRONMENT_VARIABLE, "").strip().lower() or "auto"
+    if name == "auto":
+        return devices.default_kernels(device)
+    if name not in _PACKAGES:
+        raise ConfigError(f"Unknown {source}={name!r}. Choose from: auto, {', '.join(_PACKAGES)}.")
+    if name == "numba" and not devices.is_host(device):
+        raise ConfigError(f"{source}='numba' runs on the CPU only, not on {device}. Use 'auto'.")
+    return name
+
+
+def select_kernels(name: str, device: torch.device) -> Kernels:
+    return _load(resolve_kernels(name, device))
+
+
+@cache
+def _load(name: str) -> Kernels:
+    try:
+        return cast(Kernels, importlib.import_module(f"{__name__}.{_PACKAGES[name]}"))
+    except ImportError as error:
+        raise ConfigError(
+            f"The {name} kernels cannot be loaded ({error}). Install {name}, "
+            f"or set {ENVIRONMENT_VARIABLE}=torch for the slower plain kernels."
+        ) from error

@@ -1,0 +1,119 @@
+"""Scalar casts between FP32 and the narrow formats, in branch-free integer arithmetic.
+
+Numba widens integers to 64 bits and floats to FP64 at every chance, which would halve the vector
+width. Hence the casts around each step.
+"""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numba import types
+from numba.extending import intrinsic
+from numpy import float32 as f32
+from numpy import uint32 as u32
+
+from fp8_distopt.kernels.cpu.runtime import inline
+from fp8_distopt.recipes import FP32_BIAS, FP32_INF_BITS, FP32_MANTISSA_BITS, Fp8Format
+
+# Mantissa bits dropped, difference of the exponent biases, FP32 bits of the largest value, its code,
+# and the code of infinity (0xFF, which no magnitude has, if there is none).
+Description = tuple[u32, u32, u32, u32, u32]
+
+MAGNITUDE = 0x7FFFFFFF
+QUIET_NAN_BITS = 0x7FC00000
+
+
+@cache
+def describe(fmt: Fp8Format) -> Description:
+    dropped, rebias = FP32_MANTISSA_BITS - fmt.mantissa_bits, FP32_BIAS - fmt.bias
+    top_bits = int(np.array(fmt.max_value, f32).view(u32))
+    top_code = (top_bits - (rebias << FP32_MANTISSA_BITS)) >> dropped
+    infinity = top_code + 1 if top_code + 1 < 0x7F else 0xFF
+    return u32(dropped), u32(rebias), u32(top_bits), u32(top_code), u32(infinity)
+
+
+def _bitcast(source: Any, target: Any) -> Any:
+    def typed(_context: Any, value: Any) -> Any:
+        def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+            return builder.bitcast(arguments[0], context.get_value_type(target))
+
+        return target(source), generate
+
+    return intrinsic(typed)
+
+
+to_bits = _bitcast(types.float32, types.uint32)
+from_bits = _bitcast(types.uint32, types.float32)
+
+
+@inline
+def magnitude_bits(value: f32) -> u32:
+    """Orders like the magnitude, with NaN on top. Unlike a float maximum, its maximum vectorizes."""
+    return u32(to_bits(value) & u32(MAGNITUDE))
+
+
+@inline
+def _narrow(magnitude: u32, dropped: u32, rebias: u32) -> u32:
+    odd = u32(u32(magnitude >> dropped) & u32(1))
+    offset = u32(u32(u32(1) << u32(dropped - u32(1))) - u32(1) - u32(rebias << u32(23)))
+    normal = u32(u32(magnitude + offset + odd) >> dropped)
+    # Adding a number whose last bit is the format's smallest subnormal makes the FPU do the rounding.
+    anchor = u32(u32(rebias + dropped + u32(1)) << u32(23))
+    subnormal = u32(to_bits(from_bits(magnitude) + from_bits(anchor)) - anchor)
+    return subnormal if magnitude < u32(u32(rebias + u32(1)) << u32(23)) else normal
+
+
+@inline
+def _widen(code: u32, dropped: u32, rebias: u32) -> u32:
+    # Subnormals are built from normal numbers: FP32 subnormals take a slow path in the CPU.
+    shifted = u32(code << dropped)
+    smallest_normal = u32(u32(rebias + u32(1)) << u32(23))
+    subnormal = to_bits(from_bits(u32(shifted + smallest_normal)) - from_bits(smallest_normal))
+    return subnormal if shifted < u32(1 << 23) else u32(shifted + u32(rebias << u32(23)))
+
+
+@inline
+def encode_fp8(value: f32, fmt: Description) -> np.uint8:
+    magnitude = magnitude_bits(value)
+    code = _narrow(min(magnitude, fmt[2]), fmt[0], fmt[1])
+    code = u32(0x7F) if magnitude > u32(FP32_INF_BITS) else code
+    return np.uint8(code | u32(u32(to_bits(value) >> u32(24)) & u32(0x80)))
+
+
+@inline
+def decode_fp8(byte: np.uint8, fmt: Description) -> f32:
+    code = u32(u32(byte) & u32(0x7F))
+    bits = u32(QUIET_NAN_BITS) if code > fmt[3] else _widen(code, fmt[0], fmt[1])
+    bits = u32(FP32_INF_BITS) if code == fmt[4] else bits
+    return from_bits(u32(bits | u32(u32(u32(byte) & u32(0x80)) << u32(24))))
+
+
+@inline
+def encode_bf16(value: f32) -> np.uint16:
+    bits = to_bits(value)
+    rounded = u32(u32(bits + u32(0x7FFF) + u32(u32(bits >> u32(16)) & u32(1))) >> u32(16))
+    return np.uint16(u32(0x7FC0) if magnitude_bits(value) > u32(FP32_INF_BITS) else rounded)
+
+
+@inline
+def decode_bf16(half: np.uint16) -> f32:
+    return from_bits(u32(u32(half) << u32(16)))
+
+
+@inline
+def encode_fp16(value: f32) -> np.uint16:
+    magnitude = magnitude_bits(value)
+    code = _narrow(min(magnitude, u32(0x47800000)), u32(13), u32(112))  # 2^16 encodes as infinity
+    code = u32(0x7E00) if magnitude > u32(FP32_INF_BITS) else code
+    return np.uint16(code | u32(u32(to_bits(value) >> u32(16)) & u32(0x8000)))
+
+
+@inline
+def decode_fp16(half: np.uint16) -> f32:
+    code = u32(u32(half) & u32(0x7FFF))
+    special = u32(u32(code << u32(13)) | u32(FP32_INF_BITS))
+    bits = special if code >= u32(0x7C00) else _widen(code, u32(13), u32(112))
+    return from_bits(u32(bits | u32(u32(u32(half) & u32(0x8000)) << u32(16))))

@@ -1,0 +1,128 @@
+"""Integer planning: parameters to buckets to shards to fragments. No tensors, no process groups."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+
+# Parameters start, and shards are cut, on multiples of this many elements, so that a chunk has one
+# parameter and one owning rank.
+CHUNK = 256
+MIB = 2**20
+
+
+@dataclass(frozen=True)
+class ParamSpec:
+    """What the planner knows of a parameter. Only parameters of one `kind` share a bucket."""
+
+    numel: int
+    kind: Hashable
+    bytes_per_element: int
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Parameter `index` fills `numel` elements of its bucket from `offset` on."""
+
+    index: int
+    offset: int
+    numel: int
+
+    @property
+    def span(self) -> slice:
+        return slice(self.offset, self.offset + self.numel)
+
+
+@dataclass(frozen=True)
+class Fragment:
+    """The part of a parameter that lies in one shard. It may be empty."""
+
+    param_start: int
+    shard_start: int
+    numel: int
+
+    @property
+    def in_param(self) -> slice:
+        return slice(self.param_start, self.param_start + self.numel)
+
+    @property
+    def in_shard(self) -> slice:
+        return slice(self.shard_start, self.shard_start + self.numel)
+
+
+@dataclass(frozen=True)
+class BucketPlan:
+    """A contiguous buffer, cut into one equal shard per rank."""
+
+    kind: Hashable
+    placements: tuple[Placement, ...]
+    shard_numel: int
+    ranks: int
+
+    @property
+    def numel(self) -> int:
+        return self.shard_numel * self.ranks
+
+    def shard(self, rank: int) -> slice:
+        return slice(rank * self.shard_numel, (rank + 1) * self.shard_numel)
+
+    def fragment(self, placement: Placement, rank: int) -> Fragment:
+        shard = self.shard(rank)
+        start, stop = max(placement.offset, shard.start), min(placement.span.stop, shard.stop)
+        if start >= stop:
+            return Fragment(0, 0, 0)
+        return Fragment(start - placement.offset, start - shard.start, stop - start)
+
+    def chunk_runs(self, rank: int) -> list[tuple[int, int]]:
+        """The shard's chunks in order, as (parameter index, chunk count).
+
+        Padding counts as part of the parameter before it. It holds zeros, which Adam leaves at zero.
+        """
+        shard = self.shard(rank)
+        ends = [placement.offset for placement in self.placements[1:]] + [self.numel]
+        overlaps = (
+            (placement.index, min(end, shard.stop) - max(placement.offset, shard.start))
+            for placement, end in zip(self.placements, ends, strict=True)
+        )
+        return [(index, numel // CHUNK) for index, numel in overlaps if numel > 0]
+
+
+def default_bucket_cap_mb(ranks: int, floor_mb: float) -> float:
+    """Keeps each rank's share of a bucket at 4 MiB or more, so that latency does not rule a collective."""
+    return max(floor_mb, 4.0 * ranks)
+
+
+def plan_buckets(
+    specs: Sequence[ParamSpec], arrival_order: Sequence[int], ranks: int, cap_bytes: float
+) -> list[BucketPlan]:
+    """Packs the parameters named by `arrival_order`. Buckets come in the order in which they fill.
+
+    A parameter is never split between buckets, so one that passes the cap gets a bucket of its own.
+    """
+    open_buckets: dict[Hashable, list[Placement]] = {}
+    buckets = []
+    for index in arrival_order:
+        spec = specs[index]
+        members = open_buckets.get(spec.kind)
+        offset = _round_up(members[-1].span.stop, CHUNK) if members else 0
+        if members is None or (offset and (offset + spec.numel) * spec.bytes_per_element > cap_bytes):
+            members = open_buckets[spec.kind] = []
+            buckets.append(members)
+            offset = 0
+        members.append(Placement(index, offset, spec.numel))
+
+    arrival = {index: position for position, index in enumerate(arrival_order)}
+    buckets.sort(key=lambda members: arrival[members[-1].index])
+    return [
+        BucketPlan(
+            kind=specs[members[0].index].kind,
+            placements=tuple(members),
+            shard_numel=_round_up(max(members[-1].span.stop, 1), CHUNK * ranks) // ranks,
+            ranks=ranks,
+        )
+        for members in buckets
+    ]
+
+
+def _round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple

@@ -1,0 +1,167 @@
+"""The optimizer's parameters: their names, their kinds, and the checks they must pass."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from fp8_distopt.comm.host import Host
+from fp8_distopt.errors import ConfigError, RankMismatchError
+from fp8_distopt.fp8.weight import Fp8Weight
+from fp8_distopt.recipes import Fp8Format
+
+TRAINABLE_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+
+@dataclass(frozen=True)
+class Kind:
+    """What the parameters of one bucket have in common."""
+
+    dtype: torch.dtype  # as stored: uint8 for FP8
+    fp8_format: Fp8Format | None
+    trainable: bool
+
+    def __str__(self) -> str:
+        stored = self.fp8_format.name if self.fp8_format else str(self.dtype).removeprefix("torch.")
+        return stored if self.trainable else f"frozen {stored}"
+
+
+@dataclass(frozen=True, eq=False)
+class Entry:
+    """`index` counts through the groups, as in a torch optimizer's state dict."""
+
+    index: int
+    name: str
+    param: torch.Tensor
+    group: int
+    kind: Kind
+    strides: tuple[int, ...]
+
+    def view(self, flat: torch.Tensor) -> torch.Tensor:
+        """`flat`, which has one element for each of the parameter's, in the parameter's shape."""
+        return flat.as_strided(self.param.shape, self.strides)
+
+
+def list_entries(groups: Sequence[dict[str, Any]], model: nn.Module | None) -> list[Entry]:
+    names = {id(param): name for name, param in model.named_parameters()} if model is not None else {}
+    entries: list[Entry] = []
+    for number, group in enumerate(groups):
+        for param, given in zip(
+            group["params"], group.get("param_names", itertools.repeat("")), strict=False
+        ):
+            name = names.get(id(param)) or given or f"parameter {len(entries)}"
+            fmt = param.fp8.recipe.weight if isinstance(param, Fp8Weight) else None
+            kind = Kind(torch.uint8 if fmt else param.dtype, fmt, param.requires_grad)
+            entries.append(Entry(len(entries), name, param, number, kind, _dense_strides(param)))
+    return entries
+
+
+def arrival_order(entries: Sequence[Entry], model: nn.Module | None) -> list[int]:
+    """Gradients mostly arrive in the reverse of the order in which a model defines its parameters."""
+    position = {id(param): i for i, param in enumerate(model.parameters())} if model is not None else {}
+    return sorted(
+        range(len(entries)), key=lambda i: (position.get(id(entries[i].param), -1), i), reverse=True
+    )
+
+
+def is_ordinary(tensor: torch.Tensor) -> bool:
+    """Whether the tensor's memory is simply its elements."""
+    wrapper = hasattr(tensor, "__tensor_flatten__") or nn.parameter.is_lazy(tensor)
+    return tensor.layout == torch.strided and not wrapper and not tensor.is_quantized and not tensor.is_meta
+
+
+def check_entries(entries: Sequence[Entry], model: nn.Module | None) -> None:
+    if model is not None and any(isinstance(m, nn.parallel.DistributedDataParallel) for m in model.modules()):
+        raise ConfigError(
+            "The model is wrapped in DistributedDataParallel, which would reduce the gradients a second "
+            "time. Remove the wrapper: DistributedAdam does its work."
+        )
+    seen: set[int] = set()
+    for entry in entries:
+        if problem := _problem(entry, entries[0], seen):
+            raise ConfigError(f"'{entry.name}' {problem}")
+        seen.add(id(entry.param))
+    _check_no_shared_memory(entries)
+
+
+def require_same_on_all_ranks(host: Host, rank: int, lines: Sequence[str]) -> None:
+    """Collective. Raises on every rank, with the first line that differs."""
+    text = "\n".join(lines)
+    digest = int.from_bytes(hashlib.sha256(text.encode()).digest()[:7], "big")
+    highest, negated_lowest = host.maximum([digest, -digest])
+    if highest == -negated_lowest:
+        return
+    first = host.text_of(0, text)
+    (other_rank,) = host.maximum([rank if text != first else 0])
+    other = host.text_of(other_rank, text)
+    pairs = itertools.zip_longest(first.split("\n"), other.split("\n"), fillvalue="nothing more")
+    ours, theirs = next(pair for pair in pairs if pair[0] != pair[1])
+    raise RankMismatchError(
+        f"Rank 0 has {ours}, where rank {other_rank} has {theirs}. "
+        "Build the same model and the same optimizer on every rank of the process group."
+    )
+
+
+def describe(entry: Entry) -> str:
+    if nn.parameter.is_lazy(entry.param):
+        return f"'{entry.name}' (not initialized)"
+    shape = tuple(entry.param.shape)
+    return f"'{entry.name}' ({entry.kind}, shape {shape}, strides {entry.strides}, group {entry.group})"
+
+
+def _problem(entry: Entry, first: Entry, seen: set[int]) -> str | None:
+    param = entry.param
+    if id(param) in seen:
+        return "is listed twice. List each parameter once."
+    if nn.parameter.is_lazy(param) or param.is_meta:
+        return "has no values yet. Initialize or load the model before building the optimizer."
+    if not isinstance(param, Fp8Weight) and not is_ordinary(param):
+        return (
+            f"is a {type(param).__name__} with layout {param.layout}, which cannot be packed into a bucket. "
+            "Leave it out of this optimizer."
+        )
+    if param.device != first.param.device:
+        return (
+            f"is on {param.device}, but '{first.name}' is on {first.param.device}. "
+            "Use one optimizer for each device."
+        )
+    if param.requires_grad and param.dtype not in TRAINABLE_DTYPES:
+        return (
+            f"is a trainable {param.dtype} tensor. Train FP32, BF16, FP16 or FP64 parameters, "
+            "and get FP8 weights from convert_to_fp8(model)."
+        )
+    return None
+
+
+def _check_no_shared_memory(entries: Sequence[Entry]) -> None:
+    """Packing would silently untie two parameters that are views of the same elements."""
+    extents = sorted(
+        (
+            entry.param.untyped_storage()._cdata,
+            entry.param.storage_offset() * entry.param.itemsize,
+            entry.index,
+        )
+        for entry in entries
+        if entry.kind.fp8_format is None and entry.param.numel() and entry.param.stride() == entry.strides
+    )
+    for (storage, start, index), (next_storage, next_start, next_index) in itertools.pairwise(extents):
+        if storage == next_storage and start + entries[index].param.nbytes > next_start:
+            raise ConfigError(
+                f"'{entries[index].name}' and '{entries[next_index].name}' are different parameters on the "
+                "same memory. To tie them, assign one Parameter to both places."
+            )
+
+
+def _dense_strides(param: torch.Tensor) -> tuple[int, ...]:
+    """The parameter's own strides if it has no gaps or overlaps, so that channels_last survives."""
+    if not is_ordinary(param) and not isinstance(param, Fp8Weight):
+        return ()
+    if param.is_contiguous():
+        return tuple(param.stride())
+    return tuple(torch.empty_like(param, device="meta").stride())

@@ -1,0 +1,201 @@
+"""Builds the optimizer's parts around its parameters, and takes them apart again."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from fp8_distopt import comm, devices, layout, ownership
+from fp8_distopt.comm.transport import LocalTransport, Transport
+from fp8_distopt.errors import UsageError
+from fp8_distopt.fp8.weight import Fp8Weight
+from fp8_distopt.kernels import select_kernels
+from fp8_distopt.kernels.interface import Kernels
+from fp8_distopt.optim import catalog
+from fp8_distopt.optim.buffers import Bucket
+from fp8_distopt.optim.grad_hooks import GradHooks
+from fp8_distopt.optim.grad_sync import GradSync
+from fp8_distopt.optim.model_hooks import ModelHooks
+from fp8_distopt.optim.param_sync import ParamSync
+from fp8_distopt.optim.update import Update
+from fp8_distopt.optim.weights import Fp8Weights, PlainWeights, broadcast_in_place
+from fp8_distopt.precision import Precision
+
+# Each scale starts on a 16-byte boundary, which cuBLAS and Inductor expect of a tensor.
+_SCALE_STRIDE = 4
+
+
+@dataclass(frozen=True)
+class Options:
+    bucket_cap_mb: float | None
+    precision: Precision
+    overlap_grad_sync: bool
+    overlap_param_sync: bool
+    kernels: str
+    transport: str | Transport
+
+
+@dataclass
+class _Link:
+    kernels: Kernels
+    wait: Callable[[], None]
+    gradient_target: Callable[[], tuple[torch.Tensor, bool] | None]
+
+
+class Engine:
+    """Never refers to the optimizer object, so that dropping that object releases the parameters."""
+
+    @torch.no_grad()
+    def __init__(
+        self,
+        groups: Sequence[dict[str, Any]],
+        model: nn.Module | None,
+        process_group: dist.ProcessGroup | None,
+        options: Options,
+    ) -> None:
+        self.entries = entries = catalog.list_entries(groups, model)
+        self.device = entries[0].param.device
+        self.transport, self.host = comm.connect(process_group, self.device, options.transport)
+        self.communicates = not isinstance(self.transport, LocalTransport)
+        self._released_because: str | None = None
+        cap_mb = options.bucket_cap_mb or layout.default_bucket_cap_mb(
+            self.transport.size, devices.smallest_default_bucket_mb(self.device)
+        )
+        order, bystanders = catalog.arrival_order(entries, model), self._bystanders(model)
+        try:
+            self._check(model, order, bystanders, cap_mb)
+            self.kernels = select_kernels(options.kernels, self.device)
+        except Exception:
+            self._disconnect()
+            raise
+
+        params = [entry.param for entry in entries]
+        ownership.release_owners(params, "a newer optimizer took over its parameters")
+        self._pack(order, cap_mb, options.precision)
+        for tensor in bystanders.values() if self.transport.size > 1 else ():
+            broadcast_in_place(tensor, self.transport)
+
+        self.update = Update(entries, self.buckets, self.scales, len(groups), self.transport, self.kernels)
+        self.params = ParamSync(self.buckets, self.transport, self.kernels)
+        self.grads = GradSync(
+            self.buckets,
+            self.transport,
+            self.host,
+            communicate=self.communicates,
+            overlap=options.overlap_grad_sync,
+        )
+        self._attach(model, overlap=options.overlap_param_sync and self.communicates)
+        ownership.claim(params, self)
+
+    def require_alive(self) -> None:
+        if self._released_because is not None:
+            raise UsageError(
+                f"This optimizer can no longer be used: {self._released_because}. Use a new one."
+            )
+
+    def catch_up(self) -> None:
+        """Ends the gathers, and follows what the program has done to the parameters."""
+        self.params.wait_for_all()
+        for bucket in self.buckets:
+            bucket.weights.reclaim_moved()
+        for weights in self.frozen:
+            for entry, _ in weights.members:
+                if entry.param.requires_grad:
+                    raise UsageError(
+                        f"'{entry.name}' was frozen when the optimizer was built, so it has no state. "
+                        "Build a new optimizer, or build it before freezing what will be unfrozen."
+                    )
+
+    def release(self, reason: str) -> None:
+        if self._released_because is not None:
+            return
+        self._released_because = reason
+        # Peers may still need this rank's shard. If they have died, that is not the error to report.
+        with contextlib.suppress(RuntimeError):
+            self.params.wait_for_all()
+        self.hooks.remove()
+        self._model_hooks.remove()
+        for entry in self.entries:
+            if isinstance(entry.param, Fp8Weight):
+                entry.param.fp8.link = None
+        ownership.disclaim((entry.param for entry in self.entries), self)
+        self._disconnect()
+        del self.buckets, self.frozen, self.update, self.params, self.grads, self.hooks
+        del self.transport, self.host
+
+    def _bystanders(self, model: nn.Module | None) -> dict[str, torch.Tensor]:
+        """The model's buffers and frozen parameters, which DDP would also broadcast."""
+        if model is None:
+            return {}
+        own = {id(entry.param) for entry in self.entries}
+        return {
+            name: tensor
+            for name, tensor in (*model.named_parameters(), *model.named_buffers())
+            if id(tensor) not in own
+            and not tensor.requires_grad
+            and tensor.device == self.device
+            and (catalog.is_ordinary(tensor) or isinstance(tensor, Fp8Weight))
+        }
+
+    def _check(
+        self,
+        model: nn.Module | None,
+        order: Sequence[int],
+        bystanders: dict[str, torch.Tensor],
+        cap_mb: float,
+    ) -> None:
+        # Compared first, so that every rank passes or fails the later checks together.
+        lines = [f"bucket_cap_mb={cap_mb}", *map(catalog.describe, self.entries)]
+        lines += [f"'{name}' ({t.dtype}, shape {tuple(t.shape)})" for name, t in bystanders.items()]
+        lines += [f"'{self.entries[index].name}' next in the model's order" for index in reversed(order)]
+        catalog.require_same_on_all_ranks(self.host, self.transport.rank, lines)
+        catalog.check_entries(self.entries, model)
+
+    def _pack(self, order: Sequence[int], cap_mb: float, precision: Precision) -> None:
+        """Bucket by bucket, so that the old weights are freed as the new buffers are made."""
+        entries = self.entries
+        self.scales = torch.ones(len(entries), _SCALE_STRIDE, dtype=torch.float32, device=self.device)[:, 0]
+        specs = [
+            layout.ParamSpec(e.param.numel(), e.kind, precision.state_dtype(e.kind.dtype).itemsize)
+            for e in entries
+        ]
+        self.buckets: list[Bucket] = []
+        self.frozen: list[PlainWeights] = []
+        for trainable, ranks in ((True, self.transport.size), (False, 1)):
+            members = [index for index in order if entries[index].kind.trainable == trainable]
+            for plan in layout.plan_buckets(specs, members, ranks, cap_mb * layout.MIB):
+                is_fp8 = entries[plan.placements[0].index].kind.fp8_format is not None
+                weights = Fp8Weights(plan, entries, self.scales) if is_fp8 else PlainWeights(plan, entries)
+                values = weights.pack(self.transport, self.host)
+                if trainable:
+                    self.buckets.append(Bucket(weights, values, self.transport.rank, precision))
+                else:
+                    self.frozen.append(weights)
+
+    def _attach(self, model: nn.Module | None, overlap: bool) -> None:
+        self.hooks = GradHooks(
+            [entry for entry in self.entries if entry.kind.trainable], self.grads, self.params
+        )
+        self._model_hooks = ModelHooks(model, self.entries)
+        if overlap:
+            guarded = self._model_hooks.make_readers_wait(self.params.wait_for)
+            self.params.may_overlap = {
+                bucket for bucket in self.buckets if guarded.issuperset(bucket.grad_views)
+            }
+        for entry in self.entries:
+            if isinstance(entry.param, Fp8Weight):
+                wait, target = self.params.wait_for, self.hooks.direct_target
+                entry.param.fp8.link = _Link(
+                    self.kernels, partial(wait, entry.index), partial(target, entry.index)
+                )
+
+    def _disconnect(self) -> None:
+        self.host.close()
+        self.transport.close()

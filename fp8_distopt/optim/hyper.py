@@ -1,0 +1,107 @@
+"""Hyperparameters: their checks, and their copy on the device."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from numbers import Real
+from typing import Any
+
+import torch
+
+from fp8_distopt.errors import ConfigError, UsageError
+
+# The table's columns. 1 - beta and log(beta) are taken in FP64: from an FP32 beta they would lose 4 digits.
+LR, WEIGHT_DECAY, EPS, MIX1, BETA2, MIX2, LOG_BETA1, LOG_BETA2 = range(8)
+COLUMNS = 8
+
+_WATCHED = ("lr", "betas", "eps", "weight_decay")
+_FIXED_OPTIONS = {
+    "amsgrad": False,
+    "maximize": False,
+    "differentiable": False,
+    "decoupled_weight_decay": True,
+}
+
+
+class ParamGroup(dict[str, Any]):
+    """A parameter group whose assignments write through, because a replayed graph runs no Python."""
+
+    def __init__(self, values: Mapping[str, Any], on_change: Callable[[Mapping[str, Any]], None]) -> None:
+        super().__init__(values)
+        self._on_change = on_change
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        self.update({key: value})
+
+    def update(self, *args: Any, **kwargs: Any) -> None:
+        changes = dict(*args, **kwargs)
+        if any(key in changes for key in _WATCHED):
+            self._on_change({**self, **changes})
+        super().update(changes)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return dict, (dict(self),)
+
+
+class HyperTable:
+    """One row per group. Written by `fill_`, since a copy from the host would wait for the device."""
+
+    def __init__(self, groups: int, dtype: torch.dtype, device: torch.device) -> None:
+        self.table = torch.zeros(groups, COLUMNS, dtype=dtype, device=device)
+        self._written: list[list[float | None]] = [[None] * COLUMNS for _ in range(groups)]
+
+    def write(self, number: int, group: Mapping[str, Any]) -> None:
+        written = self._written[number]
+        for column, value in enumerate(read_group(group, self.table.device)):
+            if isinstance(value, torch.Tensor):
+                self.table.select(0, number).select(0, column).copy_(value.detach().reshape(()))
+                written[column] = None
+            elif value != written[column]:
+                self.table.select(0, number).select(0, column).fill_(value)
+                written[column] = value
+
+    def refresh(self, groups: Sequence[Mapping[str, Any]]) -> None:
+        """Catches what no assignment announced, such as a tensor changed in place."""
+        if len(groups) != len(self._written):
+            raise UsageError(
+                "param_groups gained or lost a group. Build a new optimizer with all the groups."
+            )
+        for number, group in enumerate(groups):
+            self.write(number, group)
+
+
+def read_group(group: Mapping[str, Any], device: torch.device | None) -> list[float | torch.Tensor]:
+    """A checked row of the table. A learning rate that is a tensor on `device` is passed on unread."""
+    for option, only in _FIXED_OPTIONS.items():
+        if group.get(option, only) != only:
+            raise ConfigError(f"DistributedAdam does not support {option}={group[option]!r}. Remove it.")
+    betas, lr = group["betas"], group["lr"]
+    if not isinstance(betas, Sequence) or isinstance(betas, str) or len(betas) != 2:
+        raise ConfigError(f"betas={betas!r} is not a pair. Pass two numbers, such as (0.9, 0.999).")
+    beta1, beta2 = (_number(f"betas[{i}]", beta, below=1.0) for i, beta in enumerate(betas))
+    on_device = isinstance(lr, torch.Tensor) and lr.numel() == 1 and lr.device == device
+    return [
+        lr if on_device else _number("lr", lr),
+        _number("weight_decay", group["weight_decay"]),
+        max(_number("eps", group["eps"]), torch.finfo(torch.float32).tiny),  # padding must not divide 0 by 0
+        1 - beta1,
+        beta2,
+        1 - beta2,
+        math.log(beta1) if beta1 else -math.inf,
+        math.log(beta2) if beta2 else -math.inf,
+    ]
+
+
+def positive_or_none(name: str, value: Any) -> float | None:
+    if value is not None and (isinstance(value, bool) or not isinstance(value, Real) or not float(value) > 0):
+        raise ConfigError(f"{name}={value!r} is impossible. Pass a number above 0, or None.")
+    return None if value is None else float(value)
+
+
+def _number(name: str, value: Any, below: float = math.inf) -> float:
+    is_scalar = isinstance(value, Real) or (isinstance(value, torch.Tensor) and value.numel() == 1)
+    if not is_scalar or not 0 <= float(value) < below:
+        wanted = "a finite number, 0 or more" if below == math.inf else f"a number from 0 to below {below:g}"
+        raise ConfigError(f"{name}={value!r} is impossible. Pass {wanted}.")
+    return float(value)

@@ -1,0 +1,57 @@
+"""The state machine that carries new weights from their shards to every rank.
+
+A bucket is either current or gathering. While it gathers, only the own shard is valid and the
+transposes are stale, so whoever reads a weight first ends the gather.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from fp8_distopt.comm.transport import Transport, Work
+from fp8_distopt.errors import UsageError
+from fp8_distopt.kernels.interface import Kernels
+from fp8_distopt.optim.buffers import Bucket
+from fp8_distopt.optim.catalog import Entry
+
+
+class ParamSync:
+    def __init__(self, buckets: Sequence[Bucket], transport: Transport, kernels: Kernels) -> None:
+        self._transport, self._kernels = transport, kernels
+        self._bucket_of = {index: bucket for bucket in buckets for index in bucket.grad_views}
+        self._gathering: dict[Bucket, Work] = {}
+        self._unread: set[int] = set()
+        # Buckets whose every reader waits, so that their gather may outlast step().
+        self.may_overlap: set[Bucket] = set()
+
+    def start(self, bucket: Bucket) -> None:
+        self._gathering[bucket] = self._transport.all_gather(bucket.weights.buffer)
+        if bucket in self.may_overlap:
+            self._unread.update(bucket.grad_views)
+
+    def end_step(self) -> None:
+        for bucket in [bucket for bucket in self._gathering if bucket not in self.may_overlap]:
+            self._finish(bucket)
+
+    def wait_for(self, index: int) -> None:
+        self._unread.discard(index)
+        if (bucket := self._bucket_of.get(index)) in self._gathering:
+            self._finish(bucket)
+
+    def wait_for_all(self) -> None:
+        self._unread.clear()
+        for bucket in list(self._gathering):
+            self._finish(bucket)
+
+    def require_waited(self, entry: Entry) -> None:
+        """A gradient for a weight that nobody waited for proves that forward read it too early."""
+        if entry.index in self._unread:
+            raise UsageError(
+                f"'{entry.name}' was used through a reference kept from before step(), while its new values "
+                "were still arriving. Read it from its module each time, call optimizer.wait_for_params() "
+                "before using it, or pass overlap_param_sync=False."
+            )
+
+    def _finish(self, bucket: Bucket) -> None:
+        self._gathering.pop(bucket).wait()
+        bucket.weights.refresh_cache(self._kernels)

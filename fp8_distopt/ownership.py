@@ -1,0 +1,39 @@
+"""Which optimizer holds a parameter. Kept off the parameter, so that copies and pickles of it are free."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable
+from typing import Protocol
+
+import torch
+
+
+class Owner(Protocol):
+    def release(self, reason: str) -> None:
+        """Ends communication and lets go of every parameter. Later use raises with `reason`."""
+
+
+# An owner keeps its parameters alive, so their ids are not reused while an entry exists.
+_owners: weakref.WeakValueDictionary[int, Owner] = weakref.WeakValueDictionary()
+
+
+def claim(params: Iterable[torch.Tensor], owner: Owner) -> None:
+    for param in params:
+        _owners[id(param)] = owner
+
+
+def disclaim(params: Iterable[torch.Tensor], owner: Owner) -> None:
+    for param in params:
+        if _owners.get(id(param)) is owner:
+            del _owners[id(param)]
+
+
+def owner_of(param: torch.Tensor) -> Owner | None:
+    return _owners.get(id(param))
+
+
+def release_owners(params: Iterable[torch.Tensor], reason: str) -> None:
+    for param in params:
+        if (owner := owner_of(param)) is not None:
+            owner.release(reason)
