@@ -1,12 +1,12 @@
 """The settings of a training run, and the checks that need no device or data."""
 
-import math
 from dataclasses import dataclass, field, fields
 from typing import Any
 
 from fp8_distopt.errors import ConfigError
 
 FP8_SIZE_MULTIPLE = 16
+_FLOAT32_MAX = 3.4e38
 
 
 def _setting(
@@ -81,8 +81,8 @@ class TrainConfig:
             name, value = setting.name, getattr(self, setting.name)
             if value is None:
                 continue
-            if isinstance(value, float) and not math.isfinite(value):
-                raise ConfigError(f"{name} must be a finite number, not {value}")
+            if isinstance(value, float) and not abs(value) <= _FLOAT32_MAX:  # NaN too
+                raise ConfigError(f"{name} must be a finite number in float32, not {value}")
             for relation, bound in setting.metadata["bounds"].items():
                 if not _RELATIONS[relation](value, bound):
                     raise ConfigError(f"{name} must be {relation} {bound}, not {value}")

@@ -37,6 +37,8 @@ class StepMetrics:
 
 class Report:
     def __init__(self, job: Job, corpus: Corpus, world_size: int, device: torch.device) -> None:
+        # tqdm's own lock is a semaphore, which an interrupted rank would leak.
+        tqdm.set_lock(threading.RLock())
         config = job.config
         self._folder = job.out
         self._entropy = corpus.unigram_entropy()
@@ -55,8 +57,6 @@ class Report:
         settings = {**asdict(config), "data": corpus.name, "ranks": world_size}
         self._write(output.SETTINGS_FILE, output.strict_json(settings, indent=2))
         self._metrics = (job.out / output.METRICS_FILE).open("x", encoding="utf-8")
-        # tqdm's own lock is a semaphore, which an interrupted rank would leak.
-        tqdm.set_lock(threading.RLock())
         self._bar = tqdm(
             total=config.steps,
             unit="step",

@@ -121,6 +121,7 @@ def test_ctrl_c_leaves_whole_rows_and_no_ranks(tmp_path):
 
     assert result.returncode == 130
     assert "Traceback" not in result.stderr
+    assert result.stderr.endswith("stopped by SIGINT\n")
     assert not any(map(is_running, ranks))
     assert column(tmp_path, "step")[0] == 1
 

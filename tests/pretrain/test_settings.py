@@ -36,6 +36,7 @@ def test_a_prompt_stays_text(text):
         ("steps=0", "steps must be at least 1"),
         ("lr=", "lr must be a number"),
         ("lr=nan", "lr must be a finite number"),
+        ("lr=1e300", "lr must be a finite number"),
         ("lr=-1", "lr must be above 0"),
         ("beta2=1", "beta2 must be below 1"),
         ("min_lr_ratio=2", "min_lr_ratio must be at most 1"),
