@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import platform
+
 import torch
 
 
@@ -44,3 +46,11 @@ def smallest_default_bucket_mb(device: torch.device) -> float:
 def emulation_dtype(device: torch.device) -> torch.dtype:
     """The dtype in which decoded FP8 operands are multiplied. Either holds every FP8 value exactly."""
     return torch.float32 if is_host(device) else torch.bfloat16
+
+
+def describe(device: torch.device) -> str:
+    if is_host(device):
+        capability = torch.backends.cpu.get_cpu_capability()
+        return f"CPU ({platform.machine()}, {capability}), {torch.get_num_threads()} thread(s)"
+    module = getattr(torch, device.type)
+    return module.get_device_name(device) if hasattr(module, "get_device_name") else str(device)

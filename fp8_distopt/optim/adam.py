@@ -22,6 +22,8 @@ from fp8_distopt.optim.memory import MemoryReport, memory_report
 from fp8_distopt.optim.state import StateAccess
 from fp8_distopt.precision import Precision, resolve_precision
 
+_LARGEST_NORM = torch.finfo(torch.float32).max
+
 
 class DistributedAdam(torch.optim.Optimizer):
     """AdamW on the rank-averaged gradients, with its state sharded over the ranks. It replaces DDP.
@@ -142,7 +144,7 @@ class DistributedAdam(torch.optim.Optimizer):
     @max_grad_norm.setter
     def max_grad_norm(self, value: float | None) -> None:
         self._max_grad_norm = positive_or_none("max_grad_norm", value)
-        self._engine.update.max_norm.fill_(self._max_grad_norm or math.inf)
+        self._engine.update.max_norm.fill_(min(self._max_grad_norm or math.inf, _LARGEST_NORM))
 
     def wait_for_params(self) -> None:
         """Ends any gather in flight. Only a reference to a weight kept across `step()` needs this."""

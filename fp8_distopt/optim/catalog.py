@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from fp8_distopt.comm.host import Host
-from fp8_distopt.errors import ConfigError, RankMismatchError
+from fp8_distopt.errors import ConfigError, RankMismatchError, UsageError
 from fp8_distopt.fp8.weight import Fp8Weight
 from fp8_distopt.recipes import Fp8Format
 
@@ -42,6 +42,15 @@ class Entry:
     group: int
     kind: Kind
     strides: tuple[int, ...]
+    form: tuple[torch.dtype, tuple[int, ...], torch.device]
+
+    def require_unchanged(self) -> None:
+        if (now := _form(self.param)) != self.form:
+            was, became = (f"{dtype} {shape} on {device}" for dtype, shape, device in (self.form, now))
+            raise UsageError(
+                f"'{self.name}' was {was} when the optimizer was built, and is now {became}. "
+                "Convert the model first and build the optimizer afterwards."
+            )
 
     def view(self, flat: torch.Tensor) -> torch.Tensor:
         """`flat`, which has one element for each of the parameter's, in the parameter's shape."""
@@ -58,7 +67,9 @@ def list_entries(groups: Sequence[dict[str, Any]], model: nn.Module | None) -> l
             name = names.get(id(param)) or given or f"parameter {len(entries)}"
             fmt = param.fp8.recipe.weight if isinstance(param, Fp8Weight) else None
             kind = Kind(torch.uint8 if fmt else param.dtype, fmt, param.requires_grad)
-            entries.append(Entry(len(entries), name, param, number, kind, _dense_strides(param)))
+            entries.append(
+                Entry(len(entries), name, param, number, kind, _dense_strides(param), _form(param))
+            )
     return entries
 
 
@@ -109,10 +120,9 @@ def require_same_on_all_ranks(host: Host, rank: int, lines: Sequence[str]) -> No
 
 
 def describe(entry: Entry) -> str:
-    if nn.parameter.is_lazy(entry.param):
-        return f"'{entry.name}' (not initialized)"
-    shape = tuple(entry.param.shape)
-    return f"'{entry.name}' ({entry.kind}, shape {shape}, strides {entry.strides}, group {entry.group})"
+    return (
+        f"'{entry.name}' ({entry.kind}, shape {entry.form[1]}, strides {entry.strides}, group {entry.group})"
+    )
 
 
 def _problem(entry: Entry, first: Entry, seen: set[int]) -> str | None:
@@ -156,6 +166,10 @@ def _check_no_shared_memory(entries: Sequence[Entry]) -> None:
                 f"'{entries[index].name}' and '{entries[next_index].name}' are different parameters on the "
                 "same memory. To tie them, assign one Parameter to both places."
             )
+
+
+def _form(param: torch.Tensor) -> tuple[torch.dtype, tuple[int, ...], torch.device]:
+    return param.dtype, () if nn.parameter.is_lazy(param) else tuple(param.shape), param.device
 
 
 def _dense_strides(param: torch.Tensor) -> tuple[int, ...]:

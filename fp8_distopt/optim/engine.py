@@ -185,10 +185,7 @@ class Engine:
         )
         self._model_hooks = ModelHooks(model, self.entries)
         if overlap:
-            guarded = self._model_hooks.make_readers_wait(self.params.wait_for)
-            self.params.may_overlap = {
-                bucket for bucket in self.buckets if guarded.issuperset(bucket.grad_views)
-            }
+            self._model_hooks.make_readers_wait(self.params)
         for entry in self.entries:
             if isinstance(entry.param, Fp8Weight):
                 wait, target = self.params.wait_for, self.hooks.direct_target

@@ -57,19 +57,13 @@ class GradHooks:
 
     def reconcile(self) -> None:
         """Follows what the program did to `.grad`: None discards a gradient, and a tensor replaces it."""
-        changed = {
-            index
-            for index, entry in self._entries.items()
-            if entry.param.grad is not (self._sentinels[index] if index in self._marked else None)
-        }
-        if not changed:
-            return
-        # After a failed backward, other ranks may have sent gradients for parameters not yet marked here.
-        self._grads.discard(self._entries if changed >= self._marked else changed)
-        self._marked -= changed
-        for index in changed:
-            if (grad := self._entries[index].param.grad) is not None:
-                self._write(self._entries[index], grad)
+        for index, entry in self._entries.items():
+            grad = entry.param.grad
+            if grad is not (self._sentinels[index] if index in self._marked else None):
+                self._grads.discard([index])
+                self._marked.discard(index)
+                if grad is not None:
+                    self._write(entry, grad)
 
     def direct_target(self, index: int) -> tuple[torch.Tensor, bool] | None:
         """For a matmul that writes the gradient itself. None if autograd or a hook has to see it."""
@@ -94,6 +88,10 @@ class GradHooks:
         if grads[0] is not None:
             self._write(entry, grads[0])
         self._grads.arrived(index)
+        if self._grads.has_sent and len(self._marked) < len(self._entries):
+            # Other ranks may now send any parameter's gradient, which model.zero_grad() must discard too.
+            for other in self._entries:
+                self._mark(other)
         return (None,)
 
     def _write(self, entry: Entry, grad: torch.Tensor) -> None:
@@ -101,12 +99,13 @@ class GradHooks:
             raise UsageError(
                 f"'{entry.name}' has a sparse gradient, which AdamW cannot use. Set sparse=False."
             )
+        self._mark(entry.index)
         with torch.no_grad():
             self._grads.write(entry.index, grad)
-        self._mark(entry.index)
 
     def _mark(self, index: int) -> None:
         if index not in self._marked:
+            self._entries[index].require_unchanged()
             self._entries[index].param.grad = self._sentinels[index]
             self._marked.add(index)
 
@@ -124,10 +123,6 @@ class GradHooks:
             enclosing.register_hook(self._notice_backward)
             return
         self._grads.end_round()
-        if self._grads.has_sent:
-            # The shard now holds other ranks' gradients too, which model.zero_grad() must discard.
-            for index in self._entries:
-                self._mark(index)
 
 
 def _accumulator_will_run(param: torch.Tensor) -> bool:

@@ -15,6 +15,7 @@ from fp8_distopt.errors import ConfigError, UsageError
 LR, WEIGHT_DECAY, EPS, MIX1, BETA2, MIX2, LOG_BETA1, LOG_BETA2 = range(8)
 COLUMNS = 8
 
+_FP32 = torch.finfo(torch.float32)
 _WATCHED = ("lr", "betas", "eps", "weight_decay")
 _FIXED_OPTIONS = {
     "amsgrad": False,
@@ -84,7 +85,7 @@ def read_group(group: Mapping[str, Any], device: torch.device | None) -> list[fl
     return [
         lr if on_device else _number("lr", lr),
         _number("weight_decay", group["weight_decay"]),
-        max(_number("eps", group["eps"]), torch.finfo(torch.float32).tiny),  # padding must not divide 0 by 0
+        max(_number("eps", group["eps"]), _FP32.tiny),  # padding must not divide 0 by 0
         1 - beta1,
         beta2,
         1 - beta2,
@@ -99,9 +100,13 @@ def positive_or_none(name: str, value: Any) -> float | None:
     return None if value is None else float(value)
 
 
-def _number(name: str, value: Any, below: float = math.inf) -> float:
+def _number(name: str, value: Any, below: float = _FP32.max) -> float:
     is_scalar = isinstance(value, Real) or (isinstance(value, torch.Tensor) and value.numel() == 1)
     if not is_scalar or not 0 <= float(value) < below:
-        wanted = "a finite number, 0 or more" if below == math.inf else f"a number from 0 to below {below:g}"
+        wanted = (
+            "a number from 0 up, within FP32's range"
+            if below == _FP32.max
+            else f"a number from 0 to below {below:g}"
+        )
         raise ConfigError(f"{name}={value!r} is impossible. Pass {wanted}.")
     return float(value)

@@ -5,18 +5,28 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from fp8_distopt.optim.catalog import Entry, is_ordinary
+from fp8_distopt.optim.param_sync import ParamSync
 
+_overlapping: weakref.WeakSet[ParamSync] = weakref.WeakSet()
 # Tied weights share one narrowed storage, so that they are saved once.
 _narrowed: weakref.WeakValueDictionary[tuple[int, int, int], torch.UntypedStorage] = (
     weakref.WeakValueDictionary()
 )
+
+
+@torch.compiler.assume_constant_result
+def _stop_overlapping() -> bool:
+    """Runs once, while tracing. Compiled code takes its weights without asking, so it cannot wait."""
+    for sync in list(_overlapping):
+        sync.stop_overlapping()
+    return True
 
 
 class WaitingParameters(dict[str, Any]):
@@ -27,7 +37,7 @@ class WaitingParameters(dict[str, Any]):
 
     def __init__(self, parameters: dict[str, Any]) -> None:
         super().__init__(parameters)
-        self.waits: dict[str, Callable[[], None]] = {}
+        self.waits: dict[str, Callable[[], None]] = getattr(parameters, "waits", {})
 
     def __getitem__(self, name: str) -> Any:
         self._wait(name)
@@ -52,6 +62,9 @@ class WaitingParameters(dict[str, Any]):
         return dict, (self.copy(),)
 
     def _wait(self, *names: str) -> None:
+        if torch.compiler.is_compiling():
+            _stop_overlapping()
+            return
         for name in names:
             if name in self.waits:
                 self.waits[name]()
@@ -71,20 +84,23 @@ class ModelHooks:
             if held and isinstance(module._parameters, dict):
                 self._handles.append(module.register_state_dict_post_hook(narrow_storages))
 
-    def make_readers_wait(self, wait_for: Callable[[int], None]) -> set[int]:
-        """Returns the parameters that no module hands out without waiting."""
+    def make_readers_wait(self, sync: ParamSync) -> None:
+        """Lets a bucket's gather overlap if no module hands out any of its weights without waiting."""
+        # A class of its own makes torch.compile trace again, and so notice this optimizer.
+        waiting_class = type("WaitingParameters", (WaitingParameters,), {})
         guarded, exposed = set(), set()
         for reference, name, entry in self._places:
             module = reference()
             if module is None or not isinstance(module._parameters, dict):  # TorchScript keeps them in C++
                 exposed.add(entry.index)
                 continue
-            if not isinstance(module._parameters, WaitingParameters):
-                module._parameters = WaitingParameters(module._parameters)
-            module._parameters.waits[name] = partial(wait_for, entry.index)
+            if type(module._parameters) is not waiting_class:
+                module._parameters = waiting_class(module._parameters)
+            cast(WaitingParameters, module._parameters).waits[name] = partial(sync.wait_for, entry.index)
             self._waiting.append((reference, name))
             guarded.add(entry.index)
-        return guarded - exposed
+        sync.overlap(guarded - exposed)
+        _overlapping.add(sync)
 
     def remove(self) -> None:
         for handle in self._handles:

@@ -8,6 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from torch.utils._python_dispatch import _disable_current_modes
+
 from fp8_distopt.comm.transport import Transport, Work
 from fp8_distopt.errors import UsageError
 from fp8_distopt.kernels.interface import Kernels
@@ -21,16 +23,24 @@ class ParamSync:
         self._bucket_of = {index: bucket for bucket in buckets for index in bucket.grad_views}
         self._gathering: dict[Bucket, Work] = {}
         self._unread: set[int] = set()
-        # Buckets whose every reader waits, so that their gather may outlast step().
-        self.may_overlap: set[Bucket] = set()
+        self._may_overlap: set[Bucket] = set()
+
+    def overlap(self, guarded: set[int]) -> None:
+        """Lets the gathers of buckets outlast `step()`, if all their parameters' readers wait."""
+        self._may_overlap = {b for b in set(self._bucket_of.values()) if guarded.issuperset(b.grad_views)}
+
+    def stop_overlapping(self) -> None:
+        self._may_overlap.clear()
+        with _disable_current_modes():  # the caller may be in the middle of tracing
+            self.wait_for_all()
 
     def start(self, bucket: Bucket) -> None:
         self._gathering[bucket] = self._transport.all_gather(bucket.weights.buffer)
-        if bucket in self.may_overlap:
+        if bucket in self._may_overlap:
             self._unread.update(bucket.grad_views)
 
     def end_step(self) -> None:
-        for bucket in [bucket for bucket in self._gathering if bucket not in self.may_overlap]:
+        for bucket in [bucket for bucket in self._gathering if bucket not in self._may_overlap]:
             self._finish(bucket)
 
     def wait_for(self, index: int) -> None:

@@ -9,7 +9,6 @@ import torch
 
 from fp8_distopt.comm.host import Host
 from fp8_distopt.comm.transport import Transport
-from fp8_distopt.errors import UsageError
 from fp8_distopt.fp8.storage import Fp8Storage
 from fp8_distopt.fp8.weight import Fp8Weight
 from fp8_distopt.kernels import reference
@@ -46,14 +45,9 @@ class PlainWeights:
         """Takes back parameters that were pointed elsewhere, as by `param.data = values`."""
         for (entry, _), view in zip(self.members, self._views, strict=True):
             param = entry.param
-            if param.dtype == view.dtype and param.device == view.device and param.is_set_to(view):
+            entry.require_unchanged()
+            if param.is_set_to(view):
                 continue
-            if (param.shape, param.dtype, param.device) != (view.shape, view.dtype, view.device):
-                raise UsageError(
-                    f"'{entry.name}' was {view.dtype} {tuple(view.shape)} on {view.device} when the "
-                    f"optimizer was built, and is now {param.dtype} {tuple(param.shape)} on {param.device}. "
-                    "Convert the model first and build the optimizer afterwards."
-                )
             view.copy_(param.clone())
             param.data = view
 

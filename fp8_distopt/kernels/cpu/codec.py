@@ -45,6 +45,19 @@ def _bitcast(source: Any, target: Any) -> Any:
     return intrinsic(typed)
 
 
+def _shift(instruction: str) -> Any:
+    """LLVM cannot narrow a 64-bit shift by a variable amount, so these stay 32 bits wide from the start."""
+
+    def typed(_context: Any, value: Any, amount: Any) -> Any:
+        def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+            return getattr(builder, instruction)(*arguments)
+
+        return types.uint32(types.uint32, types.uint32), generate
+
+    return intrinsic(typed)
+
+
+_left, _right = _shift("shl"), _shift("lshr")
 to_bits = _bitcast(types.float32, types.uint32)
 from_bits = _bitcast(types.uint32, types.float32)
 
@@ -57,9 +70,9 @@ def magnitude_bits(value: f32) -> u32:
 
 @inline
 def _narrow(magnitude: u32, dropped: u32, rebias: u32) -> u32:
-    odd = u32(u32(magnitude >> dropped) & u32(1))
+    odd = u32(_right(magnitude, dropped) & u32(1))
     offset = u32(u32(u32(1) << u32(dropped - u32(1))) - u32(1) - u32(rebias << u32(23)))
-    normal = u32(u32(magnitude + offset + odd) >> dropped)
+    normal = _right(u32(magnitude + offset + odd), dropped)
     # Adding a number whose last bit is the format's smallest subnormal makes the FPU do the rounding.
     anchor = u32(u32(rebias + dropped + u32(1)) << u32(23))
     subnormal = u32(to_bits(from_bits(magnitude) + from_bits(anchor)) - anchor)
@@ -69,7 +82,7 @@ def _narrow(magnitude: u32, dropped: u32, rebias: u32) -> u32:
 @inline
 def _widen(code: u32, dropped: u32, rebias: u32) -> u32:
     # Subnormals are built from normal numbers: FP32 subnormals take a slow path in the CPU.
-    shifted = u32(code << dropped)
+    shifted = _left(code, dropped)
     smallest_normal = u32(u32(rebias + u32(1)) << u32(23))
     subnormal = to_bits(from_bits(u32(shifted + smallest_normal)) - from_bits(smallest_normal))
     return subnormal if shifted < u32(1 << 23) else u32(shifted + u32(rebias << u32(23)))

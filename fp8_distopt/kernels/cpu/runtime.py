@@ -10,6 +10,7 @@ from typing import Any
 
 import numba
 import torch
+from numba.extending import intrinsic
 
 # Numba's fallback thread pool aborts the process if two threads enter it at once.
 _pool_lock = threading.Lock()
@@ -36,6 +37,19 @@ def kernel(**options: Any) -> Callable[[Callable[..., None]], Callable[..., None
         return dispatcher
 
     return compile_lazily
+
+
+def _typed_use_widest_vectors(_context: Any) -> Any:
+    def generate(_context: Any, builder: Any, _signature: Any, _arguments: Any) -> None:
+        # llvmlite's own add() knows no attributes with values.
+        set.add(builder.function.attributes, '"prefer-vector-width"="512"')
+
+    return numba.types.void(), generate
+
+
+# LLVM stops at 256 bits on Intel CPUs that have 512, which leaves the FP8 casts bound by arithmetic.
+# Call it inside a parallel loop: the loop's body is compiled as a function of its own.
+use_widest_vectors = intrinsic(_typed_use_widest_vectors)
 
 
 def launch(loop: Callable[..., None], *arguments: object) -> None:

@@ -9,7 +9,7 @@ from numba import prange
 
 from fp8_distopt.kernels import interface as columns
 from fp8_distopt.kernels.cpu import codec
-from fp8_distopt.kernels.cpu.runtime import inline, kernel
+from fp8_distopt.kernels.cpu.runtime import inline, kernel, use_widest_vectors
 from fp8_distopt.layout import CHUNK
 
 Array = np.ndarray
@@ -18,6 +18,7 @@ Array = np.ndarray
 @kernel(fastmath={"reassoc"})
 def sum_squares(grad: Array, out: Array) -> None:
     for chunk in prange(grad.shape[0]):
+        use_widest_vectors()
         total = grad.dtype.type(0)
         for i in range(CHUNK):
             total += grad[chunk, i] * grad[chunk, i]
@@ -51,6 +52,7 @@ def _update(g: Any, p: Any, m: Any, v: Any, row: tuple[Any, ...]) -> tuple[Any, 
 @kernel()
 def adam_plain(owners: Array, table: Array, g: Array, p: Array, m: Array, v: Array) -> None:
     for c in prange(owners.shape[0]):
+        use_widest_vectors()
         if table[owners[c], columns.ACTIVE] != 0:
             row = _row(table, owners[c])
             for i in range(CHUNK):
@@ -60,6 +62,7 @@ def adam_plain(owners: Array, table: Array, g: Array, p: Array, m: Array, v: Arr
 @kernel()
 def adam_bf16(owners: Array, table: Array, g: Array, p: Array, m: Array, v: Array, weight: Array) -> None:
     for c in prange(owners.shape[0]):
+        use_widest_vectors()
         if table[owners[c], columns.ACTIVE] != 0:
             row = _row(table, owners[c])
             for i in range(CHUNK):
@@ -72,6 +75,7 @@ def adam_bf16(owners: Array, table: Array, g: Array, p: Array, m: Array, v: Arra
 @kernel()
 def adam_fp16(owners: Array, table: Array, g: Array, p: Array, m: Array, v: Array, weight: Array) -> None:
     for c in prange(owners.shape[0]):
+        use_widest_vectors()
         if table[owners[c], columns.ACTIVE] != 0:
             row = _row(table, owners[c])
             for i in range(CHUNK):
@@ -95,6 +99,7 @@ def adam_fp8(
 ) -> None:
     chunk_amax = np.empty(owners.shape[0], np.uint32)
     for c in prange(owners.shape[0]):
+        use_widest_vectors()
         top = np.uint32(0)
         if table[owners[c], columns.ACTIVE] != 0:
             row = _row(table, owners[c])
@@ -111,6 +116,7 @@ def adam_fp8(
 @kernel()
 def recast(owners: Array, multipliers: Array, p: Array, weight: Array, fmt: codec.Description) -> None:
     for c in prange(owners.shape[0]):
+        use_widest_vectors()
         multiplier = multipliers[owners[c]]
         if multiplier != 0:
             for i in range(CHUNK):

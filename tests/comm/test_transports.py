@@ -1,0 +1,55 @@
+import pytest
+import torch
+import torch.distributed as dist
+
+import fp8_distopt as fd
+from fp8_distopt.comm import connect
+from fp8_distopt.comm.native import NativeTransport
+from fp8_distopt.comm.sends import SendTransport
+
+CPU = torch.device("cpu")
+
+
+def exercise(choice):
+    rank, size = dist.get_rank(), dist.get_world_size()
+    transport, host = connect(None, CPU, choice)
+    assert isinstance(transport, SendTransport if choice == "auto" else NativeTransport)
+
+    def data(of_rank, numel):
+        return torch.arange(numel * size, dtype=torch.float32) * (of_rank + 1)
+
+    sizes = [3, 70_000, 11]  # several in flight, ended out of order
+    buffers = [data(rank, numel) for numel in sizes]
+    works = [transport.reduce_scatter(buffer) for buffer in buffers]
+    for numel, buffer, work in reversed(list(zip(sizes, buffers, works, strict=True))):
+        work.wait()
+        expected = sum(data(other, numel) for other in range(size))
+        assert torch.equal(buffer.view(size, -1)[rank], expected.view(size, -1)[rank])
+
+    for dtype in (torch.float8_e4m3fn, torch.int16, torch.bfloat16):
+        expected = torch.arange(size * 4).to(dtype)
+        buffer = torch.zeros_like(expected)
+        buffer.view(size, -1)[rank] = expected.view(size, -1)[rank]
+        transport.all_gather(buffer).wait()
+        assert torch.equal(buffer.float(), expected.float())
+        buffer = torch.full((5,), rank + 1).to(dtype)
+        transport.broadcast(buffer)
+        assert buffer.float().tolist() == [1] * 5
+
+    host.announce([rank])
+    assert host.maximum([rank, -rank, rank == 1]) == [size - 1, 0, 1]
+    assert host.text_of(size - 1, f"ränk {rank}") == f"ränk {size - 1}"
+    transport.close()
+    host.close()
+
+
+@pytest.mark.parametrize("choice", ["auto", "native"])
+@pytest.mark.parametrize("size", [2, 3, 4])
+def test_collectives(ranks, size, choice):
+    ranks.run(size, exercise, choice=choice)
+
+
+def test_a_launcher_without_a_process_group_gets_a_warning(monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "8")
+    with pytest.warns(UserWarning, match="trains alone"):
+        fd.DistributedAdam(torch.nn.Linear(2, 2).parameters())

@@ -1,0 +1,82 @@
+import logging
+
+import pytest
+import torch
+from torch import nn
+
+import fp8_distopt as fd
+from tests.models import mlp, train
+from tests.oracle import assert_same_snapshots
+
+
+class Doubling(nn.Linear):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+def test_it_converts_what_it_can_and_logs_the_rest(caplog):
+    names = ["plain", "twin", "frozen", "head", "filtered", "filtered_twin", "wide"]
+    model = nn.ModuleDict({name: nn.Linear(16, 32) for name in names})
+    model.update({"odd": nn.Linear(16, 20), "custom": Doubling(16, 16), "embedding": nn.Embedding(32, 16)})
+    model.twin.weight, model.head.weight = model.plain.weight, model.embedding.weight
+    model.filtered_twin.weight = model.filtered.weight
+    model.frozen.requires_grad_(False)
+    model.wide.double()
+    with caplog.at_level(logging.INFO, "fp8_distopt"):
+        assert fd.convert_to_fp8(model, filter=lambda module, name: name != "filtered") is model
+
+    assert [name for name, layer in model.items() if isinstance(layer.weight, fd.Fp8Weight)] == names[:2]
+    assert model.twin.weight is model.plain.weight and isinstance(model.plain, nn.Linear)
+    reasons = {record.args[0]: record.args[1] for record in caplog.records}
+    assert reasons == {
+        "frozen": "its weight is frozen",
+        "head": "its weight is tied to 'embedding.weight'",
+        "filtered": "the filter excludes it",
+        "filtered_twin": "its weight is tied to 'filtered.weight'",
+        "wide": "its weight is torch.float64",
+        "odd": "its sizes (20, 16) are not multiples of 16",
+        "custom": "it has a forward of its own",
+    }
+    fd.convert_from_fp8(model)
+    assert model.twin.weight is model.plain.weight
+
+
+def test_converting_nothing_is_a_warning(caplog):
+    fd.convert_to_fp8(nn.Linear(3, 5))
+    assert "converted no layer" in caplog.text
+
+
+def test_parameter_lists_and_marks_from_before_the_conversion_stay_valid():
+    model = mlp()
+    model[0].weight.tensor_model_parallel = True
+    params = list(model.parameters())
+    fd.convert_to_fp8(fd.convert_to_fp8(model))
+    assert all(a is b for a, b in zip(params, model.parameters(), strict=True))
+    assert isinstance(params[0], fd.Fp8Weight) and params[0].tensor_model_parallel
+
+
+def test_converting_back_gives_plain_layers_with_the_trained_weights():
+    model = fd.convert_to_fp8(mlp())
+    optimizer = fd.DistributedAdam(model.parameters(), model=model)
+    train(model, optimizer, 2)
+    trained = model.state_dict()
+    assert all(type(tensor) is torch.Tensor for tensor in trained.values())
+    assert fd.convert_from_fp8(model) is model
+    assert repr(model) == repr(mlp()) and all(type(p) is nn.Parameter for p in model.parameters())
+    assert_same_snapshots(model.state_dict(), trained)
+    with pytest.raises(fd.UsageError, match="convert_from_fp8"):
+        optimizer.step()
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: fd.convert_to_fp8(mlp(), "curent"), "Choose from: current"),
+        (lambda: fd.convert_to_fp8(mlp(), filter=["0"]), "not a function"),
+        (lambda: fd.convert_to_fp8(mlp().parameters()), "Pass the model"),
+        (lambda: fd.CurrentScaling(weight="e5m2"), "E5M2"),
+    ],
+)
+def test_bad_arguments_are_named(call, message):
+    with pytest.raises(fd.ConfigError, match=message):
+        call()

@@ -1,0 +1,79 @@
+import json
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numba
+import pytest
+import torch
+
+import fp8_distopt as fd
+from fp8_distopt.kernels import resolve_kernels
+from tests.models import mlp, train
+from tests.oracle import assert_same_snapshots, snapshot
+
+CPU = torch.device("cpu")
+COUNT_COMPILATIONS = """
+import json, torch, fp8_distopt as fd
+from numba.core import event
+torch.set_num_threads(1)
+with event.install_recorder("numba:compile") as compilations:
+    model = fd.convert_to_fp8(torch.nn.Linear(16, 16))
+    optimizer = fd.DistributedAdam(model.parameters())
+    model(torch.randn(4, 16)).sum().backward()
+    optimizer.step()
+print(json.dumps([len(compilations.buffer), torch.get_num_threads()]))
+"""
+
+
+def test_a_second_run_compiles_nothing_and_torch_keeps_its_thread_count(tmp_path):
+    environment = {**os.environ, "NUMBA_CACHE_DIR": str(tmp_path), "FP8_DISTOPT_KERNELS": "numba"}
+    command = [sys.executable, "-c", COUNT_COMPILATIONS]
+    first, second = (json.loads(subprocess.check_output(command, env=environment)) for _ in range(2))
+    assert first[0] > 0
+    assert second[0] == 0
+    assert first[1] == second[1] == 1
+
+
+def test_the_loops_follow_torchs_thread_count_and_give_the_same_bits_on_any():
+    original, results = torch.get_num_threads(), []
+    try:
+        for threads in (1, 2):
+            torch.set_num_threads(threads)
+            model = fd.convert_to_fp8(mlp())
+            optimizer = fd.DistributedAdam(model.parameters(), kernels="numba", max_grad_norm=0.1)
+            for param in model.parameters():
+                param.grad = torch.randn(param.shape)
+            optimizer.step()
+            assert numba.get_num_threads() == min(threads, numba.config.NUMBA_NUM_THREADS)
+            results.append(snapshot(model, optimizer))
+    finally:
+        torch.set_num_threads(original)
+    assert_same_snapshots(*results)
+
+
+def test_the_environment_overrides_only_auto(monkeypatch):
+    monkeypatch.delenv("FP8_DISTOPT_KERNELS", raising=False)
+    assert resolve_kernels("auto", CPU) == "numba"
+    monkeypatch.setenv("FP8_DISTOPT_KERNELS", "torch")
+    assert (resolve_kernels("auto", CPU), resolve_kernels("numba", CPU)) == ("torch", "numba")
+    monkeypatch.setenv("FP8_DISTOPT_KERNELS", "nmba")
+    with pytest.raises(fd.ConfigError, match="FP8_DISTOPT_KERNELS='nmba'"):
+        resolve_kernels("auto", CPU)
+
+
+def test_numba_is_refused_off_the_cpu():
+    with pytest.raises(fd.ConfigError, match="CPU only"):
+        resolve_kernels("numba", torch.device("cuda"))
+
+
+def test_training_runs_on_a_thread_other_than_the_first():
+    def run(model):
+        optimizer = fd.DistributedAdam(model.parameters(), kernels="numba")
+        train(model, optimizer, 3)
+        return snapshot(model, optimizer)
+
+    models = [fd.convert_to_fp8(mlp()) for _ in range(2)]
+    with ThreadPoolExecutor(2) as pool:
+        assert_same_snapshots(*pool.map(run, models))

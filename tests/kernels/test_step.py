@@ -1,0 +1,121 @@
+import dataclasses
+import math
+
+import pytest
+import torch
+
+from fp8_distopt.kernels import interface as columns
+from fp8_distopt.kernels.interface import Shard
+from fp8_distopt.layout import CHUNK
+from fp8_distopt.recipes import E4M3, E5M2
+from tests.kernels.test_casts import formats, hard_values
+from tests.oracle import assert_same_bits
+
+LR, BETAS, EPS, DECAY, STEP = 0.02, (0.8, 0.95), 1e-6, 0.1, 3
+OWNERS = [2] * 3 + [0] + [1] * 2 + [3] * 37
+STORED = [E4M3, E5M2, torch.bfloat16, torch.float16, torch.float32, torch.float64]
+
+
+def make_shard(stored, master, owners, device):
+    fmt = stored if stored in (E4M3, E5M2) else None
+    master = master.to(device, torch.float64 if stored == torch.float64 else torch.float32, copy=True)
+    weight = torch.zeros_like(master, dtype=torch.uint8) if fmt else master.to(stored)
+    grad, exp_avg, root = (torch.randn(master.shape).to(master) for _ in range(3))
+    owners = torch.tensor(owners, dtype=torch.int32, device=device)
+    return Shard(owners, grad, master, exp_avg, root.square(), weight, fmt)
+
+
+def make_coefficients(shard, lr=LR, cast_scale=64.0):
+    row = {
+        columns.ACTIVE: 1,
+        columns.GRAD_SCALE: 0.5,
+        columns.MIX1: 1 - BETAS[0],
+        columns.BETA2: BETAS[1],
+        columns.MIX2: 1 - BETAS[1],
+        columns.DECAY: 1 - lr * DECAY,
+        columns.STEP_SIZE: lr / (1 - BETAS[0] ** STEP),
+        columns.DENOM_SCALE: 1 / math.sqrt(1 - BETAS[1] ** STEP),
+        columns.EPS: EPS,
+        columns.CAST_SCALE: cast_scale,
+    }
+    return shard.master.new_tensor([[row[column] for column in sorted(row)]] * 4)
+
+
+def copy_of(shard):
+    return dataclasses.replace(shard, **{k: v.clone() for k, v in vars(shard).items() if torch.is_tensor(v)})
+
+
+@pytest.mark.parametrize("stored", STORED, ids=lambda stored: getattr(stored, "name", str(stored)))
+def test_adam_is_adamw_and_leaves_inactive_parameters_alone(kernels, device, stored):
+    shard = make_shard(stored, torch.randn(len(OWNERS), CHUNK), OWNERS, device)
+    active = shard.owners != 1
+    shard.grad[~active] = math.nan
+    before, coefficients, amax = copy_of(shard), make_coefficients(shard), torch.zeros(4, device=device)
+    coefficients[1, columns.ACTIVE] = 0
+    kernels.adam(shard, coefficients, amax)
+
+    param = before.master[active]
+    param.grad = before.grad[active] / 2
+    adamw = torch.optim.AdamW([param], LR, BETAS, EPS, DECAY)
+    moments = {key: getattr(before, key)[active] for key in ("exp_avg", "exp_avg_sq")}
+    adamw.state[param] = {"step": torch.tensor(STEP - 1.0), **moments}
+    adamw.step()
+    tolerance = 8 * torch.finfo(param.dtype).eps
+    for key, expected in {"master": param, **moments}.items():
+        torch.testing.assert_close(getattr(shard, key)[active], expected, rtol=tolerance, atol=tolerance)
+    for key in ("master", "exp_avg", "exp_avg_sq", "weight"):
+        assert_same_bits(getattr(shard, key)[~active], getattr(before, key)[~active])
+
+    if fmt := shard.fp8_format:
+        scaled = (shard.master[active] * 64).clamp(-fmt.max_value, fmt.max_value)
+        assert_same_bits(shard.weight[active], scaled.to(fmt.dtype).view(torch.uint8))
+        tops = [shard.master[shard.owners == owner].abs().max().item() for owner in range(4)]
+        assert amax.tolist() == [tops[0], 0, tops[2], tops[3]]
+    else:
+        assert_same_bits(shard.weight, shard.master.to(stored))
+
+
+def as_chunks(values):
+    return torch.nn.functional.pad(values, (0, -len(values) % CHUNK)).view(-1, CHUNK)
+
+
+@pytest.mark.parametrize("stored", STORED[:4], ids=lambda stored: getattr(stored, "name", str(stored)))
+def test_the_fused_cast_equals_torchs_on_every_code_and_tie(kernels, device, stored):
+    dtype = getattr(stored, "dtype", stored)
+    beyond = [65519.0, 65520.0, -1e30, 3.4e38] if dtype.itemsize == 2 else []
+    values = torch.cat([hard_values(dtype), torch.tensor(beyond)])
+    master = as_chunks(values[values != 0])
+    shard = make_shard(stored, master, [0] * len(master), device)
+    kernels.adam(shard, make_coefficients(shard, lr=0, cast_scale=1), torch.zeros(4, device=device))
+    assert_same_bits(shard.master, master)
+    assert_same_bits(shard.weight.view(dtype), master.to(dtype))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_16_bit_weight_written_from_outside_replaces_its_master(kernels, device, dtype):
+    written = as_chunks(hard_values(dtype)).to(dtype)
+    shard = make_shard(dtype, torch.full(written.shape, 1 + 2**-20), [0] * len(written), device)
+    shard.weight.copy_(written)
+    kernels.adam(shard, make_coefficients(shard, lr=0), torch.zeros(4, device=device))
+    assert torch.equal(shard.master.cpu(), torch.where(written == 1, 1 + 2**-20, written.float()))
+
+
+@formats
+def test_recast_saturates_and_skips_parameters_whose_scale_stayed(kernels, device, fmt):
+    shard = make_shard(fmt, torch.randn(len(OWNERS), CHUNK), OWNERS, device)
+    multipliers = torch.tensor([2.0**20, 0.0, 0.25, 16.0], device=device)
+    shard.weight.fill_(9)
+    kernels.recast(shard, multipliers)
+    scaled = (shard.master * multipliers[shard.owners, None]).clamp(-fmt.max_value, fmt.max_value)
+    expected = scaled.to(fmt.dtype).view(torch.uint8)
+    expected[shard.owners == 1] = 9
+    assert_same_bits(shard.weight, expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_sums_of_squares_keep_non_finite_values(kernels, device, dtype):
+    grad = torch.randn(37, CHUNK, dtype=dtype, device=device)
+    grad[3, 255], grad[36, 0] = math.nan, -math.inf
+    out = grad.new_empty(37)
+    kernels.sum_squares(grad, out)
+    torch.testing.assert_close(out, grad.double().square().sum(1).to(dtype), equal_nan=True)

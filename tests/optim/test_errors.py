@@ -1,0 +1,134 @@
+"""What cannot work says so."""
+
+import math
+
+import pytest
+import torch
+from torch import nn
+
+import fp8_distopt as fd
+from tests.models import loss_of, mlp, train
+from tests.oracle import rank
+
+
+@pytest.mark.parametrize(
+    ("option", "value"),
+    [
+        ("lr", -1.0),
+        ("lr", math.nan),
+        ("lr", "3e-4"),
+        ("lr", 1e300),
+        ("lr", torch.tensor(-1.0)),
+        ("betas", (0.9, 1.0)),
+        ("betas", 0.9),
+        ("eps", -1e-8),
+        ("weight_decay", math.inf),
+        ("max_grad_norm", 0),
+        ("bucket_cap_mb", -1),
+        ("precision", "fast"),
+        ("kernels", "cuda"),
+        ("transport", "pigeon"),
+        ("transport", "native"),
+        ("process_group", -100),
+        ("model", "gpt"),
+    ],
+)
+def test_a_bad_option_is_named_and_harms_no_earlier_optimizer(option, value):
+    model = mlp()
+    earlier = fd.DistributedAdam(model.parameters())
+    with pytest.raises(fd.ConfigError, match=option):
+        fd.DistributedAdam(model.parameters(), **{option: value})
+    train(model, earlier, 1)
+    assert earlier.grad_norm > 0
+
+
+def test_a_bad_assignment_to_a_group_is_refused():
+    optimizer = fd.DistributedAdam(mlp().parameters())
+    with pytest.raises(fd.ConfigError, match="lr=nan"):
+        optimizer.param_groups[0]["lr"] = math.nan
+    assert optimizer.param_groups[0]["lr"] == 1e-3
+
+
+def overlapping_views():
+    base = torch.zeros(8)
+    return [nn.Parameter(base[:5]), nn.Parameter(base[4:])]
+
+
+@pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: [nn.Parameter(torch.zeros(2, dtype=torch.complex64))], "complex64"),
+        (lambda: [nn.Parameter(torch.zeros(2).to(torch.float8_e4m3fn))], "convert_to_fp8"),
+        (lambda: [nn.Parameter(torch.zeros(2, device="meta"))], "no values yet"),
+        (lambda: nn.LazyLinear(3).parameters(), "no values yet"),
+        (lambda: [nn.Parameter(torch.eye(2).to_sparse())], "sparse"),
+        (lambda: [nn.Parameter(torch.zeros(2))] * 2, "listed twice"),
+        (overlapping_views, "same memory"),
+        (lambda: [{"params": []}], "empty"),
+        (lambda: [{"params": mlp().parameters(), "amsgrad": True}], "amsgrad"),
+    ],
+)
+def test_unsuitable_parameters_are_refused(make, message):
+    with pytest.raises(fd.ConfigError, match=message):
+        fd.DistributedAdam(make())
+
+
+@pytest.mark.parametrize(
+    "habit",
+    [
+        lambda model: nn.utils.clip_grad_norm_(model.parameters(), 1.0),
+        lambda model: nn.utils.clip_grad_value_(model.parameters(), 1.0),
+        lambda model: model[0].weight.grad.data.mul_(2),
+        lambda model: model[0].weight.grad.norm(),
+        lambda model: torch.optim.SGD(model.parameters()).step(),
+    ],
+)
+def test_arithmetic_on_a_gradient_names_the_mend(habit):
+    model = fd.convert_to_fp8(mlp())
+    optimizer = fd.DistributedAdam(model.parameters(), model=model)
+    loss_of(model, 0).backward()
+    with pytest.raises(fd.UsageError, match=r"'0.weight'.*max_grad_norm"):
+        habit(model)
+    optimizer.step()
+    assert model[0].weight.grad is None
+
+
+def test_a_parameter_unfrozen_later_is_not_silently_left_out():
+    model = mlp()
+    model[0].bias.requires_grad_(False)
+    optimizer = fd.DistributedAdam(model.named_parameters())
+    with pytest.raises(fd.UsageError, match="no optimizer state"):
+        optimizer.full_state(model[0].bias)
+    model[0].bias.requires_grad_(True)
+    with pytest.raises(fd.UsageError, match=r"'0.bias' was frozen"):
+        train(model, optimizer, 1)
+
+
+def test_converting_after_the_optimizer_is_refused():
+    model = mlp()
+    optimizer = fd.DistributedAdam(model.parameters())
+    with pytest.raises(fd.UsageError, match="before building the optimizer"):
+        fd.convert_to_fp8(model)
+    train(model, optimizer, 1)
+    assert type(model[0]) is nn.Linear
+
+
+def disagree():
+    odd_one = rank() == 2
+    with pytest.raises(fd.RankMismatchError, match=r"Rank 0 has '0.weight'.*32, 32.*rank 2 .*48, 48"):
+        fd.DistributedAdam(mlp(width=48 if odd_one else 32).named_parameters())
+    with pytest.raises(fd.RankMismatchError, match=r"float32.*e4m3"):
+        fd.DistributedAdam((fd.convert_to_fp8(mlp()) if odd_one else mlp()).parameters())
+    with pytest.raises(fd.RankMismatchError, match="bucket_cap_mb"):
+        fd.DistributedAdam(mlp().parameters(), bucket_cap_mb=1 + odd_one)
+
+    wrapped = nn.parallel.DistributedDataParallel(mlp())
+    with pytest.raises(fd.ConfigError, match="Remove the wrapper"):
+        fd.DistributedAdam(wrapped.parameters(), model=wrapped)
+    with pytest.raises(fd.UsageError, match="DistributedDataParallel"):
+        train(wrapped, fd.DistributedAdam(wrapped.parameters()), 1)
+
+
+def test_different_models_or_a_ddp_wrapper_fail_on_every_rank(ranks):
+    ranks.run(3, disagree)

@@ -1,0 +1,98 @@
+"""Real gloo processes, started once and reused between tests."""
+
+import contextlib
+import datetime
+import gc
+import importlib
+import multiprocessing
+import multiprocessing.connection
+import sys
+import tempfile
+import time
+import traceback
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+TIMEOUT_SECONDS = 240
+
+
+def torchrun(size):
+    """The start of a command that runs a script on fresh ranks."""
+    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    return [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={size}", *rendezvous]
+
+
+def _serve(rank, connection):
+    torch.set_num_threads(1)
+    joined = None
+    for store, size, module, name, arguments in iter(connection.recv, None):
+        try:
+            if store != joined:
+                if dist.is_initialized():
+                    dist.destroy_process_group()
+                timeout = datetime.timedelta(seconds=TIMEOUT_SECONDS)
+                dist.init_process_group("gloo", f"file://{store}", timeout, world_size=size, rank=rank)
+                joined = store
+            torch.manual_seed(0)
+            result = getattr(importlib.import_module(module), name)(**arguments)
+            gc.collect(1)
+            connection.send((True, result))
+        except BaseException:
+            connection.send((False, traceback.format_exc()))
+
+
+class RankPool:
+    def __init__(self):
+        self._workers = []
+        self._folder = tempfile.TemporaryDirectory()
+        self._groups_made = 0
+        self._size = None
+
+    def run(self, size, function, **arguments):
+        """Calls a module-level function on `size` ranks, and returns what each returned."""
+        context = multiprocessing.get_context("spawn")
+        while len(self._workers) < size:
+            ours, theirs = context.Pipe()
+            process = context.Process(target=_serve, args=(len(self._workers), theirs), daemon=True)
+            process.start()
+            theirs.close()
+            self._workers.append((process, ours))
+        if size != self._size:
+            self._size, self._groups_made = size, self._groups_made + 1
+        store = Path(self._folder.name) / str(self._groups_made)
+        connections = [connection for _, connection in self._workers[:size]]
+        for connection in connections:
+            connection.send((store, size, function.__module__, function.__name__, arguments))
+        try:
+            return self._collect(connections)
+        except BaseException:
+            self.stop()  # the other ranks may be stuck in a collective
+            raise
+
+    def stop(self):
+        for process, _ in self._workers:
+            process.kill()
+            process.join()
+        self._workers, self._size = [], None
+
+    def close(self):
+        self.stop()
+        self._folder.cleanup()
+
+    def _collect(self, connections):
+        results, deadline = {}, time.monotonic() + TIMEOUT_SECONDS
+        while waiting := [connection for connection in connections if connection not in results]:
+            ready = multiprocessing.connection.wait(waiting, max(deadline - time.monotonic(), 0))
+            if not ready:
+                pytest.fail(f"ranks {[connections.index(c) for c in waiting]} hang", pytrace=False)
+            for connection in ready:
+                passed, value = False, "the process died"
+                with contextlib.suppress(EOFError):
+                    passed, value = connection.recv()
+                if not passed:
+                    pytest.fail(f"rank {connections.index(connection)}: {value}", pytrace=False)
+                results[connection] = value
+        return [results[connection] for connection in connections]

@@ -1,0 +1,75 @@
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from fp8_distopt.layout import CHUNK, ParamSpec, default_bucket_cap_mb, plan_buckets
+
+seeded = settings(derandomize=True, max_examples=150, deadline=None, database=None)
+
+
+@st.composite
+def plans(draw):
+    sizes = st.one_of(st.integers(0, 3000), st.sampled_from([0, 1, CHUNK - 1, CHUNK, CHUNK + 1, 4 * CHUNK]))
+    specs = draw(st.lists(st.builds(ParamSpec, sizes, st.sampled_from("abc"), st.just(4)), max_size=15))
+    order = draw(st.permutations(range(len(specs))))
+    ranks, cap = draw(st.integers(1, 9)), draw(st.floats(1, 30_000))
+    return specs, order, ranks, cap, plan_buckets(specs, order, ranks, cap)
+
+
+@seeded
+@given(plans())
+def test_every_parameter_has_its_own_aligned_place_among_its_kind(plan):
+    specs, _, _, _, buckets = plan
+    assert sorted(p.index for bucket in buckets for p in bucket.placements) == list(range(len(specs)))
+    for bucket in buckets:
+        end = 0
+        for placement in bucket.placements:
+            assert (placement.numel, bucket.kind) == (
+                specs[placement.index].numel,
+                specs[placement.index].kind,
+            )
+            assert placement.offset % CHUNK == 0
+            assert end <= placement.offset < end + CHUNK
+            end = placement.offset + placement.numel
+        assert bucket.shard_numel % CHUNK == 0
+        assert end <= bucket.numel <= end + CHUNK * bucket.ranks
+
+
+@seeded
+@given(plans())
+def test_fragments_and_chunk_runs_agree_with_an_element_by_element_map(plan):
+    _, _, ranks, _, buckets = plan
+    for bucket in buckets:
+        cells = [None] * bucket.numel
+        for placement in bucket.placements:
+            cells[placement.span] = [(placement.index, element) for element in range(placement.numel)]
+        shards = [cells[bucket.shard(rank)] for rank in range(ranks)]
+        for placement in bucket.placements:
+            fragments = [bucket.fragment(placement, rank) for rank in range(ranks)]
+            assert sum(fragment.numel for fragment in fragments) == placement.numel
+            for shard, fragment in zip(shards, fragments, strict=True):
+                assert shard[fragment.in_shard] == cells[placement.span][fragment.in_param]
+        for rank, shard in enumerate(shards):
+            owners = [index for index, count in bucket.chunk_runs(rank) for _ in range(count)]
+            assert len(owners) * CHUNK == len(shard)
+            assert all(cell is None or cell[0] == owners[i // CHUNK] for i, cell in enumerate(shard))
+
+
+@seeded
+@given(plans())
+def test_buckets_respect_the_cap_and_come_in_the_order_they_fill(plan):
+    _, order, _, cap, buckets = plan
+    for bucket in buckets:
+        if sum(placement.numel > 0 for placement in bucket.placements) > 1:
+            assert bucket.placements[-1].span.stop * 4 <= cap
+    filled_at = [max(order.index(p.index) for p in bucket.placements) for bucket in buckets]
+    assert filled_at == sorted(filled_at)
+
+
+def test_a_bucket_is_filled_before_the_next_is_opened():
+    buckets = plan_buckets([ParamSpec(CHUNK, "a", 4)] * 7, range(7), ranks=1, cap_bytes=3 * CHUNK * 4)
+    assert [len(bucket.placements) for bucket in buckets] == [3, 3, 1]
+
+
+def test_the_default_cap_grows_with_the_rank_count():
+    assert default_bucket_cap_mb(2, floor_mb=16) == 16
+    assert default_bucket_cap_mb(1024, floor_mb=16) == 4096
