@@ -45,7 +45,6 @@ def format_times(seconds: dict[str, list[float]], baseline: str) -> str:
     for name, times in seconds.items():
         median = statistics.median(times)
         ratio = median / statistics.median(seconds[baseline])
-        lines.append(
-            f"{name:<{width}}{median * 1e3:>10.2f}{min(times) * 1e3:>9.2f}{max(times) * 1e3:>9.2f}{ratio:>8.2f}"
-        )
+        spread = f"{min(times) * 1e3:>9.2f}{max(times) * 1e3:>9.2f}"
+        lines.append(f"{name:<{width}}{median * 1e3:>10.2f}{spread}{ratio:>8.2f}")
     return "\n".join(lines)
