@@ -1,31 +1,74 @@
 PYTHON ?= python3
+# VENV=none installs nothing and uses the active environment as it is. The Docker images set it.
 VENV ?= .venv
-BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench
+ifeq ($(VENV),none)
+RUN_PYTHON := $(PYTHON)
+CLI := $(PYTHON) -m fp8_distopt
+# Subprocesses must import this checkout too, not a copy that the environment holds.
+export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
+else
+BIN := $(VENV)/bin/
+RUN_PYTHON := $(BIN)python
+CLI := $(BIN)fp8-distopt
+INSTALLED := $(VENV)/.installed
+DEV_INSTALLED := $(VENV)/.dev-installed
+endif
 
-demo: $(VENV)/.installed
-	$(BIN)/fp8-distopt train --nproc 2 --out runs/demo
+PYTEST = $(RUN_PYTHON) -m pytest --junitxml=reports/$@.xml -o junit_suite_name=$@
 
-test: $(VENV)/.dev-installed
-	$(BIN)/python -m pytest $(PYTEST_ARGS)
+.PHONY: demo doctor bench test test-cpu test-integration test-gpu lint lint-ci lint-dockerfile lint-jenkinsfile
 
-lint: $(VENV)/.dev-installed
-	$(BIN)/ruff check .
-	$(BIN)/ruff format --check .
-	$(BIN)/mypy
-	$(BIN)/lint-imports
+demo: $(INSTALLED)
+	$(CLI) train --nproc 2 --out runs/demo
 
-bench: $(VENV)/.installed
-	$(BIN)/fp8-distopt bench
+doctor: $(INSTALLED)
+	$(CLI) doctor
 
-$(BIN)/python:
+bench: $(INSTALLED)
+	$(CLI) bench
+
+test: $(DEV_INSTALLED)
+	$(PYTEST) $(PYTEST_ARGS)
+
+# Every test belongs to exactly one of these three.
+test-cpu: $(DEV_INSTALLED)
+	$(PYTEST) -m 'not gpu and not integration' $(PYTEST_ARGS)
+
+test-integration: $(DEV_INSTALLED)
+	$(PYTEST) -m 'integration and not gpu' $(PYTEST_ARGS)
+
+test-gpu: $(DEV_INSTALLED)
+	$(PYTEST) -m gpu $(PYTEST_ARGS)
+
+lint: $(DEV_INSTALLED)
+	$(BIN)ruff check .
+	$(BIN)ruff format --check .
+	$(BIN)mypy
+	$(BIN)lint-imports
+
+# Apart from `lint`, because the dev extra does not bring these two tools.
+lint-ci: lint-dockerfile lint-jenkinsfile
+
+require = @command -v $(1) >/dev/null || { echo '$@ needs $(1) on PATH: $(2)' >&2; exit 1; }
+
+lint-dockerfile:
+	$(call require,hadolint,see https://github.com/hadolint/hadolint)
+	hadolint Dockerfile
+
+lint-jenkinsfile:
+	$(call require,groovy,install the groovy package of Debian or conda-forge)
+	groovy .ci/check_jenkinsfile.groovy Jenkinsfile
+
+ifneq ($(VENV),none)
+$(RUN_PYTHON):
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/python -m pip install --quiet -c constraints.txt -e .
+$(INSTALLED): pyproject.toml constraints.txt | $(RUN_PYTHON)
+	$(RUN_PYTHON) -m pip install --quiet -c constraints.txt -e .
 	touch $@
 
-$(VENV)/.dev-installed: pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.[dev]'
-	touch $@ $(VENV)/.installed
+$(DEV_INSTALLED): pyproject.toml constraints.txt | $(RUN_PYTHON)
+	$(RUN_PYTHON) -m pip install --quiet -c constraints.txt -e '.[dev]'
+	touch $@ $(INSTALLED)
+endif
