@@ -3,8 +3,19 @@
 from __future__ import annotations
 
 import platform
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache
+from typing import Any, TypeVar
 
 import torch
+
+from fp8_distopt.errors import ConfigError
+
+T = TypeVar("T")
+
+_ADA = (8, 9)
+_HOPPER = (9, 0)
 
 
 def default_device(local_rank: int = 0) -> torch.device:
@@ -16,13 +27,57 @@ def device_count(device_type: str) -> int:
     return module.device_count() if module is not None and module.is_available() else 0
 
 
+def parse(text: str) -> torch.device:
+    """A device that this machine has."""
+    try:
+        device = torch.device(text)
+    except RuntimeError:
+        raise ConfigError(f"{text!r} names no device. Use one such as cpu, cuda or cuda:1.") from None
+    if is_host(device):
+        return torch.device("cpu")
+    if (device.index or 0) >= (count := device_count(device.type)):
+        raise ConfigError(f"There is no {text}: torch sees {count} {device.type} device(s). Choose another.")
+    return torch.device(device.type, device.index or 0)
+
+
+def is_host(device: torch.device) -> bool:
+    return device.type == "cpu"
+
+
+@cache
+def _has_streams(device: torch.device) -> bool:
+    """False too for fake tensors that name a device which is absent."""
+    return device.type in ("cuda", "xpu") and device_count(device.type) > 0
+
+
+def describe(device: torch.device) -> str:
+    if is_host(device):
+        capability = torch.backends.cpu.get_cpu_capability()
+        return f"CPU ({platform.machine()}, {capability}), {torch.get_num_threads()} thread(s)"
+    name = torch.get_device_module(device).get_device_name(device) if _has_streams(device) else str(device)
+    generation = compute_capability(device)
+    return f"{name} (compute capability {generation[0]}.{generation[1]})" if generation else name
+
+
+def free_bytes(device: torch.device) -> int | None:
+    if not _has_streams(device):
+        return None
+    module = torch.get_device_module(device)
+    module.empty_cache()
+    return module.mem_get_info(device)[0]
+
+
 def activate(device: torch.device) -> None:
-    if device.type != "cpu":
+    if _has_streams(device):
         torch.accelerator.set_device_index(device)
 
 
+def made_current(device: torch.device) -> AbstractContextManager[Any]:
+    return torch.accelerator.device_index(device.index) if _has_streams(device) else nullcontext()
+
+
 def synchronize(device: torch.device) -> None:
-    if device.type != "cpu":
+    if _has_streams(device):
         torch.accelerator.synchronize(device)
 
 
@@ -30,12 +85,8 @@ def collective_backend(device: torch.device) -> str:
     return "nccl" if device.type == "cuda" else "gloo"
 
 
-def is_host(device: torch.device) -> bool:
-    return device.type == "cpu"
-
-
 def default_kernels(device: torch.device) -> str:
-    return "numba" if is_host(device) else "torch"
+    return {"cpu": "numba", "cuda": "triton", "xpu": "triton"}.get(device.type, "torch")
 
 
 def smallest_default_bucket_mb(device: torch.device) -> float:
@@ -43,14 +94,69 @@ def smallest_default_bucket_mb(device: torch.device) -> float:
     return 16.0 if is_host(device) else 128.0
 
 
+@cache
+def compute_capability(device: torch.device) -> tuple[int, int] | None:
+    """Of an NVIDIA GPU. ROCm's devices are also called cuda, but their numbers mean something else."""
+    is_nvidia = device.type == "cuda" and torch.version.hip is None and _has_streams(device)
+    return torch.cuda.get_device_capability(device) if is_nvidia else None
+
+
+def fp8_matmul_obstacle(device: torch.device) -> str | None:
+    """Why FP8 operands must be decoded before they are multiplied. None if they need not be."""
+    capability = compute_capability(device)
+    if capability is None:
+        if device.type == "cuda" and torch.version.hip is not None:
+            return "FP8 matmuls are not used on ROCm, where gfx942 would read the bytes as its fnuz formats"
+        return f"FP8 matmuls are used on NVIDIA GPUs only, not on {device.type}"
+    if capability < _ADA:
+        return f"FP8 matmuls need compute capability 8.9 or more, and this GPU has {capability[0]}.{capability[1]}"
+    if capability == _ADA and tuple(map(int, (torch.version.cuda or "12.1").split(".")[:2])) < (12, 1):
+        return f"FP8 matmuls on Ada GPUs need CUDA 12.1 or later, and this torch has {torch.version.cuda}"
+    return None
+
+
+def casts_fp8_exactly(device: torch.device) -> bool:
+    """Whether Triton's FP32 to FP8 cast is one instruction that rounds once and saturates."""
+    return (compute_capability(device) or (0, 0)) >= _HOPPER
+
+
 def emulation_dtype(device: torch.device) -> torch.dtype:
     """The dtype in which decoded FP8 operands are multiplied. Either holds every FP8 value exactly."""
     return torch.float32 if is_host(device) else torch.bfloat16
 
 
-def describe(device: torch.device) -> str:
-    if is_host(device):
-        capability = torch.backends.cpu.get_cpu_capability()
-        return f"CPU ({platform.machine()}, {capability}), {torch.get_num_threads()} thread(s)"
-    module = getattr(torch, device.type)
-    return module.get_device_name(device) if hasattr(module, "get_device_name") else str(device)
+def current_stream(device: torch.device) -> torch.Stream | None:
+    return torch.accelerator.current_stream(device.index) if _has_streams(device) else None
+
+
+def keep_for_current_stream(tensor: torch.Tensor) -> None:
+    """Stops the allocator from reusing the tensor's memory before the current stream is done with it."""
+    if _has_streams(tensor.device):
+        tensor.record_stream(torch.accelerator.current_stream(tensor.device.index))
+
+
+def supports_graphs(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def is_capturing(device: torch.device) -> bool:
+    return supports_graphs(device) and _has_streams(device) and torch.cuda.is_current_stream_capturing()
+
+
+def warm_up(run: Callable[[], T], device: torch.device) -> T:
+    """Runs on a side stream, as CUDA graphs ask of the iterations before a capture."""
+    side, main = torch.cuda.Stream(device), torch.cuda.current_stream(device)
+    side.wait_stream(main)
+    with torch.cuda.stream(side):
+        result = run()
+    main.wait_stream(side)
+    return result
+
+
+def capture(run: Callable[[], T], device: torch.device) -> tuple[Callable[[], None], T]:
+    """Records `run` without executing it. Returns the replay, and the result that each replay rewrites."""
+    graph = torch.cuda.CUDAGraph()
+    # By default a capture fails when NCCL's watchdog thread queries an event.
+    with made_current(device), torch.cuda.graph(graph, capture_error_mode="thread_local"):
+        result = run()
+    return graph.replay, result

@@ -35,6 +35,7 @@ class Fp8Format:
 
 E4M3 = Fp8Format("e4m3", mantissa_bits=3, bias=7, max_exponent=8)
 E5M2 = Fp8Format("e5m2", mantissa_bits=2, bias=15, max_exponent=15)
+FORMATS = {fmt.name: fmt for fmt in (E4M3, E5M2)}
 
 
 @dataclass(frozen=True)

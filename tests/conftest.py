@@ -1,7 +1,26 @@
+import os
+
 import pytest
 import torch
 
 from tests.ranks import RankPool
+
+# Triton reads this when it is first imported. With a GPU its kernels run there, in the tests marked gpu.
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+
+
+def pytest_sessionstart():
+    required = int(os.environ.get("FP8_DISTOPT_REQUIRE_GPUS", 0))
+    if torch.cuda.device_count() < required:
+        pytest.exit(f"FP8_DISTOPT_REQUIRE_GPUS={required}, but torch sees {torch.cuda.device_count()}", 1)
+
+
+def pytest_runtest_setup(item):
+    for marker in item.iter_markers("gpu"):
+        needed = marker.kwargs.get("count", 1)
+        if torch.cuda.device_count() < needed:
+            pytest.skip(f"needs {needed} CUDA or ROCm GPU(s), and torch sees {torch.cuda.device_count()}")
 
 
 @pytest.fixture(scope="session")

@@ -1,12 +1,20 @@
 """Small models and data for the tests."""
 
+import importlib.util
+import os
+
+import pytest
 import torch
 from torch import nn
 
 from tests.oracle import rank
 
 TINY_BUCKETS = 0.004  # MiB: about a thousand gradients
-BACK_ENDS = ["torch", "numba"]
+interpreted = pytest.mark.skipif(
+    os.environ.get("TRITON_INTERPRET") != "1" or not importlib.util.find_spec("triton"),
+    reason="needs Triton and TRITON_INTERPRET=1, which is set where there is no GPU",
+)
+BACK_ENDS = ["torch", "numba", pytest.param("triton", marks=interpreted)]
 
 
 def mlp(width=32, depth=3, seed=0):

@@ -88,6 +88,8 @@ class GlooHost:
             return self._spread(values)
 
     def announce(self, values: Sequence[int]) -> None:
+        while self._announced and self._announced[0].done():
+            self._announced.pop(0).result()
         self._announced.append(self._worker.submit(partial(self._spread, values)))
 
     def text_of(self, rank: int, text: str) -> str:

@@ -12,6 +12,7 @@ from torch import nn
 
 from fp8_distopt import ownership
 from fp8_distopt.errors import ConfigError, UsageError
+from fp8_distopt.fp8.matmul import SIZE_MULTIPLE
 from fp8_distopt.fp8.module import NOMINAL_DTYPES, Fp8Layer, become, fp8_class
 from fp8_distopt.fp8.storage import Fp8Storage
 from fp8_distopt.fp8.weight import Fp8Weight, as_parameter
@@ -20,7 +21,6 @@ from fp8_distopt.recipes import Recipe, resolve_recipe
 logger = logging.getLogger(__name__)
 
 Model = TypeVar("Model", bound=nn.Module)
-SIZE_MULTIPLE = 16
 
 
 def convert_to_fp8(

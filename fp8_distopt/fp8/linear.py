@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.autograd.function import once_differentiable
 
 from fp8_distopt.errors import UsageError
-from fp8_distopt.fp8.matmul import Operand, multiply, multiply_into
+from fp8_distopt.fp8.matmul import Multiplier, Operand
+from fp8_distopt.fp8.storage import OptimizerLink
 from fp8_distopt.fp8.weight import Fp8Weight
+from fp8_distopt.kernels import traceable
+from fp8_distopt.recipes import Recipe
 
 
 def fp8_linear(
@@ -26,11 +29,29 @@ def fp8_linear(
             f"The input is {x.dtype} on {x.device}, but the FP8 weight stands for {weight.dtype} on "
             f"{weight.device}. Convert the input, or use torch.autocast."
         )
-    wants_weight_grad = torch.is_grad_enabled() and weight.requires_grad
-    y = _Fp8Linear.apply(
-        x.reshape(-1, inputs), weight, bias, autocast or x.dtype, inputs_first, wants_weight_grad
+    fp8, compiling = weight.fp8, torch.compiler.is_compiling()
+    codes, cache = weight.codes, None if fp8.transposed is None else weight.transposed_codes
+    transposed = codes.t() if cache is None else cache
+    call = _Call(
+        Multiplier(traceable if compiling else fp8.kernels, fp8.native_matmul),
+        fp8.recipe,
+        autocast or x.dtype,
+        inputs_first,
+        torch.is_grad_enabled() and weight.requires_grad,
+        None if compiling else fp8.link,
     )
+    oriented = (transposed, codes) if inputs_first else (codes, transposed)
+    y = _Fp8Linear.apply(x.reshape(-1, inputs), weight, bias, *oriented, weight.scale, call)
     return y.view(*x.shape[:-1], outputs)
+
+
+class _Call(NamedTuple):
+    multiplier: Multiplier
+    recipe: Recipe
+    output_dtype: torch.dtype
+    inputs_first: bool
+    wants_weight_grad: bool
+    link: OptimizerLink | None
 
 
 class _Fp8Linear(torch.autograd.Function):
@@ -40,47 +61,44 @@ class _Fp8Linear(torch.autograd.Function):
         x: torch.Tensor,
         weight: Fp8Weight,
         bias: torch.Tensor | None,
-        dtype: torch.dtype,
-        inputs_first: bool,
-        wants_weight_grad: bool,
+        forward_codes: torch.Tensor,  # [outputs, inputs]
+        backward_codes: torch.Tensor,  # [inputs, outputs]
+        weight_scale: torch.Tensor,
+        call: _Call,
     ) -> torch.Tensor:
-        kernels, fmt = weight.fp8.kernels, weight.fp8.recipe.activation
-        codes, _, scale = kernels.quantize(x, fmt, data=True, transposed=False)
-        assert codes is not None
-        ctx.save_for_backward(weight, codes.t() if wants_weight_grad else None, scale)
-        ctx.inputs_first, ctx.input_dtype = inputs_first, x.dtype
-        ctx.link = weight.fp8.link
+        multiplier, recipe = call.multiplier, call.recipe
+        rows, columns, scale = multiplier.operands(x, recipe.activation, True, call.wants_weight_grad)
+        assert rows is not None
+        # The weight is saved for its version check. Its bytes stay in place, and need no offloading.
+        ctx.save_for_backward(weight, columns, scale)
+        ctx.call, ctx.input_dtype, ctx.codes, ctx.scale = call, x.dtype, backward_codes, weight_scale
+        a, b = Operand(rows, scale, recipe.activation), Operand(forward_codes, weight_scale, recipe.weight)
         with _no_autocast(x.device):
-            return multiply(kernels, Operand(codes, scale, fmt), _operand(weight, inputs_first), dtype, bias)
+            return multiplier.multiply(a, b, call.output_dtype, bias, fast=True)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        weight, x_transposed, x_scale = ctx.saved_tensors
-        kernels, recipe = weight.fp8.kernels, weight.fp8.recipe
-        codes, _, scale = kernels.quantize(grad, recipe.gradient, data=True, transposed=False)
+        weight, x_columns, x_scale = ctx.saved_tensors
+        call, multiplier, recipe = ctx.call, ctx.call.multiplier, ctx.call.recipe
+        wants_x, wants_weight, wants_bias = ctx.needs_input_grad[:3]
+        rows, columns, scale = multiplier.operands(grad, recipe.gradient, wants_x, wants_weight)
         grad_x = grad_weight = None
         with _no_autocast(grad.device):
-            if ctx.needs_input_grad[0]:
-                rows = Operand(codes, scale, recipe.gradient)
-                grad_x = multiply(kernels, rows, _operand(weight, not ctx.inputs_first), ctx.input_dtype)
-            if ctx.needs_input_grad[1]:
-                a = Operand(codes.t(), scale, recipe.gradient)
-                b = Operand(x_transposed, x_scale, recipe.activation)
-                a, b = (b, a) if ctx.inputs_first else (a, b)
-                direct = ctx.link and ctx.link.gradient_target()
-                if direct:
-                    multiply_into(kernels, a, b, *direct)
+            if wants_x:
+                a, b = Operand(rows, scale, recipe.gradient), Operand(ctx.codes, ctx.scale, recipe.weight)
+                grad_x = multiplier.multiply(a, b, ctx.input_dtype)
+            if wants_weight:
+                a, b = (
+                    Operand(columns, scale, recipe.gradient),
+                    Operand(x_columns, x_scale, recipe.activation),
+                )
+                a, b = (b, a) if call.inputs_first else (a, b)
+                if direct := call.link and call.link.gradient_target():
+                    multiplier.multiply_into(a, b, *direct)
                 else:
-                    grad_weight = multiply(kernels, a, b, weight.dtype)
-        return grad_x, grad_weight, grad.sum(0) if ctx.needs_input_grad[2] else None, None, None, None
-
-
-def _operand(weight: Fp8Weight, transposed: bool) -> Operand:
-    codes = weight.codes
-    if transposed:
-        codes = codes.t() if weight.transposed_codes is None else weight.transposed_codes
-    return Operand(codes, weight.scale, weight.fp8.recipe.weight)
+                    grad_weight = multiplier.multiply(a, b, weight.dtype)
+        return grad_x, grad_weight, grad.sum(0) if wants_bias else None, None, None, None, None
 
 
 def _autocast_dtype(device: torch.device) -> torch.dtype | None:

@@ -9,6 +9,7 @@ from typing import Protocol
 
 import torch
 
+from fp8_distopt.fp8.matmul import multiplies_natively
 from fp8_distopt.kernels import reference, select_kernels
 from fp8_distopt.kernels.interface import Kernels
 from fp8_distopt.recipes import Recipe
@@ -52,6 +53,13 @@ class Fp8Storage:
     recipe: Recipe
     master: MasterPiece | None = None
     link: OptimizerLink | None = None
+
+    def __post_init__(self) -> None:
+        self.native_matmul = multiplies_natively(self.data.device)
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        """Unpickling asks anew what the device can do, since it may be another device."""
+        return Fp8Storage, (self.data, self.scale, self.transposed, self.recipe, self.master)
 
     @classmethod
     def quantize(cls, values: torch.Tensor, recipe: Recipe, transpose_cache: bool) -> Fp8Storage:

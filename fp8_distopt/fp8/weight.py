@@ -87,7 +87,7 @@ class Fp8Weight(torch.Tensor):
     def tolist(self) -> Any:
         return self.dequantize().tolist()
 
-    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"Fp8Weight({self.fp8.recipe.weight.name}, shape={tuple(self.shape)}, dtype={self.dtype})"
 
     def __reduce_ex__(self, protocol: Any) -> Any:

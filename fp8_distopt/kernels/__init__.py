@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import importlib
+import importlib.util
+import logging
 import os
 from functools import cache
 from typing import cast
@@ -13,8 +14,10 @@ from fp8_distopt import devices
 from fp8_distopt.errors import ConfigError
 from fp8_distopt.kernels.interface import Kernels
 
+logger = logging.getLogger(__name__)
+
 ENVIRONMENT_VARIABLE = "FP8_DISTOPT_KERNELS"
-_PACKAGES = {"torch": "reference", "numba": "cpu"}
+_PACKAGES = {"torch": "reference", "numba": "cpu", "triton": "gpu"}
 
 
 def resolve_kernels(name: str, device: torch.device) -> str:
@@ -24,12 +27,25 @@ def resolve_kernels(name: str, device: torch.device) -> str:
         source = ENVIRONMENT_VARIABLE
         name = os.environ.get(ENVIRONMENT_VARIABLE, "").strip().lower() or "auto"
     if name == "auto":
-        return devices.default_kernels(device)
+        return _installed_or_plain(devices.default_kernels(device))
     if name not in _PACKAGES:
         raise ConfigError(f"Unknown {source}={name!r}. Choose from: auto, {', '.join(_PACKAGES)}.")
     if name == "numba" and not devices.is_host(device):
         raise ConfigError(f"{source}='numba' runs on the CPU only, not on {device}. Use 'auto'.")
+    if name == "triton" and devices.is_host(device) and os.environ.get("TRITON_INTERPRET") != "1":
+        raise ConfigError(
+            f"{source}='triton' needs a GPU. Use 'auto', or start Python with TRITON_INTERPRET=1 "
+            "to run the kernels in Triton's slow interpreter."
+        )
     return name
+
+
+@cache
+def _installed_or_plain(name: str) -> str:
+    if importlib.util.find_spec(name) is not None:
+        return name
+    logger.warning("%s is not installed, so the slower plain torch kernels are used.", name)
+    return "torch"
 
 
 def select_kernels(name: str, device: torch.device) -> Kernels:

@@ -64,9 +64,30 @@ class Quantized(NamedTuple):
     transposed: torch.Tensor | None
     scale: torch.Tensor  # 0-d FP32
 
+    @staticmethod
+    def empty(x: torch.Tensor, data: bool, transposed: bool) -> Quantized:
+        rows, columns = x.shape
+        return Quantized(
+            x.new_empty(rows, columns, dtype=torch.uint8) if data else None,
+            x.new_empty(columns, rows, dtype=torch.uint8) if transposed else None,
+            x.new_empty((), dtype=torch.float32),
+        )
 
-class Kernels(Protocol):
-    """A back end is a module with these functions. FP8 casts round to nearest even and saturate."""
+
+class Casts(Protocol):
+    """The kernels that a layer needs. FP8 casts round to nearest even and saturate."""
+
+    def quantize(self, x: torch.Tensor, fmt: Fp8Format, *, data: bool, transposed: bool) -> Quantized:
+        """Casts a matrix with the scale that its own amax gives."""
+
+    def dequantize(
+        self, data: torch.Tensor, scale: torch.Tensor, fmt: Fp8Format, dtype: torch.dtype
+    ) -> torch.Tensor:
+        """The values of contiguous FP8 bytes."""
+
+
+class Kernels(Casts, Protocol):
+    """A back end is a module with these functions."""
 
     def sum_squares(self, grad: torch.Tensor, out: torch.Tensor) -> None:
         """Writes one sum per chunk. One FP32 sum over a whole shard would lose digits."""
@@ -82,11 +103,3 @@ class Kernels(Protocol):
 
     def transpose(self, data: torch.Tensor, cache: torch.Tensor, table: MatrixTable) -> None:
         """Transposes each matrix of `data` into `cache`. Their sizes are multiples of 16."""
-
-    def quantize(self, x: torch.Tensor, fmt: Fp8Format, *, data: bool, transposed: bool) -> Quantized:
-        """Casts a matrix with the scale that its own amax gives."""
-
-    def dequantize(
-        self, data: torch.Tensor, scale: torch.Tensor, fmt: Fp8Format, dtype: torch.dtype
-    ) -> torch.Tensor:
-        """The values of contiguous FP8 bytes."""

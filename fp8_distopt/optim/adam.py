@@ -84,9 +84,9 @@ class DistributedAdam(torch.optim.Optimizer):
         weakref.finalize(self, engine.release, "it was dropped, or the program is ending")
         self._state_access = StateAccess(engine)
         self.max_grad_norm = max_grad_norm
-        engine.update.hyper.refresh(self.param_groups)
+        engine.hyper.refresh(self.param_groups)
         self.param_groups = [
-            ParamGroup(group, partial(engine.update.hyper.write, number))
+            ParamGroup(group, partial(engine.hyper.assign, number))
             for number, group in enumerate(self.param_groups)
         ]
 
@@ -98,10 +98,9 @@ class DistributedAdam(torch.optim.Optimizer):
             loss = None if closure is None else closure()
         with torch.no_grad():
             engine.catch_up()
-            engine.update.hyper.refresh(self.param_groups)
-            engine.hooks.reconcile()
-            engine.hooks.clear()
-            engine.update.prepare(used=engine.grads.finish())
+            engine.captures.note_step()
+            engine.hyper.refresh(self.param_groups)
+            engine.update.prepare(engine.hooks.consume(), engine.hyper.table)
             engine.update.run_fp8()
             for bucket in reversed(engine.buckets):  # the order in which forward needs them
                 if bucket.shard.fp8_format is None:

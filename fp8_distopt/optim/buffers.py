@@ -7,6 +7,7 @@ import torch
 from fp8_distopt.fp8.storage import MasterPiece
 from fp8_distopt.kernels.interface import Shard
 from fp8_distopt.layout import CHUNK
+from fp8_distopt.optim.fence import StreamFence
 from fp8_distopt.optim.weights import Fp8Weights, PlainWeights
 from fp8_distopt.precision import Precision
 
@@ -18,6 +19,7 @@ class Bucket:
         plan, kind = weights.plan, weights.kind
         dtype = precision.state_dtype(kind.dtype)
         self.plan, self.weights, self.rank = plan, weights, rank
+        self.grad_fence, self.weight_fence = StreamFence(values.device), StreamFence(values.device)
         self.grads = values.new_zeros(plan.numel, dtype=dtype)
         self.grad_views = {entry.index: entry.view(self.grads[at.span]) for entry, at in weights.members}
 

@@ -20,8 +20,10 @@ from fp8_distopt.kernels import select_kernels
 from fp8_distopt.kernels.interface import Kernels
 from fp8_distopt.optim import catalog
 from fp8_distopt.optim.buffers import Bucket
+from fp8_distopt.optim.capture import Captures
 from fp8_distopt.optim.grad_hooks import GradHooks
 from fp8_distopt.optim.grad_sync import GradSync
+from fp8_distopt.optim.hyper import HyperTable
 from fp8_distopt.optim.model_hooks import ModelHooks
 from fp8_distopt.optim.param_sync import ParamSync
 from fp8_distopt.optim.update import Update
@@ -82,15 +84,11 @@ class Engine:
         for tensor in bystanders.values() if self.transport.size > 1 else ():
             broadcast_in_place(tensor, self.transport)
 
-        self.update = Update(entries, self.buckets, self.scales, len(groups), self.transport, self.kernels)
-        self.params = ParamSync(self.buckets, self.transport, self.kernels)
-        self.grads = GradSync(
-            self.buckets,
-            self.transport,
-            self.host,
-            communicate=self.communicates,
-            overlap=options.overlap_grad_sync,
-        )
+        buckets, transport, self.captures = self.buckets, self.transport, Captures(self.device)
+        self.update = Update(entries, buckets, self.scales, transport, self.kernels, self.captures)
+        self.hyper = HyperTable(len(groups), self.update.grad_norm.dtype, self.device, self.captures)
+        self.params = ParamSync(buckets, transport, self.kernels, self.captures)
+        self.grads = GradSync(buckets, transport, self.host, self.captures, options.overlap_grad_sync)
         self._attach(model, overlap=options.overlap_param_sync and self.communicates)
         ownership.claim(params, self)
 
@@ -181,7 +179,7 @@ class Engine:
 
     def _attach(self, model: nn.Module | None, overlap: bool) -> None:
         self.hooks = GradHooks(
-            [entry for entry in self.entries if entry.kind.trainable], self.grads, self.params
+            [entry for entry in self.entries if entry.kind.trainable], self.grads, self.params, self.captures
         )
         self._model_hooks = ModelHooks(model, self.entries)
         if overlap:

@@ -11,6 +11,7 @@ from torch.autograd import Variable
 from torch.utils.hooks import RemovableHandle
 
 from fp8_distopt.errors import UsageError
+from fp8_distopt.optim.capture import Captures
 from fp8_distopt.optim.catalog import Entry
 from fp8_distopt.optim.grad_sync import GradSync
 from fp8_distopt.optim.param_sync import ParamSync
@@ -24,9 +25,11 @@ class GradHooks:
     stream it was made on, and break the capture of a CUDA graph on any other.
     """
 
-    def __init__(self, entries: Sequence[Entry], grads: GradSync, params: ParamSync) -> None:
+    def __init__(
+        self, entries: Sequence[Entry], grads: GradSync, params: ParamSync, captures: Captures
+    ) -> None:
         self._entries = {entry.index: entry for entry in entries}
-        self._grads, self._params = grads, params
+        self._grads, self._params, self._captures = grads, params, captures
         self._sentinels = {
             entry.index: GradSentinel(entry.param, entry.name, partial(grads.discard, [entry.index]))
             for entry in entries
@@ -51,6 +54,17 @@ class GradHooks:
         self._marked.clear()
         self._backwards.clear()
 
+    def consume(self) -> set[int]:
+        """Collective. Leaves the summed gradients in the shards, and returns what this rank used."""
+        # A graph reads assigned tensors on every replay, so the program goes on writing to them.
+        static = [(e.param, e.param.grad) for e in self._entries.values()] if self._captures.active else []
+        self.reconcile()
+        self.clear()
+        for param, grad in static:
+            if not isinstance(grad, GradSentinel):
+                param.grad = grad
+        return self._grads.finish()
+
     def discard_all(self) -> None:
         self._grads.discard(self._entries if self._marked else ())
         self.clear()
@@ -64,6 +78,8 @@ class GradHooks:
                 self._marked.discard(index)
                 if grad is not None:
                     self._write(entry, grad)
+                    if self._captures.active:
+                        self._captures.keep(grad)
 
     def direct_target(self, index: int) -> tuple[torch.Tensor, bool] | None:
         """For a matmul that writes the gradient itself. None if autograd or a hook has to see it."""
@@ -113,6 +129,7 @@ class GradHooks:
         backward = torch._C._current_graph_task_id()
         if backward not in self._backwards:
             self._backwards.add(backward)
+            self._captures.note_backward()
             self.reconcile()
             Variable._execution_engine.queue_callback(partial(self._end_backward, backward))
 
@@ -122,7 +139,7 @@ class GradHooks:
         if enclosing is not None:  # a reentrant checkpoint ran this backward inside another
             enclosing.register_hook(self._notice_backward)
             return
-        self._grads.end_round()
+        self._grads.end_backward()
 
 
 def _accumulator_will_run(param: torch.Tensor) -> bool:

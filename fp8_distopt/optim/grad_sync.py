@@ -13,10 +13,12 @@ from enum import Enum, auto
 
 import torch
 
+from fp8_distopt import devices
 from fp8_distopt.comm.host import Host
-from fp8_distopt.comm.transport import Transport, Work
-from fp8_distopt.errors import RankMismatchError
+from fp8_distopt.comm.transport import LocalTransport, Transport, Work
+from fp8_distopt.errors import RankMismatchError, UsageError
 from fp8_distopt.optim.buffers import Bucket
+from fp8_distopt.optim.capture import Captures
 
 
 class Phase(Enum):
@@ -45,15 +47,15 @@ class _Round:
 
 class GradSync:
     def __init__(
-        self, buckets: Sequence[Bucket], transport: Transport, host: Host, *, communicate: bool, overlap: bool
+        self, buckets: Sequence[Bucket], transport: Transport, host: Host, captures: Captures, overlap: bool
     ) -> None:
         self._slots = [_Slot(bucket, number) for number, bucket in enumerate(buckets)]
         self._slot_of = {index: slot for slot in self._slots for index in slot.bucket.grad_views}
-        self._transport, self._host = transport, host
-        self._communicate, self._overlap = communicate, overlap
+        self._transport, self._host, self._captures = transport, host, captures
+        self._communicate, self._overlap = not isinstance(transport, LocalTransport), overlap
         self._round: _Round | None = None
         self._rounds = 0
-        self._discarded_after: set[int] = set()
+        self._last_discard = self._discards = 0  # a round count, and the sum of all such since the last step
         self.used: set[int] = set()
         self.paused = False
 
@@ -64,17 +66,13 @@ class GradSync:
     def target(self, index: int) -> tuple[torch.Tensor, bool]:
         """Where the parameter's next gradient goes, and whether it is added or overwrites."""
         slot = self._slot_of[index]
-        view = slot.bucket.grad_views[index]
         self.used.add(index)
         if self._round is not None and slot.number < self._round.closed:
-            add = index in slot.late
-            if not add:
-                slot.late[index] = torch.empty_like(view)
-            return slot.late[index], add
+            return self._late_target(slot, index)
         self._open(slot)
         add = index in slot.written
         slot.written.add(index)
-        return view, add
+        return slot.bucket.grad_views[index], add
 
     def write(self, index: int, grad: torch.Tensor) -> None:
         _store(*self.target(index), grad)
@@ -100,12 +98,22 @@ class GradSync:
             self._send_up_to(self._round, len(self._slots))
             self._round = None
 
+    def end_backward(self) -> None:
+        self.end_round()
+        if self._captures.has_step:  # a replay may come next, and finds the buckets as they are
+            self.settle()
+        for slot in self._slots:
+            # On a stream, waiting costs the host nothing, and no capture could wait for earlier work.
+            if devices.supports_graphs(slot.bucket.grads.device):
+                self._wait(slot)
+
     def discard(self, indices: Iterable[int]) -> None:
         self.end_round()  # one that a failed backward left open; the other ranks count on its collectives
         for index in indices:
             slot = self._slot_of[index]
-            if slot.shared and index in slot.written:
-                self._discarded_after.add(self._rounds)
+            if slot.shared and index in slot.written and self._last_discard != self._rounds:
+                self._last_discard = self._rounds
+                self._discards += self._rounds
             self.used.discard(index)
             slot.written.discard(index)
             slot.late.pop(index, None)
@@ -121,8 +129,7 @@ class GradSync:
         for slot in self._slots:
             slot.phase, slot.shared = Phase.EMPTY, False
             slot.written.clear()
-        self._rounds = 0
-        self._discarded_after.clear()
+        self._rounds = self._last_discard = self._discards = 0
         if not agreed:
             raise RankMismatchError(
                 "The ranks cleared their gradients after different numbers of backward calls, so this step "
@@ -137,6 +144,20 @@ class GradSync:
             self._wait(slot)
             self._zero_unwritten(slot)
 
+    def _late_target(self, slot: _Slot, index: int) -> tuple[torch.Tensor, bool]:
+        if self._captures.has_step or self._captures.active:
+            name = next(entry.name for entry, _ in slot.bucket.weights.members if entry.index == index)
+            raise UsageError(
+                f"A second gradient of '{name}' arrived after its bucket had left, which a CUDA graph cannot "
+                "follow. Checkpoint shared layers with use_reentrant=False."
+            )
+        slot.bucket.grad_fence.enter()
+        add = index in slot.late
+        if not add:
+            slot.late[index] = torch.empty_like(slot.bucket.grad_views[index])
+        devices.keep_for_current_stream(slot.late[index])
+        return slot.late[index], add
+
     def _run_remaining_rounds(self) -> bool:
         """Returns whether all ranks discarded gradients at the same points."""
         while True:
@@ -149,8 +170,7 @@ class GradSync:
                     self._send(slot)
 
     def _ballot(self, wanted: Sequence[bool]) -> list[int]:
-        discards = sum(self._discarded_after)
-        return [discards, -discards, *wanted]
+        return [self._discards, -self._discards, *wanted]
 
     def _send_up_to(self, current: _Round, end: int) -> None:
         for slot in self._slots[current.sent : end]:
@@ -174,6 +194,7 @@ class GradSync:
         slot.phase = Phase.LOCAL
         while slot.late:
             index, grad = slot.late.popitem()
+            devices.keep_for_current_stream(grad)
             _store(slot.bucket.grad_views[index], index in slot.written, grad)
             slot.written.add(index)
 
@@ -185,6 +206,8 @@ class GradSync:
             torch._foreach_zero_([view for index, view in views.items() if index not in slot.written])
 
     def _wait(self, slot: _Slot) -> None:
+        """Comes before every use of the bucket."""
+        slot.bucket.grad_fence.enter()
         if slot.work is not None:
             slot.work.wait()
             slot.work = None

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from fp8_distopt.errors import ConfigError, UsageError
+from fp8_distopt.optim.capture import Captures
 
 # The table's columns. 1 - beta and log(beta) are taken in FP64: from an FP32 beta they would lose 4 digits.
 LR, WEIGHT_DECAY, EPS, MIX1, BETA2, MIX2, LOG_BETA1, LOG_BETA2 = range(8)
@@ -48,19 +49,16 @@ class ParamGroup(dict[str, Any]):
 class HyperTable:
     """One row per group. Written by `fill_`, since a copy from the host would wait for the device."""
 
-    def __init__(self, groups: int, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(self, groups: int, dtype: torch.dtype, device: torch.device, captures: Captures) -> None:
         self.table = torch.zeros(groups, COLUMNS, dtype=dtype, device=device)
+        self._captures = captures
         self._written: list[list[float | None]] = [[None] * COLUMNS for _ in range(groups)]
+        self._captured_lrs: dict[int, torch.Tensor] = {}  # what a graph copies into the table on each replay
 
-    def write(self, number: int, group: Mapping[str, Any]) -> None:
-        written = self._written[number]
-        for column, value in enumerate(read_group(group, self.table.device)):
-            if isinstance(value, torch.Tensor):
-                self.table.select(0, number).select(0, column).copy_(value.detach().reshape(()))
-                written[column] = None
-            elif value != written[column]:
-                self.table.select(0, number).select(0, column).fill_(value)
-                written[column] = value
+    def assign(self, number: int, group: Mapping[str, Any]) -> None:
+        self._write(number, group)
+        if (lr := self._captured_lrs.get(number)) is not None and lr is not group["lr"]:
+            lr.detach().copy_(self.table.select(0, number).select(0, LR))
 
     def refresh(self, groups: Sequence[Mapping[str, Any]]) -> None:
         """Catches what no assignment announced, such as a tensor changed in place."""
@@ -69,7 +67,36 @@ class HyperTable:
                 "param_groups gained or lost a group. Build a new optimizer with all the groups."
             )
         for number, group in enumerate(groups):
-            self.write(number, group)
+            if self._captures.active:
+                self._prepare_for_replay(number, group)
+            self._write(number, group)
+
+    def _prepare_for_replay(self, number: int, group: Mapping[str, Any]) -> None:
+        read_by_python = [*group["betas"], group["eps"], group["weight_decay"]]
+        if isinstance(group["lr"], torch.Tensor) and group["lr"].device == self.table.device:
+            self._captured_lrs[number] = group["lr"]
+        else:
+            read_by_python.append(group["lr"])
+        if any(isinstance(value, torch.Tensor) for value in read_by_python):
+            raise UsageError(
+                "A replayed step cannot follow a hyperparameter that is a tensor, except an lr on the "
+                "parameters' device. Use Python numbers: assigning one to a group reaches the graph."
+            )
+
+    def _write(self, number: int, group: Mapping[str, Any]) -> None:
+        written = self._written[number]
+        for column, value in enumerate(read_group(group, self.table.device)):
+            if isinstance(value, torch.Tensor):
+                self.table.select(0, number).select(0, column).copy_(value.detach().reshape(()))
+                written[column] = None
+            elif value != written[column]:
+                if self._captures.active:
+                    raise UsageError(
+                        "A hyperparameter changed inside a CUDA graph capture, so every replay would set it "
+                        "to this value again. Call scheduler.step() outside the graph."
+                    )
+                self.table.select(0, number).select(0, column).fill_(value)
+                written[column] = value
 
 
 def read_group(group: Mapping[str, Any], device: torch.device | None) -> list[float | torch.Tensor]:

@@ -21,7 +21,7 @@ class MemoryReport(TypedDict):
 def memory_report(engine: Engine) -> MemoryReport:
     buckets, shards = engine.buckets, [bucket.shard for bucket in engine.buckets]
     weights = [bucket.weights for bucket in buckets]
-    tables = [*engine.update.tables(), *(shard.owners for shard in shards)]
+    tables = [engine.hyper.table, *engine.update.tables(), *(shard.owners for shard in shards)]
     held = {
         "weights": sum(w.buffer.nbytes for w in weights),
         "frozen_weights": sum(w.buffer.nbytes for w in engine.frozen),

@@ -14,12 +14,16 @@ from fp8_distopt.comm.transport import Transport, Work
 from fp8_distopt.errors import UsageError
 from fp8_distopt.kernels.interface import Kernels
 from fp8_distopt.optim.buffers import Bucket
+from fp8_distopt.optim.capture import Captures
 from fp8_distopt.optim.catalog import Entry
 
 
 class ParamSync:
-    def __init__(self, buckets: Sequence[Bucket], transport: Transport, kernels: Kernels) -> None:
-        self._transport, self._kernels = transport, kernels
+    def __init__(
+        self, buckets: Sequence[Bucket], transport: Transport, kernels: Kernels, captures: Captures
+    ) -> None:
+        self._transport, self._kernels, self._captures = transport, kernels, captures
+        self._buckets = buckets
         self._bucket_of = {index: bucket for bucket in buckets for index in bucket.grad_views}
         self._gathering: dict[Bucket, Work] = {}
         self._unread: set[int] = set()
@@ -27,7 +31,7 @@ class ParamSync:
 
     def overlap(self, guarded: set[int]) -> None:
         """Lets the gathers of buckets outlast `step()`, if all their parameters' readers wait."""
-        self._may_overlap = {b for b in set(self._bucket_of.values()) if guarded.issuperset(b.grad_views)}
+        self._may_overlap = {b for b in self._buckets if guarded.issuperset(b.grad_views)}
 
     def stop_overlapping(self) -> None:
         self._may_overlap.clear()
@@ -45,13 +49,13 @@ class ParamSync:
 
     def wait_for(self, index: int) -> None:
         self._unread.discard(index)
-        if (bucket := self._bucket_of.get(index)) in self._gathering:
-            self._finish(bucket)
+        if (bucket := self._bucket_of.get(index)) is not None:
+            self._make_current(bucket)
 
     def wait_for_all(self) -> None:
         self._unread.clear()
-        for bucket in list(self._gathering):
-            self._finish(bucket)
+        for bucket in reversed(self._buckets):
+            self._make_current(bucket)
 
     def require_waited(self, entry: Entry) -> None:
         """A gradient for a weight that nobody waited for proves that forward read it too early."""
@@ -61,6 +65,19 @@ class ParamSync:
                 "were still arriving. Read it from its module each time, call optimizer.wait_for_params() "
                 "before using it, or pass overlap_param_sync=False."
             )
+
+    def _make_current(self, bucket: Bucket) -> None:
+        if self._may_overlap and self._captures.active:
+            if self._gathering:
+                raise UsageError(
+                    "A CUDA graph capture began while weights were still being gathered. "
+                    "Call optimizer.wait_for_params() before the capture."
+                )
+            self._may_overlap.clear()  # a replay cannot wait
+        # Another stream may have ended the gather, or may still be reading the weights that a step rewrites.
+        bucket.weight_fence.enter()
+        if bucket in self._gathering:
+            self._finish(bucket)
 
     def _finish(self, bucket: Bucket) -> None:
         self._gathering.pop(bucket).wait()

@@ -26,7 +26,7 @@ class GradSentinel(torch.Tensor):
         self.label = label
         self.discard = discard
 
-    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"<the gradient of '{self.label}', held by DistributedAdam>"
 
     @classmethod

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -12,6 +13,7 @@ from fp8_distopt.kernels import interface as columns
 from fp8_distopt.kernels.interface import Kernels
 from fp8_distopt.optim import hyper
 from fp8_distopt.optim.buffers import Bucket
+from fp8_distopt.optim.capture import Captures
 from fp8_distopt.optim.catalog import Entry
 from fp8_distopt.recipes import scale_from_amax
 
@@ -26,16 +28,16 @@ class Update:
         entries: Sequence[Entry],
         buckets: Sequence[Bucket],
         scales: torch.Tensor,
-        groups: int,
         transport: Transport,
         kernels: Kernels,
+        captures: Captures,
     ) -> None:
         device = scales.device
         has_fp64 = any(bucket.grads.dtype == torch.float64 for bucket in buckets)
         dtype = torch.float64 if has_fp64 else torch.float32
         self._buckets, self._transport, self._kernels = buckets, transport, kernels
         self._fp8_buckets = [bucket for bucket in buckets if bucket.shard.fp8_format]
-        self._scales = scales
+        self._scales, self._captures = scales, captures
 
         def per_parameter(values: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
             return torch.tensor(values, dtype=dtype, device=device)
@@ -56,7 +58,6 @@ class Update:
         self._squares = scales.new_zeros(sum(chunks), dtype=dtype)
         self._squares_of = self._squares.split(chunks) if chunks else ()
 
-        self.hyper = hyper.HyperTable(groups, dtype, device)
         self.steps = scales.new_zeros(len(entries), dtype=torch.int64)
         self.max_norm = scales.new_full((), math.inf, dtype=dtype)
         self.grad_norm = scales.new_zeros((), dtype=dtype)
@@ -64,12 +65,12 @@ class Update:
 
     def tables(self) -> list[torch.Tensor]:
         own = [value for value in vars(self).values() if isinstance(value, torch.Tensor)]
-        return [*own, *self._coefficients.values(), self.hyper.table]
+        return [*own, *self._coefficients.values()]
 
     def reduced_bytes(self) -> int:
         return self._totals.nbytes + (self._amax.nbytes if self._fp8_buckets else 0)
 
-    def prepare(self, used: set[int]) -> None:
+    def prepare(self, used: set[int], hyper_table: torch.Tensor) -> None:
         """Collective. Takes the norm, decides whether to skip, and works out the coefficients."""
         for bucket, squares in zip(self._buckets, self._squares_of, strict=True):
             self._kernels.sum_squares(bucket.shard.grad, squares)
@@ -85,7 +86,7 @@ class Update:
         self.skipped_steps.add_(~finite)
         self.steps.add_(active)
         clip = (self.max_norm / (self.grad_norm + _CLIP_EPS)).clamp(max=1.0)
-        self._write_coefficients(active, clip / ranks)
+        self._write_coefficients(hyper_table, active, clip / ranks)
 
     def run(self, bucket: Bucket) -> None:
         self._kernels.adam(bucket.shard, self._coefficients[bucket.shard.master.dtype], self._amax)
@@ -110,12 +111,20 @@ class Update:
     def _write_flags(self, flags: torch.Tensor, used: set[int]) -> None:
         if len(used) == self._trainable_count:
             flags.copy_(self._trainable)
+        elif self._captures.active:  # a graph cannot hold a copy from pageable memory
+            start = 0
+            for is_used, run in itertools.groupby(index in used for index in range(len(flags))):
+                length = len(list(run))
+                flags.narrow(0, start, length).fill_(is_used)
+                start += length
         else:
             on_host = torch.tensor([index in used for index in range(len(flags))], device="cpu")
             flags.copy_(on_host, non_blocking=True)
 
-    def _write_coefficients(self, active: torch.Tensor, grad_scale: torch.Tensor) -> None:
-        h = self.hyper.table.index_select(0, self._group).unbind(1)
+    def _write_coefficients(
+        self, hyper_table: torch.Tensor, active: torch.Tensor, grad_scale: torch.Tensor
+    ) -> None:
+        h = hyper_table.index_select(0, self._group).unbind(1)
         step = self.steps.clamp(min=1)
         values = {
             columns.ACTIVE: active.to(grad_scale.dtype),

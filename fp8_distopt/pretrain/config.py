@@ -69,6 +69,7 @@ class TrainConfig:
     bucket_cap_mb: float | None = _setting(None, "MiB of gradients per bucket", above=0)
     overlap_grad_sync: bool = _setting(True, "reduce-scatter during backward")
     overlap_param_sync: bool = _setting(True, "all-gather during the next forward")
+    cuda_graph: bool = _setting(False, "replay each whole iteration as one CUDA graph")
 
     val_interval: int = _setting(50, "steps between validations; 0 validates only at the end", at_least=0)
     val_batches: int = _setting(8, "batches per validation", at_least=1)

@@ -41,7 +41,12 @@ class Job:
         """Raise ConfigError if the job cannot run at this place."""
         resolve_recipe(self.config.recipe)
         resolve_precision(self.config.precision)
-        select_kernels(self.config.kernels, self.device(placement.local_rank))
+        device = self.device(placement.local_rank)
+        select_kernels(self.config.kernels, device)
+        if self.config.cuda_graph and not devices.supports_graphs(device):
+            raise ConfigError(
+                f"cuda_graph=true needs a CUDA device, but this run is on {device}; leave it out"
+            )
         self.config.micro_batch_size(placement.world_size)
         self.load_corpus()
         if placement.rank == 0:  # last, so that a refused job leaves no folder behind

@@ -39,6 +39,7 @@ def train(job: Job, placement: Placement, device: torch.device) -> None:
             if report:
                 report.record(metrics)
     finally:
+        trainer.close()
         if report:
             report.close()
 

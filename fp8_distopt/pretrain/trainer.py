@@ -1,6 +1,7 @@
 """The model, its optimizer and one iteration. No files, clocks or printing, so benchmarks can use it."""
 
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from fp8_distopt.fp8.convert import convert_to_fp8
 from fp8_distopt.optim.adam import DistributedAdam
 from fp8_distopt.pretrain.config import TrainConfig
 from fp8_distopt.pretrain.data import VOCAB_SIZE
+from fp8_distopt.pretrain.graphed import GraphedIteration
 from fp8_distopt.pretrain.model import GPT, next_token_loss
 from fp8_distopt.pretrain.ranks import Placement, mean_over_ranks
 
@@ -82,12 +84,20 @@ class Trainer:
         self.inputs = torch.zeros(shape, dtype=torch.long, device=device)  # never moves, for graph replay
         self.model = build_model(config, device)
         self.optimizer = build_optimizer(config, self.model)
+        iteration = partial(run_iteration, self.model, self.optimizer, self.inputs)
+        self._graph = GraphedIteration(iteration, self.optimizer, device) if config.cuda_graph else None
+        self._iterate = self._graph or iteration
 
     def step(self, batch: torch.Tensor, lr: float) -> torch.Tensor:
         self._load_own_share(batch)
         for group in self.optimizer.param_groups:
             group["lr"] = lr
-        return run_iteration(self.model, self.optimizer, self.inputs)
+        return self._iterate()
+
+    def close(self) -> None:
+        """Call before destroying the process group: NCCL waits for every graph that holds its collectives."""
+        if self._graph is not None:
+            self._graph.reset()
 
     @torch.no_grad()
     def evaluate(self, batches: torch.Tensor) -> torch.Tensor:

@@ -1,25 +1,27 @@
+import pytest
 import torch
 
-from fp8_distopt.bench import step
+from fp8_distopt.bench import gpt, step
 from fp8_distopt.cli import main
 
 
-def test_the_contenders_do_the_same_work():
+@pytest.mark.parametrize("rival", ["eager", "compiled"])
+def test_the_contenders_do_the_same_work(rival):
     weights, grads = (step.make_matrices(torch.device("cpu"), 3, 64, std) for std in (0.02, 0.1))
     ours, stock = step.OurStep(weights, grads), step.StockStep(weights, grads)
     for _ in range(3):
         ours.deliver_gradients()
         stock.restore_gradients()
         ours()
-        stock()
+        getattr(stock, rival)()
     assert ours.optimizer.grad_norm > step.MAX_GRAD_NORM
     for number, layer in enumerate(ours.model):
         torch.testing.assert_close(ours.optimizer.full_state(layer.weight)["master"], stock.masters[number])
         assert layer.weight.scale == stock.scales[number]
-        assert torch.equal(layer.weight.transposed_codes, stock.transposes[number].view(torch.uint8))
+        assert torch.equal(layer.weight.transposed_codes, stock.transposes[number])
 
 
 def test_the_command_prints_a_row_for_each_contender(capsys):
-    assert main(["bench", "step", "--millions", "1", "--rounds", "1"]) == 0
+    assert main(["bench", "--device", "cpu", "--millions", "1", "--rounds", "1"]) == 0
     output = capsys.readouterr().out
-    assert all(name in output for name in (step.OURS, step.ADAMW, step.STOCK))
+    assert all(name in output for name in (step.OURS, step.ADAMW, step.STOCK, gpt.OURS))

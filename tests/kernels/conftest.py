@@ -4,17 +4,19 @@ import torch
 from fp8_distopt.kernels import select_kernels
 from tests.models import BACK_ENDS
 
+ON_GPU = [pytest.param(f"{name}:cuda", marks=pytest.mark.gpu) for name in ("torch", "triton")]
 
-@pytest.fixture(params=BACK_ENDS)
+
+@pytest.fixture(params=BACK_ENDS + ON_GPU)
 def back_end(request):
     return request.param
 
 
 @pytest.fixture
 def device(back_end):
-    return torch.device("cpu")
+    return torch.device("cuda", 0) if back_end.endswith(":cuda") else torch.device("cpu")
 
 
 @pytest.fixture
 def kernels(back_end, device):
-    return select_kernels(back_end, device)
+    return select_kernels(back_end.removesuffix(":cuda"), device)

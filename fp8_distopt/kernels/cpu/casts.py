@@ -18,8 +18,8 @@ def _scale_from_amax(bits: np.uint32, max_exponent: int) -> np.float32:
         return np.float32(1)
     if bits >= FP32_INF_BITS:
         return np.float32(np.nan)
-    exponent = ((bits + CARRY_ABOVE_TOP_MANTISSA) >> FP32_MANTISSA_BITS) - max_exponent
-    return codec.from_bits(np.uint32(max(exponent, 1) << FP32_MANTISSA_BITS))
+    exponent = ((np.int64(bits) + CARRY_ABOVE_TOP_MANTISSA) >> FP32_MANTISSA_BITS) - max_exponent
+    return codec.from_bits(np.uint32(max(int(exponent), 1) << FP32_MANTISSA_BITS))
 
 
 @kernel()

@@ -1,0 +1,34 @@
+"""`fp8-distopt doctor`."""
+
+from __future__ import annotations
+
+import argparse
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", help="such as cpu or cuda:1 (default: the first GPU, or else the CPU)")
+
+
+def run(args: argparse.Namespace) -> int:
+    from fp8_distopt import devices
+    from fp8_distopt.doctor import checks, survey
+    from fp8_distopt.kernels import resolve_kernels, select_kernels
+
+    device = devices.default_device() if args.device is None else devices.parse(args.device)
+    devices.activate(device)
+    kernels = select_kernels("auto", device)
+    _print_section("This machine", survey.capabilities(device))
+    _print_section("Optional packages", survey.optional_packages())
+    failures = checks.run_all(kernels, device)
+    title = f"The {resolve_kernels('auto', device)} kernels against the reference on the CPU"
+    _print_section(
+        title, {name: f"FAILED: {failure}" if failure else "ok" for name, failure in failures.items()}
+    )
+    if any(failures.values()):
+        print("Do not train with these kernels. Try FP8_DISTOPT_KERNELS=torch, and report this output.")
+        return 1
+    return 0
+
+
+def _print_section(title: str, rows: dict[str, str]) -> None:
+    print(title, *(f"  {name:<20}{value}" for name, value in rows.items()), "", sep="\n", flush=True)

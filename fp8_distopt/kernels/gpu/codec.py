@@ -1,0 +1,83 @@
+"""Casts between FP32 and the narrow formats, for use inside Triton kernels.
+
+They round in integer arithmetic. Triton's own FP8 cast does not compile for sm_80, rounds twice on
+sm_89, and rounds wrongly in the interpreter, as its BF16 cast does there.
+"""
+
+import triton
+import triton.language as tl
+
+from fp8_distopt import recipes
+
+_INF = tl.constexpr(recipes.FP32_INF_BITS)
+_QUIET_NAN = tl.constexpr(0x7FC00000)
+_CARRY = tl.constexpr(recipes.CARRY_ABOVE_TOP_MANTISSA)
+
+
+@triton.jit
+def magnitude_bits(value: tl.tensor) -> tl.tensor:
+    """Orders like the magnitude, with NaN on top."""
+    return value.to(tl.int32, bitcast=True) & 0x7FFFFFFF
+
+
+@triton.jit
+def scale_from_amax(bits: tl.tensor, E4M3: tl.constexpr) -> tl.tensor:
+    exponent = ((tl.minimum(bits, _INF) + _CARRY) >> 23) - (8 if E4M3 else 15)
+    scale = tl.where(bits == 0, 0x3F800000, tl.maximum(exponent, 1) << 23)
+    return tl.where(bits >= _INF, _QUIET_NAN, scale).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def encode_fp8(value: tl.tensor, E4M3: tl.constexpr, HARDWARE: tl.constexpr) -> tl.tensor:
+    if HARDWARE:
+        code = value.to(tl.float8e4nv if E4M3 else tl.float8e5).to(tl.uint8, bitcast=True)
+    else:
+        code = _encode(value, 20, 120, 0x43E00000) if E4M3 else _encode(value, 21, 112, 0x47600000)
+    return code
+
+
+@triton.jit
+def _encode(value: tl.tensor, DROPPED: tl.constexpr, REBIAS: tl.constexpr, TOP: tl.constexpr) -> tl.tensor:
+    bits = magnitude_bits(value)
+    clamped = tl.minimum(bits, TOP)
+    odd = (clamped >> DROPPED) & 1
+    normal = (clamped + odd + ((1 << (DROPPED - 1)) - 1 - (REBIAS << 23))) >> DROPPED
+    # Adding a number whose last bit is the format's smallest subnormal makes the FPU do the rounding.
+    anchored = clamped.to(tl.float32, bitcast=True) + 2.0 ** (REBIAS + DROPPED + 1 - 127)
+    subnormal = anchored.to(tl.int32, bitcast=True) - ((REBIAS + DROPPED + 1) << 23)
+    code = tl.where(bits > _INF, 0x7F, tl.where(clamped < ((REBIAS + 1) << 23), subnormal, normal))
+    return (code | ((value.to(tl.int32, bitcast=True) >> 24) & 0x80)).to(tl.uint8)
+
+
+@triton.jit
+def decode_fp8(byte: tl.tensor, E4M3: tl.constexpr) -> tl.tensor:
+    code = byte.to(tl.int32)
+    if E4M3:
+        # Shifted into an FP16, whose subnormals line up, it reads 256 times too small.
+        half = (((code & 0x80) << 8) | ((code & 0x7F) << 7)).to(tl.uint16).to(tl.float16, bitcast=True)
+        value = tl.where((code & 0x7F) == 0x7F, float("nan"), half.to(tl.float32) * 256.0)
+    else:
+        value = (code << 8).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
+    return value
+
+
+@triton.jit
+def widen(value: tl.tensor) -> tl.tensor:
+    """To FP32. BF16 travels as int16."""
+    if value.dtype == tl.int16:
+        wide = (value.to(tl.int32) << 16).to(tl.float32, bitcast=True)
+    else:
+        wide = value.to(tl.float32)
+    return wide
+
+
+@triton.jit
+def narrow(value: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """From FP32. BF16 travels as int16."""
+    if DTYPE == tl.int16:
+        bits = value.to(tl.uint32, bitcast=True)
+        rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+        result = tl.where(magnitude_bits(value) > _INF, 0x7FC0, rounded).to(tl.int16)
+    else:
+        result = value.to(DTYPE)
+    return result
