@@ -109,7 +109,8 @@ def fp8_matmul_obstacle(device: torch.device) -> str | None:
             return "FP8 matmuls are not used on ROCm, where gfx942 would read the bytes as its fnuz formats"
         return f"FP8 matmuls are used on NVIDIA GPUs only, not on {device.type}"
     if capability < _ADA:
-        return f"FP8 matmuls need compute capability 8.9 or more, and this GPU has {capability[0]}.{capability[1]}"
+        major, minor = capability
+        return f"FP8 matmuls need compute capability 8.9 or more, and this GPU has {major}.{minor}"
     if capability == _ADA and tuple(map(int, (torch.version.cuda or "12.1").split(".")[:2])) < (12, 1):
         return f"FP8 matmuls on Ada GPUs need CUDA 12.1 or later, and this torch has {torch.version.cuda}"
     return None

@@ -86,10 +86,10 @@ class Oracle:
         )
         self.local = {}
 
-    def observe(self, loss):
+    def observe(self, loss, retain_graph=True):
         """Adds this rank's gradients of `loss`, by a route that leaves the optimizer's buckets alone."""
         params = [self.model.get_parameter(name) for name in self.masters]
-        grads = torch.autograd.grad(loss, params, retain_graph=True, allow_unused=True)
+        grads = torch.autograd.grad(loss, params, retain_graph=retain_graph, allow_unused=True)
         for name, grad in zip(self.masters, grads, strict=True):
             if grad is not None:
                 self.local[name] = self.local.get(name, 0) + grad.to(self.masters[name].dtype)

@@ -16,7 +16,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-TIMEOUT_SECONDS = 240
+TIMEOUT_SECONDS = 150
 
 
 def torchrun(size):

@@ -79,6 +79,8 @@ def capture(run, device=None):
     recording = Recording()
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(devices, "is_capturing", lambda device: True))
+        # A recorded collective already includes its end, where gloo copies the result with tensor operations.
+        stack.enter_context(mock.patch.object(torch.distributed.Work, "wait", wait_unrecorded))
         for reader in ("tolist", "numpy"):  # they bypass the dispatcher
             stack.enter_context(mock.patch.object(torch.Tensor, reader, refuse_while_recording(reader)))
         if importlib.util.find_spec("triton"):
@@ -94,6 +96,11 @@ def capture(run, device=None):
     for storage, before in recording.saved.values():
         storage.copy_(before)
     return recording.replay, result
+
+
+def wait_unrecorded(work, wait=torch.distributed.Work.wait):
+    with _disable_current_modes():
+        return wait(work)
 
 
 def refuse_while_recording(name):

@@ -6,6 +6,8 @@ import pytest
 
 from tests.ranks import torchrun
 
+pytestmark = pytest.mark.integration
+
 QUICKSTART = Path(__file__).parents[1] / "examples" / "quickstart.py"
 
 

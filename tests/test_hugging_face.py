@@ -7,6 +7,8 @@ import torch
 import fp8_distopt as fd
 from tests.oracle import Oracle, rank
 
+pytestmark = pytest.mark.integration
+
 LOAD_WITHOUT_US = """
 import sys, torch, transformers
 for folder in sys.argv[1:]:

@@ -12,9 +12,12 @@ import pytest
 
 from tests.pretrain.runs import REPOSITORY, TIMEOUT, TINY, read_metrics
 
-pytestmark = pytest.mark.skipif(
-    not shutil.which("git") or not (REPOSITORY / ".git").exists(), reason="needs git and a git checkout"
-)
+pytestmark = [
+    pytest.mark.integration,
+    pytest.mark.skipif(
+        not shutil.which("git") or not (REPOSITORY / ".git").exists(), reason="needs git and a git checkout"
+    ),
+]
 
 
 def run(*command, cwd):

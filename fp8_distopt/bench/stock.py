@@ -25,8 +25,8 @@ class StockStep:
             master.grad = grad
             moments = {key: torch.zeros_like(master) for key in ("exp_avg", "exp_avg_sq")}
             self._adamw.state[master] = {"step": master.new_zeros(()), **moments}
-        self.codes = [torch.empty_like(weight, dtype=torch.uint8) for weight in weights]
-        self.transposes = [codes.t().contiguous() for codes in self.codes]
+        self.codes = [torch.empty_like(weight, dtype=E4M3.dtype) for weight in weights]
+        self.transposes = [codes.view(torch.uint8).t().contiguous() for codes in self.codes]
         self.scales = [weight.new_ones(()) for weight in weights]
 
     def restore_gradients(self) -> None:
@@ -58,8 +58,8 @@ class StockStep:
 
 
 def _cast(master: torch.Tensor, scale: torch.Tensor, codes: torch.Tensor, transposed: torch.Tensor) -> None:
-    codes.view(E4M3.dtype).copy_(master / scale)
-    transposed.copy_(codes.t())
+    codes.copy_(master / scale)
+    transposed.copy_(codes.view(torch.uint8).t())
 
 
 def _update(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import weakref
 from collections.abc import Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from enum import IntEnum
 from functools import partial
 from typing import Any, Protocol
@@ -52,6 +52,9 @@ class Host(Protocol):
     def announce(self, values: Sequence[int]) -> None:
         """Takes part in a `maximum` without waiting for its result."""
 
+    def answered(self, seconds: float) -> bool:
+        """Whether every rank takes part in all that this one announced, within that time."""
+
     def text_of(self, rank: int, text: str) -> str:
         """The text that `rank` passed."""
 
@@ -66,6 +69,9 @@ class LoneHost:
 
     def announce(self, values: Sequence[int]) -> None:
         pass
+
+    def answered(self, seconds: float) -> bool:
+        return True
 
     def text_of(self, rank: int, text: str) -> str:
         return text
@@ -91,6 +97,9 @@ class GlooHost:
         while self._announced and self._announced[0].done():
             self._announced.pop(0).result()
         self._announced.append(self._worker.submit(partial(self._spread, values)))
+
+    def answered(self, seconds: float) -> bool:
+        return not wait(self._announced[-1:], seconds).not_done
 
     def text_of(self, rank: int, text: str) -> str:
         encoded = text.encode() if self._gloo.rank() == rank else b""

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import weakref
+from dataclasses import dataclass
+
 import torch
 import torch.distributed as dist
 
@@ -14,6 +17,17 @@ _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_t
 REDUCE_OPS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX}
 
 
+@dataclass
+class _Queue:
+    """A group pairs collectives by their order alone, whichever optimizer starts them."""
+
+    users: int = 0
+    digest: int = 0
+
+
+_queues: weakref.WeakKeyDictionary[dist.ProcessGroup, _Queue] = weakref.WeakKeyDictionary()
+
+
 class NativeTransport:
     """NCCL works in place when the shard lies at its own offset in the whole buffer, as it does here."""
 
@@ -21,8 +35,11 @@ class NativeTransport:
         self._group = group
         self.rank = group.rank()
         self.size = group.size()
+        self._queue = _queues.setdefault(group, _Queue())
+        self._number = self._queue.users = self._queue.users + 1
 
     def reduce_scatter(self, buffer: torch.Tensor) -> Work:
+        self._queue.digest = hash((self._queue.digest, self._number)) % 2**62
         return _reduce_scatter(self._own_shard(buffer), buffer, group=self._group, async_op=True)
 
     def all_gather(self, buffer: torch.Tensor) -> Work:
@@ -34,6 +51,9 @@ class NativeTransport:
 
     def broadcast(self, tensor: torch.Tensor) -> None:
         dist.broadcast(as_bytes(tensor), group=self._group, group_src=0)
+
+    def order_digest(self) -> int:
+        return self._queue.digest
 
     def staging_bytes(self) -> int:
         return 0

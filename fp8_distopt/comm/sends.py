@@ -63,6 +63,10 @@ class SendTransport:
     def broadcast(self, tensor: torch.Tensor) -> None:
         self._gloo.broadcast(as_bytes(tensor), 0).wait()
 
+    def order_digest(self) -> int:
+        """The channel is private."""
+        return 0
+
     def staging_bytes(self) -> int:
         return self._staging.numel()
 

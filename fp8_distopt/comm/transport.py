@@ -35,6 +35,9 @@ class Transport(Protocol):
     def broadcast(self, tensor: torch.Tensor) -> None:
         """From the group's first rank."""
 
+    def order_digest(self) -> int:
+        """Stands for the order of the reductions so far, if the ranks must agree on one with other users."""
+
     def staging_bytes(self) -> int:
         """Memory that the transport itself holds."""
 
@@ -63,6 +66,9 @@ class LocalTransport:
 
     def broadcast(self, tensor: torch.Tensor) -> None:
         pass
+
+    def order_digest(self) -> int:
+        return 0
 
     def staging_bytes(self) -> int:
         return 0

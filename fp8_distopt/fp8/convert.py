@@ -17,6 +17,7 @@ from fp8_distopt.fp8.module import NOMINAL_DTYPES, Fp8Layer, become, fp8_class
 from fp8_distopt.fp8.storage import Fp8Storage
 from fp8_distopt.fp8.weight import Fp8Weight, as_parameter
 from fp8_distopt.recipes import Recipe, resolve_recipe
+from fp8_distopt.tensors import overlapping_pairs
 
 logger = logging.getLogger(__name__)
 
@@ -114,6 +115,10 @@ def _choose_layers(
         for attribute, param in module.named_parameters(recurse=False, remove_duplicate=False)
         if name not in chosen or attribute != "weight"
     }
+    named = list(model.named_parameters())
+    for pair in overlapping_pairs([param for _, param in named]):  # tied through .data
+        for one, other in (pair, pair[::-1]):
+            other_holders.setdefault(id(named[one][1]), named[other][0])
     for name, module in list(chosen.items()):
         if holder := other_holders.get(id(module.weight)):
             skipped[name] = f"its weight is tied to '{holder}'"

@@ -6,11 +6,10 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
-from torch.autograd.function import once_differentiable
 
 from fp8_distopt.errors import UsageError
 from fp8_distopt.fp8.matmul import Multiplier, Operand
-from fp8_distopt.fp8.storage import OptimizerLink
+from fp8_distopt.fp8.storage import Fp8Storage
 from fp8_distopt.fp8.weight import Fp8Weight
 from fp8_distopt.kernels import traceable
 from fp8_distopt.recipes import Recipe
@@ -38,7 +37,7 @@ def fp8_linear(
         autocast or x.dtype,
         inputs_first,
         torch.is_grad_enabled() and weight.requires_grad,
-        None if compiling else fp8.link,
+        None if compiling else fp8,
     )
     oriented = (transposed, codes) if inputs_first else (codes, transposed)
     y = _Fp8Linear.apply(x.reshape(-1, inputs), weight, bias, *oriented, weight.scale, call)
@@ -51,7 +50,7 @@ class _Call(NamedTuple):
     output_dtype: torch.dtype
     inputs_first: bool
     wants_weight_grad: bool
-    link: OptimizerLink | None
+    storage: Fp8Storage | None  # None when compiling, which cannot write to a bucket
 
 
 class _Fp8Linear(torch.autograd.Function):
@@ -77,8 +76,12 @@ class _Fp8Linear(torch.autograd.Function):
             return multiplier.multiply(a, b, call.output_dtype, bias, fast=True)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise UsageError(
+                "An FP8 layer has no second derivative, so create_graph=True cannot pass through it. "
+                "Leave such layers out with convert_to_fp8(model, filter=...)."
+            )
         weight, x_columns, x_scale = ctx.saved_tensors
         call, multiplier, recipe = ctx.call, ctx.call.multiplier, ctx.call.recipe
         wants_x, wants_weight, wants_bias = ctx.needs_input_grad[:3]
@@ -94,7 +97,7 @@ class _Fp8Linear(torch.autograd.Function):
                     Operand(x_columns, x_scale, recipe.activation),
                 )
                 a, b = (b, a) if call.inputs_first else (a, b)
-                if direct := call.link and call.link.gradient_target():
+                if direct := call.storage and call.storage.link and call.storage.link.gradient_target():
                     multiplier.multiply_into(a, b, *direct)
                 else:
                     grad_weight = multiplier.multiply(a, b, weight.dtype)

@@ -39,7 +39,7 @@ class Fp8Layer(nn.Module):
         super()._save_to_state_dict(destination, prefix, keep_vars)
         saved = destination.get(prefix + "weight")
         if isinstance(saved, Fp8Weight) and not keep_vars:
-            destination[prefix + "weight"] = saved.dequantize()
+            destination[prefix + "weight"] = saved.fp8.export(saved.dtype)
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         old = self._parameters.get("weight")
@@ -54,7 +54,9 @@ class Fp8Layer(nn.Module):
         weight = self._parameters.get("weight")
         if not isinstance(weight, Fp8Weight):
             return super()._apply(fn, recurse)
-        target = fn(torch.empty(0, dtype=weight.dtype, device=weight.device))
+        target = fn(torch.empty(1, dtype=weight.dtype, device=weight.device))
+        if target.is_cpu and target.is_shared():
+            weight.share_memory_()
         if (target.dtype, target.device) != (weight.dtype, weight.device):
             weight = _move(weight, target.dtype, target.device)
         self._parameters["weight"] = None

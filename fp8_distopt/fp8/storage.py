@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import warnings
+import weakref
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 
+from fp8_distopt.errors import UsageError
 from fp8_distopt.fp8.matmul import multiplies_natively
 from fp8_distopt.kernels import reference, select_kernels
 from fp8_distopt.kernels.interface import Kernels
 from fp8_distopt.recipes import Recipe
+
+_SUSPICIOUS_REPLACEMENTS = 5
 
 
 @dataclass(frozen=True)
@@ -56,6 +61,10 @@ class Fp8Storage:
 
     def __post_init__(self) -> None:
         self.native_matmul = multiplies_natively(self.data.device)
+        self.aliases: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._exports: list[tuple[weakref.ref[torch.UntypedStorage], torch.Tensor, int]] = []
+        self._replacements = 0
+        self._copied_under: Callable[[], OptimizerLink | None] = lambda: None
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
         """Unpickling asks anew what the device can do, since it may be another device."""
@@ -78,6 +87,8 @@ class Fp8Storage:
     def wait(self) -> None:
         if self.link is not None:
             self.link.wait()
+        if self._exports:
+            self._check_exports()
 
     def dequantize(self, dtype: torch.dtype) -> torch.Tensor:
         self.wait()
@@ -109,35 +120,90 @@ class Fp8Storage:
             if target is not None and source is not None:
                 target.copy_(source)
 
+    def export(self, dtype: torch.dtype) -> torch.Tensor:
+        """A dense copy for a state dict, where a write would reach any other kind of weight."""
+        values = self.dequantize(dtype)
+        if type(values) is torch.Tensor and not values.is_inference():
+            witness = values.detach()  # shares the version counter, and after the next line no memory
+            witness.data = values.new_empty(0)
+            self._exports.append((weakref.ref(values.untyped_storage()), witness, values._version))
+        return values
+
+    def _check_exports(self) -> None:
+        if any(witness._version != version for _, witness, version in self._exports):
+            self._exports.clear()
+            raise UsageError(
+                "An FP8 weight's entry in state_dict() was changed in place, but it is a copy, so the weight "
+                "did not change. Follow the change with load_state_dict(), or make it on a clone. For an "
+                "average of the weights, start from convert_from_fp8(copy.deepcopy(model))."
+            )
+        self._exports = [export for export in self._exports if export[0]() is not None]
+
     @contextmanager
-    def editing(self, dtype: torch.dtype) -> Iterator[torch.Tensor]:
-        """Dense values to change in place. The changes reach the bytes and the master."""
+    def editing(self, dtype: torch.dtype, relative: bool = False) -> Iterator[torch.Tensor]:
+        """Dense values to change in place. The changes reach the bytes and the master.
+
+        A `relative` change, such as a decay, moves the master by the same amount instead of replacing it.
+        """
+        if not relative:
+            self._exports.clear()  # this may be the load that follows a change to a state dict
         # With no optimizer the master itself is edited, so that small changes add up.
         known = self.whole_values() if self.link is None else self.dequantize(dtype)
         before = known.to(dtype)
         after = before.clone()
         yield after
         if self.link is None:
+            self._copied_under = lambda: None
             values = torch.where(after == before, known, after)
             self.cast_from(values)
             self.master = MasterPiece(values.view(-1))
         elif not torch.equal(after, before):
-            self._adopt(before, after)
+            self._adopt(before, after, relative)
 
-    def _adopt(self, before: torch.Tensor, after: torch.Tensor) -> None:
+    def set_aside(self) -> Fp8Storage:
+        """A copy that `restore` takes back."""
+        earlier = self.copy_to(self.data.device)
+        if self.link is not None:
+            earlier._copied_under = weakref.ref(self.link)
+        return earlier
+
+    def restore(self, earlier: Fp8Storage) -> bool:
+        """Goes back to a copy of itself, master included. False if `earlier` is no such copy."""
+        ours, theirs = self.master, earlier.master
+        if ours is None or theirs is None or self.link is None or earlier._copied_under() is not self.link:
+            return False
+        self.wait()
+        ours.values.copy_(theirs.values)
+        self.data.copy_(earlier.data)
+        self.scale.copy_(earlier.scale)
+        if self.transposed is not None:
+            self.transposed.copy_(earlier.data.t())
+        return True
+
+    def _adopt(self, before: torch.Tensor, after: torch.Tensor, relative: bool) -> None:
         old_scale = self.scale.clone()
         self.cast_from(after)
         if self.master is None:
             return
-        # Elements that a mask or a clamp left alone keep the low bits of their masters. Where most
-        # got new values, as in a load, the rest are equal by chance and keep nothing.
-        is_edit = ((after != before) & (after != 0)).sum() * 2 <= after.numel()
         master = self.master.values
         old, new, codes = (tensor.view(-1)[self.master.span] for tensor in (before, after, self.data))
-        keep = (
-            is_edit
-            & (new == old)
-            & ((new != 0) | (self.scale == old_scale))
-            & (reference.encode(master / self.scale, self.recipe.weight) == codes)
-        )
-        master.copy_(torch.where(keep, master, new))
+        # Elements that a mask or a clamp left alone keep the low bits of their masters. Where most
+        # got new values, as in a load, the rest are equal by chance and keep nothing.
+        replaced = not relative and int(((after != before) & (after != 0)).sum()) * 2 > after.numel()
+        may_keep = (new != 0) | ((old == 0) & (self.scale == old_scale))
+        if not relative:
+            may_keep &= (new == old) & (not replaced)
+        result = new.float()
+        # The bytes are settled, since every rank must get the same. A master has to round to them.
+        for candidate in (master, master + (new.float() - old.float())):
+            fits = reference.encode(candidate / self.scale, self.recipe.weight) == codes
+            result = torch.where(may_keep & fits, candidate, result)
+        master.copy_(result)
+
+        self._replacements += replaced
+        if replaced and self._replacements == _SUSPICIOUS_REPLACEMENTS:
+            warnings.warn(
+                "An FP8 weight keeps being overwritten, and each time its master loses the updates that are "
+                "too small for FP8. To scale or shift it, use in-place arithmetic such as mul_() or add_().",
+                stacklevel=1,
+            )

@@ -5,20 +5,22 @@ from __future__ import annotations
 import copy
 from collections.abc import Iterator
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fp8_distopt.errors import UsageError
+from fp8_distopt.fp8.hollow import Hollow
 from fp8_distopt.fp8.storage import Fp8Storage
 from fp8_distopt.recipes import Recipe
 
 aten = torch.ops.aten
+_RELATIVE_WRITES = {"add_", "sub_", "mul_", "div_", "addcmul_", "addcdiv_", "addmm_", "lerp_"}
 
 
-class Fp8Weight(torch.Tensor):
+class Fp8Weight(Hollow):
     """A matrix in FP8, or a view of one.
 
     Reads see the dequantized values. Writes, through views too, reach the bytes and the master. The
@@ -26,8 +28,6 @@ class Fp8Weight(torch.Tensor):
     """
 
     fp8: Fp8Storage
-
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
     def __new__(cls: type, fp8: Fp8Storage, dtype: torch.dtype, like: torch.Tensor | None = None) -> Any:
@@ -67,7 +67,9 @@ class Fp8Weight(torch.Tensor):
 
     @property
     def data(self) -> torch.Tensor:
-        return Fp8Weight(self.fp8, self.dtype, like=self)
+        alias = Fp8Weight(self.fp8, self.dtype, like=self)
+        self.fp8.aliases[id(alias)] = alias
+        return alias
 
     @data.setter
     def data(self, values: torch.Tensor) -> None:
@@ -77,7 +79,19 @@ class Fp8Weight(torch.Tensor):
                 "Assigning to an FP8 weight's .data cannot change its shape, dtype or device. "
                 "Use module.to(...), or call convert_from_fp8(model) first."
             )
-        self.data.copy_(values.detach())
+        # `backup = weight.data` must keep the old values, as it does when a plain tensor is rebound.
+        fp8 = self.fp8
+        if others := [alias for alias in fp8.aliases.values() if alias is not self]:
+            earlier = fp8.set_aside()
+            fp8.aliases.clear()
+            for alias in others:
+                alias.fp8 = earlier
+        is_whole = isinstance(values, Fp8Weight) and values.is_contiguous() and self.shape == fp8.data.shape
+        if not (is_whole and fp8.restore(cast(Fp8Weight, values).fp8)):
+            Fp8Weight(fp8, self.dtype, like=self).copy_(values.detach())
+
+    def data_ptr(self) -> int:
+        return self.fp8.data.data_ptr() + int(self.storage_offset())
 
     def numpy(self, *, force: bool = False) -> np.ndarray:
         array = self.dequantize().numpy(force=force)
@@ -152,6 +166,7 @@ def _view(func: Any, args: Any, kwargs: Any) -> Any:
 def _run_on_dense_values(func: Any, args: Any, kwargs: Any) -> Any:
     written = list(_written_weights(func, args, kwargs))
     wholes: dict[Fp8Storage, torch.Tensor] = {}
+    relative = func.overloadpacket.__name__.removeprefix("_foreach_") in _RELATIVE_WRITES
     originals: dict[int, Fp8Weight] = {}
 
     def dense(weight: Fp8Weight) -> torch.Tensor:
@@ -164,7 +179,7 @@ def _run_on_dense_values(func: Any, args: Any, kwargs: Any) -> Any:
     with ExitStack() as edits:
         for weight in written:
             if weight.fp8 not in wholes:
-                wholes[weight.fp8] = edits.enter_context(weight.fp8.editing(weight.dtype))
+                wholes[weight.fp8] = edits.enter_context(weight.fp8.editing(weight.dtype, relative))
         dense_args, dense_kwargs = tree_map_only(Fp8Weight, dense, (args, kwargs))
         result = func(*dense_args, **dense_kwargs)
     return tree_map_only(torch.Tensor, lambda out: originals.get(id(out), out), result) if written else result

@@ -16,8 +16,9 @@ from torch.optim.optimizer import ParamsT
 
 from fp8_distopt.comm.transport import Transport
 from fp8_distopt.errors import ConfigError, UsageError
+from fp8_distopt.optim.containers import NoState, ParamGroup, require_same_members
 from fp8_distopt.optim.engine import Engine, Options
-from fp8_distopt.optim.hyper import ParamGroup, positive_or_none, read_group
+from fp8_distopt.optim.hyper import positive_or_none, read_group
 from fp8_distopt.optim.memory import MemoryReport, memory_report
 from fp8_distopt.optim.state import StateAccess
 from fp8_distopt.precision import Precision, resolve_precision
@@ -85,8 +86,9 @@ class DistributedAdam(torch.optim.Optimizer):
         self._state_access = StateAccess(engine)
         self.max_grad_norm = max_grad_norm
         engine.hyper.refresh(self.param_groups)
+        self.state = NoState()  # type: ignore[assignment]
         self.param_groups = [
-            ParamGroup(group, partial(engine.hyper.assign, number))
+            ParamGroup(group, partial(engine.hyper.assign, number), engine.wait_for_params)
             for number, group in enumerate(self.param_groups)
         ]
 
@@ -97,9 +99,7 @@ class DistributedAdam(torch.optim.Optimizer):
         with torch.enable_grad():
             loss = None if closure is None else closure()
         with torch.no_grad():
-            engine.catch_up()
-            engine.captures.note_step()
-            engine.hyper.refresh(self.param_groups)
+            self._follow_the_program()
             engine.update.prepare(engine.hooks.consume(), engine.hyper.table)
             engine.update.run_fp8()
             for bucket in reversed(engine.buckets):  # the order in which forward needs them
@@ -107,6 +107,8 @@ class DistributedAdam(torch.optim.Optimizer):
                     engine.update.run(bucket)
                 engine.params.start(bucket)
             engine.params.end_step()
+            if self._optimizer_step_post_hooks:  # they mostly read the new weights
+                engine.params.wait_for_all()
             # Makes autograd refuse a graph from before this step, as it does after any optimizer's.
             torch.autograd.graph.increment_version([e.param for e in engine.entries if e.kind.trainable])
         return loss
@@ -180,6 +182,16 @@ class DistributedAdam(torch.optim.Optimizer):
         raise UsageError(
             "A DistributedAdam cannot be pickled or copied. Copy the model and build another for it."
         )
+
+    def _follow_the_program(self) -> None:
+        """Takes in what was done to the parameters and to this object since the last step."""
+        engine = self._engine
+        engine.catch_up()
+        engine.captures.note_step()
+        if not isinstance(self.state, NoState):
+            NoState().refuse()
+        require_same_members(self.param_groups, len(engine.hyper.table), engine.entries)
+        engine.hyper.refresh(self.param_groups)
 
     @property
     def _engine(self) -> Engine:

@@ -15,6 +15,7 @@ from fp8_distopt.comm.host import Host
 from fp8_distopt.errors import ConfigError, RankMismatchError, UsageError
 from fp8_distopt.fp8.weight import Fp8Weight
 from fp8_distopt.recipes import Fp8Format
+from fp8_distopt.tensors import is_dense, is_ordinary, overlapping_pairs
 
 TRAINABLE_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
@@ -81,12 +82,6 @@ def arrival_order(entries: Sequence[Entry], model: nn.Module | None) -> list[int
     )
 
 
-def is_ordinary(tensor: torch.Tensor) -> bool:
-    """Whether the tensor's memory is simply its elements."""
-    wrapper = hasattr(tensor, "__tensor_flatten__") or nn.parameter.is_lazy(tensor)
-    return tensor.layout == torch.strided and not wrapper and not tensor.is_quantized and not tensor.is_meta
-
-
 def check_entries(entries: Sequence[Entry], model: nn.Module | None) -> None:
     if model is not None and any(isinstance(m, nn.parallel.DistributedDataParallel) for m in model.modules()):
         raise ConfigError(
@@ -98,7 +93,12 @@ def check_entries(entries: Sequence[Entry], model: nn.Module | None) -> None:
         if problem := _problem(entry, entries[0], seen):
             raise ConfigError(f"'{entry.name}' {problem}")
         seen.add(id(entry.param))
-    _check_no_shared_memory(entries)
+    # Packing would silently untie them.
+    for first, second in overlapping_pairs([entry.param for entry in entries]):
+        raise ConfigError(
+            f"'{entries[first].name}' and '{entries[second].name}' are different parameters on the same "
+            "memory. To tie them, assign one Parameter to both places."
+        )
 
 
 def require_same_on_all_ranks(host: Host, rank: int, lines: Sequence[str]) -> None:
@@ -149,25 +149,6 @@ def _problem(entry: Entry, first: Entry, seen: set[int]) -> str | None:
     return None
 
 
-def _check_no_shared_memory(entries: Sequence[Entry]) -> None:
-    """Packing would silently untie two parameters that are views of the same elements."""
-    extents = sorted(
-        (
-            entry.param.untyped_storage()._cdata,
-            entry.param.storage_offset() * entry.param.itemsize,
-            entry.index,
-        )
-        for entry in entries
-        if entry.kind.fp8_format is None and entry.param.numel() and entry.param.stride() == entry.strides
-    )
-    for (storage, start, index), (next_storage, next_start, next_index) in itertools.pairwise(extents):
-        if storage == next_storage and start + entries[index].param.nbytes > next_start:
-            raise ConfigError(
-                f"'{entries[index].name}' and '{entries[next_index].name}' are different parameters on the "
-                "same memory. To tie them, assign one Parameter to both places."
-            )
-
-
 def _form(param: torch.Tensor) -> tuple[torch.dtype, tuple[int, ...], torch.device]:
     return param.dtype, () if nn.parameter.is_lazy(param) else tuple(param.shape), param.device
 
@@ -176,6 +157,6 @@ def _dense_strides(param: torch.Tensor) -> tuple[int, ...]:
     """The parameter's own strides if it has no gaps or overlaps, so that channels_last survives."""
     if not is_ordinary(param) and not isinstance(param, Fp8Weight):
         return ()
-    if param.is_contiguous():
+    if is_dense(param):
         return tuple(param.stride())
-    return tuple(torch.empty_like(param, device="meta").stride())
+    return tuple(torch.empty(param.shape, device="meta").stride())

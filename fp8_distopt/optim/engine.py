@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -29,6 +30,7 @@ from fp8_distopt.optim.param_sync import ParamSync
 from fp8_distopt.optim.update import Update
 from fp8_distopt.optim.weights import Fp8Weights, PlainWeights, broadcast_in_place
 from fp8_distopt.precision import Precision
+from fp8_distopt.tensors import is_ordinary
 
 # Each scale starts on a 16-byte boundary, which cuBLAS and Inductor expect of a tensor.
 _SCALE_STRIDE = 4
@@ -91,6 +93,9 @@ class Engine:
         self.grads = GradSync(buckets, transport, self.host, self.captures, options.overlap_grad_sync)
         self._attach(model, overlap=options.overlap_param_sync and self.communicates)
         ownership.claim(params, self)
+        self._maybe_strays = (
+            list(model.named_parameters()) if model is not None and transport.size > 1 else []
+        )
 
     def require_alive(self) -> None:
         if self._released_because is not None:
@@ -98,9 +103,14 @@ class Engine:
                 f"This optimizer can no longer be used: {self._released_because}. Use a new one."
             )
 
+    def wait_for_params(self) -> None:
+        if self._released_because is None:
+            self.params.wait_for_all()
+
     def catch_up(self) -> None:
         """Ends the gathers, and follows what the program has done to the parameters."""
         self.params.wait_for_all()
+        self._warn_of_strays()
         for bucket in self.buckets:
             bucket.weights.reclaim_moved()
         for weights in self.frozen:
@@ -128,6 +138,17 @@ class Engine:
         del self.buckets, self.frozen, self.update, self.params, self.grads, self.hooks
         del self.transport, self.host
 
+    def _warn_of_strays(self) -> None:
+        """At the first step, by when any other optimizer has been built."""
+        named, self._maybe_strays = self._maybe_strays, []
+        strays = [name for name, param in named if param.requires_grad and ownership.owner_of(param) is None]
+        if strays:
+            warnings.warn(
+                f"No DistributedAdam holds '{strays[0]}' ({len(strays)} such parameters), so nothing "
+                "averages its gradient over the ranks. Pass it in, freeze it, or all-reduce it yourself.",
+                stacklevel=1,
+            )
+
     def _bystanders(self, model: nn.Module | None) -> dict[str, torch.Tensor]:
         """The model's buffers and frozen parameters, which DDP would also broadcast."""
         if model is None:
@@ -139,7 +160,7 @@ class Engine:
             if id(tensor) not in own
             and not tensor.requires_grad
             and tensor.device == self.device
-            and (catalog.is_ordinary(tensor) or isinstance(tensor, Fp8Weight))
+            and (is_ordinary(tensor) or isinstance(tensor, Fp8Weight))
         }
 
     def _check(

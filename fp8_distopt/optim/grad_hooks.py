@@ -129,7 +129,7 @@ class GradHooks:
         backward = torch._C._current_graph_task_id()
         if backward not in self._backwards:
             self._backwards.add(backward)
-            self._captures.note_backward()
+            self._grads.begin_backward()
             self.reconcile()
             Variable._execution_engine.queue_callback(partial(self._end_backward, backward))
 
@@ -139,6 +139,7 @@ class GradHooks:
         if enclosing is not None:  # a reentrant checkpoint ran this backward inside another
             enclosing.register_hook(self._notice_backward)
             return
+        self._captures.note_backward()
         self._grads.end_backward()
 
 

@@ -7,6 +7,7 @@ has anything left to send. So ranks that ran fewer backwards join the others' ro
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -19,6 +20,19 @@ from fp8_distopt.comm.transport import LocalTransport, Transport, Work
 from fp8_distopt.errors import RankMismatchError, UsageError
 from fp8_distopt.optim.buffers import Bucket
 from fp8_distopt.optim.capture import Captures
+
+logger = logging.getLogger(__name__)
+
+PATIENCE_SECONDS = 20.0
+_UNEVEN_DISCARDS = (
+    "The ranks cleared their gradients after different numbers of backward calls, so this step would mix "
+    "kept and cleared gradients. It was dropped. Run a backward that only some ranks make, and whose "
+    "gradients you clear, under optimizer.no_sync()."
+)
+_SHARED_GROUP = (
+    "Two optimizers on one process group reduced their buckets in different orders on different ranks. "
+    "Use one optimizer with several parameter groups, or run the backwards under each one's no_sync()."
+)
 
 
 class Phase(Enum):
@@ -55,7 +69,8 @@ class GradSync:
         self._communicate, self._overlap = not isinstance(transport, LocalTransport), overlap
         self._round: _Round | None = None
         self._rounds = 0
-        self._last_discard = self._discards = 0  # a round count, and the sum of all such since the last step
+        self._last_discard = self._discards = 0  # a round count, and a hash of all such since the last step
+        self._alone = False  # other ranks have not joined this one's last round
         self.used: set[int] = set()
         self.paused = False
 
@@ -63,11 +78,26 @@ class GradSync:
     def has_sent(self) -> bool:
         return self._rounds > 0
 
+    def begin_backward(self) -> None:
+        """Writing to a bucket waits for its last round, and so for ranks that may be waiting for this one.
+
+        If they do not come, gradients are kept aside. Waiting on a stream never blocks the host.
+        """
+        if self._round is None and self.has_sent and devices.is_host(self._slots[0].bucket.grads.device):
+            was_alone = self._alone
+            self._alone = not self._host.answered(0 if was_alone else PATIENCE_SECONDS)
+            if self._alone and not was_alone:
+                logger.warning(
+                    "Other ranks have not run the last backward after %g s. Gradients are kept aside until "
+                    "they do, or until step(), which takes memory and may change the order of sums.",
+                    PATIENCE_SECONDS,
+                )
+
     def target(self, index: int) -> tuple[torch.Tensor, bool]:
         """Where the parameter's next gradient goes, and whether it is added or overwrites."""
         slot = self._slot_of[index]
         self.used.add(index)
-        if self._round is not None and slot.number < self._round.closed:
+        if self._alone or (self._round is not None and slot.number < self._round.closed):
             return self._late_target(slot, index)
         self._open(slot)
         add = index in slot.written
@@ -79,7 +109,7 @@ class GradSync:
 
     def arrived(self, index: int) -> None:
         """Sends every bucket that is now complete, along with all before it."""
-        if self.paused or not self._communicate:
+        if self.paused or self._alone or not self._communicate:
             return
         if self._round is None:
             self._host.announce(self._ballot([True] * len(self._slots)))
@@ -113,7 +143,7 @@ class GradSync:
             slot = self._slot_of[index]
             if slot.shared and index in slot.written and self._last_discard != self._rounds:
                 self._last_discard = self._rounds
-                self._discards += self._rounds
+                self._discards = hash((self._discards, self._rounds)) % 2**62
             self.used.discard(index)
             slot.written.discard(index)
             slot.late.pop(index, None)
@@ -123,19 +153,16 @@ class GradSync:
     def finish(self) -> set[int]:
         """Collective. Leaves the sums in the shards, starts afresh, and returns what this rank used."""
         self.end_round()
-        agreed = not self._communicate or self._run_remaining_rounds()
+        disagreement = self._run_remaining_rounds() if self._communicate else None
+        self._alone = False
         self.settle()
         used, self.used = self.used, set()
         for slot in self._slots:
             slot.phase, slot.shared = Phase.EMPTY, False
             slot.written.clear()
         self._rounds = self._last_discard = self._discards = 0
-        if not agreed:
-            raise RankMismatchError(
-                "The ranks cleared their gradients after different numbers of backward calls, so this step "
-                "would mix kept and cleared gradients. It was dropped. When one rank abandons a batch, "
-                "call zero_grad() on every rank, or let that rank go straight on to step()."
-            )
+        if disagreement:
+            raise RankMismatchError(disagreement)
         return used
 
     def settle(self) -> None:
@@ -158,19 +185,23 @@ class GradSync:
         devices.keep_for_current_stream(slot.late[index])
         return slot.late[index], add
 
-    def _run_remaining_rounds(self) -> bool:
-        """Returns whether all ranks discarded gradients at the same points."""
+    def _run_remaining_rounds(self) -> str | None:
+        """Returns what the ranks did differently, if that spoils the sums."""
         while True:
             ballot = self._ballot([slot.phase is Phase.LOCAL or bool(slot.late) for slot in self._slots])
-            highest, negated_lowest, *wanted = self._host.maximum(ballot)
+            discards, negated_discards, order, negated_order, *wanted = self._host.maximum(ballot)
             if not any(wanted):
-                return highest == -negated_lowest
+                break
             for slot, send in zip(self._slots, wanted, strict=True):
                 if send:
                     self._send(slot)
+        if order != -negated_order:
+            raise RankMismatchError(_SHARED_GROUP)  # at once: the mismatched collectives may never end
+        return _UNEVEN_DISCARDS if discards != -negated_discards else None
 
     def _ballot(self, wanted: Sequence[bool]) -> list[int]:
-        return [self._discards, -self._discards, *wanted]
+        order = self._transport.order_digest()
+        return [self._discards, -self._discards, order, -order, *wanted]
 
     def _send_up_to(self, current: _Round, end: int) -> None:
         for slot in self._slots[current.sent : end]:

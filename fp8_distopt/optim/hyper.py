@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import Any
 
@@ -17,33 +17,12 @@ LR, WEIGHT_DECAY, EPS, MIX1, BETA2, MIX2, LOG_BETA1, LOG_BETA2 = range(8)
 COLUMNS = 8
 
 _FP32 = torch.finfo(torch.float32)
-_WATCHED = ("lr", "betas", "eps", "weight_decay")
 _FIXED_OPTIONS = {
     "amsgrad": False,
     "maximize": False,
     "differentiable": False,
     "decoupled_weight_decay": True,
 }
-
-
-class ParamGroup(dict[str, Any]):
-    """A parameter group whose assignments write through, because a replayed graph runs no Python."""
-
-    def __init__(self, values: Mapping[str, Any], on_change: Callable[[Mapping[str, Any]], None]) -> None:
-        super().__init__(values)
-        self._on_change = on_change
-
-    def __setitem__(self, key: str, value: Any) -> None:
-        self.update({key: value})
-
-    def update(self, *args: Any, **kwargs: Any) -> None:
-        changes = dict(*args, **kwargs)
-        if any(key in changes for key in _WATCHED):
-            self._on_change({**self, **changes})
-        super().update(changes)
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return dict, (dict(self),)
 
 
 class HyperTable:
@@ -62,10 +41,6 @@ class HyperTable:
 
     def refresh(self, groups: Sequence[Mapping[str, Any]]) -> None:
         """Catches what no assignment announced, such as a tensor changed in place."""
-        if len(groups) != len(self._written):
-            raise UsageError(
-                "param_groups gained or lost a group. Build a new optimizer with all the groups."
-            )
         for number, group in enumerate(groups):
             if self._captures.active:
                 self._prepare_for_replay(number, group)

@@ -11,8 +11,9 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from fp8_distopt.optim.catalog import Entry, is_ordinary
+from fp8_distopt.optim.catalog import Entry
 from fp8_distopt.optim.param_sync import ParamSync
+from fp8_distopt.tensors import is_dense, is_ordinary
 
 _overlapping: weakref.WeakSet[ParamSync] = weakref.WeakSet()
 # Tied weights share one narrowed storage, so that they are saved once.
@@ -123,10 +124,7 @@ def narrow_storages(module: nn.Module, state: dict[str, Any], prefix: str, _meta
         if type(saved) is not torch.Tensor or not is_ordinary(saved):
             continue
         bucket, start = saved.untyped_storage(), int(saved.storage_offset()) * saved.itemsize
-        if (
-            saved.nbytes < bucket.nbytes()
-            and torch.empty_like(saved, device="meta").stride() == saved.stride()
-        ):
+        if saved.nbytes < bucket.nbytes() and is_dense(saved):
             own = _narrowed.setdefault(
                 (bucket._cdata, start, saved.nbytes), bucket[start : start + saved.nbytes]
             )

@@ -9,14 +9,13 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from fp8_distopt.errors import UsageError
+from fp8_distopt.fp8.hollow import Hollow
 
 aten = torch.ops.aten
 
 
-class GradSentinel(torch.Tensor):
+class GradSentinel(Hollow):
     """Has no storage. Zeroing it discards the gradient; any other use is an error, not a silent no-op."""
-
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
     def __new__(cls: type, like: torch.Tensor, label: str, discard: Callable[[], None]) -> Any:
@@ -25,6 +24,17 @@ class GradSentinel(torch.Tensor):
     def __init__(self, like: torch.Tensor, label: str, discard: Callable[[], None]) -> None:
         self.label = label
         self.discard = discard
+
+    @property
+    def data(self) -> torch.Tensor:
+        return self
+
+    @data.setter
+    def data(self, values: torch.Tensor) -> None:
+        if values is not self:  # Module.to() assigns it to itself
+            raise UsageError(
+                f"The gradient of '{self.label}' is in a bucket. Assign to .grad, not .grad.data."
+            )
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"<the gradient of '{self.label}', held by DistributedAdam>"

@@ -41,6 +41,12 @@ def test_it_converts_what_it_can_and_logs_the_rest(caplog):
     assert model.twin.weight is model.plain.weight
 
 
+def test_weights_tied_through_their_memory_are_not_untied():
+    model = nn.Sequential(nn.Embedding(32, 16), nn.Linear(16, 32))
+    model[1].weight.data = model[0].weight.data
+    assert type(fd.convert_to_fp8(model)[1]) is nn.Linear
+
+
 def test_converting_nothing_is_a_warning(caplog):
     fd.convert_to_fp8(nn.Linear(3, 5))
     assert "converted no layer" in caplog.text

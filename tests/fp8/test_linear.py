@@ -1,11 +1,14 @@
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 import fp8_distopt as fd
-from tests.models import BACK_ENDS
-from tests.oracle import rounded_to_fp8
+from fp8_distopt import devices
+from tests.models import BACK_ENDS, batch, loss_of, mlp
+from tests.oracle import Oracle, rounded_to_fp8
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 
@@ -71,6 +74,67 @@ def test_autocast_gives_the_dtypes_of_a_plain_linear(input_dtype):
             y.relu_().sum().backward()
         seen.append([t.dtype for t in (y, x.grad, layer.weight.grad, layer.bias.grad)])
     assert seen[0] == seen[1]
+
+
+def test_autocast_does_not_round_the_gradient_matmuls():
+    layer, x, grads = fd.convert_to_fp8(nn.Linear(32, 48)), torch.randn(64, 32), []
+    for enabled in (False, True):
+        with torch.autocast("cpu", torch.bfloat16, enabled=enabled):
+            grads += torch.autograd.grad(layer(x).sum(), layer.weight)
+    assert torch.equal(*grads)
+
+
+def test_a_second_derivative_is_refused():
+    x = torch.randn(4, 32, requires_grad=True)
+    with pytest.raises(fd.UsageError, match="filter="):
+        torch.autograd.grad(fd.convert_to_fp8(nn.Linear(32, 48))(x).sum(), x, create_graph=True)
+
+
+@pytest.mark.parametrize("batch_shape", [(5,), (2, 16)])
+@pytest.mark.parametrize("transpose_cache", [True, False])
+@pytest.mark.parametrize(
+    "make", [lambda: nn.Linear(32, 48), lambda: Conv1D(48, 32)], ids=["Linear", "Conv1D"]
+)
+@pytest.mark.parametrize("compiled", [False, True])
+def test_the_native_path_on_the_cpus_own_scaled_mm(monkeypatch, compiled, make, transpose_cache, batch_shape):
+    monkeypatch.setattr(devices, "fp8_matmul_obstacle", lambda device: None)
+    torch.compiler.reset()
+    wrap = partial(torch.compile, backend="aot_eager", fullgraph=True, disable=not compiled)
+    with torch.profiler.profile() as profile:
+        check_three_matmuls(make(), batch_shape, transpose_cache, wrap=wrap)
+    assert sum(event.name == "aten::_scaled_mm" for event in profile.events()) >= 3
+
+
+def test_the_native_path_writes_and_adds_into_the_bucket(monkeypatch):
+    monkeypatch.setattr(devices, "fp8_matmul_obstacle", lambda device: None)
+    model = mlp()
+    oracle, optimizer = Oracle(model), fd.DistributedAdam(fd.convert_to_fp8(model).parameters())
+    for micro in range(2):
+        oracle.observe(loss_of(model, micro)).backward()
+    optimizer.step()
+    oracle.step()
+    oracle.check(optimizer)
+
+
+def train_under_inductor(device):
+    """Against AdamW on the compiled model's own gradients, and against the eager model's output."""
+    torch.compiler.reset()
+    model = mlp(depth=2).to(device)
+    oracle = Oracle(model, lr=0.05)
+    optimizer = fd.DistributedAdam(fd.convert_to_fp8(model).parameters(), lr=0.05, model=model)
+    compiled = torch.compile(model, fullgraph=True)
+    for step, rows in enumerate([16, 16, 21, 32]):
+        x = batch(step, rows=rows).to(device)
+        torch.testing.assert_close(compiled(x), model(x), rtol=0.02, atol=0.02)
+        oracle.observe(compiled(x).square().mean(), retain_graph=False)
+        compiled(x).square().mean().backward()
+        optimizer.step()
+        oracle.step()
+        oracle.check(optimizer)
+
+
+def test_a_model_trains_under_inductor_with_changing_batch_sizes():
+    train_under_inductor("cpu")
 
 
 def test_a_frozen_weight_still_passes_gradients_on():

@@ -81,6 +81,23 @@ def test_a_write_that_cannot_take_effect_raises(write):
         write(make_layer().weight)
 
 
+@pytest.mark.parametrize("reach", [lambda w: torch.from_dlpack(w.detach()), lambda w: w.share_memory_()])
+def test_reaching_for_dense_memory_is_an_error_and_not_a_crash(reach):
+    with pytest.raises(RuntimeError, match=r"dense memory|shared memory"):
+        reach(make_layer().weight)
+
+
+def test_a_write_to_a_state_dict_entry_is_loaded_or_reported():
+    layer = make_layer()
+    state = layer.state_dict()
+    state["weight"].zero_()
+    layer.load_state_dict(state)
+    assert not layer.weight.any()
+    layer.state_dict()["weight"].add_(1)
+    with pytest.raises(fd.UsageError, match="it is a copy"):
+        layer(torch.ones(32))
+
+
 def test_small_updates_of_a_stock_optimizer_add_up():
     layer = nn.Linear(32, 16)
     expected = layer.weight.detach() - 20 * 1e-4

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fp8_distopt as fd
+from fp8_distopt.optim import grad_sync
 from tests.models import BACK_ENDS, TINY_BUCKETS, batch, loss_of, mlp, train
 from tests.oracle import Oracle, assert_same_snapshots, rank, rank_count, snapshot
 
@@ -136,7 +138,7 @@ def discard_on_one_rank():
         loss_of(model, 9).backward()
         optimizer.zero_grad()
     loss_of(model, 0).backward()
-    with pytest.raises(fd.RankMismatchError, match="zero_grad"):
+    with pytest.raises(fd.RankMismatchError, match="no_sync"):
         optimizer.step()
     oracle.observe(loss_of(model, 1)).backward()
     finish_step(oracle, optimizer)
@@ -144,6 +146,54 @@ def discard_on_one_rank():
 
 def test_ranks_that_clear_differently_all_get_an_error_and_can_go_on(ranks):
     ranks.run(3, discard_on_one_rank)
+
+
+def run_ahead():
+    model, oracle, optimizer = build()
+    with mock.patch.object(grad_sync, "PATIENCE_SECONDS", 0.2):
+        for counts in [(4, 1), (0, 3), (1, 1)]:
+            for micro in range(counts[rank()]):
+                oracle.observe(loss_of(model, micro)).backward()
+            torch.distributed.barrier()
+            finish_step(oracle, optimizer)
+
+
+def test_a_rank_that_is_backwards_ahead_of_a_blocked_peer_does_not_hang(ranks):
+    ranks.run(2, run_ahead)
+
+
+def clear_twice_or_once():
+    model, _, optimizer = build()
+    for micro in range(4):
+        loss_of(model, micro).backward()
+        if micro in [(0, 1), (2,)][rank()]:
+            optimizer.zero_grad()
+    with pytest.raises(fd.RankMismatchError):
+        optimizer.step()
+
+
+def test_different_patterns_of_clearing_are_told_apart(ranks):
+    ranks.run(2, clear_twice_or_once)
+
+
+def interleave_two_optimizers(transport):
+    params = [nn.Parameter(torch.ones(4)) for _ in range(2)]
+    group = torch.distributed.new_group()
+    optimizers = [fd.DistributedAdam([p], process_group=group, transport=transport) for p in params]
+    for number in (rank(), 1 - rank()):
+        (params[number].sum() * (number + 1)).backward()
+    if transport == "native":
+        with pytest.raises(fd.RankMismatchError, match="Two optimizers"):
+            optimizers[0].step()
+        return
+    for number, optimizer in enumerate(optimizers):
+        optimizer.step()
+        assert optimizer.grad_norm == 2 * (number + 1)
+
+
+@pytest.mark.parametrize("transport", ["auto", "native"])
+def test_two_optimizers_in_different_orders_are_right_or_refused(ranks, transport):
+    ranks.run(2, interleave_two_optimizers, transport=transport)
 
 
 def poison(kernels):

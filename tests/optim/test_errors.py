@@ -105,6 +105,46 @@ def test_a_parameter_unfrozen_later_is_not_silently_left_out():
         train(model, optimizer, 1)
 
 
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda optimizer: optimizer.param_groups[0]["params"].append(nn.Parameter(torch.ones(1))),
+        lambda optimizer: optimizer.param_groups[0]["params"].pop(),
+        lambda optimizer: optimizer.param_groups.append({**optimizer.defaults, "params": []}),
+        lambda optimizer: optimizer.state.clear(),
+        lambda optimizer: setattr(optimizer, "state", {}),
+    ],
+)
+def test_edits_to_the_optimizers_containers_are_not_ignored(edit):
+    model = mlp()
+    optimizer = fd.DistributedAdam(model.parameters())
+    with pytest.raises(fd.UsageError, match="new optimizer"):
+        edit(optimizer)
+        train(model, optimizer, 1)
+
+
+def test_a_gradient_cannot_be_rebound_through_data():
+    model = mlp()
+    optimizer = fd.DistributedAdam(model.parameters())
+    loss_of(model, 0).backward()
+    model.to("cpu")
+    with pytest.raises(fd.UsageError, match=r"Assign to \.grad"):
+        model[0].bias.grad.data = torch.zeros(32)
+    optimizer.step()
+    assert optimizer.full_state(model[0].bias)["exp_avg"].any()
+
+
+def leave_a_layer_out():
+    model = mlp()
+    optimizer = fd.DistributedAdam(model[1:].parameters(), model=model)
+    with pytest.warns(UserWarning, match=r"'0.weight'.*nothing averages"):
+        train(model, optimizer, 1)
+
+
+def test_a_trainable_parameter_that_nobody_averages_gets_a_warning(ranks):
+    ranks.run(2, leave_a_layer_out)
+
+
 def test_converting_after_the_optimizer_is_refused():
     model = mlp()
     optimizer = fd.DistributedAdam(model.parameters())

@@ -120,6 +120,7 @@ def read_every_way():
         lambda model: model.state_dict()["4.weight"],
         lambda model: dict(model.named_parameters())["4.weight"],
         lambda model: copy.deepcopy(model)[4].weight,
+        lambda model: optimizer.param_groups[0]["params"][4],
     ]
     for model in (mlp(), fd.convert_to_fp8(mlp())):
         optimizer = build(model, transport=LazyTransport())

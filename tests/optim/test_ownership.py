@@ -72,6 +72,56 @@ def test_an_edit_replaces_only_the_masters_it_touches(ranks, size):
     ranks.run(size, edit_weights)
 
 
+def decay_by_hand():
+    results = []
+    for decay in (None, 1 - 1e-6):
+        model = fd.convert_to_fp8(mlp())
+        optimizer = build(model, lr=1e-4)
+        for _ in range(20):
+            model[0].weight.grad = torch.ones(32, 32)
+            optimizer.step()
+            if decay:
+                model[0].weight.data.mul_(decay)
+        results.append(masters(model, optimizer)["0.weight"])
+        assert_is_cast_of(model[0].weight, results[-1])
+    torch.testing.assert_close(results[1], results[0] * decay**20, rtol=0, atol=1e-6)
+    with pytest.warns(UserWarning, match="keeps being overwritten"):
+        for _ in range(5):
+            model[0].weight.data = model[0].weight * decay
+
+
+@on_1_and_3_ranks
+def test_small_writes_on_every_step_do_not_erase_small_updates(ranks, size):
+    ranks.run(size, decay_by_hand)
+
+
+def swap_in_an_average():
+    for model in (mlp(), fd.convert_to_fp8(mlp())):
+        optimizer = build(model)
+        train(model, optimizer, 2)
+        before, backups = snapshot(model, optimizer), [param.data for param in model.parameters()]
+        for param in model.parameters():
+            param.data = torch.ones(param.shape)
+        assert (model[0].weight == 1).all()
+        for param, backup in zip(model.parameters(), backups, strict=True):
+            param.data = backup
+        assert_same_snapshots(snapshot(model, optimizer), before)
+        assert_is_cast_of(model[0].weight, before["0.weight/master"])
+
+
+@on_1_and_3_ranks
+def test_weights_swapped_out_through_data_come_back_whole(ranks, size):
+    ranks.run(size, swap_in_an_average)
+
+
+def test_a_rebound_parameter_keeps_training():
+    model = mlp()
+    optimizer = build(model)
+    model[0].bias.data = torch.zeros(32)
+    train(model, optimizer, 1)
+    assert model[0].bias.all()
+
+
 def hand_over():
     model = fd.convert_to_fp8(mlp())
     old = build(model)

@@ -11,6 +11,9 @@ from fp8_distopt.kernels.gpu import casts, step
 from fp8_distopt.kernels.interface import TILE, MatrixTable, Quantized, Shard
 from fp8_distopt.recipes import E4M3, Fp8Format
 
+# Fused multiply-adds would round differently from the other back ends, and memory is the limit anyway.
+COMPILER_OPTIONS = {"enable_fp_fusion": False}
+
 _ADAM_ROWS = 8
 _LIGHT_ROWS = 32  # for kernels that hold one array, not four
 _BLOCK = 8192
@@ -18,9 +21,8 @@ _CAST_SIDE = 64
 
 
 def launch(kernel: Any, programs: int, *arguments: Any, **constants: Any) -> None:
-    # Fused multiply-adds would round differently from the other back ends, and memory is the limit anyway.
     with devices.made_current(arguments[0].device):
-        kernel[(programs,)](*arguments, **constants, enable_fp_fusion=False)
+        kernel[(programs,)](*arguments, **constants, **COMPILER_OPTIONS)
 
 
 def sum_squares(grad: torch.Tensor, out: torch.Tensor) -> None:

@@ -74,7 +74,7 @@ def widen(value: tl.tensor) -> tl.tensor:
 @triton.jit
 def narrow(value: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """From FP32. BF16 travels as int16."""
-    if DTYPE == tl.int16:
+    if tl.int16 == DTYPE:
         bits = value.to(tl.uint32, bitcast=True)
         rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
         result = tl.where(magnitude_bits(value) > _INF, 0x7FC0, rounded).to(tl.int16)

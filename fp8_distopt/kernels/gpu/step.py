@@ -69,7 +69,7 @@ def adam(
     m = m + (g - m) * tl.load(row + MIX1)
     v = v * tl.load(row + BETA2) + (g * tl.load(row + MIX2)) * g
     numerator = m * tl.load(row + STEP_SIZE)
-    if STORED == tl.float64:
+    if tl.float64 == STORED:
         change = numerator / (tl.sqrt(v) * tl.load(row + DENOM_SCALE) + tl.load(row + EPS))
     else:  # FP32's plain square root and division are approximate
         change = tl.div_rn(numerator, tl.sqrt_rn(v) * tl.load(row + DENOM_SCALE) + tl.load(row + EPS))

@@ -1,0 +1,23 @@
+"""The base of tensors that have a shape and a dtype but no memory of their own."""
+
+from __future__ import annotations
+
+from typing import Any, NoReturn
+
+import torch
+
+from fp8_distopt.errors import UsageError
+
+
+class Hollow(torch.Tensor):
+    """Turns ways around the dispatcher, which would follow a null pointer, into errors."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def share_memory_(self) -> NoReturn:
+        raise UsageError(
+            f"{self!r} cannot move to shared memory. Share a convert_from_fp8() copy of the model."
+        )
+
+    def __dlpack__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise UsageError(f"{self!r} has no dense memory to export. Export a clone.")

@@ -1,0 +1,42 @@
+"""Questions about how tensors lie in memory."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import nn
+
+
+def is_ordinary(tensor: torch.Tensor) -> bool:
+    """Whether the tensor's memory is simply its elements."""
+    wrapper = hasattr(tensor, "__tensor_flatten__") or nn.parameter.is_lazy(tensor)
+    return tensor.layout == torch.strided and not wrapper and not tensor.is_quantized and not tensor.is_meta
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether its elements fill one stretch of memory, in any order."""
+    if tensor.is_contiguous():
+        return True
+    by_stride = sorted(zip(tensor.stride(), tensor.shape, strict=True))
+    filled = 1
+    for stride, size in by_stride:
+        if size != 1 and stride != filled:
+            return False
+        filled *= size
+    return True
+
+
+def overlapping_pairs(tensors: Sequence[torch.Tensor]) -> Iterator[tuple[int, int]]:
+    """Positions of dense tensors that share elements. Each such tensor is in at least one pair."""
+    extents = sorted(
+        (tensor.untyped_storage()._cdata, int(tensor.storage_offset()) * tensor.itemsize, position)
+        for position, tensor in enumerate(tensors)
+        if is_ordinary(tensor) and tensor.numel() and is_dense(tensor)
+    )
+    reach, reacher = (0, 0), 0  # the furthest (storage, byte) so far, and the tensor that ends there
+    for storage, start, position in extents:
+        if (storage, start) < reach:
+            yield reacher, position
+        if (end := (storage, start + tensors[position].nbytes)) > reach:
+            reach, reacher = end, position

@@ -1,0 +1,32 @@
+import pytest
+import torch
+
+from fp8_distopt.cli import main
+from fp8_distopt.kernels import cpu
+from tests.models import BACK_ENDS
+
+
+@pytest.mark.parametrize("kernels", BACK_ENDS)
+def test_a_healthy_machine_passes(monkeypatch, capsys, kernels):
+    monkeypatch.setenv("FP8_DISTOPT_KERNELS", kernels)
+    assert main(["doctor", "--device", "cpu"]) == 0
+    rows = {line[:22].strip(): line[22:] for line in capsys.readouterr().out.splitlines()}
+    assert rows["kernels"].startswith(kernels)
+    assert torch.__version__ in rows["software"]
+    assert rows["transformers"][0].isdigit()
+    assert list(rows.values()).count("ok") == 8
+
+
+@pytest.mark.parametrize("kernel", ["sum_squares", "adam", "recast", "transpose", "quantize", "dequantize"])
+def test_any_broken_kernel_fails(monkeypatch, capsys, kernel):
+    monkeypatch.setenv("FP8_DISTOPT_KERNELS", "numba")
+    monkeypatch.setattr(cpu, kernel, lambda *args, **kwargs: None)
+    assert main(["doctor", "--device", "cpu"]) == 1
+    assert "FAILED" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("device", ["gpu", "cuda:99"])
+def test_a_device_that_is_not_there_gets_one_line(capsys, device):
+    assert main(["doctor", "--device", device]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert device in line

@@ -1,0 +1,86 @@
+"""What can be shown of the Triton kernels without a GPU, beyond the tests that all back ends pass."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+
+import fp8_distopt as fd
+from tests.models import Zoo, interpreted
+from tests.oracle import assert_same_bits
+from tests.replay import Recording
+
+pytest.importorskip("triton")
+
+KERNELS = {"sum_squares", "adam", "recast", "transpose", "amax", "cast_and_transpose", "dequantize"}
+
+
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_89", "sm_90", "sm_100", "gfx942"])
+def test_every_kernel_compiles_to_wide_loads_without_spills(architecture):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "tests.kernels.ahead_of_time", architecture]
+    output = subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[2], text=True)
+    records = [json.loads(line) for line in output.splitlines()]
+    assert {record["kernel"] for record in records} == KERNELS
+    for record in records:
+        assert record["wide_loads"] > 0, record
+        assert record["narrow_accesses"] == record["spilled"] == 0, record
+        assert not record["offsets_32_bit"], record
+        if architecture.startswith("sm_"):
+            assert not record["inexact"], record
+            assert record["hardware_cast"] == (record["casts"] and architecture in ("sm_90", "sm_100")), record
+
+
+def test_no_kernel_escapes_the_compile_test():
+    from fp8_distopt.kernels.gpu import casts, step
+
+    defined = {
+        name
+        for module in (casts, step)
+        for name, value in vars(module).items()
+        if getattr(getattr(value, "fn", None), "__module__", None) == module.__name__ and name[0] != "_"
+    }
+    assert defined == KERNELS
+
+
+@interpreted
+def test_all_back_ends_give_the_same_fp8_bytes_from_the_same_gradients():
+    results = []
+    for kernels in ("torch", "numba", "triton"):
+        model = fd.convert_to_fp8(Zoo())
+        optimizer = fd.DistributedAdam(model.parameters(), lr=0.05, kernels=kernels)
+        for _ in range(4):
+            for weight in (model.first.weight, model.second.weight):
+                weight.grad = torch.randn(weight.shape)
+            optimizer.step()
+        results.append([t for w in (model.first.weight, model.second.weight) for t in (w.codes, w.transposed_codes, w.scale)])
+    for reference, *others in zip(*results, strict=True):
+        for other in others:
+            assert_same_bits(other, reference)
+
+
+@interpreted
+def test_launches_and_operations_do_not_grow_with_the_parameters():
+    from fp8_distopt.kernels import gpu
+
+    counts = []
+    for layers in (2, 20):
+        model = fd.convert_to_fp8(torch.nn.Sequential(*(torch.nn.Linear(32, 32) for _ in range(layers))))
+        optimizer = fd.DistributedAdam(model.parameters(), kernels="triton")
+        model(torch.ones(32)).sum().backward()
+        with mock.patch.object(gpu, "launch") as launch, Recording() as operations:
+            optimizer.step()
+        counts.append((launch.call_count, len(operations.calls)))
+    assert counts[0] == counts[1]
+    assert counts[0][0] == 6  # norm and Adam for two buckets, then the recast and the transposes
+
+
+def test_triton_on_a_cpu_needs_the_interpreter(monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    with pytest.raises(fd.ConfigError, match="TRITON_INTERPRET=1"):
+        fd.DistributedAdam(Zoo().parameters(), kernels="triton")

@@ -1,0 +1,79 @@
+"""A whole iteration on fake `cuda` tensors, which check devices and shapes but hold no values."""
+
+import pytest
+import torch
+from torch import nn
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import fp8_distopt as fd
+from fp8_distopt import devices
+from tests.replay import tensors_in
+
+GPU = torch.device("cuda", 0)
+aten = torch.ops.aten
+
+
+class Watch(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.matmuls = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        # Stricter than torch, which lets a CPU scalar through: a graph would freeze it.
+        assert all(tensor.device == GPU for tensor in tensors_in((args, kwargs))), func
+        if func.overloadpacket is aten._scaled_mm:
+            check_cublas_rules(*args, **kwargs)
+        if func.overloadpacket in (aten._scaled_mm, aten.mm, aten.addmm, aten.addmm_):
+            self.matmuls.append((func.overloadpacket, args[1].dtype))
+        return func(*args, **kwargs)
+
+
+def check_cublas_rules(a, b, scale_a, scale_b, bias=None, scale_result=None, out_dtype=None, fast=False, out=None):
+    assert a.is_contiguous() and b.t().is_contiguous()
+    assert a.shape[1] % 16 == 0 and b.shape[1] % 16 == 0 and a.shape[1] == b.shape[0]
+    assert (a.dtype, b.dtype) != (torch.float8_e5m2, torch.float8_e5m2)
+    assert all(scale.dtype == torch.float32 and scale.numel() == 1 for scale in (scale_a, scale_b))
+    assert bias is None or bias.dtype == out_dtype != torch.float32
+    assert out is None or (out.is_contiguous() and out.shape == (a.shape[0], b.shape[1]) and out.dtype == out_dtype)
+    assert all(t.storage_offset() * t.itemsize % 16 == 0 for t in tensors_in((a, b, scale_a, scale_b, bias, out)))
+
+
+@pytest.fixture(params=["torch", "triton"])
+def kernels(request, monkeypatch):
+    monkeypatch.setenv("FP8_DISTOPT_KERNELS", request.param)
+    if request.param == "triton":
+        pytest.importorskip("triton")
+
+        def check_instead(kernel, programs, *arguments, **constants):
+            assert programs > 0
+            assert all(tensor.device == GPU and tensor.is_contiguous() for tensor in tensors_in(arguments))
+
+        monkeypatch.setattr("fp8_distopt.kernels.gpu.launch", check_instead)
+
+
+@pytest.mark.parametrize("capability", [(8, 0), (8, 9), (9, 0)])
+@pytest.mark.parametrize(
+    ("dtype", "batch_shape", "transpose_cache"),
+    [(torch.bfloat16, (2, 16), True), (torch.float32, (3, 7), False), (torch.float16, (1,), True)],
+)
+def test_an_iteration_stays_on_the_gpu(monkeypatch, kernels, capability, dtype, batch_shape, transpose_cache):
+    monkeypatch.setattr(devices, "compute_capability", lambda device: capability)
+    with FakeTensorMode():
+        options = {"device": GPU, "dtype": dtype}
+        model = nn.Sequential(nn.Linear(32, 48, **options), nn.LayerNorm(48, **options), nn.Linear(48, 16, **options))
+        fd.convert_to_fp8(model, transpose_cache=transpose_cache)
+        optimizer = fd.DistributedAdam(model.parameters(), model=model, max_grad_norm=1.0)
+        x = torch.randn(*batch_shape, 32, **options, requires_grad=True)
+        with Watch() as watch:
+            for _ in range(2):
+                model(x).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    assert optimizer.grad_norm.device == GPU and x.grad.dtype == dtype
+    assert len(watch.matmuls) == 2 * 2 * 3
+    if capability >= (8, 9):
+        assert {operator for operator, _ in watch.matmuls} == {aten._scaled_mm}
+    else:
+        assert {dtype for _, dtype in watch.matmuls} == {torch.bfloat16}
