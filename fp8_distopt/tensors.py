@@ -27,6 +27,12 @@ def is_dense(tensor: torch.Tensor) -> bool:
     return True
 
 
+def is_same_view(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """`is_set_to`, for tensors of one shape, without an operator that some devices lack."""
+    same_place = (a.storage_offset(), a.stride()) == (b.storage_offset(), b.stride())
+    return same_place and a.untyped_storage() is b.untyped_storage()
+
+
 def overlapping_pairs(tensors: Sequence[torch.Tensor]) -> Iterator[tuple[int, int]]:
     """Positions of dense tensors that share elements. Each such tensor is in at least one pair."""
     extents = sorted(

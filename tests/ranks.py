@@ -28,13 +28,15 @@ def torchrun(size):
 def _serve(rank, connection):
     torch.set_num_threads(1)
     joined = None
-    for store, size, module, name, arguments in iter(connection.recv, None):
+    for store, backend, size, module, name, arguments in iter(connection.recv, None):
         try:
             if store != joined:
                 if dist.is_initialized():
                     dist.destroy_process_group()
                 timeout = datetime.timedelta(seconds=TIMEOUT_SECONDS)
-                dist.init_process_group("gloo", f"file://{store}", timeout, world_size=size, rank=rank)
+                if backend == "nccl":
+                    torch.cuda.set_device(rank)
+                dist.init_process_group(backend, f"file://{store}", timeout, world_size=size, rank=rank)
                 joined = store
             torch.manual_seed(0)
             result = getattr(importlib.import_module(module), name)(**arguments)
@@ -49,9 +51,9 @@ class RankPool:
         self._workers = []
         self._folder = tempfile.TemporaryDirectory()
         self._groups_made = 0
-        self._size = None
+        self._group = None
 
-    def run(self, size, function, **arguments):
+    def run(self, size, function, backend="gloo", **arguments):
         """Calls a module-level function on `size` ranks, and returns what each returned."""
         context = multiprocessing.get_context("spawn")
         while len(self._workers) < size:
@@ -60,12 +62,12 @@ class RankPool:
             process.start()
             theirs.close()
             self._workers.append((process, ours))
-        if size != self._size:
-            self._size, self._groups_made = size, self._groups_made + 1
+        if (size, backend) != self._group:
+            self._group, self._groups_made = (size, backend), self._groups_made + 1
         store = Path(self._folder.name) / str(self._groups_made)
         connections = [connection for _, connection in self._workers[:size]]
         for connection in connections:
-            connection.send((store, size, function.__module__, function.__name__, arguments))
+            connection.send((store, backend, size, function.__module__, function.__name__, arguments))
         try:
             return self._collect(connections)
         except BaseException:
@@ -76,7 +78,7 @@ class RankPool:
         for process, _ in self._workers:
             process.kill()
             process.join()
-        self._workers, self._size = [], None
+        self._workers, self._group = [], None
 
     def close(self):
         self.stop()

@@ -44,7 +44,7 @@ class Recording(TorchDispatchMode):
             raise CaptureError(f"{func} reads device data on the host")
         if func is aten.lift_fresh.default:
             raise CaptureError("a tensor is copied from the host")
-        if func.is_view or func is aten.is_set_to.default or func.namespace == "profiler":
+        if func.is_view or func.namespace == "profiler":
             return func(*args, **kwargs)
         return self.record(func, args, kwargs)
 

@@ -21,7 +21,9 @@ GPU = torch.device("cuda", 0)
         (None, None, "6.4", "fnuz"),
     ],
 )
-def test_fp8_matmuls_start_at_ada_and_older_gpus_are_told_why_once(monkeypatch, caplog, capability, cuda, hip, obstacle):
+def test_fp8_matmuls_start_at_ada_and_older_gpus_are_told_why_once(
+    monkeypatch, caplog, capability, cuda, hip, obstacle
+):
     monkeypatch.setattr(devices, "compute_capability", lambda device: capability)
     monkeypatch.setattr(torch.version, "cuda", cuda)
     monkeypatch.setattr(torch.version, "hip", hip)
@@ -41,4 +43,9 @@ def test_rocms_version_numbers_are_not_taken_for_nvidias(monkeypatch):
 
 def test_triton_is_the_default_on_gpus():
     kinds = ["cuda", "xpu", "cpu", "mps"]
-    assert [devices.default_kernels(torch.device(kind)) for kind in kinds] == ["triton", "triton", "numba", "torch"]
+    assert [devices.default_kernels(torch.device(kind)) for kind in kinds] == [
+        "triton",
+        "triton",
+        "numba",
+        "torch",
+    ]

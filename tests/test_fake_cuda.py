@@ -1,5 +1,10 @@
 """A whole iteration on fake `cuda` tensors, which check devices and shapes but hold no values."""
 
+import ctypes
+import sys
+from pathlib import Path
+from unittest import mock
+
 import pytest
 import torch
 from torch import nn
@@ -27,17 +32,68 @@ class Watch(TorchDispatchMode):
             check_cublas_rules(*args, **kwargs)
         if func.overloadpacket in (aten._scaled_mm, aten.mm, aten.addmm, aten.addmm_):
             self.matmuls.append((func.overloadpacket, args[1].dtype))
+        if func is aten._scaled_mm.out:  # which fake tensors lack
+            return kwargs["out"].copy_(aten._scaled_mm.default(*args[:4], out_dtype=kwargs["out"].dtype))
         return func(*args, **kwargs)
 
 
-def check_cublas_rules(a, b, scale_a, scale_b, bias=None, scale_result=None, out_dtype=None, fast=False, out=None):
+def check_cublas_rules(
+    a, b, scale_a, scale_b, bias=None, scale_result=None, out_dtype=None, fast=False, out=None
+):
     assert a.is_contiguous() and b.t().is_contiguous()
     assert a.shape[1] % 16 == 0 and b.shape[1] % 16 == 0 and a.shape[1] == b.shape[0]
     assert (a.dtype, b.dtype) != (torch.float8_e5m2, torch.float8_e5m2)
     assert all(scale.dtype == torch.float32 and scale.numel() == 1 for scale in (scale_a, scale_b))
     assert bias is None or bias.dtype == out_dtype != torch.float32
-    assert out is None or (out.is_contiguous() and out.shape == (a.shape[0], b.shape[1]) and out.dtype == out_dtype)
-    assert all(t.storage_offset() * t.itemsize % 16 == 0 for t in tensors_in((a, b, scale_a, scale_b, bias, out)))
+    assert out is None or (
+        out.is_contiguous() and out.shape == (a.shape[0], b.shape[1]) and out.dtype == out_dtype
+    )
+    assert all(
+        t.storage_offset() * t.itemsize % 16 == 0 for t in tensors_in((a, b, scale_a, scale_b, bias, out))
+    )
+
+
+@pytest.fixture(autouse=True)
+def _device_guard():
+    """A CPU build of torch has no guard for `cuda`, which indexing and `copy_` ask for. Lend it the CPU's."""
+    if torch.backends.cuda.is_built():
+        yield
+        return
+    if sys.platform != "linux":
+        pytest.skip("needs a CUDA build of torch, or Linux")
+    c10 = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / "libc10.so"))
+    guards = (ctypes.c_void_p * 2).in_dll(c10, "_ZN3c104impl26device_guard_impl_registryE")
+    guards[1] = guards[0]
+    yield
+    guards[1] = None
+
+
+def backward(loss, optimizer):
+    """Autograd's engine needs a real accelerator's streams, so this runs a chain's nodes itself."""
+    hooks = optimizer._engine.hooks
+    indices = {id(entry.param): entry.index for entry in optimizer._engine.entries}
+    pending, other_grads = [(loss.grad_fn, torch.ones_like(loss))], []
+    with (
+        torch.no_grad(),
+        mock.patch.object(hooks, "_notice_backward"),
+        mock.patch("fp8_distopt.optim.grad_hooks._accumulator_will_run", return_value=True),
+    ):
+        while pending:
+            node, grad = pending.pop()
+            if not hasattr(node, "variable"):
+                grads = getattr(node, "apply", node)(grad)
+                grads = grads if isinstance(grads, tuple) else (grads,)
+                pending += [
+                    (edge, g) for (edge, _), g in zip(node.next_functions, grads, strict=False) if edge
+                ]
+            elif id(node.variable) in indices:
+                fitted = (
+                    None if grad is None else grad.sum_to_size(node.variable.shape).to(node.variable.dtype)
+                )
+                hooks._take_gradient(indices[id(node.variable)], (fitted,))
+            else:
+                other_grads.append(grad)
+    return other_grads
 
 
 @pytest.fixture(params=["torch", "triton"])
@@ -62,16 +118,19 @@ def test_an_iteration_stays_on_the_gpu(monkeypatch, kernels, capability, dtype, 
     monkeypatch.setattr(devices, "compute_capability", lambda device: capability)
     with FakeTensorMode():
         options = {"device": GPU, "dtype": dtype}
-        model = nn.Sequential(nn.Linear(32, 48, **options), nn.LayerNorm(48, **options), nn.Linear(48, 16, **options))
+        model = nn.Sequential(
+            nn.Linear(32, 48, **options), nn.LayerNorm(48, **options), nn.Linear(48, 16, **options)
+        )
         fd.convert_to_fp8(model, transpose_cache=transpose_cache)
         optimizer = fd.DistributedAdam(model.parameters(), model=model, max_grad_norm=1.0)
         x = torch.randn(*batch_shape, 32, **options, requires_grad=True)
         with Watch() as watch:
             for _ in range(2):
-                model(x).sum().backward()
+                (x_grad,) = backward(model(x).sum(), optimizer)
             optimizer.step()
             optimizer.zero_grad()
-    assert optimizer.grad_norm.device == GPU and x.grad.dtype == dtype
+    assert optimizer.grad_norm.device == GPU and (x_grad.dtype, x_grad.shape) == (dtype, x.shape)
+    assert isinstance(model[0].weight, fd.Fp8Weight)
     assert len(watch.matmuls) == 2 * 2 * 3
     if capability >= (8, 9):
         assert {operator for operator, _ in watch.matmuls} == {aten._scaled_mm}

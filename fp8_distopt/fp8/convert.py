@@ -7,8 +7,8 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import TypeVar, cast
 
-import torch
 from torch import nn
+from torch._subclasses import FakeTensor
 
 from fp8_distopt import ownership
 from fp8_distopt.errors import ConfigError, UsageError
@@ -145,7 +145,7 @@ def _obstacle(layer: nn.Module) -> str | None:
     weight = layer._parameters.get("weight")
     if base is None or type(layer).forward is not base.forward or "forward" in vars(layer):
         return "it has a forward of its own"
-    if weight is None or type(weight) is not torch.nn.Parameter:
+    if weight is None or type(weight) not in (nn.Parameter, FakeTensor):
         return "its weight is not a plain parameter"
     if not weight.requires_grad:
         return "its weight is frozen"

@@ -15,6 +15,7 @@ from fp8_distopt.kernels import reference
 from fp8_distopt.kernels.interface import Kernels, MatrixTable
 from fp8_distopt.layout import BucketPlan
 from fp8_distopt.optim.catalog import Entry, Kind
+from fp8_distopt.tensors import is_same_view
 
 _NO_PIECE = torch.iinfo(torch.int32).min
 
@@ -46,7 +47,7 @@ class PlainWeights:
         for (entry, _), view in zip(self.members, self._views, strict=True):
             param = entry.param
             entry.require_unchanged()
-            if param.is_set_to(view):
+            if is_same_view(param, view):
                 continue
             view.copy_(param.clone())
             param.data = view

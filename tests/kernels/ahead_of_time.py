@@ -51,7 +51,9 @@ def compile_launch(target, kernel, arguments, constants):
     backend = make_backend(target)
     binder = create_function_from_signature(kernel.signature, kernel.params, backend)
     constants |= gpu.COMPILER_OPTIONS
-    options, signature, constexprs, attributes = kernel._pack_args(backend, constants, *binder(*arguments, **constants))
+    options, signature, constexprs, attributes = kernel._pack_args(
+        backend, constants, *binder(*arguments, **constants)
+    )
     return triton.compile(ASTSource(kernel, signature, constexprs, attributes), target, options.__dict__)
 
 
@@ -60,9 +62,13 @@ def inspect_nvidia(compiled):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(compiled.asm["cubin"])
         cubin.flush()
-        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
+        usage = subprocess.check_output(
+            [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True
+        )
     return {
-        "wide_loads": len(re.findall(r"ld\.global\S*\.(v4\.[bfu]32|v2\.[bfu]64|v8\.b32|v4\.b64|v2\.b32)", ptx)),
+        "wide_loads": len(
+            re.findall(r"ld\.global\S*\.(v4\.[bfu]32|v2\.[bfu]64|v8\.b32|v4\.b64|v2\.b32)", ptx)
+        ),
         "narrow_accesses": len(re.findall(r"(ld|st)\.global\.[bu](8|16)\b", ptx)),
         "spilled": sum(map(int, re.findall(r"(?:STACK|LOCAL):(\d+)", usage))) + ptx.count("st.local"),
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
@@ -87,13 +93,19 @@ def main(architecture):
 
     def compile_instead(kernel, _programs, *arguments, **constants):
         compiled = compile_launch(target, kernel, arguments, constants)
-        record = {"kernel": kernel.__name__, "casts": "HARDWARE" in constants and torch.uint8 in dtypes(arguments)}
+        record = {
+            "kernel": kernel.__name__,
+            "casts": "HARDWARE" in constants and torch.uint8 in dtypes(arguments),
+        }
         offsets = re.findall(r"tt\.addptr .*, tensor<([\dx]+)xi32> loc", compiled.asm["ttir"])
         record["offsets_32_bit"] = [shape for shape in offsets if not shape.endswith("x1")]
         print(json.dumps(record | (inspect_nvidia if is_nvidia else inspect_amd)(compiled)))
 
     capability = divmod(target.arch, 10) if is_nvidia else None
-    with mock.patch.object(gpu, "launch", compile_instead), mock.patch.object(devices, "compute_capability", lambda _: capability):
+    with (
+        mock.patch.object(gpu, "launch", compile_instead),
+        mock.patch.object(devices, "compute_capability", lambda _: capability),
+    ):
         make_every_launch()
 
 

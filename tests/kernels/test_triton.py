@@ -33,7 +33,9 @@ def test_every_kernel_compiles_to_wide_loads_without_spills(architecture):
         assert not record["offsets_32_bit"], record
         if architecture.startswith("sm_"):
             assert not record["inexact"], record
-            assert record["hardware_cast"] == (record["casts"] and architecture in ("sm_90", "sm_100")), record
+            assert record["hardware_cast"] == (record["casts"] and architecture in ("sm_90", "sm_100")), (
+                record
+            )
 
 
 def test_no_kernel_escapes_the_compile_test():
@@ -58,7 +60,13 @@ def test_all_back_ends_give_the_same_fp8_bytes_from_the_same_gradients():
             for weight in (model.first.weight, model.second.weight):
                 weight.grad = torch.randn(weight.shape)
             optimizer.step()
-        results.append([t for w in (model.first.weight, model.second.weight) for t in (w.codes, w.transposed_codes, w.scale)])
+        results.append(
+            [
+                t
+                for w in (model.first.weight, model.second.weight)
+                for t in (w.codes, w.transposed_codes, w.scale)
+            ]
+        )
     for reference, *others in zip(*results, strict=True):
         for other in others:
             assert_same_bits(other, reference)

@@ -33,12 +33,14 @@ class RaceDetector(TorchDispatchMode):
         self.current, self.last_access, self.races = Stream(), {}, []
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if not func.is_view and func is not torch.ops.aten.is_set_to.default:
+        if not func.is_view:
             self.access(self.current, func, (args, kwargs))
         return func(*args, **(kwargs or {}))
 
     def access(self, stream, what, tensors):
-        for key in {tensor.untyped_storage()._cdata for tensor in tensors_in(tensors)} & self.last_access.keys():
+        for key in {
+            tensor.untyped_storage()._cdata for tensor in tensors_in(tensors)
+        } & self.last_access.keys():
             if self.last_access[key] is not None and self.last_access[key] not in stream.after:
                 self.races.append(what)
             self.last_access[key] = token = object()
@@ -69,9 +71,13 @@ def find_races(fenced):
         stack.enter_context(mock.patch.object(devices, "current_stream", lambda device: detector.current))
         if not fenced:
             stack.enter_context(mock.patch.object(StreamFence, "enter"))
-        optimizer = fd.DistributedAdam(model.parameters(), model=model, kernels="torch", transport=StreamTransport(detector))
+        optimizer = fd.DistributedAdam(
+            model.parameters(), model=model, kernels="torch", transport=StreamTransport(detector)
+        )
         (bucket,) = optimizer._engine.buckets
-        detector.last_access = {buffer.untyped_storage()._cdata: None for buffer in (bucket.grads, bucket.weights.buffer)}
+        detector.last_access = {
+            buffer.untyped_storage()._cdata: None for buffer in (bucket.grads, bucket.weights.buffer)
+        }
         stack.enter_context(detector)
         for _ in range(3):
             for number, stream in enumerate(streams):

@@ -1,0 +1,62 @@
+"""Real NCCL calls. `transport="native"` makes a one-rank group take them too."""
+
+import pytest
+import torch
+from torch import nn
+
+import fp8_distopt as fd
+from tests.models import batch
+from tests.optim.test_graphs import SCOPES, compare_with_eager
+from tests.optim.test_parity import follow_adamw
+from tests.oracle import assert_same_snapshots, rank, snapshot
+
+sizes = pytest.mark.parametrize(
+    "size", [pytest.param(1, marks=pytest.mark.gpu), pytest.param(2, marks=pytest.mark.gpu(count=2))]
+)
+
+
+def own_gpu():
+    return torch.device("cuda", rank())
+
+
+def follow_adamw_over_nccl():
+    follow_adamw("auto", device=own_gpu(), transport="native")
+
+
+def replay_collectives():
+    for scope in SCOPES:
+        compare_with_eager(scope, own_gpu(), "auto", transport="native")
+
+
+def use_slow_side_streams():
+    results = []
+    for parallel in (False, True):
+        torch.manual_seed(0)
+        model = fd.convert_to_fp8(nn.ModuleList(nn.Linear(32, 32) for _ in range(3)).to(own_gpu()))
+        optimizer = fd.DistributedAdam(model.parameters(), 0.1, model=model, transport="native")
+        main = torch.cuda.current_stream()
+        streams = [torch.cuda.Stream() if parallel else main for _ in model]
+        inputs = [batch(step).to(own_gpu()) for step in range(4)]
+        for x in inputs:
+            losses = []
+            for number, (layer, stream) in enumerate(zip(model, streams, strict=True)):
+                stream.wait_stream(main)
+                with torch.cuda.stream(stream):
+                    if number == 0:  # delays the end of the gather
+                        torch.cuda._sleep(20_000_000)
+                    y = layer(x)
+                    if number == 2:  # delays the bucket's first gradient
+                        y.register_hook(lambda _: torch.cuda._sleep(20_000_000))
+                    losses.append(y.square().sum())
+            for stream in streams:
+                main.wait_stream(stream)
+            sum(losses).backward()
+            optimizer.step()
+        results.append(snapshot(model, optimizer))
+    assert_same_snapshots(*results)
+
+
+@pytest.mark.parametrize("scenario", [follow_adamw_over_nccl, use_slow_side_streams, replay_collectives])
+@sizes
+def test_over_nccl(ranks, size, scenario):
+    ranks.run(size, scenario, backend="nccl")

@@ -1,0 +1,119 @@
+"""The kernels' own GPU tests are in tests/kernels, as parameters of the tests that every back end passes."""
+
+import json
+import math
+
+import pytest
+import torch
+from torch import nn
+
+import fp8_distopt as fd
+from fp8_distopt import devices
+from fp8_distopt.cli import main
+from fp8_distopt.kernels import select_kernels
+from fp8_distopt.kernels.interface import MatrixTable, Shard
+from fp8_distopt.layout import CHUNK
+from fp8_distopt.recipes import E4M3
+from tests.fp8.test_linear import Conv1D, check_three_matmuls, train_under_inductor
+from tests.kernels.test_step import make_coefficients
+from tests.optim.test_graphs import SCOPES, compare_trainers, compare_with_eager
+from tests.optim.test_parity import follow_adamw
+
+pytestmark = pytest.mark.gpu
+
+GPU = torch.device("cuda", 0)
+
+
+def test_the_doctor_finds_nothing():
+    assert main(["doctor", "--device", str(GPU)]) == 0
+
+
+@pytest.mark.parametrize("kernels", ["torch", "triton"])
+def test_every_kind_of_parameter_follows_adamw(kernels):
+    follow_adamw(kernels, device=GPU)
+
+
+@pytest.mark.parametrize("decoded", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("batch_shape", "transpose_cache"), [((2, 16), True), ((5,), False), ((0,), True)])
+@pytest.mark.parametrize(
+    "make", [lambda: nn.Linear(32, 48), lambda: Conv1D(48, 32)], ids=["Linear", "Conv1D"]
+)
+def test_the_three_matmuls(monkeypatch, make, batch_shape, transpose_cache, dtype, decoded):
+    if decoded:
+        monkeypatch.setattr(devices, "fp8_matmul_obstacle", lambda device: "this test decodes")
+    # One rounding to BF16, or the FP8 units' short partial sums. A wrong operand is off by 2^-4 or more.
+    check_three_matmuls(make().to(GPU, dtype), batch_shape, transpose_cache, tolerance=2**-7)
+
+
+def test_a_compiled_model_trains():
+    train_under_inductor(GPU)
+
+
+@pytest.mark.parametrize("kernels", ["torch", "triton"])
+@pytest.mark.parametrize("scope", SCOPES)
+def test_replay_equals_eager(scope, kernels):
+    compare_with_eager(scope, GPU, kernels)
+
+
+def test_the_trainer_gives_the_same_losses_with_a_graph():
+    # Attention's backward adds with atomics, so two runs need not be bit-equal.
+    torch.testing.assert_close(*compare_trainers(GPU, "auto"), rtol=0.01, atol=0)
+
+
+def test_an_iteration_never_waits_for_the_device():
+    model = fd.convert_to_fp8(nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 32)).to(GPU))
+    optimizer = fd.DistributedAdam(model.parameters(), model=model, max_grad_norm=1.0)
+    x = torch.ones(16, 32, device=GPU)
+    try:
+        for step, mode in enumerate(["default", "error", "error"]):
+            torch.cuda.set_sync_debug_mode(mode)
+            model(x).sum().backward()
+            optimizer.param_groups[0]["lr"] = 0.1 / (step + 1)
+            optimizer.step()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert optimizer.full_state(model[0].weight)["step"] == 3
+
+
+def test_fp8_converges_like_bf16(tmp_path):
+    losses = []
+    for run, settings in enumerate([["fp8=false"], ["cuda_graph=true"]]):
+        assert (
+            main(["train", "--out", str(tmp_path / str(run)), "sample_length=0", "device=cuda", *settings])
+            == 0
+        )
+        losses.append(
+            json.loads((tmp_path / str(run) / "metrics.jsonl").read_text().splitlines()[-1])["val_loss"]
+        )
+    assert losses[1] < 2.2
+    assert math.isclose(*losses, rel_tol=0.05)
+
+
+def test_offsets_pass_two_to_the_31():
+    chunks = 2**31 // CHUNK + 16
+    if devices.free_bytes(GPU) < 20 * chunks * CHUNK:
+        pytest.skip("needs 43 GB of free GPU memory")
+    kernels = select_kernels("triton", GPU)
+    grad, master, exp_avg, exp_avg_sq = (torch.zeros(chunks, CHUNK, device=GPU) for _ in range(4))
+    weight = torch.zeros(chunks, CHUNK, dtype=torch.uint8, device=GPU)
+    shard = Shard(
+        torch.zeros(chunks, dtype=torch.int32, device=GPU), grad, master, exp_avg, exp_avg_sq, weight, E4M3
+    )
+    grad[-1, 1] = 3
+    squares, amax = torch.zeros(chunks, device=GPU), torch.zeros(4, device=GPU)
+    kernels.sum_squares(grad, squares)
+    kernels.adam(shard, make_coefficients(shard), amax)
+    assert squares[-1] == squares.sum() == 9
+    assert amax[0] == -master[-1, 1] > 0
+    kernels.recast(shard, torch.full((4,), 256.0, device=GPU))
+    code = (master[-1, 1] * 256).to(E4M3.dtype).view(torch.uint8)
+    assert weight[-1, 1] == code != 0
+
+    cache, last = torch.zeros_like(weight), (chunks - 1) * CHUNK
+    kernels.transpose(weight.view(-1), cache.view(-1), MatrixTable.build([(last, last, 16, 16)], GPU))
+    assert cache[-1, 16] == code
+    del shard, master, exp_avg, exp_avg_sq
+    cast = kernels.quantize(grad, E4M3, data=True, transposed=True)
+    assert cast.transposed[1, -1] == cast.data[-1, 1] != 0
+    assert kernels.dequantize(cast.data, cast.scale, E4M3, torch.bfloat16)[-1, 1] == 3
