@@ -17,10 +17,8 @@ def pytest_sessionstart():
 
 
 def pytest_runtest_setup(item):
-    for marker in item.iter_markers("gpu"):
-        needed = marker.kwargs.get("count", 1)
-        if torch.cuda.device_count() < needed:
-            pytest.skip(f"needs {needed} CUDA or ROCm GPU(s), and torch sees {torch.cuda.device_count()}")
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA or ROCm GPU, and torch sees none")
 
 
 @pytest.fixture(scope="session")

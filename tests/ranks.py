@@ -6,6 +6,7 @@ import gc
 import importlib
 import multiprocessing
 import multiprocessing.connection
+import os
 import sys
 import tempfile
 import time
@@ -27,6 +28,10 @@ def torchrun(size):
 
 def _serve(rank, connection):
     torch.set_num_threads(1)
+    if rank >= torch.cuda.device_count():
+        # NCCL refuses two ranks on one GPU, unless they seem to be on different hosts. It then uses sockets.
+        os.environ["NCCL_HOSTID"] = f"rank-{rank}"
+    os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     joined = None
     for store, backend, size, module, name, arguments in iter(connection.recv, None):
         try:
@@ -35,7 +40,7 @@ def _serve(rank, connection):
                     dist.destroy_process_group()
                 timeout = datetime.timedelta(seconds=TIMEOUT_SECONDS)
                 if backend == "nccl":
-                    torch.cuda.set_device(rank)
+                    torch.cuda.set_device(rank % torch.cuda.device_count())
                 dist.init_process_group(backend, f"file://{store}", timeout, world_size=size, rank=rank)
                 joined = store
             torch.manual_seed(0)

@@ -1,4 +1,7 @@
-"""Real NCCL calls. `transport="native"` makes a one-rank group take them too."""
+"""Real NCCL calls. `transport="native"` makes a one-rank group take them too.
+
+On a machine with one GPU, two ranks share it.
+"""
 
 import pytest
 import torch
@@ -8,15 +11,13 @@ import fp8_distopt as fd
 from tests.models import batch
 from tests.optim.test_graphs import SCOPES, compare_with_eager
 from tests.optim.test_parity import follow_adamw
-from tests.oracle import assert_same_snapshots, rank, snapshot
+from tests.oracle import assert_same_snapshots, snapshot
 
-sizes = pytest.mark.parametrize(
-    "size", [pytest.param(1, marks=pytest.mark.gpu), pytest.param(2, marks=pytest.mark.gpu(count=2))]
-)
+pytestmark = pytest.mark.gpu
 
 
 def own_gpu():
-    return torch.device("cuda", rank())
+    return torch.device("cuda", torch.cuda.current_device())
 
 
 def follow_adamw_over_nccl():
@@ -57,6 +58,6 @@ def use_slow_side_streams():
 
 
 @pytest.mark.parametrize("scenario", [follow_adamw_over_nccl, use_slow_side_streams, replay_collectives])
-@sizes
+@pytest.mark.parametrize("size", [1, 2])
 def test_over_nccl(ranks, size, scenario):
     ranks.run(size, scenario, backend="nccl")
