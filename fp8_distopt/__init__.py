@@ -12,15 +12,18 @@ if TYPE_CHECKING:
     from fp8_distopt.fp8.weight import Fp8Weight
     from fp8_distopt.optim.adam import DistributedAdam
     from fp8_distopt.precision import Precision
-    from fp8_distopt.recipes import E4M3, E5M2, CurrentScaling
+    from fp8_distopt.recipes import E4M3, E5M2, BlockwiseScaling, CurrentScaling, DelayedScaling, MXFP8Scaling
 
 # Loaded on first use, so that the command line can answer --help without importing torch.
 _HOMES = {
+    "BlockwiseScaling": "recipes",
     "CurrentScaling": "recipes",
+    "DelayedScaling": "recipes",
     "DistributedAdam": "optim.adam",
     "E4M3": "recipes",
     "E5M2": "recipes",
     "Fp8Weight": "fp8.weight",
+    "MXFP8Scaling": "recipes",
     "Precision": "precision",
     "convert_from_fp8": "fp8.convert",
     "convert_to_fp8": "fp8.convert",
@@ -29,11 +32,14 @@ _HOMES = {
 __all__ = [
     "E4M3",
     "E5M2",
+    "BlockwiseScaling",
     "ConfigError",
     "CurrentScaling",
+    "DelayedScaling",
     "DistOptError",
     "DistributedAdam",
     "Fp8Weight",
+    "MXFP8Scaling",
     "Precision",
     "RankMismatchError",
     "UsageError",

@@ -11,11 +11,13 @@ from typing import Any, TypeVar
 import torch
 
 from fp8_distopt.errors import ConfigError
+from fp8_distopt.recipes import Block
 
 T = TypeVar("T")
 
 _ADA = (8, 9)
 _HOPPER = (9, 0)
+_BLACKWELL = (10, 0)
 
 
 def default_device(local_rank: int = 0) -> torch.device:
@@ -111,9 +113,23 @@ def fp8_matmul_obstacle(device: torch.device) -> str | None:
     if capability < _ADA:
         major, minor = capability
         return f"FP8 matmuls need compute capability 8.9 or more, and this GPU has {major}.{minor}"
-    if capability == _ADA and tuple(map(int, (torch.version.cuda or "12.1").split(".")[:2])) < (12, 1):
+    if capability == _ADA and _cuda_version() < (12, 1):
         return f"FP8 matmuls on Ada GPUs need CUDA 12.1 or later, and this torch has {torch.version.cuda}"
     return None
+
+
+def block_matmul_obstacle(device: torch.device, block: Block) -> str | None:
+    """The same for block scales, on a device that has FP8 matmuls."""
+    major = (compute_capability(device) or (0, 0))[0]
+    if block.scale_dtype == torch.uint8:
+        return None if major >= _BLACKWELL[0] else "MXFP8 matmuls need compute capability 10.0 or more"
+    if major != _HOPPER[0] or _cuda_version() < (12, 9):
+        return "torch has blockwise FP8 matmuls only for compute capability 9.0 with CUDA 12.9 or later"
+    return None
+
+
+def _cuda_version() -> tuple[int, ...]:
+    return tuple(map(int, (torch.version.cuda or "13.0").split(".")[:2]))
 
 
 def casts_fp8_exactly(device: torch.device) -> bool:

@@ -73,18 +73,27 @@ class BucketPlan:
             return Fragment(0, 0, 0)
         return Fragment(start - placement.offset, start - shard.start, stop - start)
 
-    def chunk_runs(self, rank: int) -> list[tuple[int, int]]:
-        """The shard's chunks in order, as (parameter index, chunk count).
+    def chunk_runs(self, rank: int) -> list[tuple[int, int, int]]:
+        """The shard's chunks in order, as (parameter index, its first chunk in the shard, chunk count).
 
-        Padding counts as part of the parameter before it. It holds zeros, which Adam leaves at zero.
+        That first chunk is negative if the parameter starts in an earlier shard. Padding counts as part of
+        the parameter before it. It holds zeros, which Adam leaves at zero.
         """
         shard = self.shard(rank)
-        ends = [placement.offset for placement in self.placements[1:]] + [self.numel]
         overlaps = (
-            (placement.index, min(end, shard.stop) - max(placement.offset, shard.start))
-            for placement, end in zip(self.placements, ends, strict=True)
+            (placement, min(gap.stop, shard.stop) - max(placement.offset, shard.start))
+            for placement, gap in zip(self.placements, self.gaps(), strict=True)
         )
-        return [(index, numel // CHUNK) for index, numel in overlaps if numel > 0]
+        return [
+            (placement.index, (placement.offset - shard.start) // CHUNK, numel // CHUNK)
+            for placement, numel in overlaps
+            if numel > 0
+        ]
+
+    def gaps(self) -> list[slice]:
+        """The padding after each parameter."""
+        ends = [placement.offset for placement in self.placements[1:]] + [self.numel]
+        return [slice(placement.span.stop, end) for placement, end in zip(self.placements, ends, strict=True)]
 
 
 def default_bucket_cap_mb(ranks: int, floor_mb: float) -> float:
@@ -93,11 +102,12 @@ def default_bucket_cap_mb(ranks: int, floor_mb: float) -> float:
 
 
 def plan_buckets(
-    specs: Sequence[ParamSpec], arrival_order: Sequence[int], ranks: int, cap_bytes: float
+    specs: Sequence[ParamSpec], arrival_order: Sequence[int], ranks: int, cap_bytes: float, replicas: int = 1
 ) -> list[BucketPlan]:
     """Packs the parameters named by `arrival_order`. Buckets come in the order in which they fill.
 
     A parameter is never split between buckets, so one that passes the cap gets a bucket of its own.
+    A shard can be cut again into one equal run of chunks for each replica.
     """
     open_buckets: dict[Hashable, list[Placement]] = {}
     buckets = []
@@ -117,7 +127,7 @@ def plan_buckets(
         BucketPlan(
             kind=specs[members[0].index].kind,
             placements=tuple(members),
-            shard_numel=_round_up(max(members[-1].span.stop, 1), CHUNK * ranks) // ranks,
+            shard_numel=_round_up(max(members[-1].span.stop, 1), CHUNK * ranks * replicas) // ranks,
             ranks=ranks,
         )
         for members in buckets

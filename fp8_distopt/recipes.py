@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
 
 import torch
 
@@ -38,13 +39,35 @@ E5M2 = Fp8Format("e5m2", mantissa_bits=2, bias=15, max_exponent=15)
 FORMATS = {fmt.name: fmt for fmt in (E4M3, E5M2)}
 
 
+class Block(NamedTuple):
+    """The elements of a matrix that share a scale. Blocks at its edges may be cut short."""
+
+    rows: int
+    columns: int
+
+    @property
+    def scale_dtype(self) -> torch.dtype:
+        """uint8 is E8M0: the exponent byte of an FP32."""
+        return torch.uint8 if self.columns == MX_COLUMNS else torch.float32
+
+    def grid(self, rows: int, columns: int) -> tuple[int, int]:
+        return -(-rows // self.rows), -(-columns // self.columns)
+
+
+MX_COLUMNS = 32
+MX_BLOCK = Block(1, MX_COLUMNS)
+
+
 @dataclass(frozen=True)
-class CurrentScaling:
-    """One power-of-two scale per tensor, from the tensor's present largest magnitude."""
+class Recipe:
+    """The formats of a layer's three kinds of operand. Its subclasses say how they are scaled."""
 
     weight: Fp8Format = E4M3
     activation: Fp8Format = E4M3
     gradient: Fp8Format = E5M2
+
+    weight_block: ClassVar[Block | None] = None  # None is the whole tensor
+    input_block: ClassVar[Block | None] = None  # of activations and gradients
 
     def __post_init__(self) -> None:
         for role in ("weight", "activation", "gradient"):
@@ -55,8 +78,60 @@ class CurrentScaling:
                 )
 
 
-Recipe = CurrentScaling
-RECIPES = {"current": CurrentScaling()}
+@dataclass(frozen=True)
+class CurrentScaling(Recipe):
+    """One power-of-two scale per tensor, from the tensor's present largest magnitude."""
+
+
+@dataclass(frozen=True)
+class DelayedScaling(Recipe):
+    """One power-of-two scale per tensor, from the amaxes of the last `history` optimizer steps.
+
+    `algorithm` takes their "max" or the "most_recent". The scale leaves room for 2^`margin` times that.
+    """
+
+    history: int = 1024
+    margin: int = 0
+    algorithm: str = "max"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name, lowest, highest in (("history", 1, 2**20), ("margin", 0, 16)):
+            value = getattr(self, name)
+            if type(value) is not int or not lowest <= value <= highest:
+                raise ConfigError(
+                    f"{name}={value!r} is impossible. Pass a whole number from {lowest} to {highest}."
+                )
+        if self.algorithm not in ("max", "most_recent"):
+            raise ConfigError(f"Unknown algorithm={self.algorithm!r}. Choose from: max, most_recent.")
+
+
+@dataclass(frozen=True)
+class BlockwiseScaling(Recipe):
+    """A power-of-two scale per 128x128 weights, and per 1x128 activations or gradients."""
+
+    gradient: Fp8Format = E4M3
+
+    weight_block = Block(128, 128)
+    input_block = Block(1, 128)
+
+
+@dataclass(frozen=True)
+class MXFP8Scaling(Recipe):
+    """An E8M0 scale per 32 elements, along the dimension that a matmul sums over."""
+
+    gradient: Fp8Format = E4M3
+
+    weight_block = MX_BLOCK
+    input_block = MX_BLOCK
+
+
+RECIPES = {
+    "current": CurrentScaling(),
+    "delayed": DelayedScaling(),
+    "blockwise": BlockwiseScaling(),
+    "mxfp8": MXFP8Scaling(),
+}
 
 
 def resolve_recipe(recipe: str | Recipe) -> Recipe:
@@ -67,12 +142,23 @@ def resolve_recipe(recipe: str | Recipe) -> Recipe:
     raise ConfigError(f"Unknown recipe {recipe!r}. Choose from: {', '.join(RECIPES)}.")
 
 
-def scale_from_amax(amax: torch.Tensor, max_exponent: int | torch.Tensor) -> torch.Tensor:
+def scale_from_amax(
+    amax: torch.Tensor, max_exponent: int | torch.Tensor, carry: int = CARRY_ABOVE_TOP_MANTISSA
+) -> torch.Tensor:
     """The smallest power of two that brings the FP32 `amax` within a format's range.
 
     Zero gets 1. A non-finite amax gets NaN, which survives the saturating cast that would hide an Inf.
     """
     bits = amax.view(torch.int32) & 0x7FFFFFFF
-    exponent = (bits.clamp(max=FP32_INF_BITS) + CARRY_ABOVE_TOP_MANTISSA) >> FP32_MANTISSA_BITS
-    scale = ((exponent - max_exponent).clamp(min=1) << FP32_MANTISSA_BITS).view(torch.float32)
+    exponent = (bits.clamp(max=FP32_INF_BITS) + carry) >> FP32_MANTISSA_BITS
+    scale = ((exponent - max_exponent).clamp(1, 2 * FP32_BIAS) << FP32_MANTISSA_BITS).view(torch.float32)
     return torch.where(bits >= FP32_INF_BITS, torch.nan, torch.where(bits == 0, 1.0, scale))
+
+
+def to_e8m0(scale: torch.Tensor) -> torch.Tensor:
+    return (scale.view(torch.int32) >> FP32_MANTISSA_BITS).to(torch.uint8)
+
+
+def scale_values(scale: torch.Tensor) -> torch.Tensor:
+    """In FP32. E8M0's NaN becomes Inf, but every code under such a scale is NaN."""
+    return scale if scale.is_floating_point() else (scale.int() << FP32_MANTISSA_BITS).view(torch.float32)

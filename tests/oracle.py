@@ -31,9 +31,30 @@ def expected_cast(values, dtype):
     return (values.float() / scale).to(dtype).view(torch.uint8), scale
 
 
-def rounded_to_fp8(values, dtype):
-    codes, scale = expected_cast(values, dtype)
-    return codes.view(dtype).double() * scale
+def expected_block_cast(values, dtype, block):
+    """The bytes and the scales of `expected_cast` on each block."""
+    values, (height, width) = values.detach().cpu().float(), block
+    amaxes = torch.zeros(math.ceil(values.shape[0] / height), math.ceil(values.shape[1] / width))
+    if values.numel():
+        amaxes = torch.nn.functional.max_pool2d(values.abs()[None], (height, width), ceil_mode=True)[0]
+    scales = amaxes.apply_(lambda amax: expected_scale(amax, dtype))
+    return (values / per_element(scales, block, values.shape)).to(dtype).view(torch.uint8), scales
+
+
+def per_element(scales, block, shape):
+    return torch.kron(scales.contiguous(), torch.ones(tuple(block)))[: shape[0], : shape[1]]
+
+
+def scales_in_fp32(scales):
+    return scales.cpu().view(torch.float8_e8m0fnu).float() if scales.dtype == torch.uint8 else scales.cpu()
+
+
+def rounded_to_fp8(values, dtype, block=None):
+    if block is None:
+        codes, scale = expected_cast(values, dtype)
+        return codes.view(dtype).double() * scale
+    codes, scales = expected_block_cast(values, dtype, block)
+    return (codes.view(dtype).double() * per_element(scales, block, values.shape)).to(values.device)
 
 
 def assert_same_bits(actual, expected):
@@ -43,14 +64,26 @@ def assert_same_bits(actual, expected):
 
 
 def assert_is_cast_of(weight, master):
-    if isinstance(weight, fd.Fp8Weight):
-        codes, scale = expected_cast(master, weight.fp8.recipe.weight.dtype)
-        assert weight.scale.item() == scale
-        assert_same_bits(weight.codes, codes)
-        if weight.transposed_codes is not None:
-            assert_same_bits(weight.transposed_codes, codes.t())
+    if not isinstance(weight, fd.Fp8Weight):
+        return assert_same_bits(weight, master.to(weight.dtype))
+    recipe = weight.fp8.recipe
+    dtype, block = recipe.weight.dtype, recipe.weight_block
+    if block is not None:
+        codes, scales = expected_block_cast(master, dtype, block)
+        assert_same_bits(scales_in_fp32(weight.scale), scales)
+    elif isinstance(recipe, fd.DelayedScaling):
+        assert weight.scale.item() >= expected_cast(master, dtype)[1]
+        codes = (master / weight.scale).to(dtype).view(torch.uint8)
     else:
-        assert_same_bits(weight, master.to(weight.dtype))
+        codes, scale = expected_cast(master, dtype)
+        assert weight.scale.item() == scale
+    assert_same_bits(weight.codes, codes)
+    if weight.transposed_scale is not None:
+        codes, scales = expected_block_cast(rounded_to_fp8(master, dtype, block).t(), dtype, block)
+        assert_same_bits(scales_in_fp32(weight.transposed_scale), scales)
+        assert_same_bits(weight.transposed_codes, codes)
+    elif weight.transposed_codes is not None:
+        assert_same_bits(weight.transposed_codes, codes.t())
 
 
 def snapshot(model, optimizer):

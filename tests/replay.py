@@ -86,11 +86,11 @@ def capture(run, device=None):
         if importlib.util.find_spec("triton"):
             from fp8_distopt.kernels import gpu
 
-            def record_launch(*args, launch=gpu.launch, **kwargs):
+            def record_launch(*args, launch=gpu.run, **kwargs):
                 with _disable_current_modes():
                     recording.record(launch, args, kwargs)
 
-            stack.enter_context(mock.patch.object(gpu, "launch", record_launch))
+            stack.enter_context(mock.patch.object(gpu, "run", record_launch))
         with recording:
             result = run()
     for storage, before in recording.saved.values():

@@ -1,6 +1,7 @@
 """A whole iteration on fake `cuda` tensors, which check devices and shapes but hold no values."""
 
 import ctypes
+import math
 import sys
 from pathlib import Path
 from unittest import mock
@@ -13,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import fp8_distopt as fd
 from fp8_distopt import devices
+from fp8_distopt.tensors import is_dense
 from tests.replay import tensors_in
 
 GPU = torch.device("cuda", 0)
@@ -43,7 +45,7 @@ def check_cublas_rules(
     assert a.is_contiguous() and b.t().is_contiguous()
     assert a.shape[1] % 16 == 0 and b.shape[1] % 16 == 0 and a.shape[1] == b.shape[0]
     assert (a.dtype, b.dtype) != (torch.float8_e5m2, torch.float8_e5m2)
-    assert all(scale.dtype == torch.float32 and scale.numel() == 1 for scale in (scale_a, scale_b))
+    check_scales(a, b, scale_a, scale_b)
     assert bias is None or bias.dtype == out_dtype != torch.float32
     assert out is None or (
         out.is_contiguous() and out.shape == (a.shape[0], b.shape[1]) and out.dtype == out_dtype
@@ -51,6 +53,22 @@ def check_cublas_rules(
     assert all(
         t.storage_offset() * t.itemsize % 16 == 0 for t in tensors_in((a, b, scale_a, scale_b, bias, out))
     )
+
+
+def check_scales(a, b, scale_a, scale_b):
+    (rows, summed), columns = a.shape, b.shape[1]
+    if scale_a.dtype == scale_b.dtype == torch.float8_e8m0fnu:
+        assert summed % 32 == 0 and scale_a.is_contiguous() and scale_b.is_contiguous()
+        for scale, outer in ((scale_a, rows), (scale_b, columns)):
+            assert scale.numel() == math.ceil(outer / 128) * 128 * math.ceil(summed / 128) * 4
+        return
+    assert scale_a.dtype == scale_b.dtype == torch.float32
+    if scale_a.dim() == scale_b.dim() == 0:
+        return
+    blocks = math.ceil(summed / 128)
+    assert rows % 4 == 0 and scale_a.shape == (rows, blocks) and scale_a.t().is_contiguous()
+    by_row = scale_b.shape == (blocks, columns) and scale_b.is_contiguous()
+    assert by_row or (scale_b.shape == (blocks, math.ceil(columns / 128)) and scale_b.t().is_contiguous())
 
 
 @pytest.fixture(autouse=True)
@@ -102,27 +120,41 @@ def kernels(request, monkeypatch):
     if request.param == "triton":
         pytest.importorskip("triton")
 
-        def check_instead(kernel, programs, *arguments, **constants):
-            assert programs > 0
-            assert all(tensor.device == GPU and tensor.is_contiguous() for tensor in tensors_in(arguments))
+        def check_instead(kernel, grid, *arguments, **constants):
+            assert all(grid)
+            assert all(tensor.device == GPU and is_dense(tensor) for tensor in tensors_in(arguments))
 
-        monkeypatch.setattr("fp8_distopt.kernels.gpu.launch", check_instead)
+        monkeypatch.setattr("fp8_distopt.kernels.gpu.run", check_instead)
 
 
-@pytest.mark.parametrize("capability", [(8, 0), (8, 9), (9, 0)])
+@pytest.mark.parametrize(
+    ("capability", "recipe", "precision", "native"),
+    [
+        ((8, 0), "current", "full", False),
+        ((8, 9), "current", "full", True),
+        ((9, 0), "delayed", "compact", True),
+        ((9, 0), "blockwise", "balanced", True),
+        ((9, 0), "mxfp8", "full", False),
+        ((10, 0), "mxfp8", "compact", True),
+    ],
+)
 @pytest.mark.parametrize(
     ("dtype", "batch_shape", "transpose_cache"),
     [(torch.bfloat16, (2, 16), True), (torch.float32, (3, 7), False), (torch.float16, (1,), True)],
 )
-def test_an_iteration_stays_on_the_gpu(monkeypatch, kernels, capability, dtype, batch_shape, transpose_cache):
+def test_an_iteration_stays_on_the_gpu(
+    monkeypatch, kernels, capability, recipe, precision, native, dtype, batch_shape, transpose_cache
+):
     monkeypatch.setattr(devices, "compute_capability", lambda device: capability)
     with FakeTensorMode():
         options = {"device": GPU, "dtype": dtype}
         model = nn.Sequential(
-            nn.Linear(32, 48, **options), nn.LayerNorm(48, **options), nn.Linear(48, 16, **options)
+            nn.Linear(32, 160, **options), nn.LayerNorm(160, **options), nn.Linear(160, 64, **options)
         )
-        fd.convert_to_fp8(model, transpose_cache=transpose_cache)
-        optimizer = fd.DistributedAdam(model.parameters(), model=model, max_grad_norm=1.0)
+        fd.convert_to_fp8(model, recipe, transpose_cache=transpose_cache)
+        optimizer = fd.DistributedAdam(
+            model.parameters(), model=model, max_grad_norm=1.0, precision=precision
+        )
         x = torch.randn(*batch_shape, 32, **options, requires_grad=True)
         with Watch() as watch:
             for _ in range(2):
@@ -132,7 +164,7 @@ def test_an_iteration_stays_on_the_gpu(monkeypatch, kernels, capability, dtype, 
     assert optimizer.grad_norm.device == GPU and (x_grad.dtype, x_grad.shape) == (dtype, x.shape)
     assert isinstance(model[0].weight, fd.Fp8Weight)
     assert len(watch.matmuls) == 2 * 2 * 3
-    if capability >= (8, 9):
+    if native:
         assert {operator for operator, _ in watch.matmuls} == {aten._scaled_mm}
     else:
         assert {dtype for _, dtype in watch.matmuls} == {torch.bfloat16}

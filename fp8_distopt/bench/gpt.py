@@ -36,9 +36,12 @@ def plain_iteration(config: TrainConfig, device: torch.device, batch: torch.Tens
     return iterate
 
 
-def run(device: torch.device, rounds: int) -> str:
+def default_config(device: torch.device) -> TrainConfig:
     free = devices.free_bytes(device)
-    config = TrainConfig() if free is None else _LARGE if free > _LARGE_NEEDS_BYTES else _MEDIUM
+    return TrainConfig() if free is None else _LARGE if free > _LARGE_NEEDS_BYTES else _MEDIUM
+
+
+def run(device: torch.device, rounds: int, config: TrainConfig) -> str:
     batch = torch.randint(VOCAB_SIZE, (config.batch_size, config.seq_len + 1), device=device)
     plain = f"{str(resolve_dtype(config.dtype, device)).removeprefix('torch.')}, AdamW(fused=True)"
     trainer = Trainer(config, device)
@@ -51,7 +54,8 @@ def run(device: torch.device, rounds: int) -> str:
         return f"GPT iteration: no figure, because {skipped} non-finite steps skipped their update."
     tokens = config.batch_size * config.seq_len
     return (
-        f"GPT iteration: {config.layers} layers of width {config.width}, {tokens} tokens, {rounds} rounds\n"
+        f"GPT iteration: {config.layers} layers of width {config.width}, {tokens} tokens, "
+        f"{config.recipe}, {config.precision}, {rounds} rounds\n"
         f"{format_times(seconds, baseline=plain)}\n"
         f"FP8 trains {tokens / statistics.median(seconds[OURS]):,.0f} tokens per second"
     )

@@ -14,25 +14,37 @@ from fp8_distopt.bench.stock import MAX_GRAD_NORM, StockStep
 from fp8_distopt.bench.timing import Contender, format_times, time_in_turns
 from fp8_distopt.fp8.convert import convert_to_fp8
 from fp8_distopt.optim.adam import DistributedAdam
+from fp8_distopt.precision import PRESETS
+from fp8_distopt.recipes import RECIPES
 
 OURS = "fp8_distopt, whole FP8 step"
 ADAMW = "AdamW(fused=True), FP32 only"
 STOCK = "stock operations, whole FP8 step"
 COMPILED = "torch.compile, whole FP8 step"
 COPY = "copy of the gradients"
+FORMATS = [("current", preset) for preset in PRESETS] + [(r, "full") for r in RECIPES if r != "current"]
 
 # Per parameter: the norm reads 4, Adam reads 16 and writes 13, and the transpose reads 1 and writes 1.
 _BYTES_MOVED = 35
 _BYTES_HELD = 56  # by all contenders together
+_BYTES_HELD_BY_ALL_FORMATS = 112
 
 
 class OurStep:
-    def __init__(self, weights: Sequence[torch.Tensor], grads: Sequence[torch.Tensor]) -> None:
+    def __init__(
+        self,
+        weights: Sequence[torch.Tensor],
+        grads: Sequence[torch.Tensor],
+        recipe: str = "current",
+        precision: str = "full",
+    ) -> None:
         self.model = nn.Sequential(*(nn.Linear(1, 1, bias=False) for _ in weights))
         for layer, weight in zip(self.model, weights, strict=True):
             layer.weight = nn.Parameter(weight.clone())
-        self._params, self._grads = list(convert_to_fp8(self.model).parameters()), grads
-        self.optimizer = DistributedAdam(self._params, model=self.model, max_grad_norm=MAX_GRAD_NORM)
+        self._params, self._grads = list(convert_to_fp8(self.model, recipe).parameters()), grads
+        self.optimizer = DistributedAdam(
+            self._params, model=self.model, max_grad_norm=MAX_GRAD_NORM, precision=precision
+        )
 
     def deliver_gradients(self) -> None:
         """Through autograd, so that the step finds them where a backward leaves them."""
@@ -43,16 +55,30 @@ class OurStep:
         self.optimizer.wait_for_params()
 
 
-def make_matrices(device: torch.device, count: int, side: int, std: float) -> list[torch.Tensor]:
-    return [torch.randn(side, side, device=device) * std for _ in range(count)]
+def make_matrices(device: torch.device, millions: float | None, bytes_held: int) -> list[list[torch.Tensor]]:
+    """Weights and gradients, as many as fit if the contenders hold `bytes_held` per parameter."""
+    free = devices.free_bytes(device)
+    side, default = (1024, 25e6) if free is None else (4096, min(1e9, free / bytes_held))
+    count = math.ceil((millions * 1e6 if millions else default) / side**2)
+    torch.manual_seed(0)
+    return [[torch.randn(side, side, device=device) * std for _ in range(count)] for std in (0.02, 0.01)]
+
+
+def describe(matrices: Sequence[torch.Tensor], rounds: int) -> str:
+    millions = sum(matrix.numel() for matrix in matrices) / 1e6
+    return f"{millions:.1f}M parameters in {len(matrices)} matrices, {rounds} rounds"
+
+
+def run_formats(device: torch.device, millions: float | None, rounds: int) -> str:
+    weights, grads = make_matrices(device, millions, _BYTES_HELD_BY_ALL_FORMATS)
+    steps = {", ".join(choice): OurStep(weights, grads, *choice) for choice in FORMATS}
+    contenders = [Contender(name, step, step.deliver_gradients) for name, step in steps.items()]
+    table = format_times(time_in_turns(contenders, device, rounds), baseline=contenders[0].name)
+    return f"Step by recipe and preset: {describe(grads, rounds)}\n{table}"
 
 
 def run(device: torch.device, millions: float | None, rounds: int, with_compile: bool) -> str:
-    free = devices.free_bytes(device)
-    side, default = (1024, 25e6) if free is None else (4096, min(1e9, free / _BYTES_HELD))
-    count = math.ceil((millions * 1e6 if millions else default) / side**2)
-    torch.manual_seed(0)
-    weights, grads = make_matrices(device, count, side, 0.02), make_matrices(device, count, side, 0.01)
+    weights, grads = make_matrices(device, millions, _BYTES_HELD)
     ours, stock = OurStep(weights, grads), StockStep(weights, grads)
     del weights
     source = torch.cat([grad.view(-1) for grad in grads])
@@ -68,7 +94,7 @@ def run(device: torch.device, millions: float | None, rounds: int, with_compile:
     copy_rate = 2 * source.nbytes / statistics.median(seconds.pop(COPY))
     our_rate = _BYTES_MOVED * source.numel() / statistics.median(seconds[OURS])
     return (
-        f"Optimizer step: {source.numel() / 1e6:.1f}M parameters in {count} matrices, {rounds} rounds\n"
+        f"Optimizer step: {describe(grads, rounds)}\n"
         f"{format_times(seconds, baseline=ADAMW)}\n"
         f"fp8_distopt moves {our_rate / 1e9:,.1f} GB/s, "
         f"{our_rate / copy_rate:.0%} of a copy's {copy_rate / 1e9:,.1f} GB/s"

@@ -9,23 +9,22 @@ import torch
 import torch.distributed as dist
 
 from fp8_distopt import devices
-from fp8_distopt.comm.host import GlooHost, Host, LoneHost, open_private_gloo
+from fp8_distopt.comm.host import GlooHost, LoneHost, open_private_gloo
+from fp8_distopt.comm.mesh import Mesh
 from fp8_distopt.comm.native import NativeTransport
 from fp8_distopt.comm.sends import SendTransport
 from fp8_distopt.comm.transport import LocalTransport, Transport
 from fp8_distopt.errors import ConfigError
 
 
-def connect(
-    group: dist.ProcessGroup | None, device: torch.device, transport: str | Transport
-) -> tuple[Transport, Host]:
+def connect(group: dist.ProcessGroup | None, device: torch.device, transport: str | Transport) -> Mesh:
     """Collective. "native" takes the back end's own collectives, even on gloo or on one rank."""
     if not isinstance(transport, Transport) and transport not in ("auto", "native"):
         raise ConfigError(f"Unknown transport={transport!r}. Use 'auto', 'native' or a Transport object.")
     group = _resolve_group(group)
     # Nobody would answer on behalf of the other ranks of a fake group.
     has_peers = group is not None and group.size() > 1 and dist.get_backend(group) != "fake"
-    gloo = open_private_gloo(group) if group is not None and has_peers else None
+    gloo = open_private_gloo(group, range(group.size())) if group is not None and has_peers else None
 
     if isinstance(transport, Transport):
         chosen = transport
@@ -37,7 +36,8 @@ def connect(
         chosen = SendTransport(gloo)
     else:
         chosen = NativeTransport(group)
-    return chosen, LoneHost() if gloo is None else GlooHost(gloo)
+    host = LoneHost() if gloo is None else GlooHost(gloo)
+    return Mesh(chosen, host, None if chosen is transport else group)
 
 
 def _resolve_group(group: dist.ProcessGroup | None) -> dist.ProcessGroup | None:

@@ -6,6 +6,7 @@ import itertools
 import weakref
 from collections.abc import Sequence
 from concurrent.futures import Future, wait
+from datetime import timedelta
 from enum import IntEnum
 from functools import partial
 from typing import Any, Protocol
@@ -33,16 +34,20 @@ def message_tag(lane: Lane, number: int) -> int:
     return number % 2**28 * len(Lane) + lane
 
 
-def open_private_gloo(group: dist.ProcessGroup) -> Gloo:
-    """A gloo group over the same ranks, with the same timeout, that only its members have to create.
+def timeout_of(group: dist.ProcessGroup) -> timedelta:
+    options = getattr(group._get_backend(group._device_types[0]), "options", None)
+    return getattr(options, "_timeout", dist.default_pg_timeout)
+
+
+def open_private_gloo(group: dist.ProcessGroup, members: range) -> Gloo:
+    """A gloo group over some of the ranks, with the same timeout. Each rank of `group` opens one.
 
     `dist.new_group` would need every rank of the job, and would live until the job ends.
     """
     number = _channels_opened[group] = _channels_opened.get(group, 0) + 1
-    store = dist.PrefixStore(f"fp8_distopt/{number}", dist.distributed_c10d._get_process_group_store(group))
-    options = getattr(group._get_backend(group._device_types[0]), "options", None)
-    timeout = getattr(options, "_timeout", dist.default_pg_timeout)
-    return dist.ProcessGroupGloo(store, group.rank(), group.size(), timeout)
+    prefix = f"fp8_distopt/{number}/{members[0]}"
+    store = dist.PrefixStore(prefix, dist.distributed_c10d._get_process_group_store(group))
+    return dist.ProcessGroupGloo(store, members.index(group.rank()), len(members), timeout_of(group))
 
 
 class Host(Protocol):

@@ -39,12 +39,18 @@ class NativeTransport:
         self._number = self._queue.users = self._queue.users + 1
 
     def reduce_scatter(self, buffer: torch.Tensor) -> Work:
-        self._queue.digest = hash((self._queue.digest, self._number)) % 2**62
+        self._note_reduction()
         return _reduce_scatter(self._own_shard(buffer), buffer, group=self._group, async_op=True)
 
     def all_gather(self, buffer: torch.Tensor) -> Work:
         raw = as_bytes(buffer)
         return _all_gather(raw, self._own_shard(raw), group=self._group, async_op=True)
+
+    def all_to_all(self, outgoing: torch.Tensor, incoming: torch.Tensor) -> Work:
+        self._note_reduction()
+        return dist.all_to_all_single(
+            as_bytes(incoming), as_bytes(outgoing), group=self._group, async_op=True
+        )
 
     def all_reduce(self, tensor: torch.Tensor, reduction: Reduction) -> None:
         dist.all_reduce(tensor, REDUCE_OPS[reduction], group=self._group)
@@ -60,6 +66,9 @@ class NativeTransport:
 
     def close(self) -> None:
         """The group is the caller's."""
+
+    def _note_reduction(self) -> None:
+        self._queue.digest = hash((self._queue.digest, self._number)) % 2**62
 
     def _own_shard(self, buffer: torch.Tensor) -> torch.Tensor:
         return buffer.view(self.size, -1).select(0, self.rank)

@@ -54,8 +54,12 @@ class SendTransport:
     def all_gather(self, buffer: torch.Tensor) -> Work:
         shards = as_bytes(buffer).view(self.size, -1)
         tag = message_tag(Lane.GATHER, next(self._gathers))
-        receives = [self._gloo.recv([shards[peer]], peer, tag) for peer in self._peers]
-        return _Messages(receives + [self._gloo.send([shards[self.rank]], peer, tag) for peer in self._peers])
+        return self._swap(shards[self.rank].expand_as(shards), shards, tag)
+
+    def all_to_all(self, outgoing: torch.Tensor, incoming: torch.Tensor) -> Work:
+        tag = message_tag(Lane.REDUCE, next(self._reductions))
+        rows = [as_bytes(buffer).view(self.size, -1) for buffer in (outgoing, incoming)]
+        return _Background(self._worker.submit(lambda: self._swap(rows[0], rows[1], tag).wait()))
 
     def all_reduce(self, tensor: torch.Tensor, reduction: Reduction) -> None:
         self._gloo.allreduce([tensor], REDUCE_OPS[reduction]).wait()
@@ -72,6 +76,10 @@ class SendTransport:
 
     def close(self) -> None:
         self._worker.close()
+
+    def _swap(self, outgoing: torch.Tensor, incoming: torch.Tensor, tag: int) -> _Messages:
+        receives = [self._gloo.recv([incoming[peer]], peer, tag) for peer in self._peers]
+        return _Messages(receives + [self._gloo.send([outgoing[peer]], peer, tag) for peer in self._peers])
 
     def _reduce(self, shards: torch.Tensor, tag: int) -> None:
         own = shards[self.rank]

@@ -30,6 +30,9 @@ class Transport(Protocol):
     def all_gather(self, buffer: torch.Tensor) -> Work:
         """Each shard is filled from the rank that owns it."""
 
+    def all_to_all(self, outgoing: torch.Tensor, incoming: torch.Tensor) -> Work:
+        """Row r of `outgoing` goes to rank r, and row r of `incoming` comes from it. Own rows are unused."""
+
     def all_reduce(self, tensor: torch.Tensor, reduction: Reduction) -> None: ...
 
     def broadcast(self, tensor: torch.Tensor) -> None:
@@ -59,6 +62,9 @@ class LocalTransport:
         return Done()
 
     def all_gather(self, buffer: torch.Tensor) -> Work:
+        return Done()
+
+    def all_to_all(self, outgoing: torch.Tensor, incoming: torch.Tensor) -> Work:
         return Done()
 
     def all_reduce(self, tensor: torch.Tensor, reduction: Reduction) -> None:

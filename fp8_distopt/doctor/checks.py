@@ -7,11 +7,14 @@ from functools import partial
 
 import torch
 
-from fp8_distopt.fp8.matmul import Multiplier, Operand, multiplies_natively
+from fp8_distopt.fp8.matmul import Destination, Multiplier, multiplies_natively
 from fp8_distopt.kernels import reference
-from fp8_distopt.kernels.interface import COEFFICIENTS, Kernels, MatrixTable, Shard
+from fp8_distopt.kernels.formats import STATE_SCALES, fp8_wire_bytes
+from fp8_distopt.kernels.interface import COEFFICIENTS, Dice, Kernels, Matrix, MatrixTable, ScaleTable, Shard
+from fp8_distopt.kernels.reference.state import decode
 from fp8_distopt.layout import CHUNK
-from fp8_distopt.recipes import E4M3, E5M2, Fp8Format
+from fp8_distopt.precision import PRESETS
+from fp8_distopt.recipes import E4M3, E5M2, RECIPES, Fp8Format, Recipe
 
 _CPU = torch.device("cpu")
 _OWNERS = [0] * 3 + [1] * 14
@@ -27,10 +30,14 @@ def run_all(kernels: Kernels, device: torch.device) -> dict[str, str | None]:
         "E5M2 casts": (partial(_casts, E5M2), 0),
         "transposes": (_transposes, 0),
         "gradient norm": (_squares, 1e-5),
-        "Adam, FP8": (partial(_adam, torch.uint8), 1e-6),
-        "Adam, BF16": (partial(_adam, torch.bfloat16), 1e-6),
-        "Adam, FP32": (partial(_adam, torch.float32), 1e-6),
-        "FP8 matmul": (_matmul, 1e-2),
+        "Adam, FP8": (partial(_adam, torch.uint8, "full"), 1e-6),
+        "Adam, BF16": (partial(_adam, torch.bfloat16, "full"), 1e-6),
+        "Adam, FP32": (partial(_adam, torch.float32, "full"), 1e-6),
+        "Adam, compact": (partial(_adam, torch.uint8, "compact"), 1e-4),  # an ulp can tip an int16 code
+        "FP8 gradients": (_wire, 0),
+        "FP8 matmul": (partial(_matmul, RECIPES["current"]), 1e-2),
+        "blockwise matmul": (partial(_matmul, RECIPES["blockwise"]), 1e-2),
+        "MXFP8 matmul": (partial(_matmul, RECIPES["mxfp8"]), 1e-2),
     }
     return {name: _failure(probe, tolerance, kernels, device) for name, (probe, tolerance) in probes.items()}
 
@@ -55,15 +62,17 @@ def _casts(fmt: Fp8Format, kernels: Kernels, device: torch.device) -> list[torch
     ties = (codes[1:] + codes[:-1]) / 2
     values = torch.cat([codes, ties, ties.nextafter(codes[1:]), ties.nextafter(codes[:-1])])
     matrix = torch.nn.functional.pad(torch.cat([values, -values]), (0, 1024 - 2 * len(values))).view(64, 16)
-    data, transposed, scale = kernels.quantize((matrix / 8).to(device), fmt, data=True, transposed=True)
-    assert data is not None and transposed is not None
+    data, scale, transposed, _ = kernels.quantize((matrix / 8).to(device), fmt, data=True, transposed=True)
+    assert data is not None and scale is not None and transposed is not None
     return [data, transposed, scale, kernels.dequantize(data, scale, fmt, torch.float32)]
 
 
 def _transposes(kernels: Kernels, device: torch.device) -> list[torch.Tensor]:
     data = _random(device, 4096).view(torch.uint8)
     cache = torch.zeros_like(data)
-    kernels.transpose(data, cache, MatrixTable.build([(0, 256, 144, 48), (8192, 8192, 16, 272)], device))
+    kernels.transpose(
+        data, cache, MatrixTable.build([Matrix(0, 256, 144, 48), Matrix(8192, 8192, 16, 272)], device)
+    )
     return [cache]
 
 
@@ -73,27 +82,47 @@ def _squares(kernels: Kernels, device: torch.device) -> list[torch.Tensor]:
     return [sums]
 
 
-def _adam(stored: torch.dtype, kernels: Kernels, device: torch.device) -> list[torch.Tensor]:
-    grad, master, exp_avg, root = _random(device, 4, len(_OWNERS), CHUNK)
-    fmt = E4M3 if stored == torch.uint8 else None
-    weight = torch.zeros_like(master, dtype=stored) if fmt else master.to(stored)
+def _dice(device: torch.device) -> Dice:
     owners = torch.tensor(_OWNERS, dtype=torch.int32, device=device)
-    shard = Shard(owners, grad, master, exp_avg, root.square(), weight, fmt)
-    amax = master.new_zeros(2)
-    kernels.adam(shard, _random(device, 2, COEFFICIENTS).abs().clamp(0.1, 0.9), amax)
-    results = [master, exp_avg, shard.exp_avg_sq, amax, weight.clone()]
+    places = torch.arange(len(_OWNERS), dtype=torch.int32, device=device)
+    return Dice(owners, places, torch.tensor([3, 5], device=device), 7)
+
+
+def _adam(stored: torch.dtype, preset: str, kernels: Kernels, device: torch.device) -> list[torch.Tensor]:
+    formats, fmt = PRESETS[preset].formats(stored), E4M3 if stored == torch.uint8 else None
+    grad, master, exp_avg, root = _random(device, 4, len(_OWNERS), CHUNK)
+    master = (master * 16).to(formats.master)
+    moments = (exp_avg * 16).to(formats.exp_avg), (root.square() * 8).to(formats.exp_avg_sq)
+    weight = torch.zeros_like(master, dtype=stored) if fmt else master.to(stored)
+    owners, places, steps, _ = _dice(device)
+    scales = grad.new_full((len(_OWNERS), STATE_SCALES), 2.0**-8)
+    shard = Shard(owners, places, grad.to(formats.grad), master, *moments, scales, weight, fmt)
+    geometry = owners.new_tensor([[0, 1, 1], [1, 1, 1]])
+    table = ScaleTable(geometry, grad.new_tensor([0.5, 0.25]), owners.new_zeros(2))
+    kernels.adam(shard, _random(device, 2, COEFFICIENTS).abs().clamp(0.1, 0.9), steps, table)
+    results = [*decode(shard), table.amax_bits.view(torch.float32), weight.clone()]
     if fmt:
-        kernels.recast(shard, master.new_tensor([0.0, 512.0]))
+        kernels.recast(shard, table._replace(multipliers=grad.new_tensor([0.0, 32.0])))
     return [*results, weight]
 
 
-def _matmul(kernels: Kernels, device: torch.device) -> list[torch.Tensor]:
-    multiplier = Multiplier(kernels, multiplies_natively(device))
-    operands = []
-    for fmt, width in ((E5M2, 48), (E4M3, 32)):
-        _, columns, scale = multiplier.operands(_random(device, 37, width), fmt, False, True)
-        assert columns is not None
-        operands.append(Operand(columns, scale, fmt))
-    product = torch.empty(48, 32, device=device)
-    multiplier.multiply_into(operands[0], operands[1], product, add=False)
-    return [product, multiplier.multiply(operands[1], operands[1], torch.bfloat16, fast=True).float()]
+def _wire(kernels: Kernels, device: torch.device) -> list[torch.Tensor]:
+    grads = _random(device, 3, len(_OWNERS), CHUNK).bfloat16()
+    wire = grads.new_zeros(3, fp8_wire_bytes(len(_OWNERS)), dtype=torch.uint8)
+    kernels.encode_wire(grads, wire, 1)
+    kernels.sum_wire(wire, grads[1], 1, grads[1], False, _dice(device))
+    return [wire, grads]
+
+
+def _matmul(recipe: Recipe, kernels: Kernels, device: torch.device) -> list[torch.Tensor]:
+    """Rows of very different sizes show a scale that is read from the wrong place."""
+    multiplier = Multiplier(kernels, multiplies_natively(device, recipe.input_block))
+    x, weight = (_random(device, rows, 384) * _random(device, rows, 1) for rows in (160, 272))
+    weight[:128, 128:] *= 4
+    x_rows, x_columns = multiplier.operands(x, recipe.activation, True, True, recipe.input_block)
+    _, grad_columns = multiplier.operands(x[:, :48], recipe.gradient, False, True, recipe.input_block)
+    weight_rows, _ = multiplier.operands(weight, recipe.weight, True, False, recipe.weight_block)
+    assert x_rows and x_columns and grad_columns and weight_rows
+    product = torch.empty(48, 384, device=device)
+    multiplier.multiply_into(grad_columns, x_columns, Destination(product, None))
+    return [product, multiplier.multiply(x_rows, weight_rows, torch.bfloat16, fast=True).float()]

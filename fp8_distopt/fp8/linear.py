@@ -6,12 +6,14 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 
 from fp8_distopt.errors import UsageError
-from fp8_distopt.fp8.matmul import Multiplier, Operand
-from fp8_distopt.fp8.storage import Fp8Storage
+from fp8_distopt.fp8.matmul import Multiplier, Operand, summed_multiple
+from fp8_distopt.fp8.storage import ACTIVATION_SLOT, GRADIENT_SLOT, Fp8Storage
 from fp8_distopt.fp8.weight import Fp8Weight
 from fp8_distopt.kernels import traceable
+from fp8_distopt.kernels.interface import Delay
 from fp8_distopt.recipes import Recipe
 
 
@@ -29,8 +31,6 @@ def fp8_linear(
             f"{weight.device}. Convert the input, or use torch.autocast."
         )
     fp8, compiling = weight.fp8, torch.compiler.is_compiling()
-    codes, cache = weight.codes, None if fp8.transposed is None else weight.transposed_codes
-    transposed = codes.t() if cache is None else cache
     call = _Call(
         Multiplier(traceable if compiling else fp8.kernels, fp8.native_matmul),
         fp8.recipe,
@@ -39,9 +39,36 @@ def fp8_linear(
         torch.is_grad_enabled() and weight.requires_grad,
         None if compiling else fp8,
     )
-    oriented = (transposed, codes) if inputs_first else (codes, transposed)
-    y = _Fp8Linear.apply(x.reshape(-1, inputs), weight, bias, *oriented, weight.scale, call)
-    return y.view(*x.shape[:-1], outputs)
+    matrix = x.reshape(-1, inputs)
+    rows, block = matrix.shape[0], fp8.recipe.input_block
+    needs_whole_tiles = fp8.native_matmul and (call.wants_weight_grad or block is not None)
+    padding = -rows % summed_multiple(block) if needs_whole_tiles else 0
+    if padding:  # rows of zeros add nothing to a sum over the rows
+        matrix = F.pad(matrix, (0, 0, 0, padding))
+    y = _Fp8Linear.apply(matrix, weight, bias, call, *_parts(weight))
+    return (y.narrow(0, 0, rows) if padding else y).view(*x.shape[:-1], outputs)
+
+
+class _Parts(NamedTuple):
+    codes: torch.Tensor
+    scale: torch.Tensor
+    transposed_codes: torch.Tensor | None
+    transposed_scale: torch.Tensor | None
+    delayed_scales: torch.Tensor | None
+    delayed_amaxes: torch.Tensor | None
+
+
+def _parts(weight: Fp8Weight) -> _Parts:
+    """Compiled code may only read those that exist."""
+    fp8 = weight.fp8
+    return _Parts(
+        weight.codes,
+        weight.scale,
+        None if fp8.transposed is None else weight.transposed_codes,
+        None if fp8.transposed_scale is None else weight.transposed_scale,
+        None if fp8.delayed_scales is None else weight.delayed_scales,
+        None if fp8.delayed_amaxes is None else weight.delayed_amaxes,
+    )
 
 
 class _Call(NamedTuple):
@@ -52,28 +79,44 @@ class _Call(NamedTuple):
     wants_weight_grad: bool
     storage: Fp8Storage | None  # None when compiling, which cannot write to a bucket
 
+    def weight(self, parts: _Parts, transposed: bool) -> Operand:
+        fmt, block = self.recipe.weight, self.recipe.weight_block
+        if transposed and parts.transposed_codes is not None:
+            scale = parts.scale.t() if parts.transposed_scale is None else parts.transposed_scale
+            return Operand(parts.transposed_codes, scale, fmt, block)
+        stored = Operand(parts.codes, parts.scale, fmt, block)
+        return self.multiplier.transpose(stored) if transposed else stored
+
+    def delay(self, parts: _Parts, slot: int) -> Delay | None:
+        """Only what leads to a step leaves its amax behind, so that an evaluation changes nothing."""
+        if parts.delayed_scales is None or parts.delayed_amaxes is None:
+            return None
+        amax_bits = parts.delayed_amaxes.narrow(0, slot, 1) if self.wants_weight_grad else None
+        return Delay(parts.delayed_scales.narrow(0, slot, 1), amax_bits)
+
 
 class _Fp8Linear(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
-        x: torch.Tensor,
-        weight: Fp8Weight,
-        bias: torch.Tensor | None,
-        forward_codes: torch.Tensor,  # [outputs, inputs]
-        backward_codes: torch.Tensor,  # [inputs, outputs]
-        weight_scale: torch.Tensor,
-        call: _Call,
+        ctx: Any, x: torch.Tensor, weight: Fp8Weight, bias: torch.Tensor | None, call: _Call, *tensors: Any
     ) -> torch.Tensor:
-        multiplier, recipe = call.multiplier, call.recipe
-        rows, columns, scale = multiplier.operands(x, recipe.activation, True, call.wants_weight_grad)
+        multiplier, recipe, parts = call.multiplier, call.recipe, _Parts(*tensors)
+        rows, columns = multiplier.operands(
+            x,
+            recipe.activation,
+            True,
+            call.wants_weight_grad,
+            recipe.input_block,
+            call.delay(parts, ACTIVATION_SLOT),
+        )
         assert rows is not None
         # The weight is saved for its version check. Its bytes stay in place, and need no offloading.
-        ctx.save_for_backward(weight, columns, scale)
-        ctx.call, ctx.input_dtype, ctx.codes, ctx.scale = call, x.dtype, backward_codes, weight_scale
-        a, b = Operand(rows, scale, recipe.activation), Operand(forward_codes, weight_scale, recipe.weight)
+        ctx.save_for_backward(weight, *((None, None) if columns is None else (columns.codes, columns.scale)))
+        ctx.call, ctx.input_dtype, ctx.parts = call, x.dtype, tensors
         with _no_autocast(x.device):
-            return multiplier.multiply(a, b, call.output_dtype, bias, fast=True)
+            return multiplier.multiply(
+                rows, call.weight(parts, call.inputs_first), call.output_dtype, bias, fast=True
+            )
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
@@ -82,26 +125,24 @@ class _Fp8Linear(torch.autograd.Function):
                 "An FP8 layer has no second derivative, so create_graph=True cannot pass through it. "
                 "Leave such layers out with convert_to_fp8(model, filter=...)."
             )
-        weight, x_columns, x_scale = ctx.saved_tensors
-        call, multiplier, recipe = ctx.call, ctx.call.multiplier, ctx.call.recipe
+        weight, x_codes, x_scale = ctx.saved_tensors
+        call, multiplier, recipe, parts = ctx.call, ctx.call.multiplier, ctx.call.recipe, _Parts(*ctx.parts)
         wants_x, wants_weight, wants_bias = ctx.needs_input_grad[:3]
-        rows, columns, scale = multiplier.operands(grad, recipe.gradient, wants_x, wants_weight)
+        rows, columns = multiplier.operands(
+            grad, recipe.gradient, wants_x, wants_weight, recipe.input_block, call.delay(parts, GRADIENT_SLOT)
+        )
         grad_x = grad_weight = None
         with _no_autocast(grad.device):
             if wants_x:
-                a, b = Operand(rows, scale, recipe.gradient), Operand(ctx.codes, ctx.scale, recipe.weight)
-                grad_x = multiplier.multiply(a, b, ctx.input_dtype)
+                grad_x = multiplier.multiply(rows, call.weight(parts, not call.inputs_first), ctx.input_dtype)
             if wants_weight:
-                a, b = (
-                    Operand(columns, scale, recipe.gradient),
-                    Operand(x_columns, x_scale, recipe.activation),
-                )
-                a, b = (b, a) if call.inputs_first else (a, b)
+                x_columns = Operand(x_codes, x_scale, recipe.activation, recipe.input_block)
+                a, b = (x_columns, columns) if call.inputs_first else (columns, x_columns)
                 if direct := call.storage and call.storage.link and call.storage.link.gradient_target():
-                    multiplier.multiply_into(a, b, *direct)
+                    multiplier.multiply_into(a, b, direct)
                 else:
                     grad_weight = multiplier.multiply(a, b, weight.dtype)
-        return grad_x, grad_weight, grad.sum(0) if wants_bias else None, None, None, None, None
+        return grad_x, grad_weight, grad.sum(0) if wants_bias else None, None, *(None for _ in ctx.parts)
 
 
 def _autocast_dtype(device: torch.device) -> torch.dtype | None:

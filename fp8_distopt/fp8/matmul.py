@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Callable
 from functools import cache
 from typing import NamedTuple
 
@@ -10,8 +11,8 @@ import torch
 import torch.nn.functional as F
 
 from fp8_distopt import devices
-from fp8_distopt.kernels.interface import Casts
-from fp8_distopt.recipes import E5M2, Fp8Format
+from fp8_distopt.kernels.interface import Casts, Delay
+from fp8_distopt.recipes import E5M2, MX_COLUMNS, Block, Fp8Format
 
 logger = logging.getLogger(__name__)
 
@@ -24,10 +25,20 @@ class Operand(NamedTuple):
     codes: torch.Tensor
     scale: torch.Tensor
     fmt: Fp8Format
+    block: Block | None = None
 
 
-def multiplies_natively(device: torch.device) -> bool:
+class Destination(NamedTuple):
+    """A product overwrites `tensor`, unless there is a function that adds it."""
+
+    tensor: torch.Tensor
+    add: Callable[[torch.Tensor], object] | None
+
+
+def multiplies_natively(device: torch.device, block: Block | None = None) -> bool:
     obstacle = devices.fp8_matmul_obstacle(device)
+    if obstacle is None and block is not None:
+        obstacle = devices.block_matmul_obstacle(device, block)
     if obstacle is not None and not devices.is_host(device) and device.type != "meta":
         _say_once(obstacle)
     return obstacle is None
@@ -38,22 +49,43 @@ def _say_once(obstacle: str) -> None:
     logger.warning("%s. Weights are still stored and sent in FP8, but they are multiplied in BF16.", obstacle)
 
 
+def summed_multiple(block: Block | None) -> int:
+    """Of the summed size, on the FP8 units."""
+    return MX_COLUMNS if block is not None and block.columns == MX_COLUMNS else SIZE_MULTIPLE
+
+
 class Multiplier(NamedTuple):
     casts: Casts
     native: bool
 
     def operands(
-        self, x: torch.Tensor, fmt: Fp8Format, by_rows: bool, by_columns: bool
-    ) -> tuple[torch.Tensor | None, torch.Tensor | None, torch.Tensor]:
-        """The codes of `x`, those of its transpose, and their scale."""
-        if not self.native:  # a decoded matrix can be multiplied in either orientation
-            codes, _, scale = self.casts.quantize(x, fmt, data=True, transposed=False)
-            return codes, codes.t() if by_columns and codes is not None else None, scale
-        rows = x.shape[0]
-        if by_columns and rows % SIZE_MULTIPLE:  # rows of zeros add nothing to a sum over the rows
-            x = F.pad(x, (0, 0, 0, -rows % SIZE_MULTIPLE))
-        codes, transposed, scale = self.casts.quantize(x, fmt, data=by_rows, transposed=by_columns)
-        return None if codes is None else codes.narrow(0, 0, rows), transposed, scale
+        self,
+        x: torch.Tensor,
+        fmt: Fp8Format,
+        by_rows: bool,
+        by_columns: bool,
+        block: Block | None = None,
+        delay: Delay | None = None,
+    ) -> tuple[Operand | None, Operand | None]:
+        """`x` and its transpose in FP8."""
+        if not by_rows and not by_columns:
+            return None, None
+        shared = not self.native and block is None  # a decoded matrix can be multiplied in either orientation
+        codes, scale, transposed, transposed_scale = self.casts.quantize(
+            x, fmt, data=by_rows or shared, transposed=by_columns and not shared, block=block, delay=delay
+        )
+        rows = None if codes is None or scale is None else Operand(codes, scale, fmt, block)
+        if transposed is not None and transposed_scale is not None:
+            return rows, Operand(transposed, transposed_scale, fmt, block)
+        return rows, self.transpose(rows) if by_columns and rows is not None else None
+
+    def transpose(self, operand: Operand) -> Operand:
+        codes, scale, fmt, block = operand
+        if block is None or block.rows == block.columns:
+            return Operand(codes.t(), scale.t(), fmt, block)
+        _, transposed = self.operands(self._decode(operand), fmt, False, True, block)
+        assert transposed is not None
+        return transposed
 
     def multiply(
         self, a: Operand, b: Operand, dtype: torch.dtype, bias: torch.Tensor | None = None, fast: bool = False
@@ -62,29 +94,32 @@ class Multiplier(NamedTuple):
         if not self._takes(a, b):
             left, right = self._decode(a), self._decode(b).t()
             return (left.mm(right) if bias is None else bias.to(left.dtype).addmm(left, right)).to(dtype)
-        fused = None if bias is None or dtype == torch.float32 else bias.to(dtype)  # cuBLAS has no FP32 bias
-        product = torch._scaled_mm(*_native_arguments(a, b), bias=fused, out_dtype=dtype, use_fast_accum=fast)
+        whole = a.block is None  # cuBLAS has no FP32 bias, and with blocks it need not have any
+        fused = bias.to(dtype) if bias is not None and dtype != torch.float32 and whole else None
+        arguments = _native_arguments(a, b)
+        product = torch._scaled_mm(*arguments, bias=fused, out_dtype=dtype, use_fast_accum=fast and whole)
         return product.add_(bias) if bias is not None and fused is None else product
 
-    def multiply_into(self, a: Operand, b: Operand, target: torch.Tensor, add: bool) -> None:
-        """target = a @ b.T, or target += a @ b.T"""
-        if self._takes(a, b) and not add:
+    def multiply_into(self, a: Operand, b: Operand, destination: Destination) -> None:
+        target, add = destination
+        native, emulated = self._takes(a, b), devices.emulation_dtype(target.device)
+        if native and add is None:
             torch._scaled_mm(*_native_arguments(a, b), out_dtype=target.dtype, out=target)
-        elif not self._takes(a, b) and devices.emulation_dtype(target.device) == target.dtype:
-            target.addmm_(self._decode(a), self._decode(b).t(), beta=int(add))
+        elif not native and emulated == target.dtype and (add is None or emulated == torch.float32):
+            target.addmm_(self._decode(a), self._decode(b).t(), beta=int(add is not None))
         else:
-            dtype = target.dtype if self._takes(a, b) else devices.emulation_dtype(target.device)
-            (target.add_ if add else target.copy_)(self.multiply(a, b, dtype))
+            (add or target.copy_)(self.multiply(a, b, target.dtype if native else emulated))
 
     def _takes(self, a: Operand, b: Operand) -> bool:
-        return self.native and a.codes.numel() > 0 and not (a.fmt == E5M2 and b.fmt == E5M2)
+        fits = a.codes.numel() > 0 and a.codes.shape[1] % summed_multiple(a.block) == 0
+        return self.native and fits and not (a.fmt == E5M2 and b.fmt == E5M2)
 
     def _decode(self, operand: Operand) -> torch.Tensor:
-        codes, scale, fmt = operand
+        codes, scale, fmt, block = operand
         dtype = devices.emulation_dtype(codes.device)
         if codes.is_contiguous():
-            return self.casts.dequantize(codes, scale, fmt, dtype)
-        return self.casts.dequantize(codes.t(), scale, fmt, dtype).t()
+            return self.casts.dequantize(codes, scale, fmt, dtype, block)
+        return self.casts.dequantize(codes.t(), scale.t(), fmt, dtype, block).t()
 
 
 def _native_arguments(
@@ -92,4 +127,22 @@ def _native_arguments(
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
     """Row-major times column-major. Only a weight without a transpose cache is copied for that."""
     left, right = (operand.codes.contiguous().view(operand.fmt.dtype) for operand in (a, b))
-    return left, right.t(), a.scale, b.scale
+    if b.block is None:
+        return left, right.t(), a.scale, b.scale
+    if b.block.columns == MX_COLUMNS:
+        return left, right.t(), _tiled(a.scale), _tiled(b.scale)
+    return left, right.t(), a.scale, (b.scale if b.block.rows == 1 else _rows_of_16_bytes(b.scale)).t()
+
+
+def _rows_of_16_bytes(scale: torch.Tensor) -> torch.Tensor:
+    """cuBLAS reads 128x128 scales in rows padded to 4 floats, while torch insists on unpadded strides."""
+    if scale.shape[1] % 4 == 0:
+        return scale.contiguous()
+    return F.pad(scale, (0, -scale.shape[1] % 4)).contiguous().as_strided(scale.shape, (scale.shape[1], 1))
+
+
+def _tiled(scale: torch.Tensor) -> torch.Tensor:
+    """cuBLAS reads E8M0 scales in tiles of 128x4, whose row r lies at (r % 32, r // 32) in [32, 4]."""
+    padded = F.pad(scale, (0, -scale.shape[1] % 4, 0, -scale.shape[0] % 128))
+    tiles = padded.view(padded.shape[0] // 128, 4, 32, padded.shape[1] // 4, 4).permute(0, 3, 2, 1, 4)
+    return tiles.reshape(padded.shape).view(torch.float8_e8m0fnu)

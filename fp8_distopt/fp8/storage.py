@@ -7,30 +7,26 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import torch
 
 from fp8_distopt.errors import UsageError
-from fp8_distopt.fp8.matmul import multiplies_natively
+from fp8_distopt.fp8.master import MasterPiece
+from fp8_distopt.fp8.matmul import Destination, multiplies_natively
 from fp8_distopt.kernels import reference, select_kernels
 from fp8_distopt.kernels.interface import Kernels
-from fp8_distopt.recipes import Recipe
+from fp8_distopt.layout import CHUNK
+from fp8_distopt.recipes import MX_BLOCK, DelayedScaling, Recipe
 
 _SUSPICIOUS_REPLACEMENTS = 5
 
+# A layer's tensors under delayed scaling.
+WEIGHT_SLOT, ACTIVATION_SLOT, GRADIENT_SLOT = range(3)
+DELAYED_SLOTS = 3
 
-@dataclass(frozen=True)
-class MasterPiece:
-    """The high-precision values that this rank holds of a weight, flat, from element `start` on."""
 
-    values: torch.Tensor
-    start: int = 0
-    sharded: bool = False
-
-    @property
-    def span(self) -> slice:
-        return slice(self.start, self.start + self.values.numel())
+_Tensors = tuple[torch.Tensor, torch.Tensor, torch.Tensor | None, torch.Tensor | None]
 
 
 class OptimizerLink(Protocol):
@@ -41,8 +37,8 @@ class OptimizerLink(Protocol):
     def wait(self) -> None:
         """Ends the gather of this weight, if one is in flight."""
 
-    def gradient_target(self) -> tuple[torch.Tensor, bool] | None:
-        """Where this backward may write the weight's gradient, and whether to add. None if it may not."""
+    def gradient_target(self) -> Destination | None:
+        """Where this backward may write the weight's gradient. None if it may not."""
 
 
 @dataclass(eq=False)
@@ -53,14 +49,19 @@ class Fp8Storage:
     """
 
     data: torch.Tensor  # uint8 [rows, columns]
-    scale: torch.Tensor  # 0-d FP32
+    scale: torch.Tensor  # 0-d FP32, or one for each block
     transposed: torch.Tensor | None  # uint8 [columns, rows]
+    transposed_scale: torch.Tensor | None  # only MXFP8's transpose has scales of its own
     recipe: Recipe
     master: MasterPiece | None = None
+    delayed_scales: torch.Tensor | None = None  # FP32 [DELAYED_SLOTS], which the optimizer sets
+    delayed_amaxes: torch.Tensor | None = None  # int32 [DELAYED_SLOTS], which the optimizer reads
     link: OptimizerLink | None = None
 
     def __post_init__(self) -> None:
-        self.native_matmul = multiplies_natively(self.data.device)
+        self.native_matmul = multiplies_natively(self.data.device, self.recipe.input_block)
+        if self.delayed_scales is None:
+            self.forget_delayed_scales()
         self.aliases: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._exports: list[tuple[weakref.ref[torch.UntypedStorage], torch.Tensor, int]] = []
         self._replacements = 0
@@ -68,17 +69,19 @@ class Fp8Storage:
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
         """Unpickling asks anew what the device can do, since it may be another device."""
-        return Fp8Storage, (self.data, self.scale, self.transposed, self.recipe, self.master)
+        return Fp8Storage, (*self._tensors(), self.recipe, self.master)
 
     @classmethod
     def quantize(cls, values: torch.Tensor, recipe: Recipe, transpose_cache: bool) -> Fp8Storage:
         values = values.detach().contiguous()
-        kernels = select_kernels("auto", values.device)
-        data, transposed, scale = kernels.quantize(
-            values, recipe.weight, data=True, transposed=transpose_cache
-        )
-        assert data is not None
-        return cls(data, scale, transposed, recipe, MasterPiece(values.view(-1)))
+        tensors = _cast(select_kernels("auto", values.device), values, recipe, transpose_cache)
+        return cls(*tensors, recipe, MasterPiece(values.view(-1)))
+
+    def forget_delayed_scales(self) -> None:
+        """With no optimizer to keep them up, each tensor's own amax serves."""
+        if isinstance(self.recipe, DelayedScaling):
+            self.delayed_scales = self.scale.new_zeros(DELAYED_SLOTS)
+            self.delayed_amaxes = self.scale.new_zeros(DELAYED_SLOTS, dtype=torch.int32)
 
     @property
     def kernels(self) -> Kernels:
@@ -92,31 +95,35 @@ class Fp8Storage:
 
     def dequantize(self, dtype: torch.dtype) -> torch.Tensor:
         self.wait()
-        return self.kernels.dequantize(self.data, self.scale, self.recipe.weight, dtype)
+        return self.kernels.dequantize(
+            self.data, self.scale, self.recipe.weight, dtype, self.recipe.weight_block
+        )
+
+    def element_scales(self, scale: torch.Tensor) -> torch.Tensor:
+        """Flat, from scales shaped like this weight's."""
+        return reference.spread(scale, self.recipe.weight_block, self.data.shape).reshape(-1)
 
     def whole_values(self) -> torch.Tensor:
         """The best values that every rank knows: the master unless it is sharded."""
         if self.master is None or self.master.sharded:
             return self.dequantize(torch.float32)
-        return self.master.values.view(self.data.shape)
+        return self.master.read().view(self.data.shape)
 
     def copy_to(self, device: torch.device) -> Fp8Storage:
         """An independent copy that no optimizer holds."""
         self.wait()
-        master = self.master
-        return Fp8Storage(
-            self.data.to(device, copy=True),
-            self.scale.to(device, copy=True),
-            None if self.transposed is None else self.transposed.to(device, copy=True),
-            self.recipe,
-            master and MasterPiece(master.values.to(device, copy=True), master.start, master.sharded),
-        )
+        copies = cast(_Tensors, [t if t is None else t.to(device, copy=True) for t in self._tensors()])
+        return Fp8Storage(*copies, self.recipe, self.master and self.master.copy_to(device))
 
     def cast_from(self, values: torch.Tensor) -> None:
         """Sets the bytes, the scale and the cache in place."""
-        cached = self.transposed is not None
-        cast = self.kernels.quantize(values, self.recipe.weight, data=True, transposed=cached)
-        for target, source in zip((self.data, self.transposed, self.scale), cast, strict=True):
+        self._overwrite(_cast(self.kernels, values, self.recipe, self.transposed is not None))
+
+    def _tensors(self) -> _Tensors:
+        return self.data, self.scale, self.transposed, self.transposed_scale
+
+    def _overwrite(self, sources: _Tensors) -> None:
+        for target, source in zip(self._tensors(), sources, strict=True):
             if target is not None and source is not None:
                 target.copy_(source)
 
@@ -173,32 +180,37 @@ class Fp8Storage:
         if ours is None or theirs is None or self.link is None or earlier._copied_under() is not self.link:
             return False
         self.wait()
-        ours.values.copy_(theirs.values)
-        self.data.copy_(earlier.data)
-        self.scale.copy_(earlier.scale)
-        if self.transposed is not None:
-            self.transposed.copy_(earlier.data.t())
+        ours.write(theirs.read())
+        self._overwrite(earlier._tensors())
         return True
 
     def _adopt(self, before: torch.Tensor, after: torch.Tensor, relative: bool) -> None:
         old_scale = self.scale.clone()
-        self.cast_from(after)
         if self.master is None:
+            self.cast_from(after)
             return
-        master = self.master.values
-        old, new, codes = (tensor.view(-1)[self.master.span] for tensor in (before, after, self.data))
+        storable = self.master.nearest(after)
+        self.cast_from(storable)
+        master, scales = self.master.read(), map(self.element_scales, (old_scale, self.scale))
+        old, new, storable, codes, old_scale, scale = (
+            tensor.view(-1)[self.master.span] for tensor in (before, after, storable, self.data, *scales)
+        )
         # Elements that a mask or a clamp left alone keep the low bits of their masters. Where most
         # got new values, as in a load, the rest are equal by chance and keep nothing.
         replaced = not relative and int(((after != before) & (after != 0)).sum()) * 2 > after.numel()
-        may_keep = (new != 0) | ((old == 0) & (self.scale == old_scale))
+        may_keep = (new != 0) | ((old == 0) & (scale == old_scale))
         if not relative:
             may_keep &= (new == old) & (not replaced)
-        result = new.float()
+        result = storable.float()
         # The bytes are settled, since every rank must get the same. A master has to round to them.
         for candidate in (master, master + (new.float() - old.float())):
-            fits = reference.encode(candidate / self.scale, self.recipe.weight) == codes
+            fits = reference.encode(candidate / scale, self.recipe.weight) == codes
             result = torch.where(may_keep & fits, candidate, result)
-        master.copy_(result)
+        if self.master.scales is not None:  # rounding to int16 can undo that, a chunk at a time
+            fits = reference.encode(self.master.nearest(result) / scale, self.recipe.weight) == codes
+            whole_chunk = fits.view(-1, CHUNK).all(dim=1, keepdim=True)
+            result = torch.where(whole_chunk, result.view(-1, CHUNK), storable.view(-1, CHUNK))
+        self.master.write(result)
 
         self._replacements += replaced
         if replaced and self._replacements == _SUSPICIOUS_REPLACEMENTS:
@@ -207,3 +219,19 @@ class Fp8Storage:
                 "too small for FP8. To scale or shift it, use in-place arithmetic such as mul_() or add_().",
                 stacklevel=1,
             )
+
+
+def _cast(kernels: Kernels, values: torch.Tensor, recipe: Recipe, cached: bool) -> _Tensors:
+    fmt, block = recipe.weight, recipe.weight_block
+    requantized = cached and block == MX_BLOCK  # from the weight's own values, as after a gather
+    data, scale, transposed, transposed_scale = kernels.quantize(
+        values, fmt, data=True, transposed=cached and not requantized, block=block
+    )
+    assert data is not None and scale is not None
+    if not requantized:
+        return data, scale, transposed, None
+    rounded = kernels.dequantize(data, scale, fmt, torch.float32, block)
+    _, _, transposed, transposed_scale = kernels.quantize(
+        rounded, fmt, data=False, transposed=True, block=block
+    )
+    return data, scale, transposed, transposed_scale

@@ -18,6 +18,10 @@ from fp8_distopt.recipes import Recipe
 
 aten = torch.ops.aten
 _RELATIVE_WRITES = {"add_", "sub_", "mul_", "div_", "addcmul_", "addcdiv_", "addmm_", "lerp_"}
+# The weight's properties, and the fields of its storage that they show.
+_INNER_TENSORS = {"codes": "data", "transposed_codes": "transposed"} | {
+    name: name for name in ("scale", "transposed_scale", "delayed_scales", "delayed_amaxes")
+}
 
 
 class Fp8Weight(Hollow):
@@ -52,7 +56,8 @@ class Fp8Weight(Hollow):
 
     @property
     def scale(self) -> torch.Tensor:
-        """A value is its code times this."""
+        """A value is its code times this: 0-d, or one for each block. MXFP8's are E8M0 bytes."""
+        self.fp8.wait()
         return self.fp8.scale
 
     @property
@@ -60,6 +65,22 @@ class Fp8Weight(Hollow):
         """The transpose cache, if there is one."""
         self.fp8.wait()
         return self.fp8.transposed
+
+    @property
+    def transposed_scale(self) -> torch.Tensor | None:
+        """The scales of MXFP8's transpose cache. Other caches have the weight's, transposed."""
+        self.fp8.wait()
+        return self.fp8.transposed_scale
+
+    @property
+    def delayed_scales(self) -> torch.Tensor | None:
+        """Of the weight, the layer's input and its output gradient. 0 until there is a history."""
+        return self.fp8.delayed_scales
+
+    @property
+    def delayed_amaxes(self) -> torch.Tensor | None:
+        """The bits of their largest magnitudes on this rank since the last step."""
+        return self.fp8.delayed_amaxes
 
     def dequantize(self) -> torch.Tensor:
         """An ordinary tensor with the same values, outside autograd."""
@@ -115,14 +136,15 @@ class Fp8Weight(Hollow):
         return as_parameter(self.fp8.copy_to(self.device), self.dtype, self.requires_grad)
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Recipe, torch.dtype]]:
-        cache = [] if self.fp8.transposed is None else ["transposed_codes"]
-        return ["codes", "scale", *cache], (self.fp8.recipe, self.dtype)
+        names = [name for name, field in _INNER_TENSORS.items() if getattr(self.fp8, field) is not None]
+        return names, (self.fp8.recipe, self.dtype)
 
     @staticmethod
     def __tensor_unflatten__(
         inner: dict[str, torch.Tensor], context: tuple[Recipe, torch.dtype], size: Any, stride: Any
     ) -> Fp8Weight:
-        fp8 = Fp8Storage(inner["codes"], inner["scale"], inner.get("transposed_codes"), context[0])
+        fields: dict[str, Any] = {field: inner.get(name) for name, field in _INNER_TENSORS.items()}
+        fp8 = Fp8Storage(recipe=context[0], **fields)
         return Fp8Weight(fp8, context[1], like=torch.empty_strided(size, stride, device="meta"))
 
     @classmethod

@@ -37,7 +37,9 @@ class DistributedAdam(torch.optim.Optimizer):
         process_group: The data-parallel ranks. By default all ranks, or this process if there is no group.
         max_grad_norm: Clips the global gradient norm.
         bucket_cap_mb: MiB of gradients per bucket. The default grows with the rank count.
-        precision: How gradients and state are stored.
+        precision: How gradients and state are stored and sent. A parameter group may have its own.
+        shard_grads: Keep only this rank's shard of the gradients. Every backward then communicates.
+        shard_size: Shard over this many consecutive ranks, and replicate across such sets. By default all.
         overlap_grad_sync: Reduce-scatter each bucket during backward, as soon as it is full.
         overlap_param_sync: Let the all-gather outlast `step()`. Needs `model`.
         kernels: A kernel back end, or "auto" for the device's fastest.
@@ -57,12 +59,15 @@ class DistributedAdam(torch.optim.Optimizer):
         max_grad_norm: float | None = None,
         bucket_cap_mb: float | None = None,
         precision: str | Precision = "full",
+        shard_grads: bool = False,
+        shard_size: int | None = None,
         overlap_grad_sync: bool = True,
         overlap_param_sync: bool = True,
         kernels: str = "auto",
         transport: str | Transport = "auto",
     ) -> None:
-        super().__init__(params, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay})
+        hyperparameters = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        super().__init__(params, hyperparameters | {"precision": precision})
         if not any(group["params"] for group in self.param_groups):
             raise ConfigError("Every parameter group is empty. Pass at least one parameter.")
         if model is not None and not isinstance(model, nn.Module):
@@ -71,10 +76,12 @@ class DistributedAdam(torch.optim.Optimizer):
             )
         for group in self.param_groups:
             read_group(group, device=None)
+        resolve_precision(precision)
         positive_or_none("max_grad_norm", max_grad_norm)
         options = Options(
             positive_or_none("bucket_cap_mb", bucket_cap_mb),
-            resolve_precision(precision),
+            shard_grads,
+            shard_size,
             overlap_grad_sync,
             overlap_param_sync,
             kernels,
@@ -103,7 +110,7 @@ class DistributedAdam(torch.optim.Optimizer):
             engine.update.prepare(engine.hooks.consume(), engine.hyper.table)
             engine.update.run_fp8()
             for bucket in reversed(engine.buckets):  # the order in which forward needs them
-                if bucket.shard.fp8_format is None:
+                if not bucket.agrees:
                     engine.update.run(bucket)
                 engine.params.start(bucket)
             engine.params.end_step()
@@ -120,7 +127,10 @@ class DistributedAdam(torch.optim.Optimizer):
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
-        """Backwards in here only accumulate. The next backward outside, or `step()`, sends the sum."""
+        """Backwards in here only accumulate. The next backward outside, or `step()`, sends the sum.
+
+        With `shard_grads` there is nowhere to accumulate, so they communicate all the same.
+        """
         grads = self._engine.grads
         was_paused, grads.paused = grads.paused, True
         try:
@@ -159,7 +169,10 @@ class DistributedAdam(torch.optim.Optimizer):
 
     def memory_report(self) -> MemoryReport:
         """Bytes held on this rank per kind of buffer, and bytes sent per step."""
-        return memory_report(self._engine)
+        engine = self._engine
+        return memory_report(
+            engine.held, [engine.hyper.table, *engine.update.tables()], engine.mesh.staging_bytes()
+        )
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if hasattr(self, "_built"):

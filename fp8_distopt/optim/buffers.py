@@ -1,50 +1,75 @@
-"""A trainable bucket: weights and gradients in full, and this rank's shard of the optimizer state."""
+"""A trainable bucket: its weights and gradients, and this rank's shard of the optimizer state."""
 
 from __future__ import annotations
 
 import torch
 
-from fp8_distopt.fp8.storage import MasterPiece
+from fp8_distopt.fp8.master import MasterPiece
+from fp8_distopt.kernels.formats import MASTER, STATE_SCALES
 from fp8_distopt.kernels.interface import Shard
 from fp8_distopt.layout import CHUNK
 from fp8_distopt.optim.fence import StreamFence
 from fp8_distopt.optim.weights import Fp8Weights, PlainWeights
-from fp8_distopt.precision import Precision
 
 
 class Bucket:
-    """Nothing here is allocated or moved after construction."""
+    """Nothing here is allocated or moved after construction. `grads` is None if only their shard is held."""
 
-    def __init__(self, weights: PlainWeights, values: torch.Tensor, rank: int, precision: Precision) -> None:
-        plan, kind = weights.plan, weights.kind
-        dtype = precision.state_dtype(kind.dtype)
-        self.plan, self.weights, self.rank = plan, weights, rank
-        self.grad_fence, self.weight_fence = StreamFence(values.device), StreamFence(values.device)
-        self.grads = values.new_zeros(plan.numel, dtype=dtype)
-        self.grad_views = {entry.index: entry.view(self.grads[at.span]) for entry, at in weights.members}
+    def __init__(self, weights: PlainWeights, rank: int, shard_grads: bool) -> None:
+        plan, kind, device = weights.plan, weights.kind, weights.buffer.device
+        assert kind.formats is not None
+        self.plan, self.weights, self.rank, self.formats = plan, weights, rank, kind.formats
+        self.agrees = (
+            kind.fp8_format is not None and not kind.own_scales
+        )  # on its scales, with the other ranks
+        self.members = {entry.index: (entry, placement) for entry, placement in weights.members}
+        self.grad_fence, self.weight_fence = StreamFence(device), StreamFence(device)
+        self.grads = None if shard_grads else weights.buffer.new_zeros(plan.numel, dtype=self.formats.grad)
 
-        def chunks(buffer: torch.Tensor) -> torch.Tensor:
-            return buffer[plan.shard(rank)].view(-1, CHUNK)
+        formats, weight = self.formats, self._own_chunks(weights.buffer)
 
-        weight = chunks(weights.buffer)
-        master = weight if kind.dtype == dtype else chunks(values).to(dtype, copy=True)
-        indices, counts = torch.tensor(plan.chunk_runs(rank), dtype=torch.int32, device="cpu").unbind(1)
+        def zeros(dtype: torch.dtype) -> torch.Tensor:
+            return torch.zeros_like(weight, dtype=dtype)
+
+        self._scaled_master = formats.master == torch.int16 and kind.fp8_format is not None
+        scaled = self._scaled_master or formats.exp_avg.itemsize == 1 or formats.exp_avg_sq.itemsize == 1
+        runs = torch.tensor(plan.chunk_runs(rank), dtype=torch.int32, device=device)
+        owners, starts = (
+            column.repeat_interleave(runs.select(1, 2), output_size=len(weight))
+            for column in runs.unbind(1)[:2]
+        )
+        own_scales = (
+            weights.e8m0.view(plan.ranks, len(weight), -1).select(0, rank) if kind.own_scales else None
+        )
         self.shard = Shard(
-            owners=indices.repeat_interleave(counts, output_size=len(weight)).to(weight.device),
-            grad=chunks(self.grads),
-            master=master,
-            exp_avg=torch.zeros_like(master),
-            exp_avg_sq=torch.zeros_like(master),
+            owners=owners,
+            places=torch.arange(len(weight), dtype=torch.int32, device=device) - starts,
+            grad=zeros(formats.grad) if self.grads is None else self._own_chunks(self.grads),
+            master=weight if kind.dtype == formats.master else zeros(formats.master),
+            exp_avg=zeros(formats.exp_avg),
+            exp_avg_sq=zeros(formats.exp_avg_sq),
+            state_scales=weight.new_ones(len(weight) * scaled, STATE_SCALES, dtype=torch.float32),
             weight=weight,
             fp8_format=kind.fp8_format,
+            block=kind.block,
+            own_scales=own_scales,
         )
-        if isinstance(weights, Fp8Weights):
-            for fp8, placement in zip(weights.storages, plan.placements, strict=True):
-                fragment = plan.fragment(placement, rank)
-                piece = master.view(-1)[fragment.in_shard]
-                fp8.master = MasterPiece(piece, fragment.param_start, sharded=plan.ranks > 1)
 
-    def zero_foreign_grads(self) -> None:
-        own = self.plan.shard(self.rank)
-        self.grads[: own.start].zero_()
-        self.grads[own.stop :].zero_()
+    def start_masters(self, values: torch.Tensor) -> None:
+        """From the whole bucket's values. A remainder starts at zero."""
+        own = self._own_chunks(values)
+        if isinstance(self.weights, Fp8Weights):
+            self._master_piece(slice(0, self.plan.shard_numel), 0).write(own)
+            for fp8, placement in zip(self.weights.storages, self.plan.placements, strict=True):
+                fragment = self.plan.fragment(placement, self.rank)
+                fp8.master = self._master_piece(fragment.in_shard, fragment.param_start)
+        elif self.shard.master.is_floating_point():
+            self.shard.master.copy_(own)
+
+    def _master_piece(self, span: slice, start: int) -> MasterPiece:
+        scales = self.shard.state_scales[span.start // CHUNK : span.stop // CHUNK, MASTER : MASTER + 1]
+        values = self.shard.master.view(-1)[span]
+        return MasterPiece(values, start, self.plan.ranks > 1, scales if self._scaled_master else None)
+
+    def _own_chunks(self, buffer: torch.Tensor) -> torch.Tensor:
+        return buffer[self.plan.shard(self.rank)].view(-1, CHUNK)

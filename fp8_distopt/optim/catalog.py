@@ -14,7 +14,8 @@ from torch import nn
 from fp8_distopt.comm.host import Host
 from fp8_distopt.errors import ConfigError, RankMismatchError, UsageError
 from fp8_distopt.fp8.weight import Fp8Weight
-from fp8_distopt.recipes import Fp8Format
+from fp8_distopt.precision import Formats, resolve_precision
+from fp8_distopt.recipes import MX_BLOCK, Block, Fp8Format, Recipe
 from fp8_distopt.tensors import is_dense, is_ordinary, overlapping_pairs
 
 TRAINABLE_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -25,8 +26,14 @@ class Kind:
     """What the parameters of one bucket have in common."""
 
     dtype: torch.dtype  # as stored: uint8 for FP8
-    fp8_format: Fp8Format | None
-    trainable: bool
+    formats: Formats | None  # None if frozen
+    fp8_format: Fp8Format | None = None
+    block: Block | None = None
+    own_scales: bool = False  # no block crosses a chunk, so each rank scales its shard alone
+
+    @property
+    def trainable(self) -> bool:
+        return self.formats is not None
 
     def __str__(self) -> str:
         stored = self.fp8_format.name if self.fp8_format else str(self.dtype).removeprefix("torch.")
@@ -44,6 +51,10 @@ class Entry:
     kind: Kind
     strides: tuple[int, ...]
     form: tuple[torch.dtype, tuple[int, ...], torch.device]
+
+    @property
+    def recipe(self) -> Recipe | None:
+        return self.param.fp8.recipe if isinstance(self.param, Fp8Weight) else None
 
     def require_unchanged(self) -> None:
         if (now := _form(self.param)) != self.form:
@@ -66,8 +77,7 @@ def list_entries(groups: Sequence[dict[str, Any]], model: nn.Module | None) -> l
             group["params"], group.get("param_names", itertools.repeat("")), strict=False
         ):
             name = names.get(id(param)) or given or f"parameter {len(entries)}"
-            fmt = param.fp8.recipe.weight if isinstance(param, Fp8Weight) else None
-            kind = Kind(torch.uint8 if fmt else param.dtype, fmt, param.requires_grad)
+            kind = _kind(param, group)
             entries.append(
                 Entry(len(entries), name, param, number, kind, _dense_strides(param), _form(param))
             )
@@ -120,9 +130,19 @@ def require_same_on_all_ranks(host: Host, rank: int, lines: Sequence[str]) -> No
 
 
 def describe(entry: Entry) -> str:
-    return (
-        f"'{entry.name}' ({entry.kind}, shape {entry.form[1]}, strides {entry.strides}, group {entry.group})"
-    )
+    recipe = f", {entry.recipe}" if entry.recipe else ""
+    shape = f"shape {entry.form[1]}, strides {entry.strides}"
+    return f"'{entry.name}' ({entry.kind}, {shape}, group {entry.group}{recipe})"
+
+
+def _kind(param: torch.Tensor, group: dict[str, Any]) -> Kind:
+    stored = torch.uint8 if isinstance(param, Fp8Weight) else param.dtype
+    formats = resolve_precision(group["precision"]).formats(stored) if param.requires_grad else None
+    if not isinstance(param, Fp8Weight):
+        return Kind(stored, formats)
+    recipe = param.fp8.recipe
+    own_scales = recipe.weight_block == MX_BLOCK and param.shape[1] % MX_BLOCK.columns == 0
+    return Kind(stored, formats, recipe.weight, recipe.weight_block, own_scales)
 
 
 def _problem(entry: Entry, first: Entry, seen: set[int]) -> str | None:

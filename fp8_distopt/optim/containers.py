@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 
 from fp8_distopt.errors import UsageError
 from fp8_distopt.optim.catalog import Entry
+from fp8_distopt.precision import resolve_precision
 
 _HYPERPARAMETERS = ("lr", "betas", "eps", "weight_decay")
 
@@ -33,6 +34,10 @@ class ParamGroup(dict[str, Any]):
 
     def update(self, *args: Any, **kwargs: Any) -> None:
         changes = dict(*args, **kwargs)
+        if "precision" in changes and resolve_precision(changes["precision"]) != resolve_precision(
+            self["precision"]
+        ):
+            raise UsageError("A group's precision is fixed at construction. Build a new optimizer.")
         if any(key in changes for key in _HYPERPARAMETERS):
             self._on_change(dict(self.items()) | changes)
         super().update(changes)

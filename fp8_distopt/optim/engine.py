@@ -15,42 +15,54 @@ from torch import nn
 
 from fp8_distopt import comm, devices, layout, ownership
 from fp8_distopt.comm.transport import LocalTransport, Transport
-from fp8_distopt.errors import UsageError
+from fp8_distopt.errors import ConfigError, UsageError
+from fp8_distopt.fp8.matmul import Destination
 from fp8_distopt.fp8.weight import Fp8Weight
 from fp8_distopt.kernels import select_kernels
 from fp8_distopt.kernels.interface import Kernels
 from fp8_distopt.optim import catalog
-from fp8_distopt.optim.buffers import Bucket
 from fp8_distopt.optim.capture import Captures
 from fp8_distopt.optim.grad_hooks import GradHooks
 from fp8_distopt.optim.grad_sync import GradSync
+from fp8_distopt.optim.holdings import Holdings, Sharing
 from fp8_distopt.optim.hyper import HyperTable
 from fp8_distopt.optim.model_hooks import ModelHooks
 from fp8_distopt.optim.param_sync import ParamSync
 from fp8_distopt.optim.update import Update
-from fp8_distopt.optim.weights import Fp8Weights, PlainWeights, broadcast_in_place
-from fp8_distopt.precision import Precision
+from fp8_distopt.optim.weights import broadcast_in_place
+from fp8_distopt.precision import resolve_precision
 from fp8_distopt.tensors import is_ordinary
-
-# Each scale starts on a 16-byte boundary, which cuBLAS and Inductor expect of a tensor.
-_SCALE_STRIDE = 4
 
 
 @dataclass(frozen=True)
 class Options:
     bucket_cap_mb: float | None
-    precision: Precision
+    shard_grads: bool
+    shard_size: int | None
     overlap_grad_sync: bool
     overlap_param_sync: bool
     kernels: str
     transport: str | Transport
+
+    def __post_init__(self) -> None:
+        if self.shard_size is not None and (type(self.shard_size) is not int or self.shard_size < 1):
+            raise ConfigError(
+                f"shard_size={self.shard_size!r} is impossible. Pass a count of ranks, or None."
+            )
+        if not isinstance(self.shard_grads, bool):
+            raise ConfigError(f"shard_grads={self.shard_grads!r} is impossible. Pass True or False.")
+        if self.shard_grads and not self.overlap_grad_sync:
+            raise ConfigError(
+                "shard_grads=True needs overlap_grad_sync=True: without it, every bucket is held whole until "
+                "backward ends. Change one of the two."
+            )
 
 
 @dataclass
 class _Link:
     kernels: Kernels
     wait: Callable[[], None]
-    gradient_target: Callable[[], tuple[torch.Tensor, bool] | None]
+    gradient_target: Callable[[], Destination | None]
 
 
 class Engine:
@@ -66,35 +78,46 @@ class Engine:
     ) -> None:
         self.entries = entries = catalog.list_entries(groups, model)
         self.device = entries[0].param.device
-        self.transport, self.host = comm.connect(process_group, self.device, options.transport)
-        self.communicates = not isinstance(self.transport, LocalTransport)
+        self.mesh = mesh = comm.connect(process_group, self.device, options.transport)
         self._released_because: str | None = None
-        cap_mb = options.bucket_cap_mb or layout.default_bucket_cap_mb(
-            self.transport.size, devices.smallest_default_bucket_mb(self.device)
-        )
+        shard_size = options.shard_size or mesh.world.size
+        floor_mb = devices.smallest_default_bucket_mb(self.device)
+        cap_mb = options.bucket_cap_mb or layout.default_bucket_cap_mb(shard_size, floor_mb)
         order, bystanders = catalog.arrival_order(entries, model), self._bystanders(model)
+        settings = [
+            f"shard_size={shard_size}",
+            f"bucket_cap_mb={cap_mb}",
+            f"shard_grads={options.shard_grads}",
+        ]
+        settings += [f"{resolve_precision(g['precision'])} in group {n}" for n, g in enumerate(groups)]
         try:
-            self._check(model, order, bystanders, cap_mb)
+            self._check(model, order, bystanders, settings)
             self.kernels = select_kernels(options.kernels, self.device)
+            mesh.split(shard_size)
         except Exception:
-            self._disconnect()
+            mesh.close()
             raise
 
         params = [entry.param for entry in entries]
         ownership.release_owners(params, "a newer optimizer took over its parameters")
-        self._pack(order, cap_mb, options.precision)
-        for tensor in bystanders.values() if self.transport.size > 1 else ():
-            broadcast_in_place(tensor, self.transport)
+        scatters = not isinstance(mesh.shards, LocalTransport)
+        sharing = Sharing(
+            mesh.shards.rank, shard_size, mesh.replicas.size, scatters, options.shard_grads and scatters
+        )
+        self.held = held = Holdings(entries, order, sharing, cap_mb, lambda w: w.pack(mesh.world, mesh.host))
+        self.buckets = held.buckets
+        for tensor in bystanders.values() if mesh.world.size > 1 else ():
+            broadcast_in_place(tensor, mesh.world)
 
-        buckets, transport, self.captures = self.buckets, self.transport, Captures(self.device)
-        self.update = Update(entries, buckets, self.scales, transport, self.kernels, self.captures)
+        self.captures = Captures(self.device)
+        self.update = Update(held, mesh, self.kernels, self.captures)
         self.hyper = HyperTable(len(groups), self.update.grad_norm.dtype, self.device, self.captures)
-        self.params = ParamSync(buckets, transport, self.kernels, self.captures)
-        self.grads = GradSync(buckets, transport, self.host, self.captures, options.overlap_grad_sync)
-        self._attach(model, overlap=options.overlap_param_sync and self.communicates)
+        self.params = ParamSync(held.buckets, mesh.shards, self.kernels, self.captures)
+        self.grads = GradSync(held, mesh, self.kernels, self.captures, options.overlap_grad_sync)
+        self._attach(model, overlap=options.overlap_param_sync and scatters)
         ownership.claim(params, self)
         self._maybe_strays = (
-            list(model.named_parameters()) if model is not None and transport.size > 1 else []
+            list(model.named_parameters()) if model is not None and mesh.world.size > 1 else []
         )
 
     def require_alive(self) -> None:
@@ -113,7 +136,7 @@ class Engine:
         self._warn_of_strays()
         for bucket in self.buckets:
             bucket.weights.reclaim_moved()
-        for weights in self.frozen:
+        for weights in self.held.frozen:
             for entry, _ in weights.members:
                 if entry.param.requires_grad:
                     raise UsageError(
@@ -133,10 +156,10 @@ class Engine:
         for entry in self.entries:
             if isinstance(entry.param, Fp8Weight):
                 entry.param.fp8.link = None
+                entry.param.fp8.forget_delayed_scales()
         ownership.disclaim((entry.param for entry in self.entries), self)
-        self._disconnect()
-        del self.buckets, self.frozen, self.update, self.params, self.grads, self.hooks
-        del self.transport, self.host
+        self.mesh.close()
+        del self.buckets, self.held, self.update, self.params, self.grads, self.hooks, self.mesh
 
     def _warn_of_strays(self) -> None:
         """At the first step, by when any other optimizer has been built."""
@@ -168,35 +191,14 @@ class Engine:
         model: nn.Module | None,
         order: Sequence[int],
         bystanders: dict[str, torch.Tensor],
-        cap_mb: float,
+        settings: Sequence[str],
     ) -> None:
         # Compared first, so that every rank passes or fails the later checks together.
-        lines = [f"bucket_cap_mb={cap_mb}", *map(catalog.describe, self.entries)]
+        lines = [*settings, *map(catalog.describe, self.entries)]
         lines += [f"'{name}' ({t.dtype}, shape {tuple(t.shape)})" for name, t in bystanders.items()]
         lines += [f"'{self.entries[index].name}' next in the model's order" for index in reversed(order)]
-        catalog.require_same_on_all_ranks(self.host, self.transport.rank, lines)
+        catalog.require_same_on_all_ranks(self.mesh.host, self.mesh.world.rank, lines)
         catalog.check_entries(self.entries, model)
-
-    def _pack(self, order: Sequence[int], cap_mb: float, precision: Precision) -> None:
-        """Bucket by bucket, so that the old weights are freed as the new buffers are made."""
-        entries = self.entries
-        self.scales = torch.ones(len(entries), _SCALE_STRIDE, dtype=torch.float32, device=self.device)[:, 0]
-        specs = [
-            layout.ParamSpec(e.param.numel(), e.kind, precision.state_dtype(e.kind.dtype).itemsize)
-            for e in entries
-        ]
-        self.buckets: list[Bucket] = []
-        self.frozen: list[PlainWeights] = []
-        for trainable, ranks in ((True, self.transport.size), (False, 1)):
-            members = [index for index in order if entries[index].kind.trainable == trainable]
-            for plan in layout.plan_buckets(specs, members, ranks, cap_mb * layout.MIB):
-                is_fp8 = entries[plan.placements[0].index].kind.fp8_format is not None
-                weights = Fp8Weights(plan, entries, self.scales) if is_fp8 else PlainWeights(plan, entries)
-                values = weights.pack(self.transport, self.host)
-                if trainable:
-                    self.buckets.append(Bucket(weights, values, self.transport.rank, precision))
-                else:
-                    self.frozen.append(weights)
 
     def _attach(self, model: nn.Module | None, overlap: bool) -> None:
         self.hooks = GradHooks(
@@ -211,7 +213,3 @@ class Engine:
                 entry.param.fp8.link = _Link(
                     self.kernels, partial(wait, entry.index), partial(target, entry.index)
                 )
-
-    def _disconnect(self) -> None:
-        self.host.close()
-        self.transport.close()

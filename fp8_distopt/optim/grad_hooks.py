@@ -11,6 +11,7 @@ from torch.autograd import Variable
 from torch.utils.hooks import RemovableHandle
 
 from fp8_distopt.errors import UsageError
+from fp8_distopt.fp8.matmul import Destination
 from fp8_distopt.optim.capture import Captures
 from fp8_distopt.optim.catalog import Entry
 from fp8_distopt.optim.grad_sync import GradSync
@@ -81,7 +82,7 @@ class GradHooks:
                     if self._captures.active:
                         self._captures.keep(grad)
 
-    def direct_target(self, index: int) -> tuple[torch.Tensor, bool] | None:
+    def direct_target(self, index: int) -> Destination | None:
         """For a matmul that writes the gradient itself. None if autograd or a hook has to see it."""
         param = self._entries[index].param
         if len(param._backward_hooks or ()) != 1 or not _accumulator_will_run(param):

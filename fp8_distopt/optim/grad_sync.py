@@ -16,10 +16,14 @@ import torch
 
 from fp8_distopt import devices
 from fp8_distopt.comm.host import Host
-from fp8_distopt.comm.transport import LocalTransport, Transport, Work
+from fp8_distopt.comm.mesh import Mesh
 from fp8_distopt.errors import RankMismatchError, UsageError
-from fp8_distopt.optim.buffers import Bucket
+from fp8_distopt.fp8.matmul import Destination
+from fp8_distopt.kernels.interface import Kernels
 from fp8_distopt.optim.capture import Captures
+from fp8_distopt.optim.grad_store import GradStore, ShardedGradStore, Tools, sum_over_replicas
+from fp8_distopt.optim.holdings import Holdings
+from fp8_distopt.optim.reducer import Reducer
 
 logger = logging.getLogger(__name__)
 
@@ -38,18 +42,20 @@ _SHARED_GROUP = (
 class Phase(Enum):
     EMPTY = auto()  # nothing since the last step
     LOCAL = auto()  # holds gradients that have not been sent
-    SENT = auto()  # the own shard holds the sum, once `work` ends; the other shards are stale
+    SENT = auto()  # the own shard holds the sum, once the store has waited
 
 
 @dataclass(eq=False)
 class _Slot:
-    bucket: Bucket
+    store: GradStore
     number: int
     phase: Phase = Phase.EMPTY
-    work: Work | None = None
-    written: set[int] = field(default_factory=set)  # other parameters' elements are left from earlier steps
     late: dict[int, torch.Tensor] = field(default_factory=dict)  # arrived after the bucket had closed
     shared: bool = False  # has been sent since the last step
+
+    def reset(self) -> None:
+        self.phase, self.shared = Phase.EMPTY, False
+        self.store.reset()
 
 
 @dataclass
@@ -59,14 +65,44 @@ class _Round:
     sent: int = 0
 
 
+class _Patience:
+    """Whether to wait for a round, and so for ranks that may be waiting for this one.
+
+    Waiting on a stream never blocks the host.
+    """
+
+    def __init__(self, host: Host, device: torch.device) -> None:
+        self._host, self._blocks = host, devices.is_host(device)
+        self.lost = False
+
+    def __call__(self) -> bool:
+        if self._blocks:
+            was_lost = self.lost
+            self.lost = not self._host.answered(0 if was_lost else PATIENCE_SECONDS)
+            if self.lost and not was_lost:
+                logger.warning(
+                    "Other ranks have not run the last backward after %g s. Gradients are kept aside until "
+                    "they do, or until step(), which takes memory and may change the order of sums.",
+                    PATIENCE_SECONDS,
+                )
+        return not self.lost
+
+
 class GradSync:
     def __init__(
-        self, buckets: Sequence[Bucket], transport: Transport, host: Host, captures: Captures, overlap: bool
+        self, held: Holdings, mesh: Mesh, kernels: Kernels, captures: Captures, overlap: bool
     ) -> None:
-        self._slots = [_Slot(bucket, number) for number, bucket in enumerate(buckets)]
-        self._slot_of = {index: slot for slot in self._slots for index in slot.bucket.grad_views}
-        self._transport, self._host, self._captures = transport, host, captures
-        self._communicate, self._overlap = not isinstance(transport, LocalTransport), overlap
+        self._held, self._device = held, held.steps.device
+        self._patience = _Patience(mesh.host, self._device)
+        tools = Tools(
+            Reducer(mesh.shards, kernels, held.wires, self._patience), held.pool, held.steps, mesh.world.rank
+        )
+        self._replicas = Reducer(mesh.replicas, kernels, held.wires, self._patience)
+        store = ShardedGradStore if held.sharing.shard_grads else GradStore
+        self._slots = [_Slot(store(bucket, tools), number) for number, bucket in enumerate(held.buckets)]
+        self._slot_of = {index: slot for slot in self._slots for index in slot.store.bucket.members}
+        self._transport, self._host, self._captures = mesh.shards, mesh.host, captures
+        self._communicate, self._overlap = held.sharing.scatters, overlap
         self._round: _Round | None = None
         self._rounds = 0
         self._last_discard = self._discards = 0  # a round count, and a hash of all such since the last step
@@ -79,41 +115,29 @@ class GradSync:
         return self._rounds > 0
 
     def begin_backward(self) -> None:
-        """Writing to a bucket waits for its last round, and so for ranks that may be waiting for this one.
+        """Writing to a bucket waits for its last round. If others do not come, gradients are kept aside."""
+        if self._round is None and self.has_sent:
+            self._alone = not self._patience()
 
-        If they do not come, gradients are kept aside. Waiting on a stream never blocks the host.
-        """
-        if self._round is None and self.has_sent and devices.is_host(self._slots[0].bucket.grads.device):
-            was_alone = self._alone
-            self._alone = not self._host.answered(0 if was_alone else PATIENCE_SECONDS)
-            if self._alone and not was_alone:
-                logger.warning(
-                    "Other ranks have not run the last backward after %g s. Gradients are kept aside until "
-                    "they do, or until step(), which takes memory and may change the order of sums.",
-                    PATIENCE_SECONDS,
-                )
-
-    def target(self, index: int) -> tuple[torch.Tensor, bool]:
-        """Where the parameter's next gradient goes, and whether it is added or overwrites."""
+    def target(self, index: int) -> Destination:
+        """Where the parameter's next gradient goes."""
         slot = self._slot_of[index]
         self.used.add(index)
         if self._alone or (self._round is not None and slot.number < self._round.closed):
             return self._late_target(slot, index)
         self._open(slot)
-        add = index in slot.written
-        slot.written.add(index)
-        return slot.bucket.grad_views[index], add
+        return slot.store.destination(index)
 
     def write(self, index: int, grad: torch.Tensor) -> None:
-        _store(*self.target(index), grad)
+        _store(self.target(index), grad)
 
     def arrived(self, index: int) -> None:
         """Sends every bucket that is now complete, along with all before it."""
-        if self.paused or self._alone or not self._communicate:
+        if (self.paused and not self._held.sharing.shard_grads) or self._alone or not self._communicate:
             return
         if self._round is None:
             self._host.announce(self._ballot([True] * len(self._slots)))
-            self._round = _Round([set(slot.bucket.grad_views) for slot in self._slots])
+            self._round = _Round([set(slot.store.bucket.members) for slot in self._slots])
             self._rounds += 1
         current = self._round
         current.awaited[self._slot_of[index].number].discard(index)
@@ -132,58 +156,60 @@ class GradSync:
         self.end_round()
         if self._captures.has_step:  # a replay may come next, and finds the buckets as they are
             self.settle()
-        for slot in self._slots:
-            # On a stream, waiting costs the host nothing, and no capture could wait for earlier work.
-            if devices.supports_graphs(slot.bucket.grads.device):
-                self._wait(slot)
+        # On a stream, waiting costs the host nothing, and no capture could wait for earlier work.
+        for slot in self._slots if devices.supports_graphs(self._device) else ():
+            slot.store.wait()
 
     def discard(self, indices: Iterable[int]) -> None:
         self.end_round()  # one that a failed backward left open; the other ranks count on its collectives
         for index in indices:
             slot = self._slot_of[index]
-            if slot.shared and index in slot.written and self._last_discard != self._rounds:
+            if slot.shared and slot.store.holds(index) and self._last_discard != self._rounds:
                 self._last_discard = self._rounds
                 self._discards = hash((self._discards, self._rounds)) % 2**62
             self.used.discard(index)
-            slot.written.discard(index)
+            slot.store.discard(index)
             slot.late.pop(index, None)
-            if not slot.written and not slot.late:
-                slot.phase, slot.shared = Phase.EMPTY, False
+            if slot.store.is_empty() and not slot.late:
+                slot.reset()
 
     def finish(self) -> set[int]:
         """Collective. Leaves the sums in the shards, starts afresh, and returns what this rank used."""
         self.end_round()
         disagreement = self._run_remaining_rounds() if self._communicate else None
-        self._alone = False
+        self._alone = self._patience.lost = False
         self.settle()
         used, self.used = self.used, set()
         for slot in self._slots:
-            slot.phase, slot.shared = Phase.EMPTY, False
-            slot.written.clear()
+            slot.reset()
         self._rounds = self._last_discard = self._discards = 0
         if disagreement:
             raise RankMismatchError(disagreement)
+        if self._replicas.transport.size > 1:
+            sum_over_replicas(self._held.buckets, self._replicas, self._held.steps)
         return used
 
     def settle(self) -> None:
         """Waits for what was sent, and zeroes the parameters that got no gradient."""
         for slot in self._slots:
-            self._wait(slot)
-            self._zero_unwritten(slot)
+            slot.store.settle()
 
-    def _late_target(self, slot: _Slot, index: int) -> tuple[torch.Tensor, bool]:
+    def _late_target(self, slot: _Slot, index: int) -> Destination:
+        bucket = slot.store.bucket
+        entry, placement = bucket.members[index]
         if self._captures.has_step or self._captures.active:
-            name = next(entry.name for entry, _ in slot.bucket.weights.members if entry.index == index)
             raise UsageError(
-                f"A second gradient of '{name}' arrived after its bucket had left, which a CUDA graph cannot "
-                "follow. Checkpoint shared layers with use_reentrant=False."
+                f"A second gradient of '{entry.name}' arrived after its bucket had left, which a CUDA graph "
+                "cannot follow. Checkpoint shared layers with use_reentrant=False."
             )
-        slot.bucket.grad_fence.enter()
+        bucket.grad_fence.enter()
         add = index in slot.late
         if not add:
-            slot.late[index] = torch.empty_like(slot.bucket.grad_views[index])
+            slot.late[index] = entry.view(
+                bucket.shard.grad.new_empty(placement.numel, dtype=bucket.formats.arithmetic)
+            )
         devices.keep_for_current_stream(slot.late[index])
-        return slot.late[index], add
+        return Destination(slot.late[index], slot.late[index].add_ if add else None)
 
     def _run_remaining_rounds(self) -> str | None:
         """Returns what the ranks did differently, if that spoils the sums."""
@@ -212,40 +238,17 @@ class GradSync:
 
     def _send(self, slot: _Slot) -> None:
         self._open(slot)
-        self._zero_unwritten(slot)
-        slot.written.update(slot.bucket.grad_views)
-        slot.work = self._transport.reduce_scatter(slot.bucket.grads)
+        slot.store.send()
         slot.phase, slot.shared = Phase.SENT, True
 
     def _open(self, slot: _Slot) -> None:
-        """Makes the bucket hold exactly what this rank has yet to contribute."""
-        self._wait(slot)
-        if slot.phase is Phase.SENT:
-            slot.bucket.zero_foreign_grads()
+        slot.store.open(was_sent=slot.phase is Phase.SENT)
         slot.phase = Phase.LOCAL
         while slot.late:
             index, grad = slot.late.popitem()
             devices.keep_for_current_stream(grad)
-            _store(slot.bucket.grad_views[index], index in slot.written, grad)
-            slot.written.add(index)
-
-    def _zero_unwritten(self, slot: _Slot) -> None:
-        views = slot.bucket.grad_views
-        if not slot.written:
-            slot.bucket.grads.zero_()
-        elif len(slot.written) < len(views):
-            torch._foreach_zero_([view for index, view in views.items() if index not in slot.written])
-
-    def _wait(self, slot: _Slot) -> None:
-        """Comes before every use of the bucket."""
-        slot.bucket.grad_fence.enter()
-        if slot.work is not None:
-            slot.work.wait()
-            slot.work = None
+            _store(slot.store.destination(index), grad)
 
 
-def _store(target: torch.Tensor, add: bool, grad: torch.Tensor) -> None:
-    if add:
-        target.add_(grad)
-    else:
-        target.copy_(grad)
+def _store(destination: Destination, grad: torch.Tensor) -> None:
+    (destination.add or destination.tensor.copy_)(grad)

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TypedDict
 
+import torch
+
 from fp8_distopt.layout import MIB
-from fp8_distopt.optim.engine import Engine
+from fp8_distopt.optim.holdings import Holdings
+from fp8_distopt.optim.reducer import sent_bytes
 
 
 class MemoryReport(TypedDict):
@@ -18,34 +22,58 @@ class MemoryReport(TypedDict):
     parameters: int
 
 
-def memory_report(engine: Engine) -> MemoryReport:
-    buckets, shards = engine.buckets, [bucket.shard for bucket in engine.buckets]
-    weights = [bucket.weights for bucket in buckets]
-    tables = [engine.hyper.table, *engine.update.tables(), *(shard.owners for shard in shards)]
-    held = {
-        "weights": sum(w.buffer.nbytes for w in weights),
-        "frozen_weights": sum(w.buffer.nbytes for w in engine.frozen),
-        "transposes": sum(w.cache.nbytes for w in (*weights, *engine.frozen)),
-        "gradients": sum(bucket.grads.nbytes for bucket in buckets),
-        "masters": sum(shard.master.nbytes for shard in shards if shard.master is not shard.weight),
-        "moments": sum(shard.exp_avg.nbytes + shard.exp_avg_sq.nbytes for shard in shards),
-        "tables": sum(table.untyped_storage().nbytes() for table in tables),
-        "staging": engine.transport.staging_bytes(),
-    }
-    sent = {
-        "gradients": held["gradients"],
-        "weights": held["weights"],
-        "scalars": engine.update.reduced_bytes(),
-    }
-    if not engine.communicates:
-        sent = dict.fromkeys(sent, 0)
+def memory_report(
+    holdings: Holdings, other_tables: Sequence[torch.Tensor] = (), staging: int = 0, backwards: int = 1
+) -> MemoryReport:
+    """All `backwards` but the last are taken to run under `no_sync`."""
+    held, sent = _held(holdings, other_tables) | {"staging": staging}, _sent(holdings, backwards)
     return MemoryReport(
         held=held,
         held_total=sum(held.values()),
         sent=sent,
         sent_total=sum(sent.values()),
-        parameters=sum(entry.param.numel() for entry in engine.entries),
+        parameters=sum(entry.param.numel() for entry in holdings.entries),
     )
+
+
+def _held(holdings: Holdings, other_tables: Sequence[torch.Tensor]) -> dict[str, int]:
+    buckets, shards = holdings.buckets, [bucket.shard for bucket in holdings.buckets]
+    weights = [bucket.weights for bucket in buckets]
+    tables = [*other_tables, holdings.steps, holdings.squares]
+    tables += [table for shard in shards for table in (shard.owners, shard.places)]
+    every = (*weights, *holdings.frozen)
+    tables += [table for w in every if w.table for table in (w.table.matrices, w.table.tile_matrix)]
+    scales = [*holdings.scales.tensors(), *(shard.state_scales for shard in shards)]
+    scales += [buffer for w in every for buffer in (w.e8m0, w.cache_e8m0)]
+    return {
+        "weights": sum(w.buffer.nbytes for w in weights),
+        "frozen_weights": sum(w.buffer.nbytes for w in holdings.frozen),
+        "transposes": sum(w.cache.nbytes for w in every),
+        "gradients": sum((b.shard.grad if b.grads is None else b.grads).nbytes for b in buckets),
+        "masters": sum(shard.master.nbytes for shard in shards if shard.master is not shard.weight),
+        "moments": sum(shard.exp_avg.nbytes + shard.exp_avg_sq.nbytes for shard in shards),
+        "scales": sum(tensor.nbytes for tensor in scales),
+        "tables": sum(table.nbytes for table in tables),
+        "gradient_pool": holdings.pool.nbytes,
+        "wire_pool": holdings.wires.nbytes,
+    }
+
+
+def _sent(holdings: Holdings, backwards: int) -> dict[str, int]:
+    buckets, sharing = holdings.buckets, holdings.sharing
+    sent = dict.fromkeys(("gradients", "weights", "between_replicas", "scalars"), 0)
+    if sharing.scatters:
+        rounds = backwards if sharing.shard_grads else 1
+        sent["gradients"] = rounds * sum(sent_bytes(b.formats, b.plan.numel, sharing.shards) for b in buckets)
+        sent["weights"] = sum(part.nbytes for bucket in buckets for part in bucket.weights.gathered())
+    if sharing.replicas > 1:
+        sent["between_replicas"] = sum(
+            sent_bytes(b.formats, b.plan.shard_numel, sharing.replicas) + b.shard.grad.nbytes for b in buckets
+        )
+    if sharing.scatters or sharing.replicas > 1:
+        amaxes = holdings.scales.table.amax_bits.nbytes * any(bucket.agrees for bucket in buckets)
+        sent["scalars"] = (1 + len(holdings.entries)) * holdings.squares.itemsize + amaxes
+    return sent
 
 
 def format_memory_report(report: MemoryReport) -> str:

@@ -24,14 +24,14 @@ class ParamSync:
     ) -> None:
         self._transport, self._kernels, self._captures = transport, kernels, captures
         self._buckets = buckets
-        self._bucket_of = {index: bucket for bucket in buckets for index in bucket.grad_views}
-        self._gathering: dict[Bucket, Work] = {}
+        self._bucket_of = {index: bucket for bucket in buckets for index in bucket.members}
+        self._gathering: dict[Bucket, list[Work]] = {}
         self._unread: set[int] = set()
         self._may_overlap: set[Bucket] = set()
 
     def overlap(self, guarded: set[int]) -> None:
         """Lets the gathers of buckets outlast `step()`, if all their parameters' readers wait."""
-        self._may_overlap = {b for b in self._buckets if guarded.issuperset(b.grad_views)}
+        self._may_overlap = {b for b in self._buckets if guarded.issuperset(b.members)}
 
     def stop_overlapping(self) -> None:
         self._may_overlap.clear()
@@ -39,9 +39,9 @@ class ParamSync:
             self.wait_for_all()
 
     def start(self, bucket: Bucket) -> None:
-        self._gathering[bucket] = self._transport.all_gather(bucket.weights.buffer)
+        self._gathering[bucket] = [self._transport.all_gather(part) for part in bucket.weights.gathered()]
         if bucket in self._may_overlap:
-            self._unread.update(bucket.grad_views)
+            self._unread.update(bucket.members)
 
     def end_step(self) -> None:
         for bucket in [bucket for bucket in self._gathering if bucket not in self._may_overlap]:
@@ -80,5 +80,6 @@ class ParamSync:
             self._finish(bucket)
 
     def _finish(self, bucket: Bucket) -> None:
-        self._gathering.pop(bucket).wait()
+        for work in self._gathering.pop(bucket):
+            work.wait()
         bucket.weights.refresh_cache(self._kernels)

@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 
 from fp8_distopt.errors import UsageError
-from fp8_distopt.kernels.reference import adopt_outside_writes
-from fp8_distopt.layout import Fragment
+from fp8_distopt.kernels.reference.state import decode
+from fp8_distopt.layout import CHUNK, Fragment
 from fp8_distopt.optim.buffers import Bucket
 from fp8_distopt.optim.engine import Engine
 
@@ -38,22 +38,17 @@ class StateAccess:
             key: entry.view(self._join(piece, fragment, placement.numel))
             for key, piece in _pieces(bucket, fragment).items()
         }
-        return state | {"step": engine.update.steps[entry.index].clone()}
+        return state | {"step": engine.held.steps[entry.index].clone()}
 
     def _join(self, piece: torch.Tensor, fragment: Fragment, numel: int) -> torch.Tensor:
         whole = piece.new_zeros(numel)
         whole[fragment.in_param] = piece
         if numel:  # summed as integers, which keeps every bit of a -0 or a NaN
-            self._engine.transport.all_reduce(whole.view(torch.int32), "sum")
+            self._engine.mesh.shards.all_reduce(whole.view(torch.int32), "sum")
         return whole
 
 
 def _pieces(bucket: Bucket, fragment: Fragment) -> dict[str, torch.Tensor]:
-    shard = bucket.shard
-    master, exp_avg, exp_avg_sq, weight = (
-        tensor.view(-1)[fragment.in_shard]
-        for tensor in (shard.master, shard.exp_avg, shard.exp_avg_sq, shard.weight)
-    )
-    if weight.element_size() == 2:
-        master = adopt_outside_writes(master, weight)
-    return {"master": master, "exp_avg": exp_avg, "exp_avg_sq": exp_avg_sq}
+    chunks = slice(fragment.shard_start // CHUNK, -(-fragment.in_shard.stop // CHUNK))
+    pieces = (values.view(-1)[: fragment.numel] for values in decode(bucket.shard, chunks))
+    return dict(zip(("master", "exp_avg", "exp_avg_sq"), pieces, strict=True))

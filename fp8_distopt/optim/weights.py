@@ -9,12 +9,15 @@ import torch
 
 from fp8_distopt.comm.host import Host
 from fp8_distopt.comm.transport import Transport
+from fp8_distopt.fp8.master import round_to_int16
 from fp8_distopt.fp8.storage import Fp8Storage
 from fp8_distopt.fp8.weight import Fp8Weight
 from fp8_distopt.kernels import reference
-from fp8_distopt.kernels.interface import Kernels, MatrixTable
+from fp8_distopt.kernels.interface import Kernels, Matrix, MatrixTable, Quantized
 from fp8_distopt.layout import BucketPlan
 from fp8_distopt.optim.catalog import Entry, Kind
+from fp8_distopt.optim.scales import Scales
+from fp8_distopt.recipes import MX_BLOCK, DelayedScaling, scale_values, to_e8m0
 from fp8_distopt.tensors import is_same_view
 
 _NO_PIECE = torch.iinfo(torch.int32).min
@@ -28,7 +31,8 @@ class PlainWeights:
         self.kind = cast(Kind, plan.kind)
         self.members = [(entries[placement.index], placement) for placement in plan.placements]
         self.buffer = torch.zeros(plan.numel, dtype=self.kind.dtype, device=entries[0].param.device)
-        self.cache = self.buffer.new_empty(0)
+        self.cache = self.e8m0 = self.cache_e8m0 = self.buffer.new_empty(0, dtype=torch.uint8)
+        self.table: MatrixTable | None = None
         self._views = [entry.view(self.buffer[placement.span]) for entry, placement in self.members]
 
     def pack(self, transport: Transport, host: Host) -> torch.Tensor:
@@ -38,6 +42,10 @@ class PlainWeights:
             entry.param.data = view
         transport.broadcast(self.buffer)
         return self.buffer
+
+    def gathered(self) -> list[torch.Tensor]:
+        """The buffers of which each rank updates one shard."""
+        return [self.buffer, self.e8m0] if self.kind.own_scales else [self.buffer]
 
     def refresh_cache(self, kernels: Kernels) -> None:
         """Only FP8 weights have a cache."""
@@ -54,39 +62,80 @@ class PlainWeights:
 
 
 class Fp8Weights(PlainWeights):
-    """FP8 bytes, with the transposes of those weights that keep a cache."""
+    """FP8 bytes, with the transposes of those weights that keep a cache, and MXFP8's scales for both."""
 
-    def __init__(self, plan: BucketPlan, entries: Sequence[Entry], scales: torch.Tensor) -> None:
+    def __init__(self, plan: BucketPlan, entries: Sequence[Entry], scales: Scales) -> None:
         super().__init__(plan, entries)
-        self._scales = scales
+        self._scales, self._is_mx = scales, self.kind.block == MX_BLOCK
         self.storages = [cast(Fp8Weight, entry.param).fp8 for entry, _ in self.members]
-        self._cache_offsets: dict[Fp8Storage, int] = {}
-        matrices, cached = [], 0
-        for fp8, (_, placement) in zip(self.storages, self.members, strict=True):
-            if fp8.transposed is not None:
-                self._cache_offsets[fp8] = cached
-                matrices.append((placement.offset, cached, fp8.data.shape[0], fp8.data.shape[1]))
-                cached += placement.numel
-        self.cache = self.buffer.new_empty(cached)
-        self._matrices = MatrixTable.build(matrices, self.buffer.device) if matrices else None
+        if self.kind.own_scales:
+            self.e8m0 = self.buffer.new_zeros(plan.numel // MX_BLOCK.columns)
+        else:
+            first, last = (scales.spans[plan.placements[end].index] for end in (0, -1))
+            self._slots = slice(first.start, last.stop)
+            self.e8m0 = self.buffer.new_zeros((last.stop - first.start) * self._is_mx)
+
+        self._matrices: list[Matrix] = []
+        cached = cached_scales = 0
+        for fp8, (entry, at) in zip(self.storages, self.members, strict=True):
+            rows, columns = fp8.data.shape
+            if self.kind.own_scales:
+                scale_offset = at.offset // MX_BLOCK.columns
+            else:
+                scale_offset = scales.spans[entry.index].start - self._slots.start
+            self._matrices.append(Matrix(at.offset, cached, rows, columns, scale_offset, cached_scales))
+            cached += 0 if fp8.transposed is None else at.numel
+            cached_scales += 0 if fp8.transposed_scale is None else fp8.transposed_scale.numel()
+        self.cache, self.cache_e8m0 = self.buffer.new_empty(cached), self.buffer.new_empty(cached_scales)
+        listed = [
+            m for m, fp8 in zip(self._matrices, self.storages, strict=True) if fp8.transposed is not None
+        ]
+        self.table = MatrixTable.build(listed, self.buffer.device) if listed else None
 
     def pack(self, transport: Transport, host: Host) -> torch.Tensor:
         masters = self.buffer.new_zeros(self.plan.numel, dtype=torch.float32)
         for fp8, (entry, placement) in zip(self.storages, self.members, strict=True):
             entry.view(masters[placement.span]).copy_(fp8.whole_values())
         transport.broadcast(masters)
-        if self.kind.trainable:
+        if self.kind.formats is not None:
             self._inherit_sharded_masters(masters, transport, host)
-        for fp8, view, (entry, placement) in zip(self.storages, self._views, self.members, strict=True):
-            fp8.data, fp8.scale, fp8.master = view, self._scales[entry.index], None
-            if (start := self._cache_offsets.get(fp8)) is not None:
-                fp8.transposed = self.cache[start : start + placement.numel].view(view.shape[::-1])
+            if self.kind.formats.master == torch.int16:
+                masters = round_to_int16(masters)
+        for fp8, matrix, (entry, placement) in zip(self.storages, self._matrices, self.members, strict=True):
+            self._move_in(fp8, matrix, entry)
             fp8.cast_from(entry.view(masters[placement.span]))
         return masters
 
+    def read_scales(self) -> None:
+        """MXFP8 blocks that cross chunks have slots in the table. Outside writes change only their bytes."""
+        if self._is_mx and not self.kind.own_scales:
+            self._scales.values[self._slots].copy_(scale_values(self.e8m0))
+
+    def write_scales(self) -> None:
+        if self._is_mx and not self.kind.own_scales:
+            self.e8m0.copy_(to_e8m0(self._scales.values[self._slots]))
+
     def refresh_cache(self, kernels: Kernels) -> None:
-        if self._matrices is not None:
-            kernels.transpose(self.buffer, self.cache, self._matrices)
+        if self.table is not None and self._is_mx and self.kind.fp8_format is not None:
+            kernels.requantize(self._buffers(cached=True), self.table, self.kind.fp8_format)
+        elif self.table is not None:
+            kernels.transpose(self.buffer, self.cache, self.table)
+
+    def _buffers(self, cached: bool) -> Quantized:
+        scales, cache_scales = (self.e8m0, self.cache_e8m0) if self._is_mx else (None, None)
+        return Quantized(self.buffer, scales, *((self.cache, cache_scales) if cached else (None, None)))
+
+    def _move_in(self, fp8: Fp8Storage, matrix: Matrix, entry: Entry) -> None:
+        data, scale, fp8.transposed, fp8.transposed_scale = matrix.views(
+            self._buffers(fp8.transposed is not None)
+        )
+        if scale is None:
+            span = self._scales.spans[entry.index]
+            scale = self._scales.values[span][: fp8.scale.numel()].view(fp8.scale.shape)
+            if isinstance(fp8.recipe, DelayedScaling) and self.kind.trainable:
+                fp8.delayed_scales = self._scales.values[span]
+                fp8.delayed_amaxes = self._scales.table.amax_bits[span]
+        fp8.data, fp8.scale, fp8.master = data, scale, None
 
     def reclaim_moved(self) -> None:
         """An FP8 weight refuses to move while an optimizer holds it."""
@@ -100,14 +149,16 @@ class Fp8Weights(PlainWeights):
         bits = torch.full_like(masters, _NO_PIECE, dtype=torch.int32)
         for piece, (_, placement) in zip(pieces, self.members, strict=True):
             if piece is not None:
-                bits[placement.span][piece.span] = piece.values.view(torch.int32)
+                bits[placement.span][piece.span] = piece.read().view(torch.int32)
         transport.all_reduce(bits, "max")
-        scales = torch.stack([fp8.scale for fp8 in self.storages])
-        transport.broadcast(scales)
+        flat_scales = torch.cat([scale_values(fp8.scale).reshape(-1) for fp8 in self.storages])
+        transport.broadcast(flat_scales)
+        scales = flat_scales.split([fp8.scale.numel() for fp8 in self.storages])
         for inherit, scale, fp8, (_, placement) in zip(
             inherits, scales, self.storages, self.members, strict=True
         ):
             if inherit:
+                scale = fp8.element_scales(scale.view(fp8.scale.shape))
                 weight, joined = masters[placement.span], bits[placement.span].view(torch.float32)
                 codes = [reference.encode(values / scale, fp8.recipe.weight) for values in (weight, joined)]
                 weight.copy_(torch.where(codes[0] == codes[1], joined, weight))

@@ -12,9 +12,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = f"keys, with their defaults:\n{describe_settings()}"
     parser.add_argument("--nproc", type=int, metavar="N", help="ranks to start on this machine (default: 1)")
     parser.add_argument("--steps", metavar="N", help="the same as steps=N")
-    parser.add_argument("--data", type=_path, metavar="PATH", help="a text file (default: Python's manual)")
     parser.add_argument(
-        "--out", type=_path, default="runs/train", metavar="DIR", help="for results (default: %(default)s)"
+        "--data", type=path_argument, metavar="PATH", help="a text file (default: Python's manual)"
+    )
+    parser.add_argument(
+        "--out",
+        type=path_argument,
+        default="runs/train",
+        metavar="DIR",
+        help="for results (default: %(default)s)",
     )
     parser.add_argument("settings", nargs="*", metavar="key=value", help="any of the keys below")
 
@@ -36,7 +42,7 @@ def run(args: argparse.Namespace) -> int:
     return launch(Job(config, args.data, args.out), args.nproc)
 
 
-def _path(text: str) -> Path:
+def path_argument(text: str) -> Path:
     if not text:  # an unset shell variable, which Path would read as the current folder
         raise argparse.ArgumentTypeError("the path is empty")
     return Path(text)

@@ -55,9 +55,9 @@ class TrainConfig:
     max_grad_norm: float = _setting(1.0, "clip to this global norm; 0 does not clip", at_least=0)
 
     fp8: bool = _setting(True, "FP8 weights and matmuls in the blocks' linear layers")
-    recipe: str = _setting("current", "FP8 scaling recipe")
+    recipe: str = _setting("current", "FP8 scaling: current, delayed, blockwise or mxfp8")
     transpose_cache: bool = _setting(True, "keep each FP8 weight's transpose for backward")
-    precision: str = _setting("full", "preset for gradients, masters and moments")
+    precision: str = _setting("full", "of gradients, masters and moments: full, balanced or compact")
     dtype: str = _setting(
         "auto",
         "of all that is not FP8; auto is bfloat16 on a GPU",
@@ -67,6 +67,8 @@ class TrainConfig:
     device: str = _setting("auto", "auto is cuda where there is one", choices=("auto", "cpu", "cuda"))
     kernels: str = _setting("auto", "the optimizer's kernel back end")
     bucket_cap_mb: float | None = _setting(None, "MiB of gradients per bucket", above=0)
+    shard_grads: bool = _setting(False, "keep only each rank's shard of the gradients")
+    shard_size: int = _setting(0, "ranks that share one copy of the state; 0 is all", at_least=0)
     overlap_grad_sync: bool = _setting(True, "reduce-scatter during backward")
     overlap_param_sync: bool = _setting(True, "all-gather during the next forward")
     cuda_graph: bool = _setting(False, "replay each whole iteration as one CUDA graph")
@@ -91,6 +93,8 @@ class TrainConfig:
             if choices and value not in choices:
                 raise ConfigError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
 
+        if self.shard_grads and not self.overlap_grad_sync:
+            raise ConfigError("shard_grads=true needs overlap_grad_sync=true; change one of the two")
         if self.width % self.heads:
             raise ConfigError(f"width={self.width} must be a multiple of heads={self.heads}")
         if self.fp8 and self.width % FP8_SIZE_MULTIPLE:
@@ -98,6 +102,9 @@ class TrainConfig:
                 f"width={self.width} leaves no layer in FP8; "
                 f"use a multiple of {FP8_SIZE_MULTIPLE}, or set fp8=false"
             )
+
+    def validates_after(self, step: int) -> bool:
+        return step == self.steps or (self.val_interval > 0 and step % self.val_interval == 0)
 
     def micro_batch_size(self, world_size: int) -> int:
         """Sequences in one forward pass of one rank."""

@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 
 from fp8_distopt import devices
+from fp8_distopt.comm.mesh import require_divides
 from fp8_distopt.errors import ConfigError
 from fp8_distopt.kernels import select_kernels
 from fp8_distopt.precision import resolve_precision
@@ -48,6 +49,7 @@ class Job:
                 f"cuda_graph=true needs a CUDA device, but this run is on {device}; leave it out"
             )
         self.config.micro_batch_size(placement.world_size)
+        require_divides(self.config.shard_size or 1, placement.world_size)
         self.load_corpus()
         if placement.rank == 0:  # last, so that a refused job leaves no folder behind
             check_writable(self.out)

@@ -7,6 +7,7 @@ import socket
 import sys
 import tempfile
 import traceback
+from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
@@ -22,8 +23,10 @@ from fp8_distopt.pretrain.ranks import Placement
 
 _LOOPBACK = "127.0.0.1"
 
+Work = Callable[[Job, Placement, torch.device], None]  # what every rank does; it must pickle
 
-def launch(job: Job, nproc: int | None) -> int:
+
+def launch(job: Job, nproc: int | None, work: Work = train) -> int:
     """Run the job to its end, and return the exit status."""
     if placement := Placement.from_environment():
         if nproc is not None and str(nproc) != os.environ.get("LOCAL_WORLD_SIZE"):
@@ -31,25 +34,25 @@ def launch(job: Job, nproc: int | None) -> int:
                 f"--nproc {nproc} contradicts the launcher that started this rank; leave it out"
             )
         job.check(placement)
-        return _join(job, placement)
+        return _join(job, placement, work)
 
     nproc = nproc or 1
     job.check(Placement(world_size=nproc, local_rank=nproc - 1))
     if nproc > 1:
-        return _start_ranks(job, nproc)
+        return _start_ranks(job, nproc, work)
     device = job.device(0)
     devices.activate(device)
-    train(job, Placement(), device)
+    work(job, Placement(), device)
     return 0
 
 
-def _join(job: Job, placement: Placement) -> int:
+def _join(job: Job, placement: Placement, work: Work) -> int:
     device = job.device(placement.local_rank)
     devices.activate(device)
     dist.init_process_group(devices.collective_backend(device))
     status = 0
     try:
-        train(job, placement, device)
+        work(job, placement, device)
     except DivergedError as error:
         status = 1
         if placement.rank == 0:
@@ -60,7 +63,7 @@ def _join(job: Job, placement: Placement) -> int:
     return status
 
 
-def _start_ranks(job: Job, nproc: int) -> int:
+def _start_ranks(job: Job, nproc: int, work: Work) -> int:
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, torch.get_num_threads() // nproc)))
     for _, interface in socket.if_nameindex():
         if interface in ("lo", "lo0"):  # else gloo listens wherever the host's name points
@@ -83,7 +86,7 @@ def _start_ranks(job: Job, nproc: int) -> int:
                 logs_specs=DefaultLogsSpecs(log_folder),
             )
             # The job travels as an object: the launcher would expand `$` in arguments that are strings.
-            elastic_launch(config, _run_own_rank)(job)
+            elastic_launch(config, _run_own_rank)(job, work)
     except ChildFailedError as error:
         rank, failure = error.get_first_failure()
         if failure.exitcode < 0:
@@ -98,13 +101,13 @@ def _start_ranks(job: Job, nproc: int) -> int:
     return 0
 
 
-def _run_own_rank(job: Job) -> None:
+def _run_own_rank(job: Job, work: Work) -> None:
     # Python's handler cannot run while a collective blocks. Torch also sends SIGINT when the launcher dies.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     placement = Placement.from_environment()
     assert placement is not None
     try:
-        status = _join(job, placement)
+        status = _join(job, placement, work)
     except (DistOptError, OSError) as error:
         _complain(f"error on rank {placement.rank}: {error}")
         status = 1

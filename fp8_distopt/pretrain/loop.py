@@ -69,7 +69,7 @@ def run_steps(trainer: Trainer, corpus: Corpus, config: TrainConfig) -> Iterator
         streak = streak + 1 if skipped or not math.isfinite(loss) else 0
 
         val_loss = None
-        if step == config.steps or (config.val_interval and step % config.val_interval == 0):
+        if config.validates_after(step):
             val_loss = trainer.evaluate(validation_batches).item()
         yield StepMetrics(step, loss, lr, float(optimizer.grad_norm), skipped, tokens_per_second, val_loss)
         if streak == MAX_NON_FINITE_STREAK:

@@ -4,7 +4,7 @@ import itertools
 import json
 import math
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -28,9 +28,9 @@ def check_writable(folder: Path) -> None:
         raise ConfigError(f"cannot write to --out {str(folder)!r}: {error.strerror}") from None
 
 
-def set_aside_earlier_run(folder: Path) -> Path | None:
+def set_aside_earlier_run(folder: Path, names: Sequence[str] = _RESULT_FILES) -> Path | None:
     """Move an earlier run's results to the first free `earlier-N` in the folder, and return that."""
-    results = [folder / name for name in _RESULT_FILES if (folder / name).exists()]
+    results = [folder / name for name in names if (folder / name).exists()]
     if not results:
         return None
     candidates = (folder / f"earlier-{number}" for number in itertools.count(1))

@@ -3,7 +3,7 @@
 import difflib
 import shlex
 from collections.abc import Callable, Iterable
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
 from fp8_distopt.errors import ConfigError
@@ -34,7 +34,7 @@ _READERS: dict[Any, tuple[Callable[[str], Any], str]] = {
 }
 
 
-def parse_settings(words: Iterable[str]) -> TrainConfig:
+def parse_settings(words: Iterable[str], defaults: TrainConfig | None = None) -> TrainConfig:
     """Read key=value words. A later value replaces an earlier one, so scripts can append overrides."""
     values = {}
     for word in words:
@@ -47,7 +47,7 @@ def parse_settings(words: Iterable[str]) -> TrainConfig:
             values[key] = read(text)
         except (KeyError, ValueError):
             raise ConfigError(f"{key} must be {expected}, not {text!r}") from None
-    return TrainConfig(**values)
+    return replace(defaults or TrainConfig(), **values)
 
 
 def _suggest(key: str) -> str:

@@ -1,5 +1,6 @@
 """The model, its optimizer and one iteration. No files, clocks or printing, so benchmarks can use it."""
 
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -33,12 +34,15 @@ def build_model(config: TrainConfig, device: torch.device) -> GPT:
     return model
 
 
+def decay_groups(parameters: Sequence[torch.Tensor]) -> list[dict[str, Any]]:
+    matrices = [parameter for parameter in parameters if parameter.ndim > 1]
+    vectors = [parameter for parameter in parameters if parameter.ndim <= 1]
+    return [{"params": matrices}, {"params": vectors, "weight_decay": 0.0}]
+
+
 def build_optimizer(config: TrainConfig, model: nn.Module) -> DistributedAdam:
-    matrices = [parameter for parameter in model.parameters() if parameter.ndim > 1]
-    vectors = [parameter for parameter in model.parameters() if parameter.ndim <= 1]
-    groups: list[dict[str, Any]] = [{"params": matrices}, {"params": vectors, "weight_decay": 0.0}]
     return DistributedAdam(
-        groups,
+        decay_groups(list(model.parameters())),
         lr=config.lr,
         betas=(config.beta1, config.beta2),
         weight_decay=config.weight_decay,
@@ -46,6 +50,8 @@ def build_optimizer(config: TrainConfig, model: nn.Module) -> DistributedAdam:
         max_grad_norm=config.max_grad_norm or None,
         bucket_cap_mb=config.bucket_cap_mb,
         precision=config.precision,
+        shard_grads=config.shard_grads,
+        shard_size=config.shard_size or None,
         overlap_grad_sync=config.overlap_grad_sync,
         overlap_param_sync=config.overlap_param_sync,
         kernels=config.kernels,
@@ -74,7 +80,12 @@ def run_iteration(model: nn.Module, optimizer: DistributedAdam, micro_batches: t
 class Trainer:
     """One rank of the default process group, or the only one. Its methods take global batches."""
 
-    def __init__(self, config: TrainConfig, device: torch.device) -> None:
+    def __init__(
+        self,
+        config: TrainConfig,
+        device: torch.device,
+        make_optimizer: Callable[[TrainConfig, GPT], Any] = build_optimizer,
+    ) -> None:
         self._placement = Placement.from_process_group()
         shape = (
             config.micro_batches,
@@ -83,7 +94,7 @@ class Trainer:
         )
         self.inputs = torch.zeros(shape, dtype=torch.long, device=device)  # never moves, for graph replay
         self.model = build_model(config, device)
-        self.optimizer = build_optimizer(config, self.model)
+        self.optimizer: DistributedAdam = make_optimizer(config, self.model)
         iteration = partial(run_iteration, self.model, self.optimizer, self.inputs)
         self._graph = GraphedIteration(iteration, self.optimizer, device) if config.cuda_graph else None
         self._iterate = self._graph or iteration

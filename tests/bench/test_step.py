@@ -7,7 +7,7 @@ from fp8_distopt.cli import main
 
 @pytest.mark.parametrize("rival", ["eager", "compiled"])
 def test_the_contenders_do_the_same_work(rival):
-    weights, grads = (step.make_matrices(torch.device("cpu"), 3, 64, std) for std in (0.02, 0.1))
+    weights, grads = ([torch.randn(64, 64) * std for _ in range(3)] for std in (0.02, 0.1))
     ours, stock = step.OurStep(weights, grads), step.StockStep(weights, grads)
     for _ in range(3):
         ours.deliver_gradients()
@@ -25,4 +25,4 @@ def test_the_contenders_do_the_same_work(rival):
 def test_the_command_prints_a_row_for_each_contender(capsys):
     assert main(["bench", "--device", "cpu", "--millions", "1", "--rounds", "1"]) == 0
     output = capsys.readouterr().out
-    assert all(name in output for name in (step.OURS, step.ADAMW, step.STOCK, gpt.OURS))
+    assert all(name in output for name in (step.OURS, step.ADAMW, step.STOCK, gpt.OURS, "current, compact"))

@@ -12,7 +12,8 @@ CPU = torch.device("cpu")
 
 def exercise(choice):
     rank, size = dist.get_rank(), dist.get_world_size()
-    transport, host = connect(None, CPU, choice)
+    mesh = connect(None, CPU, choice)
+    transport, host = mesh.world, mesh.host
     assert isinstance(transport, SendTransport if choice == "auto" else NativeTransport)
 
     def data(of_rank, numel):
@@ -36,11 +37,15 @@ def exercise(choice):
         transport.broadcast(buffer)
         assert buffer.float().tolist() == [1] * 5
 
+    outgoing = torch.arange(size, dtype=torch.bfloat16).unsqueeze(1).repeat(1, 5) + 10 * rank
+    incoming = torch.zeros_like(outgoing)
+    transport.all_to_all(outgoing, incoming).wait()
+    assert all(incoming[peer].tolist() == [10 * peer + rank] * 5 for peer in range(size) if peer != rank)
+
     host.announce([rank])
     assert host.maximum([rank, -rank, rank == 1]) == [size - 1, 0, 1]
     assert host.text_of(size - 1, f"ränk {rank}") == f"ränk {size - 1}"
-    transport.close()
-    host.close()
+    mesh.close()
 
 
 @pytest.mark.parametrize("choice", ["auto", "native"])

@@ -14,7 +14,7 @@ def test_a_healthy_machine_passes(monkeypatch, capsys, kernels):
     assert rows["kernels"].startswith(kernels)
     assert torch.__version__ in rows["software"]
     assert rows["transformers"][0].isdigit()
-    assert list(rows.values()).count("ok") == 8
+    assert list(rows.values()).count("ok") == 12
 
 
 @pytest.mark.parametrize("kernel", ["sum_squares", "adam", "recast", "transpose", "quantize", "dequantize"])

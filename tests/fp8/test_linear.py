@@ -1,3 +1,4 @@
+import itertools
 from functools import partial
 
 import pytest
@@ -7,32 +8,47 @@ from transformers.pytorch_utils import Conv1D
 
 import fp8_distopt as fd
 from fp8_distopt import devices
+from fp8_distopt.fp8.matmul import _tiled
 from tests.models import BACK_ENDS, batch, loss_of, mlp
 from tests.oracle import Oracle, rounded_to_fp8
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 
 
-def check_three_matmuls(layer, batch_shape, transpose_cache=True, tolerance=1e-6, wrap=lambda layer: layer):
-    """Against FP64 products of operands rounded by torch."""
+def check_three_matmuls(
+    layer, batch_shape, transpose_cache=True, tolerance=1e-6, wrap=lambda layer: layer, recipe="current"
+):
+    """Against FP64 products of operands rounded by torch, in blocks along the summed dimension."""
+    weight_block, block, grad_dtype = {
+        "blockwise": ((128, 128), (1, 128), E4M3),
+        "mxfp8": ((1, 32), (1, 32), E4M3),
+    }.get(recipe, (None, None, E5M2))
 
     def flip(matrix):
         return matrix.t() if isinstance(layer, Conv1D) else matrix
 
     nn.init.normal_(layer.bias)
-    weight = flip(rounded_to_fp8(layer.weight.detach(), E4M3))
-    fd.convert_to_fp8(layer, transpose_cache=transpose_cache)
-    x = torch.randn(*batch_shape, 32).to(layer.bias).requires_grad_()
-    grad = (torch.randn(*batch_shape, 48) * 1e-3).to(layer.bias)
+    outputs, inputs = flip(layer.weight).shape
+    if block:
+        layer.weight.data.mul_(torch.randn(layer.weight.shape[0], 1).exp().to(layer.weight))
+    stored = rounded_to_fp8(layer.weight.detach(), E4M3, weight_block)
+    weight, transposed = stored, rounded_to_fp8(stored.t(), E4M3, weight_block)
+    weight, transposed = (transposed, weight) if isinstance(layer, Conv1D) else (weight, transposed)
+    fd.convert_to_fp8(layer, recipe, transpose_cache=transpose_cache)
+    sizes = torch.randn(*batch_shape, 1).exp() if block else 1
+    x = (torch.randn(*batch_shape, inputs) * sizes).to(layer.bias).requires_grad_()
+    grad = (torch.randn(*batch_shape, outputs) * 1e-3 / sizes).to(layer.bias)
     y = wrap(layer)(x)
     y.backward(grad)
 
-    x8, grad8 = rounded_to_fp8(x.detach(), E4M3), rounded_to_fp8(grad, E5M2)
+    rows, grads = x.detach().view(-1, inputs), grad.view(-1, outputs)
+    x8, x8t = (rounded_to_fp8(matrix, E4M3, block) for matrix in (rows, rows.t()))
+    grad8, grad8t = (rounded_to_fp8(matrix, grad_dtype, block) for matrix in (grads, grads.t()))
     pairs = [
-        (y, x8 @ weight.t() + layer.bias),
-        (x.grad, grad8 @ weight),
-        (layer.weight.grad, flip(grad8.view(-1, 48).t() @ x8.view(-1, 32))),
-        (layer.bias.grad, grad.view(-1, 48).double().sum(0)),
+        (y, (x8 @ weight.t() + layer.bias).view(y.shape)),
+        (x.grad, (grad8 @ transposed.t()).view(x.shape)),
+        (layer.weight.grad, flip(grad8t @ x8t.t())),
+        (layer.bias.grad, grads.double().sum(0)),
     ]
     for actual, expected in pairs:
         assert actual.dtype == x.dtype
@@ -47,6 +63,27 @@ def check_three_matmuls(layer, batch_shape, transpose_cache=True, tolerance=1e-6
 )
 def test_all_three_matmuls_take_fp8_operands(make, batch_shape, transpose_cache):
     check_three_matmuls(make(), batch_shape, transpose_cache)
+
+
+WIDE_LAYERS = pytest.mark.parametrize(
+    "make", [lambda: nn.Linear(272, 160), lambda: Conv1D(160, 272)], ids=["Linear", "Conv1D"]
+)
+
+
+@WIDE_LAYERS
+@pytest.mark.parametrize(("batch_shape", "transpose_cache"), [((3, 47), True), ((5,), False), ((0,), True)])
+@pytest.mark.parametrize("recipe", ["delayed", "blockwise", "mxfp8"])
+def test_each_recipe_rounds_its_operands_its_own_way(recipe, make, batch_shape, transpose_cache):
+    check_three_matmuls(make(), batch_shape, transpose_cache, recipe=recipe)
+
+
+def test_mxfp8_scales_reach_cublas_where_its_manual_puts_them():
+    scales = torch.randint(1, 255, (200, 9), dtype=torch.uint8)
+    flat = _tiled(scales).view(torch.uint8).view(-1)
+    for row, column in itertools.product(range(200), range(9)):
+        tile = row // 128 * 3 + column // 4
+        assert flat[tile * 512 + row % 32 * 16 + row % 128 // 32 * 4 + column % 4] == scales[row, column]
+    assert flat.count_nonzero() == scales.numel()
 
 
 @pytest.mark.parametrize("kernels", BACK_ENDS)
@@ -116,21 +153,29 @@ def test_the_native_path_writes_and_adds_into_the_bucket(monkeypatch):
     oracle.check(optimizer)
 
 
-def train_under_inductor(device):
+def train_under_inductor(device, recipe="current", batch_sizes=(16, 16, 21, 32)):
     """Against AdamW on the compiled model's own gradients, and against the eager model's output."""
     torch.compiler.reset()
     model = mlp(depth=2).to(device)
     oracle = Oracle(model, lr=0.05)
-    optimizer = fd.DistributedAdam(fd.convert_to_fp8(model).parameters(), lr=0.05, model=model)
+    optimizer = fd.DistributedAdam(fd.convert_to_fp8(model, recipe).parameters(), lr=0.05, model=model)
     compiled = torch.compile(model, fullgraph=True)
-    for step, rows in enumerate([16, 16, 21, 32]):
+    for step, rows in enumerate(batch_sizes):
         x = batch(step, rows=rows).to(device)
-        torch.testing.assert_close(compiled(x), model(x), rtol=0.02, atol=0.02)
+        with torch.no_grad():
+            expected = model(x)
+        torch.testing.assert_close(compiled(x), expected, rtol=0.02, atol=0.02)
         oracle.observe(compiled(x).square().mean(), retain_graph=False)
         compiled(x).square().mean().backward()
         optimizer.step()
         oracle.step()
         oracle.check(optimizer)
+    assert recipe != "delayed" or model[0].weight.delayed_scales.all()
+
+
+@pytest.mark.parametrize("recipe", ["delayed", "blockwise", "mxfp8"])
+def test_each_recipe_trains_under_inductor(recipe):
+    train_under_inductor("cpu", recipe, batch_sizes=(16, 16))
 
 
 def test_a_model_trains_under_inductor_with_changing_batch_sizes():

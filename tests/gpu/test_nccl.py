@@ -1,6 +1,6 @@
 """Real NCCL calls. `transport="native"` makes a one-rank group take them too.
 
-On a machine with one GPU, two ranks share it.
+Where there are fewer GPUs than ranks, they share.
 """
 
 import pytest
@@ -9,8 +9,9 @@ from torch import nn
 
 import fp8_distopt as fd
 from tests.models import batch
-from tests.optim.test_graphs import SCOPES, compare_with_eager
+from tests.optim.test_graphs import FORMATS, SCOPES, compare_with_eager
 from tests.optim.test_parity import follow_adamw
+from tests.optim.test_precision import stay_near_adamw
 from tests.oracle import assert_same_snapshots, snapshot
 
 pytestmark = pytest.mark.gpu
@@ -27,6 +28,17 @@ def follow_adamw_over_nccl():
 def replay_collectives():
     for scope in SCOPES:
         compare_with_eager(scope, own_gpu(), "auto", transport="native")
+
+
+def send_low_precision():
+    stay_near_adamw("balanced", device=own_gpu(), transport="native")
+    stay_near_adamw("compact", "mxfp8", device=own_gpu(), transport="native", shard_grads=True)
+    compare_with_eager("iteration", own_gpu(), "auto", transport="native", **FORMATS[0])
+
+
+def replicate():
+    follow_adamw("auto", device=own_gpu(), shard_size=2)
+    stay_near_adamw("compact", device=own_gpu(), shard_size=2)
 
 
 def use_slow_side_streams():
@@ -57,7 +69,13 @@ def use_slow_side_streams():
     assert_same_snapshots(*results)
 
 
-@pytest.mark.parametrize("scenario", [follow_adamw_over_nccl, use_slow_side_streams, replay_collectives])
+@pytest.mark.parametrize(
+    "scenario", [follow_adamw_over_nccl, use_slow_side_streams, replay_collectives, send_low_precision]
+)
 @pytest.mark.parametrize("size", [1, 2])
 def test_over_nccl(ranks, size, scenario):
     ranks.run(size, scenario, backend="nccl")
+
+
+def test_two_replicas_of_two_shards(ranks):
+    ranks.run(4, replicate, backend="nccl")

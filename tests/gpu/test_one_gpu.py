@@ -11,12 +11,12 @@ import fp8_distopt as fd
 from fp8_distopt import devices
 from fp8_distopt.cli import main
 from fp8_distopt.kernels import select_kernels
-from fp8_distopt.kernels.interface import MatrixTable, Shard
+from fp8_distopt.kernels.interface import Matrix, MatrixTable, Shard
 from fp8_distopt.layout import CHUNK
-from fp8_distopt.recipes import E4M3
-from tests.fp8.test_linear import Conv1D, check_three_matmuls, train_under_inductor
-from tests.kernels.test_step import make_coefficients
-from tests.optim.test_graphs import SCOPES, compare_trainers, compare_with_eager
+from fp8_distopt.recipes import E4M3, RECIPES
+from tests.fp8.test_linear import WIDE_LAYERS, Conv1D, check_three_matmuls, train_under_inductor
+from tests.kernels.test_step import make_coefficients, make_table, run_adam
+from tests.optim.test_graphs import FORMATS, SCOPES, compare_trainers, compare_with_eager
 from tests.optim.test_parity import follow_adamw
 
 pytestmark = pytest.mark.gpu
@@ -46,8 +46,27 @@ def test_the_three_matmuls(monkeypatch, make, batch_shape, transpose_cache, dtyp
     check_three_matmuls(make().to(GPU, dtype), batch_shape, transpose_cache, tolerance=2**-7)
 
 
-def test_a_compiled_model_trains():
-    train_under_inductor(GPU)
+@WIDE_LAYERS
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("batch_shape", "transpose_cache"), [((3, 47), True), ((5,), False), ((0,), True)])
+@pytest.mark.parametrize("recipe", ["delayed", "blockwise", "mxfp8"])
+def test_each_recipes_matmuls(recipe, make, batch_shape, transpose_cache, dtype):
+    check_three_matmuls(make().to(GPU, dtype), batch_shape, transpose_cache, tolerance=2**-7, recipe=recipe)
+
+
+@pytest.mark.parametrize("recipe", ["delayed", "blockwise", "mxfp8"])
+def test_each_recipe_follows_adamw(recipe):
+    follow_adamw("triton", recipe, device=GPU)
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_compiled_model_trains(recipe):
+    train_under_inductor(GPU, recipe, batch_sizes=(16, 16, 21) if recipe == "current" else (16, 16))
+
+
+@pytest.mark.parametrize("options", FORMATS, ids=lambda options: options["recipe"])
+def test_replay_equals_eager_in_other_formats(options):
+    compare_with_eager("iteration", GPU, "triton", **options)
 
 
 @pytest.mark.parametrize("kernels", ["torch", "triton"])
@@ -61,9 +80,10 @@ def test_the_trainer_gives_the_same_losses_with_a_graph():
     torch.testing.assert_close(*compare_trainers(GPU, "auto"), rtol=0.01, atol=0)
 
 
-def test_an_iteration_never_waits_for_the_device():
-    model = fd.convert_to_fp8(nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 32)).to(GPU))
-    optimizer = fd.DistributedAdam(model.parameters(), model=model, max_grad_norm=1.0)
+@pytest.mark.parametrize(("recipe", "precision"), [("current", "full"), ("delayed", "compact")])
+def test_an_iteration_never_waits_for_the_device(recipe, precision):
+    model = fd.convert_to_fp8(nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 32)).to(GPU), recipe)
+    optimizer = fd.DistributedAdam(model.parameters(), model=model, max_grad_norm=1.0, precision=precision)
     x = torch.ones(16, 32, device=GPU)
     try:
         for step, mode in enumerate(["default", "error", "error"]):
@@ -97,21 +117,20 @@ def test_offsets_pass_two_to_the_31():
     kernels = select_kernels("triton", GPU)
     grad, master, exp_avg, exp_avg_sq = (torch.zeros(chunks, CHUNK, device=GPU) for _ in range(4))
     weight = torch.zeros(chunks, CHUNK, dtype=torch.uint8, device=GPU)
-    shard = Shard(
-        torch.zeros(chunks, dtype=torch.int32, device=GPU), grad, master, exp_avg, exp_avg_sq, weight, E4M3
-    )
+    places = torch.arange(chunks, dtype=torch.int32, device=GPU)
+    shard = Shard(places * 0, places, grad, master, exp_avg, exp_avg_sq, grad.new_empty(0, 3), weight, E4M3)
     grad[-1, 1] = 3
-    squares, amax = torch.zeros(chunks, device=GPU), torch.zeros(4, device=GPU)
+    squares, table = torch.zeros(chunks, device=GPU), make_table(GPU)
     kernels.sum_squares(grad, squares)
-    kernels.adam(shard, make_coefficients(shard), amax)
+    run_adam(kernels, shard, make_coefficients(shard), table)
     assert squares[-1] == squares.sum() == 9
-    assert amax[0] == -master[-1, 1] > 0
-    kernels.recast(shard, torch.full((4,), 256.0, device=GPU))
+    assert table.amax_bits.view(torch.float32)[0] == -master[-1, 1] > 0
+    kernels.recast(shard, make_table(GPU, multiplier=256.0))
     code = (master[-1, 1] * 256).to(E4M3.dtype).view(torch.uint8)
     assert weight[-1, 1] == code != 0
 
     cache, last = torch.zeros_like(weight), (chunks - 1) * CHUNK
-    kernels.transpose(weight.view(-1), cache.view(-1), MatrixTable.build([(last, last, 16, 16)], GPU))
+    kernels.transpose(weight.view(-1), cache.view(-1), MatrixTable.build([Matrix(last, last, 16, 16)], GPU))
     assert cache[-1, 16] == code
     del shard, master, exp_avg, exp_avg_sq
     cast = kernels.quantize(grad, E4M3, data=True, transposed=True)

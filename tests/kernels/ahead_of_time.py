@@ -18,39 +18,71 @@ from triton.runtime.jit import create_function_from_signature
 
 from fp8_distopt import devices
 from fp8_distopt.kernels import gpu
-from fp8_distopt.kernels.interface import MatrixTable
+from fp8_distopt.kernels.formats import fp8_wire_bytes
+from fp8_distopt.kernels.interface import Delay, Dice, Matrix, MatrixTable, Quantized
 from fp8_distopt.layout import CHUNK
-from fp8_distopt.recipes import E4M3, E5M2
-from tests.kernels.test_step import STORED, make_coefficients, make_shard
+from fp8_distopt.precision import PRESETS
+from fp8_distopt.recipes import E4M3, E5M2, MX_BLOCK, Block
+from tests.kernels.test_step import STORED, make_coefficients, make_shard, make_table, run_adam
 
 CPU = torch.device("cpu")
 
 
 def make_every_launch():
-    for stored in STORED:
-        shard = make_shard(stored, torch.ones(37, CHUNK), [0] * 37, CPU)
-        gpu.adam(shard, make_coefficients(shard), torch.zeros(4))
-        if shard.fp8_format:
-            gpu.recast(shard, torch.ones(4))
-        elif shard.weight is shard.master:
-            gpu.sum_squares(shard.grad, shard.grad.new_zeros(37))
-    data = torch.zeros(4096, dtype=torch.uint8)
-    gpu.transpose(data, data.clone(), MatrixTable.build([(0, 0, 64, 64)], CPU))
-    for fmt, dtype, orientations in [
-        (E4M3, torch.bfloat16, (True, True)),
-        (E5M2, torch.bfloat16, (True, True)),
-        (E4M3, torch.float32, (True, False)),
-        (E5M2, torch.float16, (False, True)),
+    own_scales = torch.zeros(37, 8, dtype=torch.uint8)
+    for stored, preset, options in [
+        *((stored, "full", {}) for stored in STORED),
+        (E4M3, "compact", {}),
+        (torch.bfloat16, "balanced", {}),
+        (E4M3, "full", {"block": Block(128, 128)}),
+        (E4M3, "compact", {"block": MX_BLOCK, "own_scales": own_scales}),
     ]:
-        gpu.quantize(torch.ones(64, 64, dtype=dtype), fmt, data=orientations[0], transposed=orientations[1])
-        gpu.dequantize(data, torch.ones(()), fmt, dtype)
+        shard = make_shard(stored, torch.ones(37, CHUNK), [0] * 37, CPU, PRESETS[preset], **options)
+        run_adam(gpu, shard, make_coefficients(shard))
+        if shard.fp8_format and shard.own_scales is None:
+            gpu.recast(shard, make_table(CPU))
+    for dtype in (torch.float32, torch.float64, torch.bfloat16):
+        gpu.sum_squares(
+            shard.grad.to(dtype), torch.zeros(37, dtype=torch.promote_types(dtype, torch.float32))
+        )
+
+    grads, steps = torch.zeros(3, 37, CHUNK, dtype=torch.bfloat16), torch.zeros(4, dtype=torch.int64)
+    wire, dice = (
+        torch.zeros(3, fp8_wire_bytes(37), dtype=torch.uint8),
+        Dice(shard.owners, shard.places, steps, 5),
+    )
+    gpu.accumulate(grads.view(-1), grads.view(-1), steps, 1, 5)
+    gpu.encode_wire(grads, wire, 1)
+    gpu.sum_wire(wire, grads[0], 1, grads[0], False, dice)
+    gpu.sum_wire(grads.view(3, -1), grads[0].float(), 1, grads[0].float(), True, dice)
+
+    data, table = torch.zeros(256, 256, dtype=torch.uint8), MatrixTable.build([Matrix(0, 0, 64, 64)], CPU)
+    gpu.transpose(data, data, table)
+    gpu.requantize(Quantized(data, data, data, data), table, E4M3)
+    for fmt, dtype, orientations, options in [
+        (E4M3, torch.bfloat16, (True, True), {}),
+        (
+            E5M2,
+            torch.bfloat16,
+            (True, True),
+            {"delay": Delay(torch.ones(1), torch.ones(1, dtype=torch.int32))},
+        ),
+        (E4M3, torch.float32, (True, False), {}),
+        (E5M2, torch.float16, (False, True), {}),
+        *(
+            (E4M3, torch.bfloat16, (True, True), {"block": b})
+            for b in (Block(1, 128), Block(128, 128), MX_BLOCK)
+        ),
+    ]:
+        cast = gpu.quantize(data.to(dtype), fmt, data=orientations[0], transposed=orientations[1], **options)
+        scale = cast.transposed_scale if cast.scale is None else cast.scale
+        gpu.dequantize(data, scale, fmt, dtype, options.get("block"))
 
 
 def compile_launch(target, kernel, arguments, constants):
     """Specializes on the arguments as a real launch does, with Triton's own binder."""
     backend = make_backend(target)
     binder = create_function_from_signature(kernel.signature, kernel.params, backend)
-    constants |= gpu.COMPILER_OPTIONS
     options, signature, constexprs, attributes = kernel._pack_args(
         backend, constants, *binder(*arguments, **constants)
     )
@@ -73,7 +105,8 @@ def inspect_nvidia(compiled):
         "spilled": sum(map(int, re.findall(r"(?:STACK|LOCAL):(\d+)", usage))) + ptx.count("st.local"),
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "hardware_cast": bool(re.search(r"cvt\.rn\.satfinite\.e[45]m[32]x2\.f32", ptx)),
-        "inexact": bool(re.search(r"fma\.rn\.f32|div\.(full|approx)|sqrt\.approx", ptx)),
+        "inexact": bool(re.search(r"fma\.rn\.f32|div\.(full|approx)", ptx)),
+        "approximate_roots": "sqrt.approx" in ptx,
     }
 
 
@@ -95,7 +128,11 @@ def main(architecture):
         compiled = compile_launch(target, kernel, arguments, constants)
         record = {
             "kernel": kernel.__name__,
-            "casts": "HARDWARE" in constants and torch.uint8 in dtypes(arguments),
+            "casts": "HARDWARE" in constants and (kernel.__name__ != "adam" or arguments[9].itemsize == 1),
+            "companded": kernel.__name__ == "adam" and arguments[6].itemsize == 1,
+            # Those are single bytes by nature.
+            "e8m0": kernel.__name__ == "requantize"
+            or 32 in (constants.get("WIDTH"), constants.get("BLOCK_COLUMNS")),
         }
         offsets = re.findall(r"tt\.addptr .*, tensor<([\dx]+)xi32> loc", compiled.asm["ttir"])
         record["offsets_32_bit"] = [shape for shape in offsets if not shape.endswith("x1")]
@@ -103,14 +140,10 @@ def main(architecture):
 
     capability = divmod(target.arch, 10) if is_nvidia else None
     with (
-        mock.patch.object(gpu, "launch", compile_instead),
+        mock.patch.object(gpu, "run", compile_instead),
         mock.patch.object(devices, "compute_capability", lambda _: capability),
     ):
         make_every_launch()
-
-
-def dtypes(arguments):
-    return [argument.dtype for argument in arguments if isinstance(argument, torch.Tensor)]
 
 
 if __name__ == "__main__":

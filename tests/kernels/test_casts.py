@@ -3,9 +3,16 @@ import math
 import pytest
 import torch
 
-from fp8_distopt.kernels.interface import MatrixTable
-from fp8_distopt.recipes import E4M3, E5M2
-from tests.oracle import assert_same_bits, expected_cast, expected_scale
+from fp8_distopt.kernels.interface import Delay, Matrix, MatrixTable, Quantized
+from fp8_distopt.recipes import E4M3, E5M2, MX_BLOCK, Block
+from tests.oracle import (
+    assert_same_bits,
+    expected_block_cast,
+    expected_cast,
+    expected_scale,
+    rounded_to_fp8,
+    scales_in_fp32,
+)
 
 formats = pytest.mark.parametrize("fmt", [E4M3, E5M2], ids=lambda fmt: fmt.name)
 
@@ -77,8 +84,78 @@ def test_transposes_touch_only_their_own_bytes(kernels, device):
     data = torch.randint(0, 256, (70_000,), dtype=torch.uint8)
     expected = torch.full((54_000,), 7, dtype=torch.uint8)
     cache = expected.to(device, copy=True)
-    kernels.transpose(data.to(device), cache, MatrixTable.build(entries, device))
+    kernels.transpose(
+        data.to(device), cache, MatrixTable.build([Matrix(*entry) for entry in entries], device)
+    )
     for start, cache_start, rows, columns in entries:
         matrix = data[start : start + rows * columns].view(rows, columns)
         expected[cache_start : cache_start + rows * columns] = matrix.t().flatten()
     assert_same_bits(cache, expected)
+
+
+def uneven(*shape):
+    """Neighbouring rows and columns differ by orders of magnitude."""
+    return torch.randn(shape) * (2 * torch.randn(shape[0], 1)).exp() * (2 * torch.randn(shape[1])).exp()
+
+
+@pytest.mark.parametrize("block", [Block(128, 128), Block(1, 128), MX_BLOCK], ids=str)
+@pytest.mark.parametrize(
+    ("shape", "fmt", "dtype"),
+    [((37, 48), E5M2, torch.float32), ((144, 400), E4M3, torch.bfloat16), ((0, 16), E4M3, torch.bfloat16)],
+    ids=["small", "ragged", "empty"],
+)
+def test_each_block_has_its_own_scale_in_both_orientations(kernels, device, block, shape, fmt, dtype):
+    x = uneven(*shape).to(dtype)
+    x[3:4] = 0
+    cast = kernels.quantize(x.to(device), fmt, data=True, transposed=True, block=block)
+    for values, codes, scale in ((x, *cast[:2]), (x.t(), *cast[2:])):
+        expected_codes, expected_scales = expected_block_cast(values, fmt.dtype, block)
+        assert_same_bits(codes, expected_codes)
+        assert_same_bits(scales_in_fp32(scale), expected_scales)
+        decoded = kernels.dequantize(codes, scale, fmt, dtype, block)
+        assert_same_bits(decoded, rounded_to_fp8(values, fmt.dtype, block).to(dtype))
+
+
+@pytest.mark.parametrize("block", [Block(1, 128), MX_BLOCK], ids=str)
+def test_a_non_finite_value_spoils_only_its_block(kernels, device, block):
+    x = torch.ones(16, 256, device=device, dtype=torch.bfloat16)
+    x[3, 130], x[4, 0] = math.inf, math.nan
+    cast = kernels.quantize(x, E4M3, data=True, transposed=True, block=block)
+    spoiled = kernels.dequantize(cast.data, cast.scale, E4M3, torch.bfloat16, block).isnan()
+    assert spoiled[3, 130] and spoiled[4, 0] and spoiled.sum() == 2 * block.columns
+
+
+def test_mxfp8s_transposes_are_a_second_quantization(kernels, device):
+    entries = [Matrix(0, 0, 144, 48, 0, 0), Matrix(6912, 6912, 32, 160, 288, 240)]
+    buffers = Quantized(
+        *(torch.zeros(size, dtype=torch.uint8, device=device) for size in (12032, 448, 12032, 400))
+    )
+    expected = []
+    for entry in entries:
+        x = uneven(entry.rows, entry.columns)
+        cast = kernels.quantize(x.to(device), E4M3, data=True, transposed=False, block=MX_BLOCK)
+        torch._foreach_copy_(entry.views(buffers)[:2], cast[:2])
+        expected.append(
+            expected_block_cast(rounded_to_fp8(x, E4M3.dtype, MX_BLOCK).t(), E4M3.dtype, MX_BLOCK)
+        )
+    kernels.requantize(buffers, MatrixTable.build(entries, device), E4M3)
+    for entry, (codes, scales) in zip(entries, expected, strict=True):
+        assert_same_bits(entry.views(buffers)[2], codes)
+        assert_same_bits(scales_in_fp32(entry.views(buffers)[3]), scales)
+
+
+def test_a_delayed_scale_saturates_records_the_amax_and_shows_an_inf(kernels, device):
+    x = torch.randn(80, 64)
+    x[70, 3] = -9
+    delay = Delay(torch.zeros(1, device=device), torch.full((1,), -1, dtype=torch.int32, device=device))
+    first = kernels.quantize(x.to(device), E4M3, data=True, transposed=False, delay=delay)
+    assert first.scale.item() == expected_scale(9, E4M3.dtype)
+    delay.scale.fill_(2**-8)
+    later = kernels.quantize(x.to(device) / 2, E4M3, data=True, transposed=False, delay=delay)
+    assert later.scale.item() == 2**-8 and delay.amax_bits.view(torch.float32).item() == 9
+    assert_same_bits(later.data, (x * 128).clamp(-448, 448).to(E4M3.dtype).view(torch.uint8))
+    x[0, 0] = math.inf
+    cast = kernels.quantize(x.to(device), E4M3, data=True, transposed=False, delay=delay)
+    assert kernels.dequantize(cast.data, cast.scale, E4M3, torch.float32).isnan().nonzero().tolist() == [
+        [0, 0]
+    ]

@@ -5,8 +5,9 @@ import pytest
 import torch
 
 from fp8_distopt.kernels import interface as columns
-from fp8_distopt.kernels.interface import Shard
+from fp8_distopt.kernels.interface import ScaleTable, Shard
 from fp8_distopt.layout import CHUNK
+from fp8_distopt.precision import PRESETS
 from fp8_distopt.recipes import E4M3, E5M2
 from tests.kernels.test_casts import formats, hard_values
 from tests.oracle import assert_same_bits
@@ -16,16 +17,48 @@ OWNERS = [2] * 3 + [0] + [1] * 2 + [3] * 37
 STORED = [E4M3, E5M2, torch.bfloat16, torch.float16, torch.float32, torch.float64]
 
 
-def make_shard(stored, master, owners, device):
+def make_shard(stored, master, owners, device, precision=PRESETS["full"], **options):
+    """Short masters and moments hold random codes."""
     fmt = stored if stored in (E4M3, E5M2) else None
-    master = master.to(device, torch.float64 if stored == torch.float64 else torch.float32, copy=True)
+    formats = precision.formats(torch.uint8 if fmt else stored)
+    master = master.to(device, formats.arithmetic, copy=True)
     weight = torch.zeros_like(master, dtype=torch.uint8) if fmt else master.to(stored)
     grad, exp_avg, root = (torch.randn(master.shape).to(master) for _ in range(3))
+    state = [
+        values.to(dtype) if dtype.is_floating_point else random_codes(values.shape, dtype).to(device)
+        for values, dtype in [
+            (master, formats.master),
+            (exp_avg, formats.exp_avg),
+            (root.square(), formats.exp_avg_sq),
+        ]
+    ]
+    scales = master.new_tensor([[2.0**-13, 2.0**-12, 2.0**-30]] * len(master), dtype=torch.float32)
+    places = torch.tensor([owners[:at].count(owner) for at, owner in enumerate(owners)]).to(
+        device, torch.int32
+    )
     owners = torch.tensor(owners, dtype=torch.int32, device=device)
-    return Shard(owners, grad, master, exp_avg, root.square(), weight, fmt)
+    return Shard(owners, places, grad.to(formats.grad), *state, scales, weight, fmt, **options)
 
 
-def make_coefficients(shard, lr=LR, cast_scale=64.0):
+def random_codes(shape, dtype):
+    return torch.randint(
+        max(torch.iinfo(dtype).min, -torch.iinfo(dtype).max), torch.iinfo(dtype).max, shape
+    ).to(dtype)
+
+
+def make_table(device, multiplier=64.0, geometry=tuple((slot, 1, 1) for slot in range(4)), slots=4):
+    amax_bits = torch.full((slots,), -1, dtype=torch.int32, device=device)
+    return ScaleTable(
+        amax_bits.new_tensor(geometry), torch.full((slots,), multiplier, device=device), amax_bits
+    )
+
+
+def run_adam(kernels, shard, coefficients, table=None, step=STEP):
+    device = shard.owners.device
+    kernels.adam(shard, coefficients, torch.full((4,), step, device=device), table or make_table(device))
+
+
+def make_coefficients(shard, lr=LR):
     row = {
         columns.ACTIVE: 1,
         columns.GRAD_SCALE: 0.5,
@@ -36,9 +69,9 @@ def make_coefficients(shard, lr=LR, cast_scale=64.0):
         columns.STEP_SIZE: lr / (1 - BETAS[0] ** STEP),
         columns.DENOM_SCALE: 1 / math.sqrt(1 - BETAS[1] ** STEP),
         columns.EPS: EPS,
-        columns.CAST_SCALE: cast_scale,
     }
-    return shard.master.new_tensor([[row[column] for column in sorted(row)]] * 4)
+    dtype = torch.promote_types(shard.grad.dtype, torch.float32)
+    return shard.grad.new_tensor([[row[column] for column in sorted(row)]] * 4, dtype=dtype)
 
 
 def copy_of(shard):
@@ -50,9 +83,9 @@ def test_adam_is_adamw_and_leaves_inactive_parameters_alone(kernels, device, sto
     shard = make_shard(stored, torch.randn(len(OWNERS), CHUNK), OWNERS, device)
     active = shard.owners != 1
     shard.grad[~active] = math.nan
-    before, coefficients, amax = copy_of(shard), make_coefficients(shard), torch.zeros(4, device=device)
+    before, coefficients, table = copy_of(shard), make_coefficients(shard), make_table(device)
     coefficients[1, columns.ACTIVE] = 0
-    kernels.adam(shard, coefficients, amax)
+    run_adam(kernels, shard, coefficients, table)
 
     param = before.master[active]
     param.grad = before.grad[active] / 2
@@ -70,7 +103,8 @@ def test_adam_is_adamw_and_leaves_inactive_parameters_alone(kernels, device, sto
         scaled = (shard.master[active] * 64).clamp(-fmt.max_value, fmt.max_value)
         assert_same_bits(shard.weight[active], scaled.to(fmt.dtype).view(torch.uint8))
         tops = [shard.master[shard.owners == owner].abs().max().item() for owner in range(4)]
-        assert amax.tolist() == [tops[0], 0, tops[2], tops[3]]
+        assert table.amax_bits.view(torch.float32)[[0, 2, 3]].tolist() == [tops[0], tops[2], tops[3]]
+        assert table.amax_bits[1] == -1
     else:
         assert_same_bits(shard.weight, shard.master.to(stored))
 
@@ -86,7 +120,7 @@ def test_the_fused_cast_equals_torchs_on_every_code_and_tie(kernels, device, sto
     values = torch.cat([hard_values(dtype), torch.tensor(beyond)])
     master = as_chunks(values[values != 0])
     shard = make_shard(stored, master, [0] * len(master), device)
-    kernels.adam(shard, make_coefficients(shard, lr=0, cast_scale=1), torch.zeros(4, device=device))
+    run_adam(kernels, shard, make_coefficients(shard, lr=0), make_table(device, multiplier=1.0))
     assert_same_bits(shard.master, master)
     assert_same_bits(shard.weight.view(dtype), master.to(dtype))
 
@@ -96,7 +130,7 @@ def test_a_16_bit_weight_written_from_outside_replaces_its_master(kernels, devic
     written = as_chunks(hard_values(dtype)).to(dtype)
     shard = make_shard(dtype, torch.full(written.shape, 1 + 2**-20), [0] * len(written), device)
     shard.weight.copy_(written)
-    kernels.adam(shard, make_coefficients(shard, lr=0), torch.zeros(4, device=device))
+    run_adam(kernels, shard, make_coefficients(shard, lr=0))
     assert torch.equal(shard.master.cpu(), torch.where(written == 1, 1 + 2**-20, written.float()))
 
 
@@ -105,17 +139,17 @@ def test_recast_saturates_and_skips_parameters_whose_scale_stayed(kernels, devic
     shard = make_shard(fmt, torch.randn(len(OWNERS), CHUNK), OWNERS, device)
     multipliers = torch.tensor([2.0**20, 0.0, 0.25, 16.0], device=device)
     shard.weight.fill_(9)
-    kernels.recast(shard, multipliers)
+    kernels.recast(shard, make_table(device)._replace(multipliers=multipliers))
     scaled = (shard.master * multipliers[shard.owners, None]).clamp(-fmt.max_value, fmt.max_value)
     expected = scaled.to(fmt.dtype).view(torch.uint8)
     expected[shard.owners == 1] = 9
     assert_same_bits(shard.weight, expected)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
 def test_sums_of_squares_keep_non_finite_values(kernels, device, dtype):
     grad = torch.randn(37, CHUNK, dtype=dtype, device=device)
     grad[3, 255], grad[36, 0] = math.nan, -math.inf
-    out = grad.new_empty(37)
+    out = grad.new_empty(37, dtype=torch.promote_types(dtype, torch.float32))
     kernels.sum_squares(grad, out)
-    torch.testing.assert_close(out, grad.double().square().sum(1).to(dtype), equal_nan=True)
+    torch.testing.assert_close(out, grad.double().square().sum(1).to(out.dtype), equal_nan=True)

@@ -18,6 +18,7 @@ from tests.replay import Recording
 pytest.importorskip("triton")
 
 KERNELS = {"sum_squares", "adam", "recast", "transpose", "amax", "cast_and_transpose", "dequantize"}
+KERNELS |= {"cast_blocks", "dequantize_blocks", "requantize", "accumulate", "encode_wire", "sum_wire"}
 
 
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_89", "sm_90", "sm_100", "gfx942"])
@@ -29,21 +30,23 @@ def test_every_kernel_compiles_to_wide_loads_without_spills(architecture):
     assert {record["kernel"] for record in records} == KERNELS
     for record in records:
         assert record["wide_loads"] > 0, record
-        assert record["narrow_accesses"] == record["spilled"] == 0, record
+        assert record["spilled"] == 0, record
+        assert record["narrow_accesses"] <= (8 if record["e8m0"] else 0), record
         assert not record["offsets_32_bit"], record
         if architecture.startswith("sm_"):
             assert not record["inexact"], record
+            assert record["approximate_roots"] == record["companded"], record
             assert record["hardware_cast"] == (record["casts"] and architecture in ("sm_90", "sm_100")), (
                 record
             )
 
 
 def test_no_kernel_escapes_the_compile_test():
-    from fp8_distopt.kernels.gpu import casts, step
+    from fp8_distopt.kernels.gpu import casts, gradients, step
 
     defined = {
         name
-        for module in (casts, step)
+        for module in (casts, gradients, step)
         for name, value in vars(module).items()
         if getattr(getattr(value, "fn", None), "__module__", None) == module.__name__ and name[0] != "_"
     }

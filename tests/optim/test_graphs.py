@@ -23,10 +23,10 @@ SCOPES = ["iteration", "step", "step on assigned gradients", "backward, then ste
 WARM_UP, NAN_STEP = 2, 6
 
 
-def run_ten_steps(scope, replayed, device, lr=0.05, **options):
+def run_ten_steps(scope, replayed, device, lr=0.05, recipe="current", **options):
     model = mlp(depth=2)
     model.register_parameter("unused", torch.nn.Parameter(torch.ones(3)))
-    fd.convert_to_fp8(model.to(device))
+    fd.convert_to_fp8(model.to(device), recipe)
     lr = torch.tensor(0.05, device=device) if lr == "tensor" else lr
     options |= {"model": model, "max_grad_norm": 0.05, "bucket_cap_mb": 2 * TINY_BUCKETS}
     optimizer = fd.DistributedAdam(model.parameters(), lr, **options)
@@ -93,6 +93,19 @@ def test_replay_equals_eager(scope):
 @pytest.mark.parametrize("scope", SCOPES)
 def test_replay_equals_eager_on_two_ranks(ranks, scope):
     ranks.run(2, compare_with_eager, scope=scope, transport="native")
+
+
+FORMATS = [
+    {"recipe": "delayed", "precision": "compact", "shard_grads": True},
+    {"recipe": "blockwise", "precision": "balanced"},
+    {"recipe": "mxfp8", "shard_grads": True},
+]
+
+
+@pytest.mark.filterwarnings("ignore:The pool")
+@pytest.mark.parametrize(("scope", "options"), [*zip(SCOPES[:3], FORMATS, strict=True), ("step", FORMATS[0])])
+def test_replay_equals_eager_in_other_formats(ranks, scope, options):
+    ranks.run(2, compare_with_eager, scope=scope, transport="native", **options)
 
 
 @interpreted

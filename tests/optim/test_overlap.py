@@ -2,6 +2,7 @@
 
 import copy
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -31,6 +32,9 @@ class LazyTransport(NativeTransport):
 
     def all_gather(self, buffer):
         return self._defer("gather", super().all_gather, buffer)
+
+    def all_to_all(self, outgoing, incoming):
+        return self._defer("reduce", partial(super().all_to_all, incoming=incoming), outgoing)
 
     def _defer(self, kind, collective, buffer):
         self.events.append(f"{kind} starts")

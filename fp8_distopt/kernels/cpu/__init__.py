@@ -7,54 +7,128 @@ from functools import lru_cache
 import numpy as np
 import torch
 
-from fp8_distopt.kernels.cpu import casts, codec, step, tiles
+from fp8_distopt.kernels.cpu import casts, codec, gradients, step, tiles
 from fp8_distopt.kernels.cpu.runtime import launch
-from fp8_distopt.kernels.interface import MatrixTable, Quantized, Shard
-from fp8_distopt.recipes import Fp8Format
+from fp8_distopt.kernels.cpu.weights import GRANULES
+from fp8_distopt.kernels.formats import fp8_wire_parts
+from fp8_distopt.kernels.interface import Delay, Dice, Matrix, MatrixTable, Quantized, ScaleTable, Shard
+from fp8_distopt.recipes import E4M3, MX_BLOCK, Block, Fp8Format
+
+_TRAVELS_AS = {torch.bfloat16: torch.uint16, torch.float16: torch.int16}
+_BAND = 2**19  # values that are decoded at a time, and stay in the processor's cache
+_NO_SCALES = np.empty((0, 0), np.uint8)
 
 
 def sum_squares(grad: torch.Tensor, out: torch.Tensor) -> None:
-    launch(step.sum_squares, grad.numpy(), out.numpy())
+    launch(step.sum_squares, *_arrays(grad, out))
 
 
-def adam(shard: Shard, coefficients: torch.Tensor, amax: torch.Tensor) -> None:
-    tensors = (shard.owners, coefficients, shard.grad, shard.master, shard.exp_avg, shard.exp_avg_sq)
-    arrays = [tensor.numpy() for tensor in tensors]
-    if shard.fp8_format is not None:
-        amax_bits = amax.numpy().view(np.uint32)
-        launch(step.adam_fp8, *arrays, shard.weight.numpy(), amax_bits, codec.describe(shard.fp8_format))
-    elif shard.weight.dtype == torch.bfloat16:
-        launch(step.adam_bf16, *arrays, shard.weight.view(torch.uint16).numpy())
-    elif shard.weight.dtype == torch.float16:
-        launch(step.adam_fp16, *arrays, shard.weight.view(torch.uint16).numpy())
-    else:
-        launch(step.adam_plain, *arrays)
+def adam(shard: Shard, coefficients: torch.Tensor, steps: torch.Tensor, table: ScaleTable) -> None:
+    tables = _arrays(shard.owners, shard.places, coefficients)
+    state = _arrays(
+        shard.grad, shard.master, shard.exp_avg, shard.exp_avg_sq, shard.state_scales, shard.weight
+    )
+    geometry, multipliers, amax_bits = _arrays(*table)
+    uses_table = shard.fp8_format is not None and shard.own_scales is None
+    tops = np.empty((len(shard.owners) * uses_table, GRANULES if shard.block else 1), np.int32)
+    own_scales = _NO_SCALES if shard.own_scales is None else shard.own_scales.numpy()
+    block, fmt = tuple(shard.block or (0, 0)), codec.describe(shard.fp8_format or E4M3)
+    launch(step.adam, *tables, steps.numpy(), *state, geometry, multipliers, own_scales, tops, block, fmt)
+    if uses_table:
+        step.raise_amaxes(*tables, geometry, amax_bits, tops, block)
 
 
-def recast(shard: Shard, multipliers: torch.Tensor) -> None:
-    assert shard.fp8_format is not None
-    arrays = [tensor.numpy() for tensor in (shard.owners, multipliers, shard.master, shard.weight)]
-    launch(step.recast, *arrays, codec.describe(shard.fp8_format))
+def recast(shard: Shard, table: ScaleTable) -> None:
+    arrays = _arrays(shard.owners, shard.places, shard.master, shard.state_scales, shard.weight, *table[:2])
+    launch(step.recast, *arrays, tuple(shard.block or (0, 0)), codec.describe(shard.fp8_format))
 
 
 def transpose(data: torch.Tensor, cache: torch.Tensor, table: MatrixTable) -> None:
-    launch(tiles.transpose, data.numpy(), cache.numpy(), table.matrices.numpy(), table.tile_matrix.numpy())
+    launch(tiles.transpose, *_arrays(data, cache, table.matrices, table.tile_matrix))
 
 
-def quantize(x: torch.Tensor, fmt: Fp8Format, *, data: bool, transposed: bool) -> Quantized:
+def requantize(buffers: Quantized, table: MatrixTable, fmt: Fp8Format) -> None:
+    for entry in table.entries:
+        data, scales, cache, cache_scales = entry.views(buffers)
+        height = max(1, _BAND // entry.columns // tiles.TILE) * tiles.TILE
+        for top in range(0, entry.rows, height):
+            rows = slice(top, top + height)
+            values = dequantize(data[rows], scales[rows], fmt, torch.float32, MX_BLOCK)
+            blocks = slice(top // MX_BLOCK.columns, rows.stop // MX_BLOCK.columns)
+            _cast_columns(values, cache[:, rows], cache_scales[:, blocks], MX_BLOCK, fmt)
+
+
+def quantize(
+    x: torch.Tensor,
+    fmt: Fp8Format,
+    *,
+    data: bool,
+    transposed: bool,
+    block: Block | None = None,
+    delay: Delay | None = None,
+) -> Quantized:
     values = x.detach().float().contiguous()
-    codes = values.new_empty(values.shape, dtype=torch.uint8)
-    scale = values.new_empty(())
-    flat = (values.numpy().reshape(-1), codes.numpy().reshape(-1), scale.numpy().reshape(1))
-    launch(casts.quantize, *flat, codec.describe(fmt), fmt.max_exponent)
-    return Quantized(codes if data else None, _transposed(codes) if transposed else None, scale)
+    if block is not None:
+        result = Quantized.empty(values, block, data, transposed)
+        if result.data is not None and result.scale is not None:
+            arrays = _arrays(values, result.data, result.scale)
+            launch(casts.quantize_blocks, *arrays, tuple(block), codec.describe(fmt))
+        if result.transposed is not None and result.transposed_scale is not None:
+            _cast_columns(values, result.transposed, result.transposed_scale, block, fmt)
+        return result
+    codes, scale = values.new_empty(values.shape, dtype=torch.uint8), values.new_empty(())
+    delayed = np.float32(0 if delay is None else delay.scale.item())
+    amax_bits = np.zeros(1, np.int32) if delay is None or delay.amax_bits is None else delay.amax_bits.numpy()
+    flat = [array.reshape(-1) for array in _arrays(values, codes, scale)]
+    launch(casts.quantize, *flat, delayed, amax_bits, codec.describe(fmt))
+    rows = (codes, scale) if data else (None, None)
+    return Quantized(*rows, *((_transposed(codes), scale) if transposed else (None, None)))
 
 
-def dequantize(data: torch.Tensor, scale: torch.Tensor, fmt: Fp8Format, dtype: torch.dtype) -> torch.Tensor:
+def dequantize(
+    data: torch.Tensor, scale: torch.Tensor, fmt: Fp8Format, dtype: torch.dtype, block: Block | None = None
+) -> torch.Tensor:
     values = data.new_empty(data.shape, dtype=torch.float32)
-    flat = (data.numpy().reshape(-1), values.numpy().reshape(-1))
-    launch(casts.dequantize, *flat, np.float32(scale.item()), codec.describe(fmt))
+    if block is None:
+        flat = (data.numpy().reshape(-1), values.numpy().reshape(-1))
+        launch(casts.dequantize, *flat, np.float32(scale.item()), codec.describe(fmt))
+    else:
+        launch(casts.dequantize_blocks, *_arrays(data, scale, values), tuple(block), codec.describe(fmt))
     return values.to(dtype)
+
+
+def accumulate(
+    target: torch.Tensor, addend: torch.Tensor, steps: torch.Tensor, owner: int, salt: int
+) -> None:
+    launch(gradients.accumulate, *_arrays(target, addend.detach(), steps), owner, salt)
+
+
+def encode_wire(grads: torch.Tensor, wire: torch.Tensor, rank: int) -> None:
+    for peer, (shard, row) in enumerate(zip(grads, wire, strict=True)):
+        if peer != rank:
+            launch(gradients.encode_shard, *_arrays(shard, *fp8_wire_parts(row, len(shard))))
+
+
+def sum_wire(
+    wire: torch.Tensor, own: torch.Tensor, rank: int, out: torch.Tensor, add: bool, dice: Dice
+) -> None:
+    arrays = _arrays(wire, wire.view(torch.float32), own)
+    launch(gradients.sum_wire, *arrays, rank, *_arrays(out), add, *_arrays(*dice[:3]), dice.salt)
+
+
+def _arrays(*tensors: torch.Tensor) -> list[np.ndarray]:
+    return [(t.view(_TRAVELS_AS[t.dtype]) if t.dtype in _TRAVELS_AS else t).numpy() for t in tensors]
+
+
+def _cast_columns(
+    values: torch.Tensor, transposed: torch.Tensor, scales: torch.Tensor, block: Block, fmt: Fp8Format
+) -> None:
+    """Casts in place of the values, with the block on its side, and then transposes only bytes."""
+    codes = values.new_empty(values.shape, dtype=torch.uint8)
+    launch(
+        casts.quantize_blocks, *_arrays(values, codes, scales.t()), tuple(block[::-1]), codec.describe(fmt)
+    )
+    transposed.copy_(_transposed(codes))
 
 
 def _transposed(codes: torch.Tensor) -> torch.Tensor:
@@ -68,4 +142,4 @@ def _transposed(codes: torch.Tensor) -> torch.Tensor:
 
 @lru_cache(maxsize=256)
 def _single_matrix(rows: int, columns: int) -> MatrixTable:
-    return MatrixTable.build([(0, 0, rows, columns)], torch.device("cpu"))
+    return MatrixTable.build([Matrix(0, 0, rows, columns)], torch.device("cpu"))

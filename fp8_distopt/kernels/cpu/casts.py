@@ -1,51 +1,129 @@
-"""The loops that cast whole flat tensors to and from FP8."""
+"""The loops that cast whole tensors to and from FP8."""
 
 from __future__ import annotations
+
+from typing import Any
 
 import numpy as np
 from numba import prange
 
 from fp8_distopt.kernels.cpu import codec
-from fp8_distopt.kernels.cpu.runtime import inline, kernel, use_widest_vectors
-from fp8_distopt.recipes import CARRY_ABOVE_TOP_MANTISSA, FP32_INF_BITS, FP32_MANTISSA_BITS
+from fp8_distopt.kernels.cpu.runtime import inline, kernel, scratch, use_widest_vectors
+from fp8_distopt.layout import CHUNK
 
+Array = np.ndarray
 _RUN = 4096
-
-
-@inline
-def _scale_from_amax(bits: np.uint32, max_exponent: int) -> np.float32:
-    if bits == 0:
-        return np.float32(1)
-    if bits >= FP32_INF_BITS:
-        return np.float32(np.nan)
-    exponent = ((np.int64(bits) + CARRY_ABOVE_TOP_MANTISSA) >> FP32_MANTISSA_BITS) - max_exponent
-    return codec.from_bits(np.uint32(max(int(exponent), 1) << FP32_MANTISSA_BITS))
 
 
 @kernel()
 def quantize(
-    values: np.ndarray, codes: np.ndarray, scale: np.ndarray, fmt: codec.Description, max_exponent: int
+    values: Array, codes: Array, scale: Array, delayed: np.float32, amax_bits: Array, fmt: codec.Description
 ) -> None:
-    run_amax = np.empty((values.size + _RUN - 1) // _RUN, np.uint32)
-    for run in prange(run_amax.size):
+    """Flat arrays. `delayed` is the scale to use, or 0. Raises `amax_bits[0]`."""
+    runs = (values.size + _RUN - 1) // _RUN
+    run_amax = np.zeros(runs, np.uint32)
+    if delayed == 0:
+        for run in prange(runs):
+            use_widest_vectors()
+            run_amax[run] = codec.amax_bits(values, run * _RUN, min(_RUN, values.size - np.int64(run) * _RUN))
+        scale[0] = codec.scale_from_amax(_largest(run_amax), fmt)
+    else:
+        scale[0] = delayed
+    multiplier = np.float32(1) / scale[0]
+    for run in prange(runs):
         use_widest_vectors()
-        part = values[run * _RUN : (run + 1) * _RUN]
-        top = np.uint32(0)
+        part, out, top = values[run * _RUN : (run + 1) * _RUN], codes[run * _RUN :], np.uint32(0)
         for i in range(part.size):
+            out[i] = codec.encode_fp8(part[i] * multiplier + part[i] * np.float32(0), fmt)
             top = max(top, codec.magnitude_bits(part[i]))
         run_amax[run] = top
-    amax_bits = np.uint32(0)
-    for run in range(run_amax.size):
-        amax_bits = max(amax_bits, run_amax[run])
-    scale[0] = _scale_from_amax(amax_bits, max_exponent)
-    multiplier = np.float32(1) / scale[0]
-    for i in prange(values.size):
-        use_widest_vectors()
-        codes[i] = codec.encode_fp8(values[i] * multiplier, fmt)
+    amax_bits[0] = max(amax_bits[0], _largest(run_amax))
+
+
+@inline
+def _largest(bits: Array) -> np.uint32:
+    top = np.uint32(0)
+    for i in range(bits.size):
+        top = max(top, bits[i])
+    return top
 
 
 @kernel()
-def dequantize(codes: np.ndarray, values: np.ndarray, scale: np.float32, fmt: codec.Description) -> None:
+def dequantize(codes: Array, values: Array, scale: np.float32, fmt: codec.Description) -> None:
     for i in prange(codes.size):
         use_widest_vectors()
         values[i] = codec.decode_fp8(codes[i], fmt) * scale
+
+
+@inline
+def _patch(number: Any, shape: tuple[int, ...], height: int) -> tuple[Any, ...]:
+    """A patch is one block high and a chunk wide: its top, bottom, left and width."""
+    band, place = divmod(np.int64(number), (shape[1] + CHUNK - 1) // CHUNK)
+    return (
+        band * height,
+        min((band + 1) * height, shape[0]),
+        place * CHUNK,
+        min(CHUNK, shape[1] - place * CHUNK),
+    )
+
+
+@inline
+def _patches(shape: tuple[int, ...], height: int) -> int:
+    return (shape[0] + height - 1) // height * ((shape[1] + CHUNK - 1) // CHUNK)
+
+
+@inline
+def _quantize_patch(number: Any, values: Array, codes: Array, scales: Array, block: Any, fmt: Any) -> None:
+    top, bottom, left, width = _patch(number, values.shape, block[0])
+    amaxes, multipliers = scratch(np.float32(0)), scratch(np.float32(0))
+    for i in range(width):
+        amaxes[i] = values[top, np.uint64(left + i)]
+    for row in range(top + 1, bottom):
+        for i in range(width):
+            bits = max(
+                codec.magnitude_bits(amaxes[i]), codec.magnitude_bits(values[row, np.uint64(left + i)])
+            )
+            amaxes[i] = codec.from_bits(bits)
+    band, first = top // block[0], left // block[1]
+    for part, start in enumerate(range(0, width, block[1])):
+        count = min(block[1], width - start)
+        scale = codec.scale_from_amax(codec.amax_bits(amaxes, start, count), fmt)
+        codec.write_scale(scales, (band, first + part), scale)
+        for i in range(count):
+            multipliers[start + i] = np.float32(1) / scale
+    for row in range(top, bottom):
+        for i in range(width):
+            at = (row, np.uint64(left + i))
+            codes[at] = codec.encode_fp8(values[at] * multipliers[i], fmt)
+
+
+@kernel()
+def quantize_blocks(
+    values: Array, codes: Array, scales: Array, block: tuple[int, int], fmt: codec.Description
+) -> None:
+    for number in prange(_patches(values.shape, block[0])):
+        use_widest_vectors()
+        _quantize_patch(number, values, codes, scales, block, fmt)
+
+
+@inline
+def _dequantize_patch(number: Any, codes: Array, scales: Array, values: Array, block: Any, fmt: Any) -> None:
+    top, bottom, left, width = _patch(number, codes.shape, block[0])
+    factors, band, first = scratch(np.float32(0)), top // block[0], left // block[1]
+    for part, start in enumerate(range(0, width, block[1])):
+        scale = codec.read_scale(scales, (band, first + part))
+        for i in range(block[1]):
+            factors[start + i] = scale
+    for row in range(top, bottom):
+        for i in range(width):
+            at = (row, np.uint64(left + i))
+            values[at] = codec.decode_fp8(codes[at], fmt) * factors[i]
+
+
+@kernel()
+def dequantize_blocks(
+    codes: Array, scales: Array, values: Array, block: tuple[int, int], fmt: codec.Description
+) -> None:
+    for number in prange(_patches(codes.shape, block[0])):
+        use_widest_vectors()
+        _dequantize_patch(number, codes, scales, values, block, fmt)

@@ -15,12 +15,18 @@ from numba.extending import intrinsic
 from numpy import float32 as f32
 from numpy import uint32 as u32
 
-from fp8_distopt.kernels.cpu.runtime import inline
-from fp8_distopt.recipes import FP32_BIAS, FP32_INF_BITS, FP32_MANTISSA_BITS, Fp8Format
+from fp8_distopt.kernels.cpu.runtime import by_dtype, inline
+from fp8_distopt.recipes import (
+    CARRY_ABOVE_TOP_MANTISSA,
+    FP32_BIAS,
+    FP32_INF_BITS,
+    FP32_MANTISSA_BITS,
+    Fp8Format,
+)
 
 # Mantissa bits dropped, difference of the exponent biases, FP32 bits of the largest value, its code,
-# and the code of infinity (0xFF, which no magnitude has, if there is none).
-Description = tuple[u32, u32, u32, u32, u32]
+# the code of infinity (0xFF, which no magnitude has, if there is none), and the largest exponent.
+Description = tuple[u32, u32, u32, u32, u32, u32]
 
 MAGNITUDE = 0x7FFFFFFF
 QUIET_NAN_BITS = 0x7FC00000
@@ -32,7 +38,7 @@ def describe(fmt: Fp8Format) -> Description:
     top_bits = int(np.array(fmt.max_value, f32).view(u32))
     top_code = (top_bits - (rebias << FP32_MANTISSA_BITS)) >> dropped
     infinity = top_code + 1 if top_code + 1 < 0x7F else 0xFF
-    return u32(dropped), u32(rebias), u32(top_bits), u32(top_code), u32(infinity)
+    return u32(dropped), u32(rebias), u32(top_bits), u32(top_code), u32(infinity), u32(fmt.max_exponent)
 
 
 def _bitcast(source: Any, target: Any) -> Any:
@@ -66,6 +72,21 @@ from_bits = _bitcast(types.uint32, types.float32)
 def magnitude_bits(value: f32) -> u32:
     """Orders like the magnitude, with NaN on top. Unlike a float maximum, its maximum vectorizes."""
     return u32(to_bits(value) & u32(MAGNITUDE))
+
+
+@inline
+def power_of_two_scale(amax_bits: u32, max_exponent: int, carry: int) -> f32:
+    if amax_bits == 0:
+        return f32(1)
+    if amax_bits >= FP32_INF_BITS:
+        return from_bits(u32(QUIET_NAN_BITS))
+    exponent = ((np.int64(amax_bits) + carry) >> FP32_MANTISSA_BITS) - np.int64(max_exponent)
+    return from_bits(u32(max(int(exponent), 1) << FP32_MANTISSA_BITS))
+
+
+@inline
+def scale_from_amax(amax_bits: u32, fmt: Description) -> f32:
+    return power_of_two_scale(amax_bits, fmt[5], CARRY_ABOVE_TOP_MANTISSA)
 
 
 @inline
@@ -130,3 +151,34 @@ def decode_fp16(half: np.uint16) -> f32:
     special = u32(u32(code << u32(13)) | u32(FP32_INF_BITS))
     bits = special if code >= u32(0x7C00) else _widen(code, u32(13), u32(112))
     return from_bits(u32(bits | u32(u32(u32(half) & u32(0x8000)) << u32(16))))
+
+
+@inline
+def amax_bits(values: Any, start: int, count: int) -> u32:
+    top = u32(0)
+    for i in range(count):
+        top = max(top, magnitude_bits(values[np.uint64(start + i)]))
+    return top
+
+
+@inline
+def _write_e8m0(scales: Any, at: Any, scale: f32) -> None:
+    scales[at] = to_bits(scale) >> u32(FP32_MANTISSA_BITS)
+
+
+@inline
+def _write_float(scales: Any, at: Any, scale: f32) -> None:
+    scales[at] = scale
+
+
+# BF16 travels as uint16, and FP16 as int16.
+read = by_dtype(
+    uint16=inline(lambda array, at: decode_bf16(array[at])),
+    int16=inline(lambda array, at: decode_fp16(np.uint16(array[at]))),
+    other=inline(lambda array, at: array[at]),
+)
+read_scale = by_dtype(
+    uint8=inline(lambda scales, at: from_bits(u32(u32(scales[at]) << u32(FP32_MANTISSA_BITS)))),
+    other=inline(lambda scales, at: scales[at]),
+)
+write_scale = by_dtype(uint8=_write_e8m0, other=_write_float)

@@ -10,22 +10,45 @@ from typing import Any
 
 import numba
 import torch
-from numba.extending import intrinsic
+from llvmlite import ir
+from numba.core import cgutils
+from numba.extending import intrinsic, overload
+
+from fp8_distopt.layout import CHUNK
+
+# NumPy's error model drops the zero-division checks that stop vectorization. Without Numba's runtime, a
+# helper cannot allocate, and does not count references to its arrays.
+_HELPER = {"error_model": "numpy", "forceinline": True, "_nrt": False}
+_HELPER |= {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}  # Python never calls one
 
 # Numba's fallback thread pool aborts the process if two threads enter it at once.
 _pool_lock = threading.Lock()
 
 
 def inline(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A scalar helper. NumPy's error model drops the zero-division checks that stop vectorization."""
-    return numba.njit(error_model="numpy", forceinline=True)(function)
+    """A helper of the loops."""
+    return numba.njit(**_HELPER)(function)
+
+
+def by_dtype(**helpers: Callable[..., Any]) -> Callable[..., Any]:
+    """A helper that is chosen, when a loop is compiled, by the dtype of its first argument."""
+
+    def chosen(*arguments: Any) -> Any:
+        raise NotImplementedError("only compiled loops can call this")
+
+    def choose(array: Any, *rest: Any) -> Callable[..., Any]:
+        helper = helpers.get(str(array.dtype)) or helpers["other"]
+        return lambda array, *rest: helper(array, *rest)
+
+    overload(chosen, jit_options=_HELPER, strict=False)(choose)
+    return chosen
 
 
 def kernel(**options: Any) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """A parallel loop, compiled on its first call and then read from the disk."""
 
     def compile_lazily(function: Callable[..., None]) -> Callable[..., None]:
-        dispatcher = numba.njit(parallel=True, nogil=True, error_model="numpy", **options)(function)
+        dispatcher = numba.njit(nogil=True, error_model="numpy", **{"parallel": True} | options)(function)
         try:
             dispatcher.enable_caching()
         except RuntimeError:
@@ -50,6 +73,42 @@ def _typed_use_widest_vectors(_context: Any) -> Any:
 # LLVM stops at 256 bits on Intel CPUs that have 512, which leaves the FP8 casts bound by arithmetic.
 # Call it inside a parallel loop: the loop's body is compiled as a function of its own.
 use_widest_vectors = intrinsic(_typed_use_widest_vectors)
+
+
+def _typed_scratch(_context: Any, like: Any) -> Any:
+    dtype = getattr(like, "dtype", like)
+
+    def generate(context: Any, builder: Any, _signature: Any, _arguments: Any) -> Any:
+        memory = cgutils.alloca_once(builder, context.get_data_type(dtype), size=CHUNK)
+        memory.align = 64
+        return memory
+
+    return numba.types.CPointer(dtype)(like), generate
+
+
+# One chunk on the stack, in the dtype of an array or a number. The compiler knows that nothing aliases it.
+scratch = intrinsic(_typed_scratch)
+
+
+def _typed_prefetch(_context: Any, array: Any, chunk: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        data = context.make_array(signature.args[0])(context, builder, arguments[0]).data
+        word, address = ir.IntType(32), ir.IntType(8).as_pointer()
+        kind = ir.FunctionType(ir.VoidType(), [address, word, word, word])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        for element in range(0, CHUNK, 512 // array.dtype.bitwidth):
+            offset = builder.add(
+                builder.mul(arguments[1], arguments[1].type(CHUNK)), arguments[1].type(element)
+            )
+            builder.call(
+                function, [builder.bitcast(builder.gep(data, [offset]), address), word(0), word(2), word(1)]
+            )
+
+    return numba.types.void(array, numba.types.int64), generate
+
+
+# Asks for one chunk of a contiguous array. One beyond its end does no harm.
+prefetch = intrinsic(_typed_prefetch)
 
 
 def launch(loop: Callable[..., None], *arguments: object) -> None:

@@ -7,9 +7,12 @@ from typing import Any
 import numpy as np
 from numba import prange
 
+from fp8_distopt.kernels import formats
 from fp8_distopt.kernels import interface as columns
-from fp8_distopt.kernels.cpu import codec
-from fp8_distopt.kernels.cpu.runtime import inline, kernel, use_widest_vectors
+from fp8_distopt.kernels.cpu import codec, noise, state, weights
+from fp8_distopt.kernels.cpu.runtime import inline, kernel, prefetch, scratch, use_widest_vectors
+from fp8_distopt.kernels.cpu.weights import GRANULES
+from fp8_distopt.kernels.formats import GRANULE
 from fp8_distopt.layout import CHUNK
 
 Array = np.ndarray
@@ -19,9 +22,10 @@ Array = np.ndarray
 def sum_squares(grad: Array, out: Array) -> None:
     for chunk in prange(grad.shape[0]):
         use_widest_vectors()
-        total = grad.dtype.type(0)
+        total = out.dtype.type(0)
         for i in range(CHUNK):
-            total += grad[chunk, i] * grad[chunk, i]
+            value = codec.read(grad, (chunk, i))
+            total += value * value
         out[chunk] = total
 
 
@@ -49,75 +53,105 @@ def _update(g: Any, p: Any, m: Any, v: Any, row: tuple[Any, ...]) -> tuple[Any, 
     return p * decay - (m * step_size) / (np.sqrt(v) * denom_scale + eps), m, v
 
 
-@kernel()
-def adam_plain(owners: Array, table: Array, g: Array, p: Array, m: Array, v: Array) -> None:
-    for c in prange(owners.shape[0]):
-        use_widest_vectors()
-        if table[owners[c], columns.ACTIVE] != 0:
-            row = _row(table, owners[c])
-            for i in range(CHUNK):
-                p[c, i], m[c, i], v[c, i] = _update(g[c, i], p[c, i], m[c, i], v[c, i], row)
+@inline
+def _adam_chunk(c: Any, owner: int, place: int, table: Array, steps: Array, arrays: Any, cast: Any) -> None:
+    g, p, m, v, scales, weight = arrays
+    row = _row(table, owner)
+    new_p, new_m, new_v = scratch(table), scratch(table), scratch(table)
+    p_scale = state.scale_of(p, scales, c, formats.MASTER)
+    m_scale = state.scale_of(m, scales, c, formats.EXP_AVG)
+    v_scale = state.scale_of(v, scales, c, formats.EXP_AVG_SQ)
+    for i in range(CHUNK):
+        old = weights.load_master(weight, p, c, i, p_scale)
+        moments = state.load(m, (c, i), m_scale), state.load(v, (c, i), v_scale)
+        master, exp_avg, exp_avg_sq = _update(codec.read(g, (c, i)), old, moments[0], moments[1], row)
+        weights.stage_master(weight, p, c, i, new_p, master, old)
+        state.stage(m, c, i, new_m, exp_avg)
+        state.stage(v, c, i, new_v, exp_avg_sq)
+    # The passes that follow touch little memory, and would leave it idle.
+    prefetch(g, c + 1), prefetch(p, c + 1), prefetch(m, c + 1), prefetch(v, c + 1), prefetch(weight, c + 1)
+    state.commit(m, scales, c, new_m, noise.seed(steps, owner, place, 0, formats.EXP_AVG))
+    state.commit(v, scales, c, new_v, noise.seed(steps, owner, place, 0, formats.EXP_AVG_SQ))
+    seed = noise.seed(steps, owner, place, 0, formats.MASTER)
+    weights.finish(weight, p, scales, c, new_p, seed, (owner, place), cast)
 
 
 @kernel()
-def adam_bf16(owners: Array, table: Array, g: Array, p: Array, m: Array, v: Array, weight: Array) -> None:
-    for c in prange(owners.shape[0]):
-        use_widest_vectors()
-        if table[owners[c], columns.ACTIVE] != 0:
-            row = _row(table, owners[c])
-            for i in range(CHUNK):
-                held, seen = p[c, i], codec.decode_bf16(weight[c, i])
-                master = held if codec.decode_bf16(codec.encode_bf16(held)) == seen else seen
-                master, m[c, i], v[c, i] = _update(g[c, i], master, m[c, i], v[c, i], row)
-                p[c, i], weight[c, i] = master, codec.encode_bf16(master)
-
-
-@kernel()
-def adam_fp16(owners: Array, table: Array, g: Array, p: Array, m: Array, v: Array, weight: Array) -> None:
-    for c in prange(owners.shape[0]):
-        use_widest_vectors()
-        if table[owners[c], columns.ACTIVE] != 0:
-            row = _row(table, owners[c])
-            for i in range(CHUNK):
-                held, seen = p[c, i], codec.decode_fp16(weight[c, i])
-                master = held if codec.decode_fp16(codec.encode_fp16(held)) == seen else seen
-                master, m[c, i], v[c, i] = _update(g[c, i], master, m[c, i], v[c, i], row)
-                p[c, i], weight[c, i] = master, codec.encode_fp16(master)
-
-
-@kernel()
-def adam_fp8(
+def adam(
     owners: Array,
+    places: Array,
     table: Array,
+    steps: Array,
     g: Array,
     p: Array,
     m: Array,
     v: Array,
+    scales: Array,
     weight: Array,
-    amax_bits: Array,
+    geometry: Array,
+    multipliers: Array,
+    own_scales: Array,
+    tops: Array,
+    block: tuple[int, int],
     fmt: codec.Description,
 ) -> None:
-    chunk_amax = np.empty(owners.shape[0], np.uint32)
+    """`tops` gets the amax of each chunk of FP8 weights, or of each granule if they have blocks."""
     for c in prange(owners.shape[0]):
         use_widest_vectors()
-        top = np.uint32(0)
         if table[owners[c], columns.ACTIVE] != 0:
-            row = _row(table, owners[c])
-            multiplier = table[owners[c], columns.CAST_SCALE]
-            for i in range(CHUNK):
-                master, m[c, i], v[c, i] = _update(g[c, i], p[c, i], m[c, i], v[c, i], row)
-                p[c, i], weight[c, i] = master, codec.encode_fp8(master * multiplier, fmt)
-                top = max(top, codec.magnitude_bits(master))
-        chunk_amax[c] = top
+            cast = (geometry, multipliers, own_scales, tops, block, fmt)
+            _adam_chunk(c, owners[c], places[c], table, steps, (g, p, m, v, scales, weight), cast)
+
+
+@kernel(parallel=False)
+def raise_amaxes(
+    owners: Array, places: Array, table: Array, geometry: Array, amax_bits: Array, tops: Array, block: Any
+) -> None:
+    slots = scratch(0)
     for c in range(owners.shape[0]):
-        amax_bits[owners[c]] = max(amax_bits[owners[c]], chunk_amax[c])
+        if table[owners[c], columns.ACTIVE] != 0:
+            slots[0] = geometry[owners[c], 0]
+            if block[0]:
+                weights.find_slots(slots, geometry, owners[c], places[c], block)
+            for group in range(tops.shape[1]):
+                amax_bits[slots[group]] = max(amax_bits[slots[group]], tops[c, group])
+
+
+@inline
+def _recast_run(
+    c: Any, start: int, count: int, multiplier: np.float32, p: Array, scales: Array, weight: Array, fmt: Any
+) -> None:
+    if multiplier != 0:
+        scale = state.scale_of(p, scales, c, formats.MASTER)
+        for i in range(count):
+            at = (c, np.uint64(start + i))
+            weight[at] = codec.encode_fp8(state.load(p, at, scale) * multiplier, fmt)
+
+
+@inline
+def _recast_blocks(c: Any, owner: int, place: int, arrays: Any, block: Any, fmt: Any) -> None:
+    p, scales, weight, geometry, multipliers = arrays
+    slots = scratch(0)
+    weights.find_slots(slots, geometry, owner, place, block)
+    for granule in range(GRANULES):
+        _recast_run(c, granule * GRANULE, GRANULE, multipliers[slots[granule]], p, scales, weight, fmt)
 
 
 @kernel()
-def recast(owners: Array, multipliers: Array, p: Array, weight: Array, fmt: codec.Description) -> None:
+def recast(
+    owners: Array,
+    places: Array,
+    p: Array,
+    scales: Array,
+    weight: Array,
+    geometry: Array,
+    multipliers: Array,
+    block: tuple[int, int],
+    fmt: codec.Description,
+) -> None:
     for c in prange(owners.shape[0]):
         use_widest_vectors()
-        multiplier = multipliers[owners[c]]
-        if multiplier != 0:
-            for i in range(CHUNK):
-                weight[c, i] = codec.encode_fp8(p[c, i] * multiplier, fmt)
+        if block[0]:
+            _recast_blocks(c, owners[c], places[c], (p, scales, weight, geometry, multipliers), block, fmt)
+        else:
+            _recast_run(c, 0, CHUNK, multipliers[geometry[owners[c], 0]], p, scales, weight, fmt)

@@ -49,7 +49,7 @@ _transpose_block = intrinsic(_typed_block)
 @kernel()
 def transpose(data: np.ndarray, cache: np.ndarray, matrices: np.ndarray, tile_matrix: np.ndarray) -> None:
     for tile in prange(tile_matrix.size):
-        offset, cache_offset, rows, columns, first_tile = matrices[tile_matrix[tile]]
+        first_tile, offset, cache_offset, rows, columns, _, _ = matrices[tile_matrix[tile]]
         tile_row, tile_column = divmod(np.int64(tile) - first_tile, (columns + TILE - 1) // TILE)
         for column in range(tile_column * TILE, min((tile_column + 1) * TILE, columns), BLOCK):
             for row in range(tile_row * TILE, min((tile_row + 1) * TILE, rows), BLOCK):

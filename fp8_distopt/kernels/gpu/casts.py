@@ -1,16 +1,22 @@
-"""The kernels that cast and transpose whole matrices."""
+"""The kernels that cast and transpose whole matrices. An output that is not wanted is None."""
 
 import triton
 import triton.language as tl
 
+from fp8_distopt import recipes
 from fp8_distopt.kernels.gpu.codec import (
     decode_fp8,
     encode_fp8,
+    invert,
+    load_scale,
     magnitude_bits,
     narrow,
     scale_from_amax,
+    store_scale,
     widen,
 )
+
+MX = tl.constexpr(recipes.MX_COLUMNS)
 
 
 @triton.jit
@@ -19,24 +25,77 @@ def _run(BLOCK: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _tile(number: tl.tensor, columns: tl.tensor, SIDE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The rows and the columns of a matrix's tile, in 64 bits."""
+def _corner(number: tl.tensor, columns: tl.tensor, SIDE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The first row and column of a matrix's tile, in 64 bits."""
     across = (columns + SIDE - 1) // SIDE
-    steps = tl.arange(0, SIDE)
-    return number // across * SIDE + steps, number % across * SIDE + steps
+    return (number // across).to(tl.int64) * SIDE, (number % across).to(tl.int64) * SIDE
 
 
 @triton.jit
-def amax(values: tl.tensor, amax_bits: tl.tensor, numel: int, BLOCK: tl.constexpr) -> None:
-    at = _run(BLOCK)
-    top = tl.max(magnitude_bits(widen(tl.load(values + at, mask=at < numel, other=0))))
-    tl.atomic_max(amax_bits, top, sem="relaxed")
+def _cells(
+    top: tl.tensor,
+    left: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    DOWN: tl.constexpr,
+    ACROSS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The rows [DOWN, 1] and columns [1, ACROSS] from a corner on, and which cells are in the matrix."""
+    row, column = (top + tl.arange(0, DOWN))[:, None], (left + tl.arange(0, ACROSS))[None, :]
+    return row, column, (row < rows) & (column < columns)
+
+
+@triton.jit
+def _blocks(
+    top: tl.tensor,
+    left: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    SIDE: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """`_cells` in the grid of a tile's scales."""
+    down, across = (rows + HEIGHT - 1) // HEIGHT, (columns + WIDTH - 1) // WIDTH
+    return _cells(top // HEIGHT, left // WIDTH, down, across, SIDE // HEIGHT, SIDE // WIDTH)
+
+
+@triton.jit
+def _spread(scale: tl.tensor, SIDE: tl.constexpr) -> tl.tensor:
+    """From a tile's blocks to its elements."""
+    DOWN: tl.constexpr = scale.shape[0]
+    ACROSS: tl.constexpr = scale.shape[1]
+    whole = tl.broadcast_to(scale[:, None, :, None], (DOWN, SIDE // DOWN, ACROSS, SIDE // ACROSS))
+    return whole.reshape(SIDE, SIDE)
+
+
+@triton.jit
+def _cast_blocks(
+    value: tl.tensor, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, E4M3: tl.constexpr, HARDWARE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    SIDE: tl.constexpr = value.shape[0]
+    bits = magnitude_bits(value).reshape(SIDE // HEIGHT, HEIGHT, SIDE // WIDTH, WIDTH)
+    scale = scale_from_amax(tl.max(tl.max(bits, axis=3), axis=1), E4M3)
+    return encode_fp8(value * _spread(invert(scale), SIDE), E4M3, HARDWARE), scale
+
+
+@triton.jit
+def amax(
+    values: tl.tensor, amax_bits: tl.tensor, delayed: tl.tensor, numel: int, BLOCK: tl.constexpr
+) -> None:
+    needed = True if delayed is None else tl.load(delayed) == 0
+    if needed:
+        at = _run(BLOCK)
+        top = tl.max(magnitude_bits(widen(tl.load(values + at, mask=at < numel, other=0))))
+        tl.atomic_max(amax_bits, top, sem="relaxed")
 
 
 @triton.jit
 def cast_and_transpose(
     values: tl.tensor,
     amax_bits: tl.tensor,
+    delayed: tl.tensor,
+    recorded_bits: tl.tensor,
     scale_out: tl.tensor,
     data: tl.tensor,
     transposed: tl.tensor,
@@ -46,18 +105,58 @@ def cast_and_transpose(
     E4M3: tl.constexpr,
     HARDWARE: tl.constexpr,
 ) -> None:
-    """`data` or `transposed` may be None."""
     scale = scale_from_amax(tl.load(amax_bits), E4M3)
+    if delayed is not None:
+        scale = tl.where(tl.load(delayed) == 0, scale, tl.load(delayed))
     tl.store(scale_out, scale, mask=tl.program_id(0) == 0)
-    row, column = _tile(tl.program_id(0).to(tl.int64), columns, SIDE)
-    at = row[:, None] * columns + column[None, :]
-    inside = (row < rows)[:, None] & (column < columns)[None, :]
-    value = widen(tl.load(values + at, mask=inside, other=0))
-    codes = encode_fp8(value * tl.div_rn(1.0, scale), E4M3, HARDWARE)
+    top, left = _corner(tl.program_id(0), columns, SIDE)
+    row, column, inside = _cells(top, left, rows, columns, SIDE, SIDE)
+    value = widen(tl.load(values + row * columns + column, mask=inside, other=0))
+    scaled = value * tl.div_rn(1.0, scale)
+    if delayed is not None:
+        scaled += value * 0.0
+    codes = encode_fp8(scaled, E4M3, HARDWARE)
     if data is not None:
-        tl.store(data + at, codes, mask=inside)
+        tl.store(data + row * columns + column, codes, mask=inside)
     if transposed is not None:
-        tl.store(transposed + row[:, None] + column[None, :] * rows, codes, mask=inside)
+        tl.store(transposed + row + column * rows, codes, mask=inside)
+    if recorded_bits is not None:
+        tl.atomic_max(recorded_bits, tl.max(magnitude_bits(value)), sem="relaxed")
+
+
+@triton.jit
+def cast_blocks(
+    values: tl.tensor,
+    data: tl.tensor,
+    scales: tl.tensor,
+    transposed: tl.tensor,
+    transposed_scales: tl.tensor,
+    rows: int,
+    columns: int,
+    scale_row_stride: int,
+    scale_column_stride: int,
+    transposed_row_stride: int,
+    transposed_column_stride: int,
+    SIDE: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    E4M3: tl.constexpr,
+    HARDWARE: tl.constexpr,
+) -> None:
+    top, left = _corner(tl.program_id(0), columns, SIDE)
+    row, column, inside = _cells(top, left, rows, columns, SIDE, SIDE)
+    value = widen(tl.load(values + row * columns + column, mask=inside, other=0))
+    if data is not None:
+        codes, scale = _cast_blocks(value, HEIGHT, WIDTH, E4M3, HARDWARE)
+        tl.store(data + row * columns + column, codes, mask=inside)
+        down, across, exists = _blocks(top, left, rows, columns, SIDE, HEIGHT, WIDTH)
+        store_scale(scales + down * scale_row_stride + across * scale_column_stride, scale, exists)
+    if transposed is not None:
+        codes, scale = _cast_blocks(value, WIDTH, HEIGHT, E4M3, HARDWARE)
+        tl.store(transposed + row + column * rows, codes, mask=inside)
+        down, across, exists = _blocks(top, left, rows, columns, SIDE, WIDTH, HEIGHT)
+        at = across * transposed_row_stride + down * transposed_column_stride
+        store_scale(transposed_scales + at, scale, exists)
 
 
 @triton.jit
@@ -70,16 +169,68 @@ def dequantize(
 
 
 @triton.jit
+def dequantize_blocks(
+    codes: tl.tensor,
+    scales: tl.tensor,
+    values: tl.tensor,
+    rows: int,
+    columns: int,
+    scale_row_stride: int,
+    scale_column_stride: int,
+    SIDE: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    E4M3: tl.constexpr,
+) -> None:
+    top, left = _corner(tl.program_id(0), columns, SIDE)
+    row, column, inside = _cells(top, left, rows, columns, SIDE, SIDE)
+    down, across, exists = _blocks(top, left, rows, columns, SIDE, HEIGHT, WIDTH)
+    scale = load_scale(scales + down * scale_row_stride + across * scale_column_stride, exists)
+    value = decode_fp8(tl.load(codes + row * columns + column, mask=inside, other=0), E4M3)
+    value *= _spread(scale, SIDE)
+    tl.store(values + row * columns + column, narrow(value, values.dtype.element_ty), mask=inside)
+
+
+@triton.jit
+def _listed_tile(matrices: tl.tensor, tile_matrix: tl.tensor, SIDE: tl.constexpr) -> tuple[tl.tensor, ...]:
+    entry = matrices + tl.load(tile_matrix + tl.program_id(0)) * 7
+    # Without the hints, numbers from a table would make every access a single byte.
+    offset = tl.multiple_of(tl.load(entry + 1), 16)
+    cache_offset = tl.multiple_of(tl.load(entry + 2), 16)
+    rows = tl.multiple_of(tl.load(entry + 3), 16)
+    columns = tl.multiple_of(tl.load(entry + 4), 16)
+    top, left = _corner(tl.program_id(0) - tl.load(entry), columns, SIDE)
+    return entry, offset, cache_offset, rows, columns, top, left
+
+
+@triton.jit
 def transpose(
     data: tl.tensor, cache: tl.tensor, matrices: tl.tensor, tile_matrix: tl.tensor, SIDE: tl.constexpr
 ) -> None:
-    entry = matrices + tl.load(tile_matrix + tl.program_id(0)) * 5
-    # Without the hints, numbers from a table would make every access a single byte.
-    offset = tl.multiple_of(tl.load(entry), 16)
-    cache_offset = tl.multiple_of(tl.load(entry + 1), 16)
-    rows = tl.multiple_of(tl.load(entry + 2), 16)
-    columns = tl.multiple_of(tl.load(entry + 3), 16)
-    row, column = _tile(tl.program_id(0) - tl.load(entry + 4), columns, SIDE)
-    inside = (row < rows)[:, None] & (column < columns)[None, :]
-    codes = tl.load(data + offset + row[:, None] * columns + column[None, :], mask=inside, other=0)
-    tl.store(cache + cache_offset + row[:, None] + column[None, :] * rows, codes, mask=inside)
+    _, offset, cache_offset, rows, columns, top, left = _listed_tile(matrices, tile_matrix, SIDE)
+    row, column, inside = _cells(top, left, rows, columns, SIDE, SIDE)
+    codes = tl.load(data + offset + row * columns + column, mask=inside, other=0)
+    tl.store(cache + cache_offset + row + column * rows, codes, mask=inside)
+
+
+@triton.jit
+def requantize(
+    data: tl.tensor,
+    scales: tl.tensor,
+    cache: tl.tensor,
+    cache_scales: tl.tensor,
+    matrices: tl.tensor,
+    tile_matrix: tl.tensor,
+    SIDE: tl.constexpr,
+    E4M3: tl.constexpr,
+    HARDWARE: tl.constexpr,
+) -> None:
+    entry, offset, cache_offset, rows, columns, top, left = _listed_tile(matrices, tile_matrix, SIDE)
+    row, column, inside = _cells(top, left, rows, columns, SIDE, SIDE)
+    value = decode_fp8(tl.load(data + offset + row * columns + column, mask=inside, other=0), E4M3)
+    down, across, exists = _blocks(top, left, rows, columns, SIDE, 1, MX)
+    scale = load_scale(scales + tl.load(entry + 5) + down * ((columns + MX - 1) // MX) + across, exists)
+    codes, scale = _cast_blocks(value * _spread(scale, SIDE), MX, 1, E4M3, HARDWARE)
+    tl.store(cache + cache_offset + row + column * rows, codes, mask=inside)
+    down, across, exists = _blocks(top, left, rows, columns, SIDE, MX, 1)
+    store_scale(cache_scales + tl.load(entry + 6) + across * ((rows + MX - 1) // MX) + down, scale, exists)

@@ -22,9 +22,36 @@ def magnitude_bits(value: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def scale_from_amax(bits: tl.tensor, E4M3: tl.constexpr) -> tl.tensor:
-    exponent = ((tl.minimum(bits, _INF) + _CARRY) >> 23) - (8 if E4M3 else 15)
+    return power_of_two_scale(bits, 8 if E4M3 else 15, _CARRY)
+
+
+@triton.jit
+def power_of_two_scale(bits: tl.tensor, MAX_EXPONENT: tl.constexpr, CARRY: tl.constexpr) -> tl.tensor:
+    exponent = ((tl.minimum(bits, _INF) + CARRY) >> 23) - MAX_EXPONENT
     scale = tl.where(bits == 0, 0x3F800000, tl.maximum(exponent, 1) << 23)
     return tl.where(bits >= _INF, _QUIET_NAN, scale).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def invert(scale: tl.tensor) -> tl.tensor:
+    """Of a power of two below 2^127, or NaN."""
+    bits = scale.to(tl.int32, bitcast=True)
+    return tl.where(bits >= _INF, _QUIET_NAN, 0x7F000000 - bits).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def load_scale(pointer: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    scale = tl.load(pointer, mask=mask, other=0)
+    if scale.dtype == tl.uint8:
+        scale = (scale.to(tl.int32) << 23).to(tl.float32, bitcast=True)
+    return scale
+
+
+@triton.jit
+def store_scale(pointer: tl.tensor, scale: tl.tensor, mask: tl.tensor) -> None:
+    if pointer.dtype.element_ty == tl.uint8:
+        scale = (scale.to(tl.int32, bitcast=True) >> 23).to(tl.uint8)
+    tl.store(pointer, scale, mask=mask)
 
 
 @triton.jit
@@ -63,9 +90,11 @@ def decode_fp8(byte: tl.tensor, E4M3: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def widen(value: tl.tensor) -> tl.tensor:
-    """To FP32. BF16 travels as int16."""
+    """To FP32, unless it is FP64. BF16 travels as int16."""
     if value.dtype == tl.int16:
         wide = (value.to(tl.int32) << 16).to(tl.float32, bitcast=True)
+    elif value.dtype == tl.float64:
+        wide = value
     else:
         wide = value.to(tl.float32)
     return wide

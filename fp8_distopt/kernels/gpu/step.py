@@ -1,13 +1,24 @@
-"""The kernels of the optimizer step. A program takes ROWS chunks, each a row of its block."""
+"""The kernels of the optimizer step. A program takes ROWS chunks, each a row of its block.
+
+BLOCK_ROWS and BLOCK_COLUMNS are those of an FP8 weight's scaling block, or 0 for the whole tensor.
+"""
 
 import triton
 import triton.language as tl
 
-from fp8_distopt import layout
-from fp8_distopt.kernels import interface
-from fp8_distopt.kernels.gpu.codec import encode_fp8, magnitude_bits, narrow, widen
+from fp8_distopt.kernels import formats, interface
+from fp8_distopt.kernels.gpu import state
+from fp8_distopt.kernels.gpu.chunks import CHUNK, chunk_amax, chunk_noise, own_chunks, parameter_seed
+from fp8_distopt.kernels.gpu.codec import (
+    encode_fp8,
+    invert,
+    magnitude_bits,
+    narrow,
+    scale_from_amax,
+    store_scale,
+    widen,
+)
 
-CHUNK = tl.constexpr(layout.CHUNK)
 COEFFICIENTS = tl.constexpr(interface.COEFFICIENTS)
 ACTIVE = tl.constexpr(interface.ACTIVE)
 GRAD_SCALE = tl.constexpr(interface.GRAD_SCALE)
@@ -18,91 +29,188 @@ DECAY = tl.constexpr(interface.DECAY)
 STEP_SIZE = tl.constexpr(interface.STEP_SIZE)
 DENOM_SCALE = tl.constexpr(interface.DENOM_SCALE)
 EPS = tl.constexpr(interface.EPS)
-CAST_SCALE = tl.constexpr(interface.CAST_SCALE)
-
-
-@triton.jit
-def _block(ROWS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """This program's chunk numbers [ROWS, 1] and element offsets [ROWS, CHUNK], in 64 bits."""
-    chunk = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
-    return chunk, chunk * CHUNK + tl.arange(0, CHUNK)[None, :]
+STATE_SCALES = tl.constexpr(formats.STATE_SCALES)
+MASTER = tl.constexpr(formats.MASTER)
+EXP_AVG = tl.constexpr(formats.EXP_AVG)
+EXP_AVG_SQ = tl.constexpr(formats.EXP_AVG_SQ)
+GRANULE = tl.constexpr(formats.GRANULE)
 
 
 @triton.jit
 def sum_squares(grads: tl.tensor, out: tl.tensor, chunks: int, ROWS: tl.constexpr) -> None:
-    chunk, at = _block(ROWS)
-    grad = tl.load(grads + at, mask=chunk < chunks, other=0.0)
+    chunk, at = own_chunks(ROWS)
+    grad = widen(tl.load(grads + at, mask=chunk < chunks, other=0))
     tl.store(out + chunk, tl.sum(grad * grad, axis=1, keep_dims=True), mask=chunk < chunks)
 
 
 @triton.jit
 def adam(
     owners: tl.tensor,
+    places: tl.tensor,
     coefficients: tl.tensor,
+    steps: tl.tensor,
     grads: tl.tensor,
     masters: tl.tensor,
     exp_avgs: tl.tensor,
     exp_avg_sqs: tl.tensor,
+    state_scales: tl.tensor,
     weights: tl.tensor,
+    own_scales: tl.tensor,
+    geometry: tl.tensor,
+    multipliers: tl.tensor,
     amax_bits: tl.tensor,
     chunks: int,
     ROWS: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr,
     E4M3: tl.constexpr,
     HARDWARE: tl.constexpr,
 ) -> None:
-    STORED: tl.constexpr = weights.dtype.element_ty
-    chunk, at = _block(ROWS)
-    inside = chunk < chunks
+    """`own_scales` may be None."""
+    BITS: tl.constexpr = weights.dtype.element_ty.primitive_bitwidth
+    SHORT: tl.constexpr = masters.dtype.element_ty == tl.int16
+    chunk, at = own_chunks(ROWS)
+    inside, scales = chunk < chunks, state_scales + chunk * STATE_SCALES
     # These loads do not wait for the ACTIVE flag, which is two dependent loads away.
-    g = tl.load(grads + at, mask=inside, other=0.0)
-    p = tl.load(masters + at, mask=inside, other=0.0)
-    m = tl.load(exp_avgs + at, mask=inside, other=0.0)
-    v = tl.load(exp_avg_sqs + at, mask=inside, other=0.0)
-    if STORED.primitive_bitwidth == 16:
+    g = widen(tl.load(grads + at, mask=inside, other=0))
+    old = tl.load(masters + at, mask=inside, other=0)
+    m = state.load_moment(exp_avgs + at, scales + EXP_AVG, inside)
+    v = state.load_moment(exp_avg_sqs + at, scales + EXP_AVG_SQ, inside)
+    if BITS == 16 and SHORT:
+        old = state.join(tl.load(weights + at, mask=inside, other=0), old)
+    elif BITS == 16:
         seen = widen(tl.load(weights + at, mask=inside, other=0))
-        p = tl.where(widen(narrow(p, STORED)) == seen, p, seen)
+        old = tl.where(widen(narrow(old, weights.dtype.element_ty)) == seen, old, seen)
+    elif SHORT:
+        old = old.to(tl.float32) * tl.load(scales + MASTER, mask=inside, other=0.0)
     owner = tl.load(owners + chunk, mask=inside, other=0)
+    place = tl.load(places + chunk, mask=inside, other=0)
     row = coefficients + owner * COEFFICIENTS
     active = inside & (tl.load(row + ACTIVE) != 0)
+    seed = parameter_seed(steps, owner, 0)
+    if BITS == 8 and own_scales is None:  # up here, because no load can move above a store
+        slot = _slots(geometry, owner, place, BLOCK_ROWS, BLOCK_COLUMNS)
+        multiplier, known = tl.load(multipliers + slot), tl.load(amax_bits + slot, cache_modifier=".cg")
 
     g = g * tl.load(row + GRAD_SCALE)
     m = m + (g - m) * tl.load(row + MIX1)
     v = v * tl.load(row + BETA2) + (g * tl.load(row + MIX2)) * g
     numerator = m * tl.load(row + STEP_SIZE)
-    if tl.float64 == STORED:
+    if BITS == 64:
         change = numerator / (tl.sqrt(v) * tl.load(row + DENOM_SCALE) + tl.load(row + EPS))
     else:  # FP32's plain square root and division are approximate
         change = tl.div_rn(numerator, tl.sqrt_rn(v) * tl.load(row + DENOM_SCALE) + tl.load(row + EPS))
-    p = p * tl.load(row + DECAY) - change
-    tl.store(masters + at, p, mask=active)
-    tl.store(exp_avgs + at, m, mask=active)
-    tl.store(exp_avg_sqs + at, v, mask=active)
+    p = old * tl.load(row + DECAY) - change
 
-    if STORED.primitive_bitwidth == 16:
-        tl.store(weights + at, narrow(p, STORED), mask=active)
-    if STORED.primitive_bitwidth == 8:
-        tl.store(weights + at, encode_fp8(p * tl.load(row + CAST_SCALE), E4M3, HARDWARE), mask=active)
-        # Most blocks lie in one parameter, and need one atomic rather than one per chunk.
-        top = tl.where(active, tl.max(magnitude_bits(p), axis=1, keep_dims=True), 0)
-        first = tl.load(owners + tl.program_id(0).to(tl.int64) * ROWS)
-        tl.atomic_max(amax_bits + first, tl.max(tl.where(owner == first, top, 0)), sem="relaxed")
-        tl.atomic_max(amax_bits + owner, top, mask=active & (owner != first), sem="relaxed")
+    state.store_moment(exp_avgs + at, scales + EXP_AVG, m, chunk_noise(seed, place, EXP_AVG), active)
+    state.store_moment(exp_avg_sqs + at, scales + EXP_AVG_SQ, v, chunk_noise(seed, place, EXP_AVG_SQ), active)
+    if BITS == 16 and SHORT:
+        weight, remainder = state.split(p, old)
+        tl.store(masters + at, remainder, mask=active)
+        tl.store(weights + at, weight, mask=active)
+    elif SHORT:
+        p = state.store_scaled_master(
+            masters + at, scales + MASTER, p, chunk_noise(seed, place, MASTER), active
+        )
+    else:
+        tl.store(masters + at, p, mask=active)
+        if BITS == 16:
+            tl.store(weights + at, narrow(p, weights.dtype.element_ty), mask=active)
+
+    if BITS == 8:
+        if own_scales is not None:
+            scaled = _scale_by_own_blocks(p, own_scales, chunk, active, BLOCK_COLUMNS, E4M3)
+        else:
+            top = chunk_amax(p) if BLOCK_ROWS == 0 else _group_amax(p, CHUNK // GRANULE)
+            # Atomics on one address queue up. `known` can only be too low, which costs one more.
+            tl.atomic_max(amax_bits + slot, top, mask=active & (top > known), sem="relaxed")
+            scaled = p * _spread(multiplier)
+        tl.store(weights + at, encode_fp8(scaled, E4M3, HARDWARE), mask=active)
 
 
 @triton.jit
 def recast(
     owners: tl.tensor,
-    multipliers: tl.tensor,
+    places: tl.tensor,
     masters: tl.tensor,
+    state_scales: tl.tensor,
     weights: tl.tensor,
+    geometry: tl.tensor,
+    multipliers: tl.tensor,
     chunks: int,
     ROWS: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr,
     E4M3: tl.constexpr,
     HARDWARE: tl.constexpr,
 ) -> None:
-    chunk, at = _block(ROWS)
-    multiplier = tl.load(multipliers + tl.load(owners + chunk, mask=chunk < chunks, other=0))
-    moved = (chunk < chunks) & (magnitude_bits(multiplier) != 0)
-    if tl.max(moved.to(tl.int32)) != 0:
-        master = tl.load(masters + at, mask=moved, other=0.0)
-        tl.store(weights + at, encode_fp8(master * multiplier, E4M3, HARDWARE), mask=moved)
+    chunk, at = own_chunks(ROWS)
+    inside = chunk < chunks
+    owner, place = (
+        tl.load(owners + chunk, mask=inside, other=0),
+        tl.load(places + chunk, mask=inside, other=0),
+    )
+    slot = _slots(geometry, owner, place, BLOCK_ROWS, BLOCK_COLUMNS)
+    multiplier = tl.load(multipliers + slot, mask=inside, other=0.0)
+    if tl.max(magnitude_bits(multiplier)) != 0:
+        moved = tl.max(magnitude_bits(multiplier), axis=1, keep_dims=True) != 0
+        master = tl.load(masters + at, mask=moved, other=0).to(tl.float32)
+        if masters.dtype.element_ty == tl.int16:
+            master *= tl.load(state_scales + chunk * STATE_SCALES + MASTER, mask=moved, other=0.0)
+        factor = _spread(multiplier)
+        codes = encode_fp8(master * factor, E4M3, HARDWARE)
+        if BLOCK_ROWS != 0:  # a mask within the row would make each store a single byte
+            codes = tl.where(magnitude_bits(factor) != 0, codes, tl.load(weights + at, mask=moved, other=0))
+        tl.store(weights + at, codes, mask=moved)
+
+
+@triton.jit
+def _slots(
+    geometry: tl.tensor,
+    owner: tl.tensor,
+    place: tl.tensor,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr,
+) -> tl.tensor:
+    """[ROWS, 1] for whole tensors, and [ROWS, granules] for blocks."""
+    slot = tl.load(geometry + owner * 3).to(tl.int64)
+    if BLOCK_ROWS != 0:
+        PER_BLOCK: tl.constexpr = BLOCK_COLUMNS // GRANULE
+        rows, width = tl.load(geometry + owner * 3 + 1), tl.load(geometry + owner * 3 + 2)
+        granule = place * (CHUNK // GRANULE) + tl.arange(0, CHUNK // GRANULE)[None, :]
+        row = granule // width
+        across = (granule - row * width) // PER_BLOCK
+        slot += tl.minimum(row, rows - 1) // BLOCK_ROWS * ((width + PER_BLOCK - 1) // PER_BLOCK) + across
+    return slot
+
+
+@triton.jit
+def _spread(per_group: tl.tensor) -> tl.tensor:
+    """From [ROWS, groups] to each element of a row's equal groups."""
+    ROWS: tl.constexpr = per_group.shape[0]
+    GROUPS: tl.constexpr = per_group.shape[1]
+    if GROUPS == 1:
+        result = per_group
+    else:
+        result = tl.broadcast_to(per_group[:, :, None], (ROWS, GROUPS, CHUNK // GROUPS)).reshape(ROWS, CHUNK)
+    return result
+
+
+@triton.jit
+def _group_amax(values: tl.tensor, GROUPS: tl.constexpr) -> tl.tensor:
+    return tl.max(magnitude_bits(values).reshape(values.shape[0], GROUPS, CHUNK // GROUPS), axis=2)
+
+
+@triton.jit
+def _scale_by_own_blocks(
+    p: tl.tensor,
+    own_scales: tl.tensor,
+    chunk: tl.tensor,
+    active: tl.tensor,
+    COLUMNS: tl.constexpr,
+    E4M3: tl.constexpr,
+) -> tl.tensor:
+    BLOCKS: tl.constexpr = CHUNK // COLUMNS
+    scale = scale_from_amax(_group_amax(p, BLOCKS), E4M3)
+    store_scale(own_scales + (chunk * BLOCKS + tl.arange(0, BLOCKS)[None, :]), scale, active)
+    return p * _spread(invert(scale))

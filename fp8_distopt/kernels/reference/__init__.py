@@ -1,15 +1,20 @@
 """The kernels in plain torch operations: the oracle for the others, and the path for any device."""
 
-from fp8_distopt.kernels.reference.casts import dequantize, encode, quantize, transpose
-from fp8_distopt.kernels.reference.step import adam, adopt_outside_writes, recast, sum_squares
+from fp8_distopt.kernels.reference.casts import dequantize, encode, quantize, requantize, spread, transpose
+from fp8_distopt.kernels.reference.gradients import accumulate, encode_wire, sum_wire
+from fp8_distopt.kernels.reference.step import adam, recast, sum_squares
 
 __all__ = [
+    "accumulate",
     "adam",
-    "adopt_outside_writes",
     "dequantize",
     "encode",
+    "encode_wire",
     "quantize",
     "recast",
+    "requantize",
+    "spread",
     "sum_squares",
+    "sum_wire",
     "transpose",
 ]

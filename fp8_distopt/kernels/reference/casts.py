@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import torch
+import torch.nn.functional as F
 
-from fp8_distopt.kernels.interface import MatrixTable, Quantized
-from fp8_distopt.recipes import Fp8Format, scale_from_amax
+from fp8_distopt.kernels.interface import Delay, MatrixTable, Quantized
+from fp8_distopt.recipes import MX_BLOCK, Block, Fp8Format, scale_from_amax, scale_values, to_e8m0
 
 
 def encode(scaled: torch.Tensor, fmt: Fp8Format) -> torch.Tensor:
@@ -13,20 +14,80 @@ def encode(scaled: torch.Tensor, fmt: Fp8Format) -> torch.Tensor:
     return scaled.clamp(-fmt.max_value, fmt.max_value).to(fmt.dtype).view(torch.uint8)
 
 
-def quantize(x: torch.Tensor, fmt: Fp8Format, *, data: bool, transposed: bool) -> Quantized:
+def magnitude_bits(values: torch.Tensor) -> torch.Tensor:
+    """Orders like the magnitude, with NaN on top."""
+    return values.view(torch.int32) & 0x7FFFFFFF
+
+
+def spread(scale: torch.Tensor, block: Block | None, shape: torch.Size) -> torch.Tensor:
+    """Each element's scale, in FP32."""
+    if block is None:
+        return scale.expand(shape)
+    down, across = scale.shape
+    whole = scale_values(scale).reshape(down, 1, across, 1).expand(down, block.rows, across, block.columns)
+    whole = whole.reshape(down * block.rows, across * block.columns)
+    return whole.narrow(0, 0, shape[0]).narrow(1, 0, shape[1])
+
+
+def quantize(
+    x: torch.Tensor,
+    fmt: Fp8Format,
+    *,
+    data: bool,
+    transposed: bool,
+    block: Block | None = None,
+    delay: Delay | None = None,
+) -> Quantized:
     x = x.float()
-    scale = scale_from_amax(x.abs().amax() if x.numel() else x.new_zeros(()), fmt.max_exponent)
-    codes = encode(x * scale.reciprocal(), fmt)
-    return Quantized(
-        codes.contiguous() if data else None, codes.t().contiguous() if transposed else None, scale
-    )
+    result = Quantized.empty(x, block, data, transposed)
+    whole = _cast_whole(x, fmt, delay) if block is None else None
+    for flipped, codes_out, scale_out in ((False, *result[:2]), (True, *result[2:])):
+        if codes_out is None or scale_out is None:
+            continue
+        if whole is not None:
+            codes, scale = whole[0].t() if flipped else whole[0], whole[1]
+        elif block is not None:
+            codes, scale = _cast_blocks(x.t() if flipped else x, fmt, block)
+        codes_out.copy_(codes)
+        scale_out.copy_(scale)
+    return result
 
 
-def dequantize(data: torch.Tensor, scale: torch.Tensor, fmt: Fp8Format, dtype: torch.dtype) -> torch.Tensor:
-    return (data.view(fmt.dtype).float() * scale).to(dtype)
+def _cast_whole(x: torch.Tensor, fmt: Fp8Format, delay: Delay | None) -> tuple[torch.Tensor, torch.Tensor]:
+    amax = x.abs().amax() if x.numel() else x.new_zeros(())
+    scale = scale_from_amax(amax, fmt.max_exponent)
+    if delay is None:
+        return encode(x * scale.reciprocal(), fmt), scale
+    if delay.amax_bits is not None:
+        delay.amax_bits.clamp_(min=magnitude_bits(amax))
+    scale = torch.where(delay.scale == 0, scale, delay.scale).view(())
+    return encode(x * scale.reciprocal() + x * 0, fmt), scale
+
+
+def _cast_blocks(x: torch.Tensor, fmt: Fp8Format, block: Block) -> tuple[torch.Tensor, torch.Tensor]:
+    down, across = block.grid(*x.shape)
+    padded = F.pad(x.abs(), (0, -x.shape[1] % block.columns, 0, -x.shape[0] % block.rows))
+    amax = padded.reshape(down, block.rows, across, block.columns).amax(dim=(1, 3))
+    scale = scale_from_amax(amax, fmt.max_exponent)
+    codes = encode(x * spread(scale.reciprocal(), block, x.shape), fmt)
+    return codes, to_e8m0(scale) if block.scale_dtype == torch.uint8 else scale
+
+
+def dequantize(
+    data: torch.Tensor, scale: torch.Tensor, fmt: Fp8Format, dtype: torch.dtype, block: Block | None = None
+) -> torch.Tensor:
+    return (data.view(fmt.dtype).float() * spread(scale, block, data.shape)).to(dtype)
 
 
 def transpose(data: torch.Tensor, cache: torch.Tensor, table: MatrixTable) -> None:
-    for offset, cache_offset, rows, columns in table.entries:
-        matrix = data.narrow(0, offset, rows * columns).view(rows, columns)
-        cache.narrow(0, cache_offset, rows * columns).view(columns, rows).copy_(matrix.t())
+    for entry in table.entries:
+        matrix, _, transposed, _ = entry.views(Quantized(data, None, cache, None))
+        transposed.copy_(matrix.t())
+
+
+def requantize(buffers: Quantized, table: MatrixTable, fmt: Fp8Format) -> None:
+    for entry in table.entries:
+        data, scale, cache, cache_scale = entry.views(buffers)
+        codes, scale = _cast_blocks(dequantize(data, scale, fmt, torch.float32, MX_BLOCK).t(), fmt, MX_BLOCK)
+        cache.copy_(codes)
+        cache_scale.copy_(scale)

@@ -4,47 +4,107 @@ from __future__ import annotations
 
 import torch
 
+from fp8_distopt.kernels import formats
 from fp8_distopt.kernels import interface as columns
-from fp8_distopt.kernels.interface import Shard
-from fp8_distopt.kernels.reference.casts import encode
+from fp8_distopt.kernels.formats import GRANULE
+from fp8_distopt.kernels.interface import Dice, ScaleTable, Shard
+from fp8_distopt.kernels.reference import noise, state
+from fp8_distopt.kernels.reference.casts import encode, magnitude_bits
+from fp8_distopt.layout import CHUNK
+from fp8_distopt.recipes import scale_from_amax, to_e8m0
 
 
 def sum_squares(grad: torch.Tensor, out: torch.Tensor) -> None:
-    out.copy_(grad.square().sum(dim=1))
+    out.copy_(grad.to(torch.promote_types(grad.dtype, torch.float32)).square().sum(dim=1))
 
 
-def adopt_outside_writes(master: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-    """The masters, but for elements whose 16-bit weight is no longer their cast."""
-    return torch.where(master.to(weight.dtype) == weight, master, weight.to(master.dtype))
-
-
-def adam(shard: Shard, coefficients: torch.Tensor, amax: torch.Tensor) -> None:
+def adam(shard: Shard, coefficients: torch.Tensor, steps: torch.Tensor, table: ScaleTable) -> None:
     c = coefficients.index_select(0, shard.owners).unsqueeze(2).unbind(1)  # each [chunks, 1]
     active = c[columns.ACTIVE] != 0
-    is_16_bit = shard.weight.element_size() == 2
-    master = adopt_outside_writes(shard.master, shard.weight) if is_16_bit else shard.master
+    old, exp_avg, exp_avg_sq = state.decode(shard)
 
     grad = shard.grad * c[columns.GRAD_SCALE]
-    exp_avg = shard.exp_avg + (grad - shard.exp_avg) * c[columns.MIX1]
-    exp_avg_sq = shard.exp_avg_sq * c[columns.BETA2] + (grad * c[columns.MIX2]) * grad
+    exp_avg = exp_avg + (grad - exp_avg) * c[columns.MIX1]
+    exp_avg_sq = exp_avg_sq * c[columns.BETA2] + (grad * c[columns.MIX2]) * grad
     denominator = exp_avg_sq.sqrt() * c[columns.DENOM_SCALE] + c[columns.EPS]
-    master = master * c[columns.DECAY] - (exp_avg * c[columns.STEP_SIZE]) / denominator
+    master = old * c[columns.DECAY] - (exp_avg * c[columns.STEP_SIZE]) / denominator
 
-    _write_where(active, shard.exp_avg, exp_avg)
-    _write_where(active, shard.exp_avg_sq, exp_avg_sq)
-    _write_where(active, shard.master, master)
-    if is_16_bit:
-        _write_where(active, shard.weight, master.to(shard.weight.dtype))
-    elif shard.fp8_format is not None:
-        _write_where(active, shard.weight, encode(master * c[columns.CAST_SCALE], shard.fp8_format))
-        chunk_amax = torch.where(active.squeeze(1), master.abs().amax(dim=1), 0.0)
-        amax.scatter_reduce_(0, shard.owners.long(), chunk_amax, "amax")
+    writer = _Writer(shard, active, Dice(shard.owners, shard.places, steps, 0))
+    writer.write_moments(exp_avg, exp_avg_sq)
+    master = writer.write_master(master, old)
+    if shard.fp8_format is not None:
+        _cast_fp8(shard, master, active, table)
 
 
-def recast(shard: Shard, multipliers: torch.Tensor) -> None:
+def recast(shard: Shard, table: ScaleTable) -> None:
     assert shard.fp8_format is not None
-    multiplier = multipliers.index_select(0, shard.owners).unsqueeze(1)
-    _write_where(multiplier != 0, shard.weight, encode(shard.master * multiplier, shard.fp8_format))
+    multipliers = table.multipliers.take(_slots(shard, table)).unsqueeze(2)
+    codes = encode(_granules(state.decode(shard)[0]) * multipliers, shard.fp8_format)
+    _write_where(multipliers != 0, _granules(shard.weight), codes)
+
+
+class _Writer:
+    def __init__(self, shard: Shard, active: torch.Tensor, dice: Dice) -> None:
+        self._shard, self._active, self._dice = shard, active, dice
+
+    def write_moments(self, exp_avg: torch.Tensor, exp_avg_sq: torch.Tensor) -> None:
+        shard = self._shard
+        for target, values, encode_scaled, column in (
+            (shard.exp_avg, exp_avg, state.encode_exp_avg, formats.EXP_AVG),
+            (shard.exp_avg_sq, exp_avg_sq, state.encode_exp_avg_sq, formats.EXP_AVG_SQ),
+        ):
+            if target.dtype == torch.bfloat16:
+                values = state.round_to_bf16(values, noise.for_chunks(self._dice, column))
+            elif not target.is_floating_point():
+                values, scale = encode_scaled(values, noise.for_chunks(self._dice, column))
+                _write_where(self._active, shard.state_scales.narrow(1, column, 1), scale)
+            _write_where(self._active, target, values)
+
+    def write_master(self, master: torch.Tensor, old: torch.Tensor) -> torch.Tensor:
+        """Writes a 16-bit weight too. Returns the master as stored."""
+        shard, stored = self._shard, master
+        if shard.weight.itemsize == 2:
+            weight = master.to(shard.weight.dtype)
+            if shard.master.dtype == torch.int16:
+                weight, stored = state.split(state.step_off_ties(master, old))
+            _write_where(self._active, shard.weight, weight)
+        elif shard.master.dtype == torch.int16:
+            stored, scale = state.encode_master(master, noise.for_chunks(self._dice, formats.MASTER))
+            _write_where(self._active, shard.state_scales.narrow(1, formats.MASTER, 1), scale)
+            master = stored * scale
+        _write_where(self._active, shard.master, stored)
+        return master
+
+
+def _cast_fp8(shard: Shard, master: torch.Tensor, active: torch.Tensor, table: ScaleTable) -> None:
+    assert shard.fp8_format is not None
+    if shard.own_scales is not None:
+        groups = master.view(*shard.own_scales.shape, -1)
+        scales = scale_from_amax(groups.abs().amax(dim=2), shard.fp8_format.max_exponent)
+        _write_where(active, shard.own_scales, to_e8m0(scales))
+        multipliers = scales.reciprocal()
+    else:
+        groups, slots = _granules(master), _slots(shard, table)
+        tops = torch.where(active, magnitude_bits(groups).amax(dim=2), -1)
+        table.amax_bits.scatter_reduce_(0, slots.view(-1), tops.view(-1), "amax")
+        multipliers = table.multipliers.take(slots)
+    codes = encode(groups * multipliers.unsqueeze(2), shard.fp8_format)
+    _write_where(active, shard.weight, codes.view(-1, CHUNK))
+
+
+def _slots(shard: Shard, table: ScaleTable) -> torch.Tensor:
+    """Of each granule: [chunks, granules]. Padding holds zeros, and counts as the last row."""
+    first, rows, width = table.geometry.index_select(0, shard.owners).long().unsqueeze(2).unbind(1)
+    granules = CHUNK // GRANULE
+    if shard.block is None:
+        return first.repeat(1, granules)
+    granule = shard.places.unsqueeze(1) * granules + torch.arange(granules, device=first.device)
+    row, per_block = torch.minimum(granule // width, rows - 1), shard.block.columns // GRANULE
+    return first + row // shard.block.rows * -(-width // per_block) + granule % width // per_block
+
+
+def _granules(chunks: torch.Tensor) -> torch.Tensor:
+    return chunks.view(len(chunks), -1, GRANULE)
 
 
 def _write_where(condition: torch.Tensor, target: torch.Tensor, values: torch.Tensor) -> None:

@@ -1,0 +1,45 @@
+"""The part of an FP8 weight's master that one rank holds."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from fp8_distopt.kernels.reference.state import encode_master
+from fp8_distopt.layout import CHUNK
+
+
+@dataclass(frozen=True)
+class MasterPiece:
+    """Flat, from element `start` on. It is FP32, or int16 codes with `scales` of shape [chunks, 1]."""
+
+    values: torch.Tensor
+    start: int = 0
+    sharded: bool = False
+    scales: torch.Tensor | None = None
+
+    @property
+    def span(self) -> slice:
+        return slice(self.start, self.start + self.values.numel())
+
+    def read(self) -> torch.Tensor:
+        return self.values if self.scales is None else (self.values.view(-1, CHUNK) * self.scales).view(-1)
+
+    def write(self, values: torch.Tensor) -> None:
+        if self.scales is not None:
+            values, scales = encode_master(values.view(-1, CHUNK))
+            self.scales.copy_(scales)
+        self.values.copy_(values.view(-1))
+
+    def nearest(self, values: torch.Tensor) -> torch.Tensor:
+        """What a master of this format would hold of whole chunks."""
+        return values if self.scales is None else round_to_int16(values)
+
+    def copy_to(self, device: torch.device) -> MasterPiece:
+        return replace(self, values=self.read().to(device, copy=True), scales=None)
+
+
+def round_to_int16(values: torch.Tensor) -> torch.Tensor:
+    codes, scales = encode_master(values.float().reshape(-1, CHUNK))
+    return (codes * scales).view(values.shape)

@@ -1,0 +1,140 @@
+"""Masters and moments to and from their stored formats, which `kernels/formats.py` defines.
+
+The update `stage`s each new value. FP32 and FP64 go straight to memory; the other formats wait in a
+scratch chunk for `commit`, since they need its largest magnitude or its noise. BF16 travels as uint16.
+Roots get loops of their own: in a long chain of dependent operations, the processor waits for each.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy import float32 as f32
+from numpy import int32 as i32
+from numpy import uint32 as u32
+
+from fp8_distopt.kernels import formats
+from fp8_distopt.kernels.cpu import codec, noise
+from fp8_distopt.kernels.cpu.runtime import by_dtype, inline, scratch
+from fp8_distopt.layout import CHUNK
+from fp8_distopt.recipes import FP32_INF_BITS
+
+Array = np.ndarray
+Scratch = Any
+
+
+@inline
+def _fourth_power(code: f32) -> f32:
+    square = code * code
+    return square * square
+
+
+scale_of = by_dtype(
+    **dict.fromkeys(
+        ("int16", "int8", "uint8"), inline(lambda _, scales, c, k: scales[c, k] if scales.size else f32(1))
+    ),
+    other=inline(lambda _, scales, c, k: f32(1)),
+)
+load = by_dtype(
+    int16=inline(lambda array, at, scale: f32(array[at]) * scale),
+    int8=inline(lambda array, at, scale: f32(array[at]) * abs(f32(array[at])) * scale),
+    uint8=inline(lambda array, at, scale: _fourth_power(f32(array[at])) * scale),
+    other=inline(lambda array, at, scale: codec.read(array, at)),
+)
+
+
+@inline
+def _stage_in_place(array: Array, c: int, i: int, staged: Scratch, value: Any) -> None:
+    array[c, i] = staged[i] = value
+
+
+@inline
+def _stage_aside(array: Array, c: int, i: int, staged: Scratch, value: Any) -> None:
+    staged[i] = value
+
+
+stage = by_dtype(float32=_stage_in_place, float64=_stage_in_place, other=_stage_aside)
+
+
+@inline
+def _commit_bf16(array: Array, scales: Array, c: int, staged: Scratch, seed: u32) -> None:
+    for i in range(CHUNK):
+        array[c, i] = noise.round_to_bf16(staged[i], noise.bits(seed, i))
+
+
+@inline
+def _commit_master(array: Array, scales: Array, c: int, staged: Scratch, seed: u32) -> None:
+    """Leaves the master as stored in `staged`."""
+    amax = codec.amax_bits(staged, 0, CHUNK)
+    scale = codec.power_of_two_scale(amax, formats.INT16_MAX_EXPONENT, formats.INT16_CARRY)
+    scales[c, formats.MASTER], multiplier = scale, f32(1) / scale
+    for i in range(CHUNK):
+        scaled = staged[i] * multiplier
+        low = np.floor(scaled)
+        code = low + (f32(1) if scaled - low > noise.uniform(noise.bits(seed, i)) else f32(0))
+        array[c, i], staged[i] = i32(code), code * scale
+
+
+@inline
+def _multiplier(scales: Array, c: int, column: int, staged: Scratch, top: int) -> f32:
+    amax = codec.from_bits(codec.amax_bits(staged, 0, CHUNK))
+    scales[c, column] = scale = max(amax * f32(1 / top), f32(formats.SMALLEST_SCALE))
+    return f32(1) / scale
+
+
+@inline
+def _commit_exp_avg(array: Array, scales: Array, c: int, staged: Scratch, seed: u32) -> None:
+    multiplier, roots = (
+        _multiplier(scales, c, formats.EXP_AVG, staged, formats.EXP_AVG_TOP**2),
+        scratch(f32(0)),
+    )
+    for i in range(CHUNK):
+        roots[i] = min(np.floor(np.sqrt(abs(staged[i]) * multiplier)), f32(formats.EXP_AVG_TOP - 1))
+    for i in range(CHUNK):
+        low, threshold = roots[i], noise.uniform(noise.bits(seed, i))
+        up = abs(staged[i]) * multiplier - low * low > threshold * (low + low + f32(1))
+        roots[i] = np.copysign(low + (f32(1) if up else f32(0)), staged[i])
+    for i in range(CHUNK):
+        array[c, i] = i32(roots[i])
+
+
+@inline
+def _commit_exp_avg_sq(array: Array, scales: Array, c: int, staged: Scratch, seed: u32) -> None:
+    multiplier = _multiplier(scales, c, formats.EXP_AVG_SQ, staged, formats.EXP_AVG_SQ_TOP**4)
+    roots = scratch(f32(0))
+    for i in range(CHUNK):
+        roots[i] = np.sqrt(staged[i] * multiplier)
+    for i in range(CHUNK):
+        roots[i] = min(np.floor(np.sqrt(roots[i])), f32(formats.EXP_AVG_SQ_TOP - 1))
+    for i in range(CHUNK):
+        low, threshold = roots[i], noise.uniform(noise.bits(seed, i))
+        below, above = _fourth_power(low), _fourth_power(low + f32(1))
+        up = staged[i] * multiplier - below > threshold * (above - below)
+        roots[i] = low + (f32(1) if up else f32(0))
+    for i in range(CHUNK):
+        array[c, i] = i32(max(roots[i], f32(1) if staged[i] > 0 else f32(0)))
+
+
+commit = by_dtype(
+    uint16=_commit_bf16,
+    int16=_commit_master,
+    int8=_commit_exp_avg,
+    uint8=_commit_exp_avg_sq,
+    other=inline(lambda array, scales, c, staged, seed: None),
+)
+
+
+@inline
+def join(weight: np.uint16, remainder: np.int16) -> f32:
+    low = max(i32(remainder), i32(0)) if u32(weight) & u32(0x7FFF) == 0 else i32(remainder)
+    return codec.from_bits(u32(u32(u32(weight) << u32(16)) + u32(low)))
+
+
+@inline
+def split(new: f32, old: f32) -> tuple[np.uint16, np.int16]:
+    """The reference's `step_off_ties`, then its `split`."""
+    bits = codec.to_bits(new)
+    bits = u32(bits - u32(1)) if (u32(bits & u32(0x1FFFF)) == u32(0x8000)) & (new != old) else bits
+    bits = u32(codec.QUIET_NAN_BITS) if codec.magnitude_bits(new) > u32(FP32_INF_BITS) else bits
+    return np.uint16(u32(bits + u32(0x8000)) >> u32(16)), np.int16(bits)

@@ -1,0 +1,123 @@
+"""How each kind of weight and its master pass through the Adam loop, chosen by the weight's dtype."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy import float32 as f32
+from numpy import uint32 as u32
+
+from fp8_distopt.kernels.cpu import codec, state
+from fp8_distopt.kernels.cpu.runtime import by_dtype, inline, scratch
+from fp8_distopt.kernels.formats import GRANULE
+from fp8_distopt.layout import CHUNK
+from fp8_distopt.recipes import MX_COLUMNS
+
+Array = np.ndarray
+Scratch = Any
+GRANULES = CHUNK // GRANULE
+
+
+@inline
+def _adopt_bf16(master: Array, weight: Array, c: int, i: int) -> f32:
+    held, seen = master[c, i], codec.decode_bf16(weight[c, i])
+    return held if codec.decode_bf16(codec.encode_bf16(held)) == seen else seen
+
+
+@inline
+def _adopt_fp16(weight: Array, master: Array, c: int, i: int, scale: f32) -> f32:
+    held, seen = master[c, i], codec.read(weight, (c, i))
+    return held if codec.decode_fp16(codec.encode_fp16(held)) == seen else seen
+
+
+_load_under_bf16 = by_dtype(
+    int16=inline(lambda master, weight, c, i: state.join(weight[c, i], master[c, i])), other=_adopt_bf16
+)
+load_master = by_dtype(
+    uint16=inline(lambda weight, master, c, i, scale: _load_under_bf16(master, weight, c, i)),
+    int16=_adopt_fp16,
+    other=inline(lambda weight, master, c, i, scale: state.load(master, (c, i), scale)),
+)
+
+
+@inline
+def _store_remainder(master: Array, weight: Array, c: int, i: int, new: f32, old: f32) -> None:
+    weight[c, i], master[c, i] = state.split(new, old)
+
+
+@inline
+def _store_bf16(master: Array, weight: Array, c: int, i: int, new: f32, old: f32) -> None:
+    master[c, i], weight[c, i] = new, codec.encode_bf16(new)
+
+
+@inline
+def _store_fp16(weight: Array, master: Array, c: int, i: int, staged: Scratch, new: f32, old: f32) -> None:
+    master[c, i], weight[c, i] = new, codec.encode_fp16(new)
+
+
+_store_under_bf16 = by_dtype(int16=_store_remainder, other=_store_bf16)
+stage_master = by_dtype(
+    uint16=inline(
+        lambda weight, master, c, i, staged, new, old: _store_under_bf16(master, weight, c, i, new, old)
+    ),
+    int16=_store_fp16,
+    other=inline(lambda weight, master, c, i, staged, new, old: state.stage(master, c, i, staged, new)),
+)
+
+
+@inline
+def find_slots(slots: Scratch, geometry: Array, owner: int, place: int, block: tuple[int, int]) -> None:
+    """Of each granule of a chunk. Padding holds zeros, and counts as the last row."""
+    first, rows, width = geometry[owner, 0], geometry[owner, 1], geometry[owner, 2]
+    shift = 3 if block[1] == 8 * GRANULE else 1  # a block is 8 or 2 granules wide
+    across = (width + (1 << shift) - 1) >> shift
+    row, column = divmod(place * GRANULES, width)
+    base = first + min(row, rows - 1) // block[0] * across
+    for granule in range(GRANULES):
+        slots[granule] = base + (column >> shift)
+        column += 1
+        if column == width:
+            row, column = row + 1, 0
+            base = first + min(row, rows - 1) // block[0] * across
+
+
+@inline
+def _encode(weight: Array, c: int, staged: Scratch, multipliers: Scratch, fmt: codec.Description) -> None:
+    for i in range(CHUNK):
+        weight[c, i] = codec.encode_fp8(staged[i] * multipliers[i], fmt)
+
+
+@inline
+def _finish_fp8(
+    weight: Array, master: Array, scales: Array, c: int, staged: Scratch, seed: u32, where: Any, cast: Any
+) -> None:
+    (owner, place), (geometry, multipliers, own_scales, tops, block, fmt) = where, cast
+    state.commit(master, scales, c, staged, seed)
+    factors = scratch(f32(0))
+    if own_scales.size:
+        for number in range(CHUNK // MX_COLUMNS):
+            scale = codec.scale_from_amax(codec.amax_bits(staged, number * MX_COLUMNS, MX_COLUMNS), fmt)
+            codec.write_scale(own_scales, (c, number), scale)
+            for i in range(MX_COLUMNS):
+                factors[number * MX_COLUMNS + i] = f32(1) / scale
+        _encode(weight, c, staged, factors, fmt)
+    elif block[0]:
+        slots = scratch(0)
+        find_slots(slots, geometry, owner, place, block)
+        for granule in range(GRANULES):
+            tops[c, granule] = codec.amax_bits(staged, granule * GRANULE, GRANULE)
+            for i in range(GRANULE):
+                factors[granule * GRANULE + i] = multipliers[slots[granule]]
+        _encode(weight, c, staged, factors, fmt)
+    else:
+        multiplier, top = multipliers[geometry[owner, 0]], u32(0)
+        for i in range(CHUNK):
+            weight[c, i] = codec.encode_fp8(staged[i] * multiplier, fmt)
+            top = max(top, codec.magnitude_bits(staged[i]))
+        tops[c, 0] = top
+
+
+finish = by_dtype(
+    uint8=_finish_fp8, other=inline(lambda weight, master, scales, c, staged, seed, where, cast: None)
+)

@@ -1,0 +1,98 @@
+"""The kernels that add, send and sum low-precision gradients."""
+
+import triton
+import triton.language as tl
+
+from fp8_distopt.kernels.gpu.chunks import (
+    CHUNK,
+    chunk_amax,
+    chunk_noise,
+    own_chunks,
+    parameter_seed,
+    round_to_bf16,
+)
+from fp8_distopt.kernels.gpu.codec import decode_fp8, encode_fp8, invert, scale_from_amax, widen
+
+
+@triton.jit(do_not_specialize=["owner", "salt"])
+def accumulate(
+    target: tl.tensor,
+    addend: tl.tensor,
+    steps: tl.tensor,
+    owner: int,
+    salt: int,
+    numel: int,
+    ROWS: tl.constexpr,
+) -> None:
+    chunk, at = own_chunks(ROWS)
+    inside = at < numel
+    total = widen(tl.load(target + at, mask=inside, other=0))
+    total += widen(tl.load(addend + at, mask=inside, other=0))
+    noise = chunk_noise(parameter_seed(steps, tl.full((), 0, tl.int32) + owner, salt), chunk, 0)
+    tl.store(target + at, round_to_bf16(total, noise), mask=inside)
+
+
+@triton.jit(do_not_specialize=["rank"])
+def encode_wire(
+    grads: tl.tensor,
+    wire: tl.tensor,
+    row_length: int,
+    chunks: int,
+    rank: int,
+    ROWS: tl.constexpr,
+    HARDWARE: tl.constexpr,
+) -> None:
+    """The grid's second axis counts the other ranks."""
+    peer = tl.program_id(1).to(tl.int64) + (tl.program_id(1) >= rank).to(tl.int64)
+    chunk, at = own_chunks(ROWS)
+    inside, row = chunk < chunks, wire + peer * row_length
+    value = widen(tl.load(grads + peer * chunks * CHUNK + at, mask=inside, other=0))
+    scale = scale_from_amax(chunk_amax(value), True)
+    tl.store(row + at, encode_fp8(value * invert(scale), True, HARDWARE), mask=inside)
+    tl.store(_scales_of(row, chunks) + chunk, scale, mask=inside)
+
+
+@triton.jit(do_not_specialize=["rank", "salt"])
+def sum_wire(
+    wire: tl.tensor,
+    own: tl.tensor,
+    out: tl.tensor,
+    owners: tl.tensor,
+    places: tl.tensor,
+    steps: tl.tensor,
+    row_length: int,
+    chunks: int,
+    rank: int,
+    salt: int,
+    RANKS: tl.constexpr,
+    ADD: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    chunk, at = own_chunks(ROWS)
+    inside, row = chunk < chunks, wire
+    mine = widen(tl.load(own + at, mask=inside, other=0))
+    total = widen(tl.load(out + at, mask=inside, other=0)) if ADD else tl.zeros_like(mine)
+    for peer in range(RANKS):
+        arrived = inside & (peer != rank)
+        stored = tl.load(row + at, mask=arrived, other=0)
+        if stored.dtype == tl.uint8:
+            part = decode_fp8(stored, True) * tl.load(
+                _scales_of(row, chunks) + chunk, mask=arrived, other=0.0
+            )
+        else:
+            part = widen(stored)
+        total += tl.where(peer == rank, mine, part)
+        row += row_length
+    if out.dtype.element_ty == tl.int16:
+        owner = tl.load(owners + chunk, mask=inside, other=0)
+        noise = chunk_noise(
+            parameter_seed(steps, owner, salt), tl.load(places + chunk, mask=inside, other=0), 0
+        )
+        tl.store(out + at, round_to_bf16(total, noise), mask=inside)
+    else:
+        tl.store(out + at, total, mask=inside)
+
+
+@triton.jit
+def _scales_of(row: tl.tensor, chunks: tl.tensor) -> tl.tensor:
+    return (row + tl.full((), CHUNK, tl.int64) * chunks).to(tl.pointer_type(tl.float32))

@@ -1,0 +1,45 @@
+"""Adding, sending and summing low-precision gradients."""
+
+from __future__ import annotations
+
+import torch
+
+from fp8_distopt.kernels.formats import fp8_wire_parts
+from fp8_distopt.kernels.interface import Dice
+from fp8_distopt.kernels.reference import noise
+from fp8_distopt.kernels.reference.casts import encode
+from fp8_distopt.kernels.reference.state import round_to_bf16
+from fp8_distopt.layout import CHUNK
+from fp8_distopt.recipes import E4M3, scale_from_amax
+
+
+def accumulate(
+    target: torch.Tensor, addend: torch.Tensor, steps: torch.Tensor, owner: int, salt: int
+) -> None:
+    places = torch.arange(-(-len(target) // CHUNK), dtype=torch.int32, device=target.device)
+    bits = noise.for_chunks(Dice(torch.full_like(places, owner), places, steps, salt))
+    bits = bits.view(-1).narrow(0, 0, len(target))
+    target.copy_(round_to_bf16(target.float() + addend.float(), bits))
+
+
+def encode_wire(grads: torch.Tensor, wire: torch.Tensor, rank: int) -> None:
+    for peer, (values, row) in enumerate(zip(grads.unbind(), wire.unbind(), strict=True)):
+        if peer != rank:
+            codes, scales = fp8_wire_parts(row, len(values))
+            scales.copy_(scale_from_amax(values.abs().amax(dim=1).float(), E4M3.max_exponent))
+            codes.copy_(encode(values * scales.reciprocal().unsqueeze(1), E4M3))
+
+
+def sum_wire(
+    wire: torch.Tensor, own: torch.Tensor, rank: int, out: torch.Tensor, add: bool, dice: Dice
+) -> None:
+    total = out.to(torch.float32, copy=True) if add else torch.zeros_like(out, dtype=torch.float32)
+    for peer, row in enumerate(wire.unbind()):
+        if peer == rank:
+            total += own
+        elif wire.dtype == torch.bfloat16:
+            total += row.view(-1, CHUNK)
+        else:
+            codes, scales = fp8_wire_parts(row, len(own))
+            total += codes.view(E4M3.dtype).float() * scales.unsqueeze(1)
+    out.copy_(round_to_bf16(total, noise.for_chunks(dice)) if out.dtype == torch.bfloat16 else total)

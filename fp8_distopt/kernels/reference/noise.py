@@ -1,0 +1,26 @@
+"""Random bits for stochastic rounding, as int32. They depend on the step, the parameter and the element."""
+
+from __future__ import annotations
+
+import torch
+
+from fp8_distopt.kernels.formats import GOLDEN, MIX_FIRST, MIX_SECOND
+from fp8_distopt.kernels.interface import Dice
+from fp8_distopt.layout import CHUNK
+
+
+def _mix(x: torch.Tensor) -> torch.Tensor:
+    x = (x ^ ((x >> 16) & 0xFFFF)) * MIX_FIRST
+    x = (x ^ ((x >> 15) & 0x1FFFF)) * (MIX_SECOND - 2**32)
+    return x ^ ((x >> 16) & 0xFFFF)
+
+
+def for_chunks(dice: Dice, stream: int = 0) -> torch.Tensor:
+    owners, places, steps, salt = dice
+    seeds = _mix(_mix(_mix(steps.index_select(0, owners).int() + salt) + owners) + 3 * places + stream)
+    return seeds.unsqueeze(1) + torch.arange(CHUNK, dtype=torch.int32, device=places.device) * GOLDEN
+
+
+def uniform(noise: torch.Tensor) -> torch.Tensor:
+    """In [0, 1), from the top 23 bits."""
+    return (((noise >> 9) & 0x7FFFFF) | 0x3F800000).view(torch.float32) - 1

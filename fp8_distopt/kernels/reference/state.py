@@ -1,0 +1,95 @@
+"""Masters and moments to and from their stored formats, which `kernels/formats.py` defines."""
+
+from __future__ import annotations
+
+import torch
+
+from fp8_distopt.kernels import formats
+from fp8_distopt.kernels.interface import Shard
+from fp8_distopt.kernels.reference.noise import uniform
+from fp8_distopt.recipes import scale_from_amax
+
+Tensor = torch.Tensor
+_BF16_NAN = 0x7FC0
+
+
+def decode(shard: Shard, chunks: slice = slice(None)) -> tuple[Tensor, Tensor, Tensor]:
+    """The master and both moments of some chunks. A result may be the stored tensor itself."""
+    master, m, v, weight, scales = (
+        tensor.narrow(0, *_extent(chunks, len(tensor)))
+        for tensor in (shard.master, shard.exp_avg, shard.exp_avg_sq, shard.weight, shard.state_scales)
+    )
+    if master.dtype == torch.int16 and weight.dtype == torch.bfloat16:
+        master = join(weight, master)
+    elif master.dtype == torch.int16:
+        master = master * scales.narrow(1, formats.MASTER, 1)
+    elif weight.itemsize == 2:  # a weight that is no longer its master's cast was written from outside
+        master = torch.where(master.to(weight.dtype) == weight, master, weight.float())
+    if m.dtype == torch.int8:
+        m = m.float() * m.float().abs() * scales.narrow(1, formats.EXP_AVG, 1)
+    if v.dtype == torch.uint8:
+        v = _fourth_power(v.float()) * scales.narrow(1, formats.EXP_AVG_SQ, 1)
+    return master, m.to(master.dtype), v.to(master.dtype)
+
+
+def _extent(chunks: slice, length: int) -> tuple[int, int]:
+    start, stop, _ = chunks.indices(length)
+    return start, stop - start
+
+
+def round_to_bf16(values: Tensor, noise: Tensor) -> Tensor:
+    rounded = (values.view(torch.int32) + ((noise >> 16) & 0xFFFF)) >> 16
+    return torch.where(values.isnan(), _BF16_NAN, rounded).to(torch.int16).view(torch.bfloat16)
+
+
+def encode_master(values: Tensor, noise: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """The int16 codes of chunks, and their scales [chunks, 1]. Without noise it rounds to nearest."""
+    amax = values.abs().amax(dim=1, keepdim=True)
+    scale = scale_from_amax(amax, formats.INT16_MAX_EXPONENT, formats.INT16_CARRY)
+    scaled = values * scale.reciprocal()
+    low = scaled.floor()
+    return (low + (scaled - low > (0.5 if noise is None else uniform(noise)))).to(torch.int16), scale
+
+
+def encode_exp_avg(values: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+    scaled, scale = _normalize(values, formats.EXP_AVG_TOP**2)
+    low = scaled.sqrt().floor().clamp(max=formats.EXP_AVG_TOP - 1)
+    code = low + (scaled - low * low > uniform(noise) * (low + low + 1))
+    return torch.where(values < 0, -code, code).to(torch.int8), scale
+
+
+def encode_exp_avg_sq(values: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+    scaled, scale = _normalize(values, formats.EXP_AVG_SQ_TOP**4)
+    low = scaled.sqrt().sqrt().floor().clamp(max=formats.EXP_AVG_SQ_TOP - 1)
+    below, above = _fourth_power(low), _fourth_power(low + 1)
+    code = low + (scaled - below > uniform(noise) * (above - below))
+    return torch.where(values > 0, code.clamp(min=1), 0).to(torch.uint8), scale
+
+
+def _normalize(values: Tensor, top: int) -> tuple[Tensor, Tensor]:
+    magnitudes = values.abs()
+    scale = (magnitudes.amax(dim=1, keepdim=True) * (1 / top)).clamp(min=formats.SMALLEST_SCALE)
+    return magnitudes * scale.reciprocal(), scale
+
+
+def _fourth_power(code: Tensor) -> Tensor:
+    square = code * code
+    return square * square
+
+
+def split(master: Tensor) -> tuple[Tensor, Tensor]:
+    """A nearest BF16, and the remainder. Ties go away from zero: to even would need a 17th bit."""
+    bits = torch.where(master.isnan(), _BF16_NAN << 16, master.view(torch.int32))
+    return ((bits + 0x8000) >> 16).to(torch.int16).view(torch.bfloat16), bits.to(torch.int16)
+
+
+def join(weight: Tensor, remainder: Tensor) -> Tensor:
+    high, low = weight.view(torch.int16).int(), remainder.int()
+    # A weight zeroed from outside has nothing to borrow from.
+    return ((high << 16) + torch.where((high & 0x7FFF) == 0, low.clamp(min=0), low)).view(torch.float32)
+
+
+def step_off_ties(new: Tensor, old: Tensor) -> Tensor:
+    """An update that lands on a tie which torch rounds down stops one ulp short, so `split` agrees."""
+    bits = new.view(torch.int32)
+    return (bits - (((bits & 0x1FFFF) == 0x8000) & (new != old)).int()).view(torch.float32)

@@ -1,0 +1,73 @@
+"""A few buffers that the buckets borrow in turn."""
+
+from __future__ import annotations
+
+import itertools
+import warnings
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import torch
+
+from fp8_distopt.comm.transport import Work
+from fp8_distopt.optim.fence import StreamFence
+
+POOL_SIZE = 4
+
+
+@dataclass(eq=False)
+class Loan:
+    memory: torch.Tensor  # bytes
+    fence: StreamFence
+    number: int | None = None  # of the last `take`; None while it is free
+    work: Work | None = None  # waiting for this gives it back
+
+    def give_back(self) -> None:
+        self.fence.enter()
+        self.number = self.work = None
+
+
+class Pool:
+    """Starts with buffers for the largest needs, and grows only if it cannot wait for one."""
+
+    def __init__(self, needs: Iterable[int], device: torch.device) -> None:
+        self._device, self._numbers = device, itertools.count()
+        self._loans = [self._allocate(size) for size in sorted(filter(None, needs))[-POOL_SIZE:]]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(loan.memory.nbytes for loan in self._loans)
+
+    def take(self, nbytes: int, may_wait: Callable[[], bool]) -> Loan:
+        fitting = [loan for loan in self._loans if len(loan.memory) >= nbytes]
+        # A small bucket may stay open all through backward, and should not keep an embedding's buffer.
+        snug = [loan for loan in fitting if len(loan.memory) <= 2 * len(fitting[0].memory)]
+        loan = _free_one(snug, may_wait) or _free_one(fitting, may_wait) or self._grow(nbytes)
+        loan.fence.enter()
+        loan.number = next(self._numbers)
+        return loan
+
+    def _grow(self, nbytes: int) -> Loan:
+        warnings.warn(
+            "The pool of gradient buffers has grown, because more buckets were open at once than it holds. "
+            "Buckets leave in the reverse of the model's order, so a parameter that is unused, or used out "
+            "of that order, holds up the rest. Freeze it, or define the modules in the order of their use.",
+            stacklevel=1,
+        )
+        loan = self._allocate(nbytes)
+        self._loans = sorted([*self._loans, loan], key=lambda loan: len(loan.memory))
+        return loan
+
+    def _allocate(self, nbytes: int) -> Loan:
+        return Loan(torch.zeros(nbytes, dtype=torch.uint8, device=self._device), StreamFence(self._device))
+
+
+def _free_one(loans: list[Loan], may_wait: Callable[[], bool]) -> Loan | None:
+    for loan in loans:
+        if loan.number is None:
+            return loan
+    oldest = min((loan for loan in loans if loan.work), key=lambda loan: loan.number or 0, default=None)
+    if oldest is None or oldest.work is None or not may_wait():
+        return None
+    oldest.work.wait()
+    return oldest

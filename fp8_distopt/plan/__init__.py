@@ -1,0 +1,1 @@
+"""Memory and traffic of a job, worked out without running it."""

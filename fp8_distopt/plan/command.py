@@ -1,0 +1,76 @@
+"""`fp8-distopt plan`."""
+
+from __future__ import annotations
+
+import argparse
+
+from fp8_distopt.errors import ConfigError
+from fp8_distopt.pretrain.command import path_argument
+from fp8_distopt.pretrain.settings import parse_settings
+
+_SUFFIXES = {"k": 1e3, "m": 1e6, "b": 1e9, "g": 1e9, "t": 1e12}
+_MOST_PARAMETERS = 100e12
+_MOST_RANKS = 2**20
+_SHAPE_KEYS = ("layers", "width", "heads", "seq_len")
+_KEYS = (
+    "fp8",
+    "recipe",
+    "transpose_cache",
+    "dtype",
+    "device",
+    "shard_size",
+    "bucket_cap_mb",
+    "micro_batches",
+)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = (
+        f"The keys are train's: {', '.join(_KEYS)}. Without --params or --model it plans train's own GPT, "
+        f"which takes {', '.join(_SHAPE_KEYS)} too. device=auto plans for a GPU."
+    )
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument("--params", type=_count, metavar="N", help="a parameter count, such as 7B or 1.3e9")
+    source.add_argument(
+        "--model", type=path_argument, metavar="PATH", help="a Hugging Face config.json or its folder"
+    )
+    parser.add_argument("--ranks", type=int, default=8, metavar="N", help="data-parallel ranks (default: 8)")
+    parser.add_argument("--micro-batches", metavar="N", help="the same as micro_batches=N (default: 1)")
+    parser.add_argument("settings", nargs="*", metavar="key=value")
+
+
+def run(args: argparse.Namespace) -> int:
+    words = [*args.settings, *([] if args.micro_batches is None else [f"micro_batches={args.micro_batches}"])]
+    config = parse_settings(words)
+    allowed = _KEYS if args.params or args.model else (*_KEYS, *_SHAPE_KEYS)
+    for key in (word.partition("=")[0] for word in words):
+        if key not in allowed:
+            raise ConfigError(f"{key} does not change this plan; its keys are {', '.join(allowed)}")
+    if not 1 <= args.ranks <= _MOST_RANKS:
+        raise ConfigError(f"--ranks must be from 1 to {_MOST_RANKS}, not {args.ranks}")
+
+    import fp8_distopt.plan.models as models
+    from fp8_distopt.comm.mesh import require_divides
+    from fp8_distopt.plan.table import format_plan
+
+    require_divides(config.shard_size or 1, args.ranks)
+    if args.model:
+        model = models.hugging_face(args.model)
+    else:
+        model = models.linear_layers(args.params) if args.params else models.trainers_gpt(config)
+    print(format_plan(model, config, args.ranks))
+    return 0
+
+
+def _count(text: str) -> int:
+    number = text.strip().lower()
+    factor = _SUFFIXES.get(number[-1:])
+    try:
+        count = float(number[:-1]) * factor if factor else float(number)
+    except ValueError:
+        count = 0
+    if not 1 <= count <= _MOST_PARAMETERS:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not a count up to 100T; write it like 125M, 7B or 1.3e9"
+        )
+    return round(count)

@@ -1,0 +1,57 @@
+"""The plan as text."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import torch
+from torch import nn
+
+from fp8_distopt.fp8.convert import convert_to_fp8
+from fp8_distopt.fp8.weight import Fp8Weight
+from fp8_distopt.plan.estimate import MEGATRON, estimate
+from fp8_distopt.precision import PRESETS
+from fp8_distopt.pretrain.config import TrainConfig
+from fp8_distopt.pretrain.trainer import resolve_dtype
+
+
+def format_plan(model: nn.Module, config: TrainConfig, ranks: int) -> str:
+    device = torch.device("cuda" if config.device == "auto" else config.device)
+    model.to(resolve_dtype(config.dtype, device))
+    if config.fp8:
+        convert_to_fp8(model, config.recipe, transpose_cache=config.transpose_cache)
+    count = sum(param.numel() for param in model.parameters())
+    in_fp8 = sum(param.numel() for param in model.parameters() if isinstance(param, Fp8Weight))
+    shards = config.shard_size or ranks
+
+    rows: dict[str, tuple[float, float, float]] = {}
+    for precision in PRESETS:
+        for shard_grads in (False, True) if shards > 1 else (False,):
+            choice = dataclasses.replace(config, precision=precision, shard_grads=shard_grads)
+            report = estimate(model, choice, ranks, device)
+            pool = report["held"]["gradient_pool"] + report["held"]["wire_pool"]
+            rows[precision + ", shard_grads" * shard_grads] = (
+                report["held_total"],
+                pool,
+                report["sent_total"],
+            )
+    for name, (whole, sharded, sent) in MEGATRON.items():
+        rows[name] = (count * (whole + sharded / shards), 0, count * sent * (ranks > 1))
+
+    unit, size = ("GiB", 2**30) if count >= 2**28 else ("MiB", 2**20)
+    lines = [
+        f"{count:,} parameters, {in_fp8 / count:.1%} of them in FP8, on {ranks} rank(s) "
+        f"with the state sharded over {shards}; {config.micro_batches} micro-batch(es) a step",
+        "",
+        f"{'':<26}{'Held on each rank':^36}{'Sent per step':^26}".rstrip(),
+        f"{'':<26}{unit:>10}{'of it pools':>13}{'bytes/param':>13}{unit:>13}{'bytes/param':>13}",
+    ]
+    for name, (held, pools, handed) in rows.items():
+        holding = f"{held / size:>10.2f}{pools / size:>13.2f}{held / count:>13.2f}"
+        lines.append(f"{name:<26}{holding}{handed / size:>13.2f}{handed / count:>13.2f}")
+    lines += [
+        "",
+        "Held: weights, gradients and optimizer state, without activations. Sent: the buffers handed to",
+        "collectives. Megatron's rows are its published formulas, 6 + 12/d and 4 + 4/d.",
+    ]
+    return "\n".join(lines)
