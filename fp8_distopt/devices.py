@@ -75,7 +75,8 @@ def activate(device: torch.device) -> None:
 
 
 def made_current(device: torch.device) -> AbstractContextManager[Any]:
-    return torch.accelerator.device_index(device.index) if _has_streams(device) else nullcontext()
+    elsewhere = _has_streams(device) and torch.accelerator.current_device_index() != device.index
+    return torch.accelerator.device_index(device.index) if elsewhere else nullcontext()
 
 
 def synchronize(device: torch.device) -> None:
@@ -91,9 +92,12 @@ def default_kernels(device: torch.device) -> str:
     return {"cpu": "numba", "cuda": "triton", "xpu": "triton"}.get(device.type, "torch")
 
 
-def smallest_default_bucket_mb(device: torch.device) -> float:
-    """An accelerator ends a small bucket's kernels sooner than Python can launch the next."""
-    return 16.0 if is_host(device) else 128.0
+def smallest_default_bucket_mb(device: torch.device, ranks: int) -> float:
+    """An accelerator ends a small bucket's kernels sooner than Python can launch the next.
+
+    Among several ranks that is weighed against overlap, which needs many buckets.
+    """
+    return 16.0 if is_host(device) else 128.0 if ranks > 1 else 512.0
 
 
 @cache
@@ -123,8 +127,8 @@ def block_matmul_obstacle(device: torch.device, block: Block) -> str | None:
     major = (compute_capability(device) or (0, 0))[0]
     if block.scale_dtype == torch.uint8:
         return None if major >= _BLACKWELL[0] else "MXFP8 matmuls need compute capability 10.0 or more"
-    if major != _HOPPER[0] or _cuda_version() < (12, 9):
-        return "torch has blockwise FP8 matmuls only for compute capability 9.0 with CUDA 12.9 or later"
+    if major != _HOPPER[0] or _cuda_version() < (12, 9) or torch.__version__ < "2.11":
+        return "Blockwise FP8 matmuls need compute capability 9.0, CUDA 12.9 or later and torch 2.11 or later"
     return None
 
 

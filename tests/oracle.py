@@ -133,7 +133,7 @@ class Oracle:
         if rank_count() > 1:
             dist.all_gather_object(everyone, self.local)
         for name, master in self.masters.items():
-            grads = [local[name] for local in everyone if name in local]
+            grads = [local[name].to(master.device) for local in everyone if name in local]
             master.grad = sum(grads) / rank_count() if grads else None
         self.norm = torch.nn.utils.clip_grad_norm_(self.masters.values(), self.max_grad_norm or math.inf)
         self.optimizer.step()

@@ -30,6 +30,9 @@ class Watch(TorchDispatchMode):
         kwargs = kwargs or {}
         # Stricter than torch, which lets a CPU scalar through: a graph would freeze it.
         assert all(tensor.device == GPU for tensor in tensors_in((args, kwargs))), func
+        if func is torch.ops.fp8_distopt.multiply_with_padded_scales.default:
+            check_cublas_rules(*args[:4])
+            self.matmuls.append((aten._scaled_mm, args[1].dtype))
         if func.overloadpacket is aten._scaled_mm:
             check_cublas_rules(*args, **kwargs)
         if func.overloadpacket in (aten._scaled_mm, aten.mm, aten.addmm, aten.addmm_):
@@ -146,6 +149,8 @@ def test_an_iteration_stays_on_the_gpu(
     monkeypatch, kernels, capability, recipe, precision, native, dtype, batch_shape, transpose_cache
 ):
     monkeypatch.setattr(devices, "compute_capability", lambda device: capability)
+    if recipe == "blockwise" and torch.__version__ < "2.11":
+        pytest.skip("needs torch 2.11")
     with FakeTensorMode():
         options = {"device": GPU, "dtype": dtype}
         model = nn.Sequential(

@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     timing(
         "--compile",
         action=argparse.BooleanOptionalAction,
-        help="time torch.compile of the stock step too (default: on a GPU)",
+        help="time torch.compile of the stock step too (default: on a GPU with FP8 units)",
     )
     convergence = parser.add_argument_group("convergence").add_argument
     convergence("--data", type=path_argument, metavar="PATH", help="a text file (default: Python's manual)")
@@ -87,7 +87,7 @@ def _run_timed(args: argparse.Namespace) -> int:
     device = devices.default_device() if args.device is None else devices.parse(args.device)
     devices.activate(device)
     config = parse_settings(args.settings, gpt.default_config(device))
-    with_compile = not devices.is_host(device) if args.compile is None else args.compile
+    with_compile = devices.fp8_matmul_obstacle(device) is None if args.compile is None else args.compile
     benchmarks = {
         "step": partial(step.run, device, args.millions, args.rounds, with_compile),
         "formats": partial(step.run_formats, device, args.millions, args.rounds),

@@ -93,9 +93,16 @@ def run(device: torch.device, millions: float | None, rounds: int, with_compile:
     seconds = time_in_turns(contenders, device, rounds)
     copy_rate = 2 * source.nbytes / statistics.median(seconds.pop(COPY))
     our_rate = _BYTES_MOVED * source.numel() / statistics.median(seconds[OURS])
+    ours_takes = statistics.median(seconds[OURS])
+    rivals = ", and ".join(
+        f"{statistics.median(seconds[name]) / ours_takes:.2f} times as fast as {name.split(',')[0]}"
+        for name in (STOCK, COMPILED)
+        if name in seconds
+    )
     return (
         f"Optimizer step: {describe(grads, rounds)}\n"
         f"{format_times(seconds, baseline=ADAMW)}\n"
+        f"fp8_distopt is {rivals}\n"
         f"fp8_distopt moves {our_rate / 1e9:,.1f} GB/s, "
         f"{our_rate / copy_rate:.0%} of a copy's {copy_rate / 1e9:,.1f} GB/s"
     )

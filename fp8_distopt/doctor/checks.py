@@ -10,11 +10,21 @@ import torch
 from fp8_distopt.fp8.matmul import Destination, Multiplier, multiplies_natively
 from fp8_distopt.kernels import reference
 from fp8_distopt.kernels.formats import STATE_SCALES, fp8_wire_bytes
-from fp8_distopt.kernels.interface import COEFFICIENTS, Dice, Kernels, Matrix, MatrixTable, ScaleTable, Shard
+from fp8_distopt.kernels.interface import (
+    COEFFICIENTS,
+    Delay,
+    Dice,
+    Kernels,
+    Matrix,
+    MatrixTable,
+    Quantized,
+    ScaleTable,
+    Shard,
+)
 from fp8_distopt.kernels.reference.state import decode
 from fp8_distopt.layout import CHUNK
 from fp8_distopt.precision import PRESETS
-from fp8_distopt.recipes import E4M3, E5M2, RECIPES, Fp8Format, Recipe
+from fp8_distopt.recipes import E4M3, E5M2, MX_BLOCK, RECIPES, Fp8Format, Recipe
 
 _CPU = torch.device("cpu")
 _OWNERS = [0] * 3 + [1] * 14
@@ -28,6 +38,7 @@ def run_all(kernels: Kernels, device: torch.device) -> dict[str, str | None]:
     probes: dict[str, tuple[Probe, float]] = {
         "E4M3 casts": (partial(_casts, E4M3), 0),
         "E5M2 casts": (partial(_casts, E5M2), 0),
+        "casts of each recipe": (_recipe_casts, 0),
         "transposes": (_transposes, 0),
         "gradient norm": (_squares, 1e-5),
         "Adam, FP8": (partial(_adam, torch.uint8, "full"), 1e-6),
@@ -65,6 +76,18 @@ def _casts(fmt: Fp8Format, kernels: Kernels, device: torch.device) -> list[torch
     data, scale, transposed, _ = kernels.quantize((matrix / 8).to(device), fmt, data=True, transposed=True)
     assert data is not None and scale is not None and transposed is not None
     return [data, transposed, scale, kernels.dequantize(data, scale, fmt, torch.float32)]
+
+
+def _recipe_casts(kernels: Kernels, device: torch.device) -> list[torch.Tensor]:
+    x = _random(device, 144, 160).bfloat16()
+    results: list[torch.Tensor | None] = []
+    delay = Delay(torch.full((1,), 2.0**-7, device=device), torch.zeros(1, dtype=torch.int32, device=device))
+    blocks = [RECIPES["blockwise"].weight_block, RECIPES["blockwise"].input_block, MX_BLOCK]
+    for block, delayed in [(None, None), (None, delay), *((block, None) for block in blocks)]:
+        results += kernels.quantize(x, E4M3, data=True, transposed=True, block=block, delay=delayed)
+    buffers = [tensor.view(-1).clone() for tensor in results[-4:] if tensor is not None]
+    kernels.requantize(Quantized(*buffers), MatrixTable.build([Matrix(0, 0, 144, 160)], device), E4M3)
+    return [tensor for tensor in (*results, *buffers, delay.amax_bits) if tensor is not None]
 
 
 def _transposes(kernels: Kernels, device: torch.device) -> list[torch.Tensor]:
@@ -111,6 +134,7 @@ def _wire(kernels: Kernels, device: torch.device) -> list[torch.Tensor]:
     wire = grads.new_zeros(3, fp8_wire_bytes(len(_OWNERS)), dtype=torch.uint8)
     kernels.encode_wire(grads, wire, 1)
     kernels.sum_wire(wire, grads[1], 1, grads[1], False, _dice(device))
+    kernels.accumulate(grads[0].view(-1), grads[2].view(-1), _dice(device).steps, 1, 7)
     return [wire, grads]
 
 

@@ -97,7 +97,10 @@ class Multiplier(NamedTuple):
         whole = a.block is None  # cuBLAS has no FP32 bias, and with blocks it need not have any
         fused = bias.to(dtype) if bias is not None and dtype != torch.float32 and whole else None
         arguments = _native_arguments(a, b)
-        product = torch._scaled_mm(*arguments, bias=fused, out_dtype=dtype, use_fast_accum=fast and whole)
+        if b.block is not None and b.block.rows > 1 and b.scale.shape[1] % 4:
+            product = _multiply_with_padded_scales(*arguments, dtype)
+        else:
+            product = torch._scaled_mm(*arguments, bias=fused, out_dtype=dtype, use_fast_accum=fast and whole)
         return product.add_(bias) if bias is not None and fused is None else product
 
     def multiply_into(self, a: Operand, b: Operand, destination: Destination) -> None:
@@ -131,14 +134,25 @@ def _native_arguments(
         return left, right.t(), a.scale, b.scale
     if b.block.columns == MX_COLUMNS:
         return left, right.t(), _tiled(a.scale), _tiled(b.scale)
-    return left, right.t(), a.scale, (b.scale if b.block.rows == 1 else _rows_of_16_bytes(b.scale)).t()
+    return left, right.t(), a.scale, (b.scale if b.block.rows == 1 else b.scale.contiguous()).t()
 
 
-def _rows_of_16_bytes(scale: torch.Tensor) -> torch.Tensor:
-    """cuBLAS reads 128x128 scales in rows padded to 4 floats, while torch insists on unpadded strides."""
-    if scale.shape[1] % 4 == 0:
-        return scale.contiguous()
-    return F.pad(scale, (0, -scale.shape[1] % 4)).contiguous().as_strided(scale.shape, (scale.shape[1], 1))
+# An operator of its own, so that no compiler copies the scales away from their padding.
+@torch.library.custom_op("fp8_distopt::multiply_with_padded_scales", mutates_args=())
+def _multiply_with_padded_scales(
+    a: torch.Tensor, b: torch.Tensor, a_scale: torch.Tensor, b_scale: torch.Tensor, dtype: torch.dtype
+) -> torch.Tensor:
+    """cuBLAS reads 128x128 scales in runs padded to 4 floats, while torch insists on unpadded strides."""
+    summed = b_scale.shape[0]
+    padded = F.pad(b_scale.t(), (0, -summed % 4)).contiguous()
+    return torch._scaled_mm(a, b, a_scale, padded.as_strided(b_scale.shape, (1, summed)), out_dtype=dtype)
+
+
+@_multiply_with_padded_scales.register_fake
+def _product_shape(
+    a: torch.Tensor, b: torch.Tensor, a_scale: torch.Tensor, b_scale: torch.Tensor, dtype: torch.dtype
+) -> torch.Tensor:
+    return a.new_empty(a.shape[0], b.shape[1], dtype=dtype)
 
 
 def _tiled(scale: torch.Tensor) -> torch.Tensor:

@@ -59,10 +59,10 @@ class Bucket:
         """From the whole bucket's values. A remainder starts at zero."""
         own = self._own_chunks(values)
         if isinstance(self.weights, Fp8Weights):
-            self._master_piece(slice(0, self.plan.shard_numel), 0).write(own)
             for fp8, placement in zip(self.weights.storages, self.plan.placements, strict=True):
                 fragment = self.plan.fragment(placement, self.rank)
                 fp8.master = self._master_piece(fragment.in_shard, fragment.param_start)
+                fp8.master.write(own.view(-1)[fragment.in_shard])
         elif self.shard.master.is_floating_point():
             self.shard.master.copy_(own)
 

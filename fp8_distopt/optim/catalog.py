@@ -175,7 +175,7 @@ def _form(param: torch.Tensor) -> tuple[torch.dtype, tuple[int, ...], torch.devi
 
 def _dense_strides(param: torch.Tensor) -> tuple[int, ...]:
     """The parameter's own strides if it has no gaps or overlaps, so that channels_last survives."""
-    if not is_ordinary(param) and not isinstance(param, Fp8Weight):
+    if nn.parameter.is_lazy(param) or param.layout != torch.strided or param.is_nested:
         return ()
     if is_dense(param):
         return tuple(param.stride())

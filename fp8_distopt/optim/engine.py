@@ -81,7 +81,7 @@ class Engine:
         self.mesh = mesh = comm.connect(process_group, self.device, options.transport)
         self._released_because: str | None = None
         shard_size = options.shard_size or mesh.world.size
-        floor_mb = devices.smallest_default_bucket_mb(self.device)
+        floor_mb = devices.smallest_default_bucket_mb(self.device, shard_size)
         cap_mb = options.bucket_cap_mb or layout.default_bucket_cap_mb(shard_size, floor_mb)
         order, bystanders = catalog.arrival_order(entries, model), self._bystanders(model)
         settings = [

@@ -99,8 +99,8 @@ class Fp8Weights(PlainWeights):
         transport.broadcast(masters)
         if self.kind.formats is not None:
             self._inherit_sharded_masters(masters, transport, host)
-            if self.kind.formats.master == torch.int16:
-                masters = round_to_int16(masters)
+            for placement in self.plan.placements if self.kind.formats.master == torch.int16 else ():
+                masters[placement.span] = round_to_int16(masters[placement.span])
         for fp8, matrix, (entry, placement) in zip(self.storages, self._matrices, self.members, strict=True):
             self._move_in(fp8, matrix, entry)
             fp8.cast_from(entry.view(masters[placement.span]))

@@ -26,7 +26,7 @@ def estimate(model: nn.Module, config: TrainConfig, ranks: int, device: torch.de
     )
     shards = config.shard_size or ranks
     sharing = Sharing(0, shards, ranks // shards, shards > 1, config.shard_grads and shards > 1)
-    floor_mb = devices.smallest_default_bucket_mb(device)
+    floor_mb = devices.smallest_default_bucket_mb(device, shards)
     cap_mb = config.bucket_cap_mb or layout.default_bucket_cap_mb(shards, floor_mb)
     holdings = Holdings(entries, catalog.arrival_order(entries, model), sharing, cap_mb)
     return memory_report(holdings, backwards=config.micro_batches)

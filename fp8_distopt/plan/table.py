@@ -52,6 +52,6 @@ def format_plan(model: nn.Module, config: TrainConfig, ranks: int) -> str:
     lines += [
         "",
         "Held: weights, gradients and optimizer state, without activations. Sent: the buffers handed to",
-        "collectives. Megatron's rows are its published formulas, 6 + 12/d and 4 + 4/d.",
+        "collectives. Megatron's rows are its published formulas, which count no traffic between replicas.",
     ]
     return "\n".join(lines)

@@ -3,6 +3,7 @@ import torch
 
 from fp8_distopt.cli import main
 from fp8_distopt.kernels import cpu
+from fp8_distopt.kernels.interface import Kernels
 from tests.models import BACK_ENDS
 
 
@@ -14,10 +15,10 @@ def test_a_healthy_machine_passes(monkeypatch, capsys, kernels):
     assert rows["kernels"].startswith(kernels)
     assert torch.__version__ in rows["software"]
     assert rows["transformers"][0].isdigit()
-    assert list(rows.values()).count("ok") == 12
+    assert list(rows.values()).count("ok") == 13
 
 
-@pytest.mark.parametrize("kernel", ["sum_squares", "adam", "recast", "transpose", "quantize", "dequantize"])
+@pytest.mark.parametrize("kernel", [name for name in dir(Kernels) if name[0] != "_"])
 def test_any_broken_kernel_fails(monkeypatch, capsys, kernel):
     monkeypatch.setenv("FP8_DISTOPT_KERNELS", "numba")
     monkeypatch.setattr(cpu, kernel, lambda *args, **kwargs: None)

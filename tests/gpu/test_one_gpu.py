@@ -59,6 +59,12 @@ def test_each_recipe_follows_adamw(recipe):
     follow_adamw("triton", recipe, device=GPU)
 
 
+def test_compiled_blockwise_matmuls_find_their_scales():
+    torch.compiler.reset()
+    layer = nn.Linear(272, 160).to(GPU, torch.bfloat16)
+    check_three_matmuls(layer, (3, 47), tolerance=2**-7, wrap=torch.compile, recipe="blockwise")
+
+
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_a_compiled_model_trains(recipe):
     train_under_inductor(GPU, recipe, batch_sizes=(16, 16, 21) if recipe == "current" else (16, 16))

@@ -105,6 +105,7 @@ def inspect_nvidia(compiled):
         "spilled": sum(map(int, re.findall(r"(?:STACK|LOCAL):(\d+)", usage))) + ptx.count("st.local"),
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "hardware_cast": bool(re.search(r"cvt\.rn\.satfinite\.e[45]m[32]x2\.f32", ptx)),
+        "split_pairs": bool(re.search(r"cvt\.rn\.satfinite\S+ %rs", ptx)),  # see kernels/gpu/codec.py
         "inexact": bool(re.search(r"fma\.rn\.f32|div\.(full|approx)", ptx)),
         "approximate_roots": "sqrt.approx" in ptx,
     }
@@ -136,6 +137,10 @@ def main(architecture):
         }
         offsets = re.findall(r"tt\.addptr .*, tensor<([\dx]+)xi32> loc", compiled.asm["ttir"])
         record["offsets_32_bit"] = [shape for shape in offsets if not shape.endswith("x1")]
+        lengths = {
+            name: kind for name, kind in compiled.src.signature.items() if name in ("numel", "row_length")
+        }
+        record["offsets_32_bit"] += [name for name, kind in lengths.items() if kind != "i64"]
         print(json.dumps(record | (inspect_nvidia if is_nvidia else inspect_amd)(compiled)))
 
     capability = divmod(target.arch, 10) if is_nvidia else None

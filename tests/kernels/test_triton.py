@@ -34,7 +34,7 @@ def test_every_kernel_compiles_to_wide_loads_without_spills(architecture):
         assert record["narrow_accesses"] <= (8 if record["e8m0"] else 0), record
         assert not record["offsets_32_bit"], record
         if architecture.startswith("sm_"):
-            assert not record["inexact"], record
+            assert not record["inexact"] and not record["split_pairs"], record
             assert record["approximate_roots"] == record["companded"], record
             assert record["hardware_cast"] == (record["casts"] and architecture in ("sm_90", "sm_100")), (
                 record

@@ -15,14 +15,14 @@ from fp8_distopt.recipes import E4M3, Block, Fp8Format
 # Fused multiply-adds would round differently from the other back ends, and memory is the limit anyway.
 COMPILER_OPTIONS = {"enable_fp_fusion": False}
 
-# How much a program takes. ROWS counts chunks.
-_ADAM = {"ROWS": 8, "num_warps": 8}
-_LIGHT = {"ROWS": 16, "num_warps": 8}  # for kernels that hold one array, not four
-_WIRE = {"ROWS": 8, "num_warps": 4}
+# How much a program takes, as tuned on an H100. ROWS counts chunks.
+_ADAM = {"ROWS": 4, "num_warps": 4}
+_RECAST = {"PASSES": 16, "ROWS": 8, "num_warps": 4}
+_GRADS = {"ROWS": 8, "num_warps": 4}
 _RUN = {"BLOCK": 8192, "num_warps": 8}
 _SMALL_TILE = {"SIDE": 64, "num_warps": 4}
+_MX_TILE = {"SIDE": 64, "num_warps": 2}
 _LARGE_TILE = {"SIDE": TILE, "num_warps": 8}
-_BLOCK_TILE = {"SIDE": TILE, "num_warps": 8}
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
@@ -40,7 +40,7 @@ def run(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -
 
 
 def sum_squares(grad: torch.Tensor, out: torch.Tensor) -> None:
-    launch(step.sum_squares, _cover(len(grad), _LIGHT["ROWS"]), grad, out, len(grad), **_LIGHT)
+    launch(step.sum_squares, _cover(len(grad), _GRADS["ROWS"]), grad, out, len(grad), **_GRADS)
 
 
 def adam(shard: Shard, coefficients: torch.Tensor, steps: torch.Tensor, table: ScaleTable) -> None:
@@ -53,7 +53,14 @@ def adam(shard: Shard, coefficients: torch.Tensor, steps: torch.Tensor, table: S
 def recast(shard: Shard, table: ScaleTable) -> None:
     chunks = len(shard.owners)
     arguments = (shard.owners, shard.places, shard.master, shard.state_scales, shard.weight, *table[:2])
-    launch(step.recast, _cover(chunks, _LIGHT["ROWS"]), *arguments, chunks, **_scaling(shard), **_LIGHT)
+    launch(
+        step.recast,
+        _cover(chunks, _RECAST["PASSES"] * _RECAST["ROWS"]),
+        *arguments,
+        chunks,
+        **_scaling(shard),
+        **_RECAST,
+    )
 
 
 def transpose(data: torch.Tensor, cache: torch.Tensor, table: MatrixTable) -> None:
@@ -63,7 +70,7 @@ def transpose(data: torch.Tensor, cache: torch.Tensor, table: MatrixTable) -> No
 
 def requantize(buffers: Quantized, table: MatrixTable, fmt: Fp8Format) -> None:
     tiles, cast = (len(table.tile_matrix),), _cast(fmt, table.matrices.device)
-    launch(casts.requantize, tiles, *buffers, table.matrices, table.tile_matrix, **cast, **_BLOCK_TILE)
+    launch(casts.requantize, tiles, *buffers, table.matrices, table.tile_matrix, **cast, **_LARGE_TILE)
 
 
 def quantize(
@@ -120,28 +127,30 @@ def accumulate(
     numel = len(target)
     launch(
         gradients.accumulate,
-        _cover(numel, _WIRE["ROWS"] * CHUNK),
+        _cover(numel, _GRADS["ROWS"] * CHUNK),
         target,
         addend,
         steps,
         owner,
         salt,
         numel,
-        **_WIRE,
+        **_GRADS,
     )
 
 
 def encode_wire(grads: torch.Tensor, wire: torch.Tensor, rank: int) -> None:
     ranks, chunks, _ = grads.shape
-    grid, hardware = (*_cover(chunks, _WIRE["ROWS"]), ranks - 1), devices.casts_fp8_exactly(wire.device)
-    launch(gradients.encode_wire, grid, grads, wire, wire.shape[1], chunks, rank, HARDWARE=hardware, **_WIRE)
+    grid, hardware = (*_cover(chunks, _GRADS["ROWS"]), ranks - 1), devices.casts_fp8_exactly(wire.device)
+    launch(gradients.encode_wire, grid, grads, wire, wire.shape[1], chunks, rank, HARDWARE=hardware, **_GRADS)
 
 
 def sum_wire(
     wire: torch.Tensor, own: torch.Tensor, rank: int, out: torch.Tensor, add: bool, dice: Dice
 ) -> None:
     arguments = (wire, own, out, *dice[:3], wire.shape[1], len(own), rank, dice.salt)
-    launch(gradients.sum_wire, _cover(len(own), _WIRE["ROWS"]), *arguments, RANKS=len(wire), ADD=add, **_WIRE)
+    launch(
+        gradients.sum_wire, _cover(len(own), _GRADS["ROWS"]), *arguments, RANKS=len(wire), ADD=add, **_GRADS
+    )
 
 
 def _cover(count: int, size: int) -> tuple[int]:
@@ -154,7 +163,7 @@ def _tiles(matrix: torch.Tensor, tile: dict[str, int]) -> tuple[int]:
 
 
 def _block_tile(block: Block) -> dict[str, int]:
-    tile = _SMALL_TILE if block.columns <= _SMALL_TILE["SIDE"] else _BLOCK_TILE
+    tile = _MX_TILE if block.columns <= _MX_TILE["SIDE"] else _LARGE_TILE
     return {"HEIGHT": block.rows, "WIDTH": block.columns, **tile}
 
 

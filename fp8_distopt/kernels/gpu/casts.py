@@ -81,7 +81,7 @@ def _cast_blocks(
 
 @triton.jit
 def amax(
-    values: tl.tensor, amax_bits: tl.tensor, delayed: tl.tensor, numel: int, BLOCK: tl.constexpr
+    values: tl.tensor, amax_bits: tl.tensor, delayed: tl.tensor, numel: tl.int64, BLOCK: tl.constexpr
 ) -> None:
     needed = True if delayed is None else tl.load(delayed) == 0
     if needed:
@@ -161,7 +161,12 @@ def cast_blocks(
 
 @triton.jit
 def dequantize(
-    codes: tl.tensor, scale: tl.tensor, values: tl.tensor, numel: int, BLOCK: tl.constexpr, E4M3: tl.constexpr
+    codes: tl.tensor,
+    scale: tl.tensor,
+    values: tl.tensor,
+    numel: tl.int64,
+    BLOCK: tl.constexpr,
+    E4M3: tl.constexpr,
 ) -> None:
     at = _run(BLOCK)
     value = decode_fp8(tl.load(codes + at, mask=at < numel, other=0), E4M3) * tl.load(scale)

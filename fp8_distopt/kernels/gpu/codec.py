@@ -1,7 +1,7 @@
 """Casts between FP32 and the narrow formats, for use inside Triton kernels.
 
-They round in integer arithmetic. Triton's own FP8 cast does not compile for sm_80, rounds twice on
-sm_89, and rounds wrongly in the interpreter, as its BF16 cast does there.
+Before Hopper they round in integer arithmetic. Triton's own FP8 cast does not compile for sm_80,
+rounds twice on sm_89, and rounds wrongly in the interpreter, as its BF16 cast does there.
 """
 
 import triton
@@ -12,6 +12,17 @@ from fp8_distopt import recipes
 _INF = tl.constexpr(recipes.FP32_INF_BITS)
 _QUIET_NAN = tl.constexpr(0x7FC00000)
 _CARRY = tl.constexpr(recipes.CARRY_ABOVE_TOP_MANTISSA)
+
+# Triton's own cast leaves its bytes in pairs. If a pair is both stored whole and split for a transpose,
+# ptxas 12.8 takes its second byte from a stale register. Here each pair has one use.
+_FOUR_CASTS = """{
+    .reg .b16 low, high;
+    cvt.rn.satfinite.FORMATx2.f32 low, $2, $1;
+    cvt.rn.satfinite.FORMATx2.f32 high, $4, $3;
+    mov.b32 $0, {low, high};
+}"""
+_TO_E4M3 = tl.constexpr(_FOUR_CASTS.replace("FORMAT", "e4m3"))
+_TO_E5M2 = tl.constexpr(_FOUR_CASTS.replace("FORMAT", "e5m2"))
 
 
 @triton.jit
@@ -57,7 +68,9 @@ def store_scale(pointer: tl.tensor, scale: tl.tensor, mask: tl.tensor) -> None:
 @triton.jit
 def encode_fp8(value: tl.tensor, E4M3: tl.constexpr, HARDWARE: tl.constexpr) -> tl.tensor:
     if HARDWARE:
-        code = value.to(tl.float8e4nv if E4M3 else tl.float8e5).to(tl.uint8, bitcast=True)
+        code = tl.inline_asm_elementwise(
+            _TO_E4M3 if E4M3 else _TO_E5M2, "=r,f,f,f,f", [value], tl.uint8, True, 4
+        )
     else:
         code = _encode(value, 20, 120, 0x43E00000) if E4M3 else _encode(value, 21, 112, 0x47600000)
     return code

@@ -21,7 +21,7 @@ def accumulate(
     steps: tl.tensor,
     owner: int,
     salt: int,
-    numel: int,
+    numel: tl.int64,
     ROWS: tl.constexpr,
 ) -> None:
     chunk, at = own_chunks(ROWS)
@@ -36,7 +36,7 @@ def accumulate(
 def encode_wire(
     grads: tl.tensor,
     wire: tl.tensor,
-    row_length: int,
+    row_length: tl.int64,
     chunks: int,
     rank: int,
     ROWS: tl.constexpr,
@@ -60,7 +60,7 @@ def sum_wire(
     owners: tl.tensor,
     places: tl.tensor,
     steps: tl.tensor,
-    row_length: int,
+    row_length: tl.int64,
     chunks: int,
     rank: int,
     salt: int,

@@ -90,7 +90,8 @@ def adam(
     seed = parameter_seed(steps, owner, 0)
     if BITS == 8 and own_scales is None:  # up here, because no load can move above a store
         slot = _slots(geometry, owner, place, BLOCK_ROWS, BLOCK_COLUMNS)
-        multiplier, known = tl.load(multipliers + slot), tl.load(amax_bits + slot, cache_modifier=".cg")
+        multiplier = tl.load(multipliers + slot, mask=inside, other=0.0)
+        known = tl.load(amax_bits + slot, mask=inside, other=0, cache_modifier=".cg")
 
     g = g * tl.load(row + GRAD_SCALE)
     m = m + (g - m) * tl.load(row + MIX1)
@@ -138,30 +139,51 @@ def recast(
     geometry: tl.tensor,
     multipliers: tl.tensor,
     chunks: int,
+    PASSES: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
     E4M3: tl.constexpr,
     HARDWARE: tl.constexpr,
 ) -> None:
-    chunk, at = own_chunks(ROWS)
+    """Scales seldom move, so a program looks at PASSES * ROWS chunks at once, and mostly ends there."""
+    start = tl.program_id(0).to(tl.int64) * (PASSES * ROWS)
+    every = start + tl.arange(0, PASSES * ROWS)[:, None]
+    found = _multipliers(every, chunks, owners, places, geometry, multipliers, BLOCK_ROWS, BLOCK_COLUMNS)
+    if tl.max(magnitude_bits(found)) != 0:
+        for number in range(PASSES):
+            chunk = start + number * ROWS + tl.arange(0, ROWS)[:, None]
+            at = chunk * CHUNK + tl.arange(0, CHUNK)[None, :]
+            own = _multipliers(
+                chunk, chunks, owners, places, geometry, multipliers, BLOCK_ROWS, BLOCK_COLUMNS
+            )
+            moved = chunk_amax(own) != 0
+            master = tl.load(masters + at, mask=moved, other=0).to(tl.float32)
+            if masters.dtype.element_ty == tl.int16:
+                master *= tl.load(state_scales + chunk * STATE_SCALES + MASTER, mask=moved, other=0.0)
+            factor = _spread(own)
+            codes = encode_fp8(master * factor, E4M3, HARDWARE)
+            if BLOCK_ROWS != 0:  # a mask within the row would make each store a single byte
+                kept = tl.load(weights + at, mask=moved, other=0)
+                codes = tl.where(magnitude_bits(factor) != 0, codes, kept)
+            tl.store(weights + at, codes, mask=moved)
+
+
+@triton.jit
+def _multipliers(
+    chunk: tl.tensor,
+    chunks: tl.tensor,
+    owners: tl.tensor,
+    places: tl.tensor,
+    geometry: tl.tensor,
+    multipliers: tl.tensor,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr,
+) -> tl.tensor:
     inside = chunk < chunks
-    owner, place = (
-        tl.load(owners + chunk, mask=inside, other=0),
-        tl.load(places + chunk, mask=inside, other=0),
-    )
-    slot = _slots(geometry, owner, place, BLOCK_ROWS, BLOCK_COLUMNS)
-    multiplier = tl.load(multipliers + slot, mask=inside, other=0.0)
-    if tl.max(magnitude_bits(multiplier)) != 0:
-        moved = tl.max(magnitude_bits(multiplier), axis=1, keep_dims=True) != 0
-        master = tl.load(masters + at, mask=moved, other=0).to(tl.float32)
-        if masters.dtype.element_ty == tl.int16:
-            master *= tl.load(state_scales + chunk * STATE_SCALES + MASTER, mask=moved, other=0.0)
-        factor = _spread(multiplier)
-        codes = encode_fp8(master * factor, E4M3, HARDWARE)
-        if BLOCK_ROWS != 0:  # a mask within the row would make each store a single byte
-            codes = tl.where(magnitude_bits(factor) != 0, codes, tl.load(weights + at, mask=moved, other=0))
-        tl.store(weights + at, codes, mask=moved)
+    owner = tl.load(owners + chunk, mask=inside, other=0)
+    slot = _slots(geometry, owner, tl.load(places + chunk, mask=inside, other=0), BLOCK_ROWS, BLOCK_COLUMNS)
+    return tl.load(multipliers + slot, mask=inside, other=0.0)
 
 
 @triton.jit

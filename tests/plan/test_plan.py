@@ -1,0 +1,114 @@
+import codecs
+import json
+
+import pytest
+import torch
+
+import fp8_distopt as fd
+from fp8_distopt.cli import main
+from fp8_distopt.plan import models
+from fp8_distopt.plan.estimate import estimate
+from fp8_distopt.pretrain.config import TrainConfig
+from fp8_distopt.pretrain.trainer import build_model, build_optimizer, run_iteration
+from tests.optim.test_memory import bytes_since, live_storages
+from tests.oracle import rank_count
+
+CPU = torch.device("cpu")
+LLAMA = {"model_type": "llama", "hidden_size": 64, "intermediate_size": 176, "num_hidden_layers": 2}
+LLAMA |= {"num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": 1000}
+
+
+def compare_with_a_run(**settings):
+    config = TrainConfig(width=48, seq_len=8, bucket_cap_mb=0.02, kernels="torch", **settings)
+    shapes = fd.convert_to_fp8(models.trainers_gpt(config), config.recipe, None, config.transpose_cache)
+    plan = estimate(shapes, config, rank_count(), CPU)
+    before = live_storages()
+    model = build_model(config, CPU)
+    optimizer = build_optimizer(config, model)
+    run_iteration(model, optimizer, torch.zeros(1, 1, 9, dtype=torch.long))
+    optimizer.wait_for_params()
+    report = optimizer.memory_report()
+
+    left_out = report["held"]["staging"] + 100 * len(list(model.parameters()))
+    assert plan["held_total"] + left_out == pytest.approx(bytes_since(before), abs=1000)
+    for summary in (plan, report):
+        del summary["held"]["staging"], summary["held"]["tables"], summary["held_total"]
+    assert plan == report
+
+
+@pytest.mark.parametrize(
+    ("size", "settings"),
+    [
+        (1, {"precision": "compact", "shard_grads": True}),
+        (2, {"recipe": "delayed"}),
+        (3, {"precision": "balanced", "recipe": "mxfp8"}),
+        (4, {"precision": "compact", "recipe": "blockwise", "shard_grads": True, "transpose_cache": False}),
+        (4, {"precision": "compact", "shard_size": 2}),
+    ],
+    ids=str,
+)
+def test_a_plan_is_what_a_run_reports_and_allocates(ranks, size, settings):
+    ranks.run(size, compare_with_a_run, **settings)
+
+
+def plan(capsys, *words):
+    assert main(["plan", *words]) == 0
+    title, _, _, _, *lines = capsys.readouterr().out.splitlines()
+    return title, {line[:26].strip(): list(map(float, line[26:].split())) for line in lines[:-3]}
+
+
+def test_a_large_job_follows_the_formulas_without_memory(capsys):
+    title, rows = plan(capsys, "--params", "70B", "--ranks", "64", "--micro-batches", "4")
+    count = int(title.split()[0].replace(",", ""))
+    assert count == pytest.approx(70e9, rel=1e-4)
+    assert rows["full"][2:] == pytest.approx([6 + 12 / 64, 5 * count / 2**30, 5], abs=0.011)
+    held, pools, _, _, sent = rows["compact, shard_grads"]
+    assert (held - pools) * 2**30 / count == pytest.approx(2 + 6.1 / 64, abs=0.003)
+    assert sent == pytest.approx(1 + 4 * (1 + 4 / 256), abs=0.01)
+    assert rows["Megatron, lowest setting"][2::2] == [4.06, 4]
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("mark", [b"", codecs.BOM_UTF8])
+def test_a_hugging_face_config_is_counted_as_transformers_does(capsys, tmp_path, mark):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    (tmp_path / "config.json").write_bytes(mark + json.dumps(LLAMA, indent=1).replace("\n", "\r\n").encode())
+    count = LlamaForCausalLM(LlamaConfig.from_dict(dict(LLAMA))).num_parameters()
+    title, _ = plan(capsys, "--model", str(tmp_path))
+    assert title.startswith(f"{count:,} parameters, {(count - 2 * 64000 - 5 * 64) / count:.1%} of them")
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--params", "seven"], "like 125M"),
+        (["--params", "nan"], "like 125M"),
+        (["--ranks", "0"], "--ranks"),
+        (["--ranks", "6", "shard_size=4"], "does not divide"),
+        (["--params", "1M", "layers=3"], "does not change"),
+        (["recipe=fp4"], "mxfp8"),
+        (["--micro-batches", "0"], "at least 1"),
+        (["--model", "absent"], "config.json"),
+    ],
+)
+def test_bad_input_gets_one_line(capsys, words, message):
+    assert main(["plan", *words]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("{", "not JSON"),
+        (json.dumps({"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}), "no model_type 'own'"),
+        (json.dumps(LLAMA | {"hidden_size": "wide"}), "cannot build"),
+    ],
+)
+def test_a_bad_model_gets_one_line(capsys, tmp_path, text, message):
+    (tmp_path / "config.json").write_text(text)
+    assert main(["plan", "--model", str(tmp_path / "config.json")]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
