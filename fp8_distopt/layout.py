@@ -49,6 +49,11 @@ class Fragment:
     def in_shard(self) -> slice:
         return slice(self.shard_start, self.shard_start + self.numel)
 
+    @property
+    def chunks(self) -> slice:
+        """In the shard. The last may end in padding."""
+        return slice(self.shard_start // CHUNK, -(-self.in_shard.stop // CHUNK))
+
 
 @dataclass(frozen=True)
 class BucketPlan:

@@ -87,7 +87,7 @@ class CurrentScaling(Recipe):
 class DelayedScaling(Recipe):
     """One power-of-two scale per tensor, from the amaxes of the last `history` optimizer steps.
 
-    `algorithm` takes their "max" or the "most_recent". The scale leaves room for 2^`margin` times that.
+    `algorithm` takes their "max" or the "most_recent". An input's scale fits 2^`margin` times that.
     """
 
     history: int = 1024

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from functools import partial
 
@@ -31,6 +31,9 @@ class _Background:
 
     def wait(self) -> None:
         self.future.result()
+
+    def ends_within(self, seconds: float) -> bool:
+        return not wait([self.future], seconds).not_done
 
 
 class SendTransport:

@@ -15,6 +15,12 @@ class Work(Protocol):
 
 
 @runtime_checkable
+class TimedWork(Protocol):
+    def ends_within(self, seconds: float) -> bool:
+        """Blocks the host for that long at most."""
+
+
+@runtime_checkable
 class Transport(Protocol):
     """All in place, on flat buffers of one equal shard per rank.
 

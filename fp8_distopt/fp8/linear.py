@@ -101,13 +101,12 @@ class _Fp8Linear(torch.autograd.Function):
         ctx: Any, x: torch.Tensor, weight: Fp8Weight, bias: torch.Tensor | None, call: _Call, *tensors: Any
     ) -> torch.Tensor:
         multiplier, recipe, parts = call.multiplier, call.recipe, _Parts(*tensors)
+        delay, ctx.amax_bits = call.delay(parts, ACTIVATION_SLOT), None
+        if delay is not None and delay.amax_bits is not None and call.storage is not None:
+            ctx.amax_bits = torch.zeros_like(delay.amax_bits)  # it counts only if a backward follows
+            delay = Delay(delay.scale, ctx.amax_bits)
         rows, columns = multiplier.operands(
-            x,
-            recipe.activation,
-            True,
-            call.wants_weight_grad,
-            recipe.input_block,
-            call.delay(parts, ACTIVATION_SLOT),
+            x, recipe.activation, True, call.wants_weight_grad, recipe.input_block, delay
         )
         assert rows is not None
         # The weight is saved for its version check. Its bytes stay in place, and need no offloading.
@@ -131,6 +130,8 @@ class _Fp8Linear(torch.autograd.Function):
         rows, columns = multiplier.operands(
             grad, recipe.gradient, wants_x, wants_weight, recipe.input_block, call.delay(parts, GRADIENT_SLOT)
         )
+        if ctx.amax_bits is not None and parts.delayed_amaxes is not None:
+            parts.delayed_amaxes.narrow(0, ACTIVATION_SLOT, 1).clamp_(min=ctx.amax_bits)
         grad_x = grad_weight = None
         with _no_autocast(grad.device):
             if wants_x:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
@@ -43,3 +44,15 @@ class MasterPiece:
 def round_to_int16(values: torch.Tensor) -> torch.Tensor:
     codes, scales = encode_master(values.float().reshape(-1, CHUNK))
     return (codes * scales).view(values.shape)
+
+
+def round_within(
+    values: torch.Tensor, safe: torch.Tensor, fits: Callable[[torch.Tensor], torch.Tensor]
+) -> torch.Tensor:
+    """Rounds flat chunks to int16 without leaving what `fits`, where `safe` is rounded and fits already."""
+    codes, scales = encode_master(values.view(-1, CHUNK))
+    rounded = (codes * scales).view(-1)
+    nudged = rounded + ((safe - rounded).sign().view(-1, CHUNK) * scales).view(-1)
+    result = round_to_int16(torch.where(fits(rounded), rounded, torch.where(fits(nudged), nudged, safe)))
+    whole_chunk = fits(result).view(-1, CHUNK).all(dim=1, keepdim=True)  # fails only if its scale has moved
+    return torch.where(whole_chunk, result.view(-1, CHUNK), safe.view(-1, CHUNK)).view(-1)

@@ -12,11 +12,10 @@ from typing import Any, Protocol, cast
 import torch
 
 from fp8_distopt.errors import UsageError
-from fp8_distopt.fp8.master import MasterPiece
+from fp8_distopt.fp8.master import MasterPiece, round_within
 from fp8_distopt.fp8.matmul import Destination, multiplies_natively
 from fp8_distopt.kernels import reference, select_kernels
 from fp8_distopt.kernels.interface import Kernels
-from fp8_distopt.layout import CHUNK
 from fp8_distopt.recipes import MX_BLOCK, DelayedScaling, Recipe
 
 _SUSPICIOUS_REPLACEMENTS = 5
@@ -201,15 +200,13 @@ class Fp8Storage:
         may_keep = (new != 0) | ((old == 0) & (scale == old_scale))
         if not relative:
             may_keep &= (new == old) & (not replaced)
-        result = storable.float()
+        result, fmt = storable.float(), self.recipe.weight
         # The bytes are settled, since every rank must get the same. A master has to round to them.
         for candidate in (master, master + (new.float() - old.float())):
-            fits = reference.encode(candidate / scale, self.recipe.weight) == codes
+            fits = reference.encode(candidate / scale, fmt) == codes
             result = torch.where(may_keep & fits, candidate, result)
-        if self.master.scales is not None:  # rounding to int16 can undo that, a chunk at a time
-            fits = reference.encode(self.master.nearest(result) / scale, self.recipe.weight) == codes
-            whole_chunk = fits.view(-1, CHUNK).all(dim=1, keepdim=True)
-            result = torch.where(whole_chunk, result.view(-1, CHUNK), storable.view(-1, CHUNK))
+        if self.master.scales is not None:
+            result = round_within(result, storable, lambda x: reference.encode(x / scale, fmt) == codes)
         self.master.write(result)
 
         self._replacements += replaced

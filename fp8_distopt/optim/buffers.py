@@ -57,19 +57,16 @@ class Bucket:
 
     def start_masters(self, values: torch.Tensor) -> None:
         """From the whole bucket's values. A remainder starts at zero."""
-        own = self._own_chunks(values)
+        shard, own = self.shard, self._own_chunks(values)
         if isinstance(self.weights, Fp8Weights):
             for fp8, placement in zip(self.weights.storages, self.plan.placements, strict=True):
-                fragment = self.plan.fragment(placement, self.rank)
-                fp8.master = self._master_piece(fragment.in_shard, fragment.param_start)
-                fp8.master.write(own.view(-1)[fragment.in_shard])
-        elif self.shard.master.is_floating_point():
-            self.shard.master.copy_(own)
-
-    def _master_piece(self, span: slice, start: int) -> MasterPiece:
-        scales = self.shard.state_scales[span.start // CHUNK : span.stop // CHUNK, MASTER : MASTER + 1]
-        values = self.shard.master.view(-1)[span]
-        return MasterPiece(values, start, self.plan.ranks > 1, scales if self._scaled_master else None)
+                at = self.plan.fragment(placement, self.rank)
+                scales = shard.state_scales[at.chunks, MASTER : MASTER + 1] if self._scaled_master else None
+                piece = shard.master.view(-1)[at.in_shard]
+                fp8.master = MasterPiece(piece, at.param_start, self.plan.ranks > 1, scales)
+                fp8.master.write(own[at.chunks])
+        elif shard.master.is_floating_point():
+            shard.master.copy_(own)
 
     def _own_chunks(self, buffer: torch.Tensor) -> torch.Tensor:
         return buffer[self.plan.shard(self.rank)].view(-1, CHUNK)

@@ -159,6 +159,8 @@ class Engine:
                 entry.param.fp8.forget_delayed_scales()
         ownership.disclaim((entry.param for entry in self.entries), self)
         self.mesh.close()
+        self.held.pool.close()
+        self.held.wires.close()
         del self.buckets, self.held, self.update, self.params, self.grads, self.hooks, self.mesh
 
     def _warn_of_strays(self) -> None:

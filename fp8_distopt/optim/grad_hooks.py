@@ -45,6 +45,7 @@ class GradHooks:
     def remove(self) -> None:
         for handle in (*self._handles, *self._accumulator_hooks.values()):
             handle.remove()
+        del self._take  # a cycle, which would keep the buckets until the next garbage collection
         for index in self._marked:
             if self._entries[index].param.grad is self._sentinels[index]:
                 self._entries[index].param.grad = None

@@ -43,7 +43,7 @@ class _Views:
     def __init__(self, bucket: Bucket, flat: torch.Tensor) -> None:
         self.flat = flat
         self.of = {index: entry.view(flat[at.span]) for index, (entry, at) in bucket.members.items()}
-        self.padding = [flat[gap] for gap in bucket.plan.gaps()]
+        self.padding = [flat[gap] for gap in bucket.plan.gaps() if gap.start < gap.stop]
 
 
 class GradStore:
@@ -117,8 +117,13 @@ class GradStore:
     def _zero_unwritten(self) -> None:
         if not self._writes:
             self._whole.flat.zero_()
-        elif len(self._writes) < len(self._whole.of):
-            _zero(view for index, view in self._whole.of.items() if index not in self._writes)
+            return
+        # A pool's buffer has held other buckets, and the FP8 wire spreads a NaN over its whole chunk.
+        spoiled = self.bucket.grads is None or self.bucket.formats.wire == torch.uint8
+        stale = list(self._whole.padding) if spoiled else []
+        if len(self._writes) < len(self._whole.of):
+            stale += [view for index, view in self._whole.of.items() if index not in self._writes]
+        _zero(stale)
 
     def _add_stochastically(self, index: int, target: torch.Tensor, noise: int, grad: torch.Tensor) -> None:
         if grad.stride() != target.stride():
@@ -152,7 +157,6 @@ class ShardedGradStore(GradStore):
         if loan not in self._views_in:
             self._views_in[loan] = _Views(self.bucket, loan.memory[:nbytes].view(dtype))
         self._views = self._views_in[loan]
-        _zero(self._whole.padding)
 
     def send(self) -> None:
         self._zero_unwritten()
@@ -179,12 +183,12 @@ class ShardedGradStore(GradStore):
             self._loan = self._views = None
 
     def _zero_unsummed(self) -> None:
-        bucket, shard = self.bucket, self.bucket.shard.grad.view(-1)
+        bucket, shard = self.bucket, self.bucket.shard.grad
         if not self._summed:
             shard.zero_()
         elif len(self._summed) < len(bucket.members):
             stale = (at for index, (_, at) in bucket.members.items() if index not in self._summed)
-            _zero(shard[bucket.plan.fragment(at, bucket.rank).in_shard] for at in stale)
+            _zero(shard[bucket.plan.fragment(at, bucket.rank).chunks] for at in stale)
 
 
 def sum_over_replicas(buckets: Iterable[Bucket], reducer: Reducer, steps: torch.Tensor) -> None:

@@ -17,6 +17,7 @@ import torch
 from fp8_distopt import devices
 from fp8_distopt.comm.host import Host
 from fp8_distopt.comm.mesh import Mesh
+from fp8_distopt.comm.transport import TimedWork, Work
 from fp8_distopt.errors import RankMismatchError, UsageError
 from fp8_distopt.fp8.matmul import Destination
 from fp8_distopt.kernels.interface import Kernels
@@ -31,7 +32,7 @@ PATIENCE_SECONDS = 20.0
 _UNEVEN_DISCARDS = (
     "The ranks cleared their gradients after different numbers of backward calls, so this step would mix "
     "kept and cleared gradients. It was dropped. Run a backward that only some ranks make, and whose "
-    "gradients you clear, under optimizer.no_sync()."
+    "gradients you clear, under optimizer.no_sync() and without shard_grads."
 )
 _SHARED_GROUP = (
     "Two optimizers on one process group reduced their buckets in different orders on different ranks. "
@@ -75,14 +76,15 @@ class _Patience:
         self._host, self._blocks = host, devices.is_host(device)
         self.lost = False
 
-    def __call__(self) -> bool:
+    def __call__(self, work: Work | None = None) -> bool:
         if self._blocks:
             was_lost = self.lost
-            self.lost = not self._host.answered(0 if was_lost else PATIENCE_SECONDS)
+            ends_within = work.ends_within if isinstance(work, TimedWork) else self._host.answered
+            self.lost = not ends_within(0 if was_lost else PATIENCE_SECONDS)
             if self.lost and not was_lost:
                 logger.warning(
-                    "Other ranks have not run the last backward after %g s. Gradients are kept aside until "
-                    "they do, or until step(), which takes memory and may change the order of sums.",
+                    "Other ranks have not caught up with a backward after %g s. Gradients are kept aside "
+                    "until they do, or until step(), which takes memory and may change the order of sums.",
                     PATIENCE_SECONDS,
                 )
         return not self.lost
@@ -167,6 +169,8 @@ class GradSync:
             if slot.shared and slot.store.holds(index) and self._last_discard != self._rounds:
                 self._last_discard = self._rounds
                 self._discards = hash((self._discards, self._rounds)) % 2**62
+            if index in self.used:
+                self._held.scales.forget_inputs(index)
             self.used.discard(index)
             slot.store.discard(index)
             slot.late.pop(index, None)

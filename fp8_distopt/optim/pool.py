@@ -15,16 +15,21 @@ from fp8_distopt.optim.fence import StreamFence
 POOL_SIZE = 4
 
 
+MayWait = Callable[[Work], bool]
+
+
 @dataclass(eq=False)
 class Loan:
     memory: torch.Tensor  # bytes
     fence: StreamFence
     number: int | None = None  # of the last `take`; None while it is free
-    work: Work | None = None  # waiting for this gives it back
+    in_flight: tuple[Work, Callable[[], None]] | None = (
+        None  # a collective, and what ends it and gives this back
+    )
 
     def give_back(self) -> None:
         self.fence.enter()
-        self.number = self.work = None
+        self.number = self.in_flight = None
 
 
 class Pool:
@@ -38,7 +43,7 @@ class Pool:
     def nbytes(self) -> int:
         return sum(loan.memory.nbytes for loan in self._loans)
 
-    def take(self, nbytes: int, may_wait: Callable[[], bool]) -> Loan:
+    def take(self, nbytes: int, may_wait: MayWait) -> Loan:
         fitting = [loan for loan in self._loans if len(loan.memory) >= nbytes]
         # A small bucket may stay open all through backward, and should not keep an embedding's buffer.
         snug = [loan for loan in fitting if len(loan.memory) <= 2 * len(fitting[0].memory)]
@@ -47,11 +52,16 @@ class Pool:
         loan.number = next(self._numbers)
         return loan
 
+    def close(self) -> None:
+        """A loan and its collective refer to each other."""
+        for loan in self._loans:
+            loan.in_flight = None
+
     def _grow(self, nbytes: int) -> Loan:
         warnings.warn(
             "The pool of gradient buffers has grown, because more buckets were open at once than it holds. "
-            "Buckets leave in the reverse of the model's order, so a parameter that is unused, or used out "
-            "of that order, holds up the rest. Freeze it, or define the modules in the order of their use.",
+            "Buckets leave in the reverse of the model's order, so a parameter that is unused on a rank, or "
+            "used out of that order, holds up the rest. Freeze it, or define modules in the order of use.",
             stacklevel=1,
         )
         loan = self._allocate(nbytes)
@@ -62,12 +72,12 @@ class Pool:
         return Loan(torch.zeros(nbytes, dtype=torch.uint8, device=self._device), StreamFence(self._device))
 
 
-def _free_one(loans: list[Loan], may_wait: Callable[[], bool]) -> Loan | None:
+def _free_one(loans: list[Loan], may_wait: MayWait) -> Loan | None:
     for loan in loans:
         if loan.number is None:
             return loan
-    oldest = min((loan for loan in loans if loan.work), key=lambda loan: loan.number or 0, default=None)
-    if oldest is None or oldest.work is None or not may_wait():
+    oldest = min((loan for loan in loans if loan.in_flight), key=lambda loan: loan.number or 0, default=None)
+    if oldest is None or oldest.in_flight is None or not may_wait(oldest.in_flight[0]):
         return None
-    oldest.work.wait()
+    oldest.in_flight[1]()
     return oldest

@@ -16,7 +16,7 @@ from fp8_distopt.kernels.formats import fp8_wire_bytes
 from fp8_distopt.kernels.interface import Dice, Kernels
 from fp8_distopt.layout import CHUNK
 from fp8_distopt.optim.buffers import Bucket
-from fp8_distopt.optim.pool import Loan, Pool
+from fp8_distopt.optim.pool import Loan, MayWait, Pool
 from fp8_distopt.precision import Formats
 
 
@@ -42,7 +42,7 @@ class _Reduction:
         self._pending: tuple[Bucket, Work, Callable[[], object], Sequence[Loan]] | None
         self._pending = (bucket, work, finish, loans)
         for loan in loans:
-            loan.work = self
+            loan.in_flight = (work, self.wait)
 
     def wait(self) -> None:
         if self._pending is None:
@@ -60,7 +60,7 @@ class Reducer:
     transport: Transport
     kernels: Kernels
     wires: Pool
-    may_wait: Callable[[], bool]
+    may_wait: MayWait
 
     def start(
         self,

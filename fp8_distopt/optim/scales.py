@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 
 from fp8_distopt.comm.transport import Transport
-from fp8_distopt.fp8.storage import DELAYED_SLOTS, WEIGHT_SLOT
+from fp8_distopt.fp8.storage import ACTIVATION_SLOT, DELAYED_SLOTS, WEIGHT_SLOT
 from fp8_distopt.kernels.formats import GRANULE
 from fp8_distopt.kernels.interface import ScaleTable
 from fp8_distopt.optim.catalog import Entry
@@ -26,6 +26,7 @@ class Scales:
         runs: list[tuple[int, int]] = []  # of (largest exponent, slots)
         delayed: defaultdict[DelayedScaling, list[int]] = defaultdict(list)
         self.spans: dict[int, slice] = {}
+        self._inputs: dict[int, slice] = {}
         total = 0
         for entry in (entries[index] for index in order):
             recipe = entry.recipe
@@ -35,10 +36,8 @@ class Scales:
             down, across = recipe.weight_block.grid(rows, columns) if recipe.weight_block else (1, 1)
             own = [(recipe.weight.max_exponent, down * across)]
             if isinstance(recipe, DelayedScaling) and entry.kind.trainable:
-                own = [
-                    (f.max_exponent - recipe.margin, 1)
-                    for f in (recipe.weight, recipe.activation, recipe.gradient)
-                ]
+                own += [(fmt.max_exponent - recipe.margin, 1) for fmt in (recipe.activation, recipe.gradient)]
+                self._inputs[entry.index] = slice(total + ACTIVATION_SLOT, total + DELAYED_SLOTS)
                 delayed[recipe].append(total)
             count = sum(slots for _, slots in own)
             runs += [*own, (0, -count % _ALIGNMENT)]
@@ -59,6 +58,11 @@ class Scales:
     def tensors(self) -> list[torch.Tensor]:
         kept = [tensor for history in self.histories for tensor in (history.slots, history.amax_bits)]
         return [self.values, self._max_exponents, *self.table, *kept]
+
+    def forget_inputs(self, index: int) -> None:
+        """A backward that was discarded leaves no amax behind."""
+        if index in self._inputs:
+            self.table.amax_bits[self._inputs[index]].fill_(_UNSEEN)
 
     def before_adam(self) -> None:
         torch.reciprocal(self.values, out=self.table.multipliers)

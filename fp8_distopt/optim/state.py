@@ -6,7 +6,7 @@ import torch
 
 from fp8_distopt.errors import UsageError
 from fp8_distopt.kernels.reference.state import decode
-from fp8_distopt.layout import CHUNK, Fragment
+from fp8_distopt.layout import Fragment
 from fp8_distopt.optim.buffers import Bucket
 from fp8_distopt.optim.engine import Engine
 
@@ -49,6 +49,5 @@ class StateAccess:
 
 
 def _pieces(bucket: Bucket, fragment: Fragment) -> dict[str, torch.Tensor]:
-    chunks = slice(fragment.shard_start // CHUNK, -(-fragment.in_shard.stop // CHUNK))
-    pieces = (values.view(-1)[: fragment.numel] for values in decode(bucket.shard, chunks))
+    pieces = (values.view(-1)[: fragment.numel] for values in decode(bucket.shard, fragment.chunks))
     return dict(zip(("master", "exp_avg", "exp_avg_sq"), pieces, strict=True))

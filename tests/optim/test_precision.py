@@ -230,3 +230,19 @@ def test_a_non_finite_gradient_skips_the_step_everywhere(ranks, size, options, p
 def test_what_cannot_work_is_refused_with_the_reason(build, message):
     with pytest.raises(fd.ConfigError, match=message):
         build()
+
+
+def recover_from_a_nan(**options):
+    """The biases end in padding, which shares their chunks' scales on the wire."""
+    model = mlp(depth=1)
+    optimizer = fd.DistributedAdam(model.parameters(), precision="compact", kernels="torch", **options)
+    for discarded in (None, optimizer.zero_grad, lambda: setattr(model[0].bias, "grad", None)):
+        (model[0].bias.sum() * math.nan).backward()
+        (discarded or optimizer.step)()
+        train(model, optimizer, 1)
+        assert optimizer.skipped_steps == 1
+
+
+@pytest.mark.parametrize("options", [{}, {"shard_grads": True}, {"shard_size": 1}], ids=str)
+def test_a_nan_does_not_outlive_its_step_or_its_gradient(ranks, options):
+    ranks.run(2, recover_from_a_nan, **options)

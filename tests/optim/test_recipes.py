@@ -103,6 +103,9 @@ def keep_a_history(algorithm, margin):
     weight_amax = optimizer.full_state(layer.weight)["master"].abs().max().item()
     for step, amax in enumerate([3.0, 100.0, 0.1, 0.2, 0.001, 7.0]):
         own = amax if rank() == step % dist.get_world_size() else amax / 50
+        layer(torch.full((2, 32), 1e6)).sum().backward()
+        optimizer.zero_grad()
+        layer(torch.full((2, 32), 1e6))
         for share in (1, 0.1):
             layer(torch.full((2, 32), own * share)).backward(torch.full((2, 32), own * share / 1000))
         with torch.no_grad():
@@ -110,10 +113,8 @@ def keep_a_history(algorithm, margin):
         optimizer.step()
         seen.append(amax)
         top = max(seen[-3:]) if algorithm == "max" else amax
-        expected = [(weight_amax, E4M3), (top, E4M3), (top / 1000, E5M2)]
-        assert layer.weight.delayed_scales.tolist() == [
-            expected_scale(*pair) * 2**margin for pair in expected
-        ]
+        expected = [(weight_amax, E4M3), (top * 2**margin, E4M3), (top * 2**margin / 1000, E5M2)]
+        assert layer.weight.delayed_scales.tolist() == [expected_scale(*pair) for pair in expected]
         assert_is_cast_of(layer.weight, optimizer.full_state(layer.weight)["master"])
 
     limit, spike = 448 * layer.weight.delayed_scales[1].item(), torch.eye(32) * 1e5
@@ -138,3 +139,13 @@ def test_recomputing_a_forward_does_not_move_delayed_scales(reentrant):
             optimizer.step()
         results.append(snapshot(model, optimizer))
     assert_same_snapshots(*results)
+
+
+def test_decaying_a_weight_from_outside_keeps_an_int16_masters_low_bits():
+    layer = fd.convert_to_fp8(nn.Linear(256, 256, bias=False))
+    optimizer = fd.DistributedAdam(layer.parameters(), precision="compact")
+    before = optimizer.full_state(layer.weight)["master"]
+    layer.weight.data.mul_(0.9999)
+    after = optimizer.full_state(layer.weight)["master"]
+    assert (after - before * 0.9999).abs().max() < 1e-5
+    assert_is_cast_of(layer.weight, after)

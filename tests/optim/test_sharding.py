@@ -1,6 +1,8 @@
 """`shard_grads` and `shard_size` change where gradients and state lie, and nothing else."""
 
+import gc
 import warnings
+import weakref
 from unittest import mock
 
 import pytest
@@ -145,3 +147,37 @@ def disagree(**first_ranks):
 @pytest.mark.parametrize("setting", [{"shard_size": 1}, {"shard_grads": True}, {"precision": "compact"}])
 def test_ranks_with_different_settings_all_get_an_error(ranks, setting):
     ranks.run(2, disagree, **setting)
+
+
+def meet_inside_backward(**options):
+    model = mlp(depth=8)
+    _, optimizer = build(model, kernels="torch", **options)
+    x = batch(0).requires_grad_()
+    x.register_hook(lambda _: dist.barrier())
+    with mock.patch("fp8_distopt.optim.grad_sync.PATIENCE_SECONDS", 0.2):
+        (model[:-1] if rank() else model)(x).square().sum().backward()  # one rank's first bucket waits
+    optimizer.step()
+    return optimizer.grad_norm.item()
+
+
+@pytest.mark.parametrize("options", [{}, {"shard_grads": False, "precision": "balanced"}], ids=str)
+def test_a_full_pool_does_not_wait_for_a_bucket_that_waits_for_it(ranks, options):
+    expected = ranks.run(2, meet_inside_backward, shard_grads=False)
+    assert ranks.run(2, meet_inside_backward, **options) == pytest.approx(expected, rel=0.01)
+
+
+def drop_with_gradients_in_flight():
+    model = mlp()
+    _, optimizer = build(model, precision="compact", kernels="torch")
+    loss_of(model, 0).backward()
+    states = [weakref.ref(bucket.shard.exp_avg) for bucket in optimizer._engine.buckets]
+    gc.disable()
+    try:
+        del optimizer
+        assert not any(state() is not None for state in states)
+    finally:
+        gc.enable()
+
+
+def test_a_dropped_optimizer_frees_its_state_without_the_garbage_collector(ranks):
+    ranks.run(2, drop_with_gradients_in_flight)
