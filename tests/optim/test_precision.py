@@ -48,7 +48,7 @@ def stay_near_adamw(precision, recipe="current", device="cpu", **options):
         for key, actual in (state | {"master": state["master"] - start[name]}).items():
             if master.numel() > 100:  # in the 1-norm, since a tiny gradient's sign makes a whole first step
                 error = (actual.cpu() - expected[key].cpu()).norm(1)
-                assert error <= tolerance * expected[key].norm(1), (name, key)
+                assert error <= tolerance * expected[key].norm(1), (name, key, error / expected[key].norm(1))
     assert_same_on_all_ranks(snapshot(model, optimizer))
 
 

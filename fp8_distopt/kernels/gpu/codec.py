@@ -14,7 +14,7 @@ _QUIET_NAN = tl.constexpr(0x7FC00000)
 _CARRY = tl.constexpr(recipes.CARRY_ABOVE_TOP_MANTISSA)
 
 # Triton's own cast leaves its bytes in pairs. If a pair is both stored whole and split for a transpose,
-# ptxas 12.8 takes its second byte from a stale register. Here each pair has one use.
+# ptxas 12.8 gives the transpose an undefined register. Here each pair has one use.
 _FOUR_CASTS = """{
     .reg .b16 low, high;
     cvt.rn.satfinite.FORMATx2.f32 low, $2, $1;
