@@ -113,9 +113,12 @@ class _Fp8Linear(torch.autograd.Function):
         ctx.save_for_backward(weight, *((None, None) if columns is None else (columns.codes, columns.scale)))
         ctx.call, ctx.input_dtype, ctx.parts = call, x.dtype, tensors
         with _no_autocast(x.device):
-            return multiplier.multiply(
+            y = multiplier.multiply(
                 rows, call.weight(parts, call.inputs_first), call.output_dtype, bias, fast=True
             )
+        # torch 2.11 compiles zero gradients for an output that is also an intermediate result, as after
+        # `add_` or a `to` that changes nothing. Inductor drops the copy.
+        return y.clone() if call.storage is None else y
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:

@@ -154,7 +154,7 @@ def test_the_native_path_writes_and_adds_into_the_bucket(monkeypatch):
 
 
 def train_under_inductor(device, recipe="current", batch_sizes=(16, 16, 21, 32)):
-    """Against AdamW on the compiled model's own gradients, and against the eager model's output."""
+    """Against AdamW on the compiled model's own gradients, and against the eager model."""
     torch.compiler.reset()
     model = mlp(depth=2).to(device)
     oracle = Oracle(model, lr=0.05)
@@ -165,12 +165,20 @@ def train_under_inductor(device, recipe="current", batch_sizes=(16, 16, 21, 32))
         with torch.no_grad():
             expected = model(x)
         torch.testing.assert_close(compiled(x), expected, rtol=0.02, atol=0.02)
+        ours, eager = (
+            torch.autograd.grad(run(x).square().mean(), model[0].weight)[0] for run in (compiled, model)
+        )
+        assert (ours - eager).norm() < 0.1 * eager.norm()
         oracle.observe(compiled(x).square().mean(), retain_graph=False)
         compiled(x).square().mean().backward()
         optimizer.step()
         oracle.step()
         oracle.check(optimizer)
-    assert recipe != "delayed" or model[0].weight.delayed_scales.all()
+    if recipe == "delayed":  # the eager runs above left amaxes too
+        earlier = model[0].weight.delayed_scales.clone()
+        (compiled(x * 64).square().mean() * 2**20).backward()
+        optimizer.step()
+        assert (model[0].weight.delayed_scales > earlier)[1:].all()
 
 
 @pytest.mark.parametrize("recipe", ["delayed", "blockwise", "mxfp8"])
