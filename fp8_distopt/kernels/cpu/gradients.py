@@ -21,7 +21,7 @@ def accumulate(target: Array, addend: Array, steps: Array, owner: int, salt: int
     for place in prange((target.size + CHUNK - 1) // CHUNK):
         use_widest_vectors()
         start, seed = np.int64(place) * CHUNK, noise.seed(steps, owner, np.int64(place), salt, 0)
-        for i in range(min(CHUNK, target.size - start)):
+        for i in range(min(CHUNK, int(target.size - start))):
             at = np.uint64(start + i)
             target[at] = noise.round_to_bf16(
                 codec.read(target, at) + codec.read(addend, at), noise.bits(seed, i)
