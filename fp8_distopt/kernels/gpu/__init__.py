@@ -86,7 +86,7 @@ def quantize(
     values, cast = x.detach().contiguous(), _cast(fmt, x.device)
     if block is not None:
         strides = [n for scale in result[1::2] for n in ((0, 0) if scale is None else scale.stride())]
-        tile = _block_tile(block)
+        tile = _block_tile(block, x.device)
         launch(casts.cast_blocks, _tiles(x, tile), values, *result, *x.shape, *strides, **cast, **tile)
         return result
     scale = result.scale if data else result.transposed_scale
@@ -116,7 +116,7 @@ def dequantize(
         )
     else:
         arguments = (data, scale, values, *data.shape, *scale.stride())
-        tile = _block_tile(block)
+        tile = _block_tile(block, data.device)
         launch(casts.dequantize_blocks, _tiles(data, tile), *arguments, E4M3=fmt == E4M3, **tile)
     return values
 
@@ -162,8 +162,11 @@ def _tiles(matrix: torch.Tensor, tile: dict[str, int]) -> tuple[int]:
     return (down * across,)
 
 
-def _block_tile(block: Block) -> dict[str, int]:
-    tile = _MX_TILE if block.columns <= _MX_TILE["SIDE"] else _LARGE_TILE
+def _block_tile(block: Block, device: torch.device) -> dict[str, int]:
+    small = (
+        _MX_TILE if devices.casts_fp8_exactly(device) else _SMALL_TILE
+    )  # integer casts need more registers
+    tile = small if block.columns <= small["SIDE"] else _LARGE_TILE
     return {"HEIGHT": block.rows, "WIDTH": block.columns, **tile}
 
 
