@@ -49,9 +49,12 @@ def test_fragments_and_chunk_runs_agree_with_an_element_by_element_map(plan):
             for shard, fragment in zip(shards, fragments, strict=True):
                 assert shard[fragment.in_shard] == cells[placement.span][fragment.in_param]
         for rank, shard in enumerate(shards):
-            owners = [index for index, count in bucket.chunk_runs(rank) for _ in range(count)]
-            assert len(owners) * CHUNK == len(shard)
-            assert all(cell is None or cell[0] == owners[i // CHUNK] for i, cell in enumerate(shard))
+            runs = [(index, first) for index, first, count in bucket.chunk_runs(rank) for _ in range(count)]
+            assert len(runs) * CHUNK == len(shard)
+            for i, cell in enumerate(shard):
+                index, first = runs[i // CHUNK]
+                assert cell in (None, (index, i - first * CHUNK))
+        assert sum(gap.stop - gap.start for gap in bucket.gaps()) == cells.count(None)
 
 
 @seeded
