@@ -168,6 +168,11 @@ class Fp8Weight(Hollow):
         return whole.as_strided(self.shape, self.stride(), self.storage_offset())
 
 
+if torch.__version__ < "2.10":  # its compiler compiles these getters into code that calls them, without end
+    for _name in _INNER_TENSORS:
+        setattr(Fp8Weight, _name, property(torch._disable_dynamo(getattr(Fp8Weight, _name).fget)))
+
+
 def as_parameter(fp8: Fp8Storage, dtype: torch.dtype, requires_grad: bool = True) -> Fp8Weight:
     weight = torch.nn.Parameter(Fp8Weight(fp8, dtype), requires_grad)
     assert isinstance(weight, Fp8Weight)

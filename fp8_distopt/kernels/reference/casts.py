@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import torch
-import torch.nn.functional as F
 
 from fp8_distopt.kernels.interface import Delay, MatrixTable, Quantized
 from fp8_distopt.recipes import MX_BLOCK, Block, Fp8Format, scale_from_amax, scale_values, to_e8m0
@@ -66,7 +65,8 @@ def _cast_whole(x: torch.Tensor, fmt: Fp8Format, delay: Delay | None) -> tuple[t
 
 def _cast_blocks(x: torch.Tensor, fmt: Fp8Format, block: Block) -> tuple[torch.Tensor, torch.Tensor]:
     down, across = block.grid(*x.shape)
-    padded = F.pad(x.abs(), (0, -x.shape[1] % block.columns, 0, -x.shape[0] % block.rows))
+    padded = x.new_zeros(down * block.rows, across * block.columns)  # torch 2.9 cannot pad an empty matrix
+    padded.narrow(0, 0, x.shape[0]).narrow(1, 0, x.shape[1]).copy_(x.abs())
     amax = padded.reshape(down, block.rows, across, block.columns).amax(dim=(1, 3))
     scale = scale_from_amax(amax, fmt.max_exponent)
     codes = encode(x * spread(scale.reciprocal(), block, x.shape), fmt)
