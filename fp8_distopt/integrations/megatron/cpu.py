@@ -1,0 +1,115 @@
+"""The redirections under which megatron-core, which assumes CUDA, runs on the CPU and gloo."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack, nullcontext
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from megatron.core.tensor_parallel import random as megatron_random
+from torch.utils import _device
+
+from fp8_distopt import devices
+
+_CPU = torch.device("cpu")
+_FACTORIES = ("arange", "empty", "empty_like", "full", "ones", "tensor", "zeros", "zeros_like")
+
+
+class _Stream:
+    """A stream or an event of a device whose work is done by the time a call returns."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def record_event(self, event: Any = None) -> _Stream:
+        return self
+
+    def synchronize(self, *args: Any) -> None:
+        pass
+
+    record = wait = wait_event = wait_stream = synchronize
+
+
+def run_on_cpu() -> ExitStack:
+    """Sends Megatron's CUDA calls to the CPU. Does nothing on a machine with a GPU.
+
+    It patches `torch` for the whole process, and turns `torch.compile` off. Call it before building the
+    model, which needs `use_cpu_initialization=True`. As a `with` block it undoes itself at the end.
+    """
+    undo = ExitStack()
+    if devices.device_count("cuda") or torch.Tensor.cuda is _stay:
+        return undo
+    # `with torch.device(...)` knows the factories by identity, and remembers them on its first use.
+    _device._device_constructors()
+    for owner, replacements in _redirections().items():
+        for name, replacement in replacements.items():
+            undo.enter_context(patch.object(owner, name, replacement))
+    # Megatron's fusions are compiled, which on the CPU would need a C++ compiler and take minutes.
+    undo.enter_context(torch.compiler.set_stance("force_eager"))
+    logger = logging.getLogger(megatron_random.__name__)
+    logger.addFilter(_is_not_about_the_cpu_generator)
+    undo.callback(logger.removeFilter, _is_not_about_the_cpu_generator)
+    return undo
+
+
+def _redirections() -> dict[Any, dict[str, Any]]:
+    stream = _Stream()
+    return {
+        torch: {name: _making_on_cpu(getattr(torch, name)) for name in _FACTORIES},
+        torch.Tensor: {"cuda": _stay, "type": _type_as_megatron_expects},
+        torch.cuda: {
+            "current_device": lambda: _CPU,
+            "set_device": lambda device: None,
+            "synchronize": lambda device=None: None,
+            "Stream": _Stream,
+            "Event": _Stream,
+            "current_stream": lambda device=None: stream,
+            "default_stream": lambda device=None: stream,
+            "stream": lambda stream: nullcontext(),
+            # The RNG tracker then forks the CPU's generator, so dropout differs between ranks as it should.
+            "manual_seed": torch.default_generator.manual_seed,
+            "get_rng_state": _rng_state,
+            "set_rng_state": _set_rng_state,
+        },
+        megatron_random: {"_get_cuda_rng_state": _rng_state, "_set_cuda_rng_state": _set_rng_state},
+    }
+
+
+def _making_on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    @functools.wraps(factory)
+    def make(*args: Any, **kwargs: Any) -> torch.Tensor:
+        if str(kwargs.get("device")).startswith("cuda"):
+            kwargs["device"] = _CPU
+        return factory(*args, **kwargs)
+
+    return make
+
+
+def _stay(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    return tensor
+
+
+def _type_as_megatron_expects(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Megatron's own optimizers sort parameters by names such as `torch.cuda.FloatTensor`."""
+    result = torch._C.TensorBase.type(tensor, *args, **kwargs)
+    caller = sys._getframe(1).f_globals.get("__name__", "")
+    if isinstance(result, str) and caller.startswith("megatron.core.optimizer"):
+        return result.replace("torch.", "torch.cuda.")
+    return result
+
+
+def _rng_state(*args: Any, **kwargs: Any) -> torch.Tensor:
+    return torch.get_rng_state()
+
+
+def _set_rng_state(state: torch.Tensor, *args: Any, **kwargs: Any) -> None:
+    torch.set_rng_state(state)
+
+
+def _is_not_about_the_cpu_generator(record: logging.LogRecord) -> bool:
+    return "CPU RNG state changed" not in record.getMessage()
