@@ -7,11 +7,14 @@ import logging
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
+from types import ModuleType
 from typing import Any
 from unittest.mock import patch
 
 import torch
+from megatron.core.tensor_parallel import layers
 from megatron.core.tensor_parallel import random as megatron_random
+from megatron.core.transformer.moe import moe_utils
 from torch.utils import _device
 
 from fp8_distopt import devices
@@ -49,6 +52,9 @@ def run_on_cpu() -> ExitStack:
     for owner, replacements in _redirections().items():
         for name, replacement in replacements.items():
             undo.enter_context(patch.object(owner, name, replacement))
+    _stand_in_for_fused_accumulation(undo)
+    if not hasattr(moe_utils, "te_general_gemm"):  # 0.16's router needs the name without Transformer Engine
+        undo.enter_context(patch.object(moe_utils, "te_general_gemm", None, create=True))
     # Megatron's fusions are compiled, which on the CPU would need a C++ compiler and take minutes.
     undo.enter_context(torch.compiler.set_stance("force_eager"))
     logger = logging.getLogger(megatron_random.__name__)
@@ -78,6 +84,21 @@ def _redirections() -> dict[Any, dict[str, Any]]:
         },
         megatron_random: {"_get_cuda_rng_state": _rng_state, "_set_cuda_rng_state": _set_rng_state},
     }
+
+
+def _stand_in_for_fused_accumulation(undo: ExitStack) -> None:
+    """`gradient_accumulation_fusion` calls a CUDA extension of Apex."""
+    extension = ModuleType("fused_weight_gradient_mlp_cuda")
+    vars(extension).update(wgrad_gemm_accum_fp32=_add_product, wgrad_gemm_accum_fp16=_add_product)
+    undo.enter_context(patch.object(layers, extension.__name__, extension, create=True))
+    undo.enter_context(patch.object(layers, "_grad_accum_fusion_available", True))
+    sys.modules[extension.__name__] = extension
+    undo.callback(sys.modules.pop, extension.__name__)
+
+
+@torch.no_grad()
+def _add_product(inputs: torch.Tensor, grad_output: torch.Tensor, main_grad: torch.Tensor) -> None:
+    main_grad.add_(grad_output.flatten(0, -2).t().float() @ inputs.flatten(0, -2).float())
 
 
 def _making_on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
