@@ -5,9 +5,18 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from fp8_distopt.errors import ConfigError, DistOptError, RankMismatchError, UsageError
+from fp8_distopt.errors import (
+    CheckpointError,
+    ConfigError,
+    DamagedCheckpointError,
+    DistOptError,
+    RankMismatchError,
+    UsageError,
+)
 
 if TYPE_CHECKING:
+    from fp8_distopt.checkpoint.load import load_checkpoint
+    from fp8_distopt.checkpoint.save import save_checkpoint
     from fp8_distopt.fp8.convert import convert_from_fp8, convert_to_fp8
     from fp8_distopt.fp8.weight import Fp8Weight
     from fp8_distopt.optim.adam import DistributedAdam
@@ -27,14 +36,18 @@ _HOMES = {
     "Precision": "precision",
     "convert_from_fp8": "fp8.convert",
     "convert_to_fp8": "fp8.convert",
+    "load_checkpoint": "checkpoint.load",
+    "save_checkpoint": "checkpoint.save",
 }
 
 __all__ = [
     "E4M3",
     "E5M2",
     "BlockwiseScaling",
+    "CheckpointError",
     "ConfigError",
     "CurrentScaling",
+    "DamagedCheckpointError",
     "DelayedScaling",
     "DistOptError",
     "DistributedAdam",
@@ -45,6 +58,8 @@ __all__ = [
     "UsageError",
     "convert_from_fp8",
     "convert_to_fp8",
+    "load_checkpoint",
+    "save_checkpoint",
 ]
 
 

@@ -15,3 +15,11 @@ class UsageError(DistOptError, RuntimeError):
 
 class RankMismatchError(UsageError):
     """The ranks disagree about something they must share. Raised on every rank."""
+
+
+class CheckpointError(DistOptError, RuntimeError):
+    """A save or a load that failed. Raised on every rank."""
+
+
+class DamagedCheckpointError(CheckpointError):
+    """A file of the checkpoint is missing, or is not as it was written."""

@@ -54,6 +54,12 @@ class Fragment:
         """In the shard. The last may end in padding."""
         return slice(self.shard_start // CHUNK, -(-self.in_shard.stop // CHUNK))
 
+    def split(self, numel: int) -> list[Fragment]:
+        return [
+            Fragment(self.param_start + done, self.shard_start + done, min(numel, self.numel - done))
+            for done in range(0, self.numel, numel)
+        ]
+
 
 @dataclass(frozen=True)
 class BucketPlan:

@@ -1,4 +1,4 @@
-"""Questions about how tensors lie in memory."""
+"""How tensors lie in memory."""
 
 from __future__ import annotations
 
@@ -25,6 +25,16 @@ def is_dense(tensor: torch.Tensor) -> bool:
             return False
         filled *= size
     return True
+
+
+def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(torch.empty(shape, device="meta").stride())
+
+
+def host_bytes(tensor: torch.Tensor) -> memoryview:
+    """Of the elements in their logical order. It is the tensor's own memory, if that is such a run."""
+    flat = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+    return flat.as_strided((flat.numel(),), (1,)).view(torch.uint8).numpy().data
 
 
 def is_same_view(a: torch.Tensor, b: torch.Tensor) -> bool:

@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 
+import fp8_distopt as fd
 from tests.oracle import rank
 
 TINY_BUCKETS = 0.004  # MiB: about a thousand gradients
@@ -37,6 +38,15 @@ def train(model, optimizer, steps, first=0):
         loss_of(model, step).backward()
         optimizer.step()
         optimizer.zero_grad()
+
+
+def build(make=mlp, recipe="current", seed=0, dtype=None, **options):
+    """A model and its optimizer, with several buckets. `recipe=None` leaves FP8 out."""
+    model = make(seed=seed).to(dtype)
+    if recipe is not None:
+        fd.convert_to_fp8(model, recipe=recipe)
+    defaults = {"lr": 1e-2, "model": model, "bucket_cap_mb": TINY_BUCKETS, "kernels": "torch"}
+    return model, fd.DistributedAdam(model.parameters(), **defaults | options)
 
 
 class Zoo(nn.Module):

@@ -90,6 +90,9 @@ def snapshot(model, optimizer):
     """Every weight and every piece of state, by name."""
     tensors = {name: tensor.clone() for name, tensor in model.state_dict().items()}
     for name, param in model.named_parameters():
+        if isinstance(param, fd.Fp8Weight):
+            inner = ("codes", "scale", "transposed_codes", "transposed_scale", "delayed_scales")
+            tensors |= {f"{name}/{key}": t.clone() for key in inner if (t := getattr(param, key)) is not None}
         if param.requires_grad:
             tensors |= {f"{name}/{key}": value for key, value in optimizer.full_state(param).items()}
     return tensors

@@ -28,6 +28,7 @@ class Lane(IntEnum):
     VOTE = 0
     REDUCE = 1
     GATHER = 2
+    BACKGROUND = 3
 
 
 def message_tag(lane: Lane, number: int) -> int:
@@ -51,6 +52,9 @@ def open_private_gloo(group: dist.ProcessGroup, members: range) -> Gloo:
 
 
 class Host(Protocol):
+    rank: int
+    size: int
+
     def maximum(self, values: Sequence[int]) -> list[int]:
         """The elementwise maximum over the ranks."""
 
@@ -63,11 +67,20 @@ class Host(Protocol):
     def text_of(self, rank: int, text: str) -> str:
         """The text that `rank` passed."""
 
+    def collect(self, text: str) -> list[str]:
+        """Every rank's text on the first rank, and nothing on the others."""
+
+    def in_background(self) -> Host:
+        """The same ranks, for one other thread. It outlives `close`."""
+
     def close(self) -> None: ...
 
 
 class LoneHost:
     """A rank with nobody to disagree with."""
+
+    rank = 0
+    size = 1
 
     def maximum(self, values: Sequence[int]) -> list[int]:
         return list(values)
@@ -81,16 +94,23 @@ class LoneHost:
     def text_of(self, rank: int, text: str) -> str:
         return text
 
+    def collect(self, text: str) -> list[str]:
+        return [text]
+
+    def in_background(self) -> Host:
+        return self
+
     def close(self) -> None:
         pass
 
 
 class GlooHost:
-    def __init__(self, gloo: Gloo) -> None:
-        self._gloo = gloo
-        self._messages = itertools.count()
+    def __init__(self, gloo: Gloo, lane: Lane = Lane.VOTE) -> None:
+        self._gloo, self.rank, self.size = gloo, gloo.rank(), gloo.size()
+        self._tags = map(partial(message_tag, lane), itertools.count())
         self._announced: list[Future[list[int]]] = []
-        self._worker = Worker("fp8_distopt-vote")
+        self._worker: Worker | None = None
+        self._background: Host | None = None
 
     def maximum(self, values: Sequence[int]) -> list[int]:
         while self._announced:
@@ -101,26 +121,45 @@ class GlooHost:
     def announce(self, values: Sequence[int]) -> None:
         while self._announced and self._announced[0].done():
             self._announced.pop(0).result()
+        self._worker = self._worker or Worker("fp8_distopt-vote")
         self._announced.append(self._worker.submit(partial(self._spread, values)))
 
     def answered(self, seconds: float) -> bool:
         return not wait(self._announced[-1:], seconds).not_done
 
     def text_of(self, rank: int, text: str) -> str:
-        encoded = text.encode() if self._gloo.rank() == rank else b""
+        encoded = text.encode(errors="surrogatepass") if self.rank == rank else b""
         (length,) = self.maximum([len(encoded)])
-        return bytes(self.maximum(encoded.ljust(length, b"\0"))).decode()
+        return bytes(self.maximum(encoded.ljust(length, b"\0"))).decode(errors="surrogatepass")
+
+    def collect(self, text: str) -> list[str]:
+        encoded = text.encode(errors="surrogatepass")
+        lengths = self.maximum([len(encoded) * (rank == self.rank) for rank in range(self.size)])
+        tag, texts = next(self._tags), [text]
+        if self.rank:  # one byte more, since a tensor cannot be made of none
+            self._gloo.send([torch.frombuffer(bytearray(encoded + b" "), dtype=torch.uint8)], 0, tag).wait()
+            return []
+        for rank in range(1, self.size):
+            buffer = bytearray(lengths[rank] + 1)
+            self._gloo.recv([torch.frombuffer(buffer, dtype=torch.uint8)], rank, tag).wait()
+            texts.append(buffer[:-1].decode(errors="surrogatepass"))
+        return texts
+
+    def in_background(self) -> Host:
+        self._background = self._background or GlooHost(self._gloo, Lane.BACKGROUND)
+        return self._background
 
     def close(self) -> None:
-        self._worker.close()
+        if self._worker is not None:
+            self._worker.close()
 
     def _spread(self, values: Sequence[int]) -> list[int]:
         """Dissemination takes log2(ranks) hops, where gloo's ring would take 2 * ranks."""
-        rank, size = self._gloo.rank(), self._gloo.size()
+        rank, size = self.rank, self.size
         known = torch.tensor(list(values), dtype=torch.int64, device="cpu")
         heard = torch.empty_like(known)
         for hop in range((size - 1).bit_length()):
-            tag = message_tag(Lane.VOTE, next(self._messages))
+            tag = next(self._tags)
             receive = self._gloo.recv([heard], (rank - 2**hop) % size, tag)
             self._gloo.send([known], (rank + 2**hop) % size, tag).wait()
             receive.wait()

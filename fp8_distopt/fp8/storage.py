@@ -118,6 +118,11 @@ class Fp8Storage:
         """Sets the bytes, the scale and the cache in place."""
         self._overwrite(_cast(self.kernels, values, self.recipe, self.transposed is not None))
 
+    def replace(self, values: torch.Tensor) -> None:
+        """Makes contiguous `values` the master of a weight that no optimizer holds."""
+        self.cast_from(values)
+        self.master = MasterPiece(values.view(-1))
+
     def _tensors(self) -> _Tensors:
         return self.data, self.scale, self.transposed, self.transposed_scale
 
@@ -160,9 +165,7 @@ class Fp8Storage:
         yield after
         if self.link is None:
             self._copied_under = lambda: None
-            values = torch.where(after == before, known, after)
-            self.cast_from(values)
-            self.master = MasterPiece(values.view(-1))
+            self.replace(torch.where(after == before, known, after))
         elif not torch.equal(after, before):
             self._adopt(before, after, relative)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -14,13 +14,17 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim.optimizer import ParamsT
 
+from fp8_distopt.comm.agreement import together
 from fp8_distopt.comm.transport import Transport
-from fp8_distopt.errors import ConfigError, UsageError
+from fp8_distopt.errors import ConfigError, RankMismatchError, UsageError
+from fp8_distopt.optim import state, state_dicts
 from fp8_distopt.optim.containers import NoState, ParamGroup, require_same_members
 from fp8_distopt.optim.engine import Engine, Options
-from fp8_distopt.optim.hyper import positive_or_none, read_group
+from fp8_distopt.optim.grad_sync import Call
+from fp8_distopt.optim.hyper import FIXED_OPTIONS, IDLE_OPTIONS, positive_or_none, read_group
 from fp8_distopt.optim.memory import MemoryReport, memory_report
-from fp8_distopt.optim.state import StateAccess
+from fp8_distopt.optim.regroup import regroup
+from fp8_distopt.optim.replicas import differing_weight
 from fp8_distopt.precision import Precision, resolve_precision
 
 _LARGEST_NORM = torch.finfo(torch.float32).max
@@ -44,7 +48,11 @@ class DistributedAdam(torch.optim.Optimizer):
         overlap_param_sync: Let the all-gather outlast `step()`. Needs `model`.
         kernels: A kernel back end, or "auto" for the device's fastest.
         transport: "auto", "native" for the back end's own collectives, or a `Transport`.
+        check_replicas_every: Call `check_replicas()` before every so many steps.
+        adamw_options: AdamW's other keywords. Those that would change its arithmetic are refused.
     """
+
+    _step_supports_amp_scaling = True  # a GradScaler then leaves the skipping to step()
 
     def __init__(
         self,
@@ -65,8 +73,13 @@ class DistributedAdam(torch.optim.Optimizer):
         overlap_param_sync: bool = True,
         kernels: str = "auto",
         transport: str | Transport = "auto",
+        check_replicas_every: int | None = None,
+        **adamw_options: Any,
     ) -> None:
         hyperparameters = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        for option in adamw_options.keys() - {*FIXED_OPTIONS, *IDLE_OPTIONS}:
+            raise TypeError(f"DistributedAdam got an unexpected keyword argument {option!r}")
+        read_group(hyperparameters | adamw_options, device=None)
         super().__init__(params, hyperparameters | {"precision": precision})
         if not any(group["params"] for group in self.param_groups):
             raise ConfigError("Every parameter group is empty. Pass at least one parameter.")
@@ -86,18 +99,14 @@ class DistributedAdam(torch.optim.Optimizer):
             overlap_param_sync,
             kernels,
             transport,
+            check_replicas_every,
         )
 
         self._built = engine = Engine(self.param_groups, model, process_group, options)
         weakref.finalize(self, engine.release, "it was dropped, or the program is ending")
-        self._state_access = StateAccess(engine)
+        self._check_replicas_every, self._steps_taken = check_replicas_every, 0
         self.max_grad_norm = max_grad_norm
-        engine.hyper.refresh(self.param_groups)
-        self.state = NoState()  # type: ignore[assignment]
-        self.param_groups = [
-            ParamGroup(group, partial(engine.hyper.assign, number), engine.wait_for_params)
-            for number, group in enumerate(self.param_groups)
-        ]
+        self._present_groups()
 
     @torch._disable_dynamo
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -107,7 +116,8 @@ class DistributedAdam(torch.optim.Optimizer):
             loss = None if closure is None else closure()
         with torch.no_grad():
             self._follow_the_program()
-            engine.update.prepare(engine.hooks.consume(), engine.hyper.table)
+            engine.update.prepare(engine.hooks.consume(), engine.hyper.table, self._unscale())
+            engine.loss_scale.report(engine.update.grad_norm)
             engine.update.run_fp8()
             for bucket in reversed(engine.buckets):  # the order in which forward needs them
                 if not bucket.agrees:
@@ -117,13 +127,21 @@ class DistributedAdam(torch.optim.Optimizer):
             if self._optimizer_step_post_hooks:  # they mostly read the new weights
                 engine.params.wait_for_all()
             # Makes autograd refuse a graph from before this step, as it does after any optimizer's.
-            torch.autograd.graph.increment_version([e.param for e in engine.entries if e.kind.trainable])
+            torch.autograd.graph.increment_version([entry.param for entry in engine.trained])
         return loss
 
     @torch._disable_dynamo
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Discards the gradients since the last step. Nothing is zeroed: the next ones overwrite them."""
-        self._engine.hooks.discard_all()
+        """Discards the gradients since the last step. No bucket is zeroed: the next ones overwrite them."""
+        engine = self._engine
+        engine.loss_scale.forget()
+        if set_to_none:
+            engine.hooks.discard_all()
+        for entry in engine.stateless if set_to_none else engine.entries:
+            if set_to_none:
+                entry.param.grad = None
+            elif entry.param.grad is not None:
+                entry.param.grad.detach().zero_()
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -131,12 +149,13 @@ class DistributedAdam(torch.optim.Optimizer):
 
         With `shard_grads` there is nowhere to accumulate, so they communicate all the same.
         """
-        grads = self._engine.grads
-        was_paused, grads.paused = grads.paused, True
+        engine = self._engine
+        was_paused, engine.grads.paused = engine.grads.paused, True
         try:
             yield
         finally:
-            grads.paused = was_paused
+            if hasattr(engine, "grads"):
+                engine.grads.paused = was_paused
 
     @property
     def grad_norm(self) -> torch.Tensor:
@@ -164,8 +183,34 @@ class DistributedAdam(torch.optim.Optimizer):
     @torch.no_grad()
     def full_state(self, param: torch.Tensor) -> dict[str, torch.Tensor]:
         """Collective. Copies of "master", "exp_avg" and "exp_avg_sq" in the parameter's shape, and "step"."""
-        self._engine.require_alive()
-        return self._state_access.full_state(param)
+        engine = self._engine
+        if (entry := engine.entry_of.get(id(param))) is None:
+            raise UsageError(
+                "This tensor is not one of the optimizer's parameters. Pass the parameter itself."
+            )
+        if not entry.kind.trainable:
+            raise UsageError(f"'{entry.name}' is frozen or an integer, so it has no optimizer state.")
+        engine.hooks.meet(Call.FULL_STATE)
+        engine.params.wait_for(entry.index)
+        engine.held.home_of(entry.index)[0].weights.reclaim_moved()
+        return state.full_state(engine, entry)
+
+    @torch.no_grad()
+    def check_replicas(self) -> None:
+        """Collective. Raises on every rank, naming the parameter, unless all ranks hold the same weights."""
+        engine = self._engine
+        if engine.captures.active:
+            raise UsageError(
+                "A CUDA graph cannot compare the replicas. Leave check_replicas_every out, and call "
+                "check_replicas() between replays."
+            )
+        engine.hooks.meet(Call.CHECK_REPLICAS)
+        engine.params.wait_for_all()
+        if difference := differing_weight(engine.mesh.host, ((e.name, e.param) for e in engine.entries)):
+            raise RankMismatchError(
+                f"The replicas differ. {difference} Make every write to a weight on all ranks alike. "
+                "If nothing wrote to it, suspect that rank's hardware, and resume from a checkpoint."
+            )
 
     def memory_report(self) -> MemoryReport:
         """Bytes held on this rank per kind of buffer, and bytes sent per step."""
@@ -175,36 +220,103 @@ class DistributedAdam(torch.optim.Optimizer):
         )
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        if hasattr(self, "_built"):
-            raise UsageError(
-                "The buckets are fixed at construction. Build a new optimizer with all the groups."
-            )
-        super().add_param_group(param_group)
+        """Collective. The buckets are laid out anew, and keep their state and gradients."""
+        if not hasattr(self, "_built"):
+            return super().add_param_group(param_group)
+        engine = self._engine
+        engine.hooks.meet(Call.REGROUP)
+        self._require_untouched_containers()
+        count = len(self.param_groups)
+        try:
+            with together(engine.mesh.host):
+                super().add_param_group(param_group)
+                read_group(param_group, device=None)
+                resolve_precision(param_group["precision"])
+            regroup(engine, self.param_groups, engine.waking())
+        except BaseException:
+            del self.param_groups[count:]
+            raise
+        self._present_groups()
 
+    @torch._disable_dynamo
     def state_dict(self) -> dict[str, Any]:
-        raise UsageError(
-            "DistributedAdam cannot save its state yet. full_state(param) reads one parameter's."
-        )
+        """This rank's shard of the state, copied to the CPU. It loads only where that shard belongs."""
+        return self._hooked_state_dict(state_dicts.local_state_dict)
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        raise UsageError(
-            "DistributedAdam cannot load a saved state yet. It adopts weights loaded into the model."
-        )
+    def full_state_dict(self) -> dict[str, Any]:
+        """Collective. The whole state on the CPU, in `torch.optim.AdamW`'s format plus masters."""
+        self._engine.hooks.meet(Call.FULL_STATE_DICT)
+        return self._hooked_state_dict(state_dicts.full_state_dict)
+
+    @torch._disable_dynamo
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Collective. Takes either kind of state dict, or AdamW's. Saved masters also set the weights."""
+        engine = self._engine
+        engine.hooks.meet(Call.LOAD_STATE_DICT)
+        self._require_untouched_containers()
+        for pre_hook in self._optimizer_load_state_dict_pre_hooks.values():
+            shallow_copy = dict(state_dict)
+            state_dict = pre_hook(self, shallow_copy) or shallow_copy
+        with torch.no_grad():
+            state_dicts.load_state_dict(engine, self.param_groups, state_dict)
+        for post_hook in self._optimizer_load_state_dict_post_hooks.values():
+            post_hook(self)
 
     def __getstate__(self) -> dict[str, Any]:
         raise UsageError(
             "A DistributedAdam cannot be pickled or copied. Copy the model and build another for it."
         )
 
+    def _hooked_state_dict(self, make: Callable[[Engine, state_dicts.Groups], Any]) -> dict[str, Any]:
+        for pre_hook in self._optimizer_state_dict_pre_hooks.values():
+            pre_hook(self)
+        self._require_untouched_containers()
+        with torch.no_grad():
+            result = make(self._engine, self.param_groups)
+        for post_hook in self._optimizer_state_dict_post_hooks.values():
+            result = post_hook(self, result) or result
+        return result
+
+    def _present_groups(self) -> None:
+        engine = self._engine
+        engine.hyper.refresh(self.param_groups)
+        self.state = NoState.of(engine.entries)  # type: ignore[assignment]
+        for number, group in enumerate(self.param_groups):
+            if not isinstance(group, ParamGroup):
+                on_change = partial(engine.assign_settings, number)
+                self.param_groups[number] = ParamGroup(group, on_change, engine.wait_for_params)
+
+    def _require_untouched_containers(self) -> None:
+        if not isinstance(self.state, NoState):
+            NoState().refuse()
+        require_same_members(self.param_groups, len(self._engine.hyper.table), self._engine.entries)
+
     def _follow_the_program(self) -> None:
         """Takes in what was done to the parameters and to this object since the last step."""
         engine = self._engine
-        engine.catch_up()
+        engine.settle_weights()
+        engine.warn_of_strays()
+        self._require_untouched_containers()
+        if waking := engine.waking():
+            engine.hooks.meet(Call.REGROUP)
+            regroup(engine, self.param_groups, waking)
+        self._steps_taken += 1
+        if (every := self._check_replicas_every) and (
+            self._steps_taken % every == 0 or engine.captures.active
+        ):
+            self.check_replicas()
         engine.captures.note_step()
-        if not isinstance(self.state, NoState):
-            NoState().refuse()
-        require_same_members(self.param_groups, len(engine.hyper.table), engine.entries)
         engine.hyper.refresh(self.param_groups)
+
+    def _unscale(self) -> torch.Tensor | None:
+        """The factor that a GradScaler asks for. It sets two attributes for the length of its call."""
+        engine = self._engine
+        if hasattr(self, "found_inf") and engine.loss_scale.inverse is None and engine.mesh.world.size > 1:
+            raise UsageError(
+                "The GradScaler saw no gradient from a backward on this rank, so it cannot learn of an "
+                "overflow on the others. Run a backward on every rank before scaler.step()."
+            )
+        return engine.loss_scale.factor(getattr(self, "grad_scale", None))
 
     @property
     def _engine(self) -> Engine:

@@ -68,5 +68,8 @@ class Bucket:
         elif shard.master.is_floating_point():
             shard.master.copy_(own)
 
+    def unfrozen(self) -> set[int]:
+        return {index for index, (entry, _) in self.members.items() if entry.param.requires_grad}
+
     def _own_chunks(self, buffer: torch.Tensor) -> torch.Tensor:
         return buffer[self.plan.shard(self.rank)].view(-1, CHUNK)

@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-import hashlib
 import itertools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
 
-from fp8_distopt.comm.host import Host
-from fp8_distopt.errors import ConfigError, RankMismatchError, UsageError
+from fp8_distopt.errors import ConfigError, UsageError
 from fp8_distopt.fp8.weight import Fp8Weight
 from fp8_distopt.precision import Formats, resolve_precision
 from fp8_distopt.recipes import MX_BLOCK, Block, Fp8Format, Recipe
-from fp8_distopt.tensors import is_dense, is_ordinary, overlapping_pairs
+from fp8_distopt.tensors import contiguous_strides, is_dense, is_ordinary, overlapping_pairs
 
 TRAINABLE_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
@@ -69,7 +67,10 @@ class Entry:
         return flat.as_strided(self.param.shape, self.strides)
 
 
-def list_entries(groups: Sequence[dict[str, Any]], model: nn.Module | None) -> list[Entry]:
+def list_entries(
+    groups: Sequence[dict[str, Any]], model: nn.Module | None, stateful: Collection[int] = ()
+) -> list[Entry]:
+    """Parameters whose ids are in `stateful` get state even if they are frozen."""
     names = {id(param): name for name, param in model.named_parameters()} if model is not None else {}
     entries: list[Entry] = []
     for number, group in enumerate(groups):
@@ -77,7 +78,7 @@ def list_entries(groups: Sequence[dict[str, Any]], model: nn.Module | None) -> l
             group["params"], group.get("param_names", itertools.repeat("")), strict=False
         ):
             name = names.get(id(param)) or given or f"parameter {len(entries)}"
-            kind = _kind(param, group)
+            kind = _kind(param, group, param.requires_grad or id(param) in stateful)
             entries.append(
                 Entry(len(entries), name, param, number, kind, _dense_strides(param), _form(param))
             )
@@ -111,33 +112,15 @@ def check_entries(entries: Sequence[Entry], model: nn.Module | None) -> None:
         )
 
 
-def require_same_on_all_ranks(host: Host, rank: int, lines: Sequence[str]) -> None:
-    """Collective. Raises on every rank, with the first line that differs."""
-    text = "\n".join(lines)
-    digest = int.from_bytes(hashlib.sha256(text.encode()).digest()[:7], "big")
-    highest, negated_lowest = host.maximum([digest, -digest])
-    if highest == -negated_lowest:
-        return
-    first = host.text_of(0, text)
-    (other_rank,) = host.maximum([rank if text != first else 0])
-    other = host.text_of(other_rank, text)
-    pairs = itertools.zip_longest(first.split("\n"), other.split("\n"), fillvalue="nothing more")
-    ours, theirs = next(pair for pair in pairs if pair[0] != pair[1])
-    raise RankMismatchError(
-        f"Rank 0 has {ours}, where rank {other_rank} has {theirs}. "
-        "Build the same model and the same optimizer on every rank of the process group."
-    )
-
-
 def describe(entry: Entry) -> str:
     recipe = f", {entry.recipe}" if entry.recipe else ""
     shape = f"shape {entry.form[1]}, strides {entry.strides}"
     return f"'{entry.name}' ({entry.kind}, {shape}, group {entry.group}{recipe})"
 
 
-def _kind(param: torch.Tensor, group: dict[str, Any]) -> Kind:
+def _kind(param: torch.Tensor, group: dict[str, Any], trainable: bool) -> Kind:
     stored = torch.uint8 if isinstance(param, Fp8Weight) else param.dtype
-    formats = resolve_precision(group["precision"]).formats(stored) if param.requires_grad else None
+    formats = resolve_precision(group["precision"]).formats(stored) if trainable else None
     if not isinstance(param, Fp8Weight):
         return Kind(stored, formats)
     recipe = param.fp8.recipe
@@ -161,7 +144,7 @@ def _problem(entry: Entry, first: Entry, seen: set[int]) -> str | None:
             f"is on {param.device}, but '{first.name}' is on {first.param.device}. "
             "Use one optimizer for each device."
         )
-    if param.requires_grad and param.dtype not in TRAINABLE_DTYPES:
+    if entry.kind.trainable and param.dtype not in TRAINABLE_DTYPES:
         return (
             f"is a trainable {param.dtype} tensor. Train FP32, BF16, FP16 or FP64 parameters, "
             "and get FP8 weights from convert_to_fp8(model)."
@@ -179,4 +162,4 @@ def _dense_strides(param: torch.Tensor) -> tuple[int, ...]:
         return ()
     if is_dense(param):
         return tuple(param.stride())
-    return tuple(torch.empty(param.shape, device="meta").stride())
+    return contiguous_strides(param.shape)

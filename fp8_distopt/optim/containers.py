@@ -7,9 +7,8 @@ from typing import Any, NoReturn
 
 from fp8_distopt.errors import UsageError
 from fp8_distopt.optim.catalog import Entry
+from fp8_distopt.optim.hyper import HYPERPARAMETERS
 from fp8_distopt.precision import resolve_precision
-
-_HYPERPARAMETERS = ("lr", "betas", "eps", "weight_decay")
 
 
 class ParamGroup(dict[str, Any]):
@@ -38,7 +37,7 @@ class ParamGroup(dict[str, Any]):
             self["precision"]
         ):
             raise UsageError("A group's precision is fixed at construction. Build a new optimizer.")
-        if any(key in changes for key in _HYPERPARAMETERS):
+        if any(key in changes for key in HYPERPARAMETERS):
             self._on_change(dict(self.items()) | changes)
         super().update(changes)
 
@@ -47,21 +46,26 @@ class ParamGroup(dict[str, Any]):
 
 
 class NoState(dict[Any, Any]):
-    """`optimizer.state`. It is empty, and clearing it must not pass for a reset."""
+    """`optimizer.state`, and each parameter's entry in it. A loop that edits moments must not find none."""
+
+    @classmethod
+    def of(cls, entries: Sequence[Entry]) -> NoState:
+        return cls({entry.param: cls() for entry in entries})
 
     def refuse(self, *_: Any) -> NoReturn:
         raise UsageError(
-            "optimizer.state is not used: the state is sharded. Read it with full_state(param), "
-            "and reset it by building a new optimizer."
+            "optimizer.state is not used: the state is sharded. Read it with full_state(param), change it by "
+            "loading an edited full_state_dict(), and reset it by building a new optimizer."
         )
 
-    __missing__ = __setitem__ = __delitem__ = clear = pop = refuse
+    __getitem__ = __setitem__ = __delitem__ = __contains__ = get = setdefault = clear = pop = refuse
+    update = refuse  # type: ignore[assignment]
 
 
 def require_same_members(groups: Sequence[Mapping[str, Any]], count: int, entries: Sequence[Entry]) -> None:
     members = [(number, id(param)) for number, group in enumerate(groups) for param in group["params"]]
     if len(groups) != count or members != [(entry.group, id(entry.param)) for entry in entries]:
         raise UsageError(
-            "param_groups has other parameters than at construction, but the buckets are fixed. "
-            "Build a new optimizer with the new groups."
+            "The parameters in param_groups were edited. Add some with add_param_group(), stop training one "
+            "with requires_grad_(False), or build a new optimizer."
         )

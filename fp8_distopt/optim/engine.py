@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import warnings
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,19 +14,22 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from fp8_distopt import comm, devices, layout, ownership
+from fp8_distopt import comm, ownership
+from fp8_distopt.comm.agreement import first_difference
 from fp8_distopt.comm.transport import LocalTransport, Transport
-from fp8_distopt.errors import ConfigError, UsageError
+from fp8_distopt.errors import ConfigError, RankMismatchError, UsageError
 from fp8_distopt.fp8.matmul import Destination
 from fp8_distopt.fp8.weight import Fp8Weight
 from fp8_distopt.kernels import select_kernels
 from fp8_distopt.kernels.interface import Kernels
 from fp8_distopt.optim import catalog
 from fp8_distopt.optim.capture import Captures
+from fp8_distopt.optim.catalog import Entry
 from fp8_distopt.optim.grad_hooks import GradHooks
 from fp8_distopt.optim.grad_sync import GradSync
-from fp8_distopt.optim.holdings import Holdings, Sharing
+from fp8_distopt.optim.holdings import Holdings, Sharing, bucket_cap
 from fp8_distopt.optim.hyper import HyperTable
+from fp8_distopt.optim.loss_scale import LossScale
 from fp8_distopt.optim.model_hooks import ModelHooks
 from fp8_distopt.optim.param_sync import ParamSync
 from fp8_distopt.optim.update import Update
@@ -43,12 +47,12 @@ class Options:
     overlap_param_sync: bool
     kernels: str
     transport: str | Transport
+    check_replicas_every: int | None = None
 
     def __post_init__(self) -> None:
-        if self.shard_size is not None and (type(self.shard_size) is not int or self.shard_size < 1):
-            raise ConfigError(
-                f"shard_size={self.shard_size!r} is impossible. Pass a count of ranks, or None."
-            )
+        for name, unit in (("shard_size", "ranks"), ("check_replicas_every", "steps")):
+            if (count := getattr(self, name)) is not None and (type(count) is not int or count < 1):
+                raise ConfigError(f"{name}={count!r} is impossible. Pass a count of {unit}, or None.")
         if not isinstance(self.shard_grads, bool):
             raise ConfigError(f"shard_grads={self.shard_grads!r} is impossible. Pass True or False.")
         if self.shard_grads and not self.overlap_grad_sync:
@@ -65,6 +69,15 @@ class _Link:
     gradient_target: Callable[[], Destination | None]
 
 
+@dataclass(frozen=True)
+class Roster:
+    """Parameters that have passed the checks on every rank."""
+
+    entries: list[Entry]
+    order: list[int]
+    groups: int
+
+
 class Engine:
     """Never refers to the optimizer object, so that dropping that object releases the parameters."""
 
@@ -76,49 +89,54 @@ class Engine:
         process_group: dist.ProcessGroup | None,
         options: Options,
     ) -> None:
-        self.entries = entries = catalog.list_entries(groups, model)
-        self.device = entries[0].param.device
+        self.device = next(param for group in groups for param in group["params"]).device
         self.mesh = mesh = comm.connect(process_group, self.device, options.transport)
+        self._model = weakref.ref(model) if model is not None else lambda: None
+        self._options, self._shard_size = options, options.shard_size or mesh.world.size
+        self._cap_mb = bucket_cap(options.bucket_cap_mb, self.device, self._shard_size)
         self._released_because: str | None = None
-        shard_size = options.shard_size or mesh.world.size
-        floor_mb = devices.smallest_default_bucket_mb(self.device, shard_size)
-        cap_mb = options.bucket_cap_mb or layout.default_bucket_cap_mb(shard_size, floor_mb)
-        order, bystanders = catalog.arrival_order(entries, model), self._bystanders(model)
-        settings = [
-            f"shard_size={shard_size}",
-            f"bucket_cap_mb={cap_mb}",
-            f"shard_grads={options.shard_grads}",
-        ]
-        settings += [f"{resolve_precision(g['precision'])} in group {n}" for n, g in enumerate(groups)]
         try:
-            self._check(model, order, bystanders, settings)
+            roster = self.check_roster(groups)
             self.kernels = select_kernels(options.kernels, self.device)
-            mesh.split(shard_size)
+            mesh.split(self._shard_size)
         except Exception:
             mesh.close()
             raise
-
-        params = [entry.param for entry in entries]
-        ownership.release_owners(params, "a newer optimizer took over its parameters")
-        scatters = not isinstance(mesh.shards, LocalTransport)
-        sharing = Sharing(
-            mesh.shards.rank, shard_size, mesh.replicas.size, scatters, options.shard_grads and scatters
-        )
-        self.held = held = Holdings(entries, order, sharing, cap_mb, lambda w: w.pack(mesh.world, mesh.host))
-        self.buckets = held.buckets
-        for tensor in bystanders.values() if mesh.world.size > 1 else ():
+        self.captures, self.loss_scale = Captures(self.device), LossScale()
+        self._build(roster)
+        for tensor in self._bystanders(self.entries).values() if mesh.world.size > 1 else ():
             broadcast_in_place(tensor, mesh.world)
-
-        self.captures = Captures(self.device)
-        self.update = Update(held, mesh, self.kernels, self.captures)
-        self.hyper = HyperTable(len(groups), self.update.grad_norm.dtype, self.device, self.captures)
-        self.params = ParamSync(held.buckets, mesh.shards, self.kernels, self.captures)
-        self.grads = GradSync(held, mesh, self.kernels, self.captures, options.overlap_grad_sync)
-        self._attach(model, overlap=options.overlap_param_sync and scatters)
-        ownership.claim(params, self)
         self._maybe_strays = (
             list(model.named_parameters()) if model is not None and mesh.world.size > 1 else []
         )
+
+    def check_roster(self, groups: Sequence[dict[str, Any]], stateful: Collection[int] = ()) -> Roster:
+        """Collective. Changes nothing."""
+        model = self._model()
+        entries = catalog.list_entries(groups, model, stateful)
+        order = catalog.arrival_order(entries, model)
+        # Compared first, so that every rank passes or fails the later checks together.
+        lines = [f"shard_size={self._shard_size}", f"bucket_cap_mb={self._cap_mb}"]
+        lines += [f"{key}={getattr(self._options, key)}" for key in ("shard_grads", "check_replicas_every")]
+        lines += [f"{resolve_precision(g['precision'])} in group {n}" for n, g in enumerate(groups)]
+        lines += map(catalog.describe, entries)
+        lines += [f"'{n}' ({t.dtype}, shape {tuple(t.shape)})" for n, t in self._bystanders(entries).items()]
+        lines += [f"'{entries[index].name}' next in the model's order" for index in reversed(order)]
+        if difference := first_difference(self.mesh.host, lines):
+            raise RankMismatchError(
+                f"{difference} Build the same model and the same optimizer on every rank of the group."
+            )
+        catalog.check_entries(entries, model)
+        return Roster(entries, order, len(groups))
+
+    def rebuild(self, roster: Roster) -> None:
+        """Collective. New buckets, with the same weights and counters but no state."""
+        counters, max_norm, paused = self.update.counters(), self.update.max_norm, self.grads.paused
+        self._take_apart()
+        self._build(roster)
+        self.update.restore_counters(counters)
+        self.update.max_norm.copy_(max_norm)
+        self.grads.paused = paused
 
     def require_alive(self) -> None:
         if self._released_because is not None:
@@ -130,40 +148,31 @@ class Engine:
         if self._released_because is None:
             self.params.wait_for_all()
 
-    def catch_up(self) -> None:
-        """Ends the gathers, and follows what the program has done to the parameters."""
+    def assign_settings(self, number: int, group: Mapping[str, Any]) -> None:
+        self.hyper.assign(number, group)
+
+    def settle_weights(self) -> None:
+        """Ends the gathers, and takes back parameters that the program has pointed elsewhere."""
         self.params.wait_for_all()
-        self._warn_of_strays()
         for bucket in self.buckets:
             bucket.weights.reclaim_moved()
-        for weights in self.held.frozen:
-            for entry, _ in weights.members:
-                if entry.param.requires_grad:
-                    raise UsageError(
-                        f"'{entry.name}' was frozen when the optimizer was built, so it has no state. "
-                        "Build a new optimizer, or build it before freezing what will be unfrozen."
-                    )
+
+    def waking(self) -> list[Entry]:
+        """Parameters without state that AdamW would now update."""
+        return [
+            entry for entry in self.stateless if entry.param.requires_grad or entry.param.grad is not None
+        ]
 
     def release(self, reason: str) -> None:
         if self._released_because is not None:
             return
         self._released_because = reason
-        # Peers may still need this rank's shard. If they have died, that is not the error to report.
-        with contextlib.suppress(RuntimeError):
-            self.params.wait_for_all()
-        self.hooks.remove()
-        self._model_hooks.remove()
-        for entry in self.entries:
-            if isinstance(entry.param, Fp8Weight):
-                entry.param.fp8.link = None
-                entry.param.fp8.forget_delayed_scales()
-        ownership.disclaim((entry.param for entry in self.entries), self)
+        if hasattr(self, "hooks"):  # not if a rebuild has failed
+            self._take_apart()
         self.mesh.close()
-        self.held.pool.close()
-        self.held.wires.close()
-        del self.buckets, self.held, self.update, self.params, self.grads, self.hooks, self.mesh
+        del self.mesh
 
-    def _warn_of_strays(self) -> None:
+    def warn_of_strays(self) -> None:
         """At the first step, by when any other optimizer has been built."""
         named, self._maybe_strays = self._maybe_strays, []
         strays = [name for name, param in named if param.requires_grad and ownership.owner_of(param) is None]
@@ -174,11 +183,11 @@ class Engine:
                 stacklevel=1,
             )
 
-    def _bystanders(self, model: nn.Module | None) -> dict[str, torch.Tensor]:
+    def _bystanders(self, entries: Sequence[Entry]) -> dict[str, torch.Tensor]:
         """The model's buffers and frozen parameters, which DDP would also broadcast."""
-        if model is None:
+        if (model := self._model()) is None:
             return {}
-        own = {id(entry.param) for entry in self.entries}
+        own = {id(entry.param) for entry in entries}
         return {
             name: tensor
             for name, tensor in (*model.named_parameters(), *model.named_buffers())
@@ -188,25 +197,46 @@ class Engine:
             and (is_ordinary(tensor) or isinstance(tensor, Fp8Weight))
         }
 
-    def _check(
-        self,
-        model: nn.Module | None,
-        order: Sequence[int],
-        bystanders: dict[str, torch.Tensor],
-        settings: Sequence[str],
-    ) -> None:
-        # Compared first, so that every rank passes or fails the later checks together.
-        lines = [*settings, *map(catalog.describe, self.entries)]
-        lines += [f"'{name}' ({t.dtype}, shape {tuple(t.shape)})" for name, t in bystanders.items()]
-        lines += [f"'{self.entries[index].name}' next in the model's order" for index in reversed(order)]
-        catalog.require_same_on_all_ranks(self.mesh.host, self.mesh.world.rank, lines)
-        catalog.check_entries(self.entries, model)
+    def _build(self, roster: Roster) -> None:
+        mesh, options, entries = self.mesh, self._options, roster.entries
+        self.entries, params = entries, [entry.param for entry in entries]
+        self.trained = [entry for entry in entries if entry.kind.trainable]
+        self.stateless = [entry for entry in entries if not entry.kind.trainable]
+        self.entry_of = {id(entry.param): entry for entry in entries}
+        ownership.release_owners(params, "a newer optimizer took over its parameters")
+        scatters = not isinstance(mesh.shards, LocalTransport)
+        sharing = Sharing(
+            mesh.shards.rank, self._shard_size, mesh.replicas.size, scatters, options.shard_grads and scatters
+        )
+        self.held = held = Holdings(
+            entries, roster.order, sharing, self._cap_mb, lambda weights: weights.pack(mesh.world, mesh.host)
+        )
+        self.buckets = held.buckets
+        self.update = Update(held, mesh, self.kernels, self.captures)
+        self.hyper = HyperTable(roster.groups, self.update.grad_norm.dtype, self.device, self.captures)
+        self.params = ParamSync(held.buckets, mesh.shards, self.kernels, self.captures)
+        self.grads = GradSync(held, mesh, self.kernels, self.captures, options.overlap_grad_sync)
+        self._attach(self._model(), overlap=options.overlap_param_sync and scatters)
+        ownership.claim(params, self)
+
+    def _take_apart(self) -> None:
+        # Peers may still need this rank's shard. If they have died, that is not the error to report.
+        with contextlib.suppress(RuntimeError):
+            self.params.wait_for_all()
+        self.hooks.remove()
+        self._model_hooks.remove()
+        for entry in self.entries:
+            if isinstance(entry.param, Fp8Weight):
+                entry.param.fp8.link = None
+                entry.param.fp8.forget_delayed_scales()
+        ownership.disclaim((entry.param for entry in self.entries), self)
+        self.held.pool.close()
+        self.held.wires.close()
+        del self.buckets, self.held, self.update, self.params, self.grads, self.hooks
 
     def _attach(self, model: nn.Module | None, overlap: bool) -> None:
-        self.hooks = GradHooks(
-            [entry for entry in self.entries if entry.kind.trainable], self.grads, self.params, self.captures
-        )
         self._model_hooks = ModelHooks(model, self.entries)
+        self.hooks = GradHooks(self.trained, self.grads, self.params, self.captures, self.loss_scale)
         if overlap:
             self._model_hooks.make_readers_wait(self.params)
         for entry in self.entries:

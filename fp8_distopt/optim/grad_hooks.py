@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -14,7 +14,8 @@ from fp8_distopt.errors import UsageError
 from fp8_distopt.fp8.matmul import Destination
 from fp8_distopt.optim.capture import Captures
 from fp8_distopt.optim.catalog import Entry
-from fp8_distopt.optim.grad_sync import GradSync
+from fp8_distopt.optim.grad_sync import Call, GradSync
+from fp8_distopt.optim.loss_scale import LossScale
 from fp8_distopt.optim.param_sync import ParamSync
 from fp8_distopt.optim.sentinel import GradSentinel
 
@@ -27,49 +28,89 @@ class GradHooks:
     """
 
     def __init__(
-        self, entries: Sequence[Entry], grads: GradSync, params: ParamSync, captures: Captures
+        self,
+        entries: Sequence[Entry],
+        grads: GradSync,
+        params: ParamSync,
+        captures: Captures,
+        loss_scale: LossScale,
     ) -> None:
         self._entries = {entry.index: entry for entry in entries}
-        self._grads, self._params, self._captures = grads, params, captures
-        self._sentinels = {
-            entry.index: GradSentinel(entry.param, entry.name, partial(grads.discard, [entry.index]))
-            for entry in entries
-        }
+        self._grads, self._params, self._captures, self.loss_scale = grads, params, captures, loss_scale
+        self._sentinels = {entry.index: GradSentinel(entry, self) for entry in entries}
         self._marked: set[int] = set()  # parameters whose .grad was set to the sentinel
+        self._spent: set[int] = set()  # had a gradient in the last step, which has not been cleared since
+        self._zeroed: set[int] = set()  # as in torch, a gradient of zeros still makes an update
         self._backwards: set[int] = set()  # autograd's ids of the running backwards that were noticed
         self._accumulator_hooks: dict[int, RemovableHandle] = {}
         self._take = torch.compiler.disable(self._take_gradient)
         hook = torch.compiler.disable(self._hook_accumulator)
-        self._handles = [entry.param.register_hook(partial(hook, entry.index)) for entry in entries]
+        self._handles = [_register_hook(entry.param, partial(hook, entry.index)) for entry in entries]
 
     def remove(self) -> None:
         for handle in (*self._handles, *self._accumulator_hooks.values()):
             handle.remove()
-        del self._take  # a cycle, which would keep the buckets until the next garbage collection
-        for index in self._marked:
-            if self._entries[index].param.grad is self._sentinels[index]:
-                self._entries[index].param.grad = None
-
-    def clear(self) -> None:
+        del self._take, self._sentinels  # cycles, which would keep the buckets until the next collection
         for entry in self._entries.values():
-            entry.param.grad = None
-        self._marked.clear()
-        self._backwards.clear()
+            if isinstance(entry.param.grad, GradSentinel):
+                entry.param.grad = None
 
     def consume(self) -> set[int]:
         """Collective. Leaves the summed gradients in the shards, and returns what this rank used."""
         # A graph reads assigned tensors on every replay, so the program goes on writing to them.
         static = [(e.param, e.param.grad) for e in self._entries.values()] if self._captures.active else []
-        self.reconcile()
-        self.clear()
+        used, zeroed, _ = self.hand_over()
         for param, grad in static:
             if not isinstance(grad, GradSentinel):
                 param.grad = grad
-        return self._grads.finish()
+        self._spent, self._zeroed = used | zeroed, set()
+        return used | zeroed
+
+    def hand_over(self) -> tuple[set[int], set[int], set[int]]:
+        """Collective. Leaves the sums in the shards. Returns what was used, zeroed and spent."""
+        self.reconcile()
+        self._backwards.clear()
+        return self._grads.finish(), self._zeroed, self._spent
+
+    def take_over(
+        self,
+        arrivals: Sequence[int],
+        gradient_of: Callable[[Entry], torch.Tensor | None],
+        zeroed: set[int],
+        spent: set[int],
+    ) -> None:
+        """Goes on where an earlier layout's hooks stopped, as if in one backward."""
+        for index in arrivals:
+            entry = self._entries[index]
+            if (assigned := entry.param.grad) is not None:
+                self._write(entry, assigned)
+            elif (carried := gradient_of(entry)) is not None:
+                self._grads.write(index, carried)
+            self._mark(index)
+            self._grads.arrived(index)
+        self._grads.end_round()
+        self._zeroed, self._spent = zeroed, spent
+        for index in zeroed | spent:
+            self._mark(index)
+
+    def meet(self, call: Call) -> None:
+        self._grads.meet(call)
+        self._mark_all_once_sent()
+
+    def holds(self, index: int) -> bool:
+        return index in self._grads.used or self._grads.has_sent
+
+    def zero(self, index: int) -> None:
+        if index in self._grads.used or index in self._spent:
+            self._zeroed.add(index)
+        self._grads.discard([index])
 
     def discard_all(self) -> None:
-        self._grads.discard(self._entries if self._marked else ())
-        self.clear()
+        self._grads.discard(self._entries)
+        for entry in self._entries.values():
+            entry.param.grad = None
+        for indices in (self._marked, self._spent, self._zeroed, self._backwards):
+            indices.clear()
 
     def reconcile(self) -> None:
         """Follows what the program did to `.grad`: None discards a gradient, and a tensor replaces it."""
@@ -77,7 +118,8 @@ class GradHooks:
             grad = entry.param.grad
             if grad is not (self._sentinels[index] if index in self._marked else None):
                 self._grads.discard([index])
-                self._marked.discard(index)
+                for indices in (self._marked, self._spent, self._zeroed):
+                    indices.discard(index)
                 if grad is not None:
                     self._write(entry, grad)
                     if self._captures.active:
@@ -85,8 +127,14 @@ class GradHooks:
 
     def direct_target(self, index: int) -> Destination | None:
         """For a matmul that writes the gradient itself. None if autograd or a hook has to see it."""
+        if index not in self._entries:  # unfrozen, and without a bucket until the next step
+            return None
         param = self._entries[index].param
-        if len(param._backward_hooks or ()) != 1 or not _accumulator_will_run(param):
+        if (
+            not param.requires_grad
+            or len(param._backward_hooks or ()) != 1
+            or not _accumulator_will_run(param)
+        ):
             return None
         self._notice_backward()
         self._mark(index)
@@ -103,14 +151,17 @@ class GradHooks:
         entry = self._entries[index]
         self._params.require_waited(entry)
         self._notice_backward()
-        if grads[0] is not None:
+        if grads[0] is not None and entry.param.requires_grad:  # it may have been frozen since forward
             self._write(entry, grads[0])
         self._grads.arrived(index)
-        if self._grads.has_sent and len(self._marked) < len(self._entries):
-            # Other ranks may now send any parameter's gradient, which model.zero_grad() must discard too.
-            for other in self._entries:
-                self._mark(other)
+        self._mark_all_once_sent()
         return (None,)
+
+    def _mark_all_once_sent(self) -> None:
+        """Other ranks may now send any parameter's gradient, which model.zero_grad() must discard too."""
+        if self._grads.has_sent and len(self._marked) < len(self._entries):
+            for index in self._entries:
+                self._mark(index)
 
     def _write(self, entry: Entry, grad: torch.Tensor) -> None:
         if grad.layout != torch.strided:
@@ -119,6 +170,8 @@ class GradHooks:
             )
         self._mark(entry.index)
         with torch.no_grad():
+            if (inverse := self.loss_scale.inverse) is not None:  # the step will unscale all gradients
+                grad = grad.to(torch.promote_types(grad.dtype, torch.float32)) / inverse
             self._grads.write(entry.index, grad)
 
     def _mark(self, index: int) -> None:
@@ -133,6 +186,12 @@ class GradHooks:
             self._backwards.add(backward)
             self._grads.begin_backward()
             self.reconcile()
+            if self.loss_scale.inverse is not None and self._grads.used:
+                raise UsageError(
+                    "A backward would add to gradients that a GradScaler has unscaled. "
+                    "Call scaler.unscale_() only after the last backward of a step."
+                )
+            self.loss_scale.forget()
             Variable._execution_engine.queue_callback(partial(self._end_backward, backward))
 
     def _end_backward(self, backward: int) -> None:
@@ -143,6 +202,14 @@ class GradHooks:
             return
         self._captures.note_backward()
         self._grads.end_backward()
+
+
+def _register_hook(param: torch.Tensor, hook: Callable[..., Any]) -> RemovableHandle:
+    """torch refuses a hook on a frozen parameter, but keeps one while it is frozen."""
+    was_trainable = param.requires_grad
+    handle = param.requires_grad_().register_hook(hook)
+    param.requires_grad_(was_trainable)
+    return handle
 
 
 def _accumulator_will_run(param: torch.Tensor) -> bool:

@@ -8,6 +8,7 @@ has anything left to send. So ranks that ran fewer backwards join the others' ro
 from __future__ import annotations
 
 import logging
+import threading
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -38,6 +39,22 @@ _SHARED_GROUP = (
     "Two optimizers on one process group reduced their buckets in different orders on different ranks. "
     "Use one optimizer with several parameter groups, or run the backwards under each one's no_sync()."
 )
+
+
+class Call(Enum):
+    """What a rank has come to a vote for."""
+
+    STEP = "step()"
+    REGROUP = "add_param_group(), or the step() after unfreezing a parameter"
+    FULL_STATE = "full_state()"
+    FULL_STATE_DICT = "full_state_dict()"
+    LOAD_STATE_DICT = "load_state_dict()"
+    CHECK_REPLICAS = "check_replicas()"
+    SAVE = "save_checkpoint()"
+    LOAD = "load_checkpoint()"
+
+
+_CALLS = list(Call)
 
 
 class Phase(Enum):
@@ -138,8 +155,8 @@ class GradSync:
         if (self.paused and not self._held.sharing.shard_grads) or self._alone or not self._communicate:
             return
         if self._round is None:
-            self._host.announce(self._ballot([True] * len(self._slots)))
-            self._round = _Round([set(slot.store.bucket.members) for slot in self._slots])
+            self._host.announce(self._ballot(Call.STEP, [True] * len(self._slots)))
+            self._round = _Round([slot.store.bucket.unfrozen() for slot in self._slots])
             self._rounds += 1
         current = self._round
         current.awaited[self._slot_of[index].number].discard(index)
@@ -164,7 +181,7 @@ class GradSync:
 
     def discard(self, indices: Iterable[int]) -> None:
         self.end_round()  # one that a failed backward left open; the other ranks count on its collectives
-        for index in indices:
+        for index in indices if self.has_sent else self.used.intersection(indices):
             slot = self._slot_of[index]
             if slot.shared and slot.store.holds(index) and self._last_discard != self._rounds:
                 self._last_discard = self._rounds
@@ -177,10 +194,26 @@ class GradSync:
             if slot.store.is_empty() and not slot.late:
                 slot.reset()
 
+    def meet(self, call: Call) -> None:
+        """Collective. Raises on every rank, unless all have come for the same call."""
+        if self._host.size == 1:
+            return
+        self.end_round()
+        message = "%s has waited %g s for the other ranks. Every rank must call it."
+        reminder = threading.Timer(PATIENCE_SECONDS, logger.warning, (message, call.value, PATIENCE_SECONDS))
+        reminder.daemon = True
+        reminder.start()
+        try:
+            disagreement = self._run_remaining_rounds(call)
+        finally:
+            reminder.cancel()
+        if disagreement not in (None, _UNEVEN_DISCARDS):  # that one is for the next step to report
+            raise RankMismatchError(disagreement)
+
     def finish(self) -> set[int]:
         """Collective. Leaves the sums in the shards, starts afresh, and returns what this rank used."""
         self.end_round()
-        disagreement = self._run_remaining_rounds() if self._communicate else None
+        disagreement = self._run_remaining_rounds(Call.STEP)
         self._alone = self._patience.lost = False
         self.settle()
         used, self.used = self.used, set()
@@ -215,23 +248,32 @@ class GradSync:
         devices.keep_for_current_stream(slot.late[index])
         return Destination(slot.late[index], slot.late[index].add_ if add else None)
 
-    def _run_remaining_rounds(self) -> str | None:
-        """Returns what the ranks did differently, if that spoils the sums."""
+    def _run_remaining_rounds(self, call: Call) -> str | None:
+        """Returns what the ranks did differently. Only a step asks for rounds; other calls just join them."""
+        asks = call is Call.STEP and self._communicate
         while True:
-            ballot = self._ballot([slot.phase is Phase.LOCAL or bool(slot.late) for slot in self._slots])
-            discards, negated_discards, order, negated_order, *wanted = self._host.maximum(ballot)
+            unsent = [asks and (slot.phase is Phase.LOCAL or bool(slot.late)) for slot in self._slots]
+            result = self._host.maximum(self._ballot(call, unsent))
+            discards, negated_discards, order, negated_order, last, negated_first, *wanted = result
             if not any(wanted):
                 break
+            self._rounds += 1
             for slot, send in zip(self._slots, wanted, strict=True):
                 if send:
                     self._send(slot)
         if order != -negated_order:
             raise RankMismatchError(_SHARED_GROUP)  # at once: the mismatched collectives may never end
+        if last != -negated_first:
+            some, others = _CALLS[last].value, _CALLS[-negated_first].value
+            return (
+                f"Some ranks called {some}, while others called {others}. "
+                "Both are collective: make the same calls on every rank."
+            )
         return _UNEVEN_DISCARDS if discards != -negated_discards else None
 
-    def _ballot(self, wanted: Sequence[bool]) -> list[int]:
-        order = self._transport.order_digest()
-        return [self._discards, -self._discards, order, -order, *wanted]
+    def _ballot(self, call: Call, wanted: Sequence[bool]) -> list[int]:
+        order, number = self._transport.order_digest(), _CALLS.index(call)
+        return [self._discards, -self._discards, order, -order, number, -number, *wanted]
 
     def _send_up_to(self, current: _Round, end: int) -> None:
         for slot in self._slots[current.sent : end]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from fp8_distopt import layout
+from fp8_distopt import devices, layout
 from fp8_distopt.optim.buffers import Bucket
 from fp8_distopt.optim.catalog import Entry
 from fp8_distopt.optim.pool import Pool
@@ -25,6 +25,12 @@ class Sharing:
     replicas: int
     scatters: bool  # with more than one shard, or over a one-rank group that was asked to
     shard_grads: bool
+
+
+def bucket_cap(given_mb: float | None, device: torch.device, shards: int) -> float:
+    return given_mb or layout.default_bucket_cap_mb(
+        shards, devices.smallest_default_bucket_mb(device, shards)
+    )
 
 
 class Holdings:
@@ -65,6 +71,7 @@ class Holdings:
             if values is not None:
                 self.buckets[-1].start_masters(values)
 
+        self._homes = {index: bucket for bucket in self.buckets for index in bucket.members}
         sharded = [bucket for bucket in self.buckets if bucket.grads is None]
         self.pool = Pool((bucket.plan.numel * bucket.formats.grad.itemsize for bucket in sharded), device)
         self.wires = Pool(map(self._wire_need, self.buckets), device)
@@ -72,6 +79,11 @@ class Holdings:
         has_fp64 = any(bucket.formats.arithmetic == torch.float64 for bucket in self.buckets)
         chunks = sum(len(bucket.shard.owners) for bucket in self.buckets)
         self.squares = torch.zeros(chunks, dtype=torch.float64 if has_fp64 else torch.float32, device=device)
+
+    def home_of(self, index: int) -> tuple[Bucket, layout.Fragment]:
+        """The bucket of a parameter with state, and this rank's fragment of that parameter."""
+        bucket = self._homes[index]
+        return bucket, bucket.plan.fragment(bucket.members[index][1], bucket.rank)
 
     def _wire_need(self, bucket: Bucket) -> int:
         sharing, plan = self.sharing, bucket.plan

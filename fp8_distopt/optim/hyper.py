@@ -17,7 +17,10 @@ LR, WEIGHT_DECAY, EPS, MIX1, BETA2, MIX2, LOG_BETA1, LOG_BETA2 = range(8)
 COLUMNS = 8
 
 _FP32 = torch.finfo(torch.float32)
-_FIXED_OPTIONS = {
+HYPERPARAMETERS = ("lr", "betas", "eps", "weight_decay")
+# AdamW's other options: those that choose among its implementations, and those with one supported value.
+IDLE_OPTIONS = ("foreach", "fused", "capturable")
+FIXED_OPTIONS = {
     "amsgrad": False,
     "maximize": False,
     "differentiable": False,
@@ -76,7 +79,7 @@ class HyperTable:
 
 def read_group(group: Mapping[str, Any], device: torch.device | None) -> list[float | torch.Tensor]:
     """A checked row of the table. A learning rate that is a tensor on `device` is passed on unread."""
-    for option, only in _FIXED_OPTIONS.items():
+    for option, only in FIXED_OPTIONS.items():
         if group.get(option, only) != only:
             raise ConfigError(f"DistributedAdam does not support {option}={group[option]!r}. Remove it.")
     betas, lr = group["betas"], group["lr"]

@@ -38,7 +38,7 @@ class Scales:
             if isinstance(recipe, DelayedScaling) and entry.kind.trainable:
                 own += [(fmt.max_exponent - recipe.margin, 1) for fmt in (recipe.activation, recipe.gradient)]
                 self._inputs[entry.index] = slice(total + ACTIVATION_SLOT, total + DELAYED_SLOTS)
-                delayed[recipe].append(total)
+                delayed[recipe].append(entry.index)
             count = sum(slots for _, slots in own)
             runs += [*own, (0, -count % _ALIGNMENT)]
             geometry[entry.index] = (total, rows, columns // GRANULE)
@@ -53,7 +53,11 @@ class Scales:
             torch.zeros_like(self.values),
             torch.full_like(self._max_exponents, _UNSEEN),
         )
-        self.histories = [_History(recipe, firsts, device) for recipe, firsts in delayed.items()]
+        self.histories: list[_History] = []
+        self._rows: dict[int, tuple[_History, int]] = {}
+        for delay, indices in delayed.items():
+            self.histories.append(_History(delay, [self.spans[index].start for index in indices], device))
+            self._rows |= {index: (self.histories[-1], row) for row, index in enumerate(indices)}
 
     def tensors(self) -> list[torch.Tensor]:
         kept = [tensor for history in self.histories for tensor in (history.slots, history.amax_bits)]
@@ -63,6 +67,24 @@ class Scales:
         """A backward that was discarded leaves no amax behind."""
         if index in self._inputs:
             self.table.amax_bits[self._inputs[index]].fill_(_UNSEEN)
+
+    def history_of(self, index: int) -> torch.Tensor | None:
+        """A delayed layer's amaxes: FP32 [DELAYED_SLOTS, history], newest first, 0 where there is none."""
+        if index not in self._rows:
+            return None
+        history, row = self._rows[index]
+        return history.amax_bits[row].view(torch.float32)
+
+    def restore_history(self, index: int, amaxes: torch.Tensor | None) -> None:
+        """Keeps the newest of a history of any length, and sets the inputs' scales from it."""
+        if (past := self.history_of(index)) is None:
+            return
+        past.zero_()
+        if amaxes is not None:
+            newest = amaxes.view(DELAYED_SLOTS, -1)[:, : past.shape[1]]
+            past[:, : newest.shape[1]] = newest
+        inputs, chosen = self._inputs[index], self._rows[index][0].choose(past[ACTIVATION_SLOT:]).view(-1)
+        self.values[inputs] = torch.where(chosen > 0, scale_from_amax(chosen, self._max_exponents[inputs]), 0)
 
     def before_adam(self) -> None:
         torch.reciprocal(self.values, out=self.table.multipliers)
@@ -92,6 +114,9 @@ class _History:
             len(firsts), DELAYED_SLOTS, recipe.history, dtype=torch.int32, device=device
         )
 
+    def choose(self, past: torch.Tensor) -> torch.Tensor:
+        return past.amax(dim=-1, keepdim=True) if self._takes_max else past.narrow(-1, 0, 1).contiguous()
+
     def advance(self, table: torch.Tensor) -> None:
         """Records the table's amaxes, and replaces them with those to scale by."""
         past = self.amax_bits
@@ -99,7 +124,6 @@ class _History:
         stepped = new.narrow(1, WEIGHT_SLOT, 1) != _UNSEEN
         telling = stepped & (new > 0) & (new < FP32_INF_BITS)
         past.copy_(torch.where(telling, torch.cat([new, past.narrow(2, 0, past.shape[2] - 1)], dim=2), past))
-        chosen = past.amax(dim=2, keepdim=True) if self._takes_max else past.narrow(2, 0, 1)
         otherwise = torch.full_like(new, _UNSEEN)  # an input keeps its scale, but a NaN weight must show
         otherwise.narrow(1, WEIGHT_SLOT, 1).copy_(new.narrow(1, WEIGHT_SLOT, 1))
-        table.index_copy_(0, self.slots, torch.where(telling, chosen, otherwise).view(-1))
+        table.index_copy_(0, self.slots, torch.where(telling, self.choose(past), otherwise).view(-1))

@@ -2,52 +2,71 @@
 
 from __future__ import annotations
 
+from functools import partial
+from typing import Any
+
 import torch
 
-from fp8_distopt.errors import UsageError
-from fp8_distopt.kernels.reference.state import decode
-from fp8_distopt.layout import Fragment
-from fp8_distopt.optim.buffers import Bucket
+from fp8_distopt.comm.transport import Transport
+from fp8_distopt.fp8.weight import Fp8Weight
+from fp8_distopt.kernels.reference.state import adopt_outside_writes, decode
+from fp8_distopt.optim import parts
+from fp8_distopt.optim.catalog import Entry
 from fp8_distopt.optim.engine import Engine
+from fp8_distopt.optim.parts import Parts, Piece
 
 
-class StateAccess:
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
-        self._entries = {id(entry.param): entry for entry in engine.entries}
-        self._homes = {
-            placement.index: (number, placement)
-            for number, bucket in enumerate(engine.buckets)
-            for placement in bucket.plan.placements
-        }
+def own_pieces(engine: Engine, entry: Entry) -> dict[str, Piece]:
+    """This rank's share of each sharded part. Call `engine.settle_weights()` first."""
+    bucket, fragment = engine.held.home_of(entry.index)
+    weight = bucket.shard.weight[fragment.chunks]
 
-    def full_state(self, param: torch.Tensor) -> dict[str, torch.Tensor]:
-        engine, entry = self._engine, self._entries.get(id(param))
-        if entry is None:
-            raise UsageError(
-                "This tensor is not one of the optimizer's parameters. Pass the parameter itself."
-            )
-        if not entry.kind.trainable:
-            raise UsageError(f"'{entry.name}' is frozen or an integer, so it has no optimizer state.")
-        number, placement = self._homes[entry.index]
-        bucket = engine.buckets[number]
-        engine.params.wait_for(entry.index)
-        bucket.weights.reclaim_moved()
-        fragment = bucket.plan.fragment(placement, bucket.rank)
-        state = {
-            key: entry.view(self._join(piece, fragment, placement.numel))
-            for key, piece in _pieces(bucket, fragment).items()
-        }
-        return state | {"step": engine.held.steps[entry.index].clone()}
+    def get(name: str, stored: torch.Tensor, length: int) -> torch.Tensor:
+        if name == "master" and weight.itemsize == 2:
+            stored = adopt_outside_writes(stored, weight)
+        return stored.reshape(-1)[:length]
 
-    def _join(self, piece: torch.Tensor, fragment: Fragment, numel: int) -> torch.Tensor:
-        whole = piece.new_zeros(numel)
-        whole[fragment.in_param] = piece
-        if numel:  # summed as integers, which keeps every bit of a -0 or a NaN
-            self._engine.mesh.shards.all_reduce(whole.view(torch.int32), "sum")
-        return whole
+    pieces = {}
+    for name, stored in parts.stored_parts(bucket.shard, fragment.chunks).items():
+        span, whole = (parts.span_of(name, at) for at in (fragment.in_param, slice(0, entry.param.numel())))
+        pieces[name] = Piece(
+            span, whole.stop, stored.dtype, partial(get, name, stored, span.stop - span.start)
+        )
+    return pieces
 
 
-def _pieces(bucket: Bucket, fragment: Fragment) -> dict[str, torch.Tensor]:
-    pieces = (values.view(-1)[: fragment.numel] for values in decode(bucket.shard, fragment.chunks))
-    return dict(zip(("master", "exp_avg", "exp_avg_sq"), pieces, strict=True))
+def replicated_parts(engine: Engine, entry: Entry) -> Parts:
+    if not isinstance(entry.param, Fp8Weight):
+        return {}
+    history = engine.held.scales.history_of(entry.index)
+    return {parts.FP8_SCALE: entry.param.fp8.scale} | (
+        {} if history is None else {parts.AMAX_HISTORY: history}
+    )
+
+
+def facts(entry: Entry, step: int) -> dict[str, Any]:
+    """The fields of a `Saved`, but for its parts."""
+    scaling = parts.describe_scaling(entry.recipe)
+    return {"shape": tuple(entry.param.shape), "strides": entry.strides, "step": step, "scaling": scaling}
+
+
+def full_state(engine: Engine, entry: Entry) -> dict[str, torch.Tensor]:
+    """Collective."""
+    bucket, fragment = engine.held.home_of(entry.index)
+    state = {}
+    for quantity, own in zip(parts.QUANTITIES, decode(bucket.shard, fragment.chunks), strict=True):
+        whole = join(
+            engine.mesh.shards, own.view(-1)[: fragment.numel], fragment.in_param, entry.param.numel()
+        )
+        state[quantity] = entry.view(whole)
+    return state | {"step": engine.held.steps[entry.index].clone()}
+
+
+def join(transport: Transport, own: torch.Tensor, span: slice, total: int) -> torch.Tensor:
+    """Collective. A flat tensor from the stretch that each rank has of it."""
+    words = own.new_zeros(-(-total * own.itemsize // 8) * 2, dtype=torch.int32)
+    whole = words.view(own.dtype)[:total]
+    whole[span] = own
+    if total:  # summed as integers, which keeps every bit of a -0 or a NaN
+        transport.all_reduce(words, "sum")
+    return whole

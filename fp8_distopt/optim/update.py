@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 
@@ -50,7 +51,14 @@ class Update:
         own = [value for value in vars(self).values() if isinstance(value, torch.Tensor)]
         return [*own, *self._coefficients.values()]
 
-    def prepare(self, used: set[int], hyper_table: torch.Tensor) -> None:
+    def counters(self) -> dict[str, Any]:
+        return {"skipped_steps": int(self.skipped_steps), "grad_norm": float(self.grad_norm)}
+
+    def restore_counters(self, counters: Mapping[str, Any]) -> None:
+        self.skipped_steps.fill_(counters.get("skipped_steps", 0))
+        self.grad_norm.copy_(torch.tensor(counters.get("grad_norm", 0.0), dtype=torch.float64))
+
+    def prepare(self, used: set[int], hyper_table: torch.Tensor, unscale: torch.Tensor | None = None) -> None:
         """Collective. Takes the norm, decides whether to skip, and works out the coefficients."""
         for bucket, squares in zip(self._held.buckets, self._squares_of, strict=True):
             self._kernels.sum_squares(bucket.shard.grad, squares)
@@ -67,12 +75,14 @@ class Update:
 
         ranks = self._world.size
         self.grad_norm.copy_(squares_sum.sqrt() / ranks)
+        if unscale is not None:
+            self.grad_norm.mul_(unscale)
         finite = self.grad_norm < math.inf
         active = (used_anywhere > 0) & finite
         self.skipped_steps.add_(~finite)
         self._held.steps.add_(active)
         clip = (self.max_norm / (self.grad_norm + _CLIP_EPS)).clamp(max=1.0)
-        self._write_coefficients(hyper_table, active, clip / ranks)
+        self._write_coefficients(hyper_table, active, (clip if unscale is None else clip * unscale) / ranks)
 
     def run(self, bucket: Bucket) -> None:
         coefficients = self._coefficients[bucket.formats.arithmetic]

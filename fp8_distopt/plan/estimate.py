@@ -5,9 +5,8 @@ from __future__ import annotations
 import torch
 from torch import nn
 
-from fp8_distopt import devices, layout
 from fp8_distopt.optim import catalog
-from fp8_distopt.optim.holdings import Holdings, Sharing
+from fp8_distopt.optim.holdings import Holdings, Sharing, bucket_cap
 from fp8_distopt.optim.memory import MemoryReport, memory_report
 from fp8_distopt.pretrain.config import TrainConfig
 
@@ -26,7 +25,6 @@ def estimate(model: nn.Module, config: TrainConfig, ranks: int, device: torch.de
     )
     shards = config.shard_size or ranks
     sharing = Sharing(0, shards, ranks // shards, shards > 1, config.shard_grads and shards > 1)
-    floor_mb = devices.smallest_default_bucket_mb(device, shards)
-    cap_mb = config.bucket_cap_mb or layout.default_bucket_cap_mb(shards, floor_mb)
+    cap_mb = bucket_cap(config.bucket_cap_mb, device, shards)
     holdings = Holdings(entries, catalog.arrival_order(entries, model), sharing, cap_mb)
     return memory_report(holdings, backwards=config.micro_batches)

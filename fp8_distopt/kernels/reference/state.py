@@ -22,14 +22,29 @@ def decode(shard: Shard, chunks: slice = slice(None)) -> tuple[Tensor, Tensor, T
     if master.dtype == torch.int16 and weight.dtype == torch.bfloat16:
         master = join(weight, master)
     elif master.dtype == torch.int16:
-        master = master * scales.narrow(1, formats.MASTER, 1)
-    elif weight.itemsize == 2:  # a weight that is no longer its master's cast was written from outside
-        master = torch.where(master.to(weight.dtype) == weight, master, weight.float())
+        master = decode_scaled(master, scales.narrow(1, formats.MASTER, 1))
+    elif weight.itemsize == 2:
+        master = adopt_outside_writes(master, weight)
     if m.dtype == torch.int8:
-        m = m.float() * m.float().abs() * scales.narrow(1, formats.EXP_AVG, 1)
+        m = decode_scaled(m, scales.narrow(1, formats.EXP_AVG, 1))
     if v.dtype == torch.uint8:
-        v = _fourth_power(v.float()) * scales.narrow(1, formats.EXP_AVG_SQ, 1)
+        v = decode_scaled(v, scales.narrow(1, formats.EXP_AVG_SQ, 1))
     return master, m.to(master.dtype), v.to(master.dtype)
+
+
+def decode_scaled(codes: Tensor, scales: Tensor) -> Tensor:
+    """The dtype of the codes tells which of the three scaled formats they are."""
+    values = codes.float()
+    if codes.dtype == torch.int8:
+        values = values * values.abs()
+    elif codes.dtype == torch.uint8:
+        values = _fourth_power(values)
+    return values * scales
+
+
+def adopt_outside_writes(master: Tensor, weight: Tensor) -> Tensor:
+    """A 16-bit weight that is no longer its master's cast was written from outside."""
+    return torch.where(master.to(weight.dtype) == weight, master, weight.float())
 
 
 def _extent(chunks: slice, length: int) -> tuple[int, int]:
@@ -89,7 +104,8 @@ def join(weight: Tensor, remainder: Tensor) -> Tensor:
     return ((high << 16) + torch.where((high & 0x7FFF) == 0, low.clamp(min=0), low)).view(torch.float32)
 
 
-def step_off_ties(new: Tensor, old: Tensor) -> Tensor:
-    """An update that lands on a tie which torch rounds down stops one ulp short, so `split` agrees."""
+def step_off_ties(new: Tensor, old: Tensor | None = None) -> Tensor:
+    """A new value on a tie which torch rounds down stops one ulp short, so `split` agrees."""
     bits = new.view(torch.int32)
-    return (bits - (((bits & 0x1FFFF) == 0x8000) & (new != old)).int()).view(torch.float32)
+    on_tie = (bits & 0x1FFFF) == 0x8000
+    return (bits - (on_tie if old is None else on_tie & (new != old)).int()).view(torch.float32)

@@ -1,0 +1,1 @@
+"""Checkpoints: state keyed by parameter name and offset, on `torch.distributed.checkpoint`."""

@@ -1,0 +1,84 @@
+"""A checkpoint's weights as one safetensors file, in one process and without the model."""
+
+from __future__ import annotations
+
+import json
+import os
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+
+from fp8_distopt.checkpoint.manifest import Record
+from fp8_distopt.checkpoint.reader import CheckpointReader
+from fp8_distopt.checkpoint.values import dtype_named
+from fp8_distopt.errors import CheckpointError, ConfigError
+from fp8_distopt.kernels import reference
+from fp8_distopt.optim.parts import FP8_SCALE, Saved
+from fp8_distopt.recipes import FORMATS, Block, scale_values
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp8": None}
+
+
+def export_tensors(folder: Path, dtype: str) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
+    """The tensors by their names in the model's state dict, and the file's metadata."""
+    reader = CheckpointReader(folder)
+    records = reader.manifest.tensors
+    if dtype == "fp8" and not any(record.scaling for record in records.values()):
+        raise ConfigError(f"'{folder}' has no FP8 weight. Export it as fp32 or bf16.")
+    tensors, blocks = {}, dict[str, list[int] | None]()
+    for name, record in records.items():
+        saved = reader.saved(name)
+        values = saved.whole("master").contiguous()
+        if dtype == "fp8" and record.scaling is not None:
+            by_suffix = dict(zip(("", "_scale"), _cast(values, saved, record), strict=True))
+            blocks |= dict.fromkeys((name, *record.aliases), record.scaling["block"])
+        else:
+            chosen = DTYPES[dtype] if record.is_parameter and values.is_floating_point() else None
+            by_suffix = {"": values.to(chosen or dtype_named(record.dtype))}
+        for suffix, tensor in by_suffix.items():
+            if suffix and name + suffix in records:
+                raise ConfigError(f"The model has a '{name}{suffix}' of its own. Export it as fp32 or bf16.")
+            tensors[name + suffix] = tensor
+            tensors |= {alias + suffix: tensor.clone() for alias in record.aliases}  # no ties in safetensors
+    return tensors, {"format": "pt"} | ({"fp8_blocks": json.dumps(blocks)} if blocks else {})
+
+
+def write_safetensors(path: Path, tensors: dict[str, torch.Tensor], metadata: dict[str, str]) -> None:
+    """The file appears whole or not at all."""
+    draft = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            draft.touch()
+            mode = (
+                draft.stat().st_mode
+            )  # some versions of safetensors make files that only the owner can read
+            save_file(tensors, draft, metadata)
+            draft.chmod(mode)
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+    except (OSError, SafetensorError) as error:
+        raise CheckpointError(f"Cannot write '{path}': {error}") from error
+
+
+def _cast(master: torch.Tensor, saved: Saved, record: Record) -> tuple[torch.Tensor, torch.Tensor]:
+    """The very bytes that the model trained with, and their scales in FP32."""
+    assert record.scaling is not None
+    fmt, block = (
+        FORMATS[record.scaling["format"]],
+        record.scaling["block"] and Block(*record.scaling["block"]),
+    )
+    if FP8_SCALE in saved.dtypes:
+        scale = saved.read({FP8_SCALE: slice(None)})[FP8_SCALE].view(
+            block.grid(*master.shape) if block else ()
+        )
+    else:
+        computed = reference.quantize(master, fmt, data=True, transposed=False, block=block).scale
+        assert computed is not None
+        scale = computed
+    scale = scale_values(scale).contiguous()
+    codes = reference.encode(master.float() / reference.spread(scale, block, master.shape), fmt)
+    return codes.view(fmt.dtype), scale

@@ -1,0 +1,93 @@
+"""What a model and its optimizer have to save, under the names that a checkpoint uses."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from fp8_distopt.errors import CheckpointError, ConfigError, DistOptError
+from fp8_distopt.fp8.weight import Fp8Weight
+from fp8_distopt.optim.adam import DistributedAdam
+from fp8_distopt.optim.catalog import Entry
+from fp8_distopt.optim.engine import Engine
+from fp8_distopt.optim.grad_sync import Call
+from fp8_distopt.tensors import is_ordinary
+
+
+@dataclass(frozen=True)
+class Item:
+    tensor: torch.Tensor
+    entry: Entry | None  # None if the optimizer does not hold it
+    key: str | None  # in the model's state dict, if only `load_state_dict` can write it
+    aliases: list[str] = field(default_factory=list)
+
+    @property
+    def has_state(self) -> bool:
+        return self.entry is not None and self.entry.kind.trainable
+
+
+@dataclass(frozen=True)
+class Inventory:
+    tensors: dict[str, Item]
+    objects: dict[str, tuple[str, Any]]  # a module's extra state, with its key
+
+
+def begin(call: Call, optimizer: DistributedAdam) -> Engine:
+    """Collective."""
+    if not isinstance(optimizer, DistributedAdam):
+        raise ConfigError(f"{call.value} takes a DistributedAdam, not a {type(optimizer).__name__}.")
+    engine = optimizer._engine
+    engine.hooks.meet(call)
+    return engine
+
+
+def folder_path(folder: str | os.PathLike[str]) -> Path:
+    if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
+        raise ConfigError(f"{folder!r} names no folder. Pass the checkpoint's path first.")
+    return Path(folder).expanduser().resolve()
+
+
+@contextmanager
+def failures_named(action: str) -> Iterator[None]:
+    """Of the file system, or of the link to a rank that has died."""
+    try:
+        yield
+    except DistOptError:
+        raise
+    except (OSError, RuntimeError) as error:
+        raise CheckpointError(f"{action}: {error}") from error
+
+
+def take_inventory(model: nn.Module, engine: Engine) -> Inventory:
+    if not isinstance(model, nn.Module):
+        raise ConfigError(
+            f"The model is a {type(model).__name__}. Pass one torch.nn.Module, or a ModuleList."
+        )
+    engine.settle_weights()
+    own = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
+    inventory, items = Inventory({}, {}), dict[int, Item]()
+    for key, value in model.state_dict(keep_vars=True).items():  # which decodes no FP8 weight
+        name = ".".join(word for word in key.split(".") if word != "_orig_mod")  # torch.compile's wrapper
+        if not isinstance(value, torch.Tensor) or name.endswith("_extra_state"):
+            inventory.objects[name] = (key, value)
+        elif not is_ordinary(value) and not isinstance(value, Fp8Weight):
+            raise ConfigError(
+                f"'{name}' is not a dense tensor with values, so no checkpoint can hold it. "
+                "Pass a part of the model without it, and save it yourself."
+            )
+        elif id(value) in items and id(value) in own:
+            items[id(value)].aliases.append(name)
+        else:
+            item = Item(value, engine.entry_of.get(id(value)), None if id(value) in own else key)
+            inventory.tensors[name] = items[id(value)] = item
+    for entry in engine.entries:
+        if id(entry.param) not in items:
+            inventory.tensors[f"(optimizer) {entry.name}"] = Item(entry.param, entry, None)
+    return inventory

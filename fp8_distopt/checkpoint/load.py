@@ -1,0 +1,112 @@
+"""`load_checkpoint`."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from fp8_distopt.checkpoint.inventory import Inventory, begin, failures_named, folder_path, take_inventory
+from fp8_distopt.checkpoint.manifest import MODEL_OBJECTS, extra_key, part_key
+from fp8_distopt.checkpoint.matching import match_names, match_settings
+from fp8_distopt.checkpoint.reader import CheckpointReader
+from fp8_distopt.checkpoint.save import finish_background_saves
+from fp8_distopt.checkpoint.values import from_json
+from fp8_distopt.comm.agreement import first_difference, together
+from fp8_distopt.comm.host import Host
+from fp8_distopt.errors import CheckpointError
+from fp8_distopt.fp8.weight import Fp8Weight
+from fp8_distopt.optim.adam import DistributedAdam
+from fp8_distopt.optim.engine import Engine
+from fp8_distopt.optim.grad_sync import Call
+from fp8_distopt.optim.groups import load_settings
+from fp8_distopt.optim.parts import Saved
+from fp8_distopt.optim.regroup import regroup
+from fp8_distopt.optim.restore import needs, overwriting, restore
+
+
+@torch.no_grad()
+def load_checkpoint(folder: str | os.PathLike[str], model: nn.Module, optimizer: DistributedAdam) -> Any:
+    """Collective. Restores the model and the optimizer in place, and returns the saved `extra`.
+
+    The ranks, buckets, precision and recipe may differ from the saved run's. Every byte is checked before
+    any is used, so an error leaves both as they were.
+    """
+    engine = begin(Call.LOAD, optimizer)
+    host, action = engine.mesh.host, f"Loading '{folder}' failed"
+    with together(host), failures_named(action):
+        if failure := finish_background_saves():
+            raise failure
+        optimizer._require_untouched_containers()
+        reader = CheckpointReader(folder_path(folder))
+        inventory, objects = take_inventory(model, engine), reader.value(MODEL_OBJECTS)
+        names = match_names(inventory, reader.manifest, objects)
+        settings = match_settings(inventory, reader.manifest, names, optimizer.param_groups)
+        reader.require_files(range(host.rank, len(reader.manifest.file_bytes), host.size))
+        extra = _own_extra(reader, host)
+    if difference := first_difference(host, [f"save {reader.manifest.token} in its folder"]):
+        raise CheckpointError(f"{difference} Give every rank the same checkpoint.")
+
+    saved = {name: reader.saved(saved_name) for name, saved_name in names.items()}
+    stateless = ((item.entry, saved[name]) for name, item in inventory.tensors.items() if not item.has_state)
+    if waking := [entry for entry, state in stateless if entry is not None and state.has("exp_avg")]:
+        regroup(engine, optimizer.param_groups, waking)
+        inventory = take_inventory(model, engine)
+    with together(host), failures_named(action):
+        reader.verify(_needs(engine, inventory, saved, names))
+
+    by_entry = {item.entry: saved[name] for name, item in inventory.tensors.items()}
+    with overwriting(engine), failures_named(action):
+        with together(host), failures_named(action):
+            _load_the_rest(model, inventory, saved, objects)
+        restore(engine, by_entry.__getitem__)
+        engine.update.restore_counters(from_json(reader.manifest.counters))
+        load_settings(optimizer.param_groups, settings)
+    return extra
+
+
+def _own_extra(reader: CheckpointReader, host: Host) -> Any:
+    ranks = len(reader.manifest.file_bytes)
+    others = [rank for rank in range(1, ranks) if extra_key(rank) in reader.manifest.arrays]
+    if ranks != host.size and others:
+        warnings.warn(
+            f"The {ranks} ranks that saved '{reader.folder}' had different values of extra. "
+            f"With {host.size} now, each gets the first one's.",
+            stacklevel=4,
+        )
+    return reader.value(extra_key(host.rank if ranks == host.size and host.rank in others else 0))
+
+
+def _needs(
+    engine: Engine, inventory: Inventory, saved: Mapping[str, Saved], names: Mapping[str, str]
+) -> dict[str, slice]:
+    wanted: dict[str, slice] = {}
+    for name, item in inventory.tensors.items():
+        spans = saved[name].spans(saved[name].dtypes, saved[name].everything)
+        if item.entry is not None and item.has_state:
+            spans = needs(engine, item.entry, saved[name])
+        wanted |= {part_key(names[name], part): span for part, span in spans.items()}
+    return wanted
+
+
+def _load_the_rest(
+    model: nn.Module, inventory: Inventory, saved: Mapping[str, Saved], objects: Mapping[str, Any]
+) -> None:
+    """Buffers, parameters without state, and what only the model's own hooks know how to write."""
+    through_the_model = {key: objects[name] for name, (key, _) in inventory.objects.items()}
+    for name, item in inventory.tensors.items():
+        if item.has_state:
+            continue
+        values, tensor = saved[name].whole("master"), item.tensor
+        if item.key is not None:
+            through_the_model[item.key] = values
+        elif isinstance(tensor, Fp8Weight) and tensor.fp8.link is None:
+            tensor.fp8.replace(values.to(tensor.device))
+        else:
+            tensor.copy_(values)
+    if through_the_model:
+        model.load_state_dict(through_the_model, strict=False)

@@ -1,0 +1,73 @@
+"""Whether a checkpoint is of this model and this optimizer."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from fp8_distopt.checkpoint.inventory import Inventory
+from fp8_distopt.checkpoint.manifest import Manifest
+from fp8_distopt.checkpoint.values import dtype_named, from_json, to_json
+from fp8_distopt.errors import CheckpointError, ConfigError
+from fp8_distopt.optim.groups import loadable_settings
+
+
+def match_names(inventory: Inventory, manifest: Manifest, objects: Collection[str]) -> dict[str, str]:
+    """The checkpoint's name for each of the inventory's tensors. Tied ones may be listed in any order."""
+    saved = {alias: name for name, record in manifest.tensors.items() for alias in (name, *record.aliases)}
+    ours = [alias for name, item in inventory.tensors.items() for alias in (name, *item.aliases)]
+    _require_same_names([*ours, *inventory.objects], [*saved, *objects])
+    for name, item in inventory.tensors.items():
+        if name not in saved:
+            raise _another_model(f"its '{name}' is no tensor")
+        record, tensor = manifest.tensors[saved[name]], item.tensor
+        dtype = dtype_named(record.dtype)
+        if {saved[name], *record.aliases} != {name, *item.aliases}:
+            raise _another_model(f"its '{name}' is not tied to the same weights")
+        if tuple(record.shape) != tuple(tensor.shape):
+            raise _another_model(f"its '{name}' has shape {tuple(record.shape)}, not {tuple(tensor.shape)}")
+        if dtype != tensor.dtype and not (dtype.is_floating_point and tensor.is_floating_point()):
+            raise _another_model(f"its '{name}' is {dtype}, not {tensor.dtype}")
+        if (record.group is None) != (item.entry is None):
+            holder, other = ("this", "the saved") if record.group is None else ("the saved", "this")
+            raise CheckpointError(
+                f"'{name}' is in {holder} optimizer, but not in {other} one. Give both the same parameters: "
+                "call add_param_group() before the load if the saved run had, and after it if not."
+            )
+    return {name: saved[name] for name in inventory.tensors}
+
+
+def match_settings(
+    inventory: Inventory, manifest: Manifest, names: Mapping[str, str], groups: Sequence[dict[str, Any]]
+) -> list[dict[str, Any]]:
+    """For each group, the settings under which its parameters were saved."""
+    try:
+        saved = [loadable_settings(group) for group in from_json(manifest.groups)]
+    except ConfigError as error:
+        raise CheckpointError(f"The checkpoint's settings cannot be used: {error}") from error
+    comparable = [to_json(settings, "a group") for settings in saved]
+    sources: dict[int, tuple[int, str]] = {}
+    for name, item in inventory.tensors.items():
+        if item.entry is not None and (source := manifest.tensors[names[name]].group) is not None:
+            first_source, first = sources.setdefault(item.entry.group, (source, name))
+            if source != first_source and comparable[source] != comparable[first_source]:
+                raise CheckpointError(
+                    f"'{first}' and '{name}' are in one group, but were saved with different settings. "
+                    "Build the optimizer with the groups of the saved run."
+                )
+    # An empty group can only be told by its position.
+    fallbacks = saved if len(saved) == len(groups) else [loadable_settings(group) for group in groups]
+    return [saved[sources[n][0]] if n in sources else fallback for n, fallback in enumerate(fallbacks)]
+
+
+def _require_same_names(ours: Sequence[str], theirs: Sequence[str]) -> None:
+    for names, others, verb in ((ours, set(theirs), "lacks"), (theirs, set(ours), "also has")):
+        if odd := [name for name in names if name not in others]:
+            more = f" and {len(odd) - 1} more" if len(odd) > 1 else ""
+            raise _another_model(f"it {verb} '{odd[0]}'{more}")
+
+
+def _another_model(difference: str) -> CheckpointError:
+    return CheckpointError(
+        f"The checkpoint is of another model: {difference}. Build the model that was saved."
+    )

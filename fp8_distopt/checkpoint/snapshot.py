@@ -1,0 +1,131 @@
+"""What this rank is to write."""
+
+from __future__ import annotations
+
+import hashlib
+import heapq
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from fp8_distopt.checkpoint.inventory import Inventory, Item, take_inventory
+from fp8_distopt.checkpoint.manifest import MODEL_OBJECTS, Record, extra_key, part_key
+from fp8_distopt.checkpoint.values import dtype_name, to_json
+from fp8_distopt.comm.agreement import first_difference, together
+from fp8_distopt.errors import RankMismatchError
+from fp8_distopt.fp8.weight import Fp8Weight
+from fp8_distopt.optim import state
+from fp8_distopt.optim.engine import Engine
+from fp8_distopt.optim.groups import saved_settings
+from fp8_distopt.optim.parts import Piece, describe_scaling
+from fp8_distopt.optim.replicas import differing_weight
+from fp8_distopt.tensors import contiguous_strides
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    groups: Any
+    counters: Any
+    tensors: dict[str, Record]
+    pieces: dict[str, Piece]
+
+
+def take_snapshot(
+    model: nn.Module, engine: Engine, groups: Sequence[dict[str, Any]], extra: Any, copy: bool
+) -> Snapshot:
+    """Collective. Without `copy`, its pieces are the live state."""
+    host = engine.mesh.host
+    with together(host):
+        inventory = take_inventory(model, engine)
+        settings = to_json([saved_settings(group) for group in groups], "param_groups")
+        objects = _encoded({name: value for name, (_, value) in inventory.objects.items()}, "state_dict()")
+        own_extra = _encoded(extra, "extra")
+    _require_replicated(engine, inventory)
+    digest = hashlib.sha256(own_extra).hexdigest()
+    has_own_extra = host.text_of(0, digest) != digest or host.rank == 0
+
+    with together(host):
+        tensors, pieces = _list_tensors(engine, inventory)
+        for key, raw, writes in (
+            (extra_key(host.rank), own_extra, has_own_extra),
+            (MODEL_OBJECTS, objects, host.rank == 0),
+        ):
+            if writes:
+                pieces[key] = _whole(torch.frombuffer(bytearray(raw), dtype=torch.uint8))
+        if copy:
+            pieces = {key: piece._replace(get=_copied(piece)) for key, piece in pieces.items()}
+    return Snapshot(settings, to_json(engine.update.counters(), "the counters"), tensors, pieces)
+
+
+def _encoded(value: Any, where: str) -> bytes:
+    return json.dumps(to_json(value, where), separators=(",", ":")).encode()
+
+
+def _require_replicated(engine: Engine, inventory: Inventory) -> None:
+    """One rank writes a parameter that has no state here, and all will load it."""
+    items, host = inventory.tensors.items(), engine.mesh.host
+    lines = [f"'{name}' of shape {tuple(item.tensor.shape)}" for name, item in items]
+    outside = [(n, i.tensor) for n, i in items if i.entry is None and isinstance(i.tensor, nn.Parameter)]
+    if difference := first_difference(host, lines) or differing_weight(host, outside):
+        raise RankMismatchError(
+            f"{difference} A checkpoint holds one copy of the model, so pass only the part that is the same "
+            "on all of this optimizer's ranks, and save the rest with its own optimizer."
+        )
+
+
+def _list_tensors(engine: Engine, inventory: Inventory) -> tuple[dict[str, Record], dict[str, Piece]]:
+    steps, mesh = engine.held.steps.tolist(), engine.mesh
+    loads = [(0, rank) for rank in range(mesh.host.size)]
+    tensors, pieces = {}, dict[str, Piece]()
+    for name, item in inventory.tensors.items():
+        tensor, entry = item.tensor, item.entry
+        if entry is not None and item.has_state:
+            sharded, strides = state.own_pieces(engine, entry), entry.strides
+            wholes = {part: _whole(t) for part, t in state.replicated_parts(engine, entry).items()}
+        else:
+            sharded, strides, wholes = {}, contiguous_strides(tensor.shape), {"value": _value(item)}
+        if entry is not None and entry.index % mesh.replicas.size == mesh.replicas.rank:
+            pieces |= {part_key(name, part): piece for part, piece in sharded.items()}
+        for part, piece in wholes.items():
+            writer = 0  # as in DDP, the first rank's buffers count
+            if isinstance(tensor, nn.Parameter):
+                load, writer = loads[0]
+                heapq.heapreplace(loads, (load + piece.total * piece.dtype.itemsize, writer))
+            if writer == mesh.host.rank:
+                pieces[part_key(name, part)] = piece
+        tensors[name] = Record(
+            shape=list(tensor.shape),
+            strides=list(strides),
+            dtype=dtype_name(tensor.dtype),
+            is_parameter=isinstance(tensor, nn.Parameter),
+            aliases=item.aliases,
+            group=None if entry is None else entry.group,
+            step=0 if entry is None else steps[entry.index],
+            scaling=describe_scaling(tensor.fp8.recipe) if isinstance(tensor, Fp8Weight) else None,
+            parts=[*sharded, *wholes],
+        )
+    return tensors, pieces
+
+
+def _whole(tensor: torch.Tensor) -> Piece:
+    return Piece(slice(0, tensor.numel()), tensor.numel(), tensor.dtype, tensor.detach)
+
+
+def _value(item: Item) -> Piece:
+    tensor = item.tensor
+    if not isinstance(tensor, Fp8Weight):
+        return _whole(tensor)
+    fp8, everything = tensor.fp8, slice(0, tensor.numel())
+    if fp8.link is None and fp8.master is not None and not fp8.master.sharded and tensor.requires_grad:
+        return Piece(everything, tensor.numel(), torch.float32, lambda: fp8.whole_values().float())
+    # BF16 holds every FP8 value times a power of two.
+    return Piece(everything, tensor.numel(), torch.bfloat16, partial(fp8.dequantize, torch.bfloat16))
+
+
+def _copied(piece: Piece) -> Callable[[], torch.Tensor]:
+    return piece.get().to("cpu", copy=True).detach

@@ -1,0 +1,100 @@
+"""Python values as JSON, with their types kept. Unlike a pickle, it can name no code."""
+
+from __future__ import annotations
+
+import base64
+import math
+from collections import Counter, OrderedDict
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from fp8_distopt.errors import ConfigError
+from fp8_distopt.tensors import host_bytes, is_ordinary
+
+_SEQUENCES: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset, "Size": torch.Size}
+_MAPPINGS: dict[str, Any] = {"dict": dict, "OrderedDict": OrderedDict, "Counter": Counter}
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def dtype_named(name: str) -> torch.dtype:
+    dtype = vars(torch).get(name)
+    if not isinstance(dtype, torch.dtype):
+        raise ValueError(f"torch {torch.__version__} has no dtype {name!r}")
+    return dtype
+
+
+def to_json(value: Any, where: str) -> Any:
+    """What JSON lacks becomes {type: content}. `where` names the value in errors."""
+    kind = type(value)
+    if value is None or kind in (bool, int, str) or (kind is float and math.isfinite(value)):
+        return value
+    if kind is list or kind in _SEQUENCES.values():
+        items = [to_json(item, f"{where}[{position}]") for position, item in enumerate(value)]
+        return items if kind is list else {kind.__name__: items}
+    if kind in _MAPPINGS.values():
+        pairs = [[to_json(k, f"a key of {where}"), to_json(v, f"{where}[{k!r}]")] for k, v in value.items()]
+        return {kind.__name__: pairs}
+    if kind is float:
+        return {"float": str(value)}
+    if kind is bytes:
+        return {"bytes": _text(value)}
+    if isinstance(value, Path):
+        return {"path": str(value)}
+    if kind is torch.dtype:
+        return {"dtype": dtype_name(value)}
+    if kind in (torch.Tensor, torch.nn.Parameter) and is_ordinary(value):
+        return {"tensor": [dtype_name(value.dtype), list(value.shape), _text(host_bytes(value))]}
+    if (kind is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind in "biufcSU":
+        tag = "ndarray" if kind is np.ndarray else "numpy"
+        return {tag: [value.dtype.str, list(value.shape), _text(value.tobytes())]}
+    raise ConfigError(
+        f"{where} is a {kind.__name__}, which cannot be saved, because loading never runs code. Save its "
+        "state_dict(), or numbers, text, tensors, arrays, lists, tuples, sets and dicts."
+    )
+
+
+def from_json(value: Any) -> Any:
+    if isinstance(value, list):
+        return [from_json(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    ((tag, content),) = value.items()
+    if tag in _SEQUENCES:
+        return _SEQUENCES[tag](from_json(content))
+    if tag in _MAPPINGS:
+        return _MAPPINGS[tag](dict(from_json(content)))
+    return _READERS[tag](content)
+
+
+def _text(raw: bytes | memoryview) -> str:
+    return base64.b64encode(raw).decode()
+
+
+def _tensor(content: list[Any]) -> torch.Tensor:
+    dtype, shape, text = content
+    tensor = torch.empty(shape, dtype=dtype_named(dtype), device="cpu")
+    host_bytes(tensor)[:] = base64.b64decode(text)
+    return tensor
+
+
+def _array(content: list[Any]) -> np.ndarray:
+    dtype, shape, text = content
+    return np.frombuffer(base64.b64decode(text), dtype).reshape(shape).copy()  # it refuses object dtypes
+
+
+_READERS: dict[str, Callable[[Any], Any]] = {
+    "float": float,
+    "bytes": base64.b64decode,
+    "path": Path,
+    "dtype": dtype_named,
+    "tensor": _tensor,
+    "ndarray": _array,
+    "numpy": lambda content: _array(content)[()],
+}

@@ -1,0 +1,104 @@
+"""One rank's pieces, written end to end into one file."""
+
+from __future__ import annotations
+
+import os
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.distributed.checkpoint import Metadata, SavePlan, SavePlanner, StorageWriter, WriteItem
+from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
+from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
+from torch.distributed.checkpoint.storage import WriteResult
+from torch.futures import Future
+
+from fp8_distopt.checkpoint import driver
+from fp8_distopt.checkpoint.manifest import BLOCK_BYTES, CRC_DIGITS, Array, Stretch
+from fp8_distopt.checkpoint.values import dtype_name
+from fp8_distopt.optim.parts import Piece
+from fp8_distopt.tensors import host_bytes
+
+
+def write_pieces(path: Path, rank: int, pieces: Mapping[str, Piece]) -> tuple[int, dict[str, Array]]:
+    """Returns the file's size, and where it holds what."""
+    writer = _FileWriter(path, rank)
+    driver.save(_PiecePlanner(pieces), writer)
+    arrays = {key: Array(dtype_name(piece.dtype), piece.total, []) for key, piece in pieces.items()}
+    for result in writer.results:
+        arrays[result.index.fqn].stretches.append(result.storage_data)
+    return sum(result.size_in_bytes for result in writer.results), arrays
+
+
+class _PiecePlanner(SavePlanner):
+    def __init__(self, pieces: Mapping[str, Piece]) -> None:
+        self._pieces = pieces
+
+    def set_up_planner(self, state_dict: Any, storage_meta: Any = None, is_coordinator: bool = False) -> None:
+        """The pieces are the state."""
+
+    def create_local_plan(self) -> SavePlan:
+        items = []
+        for key, (span, total, dtype, _) in self._pieces.items():
+            if span.start < span.stop:
+                chunk = ChunkStorageMetadata(torch.Size([span.start]), torch.Size([span.stop - span.start]))
+                data = TensorWriteData(chunk, TensorProperties(dtype), torch.Size([total]))
+                items.append(
+                    WriteItem(MetadataIndex(key, chunk.offsets), WriteItemType.SHARD, tensor_data=data)
+                )
+        return SavePlan(items)
+
+    def create_global_plan(self, all_plans: list[SavePlan]) -> tuple[list[SavePlan], Metadata]:
+        return all_plans, Metadata({})  # the manifest takes its place
+
+    def finish_plan(self, new_plan: SavePlan) -> SavePlan:
+        return new_plan
+
+    def resolve_data(self, write_item: WriteItem) -> torch.Tensor:
+        return self._pieces[write_item.index.fqn].get()
+
+
+class _FileWriter(StorageWriter):
+    """In place of the stock writer, whose metadata is a pickle and whose files have no checksums."""
+
+    def __init__(self, path: Path, rank: int) -> None:
+        self._path, self._rank = path, rank
+        self.results: list[WriteResult] = []
+
+    def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
+        results = []
+        with self._path.open("wb") as file:
+            for item in plan.items:
+                tensor = planner.resolve_data(item)
+                assert isinstance(tensor, torch.Tensor) and item.index.offset is not None
+                raw = host_bytes(tensor)
+                blocks = (raw[start : start + BLOCK_BYTES] for start in range(0, len(raw), BLOCK_BYTES))
+                checksums = "".join(f"{zlib.crc32(block):0{CRC_DIGITS}x}" for block in blocks)
+                stretch = Stretch(item.index.offset[0], tensor.numel(), self._rank, file.tell(), checksums)
+                results.append(WriteResult(item.index, file.write(raw), stretch))
+            file.flush()
+            os.fsync(file.fileno())
+        done: Future[list[WriteResult]] = Future()
+        done.set_result(results)
+        return done
+
+    def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
+        (self.results,) = results
+
+    def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
+        return plan
+
+    def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
+        return plans
+
+    def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
+        """It needs nothing more than its path."""
+
+    def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
+        self.results = []
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
+        return False

@@ -1,0 +1,31 @@
+"""Checking that every rank holds the same weights."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Iterable
+
+import torch
+
+from fp8_distopt.comm.agreement import first_difference
+from fp8_distopt.comm.host import Host
+from fp8_distopt.fp8.weight import Fp8Weight
+from fp8_distopt.tensors import host_bytes
+
+
+def differing_weight(host: Host, named: Iterable[tuple[str, torch.Tensor]]) -> str | None:
+    """Collective. Names the first weight whose bits differ between two ranks."""
+    if host.size == 1:
+        return None
+    return first_difference(host, [f"'{name}' with hash {_hash(weight):08x}" for name, weight in named])
+
+
+def _hash(weight: torch.Tensor) -> int:
+    tensors: list[torch.Tensor | None] = [weight]
+    if isinstance(weight, Fp8Weight):
+        tensors = [weight.codes, weight.scale, weight.transposed_codes, weight.transposed_scale]
+    value = 0
+    for tensor in tensors:
+        if tensor is not None:
+            value = zlib.crc32(host_bytes(tensor), value)
+    return value
