@@ -1,0 +1,97 @@
+"""The parameters of megatron-core's `GPTModel` on one rank, on the meta device. Importing it takes too long."""
+
+from __future__ import annotations
+
+import torch
+from torch import nn
+
+from fp8_distopt.fp8.convert import convert_to_fp8
+from fp8_distopt.pretrain.nemo.config import NemoConfig
+from fp8_distopt.pretrain.nemo.shape import Parallel, Shape
+
+
+def layer_numbers(config: NemoConfig, stage: int, chunk: int) -> range:
+    """From 0. An interleaved pipeline deals its chunks out to the stages in turn."""
+    parallel = config.parallel
+    count = config.shape.layers // (parallel.pipeline * parallel.virtual)
+    first = (chunk * parallel.pipeline + stage) * count
+    return range(first, first + count)
+
+
+def is_in_fp8(config: NemoConfig, layer: int) -> bool:
+    fp8 = config.fp8
+    return (
+        fp8 is not None and fp8.bf16_layers_at_start <= layer < config.shape.layers - fp8.bf16_layers_at_end
+    )
+
+
+def model_chunk(config: NemoConfig, vocab_size: int, stage: int, chunk: int) -> nn.Module:
+    """With Megatron's names, in its order."""
+    shape, parallel, numbers = config.shape, config.parallel, layer_numbers(config, stage, chunk)
+    is_first, is_last = numbers.start == 0, numbers.stop == shape.layers
+    words = vocab_size // parallel.tensor
+    with torch.device("meta"):
+        model, decoder = (
+            nn.ModuleDict(),
+            _parts(layers=nn.ModuleList(_layer(shape, parallel) for _ in numbers)),
+        )
+        if is_first:
+            model["embedding"] = embedding = _parts(word_embeddings=_weight(words, shape.width))
+            if shape.position_kind == "learned_absolute":
+                embedding["position_embeddings"] = _weight(shape.positions, shape.width)
+        model["decoder"] = decoder
+        if is_last:
+            decoder["final_layernorm"] = _norm(shape, shape.width)
+            if not (shape.tied and is_first):
+                model["output_layer"] = _weight(words, shape.width)
+    model.to(torch.bfloat16 if config.compute.bf16 else torch.float32)
+    for number, layer in zip(numbers, decoder["layers"].children(), strict=True):
+        if config.fp8 and is_in_fp8(config, number):
+            convert_to_fp8(layer, config.fp8.recipe, transpose_cache=config.fp8.transpose_cache)
+    return model
+
+
+def _layer(shape: Shape, parallel: Parallel) -> nn.Module:
+    heads, groups = shape.heads // parallel.tensor, shape.query_groups // parallel.tensor
+    attention = _parts(
+        linear_proj=nn.Linear(heads * shape.head_width, shape.width, shape.bias),
+        linear_qkv=nn.Linear(shape.width, (heads + 2 * groups) * shape.head_width, shape.qkv_bias),
+    )
+    if shape.qk_norm:
+        attention.update({name: _norm(shape, shape.head_width) for name in ("q_layernorm", "k_layernorm")})
+    mlp = _mlp(shape, parallel)
+    if shape.experts:
+        own = nn.ModuleList(_mlp(shape, parallel) for _ in range(shape.experts.count // parallel.expert))
+        router = _weight(shape.experts.count, shape.width, bias=shape.bias)
+        mlp = _parts(router=router, experts=_parts(local_experts=own))
+    return _parts(
+        input_layernorm=_norm(shape, shape.width),
+        self_attention=attention,
+        pre_mlp_layernorm=_norm(shape, shape.width),
+        mlp=mlp,
+    )
+
+
+def _mlp(shape: Shape, parallel: Parallel) -> nn.Module:
+    inner = shape.ffn_width // parallel.tensor
+    return _parts(
+        linear_fc1=nn.Linear(shape.width, inner * (2 if shape.gated else 1), shape.bias),
+        linear_fc2=nn.Linear(inner, shape.width, shape.bias),
+    )
+
+
+def _norm(shape: Shape, width: int) -> nn.Module:
+    return _weight(width, bias=not shape.rms_norm)
+
+
+def _weight(*sizes: int, bias: bool = False) -> nn.Module:
+    """One that stays out of FP8."""
+    module = nn.Module()
+    module.weight = nn.Parameter(torch.empty(sizes))
+    if bias:
+        module.bias = nn.Parameter(torch.empty(sizes[0]))
+    return module
+
+
+def _parts(**modules: nn.Module) -> nn.ModuleDict:
+    return nn.ModuleDict(modules)

@@ -1,0 +1,1 @@
+"""Pretraining megatron-core's GPT from a NeMo config."""

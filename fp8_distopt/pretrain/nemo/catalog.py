@@ -1,0 +1,155 @@
+"""Lists of NeMo's keys. A pattern covers the keys below it too."""
+
+from fnmatch import fnmatchcase
+from typing import Any, NamedTuple
+
+
+def _under(section: str, names: str) -> tuple[str, ...]:
+    return tuple(f"{section}.{name}" for name in names.split())
+
+
+# The built-in trainer's names, on the command line. The messages that both trainers share use them.
+SHORT_NAMES = {
+    "steps": "trainer.max_steps",
+    "lr": "model.optim.lr",
+    "warmup_steps": "model.optim.sched.warmup_steps",
+    "device": "trainer.accelerator",
+    "save": "exp_manager.create_checkpoint_callback",
+    "resume": "exp_manager.resume_if_exists",
+    "may_change": "fp8_distopt.may_change",
+    "timeout": "fp8_distopt.timeout",
+    "kernels": "fp8_distopt.kernels",
+}
+
+# They concern the launcher, logging, profiling, or only how fast NeMo computes the same thing.
+IGNORED = (
+    "exp_manager",
+    *_under(
+        "trainer",
+        """logger enable_checkpointing use_distributed_sampler replace_sampler_ddp max_epochs
+        log_every_n_steps limit_test_batches benchmark enable_model_summary enable_progress_bar
+        num_sanity_val_steps check_val_every_n_epoch""",
+    ),
+    *_under(
+        "model",
+        """mcore_gpt transformer_engine target nemo_version max_position_embeddings pre_process post_process
+        apply_query_key_layer_scaling persist_layer_norm masked_softmax_fusion get_attention_mask_from_fusion
+        apply_rope_fusion use_flash_attention use_emha onnx_safe gradient_accumulation_fusion
+        defer_embedding_wgrad_compute wgrad_deferral_limit grad_div_ar_fusion grad_allreduce_chunk_size_mb
+        async_grad_allreduce gradient_as_bucket_view distributed_adam_bucket_merge_size
+        with_fp32_embedding_grads validation_param_sync_overlap sync_batch_comm native_amp_* hysteresis
+        reduce_amax tp_only_amax_red ub_tp_comm_* tp_comm_* sharp nccl_communicator_config_path
+        cpu_offloading* enable_cuda_graph use_te_rng_tracker moe_grouped_gemm moe_permute_fusion
+        num_micro_batches_with_partial_activation_checkpoints activations_checkpoint_layers_per_pipeline
+        fsdp_* dist_ckpt_* gc_interval apex_transformer_log_level nsys_profile memory_profile
+        enable_megatron_timers megatron_timer_kwargs""",
+    ),
+    *_under("model.tokenizer", "delimiter use_fast chat_template sentencepiece_legacy"),
+    *_under(
+        "model.data",
+        "skip_warmup num_workers exchange_indices_distributed delay_data_* pad_samples_to_global_batch_size",
+    ),
+    *_under(
+        "model.optim",
+        """contiguous_grad_buffer contiguous_param_buffer nccl_ub lock_timeout average_in_collective
+        average_grad_sync store_params store_param_remainders param_sync_dtype align_grad_reduce
+        align_param_gather overlap_param_gather_with_optimizer_step check_for_nan_in_grad capturable
+        set_grad_none sched.monitor sched.reduce_on_plateau""",
+    ),
+)
+
+# What a change means to a run that is resumed. Any other key needs may_change.
+SHAPING = _under(
+    "model",
+    """num_layers hidden_size ffn_hidden_size num_attention_heads num_query_groups kv_channels
+    encoder_seq_length position_embedding_type normalization layernorm_zero_centered_gamma qk_layernorm bias
+    qkv_bias activation share_embeddings_and_output_weights num_moe_experts override_vocab_size""",
+)
+FREE = (
+    *("steps", "ranks", "device", "exp_manager", "model.tokenizer"),
+    *_under("trainer", "accelerator num_nodes devices val_check_interval limit_val_batches max_time"),
+    *_under(
+        "model",
+        """micro_batch_size *_parallel_size sequence_parallel use_tp_pp_dp_mapping *_fusion *_p2p_comm
+        activations_checkpoint_* deterministic_mode moe_token_dispatcher_type make_vocab_size_divisible_by
+        init_method_std use_scaled_init_method use_cpu_initialization""",
+    ),
+    *_under(
+        "model.data",
+        "data_impl index_mapping_dir mmap_bin_files num_dataset_builder_threads validation_drop_last",
+    ),
+    *_under("model.optim", "name bucket_cap_mb ddp_bucket_size overlap_*"),
+    *_under("fp8_distopt", "kernels shard_grads shard_size transpose_cache timeout"),
+)
+
+
+def covers(pattern: str, key: str) -> bool:
+    if "*" not in pattern:
+        return key == pattern or key.startswith(f"{pattern}.")
+    return fnmatchcase(key, pattern)
+
+
+class Fixed(NamedTuple):
+    """A key that is supported only at these values, or null."""
+
+    values: tuple[Any, ...]
+    reason: str
+    changes_shapes: bool = False
+
+
+_OTHER_MODEL = "it makes a model that megatron-core's GPTModel is not"
+_OTHER_CHECKPOINT = "NeMo's checkpoints cannot be loaded, and a run resumes by itself from --out"
+
+FIXED = {
+    "restore_from_path": Fixed((), _OTHER_CHECKPOINT),
+    "exp_manager.resume_from_checkpoint": Fixed((), _OTHER_CHECKPOINT),
+    "model.resume_from_checkpoint": Fixed((), _OTHER_CHECKPOINT),
+    "model.restore_from_path": Fixed((), _OTHER_CHECKPOINT),
+    "model.restore_from_ckpt": Fixed((), _OTHER_CHECKPOINT),
+    "model.reset_lr": Fixed((False,), "a resumed run continues its schedule"),
+    "model.reset_lr_steps": Fixed((False,), "a resumed run continues its schedule"),
+    "model.skip_train": Fixed((False,), "this command trains"),
+    "model.drop_layers": Fixed(([],), "every layer is trained"),
+    "trainer.accumulate_grad_batches": Fixed((1,), "model.global_batch_size sets the accumulation"),
+    "trainer.gradient_clip_algorithm": Fixed(("norm",), "gradients are clipped by their global norm"),
+    "model.rampup_batch_size": Fixed((), "the batch size is constant"),
+    "model.fsdp": Fixed((False,), "only the optimizer's state is sharded", True),
+    "model.name": Fixed(("", "te_gpt", "megatron_gpt_full_te_layer_autocast"), _OTHER_MODEL, True),
+    "model.transformer_block_type": Fixed(("pre_ln",), _OTHER_MODEL, True),
+    "model.attention_type": Fixed(("multihead",), _OTHER_MODEL, True),
+    "model.headscale": Fixed((False,), _OTHER_MODEL, True),
+    "model.mcore_customization_config.new_decoder_architecture": Fixed((False,), _OTHER_MODEL, True),
+    "model.mcore_customization_config.parallel_attention": Fixed((False,), _OTHER_MODEL, True),
+    "model.megatron_legacy": Fixed((False,), _OTHER_MODEL),
+    "model.normalize_attention_scores": Fixed((True,), _OTHER_MODEL),
+    "model.apply_embedding_scaling": Fixed((False,), _OTHER_MODEL),
+    "model.ffn_dropout": Fixed((0,), _OTHER_MODEL),
+    "model.window_size": Fixed((), "attention spans the whole sequence"),
+    "model.fp32_residual_connection": Fixed((False,), "residuals have the weights' dtype"),
+    "model.fp16_lm_cross_entropy": Fixed((False,), "the loss is computed in FP32"),
+    "model.moe_token_dropping": Fixed((False,), "no token is dropped"),
+    "model.moe_expert_capacity_factor": Fixed((), "no token is dropped"),
+    "model.tokenizer.trust_remote_code": Fixed((False,), "a config never runs code"),
+    "model.tokenizer.special_tokens": Fixed((), "the vocabulary is used as it is", True),
+    "model.tokenizer.additional_special_tokens": Fixed(([],), "the vocabulary is used as it is", True),
+    "model.data.add_fim": Fixed((False,), "there is no fill-in-the-middle"),
+    "model.data.data_cache_generation_only": Fixed((False,), "this command trains"),
+    "model.optim.adam_w_mode": Fixed((True,), "weight decay is AdamW's"),
+    "model.optim.bias_correction": Fixed((True,), "the moments are always corrected"),
+    "model.optim.amsgrad": Fixed((False,), "the optimizer is AdamW"),
+    "model.optim.dtype": Fixed(("fp32", "float32", 32), "fp8_distopt.precision shrinks the state instead"),
+    "model.optim.sched.last_epoch": Fixed((-1,), "the schedule starts at the first step"),
+}
+
+FIXED_WITH_FP8 = {
+    "model.fp8_interval": Fixed((1,), "scales are updated on every step"),
+    "model.fp8_wgrad": Fixed((True,), "weight gradients come from an FP8 matmul too"),
+    "model.fp8_dot_product_attention": Fixed((False,), "attention is not in FP8"),
+    "model.fp8_multi_head_attention": Fixed((False,), "attention is not in FP8"),
+}
+
+FIXED_WITH_INDEXED_DATA = {
+    "model.data.legacy_dataset": Fixed((False,), "samples come in the order of megatron-core's reader"),
+    "model.data.shuffle_documents": Fixed((True,), "megatron-core's reader always shuffles"),
+    "model.data.dataloader_type": Fixed(("single",), "samples come in the order of megatron-core's reader"),
+}

@@ -1,0 +1,268 @@
+"""A NeMo config, read into what a run or a plan needs."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+from fp8_distopt.errors import ConfigError
+from fp8_distopt.pretrain.config import FP8_SIZE_MULTIPLE
+from fp8_distopt.pretrain.nemo import catalog
+from fp8_distopt.pretrain.nemo.document import Document
+from fp8_distopt.pretrain.nemo.keys import Keys, Refusal
+from fp8_distopt.pretrain.nemo.numerics import Compute, Fp8, Optim, read_compute, read_fp8, read_optim
+from fp8_distopt.pretrain.nemo.schedules import Schedule, read_schedule
+from fp8_distopt.pretrain.nemo.shape import Parallel, Shape, linear_widths, read_parallel, read_shape
+from fp8_distopt.pretrain.nemo.sources import PREFIX_KEY, Documents, is_text, read_data
+from fp8_distopt.pretrain.nemo.tokenizer import TokenizerSource, read_tokenizer
+
+_CALLBACK = "exp_manager.checkpoint_callback_params"
+
+
+@dataclass(frozen=True)
+class NemoConfig:
+    shape: Shape
+    parallel: Parallel
+    compute: Compute
+    fp8: Fp8 | None
+    optim: Optim
+    schedule: Schedule
+    data: Path | Documents  # a path is a plain text
+    tokenizer: TokenizerSource
+
+    device: str
+    nodes: int
+    devices: int | None  # on each node; None is all that it has
+    steps: int
+    batch_size: int
+    micro_batch_size: int
+    seq_len: int
+    seed: int
+    val_interval: int
+    val_batches: int | float  # a float is a share of the validation data
+
+    save: bool
+    save_interval: int
+    keep_checkpoints: int
+    resume: bool
+    may_change: str
+    max_seconds: float | None
+    timeout: float
+
+    settings: dict[str, Any]  # every key that counted, with what it came to
+    ignored: tuple[str, ...]
+    notes: tuple[str, ...]
+    refusals: tuple[Refusal, ...]
+
+    def changeable_keys(self) -> list[str]:
+        return [catalog.SHORT_NAMES.get(key, key) for key in self.may_change.replace(",", " ").split()]
+
+    def validates_after(self, step: int) -> bool:
+        return bool(self.val_batches) and (step == self.steps or step % self.val_interval == 0)
+
+    def micro_batches(self, ranks: int) -> int:
+        """Backward passes in a step, on each of so many ranks."""
+        replicas = self.parallel.data(ranks)
+        count, rest = divmod(self.batch_size, replicas * self.micro_batch_size)
+        if rest:
+            raise ConfigError(
+                f"model.global_batch_size={self.batch_size} does not split over {replicas} data-parallel "
+                f"rank(s) with model.micro_batch_size={self.micro_batch_size}; "
+                f"use a multiple of {replicas * self.micro_batch_size}"
+            )
+        if self.parallel.virtual > 1 and count % self.parallel.pipeline:
+            multiple = replicas * self.micro_batch_size * self.parallel.pipeline
+            raise ConfigError(
+                f"an interleaved pipeline needs its {count} micro-batch(es) to be a multiple of its "
+                f"{self.parallel.pipeline} stages; make model.global_batch_size a multiple of {multiple}"
+            )
+        return count
+
+    def state_copies(self, ranks: int) -> int:
+        """How many sets of data-parallel ranks each hold the optimizer's whole state."""
+        sharers, size = self.parallel.data(ranks) * self.parallel.context, self.optim.shard_size
+        if size and (sharers % size or size % self.parallel.expert):
+            raise ConfigError(
+                f"fp8_distopt.shard_size={size} must divide the {sharers} data-parallel rank(s), and be a "
+                "multiple of model.expert_model_parallel_size"
+            )
+        return sharers // size if size else 1
+
+    def remarks(self) -> list[str]:
+        listed = [f"Ignored keys: {_grouped(self.ignored)}"] if self.ignored else []
+        return listed + [f"Note: {note}" for note in self.notes]
+
+
+def read_config(
+    path: Path, overrides: Iterable[str] = (), data: Path | None = None, planning: bool = False
+) -> NemoConfig:
+    """Raises ConfigError for every refused key at once; a plan only for those that change shapes."""
+    overrides = list(overrides)
+    replaced = [] if data is None else [PREFIX_KEY, "model.data.data_impl"]
+    if data is not None and is_text(data):
+        replaced.append("model.tokenizer")
+        overrides.insert(0, "model.tokenizer.library=byte-level")
+    config = _read(Keys(Document(path, overrides, without=replaced)), data, planning)
+    for key in config.changeable_keys():
+        if key not in (*config.settings, "data") or key in catalog.SHAPING:
+            raise ConfigError(
+                f"may_change takes data, and keys of this job that leave the model's shape alone; not {key!r}"
+            )
+    if refused := [each.message for each in config.refusals if each.changes_shapes or not planning]:
+        heading = [f"{len(refused)} keys of {str(path)!r} are refused:"] if len(refused) > 1 else []
+        raise ConfigError("\n  ".join(heading + refused))
+    return config
+
+
+def _read(keys: Keys, data: Path | None, planning: bool) -> NemoConfig:
+    keys.require(catalog.FIXED)
+    shape = read_shape(keys)
+    parallel = read_parallel(keys, shape)
+    optim = read_optim(keys)
+    steps = _read_steps(keys)
+    val_interval = _read_val_interval(keys, steps)
+    accelerator = keys.choice("trainer.accelerator", ("auto", "gpu", "cuda", "cpu"), "auto", shapes=False)
+    return NemoConfig(
+        shape,
+        parallel,
+        read_compute(keys),
+        _read_fp8_for(keys, shape, parallel),
+        optim,
+        read_schedule(keys, optim.lr, steps),
+        source := read_data(keys, data, planning),
+        read_tokenizer(keys, encodes=isinstance(source, Path)),
+        device="cuda" if accelerator == "gpu" else accelerator,
+        nodes=keys.integer("trainer.num_nodes", 1),
+        devices=_read_devices(keys),
+        steps=steps,
+        batch_size=keys.integer("model.global_batch_size"),
+        micro_batch_size=keys.integer("model.micro_batch_size"),
+        seq_len=_read_seq_len(keys, shape, parallel),
+        seed=keys.integer("model.seed", 1234, least=0, below=2**32),
+        val_interval=val_interval,
+        val_batches=_read_val_batches(keys),
+        save=keys.flag("exp_manager.create_checkpoint_callback", True),
+        save_interval=keys.integer(f"{_CALLBACK}.every_n_train_steps", None, least=0) or val_interval,
+        keep_checkpoints=_read_keep(keys),
+        resume=keys.flag("exp_manager.resume_if_exists", True),
+        may_change=_read_may_change(keys),
+        max_seconds=_read_max_time(keys),
+        timeout=keys.number("fp8_distopt.timeout", 1800, least=1, below=10**6),
+        # Last, when every other key has been read.
+        ignored=tuple(keys.settle()),
+        settings=keys.settings,
+        notes=tuple(keys.notes),
+        refusals=tuple(keys.refusals),
+    )
+
+
+def _read_fp8_for(keys: Keys, shape: Shape, parallel: Parallel) -> Fp8 | None:
+    if (fp8 := read_fp8(keys)) is None:
+        return None
+    if fp8.bf16_layers_at_start + fp8.bf16_layers_at_end >= shape.layers:
+        keys.refuse(
+            "model.first_last_layers_bf16 leaves no layer in FP8; keep fewer out, or set model.fp8=false"
+        )
+    for key, width in linear_widths(shape, parallel).items():
+        if width % FP8_SIZE_MULTIPLE:
+            keys.refuse(
+                f"{key} gives a linear layer {width} features on a rank, and FP8 needs a multiple of "
+                f"{FP8_SIZE_MULTIPLE}; change it, or set model.fp8=false"
+            )
+    return fp8
+
+
+def _read_steps(keys: Keys) -> int:
+    steps = keys.integer("trainer.max_steps", -1, least=-1)
+    if steps < 1:
+        keys.refuse("a run is counted in steps, not epochs; set trainer.max_steps to 1 or more")
+        return 1
+    limit = keys.number("trainer.limit_train_batches", 1.0)
+    if limit < steps and repr(limit) != "1.0":
+        keys.refuse(
+            f"trainer.limit_train_batches={limit} would end the run before trainer.max_steps={steps}; "
+            "set trainer.limit_train_batches=null"
+        )
+    del keys.settings["trainer.limit_train_batches"]
+    return steps
+
+
+def _read_val_interval(keys: Keys, steps: int) -> int:
+    interval = keys.number("trainer.val_check_interval", 1.0)
+    if repr(interval) == "1.0":  # Lightning's "once an epoch"
+        return steps
+    if interval < 1 or interval % 1:
+        keys.refuse(f"trainer.val_check_interval={interval} is not supported; give a number of steps")
+    return max(int(interval), 1)
+
+
+def _read_val_batches(keys: Keys) -> int | float:
+    key = "trainer.limit_val_batches"
+    limit = keys.number(key, 1.0)
+    return limit if isinstance(limit, float) and limit <= 1 else keys.integer(key, least=0)
+
+
+def _read_devices(keys: Keys) -> int | None:
+    value = keys.value("trainer.devices", "auto")
+    if str(value).strip().lower() in ("auto", "-1"):
+        return None
+    if not isinstance(value, list):
+        return keys.integer("trainer.devices")
+    if not value or value != list(range(len(value))):
+        keys.refuse(f"trainer.devices={value} is not supported; give a count, and set CUDA_VISIBLE_DEVICES")
+    return len(value) or 1
+
+
+def _read_seq_len(keys: Keys, shape: Shape, parallel: Parallel) -> int:
+    length = keys.integer("model.data.seq_length", shape.positions, least=2)
+    if length > shape.positions and shape.position_kind == "learned_absolute":
+        keys.refuse(
+            f"model.data.seq_length={length} is more than the model's positions, "
+            f"model.encoder_seq_length={shape.positions}; give both the same value"
+        )
+    elif parallel.sequence and length % parallel.tensor:
+        keys.refuse(
+            f"model.sequence_parallel needs model.data.seq_length to be a multiple of {parallel.tensor}"
+        )
+    return length
+
+
+def _read_keep(keys: Keys) -> int:
+    """Lightning's -1 keeps all, and its 0 only the last."""
+    count = keys.integer(f"{_CALLBACK}.save_top_k", 3, least=-1)
+    return 0 if count == -1 else max(count, 1)
+
+
+def _read_may_change(keys: Keys) -> str:
+    value = keys.value("fp8_distopt.may_change", "")
+    return ",".join(map(str, value)) if isinstance(value, list) else str(value)
+
+
+def _read_max_time(keys: Keys) -> float | None:
+    value = keys.value("trainer.max_time")
+    if value is None:
+        return None
+    if isinstance(value, str) and re.fullmatch(r"\d{1,6}(:\d{1,6}){3}", value.strip()):
+        days, hours, minutes, seconds = map(int, value.split(":"))
+        return timedelta(days=days, hours=hours, minutes=minutes, seconds=seconds).total_seconds()
+    if isinstance(value, dict) and set(value) <= {"weeks", "days", "hours", "minutes", "seconds"}:
+        parts = {unit: keys.number(f"trainer.max_time.{unit}", below=10**7) for unit in value}
+        return timedelta(**parts).total_seconds()
+    # Without quotes, YAML reads 25:23:00:00 as one number in base 60.
+    keys.refuse(f'trainer.max_time must be "DD:HH:MM:SS", in quotes; it reads as {value!r}')
+    return None
+
+
+def _grouped(names: Iterable[str]) -> str:
+    """model.a and model.b become model.{a, b}."""
+    sections: dict[str, list[str]] = {}
+    for name in names:
+        section, dot, last = name.rpartition(".")
+        whole = name.startswith("the rest of ") or not dot
+        sections.setdefault(name if whole else section, []).extend([] if whole else [last])
+    return "; ".join(
+        f"{section}.{{{', '.join(lasts)}}}" if len(lasts) > 1 else ".".join([section, *lasts])
+        for section, lasts in sections.items()
+    )

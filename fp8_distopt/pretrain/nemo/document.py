@@ -1,0 +1,255 @@
+"""A NeMo YAML file with its `defaults` and overrides. Values are resolved only when they are asked for.
+
+Hydra itself stays out: it imports the packages that a file's `hydra.searchpath` names.
+"""
+
+import io
+import math
+import re
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from fp8_distopt.errors import ConfigError
+from fp8_distopt.pretrain.nemo.catalog import SHORT_NAMES
+
+try:
+    import yaml
+    from omegaconf import OmegaConf
+    from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+except ImportError:
+    raise ConfigError("--config needs the omegaconf package; install fp8-distopt's megatron extra") from None
+
+Tree = dict[str, Any]
+
+_LAUNCHER_MOUNT = "training"  # NeMo's launcher puts the file under this key, and its files refer to it
+_ARITHMETIC: dict[str, Callable[[Any, Any], Any]] = {
+    "multiply": lambda a, b: a * b,
+    "sum": lambda a, b: a + b,
+    "divide_ceil": lambda a, b: math.ceil(a / b),
+    "divide_floor": lambda a, b: math.floor(a / b),
+}
+_VARIABLE = re.compile(r"\$\{\s*(?:training\.)?(\w+)")
+_OVERRIDE = re.compile(r"(?P<mark>\+{0,2}|~)(?P<key>\w[\w-]*(?:\.\w[\w-]*)*)(?:=(?P<value>.*))?", re.DOTALL)
+
+
+class UnresolvedError(ConfigError):
+    """A value is `???`, or refers to something outside the file."""
+
+
+class Document:
+    def __init__(self, path: Path, overrides: Iterable[str] = (), without: Iterable[str] = ()) -> None:
+        """`without` names keys to take out of the file, before the overrides."""
+        self._tree = _compose(path)
+        if set(self._tree) == {_LAUNCHER_MOUNT} and isinstance(self._tree[_LAUNCHER_MOUNT], dict):
+            self._tree = self._tree[_LAUNCHER_MOUNT]
+        if not isinstance(self._tree.get("model"), dict):
+            raise ConfigError(f"--config {str(path)!r} has no model section; name a NeMo pretraining config")
+        self._variables = set(_VARIABLE.findall(repr(self._tree)))
+        for key in without:
+            self._remove(key)
+        self.overridden = [self._override(word) for word in overrides]
+
+        _register_arithmetic()
+        mount = {name: "${" + name + "}" for name in self._tree if str(name).isidentifier()}
+        try:
+            self._config = OmegaConf.create({**self._tree, _LAUNCHER_MOUNT: mount})
+        except OmegaConfBaseException as error:
+            raise ConfigError(f"cannot read the value of {error.full_key}: {_first_line(error)}") from None
+
+    def get(self, key: str) -> Any:
+        """Plain Python values. An absent key is None."""
+        try:
+            value = OmegaConf.select(self._config, key, throw_on_missing=True)
+            if OmegaConf.is_config(value):
+                return OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
+            return value
+        except MissingMandatoryValue:
+            raise UnresolvedError(f"{key} is ??? in the config; give {key}=...") from None
+        except (OmegaConfBaseException, RecursionError) as error:
+            if absent := re.search(r"Interpolation key '([^']*)' not found", str(error)):
+                raise UnresolvedError(
+                    f"{key} refers to ${{{absent[1]}}}, which the config does not define; "
+                    f"give {absent[1].lstrip('.')}=... or {key}=..."
+                ) from None
+            if unset := re.search(r"Missing mandatory value: (\S+)", str(error)):
+                raise UnresolvedError(
+                    f"{key} refers to {unset[1]}, which is ???; give {unset[1]}=..."
+                ) from None
+            raise ConfigError(f"cannot resolve {key}: {_first_line(error)}") from None
+
+    def leaves(self) -> Iterator[tuple[str, Any]]:
+        """Every key with its unresolved value, but for those that only fill in `${...}` elsewhere."""
+        sections = ("model", "trainer", "exp_manager", "run", "fp8_distopt")
+        return _leaves({k: v for k, v in self._tree.items() if k in sections or k not in self._variables})
+
+    def _override(self, word: str) -> str:
+        match = _OVERRIDE.fullmatch(word)
+        if not match or (match["value"] is None and match["mark"] != "~"):
+            raise ConfigError(f"{word!r} is neither a flag nor key=value, such as model.num_layers=2")
+        key = match["key"].removeprefix(f"{_LAUNCHER_MOUNT}.")
+        if key not in self._variables:  # the file's own ${lr} comes first
+            key = SHORT_NAMES.get(key, key)
+        if match["mark"] == "~":
+            if not self._remove(key):
+                raise ConfigError(f"cannot remove {key}, which the config does not have")
+            return key
+        self._variables.update(_VARIABLE.findall(match["value"]))
+        *parents, name = key.split(".")
+        node: Any = self._tree
+        for parent in parents:
+            if isinstance(node, dict) and node.get(parent) is None:
+                node[parent] = {}
+            node = node[_place(node, parent, key)]
+        node[_place(node, name, key)] = _read_override_value(key, match["value"])
+        return key
+
+    def _remove(self, key: str) -> bool:
+        *parents, name = key.split(".")
+        node: Any = self._tree
+        for parent in parents:
+            node = node.get(parent) if isinstance(node, dict) else None
+        if not isinstance(node, dict) or name not in node:
+            return False
+        del node[name]
+        return True
+
+
+def as_number(value: Any) -> int | float | None:
+    """Overrides stay text until a key asks for a number, and people quote numbers in files."""
+    if type(value) in (int, float):
+        return value
+    if isinstance(value, str):
+        for kind in (int, float):
+            try:
+                return kind(value)
+            except ValueError:
+                continue
+    return None
+
+
+def _place(node: Any, name: str, key: str) -> Any:
+    if isinstance(node, dict):
+        return name
+    if isinstance(node, list) and name.isdecimal() and int(name) < len(node):
+        return int(name)
+    raise ConfigError(f"cannot set {key}: what holds {name!r} is not a section, or a list that long")
+
+
+def _read_override_value(key: str, text: str) -> Any:
+    text = text.strip()
+    if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"":
+        return text[1:-1]
+    if not text.startswith(("[", "{")):
+        return None if text.lower() == "null" else text
+    # Hydra's lists and mappings are YAML's, but need no space after a colon and no quotes around `${...}`.
+    text = re.sub(r"([{,]\s*(?:train|validation|test)):", r"\1: ", text)
+    text = re.sub(r"(?<=[\[, ])((?:[^\s\[\]{},'\"$]*\$\{[\w.]+\})+[^\s\[\]{},'\"]*)", r"'\1'", text)
+    return _parse(io.StringIO(text), f"the value of {key}")
+
+
+def _compose(path: Path, including: tuple[Path, ...] = ()) -> Tree:
+    """The file merged with those of its `defaults` list, later entries over earlier ones."""
+    name = f"config {str(path)!r}"
+    if path.resolve() in including:
+        raise ConfigError(f"{name} includes itself through defaults; remove that entry")
+    try:
+        raw = path.read_bytes()
+    except OSError as error:
+        raise ConfigError(f"cannot read {name}: {error.strerror}") from None
+    own = _parse(io.BytesIO(raw), name)
+    if not isinstance(own, dict):
+        raise ConfigError(f"{name} is a list; a NeMo config has sections such as trainer and model")
+    defaults = own.pop("defaults", None) or []
+    if not isinstance(defaults, list):
+        raise ConfigError(f"defaults in {name} must be a list")
+
+    tree: Tree = {}
+    for entry in defaults if "_self_" in defaults else [*defaults, "_self_"]:
+        if entry == "_self_":
+            tree = _merged(tree, own)
+        elif found := _find_default(entry, path.parent, name):
+            file, package = found
+            part = _compose(file, (*including, path.resolve()))
+            for section in reversed(package):
+                part = {section: part}
+            tree = _merged(tree, part)
+    return tree
+
+
+def _find_default(entry: Any, folder: Path, name: str) -> tuple[Path, list[str]] | None:
+    """Reads `[group/]option[@package]` and `[optional] group[@package]: option`."""
+    if isinstance(entry, str):
+        keyword, (location, _, package) = "", entry.partition("@")
+        group, _, option = location.rpartition("/")
+    elif isinstance(entry, dict) and len(entry) == 1:
+        ((label, option),) = entry.items()
+        keyword, _, label = str(label).rpartition(" ")
+        group, _, package = label.partition("@")
+    else:
+        raise ConfigError(f"cannot read {entry!r} in the defaults of {name}; write it as group: option")
+    if option is None or group.startswith("hydra/"):
+        return None
+    if keyword not in ("", "optional") or not isinstance(option, str) or "${" in option:
+        raise ConfigError(f"{entry!r} in the defaults of {name} is not supported; name the file itself")
+    file = folder / group.strip("/") / (option.removesuffix(".yaml") + ".yaml")
+    if not file.is_file():
+        if keyword:
+            return None
+        raise ConfigError(f"the defaults of {name} need {str(file)!r}; put it there, or remove the entry")
+    header = re.search(rb"^\W*#\s*@package\s+([\w.]+)", file.read_bytes(), re.MULTILINE)
+    package = package or (header[1].decode() if header else group.replace("/", "."))
+    return file, [section for section in package.split(".") if section not in ("", "_global_", "_here_")]
+
+
+def _parse(stream: io.IOBase, name: str) -> Any:
+    try:
+        return OmegaConf.to_container(OmegaConf.load(stream))  # type: ignore[arg-type]
+    except yaml.MarkedYAMLError as error:
+        where = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise ConfigError(
+            f"{name} is not YAML{where}: {error.problem} {error.context or ''}".strip()
+        ) from None
+    except yaml.YAMLError as error:
+        raise ConfigError(f"{name} is not text ({_first_line(error)}); save it as UTF-8") from None
+    except OmegaConfBaseException as error:
+        raise ConfigError(f"cannot read {error.full_key} in {name}: {_first_line(error)}") from None
+    except (OSError, ValueError, TypeError, AssertionError, RecursionError) as error:
+        raise ConfigError(f"{name} holds no sections of keys and values: {_first_line(error)}") from None
+
+
+def _merged(base: Any, update: Any) -> Any:
+    if not (isinstance(base, dict) and isinstance(update, dict)):
+        return base if update == "???" and base is not None else update
+    return {**base, **{key: _merged(base.get(key), value) for key, value in update.items()}}
+
+
+def _leaves(tree: Tree, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in tree.items():
+        if isinstance(value, dict):
+            yield from _leaves(value, f"{prefix}{name}.")
+        elif "." in str(name):  # YAML does not split it, so no reader would ever find it
+            raise ConfigError(f"{prefix}{name} is written with a dot in the file; indent its parts instead")
+        else:
+            yield f"{prefix}{name}", value
+
+
+def _register_arithmetic() -> None:
+    def on_numbers(operation: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+        def resolve(first: Any, second: Any) -> Any:
+            numbers = as_number(first), as_number(second)
+            if None in numbers:
+                raise ValueError(f"{first!r} and {second!r} are not both numbers")
+            return operation(*numbers)
+
+        return resolve
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # OmegaConf 2.4 renames it, to a name that means otherwise in 2.3
+        for name, operation in _ARITHMETIC.items():
+            OmegaConf.register_new_resolver(name, on_numbers(operation), replace=True)
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0]

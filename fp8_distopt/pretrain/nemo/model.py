@@ -1,0 +1,174 @@
+"""megatron-core's `GPTModel`, built as NeMo would build it from the config."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from megatron.core import parallel_state, tensor_parallel
+from megatron.core.models.gpt import GPTModel
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+from megatron.core.transformer.module import Float16Module
+from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
+from megatron.core.transformer.transformer_config import TransformerConfig
+from megatron.core.utils import init_method_normal
+from torch import nn
+
+from fp8_distopt import devices
+from fp8_distopt.errors import ConfigError
+from fp8_distopt.integrations import megatron
+from fp8_distopt.pretrain.nemo import layers
+from fp8_distopt.pretrain.nemo.config import NemoConfig
+
+_ACTIVATIONS: dict[str, Callable[..., torch.Tensor]] = {
+    "gelu": F.gelu,
+    "geglu": F.gelu,
+    "swiglu": F.silu,
+    "reglu": F.relu,
+    "squared-relu": layers.squared_relu,
+    "approx-gelu": layers.sigmoid_gelu,
+}
+
+
+def start_model_parallelism(config: NemoConfig) -> None:
+    parallel = config.parallel
+    parallel_state.initialize_model_parallel(
+        tensor_model_parallel_size=parallel.tensor,
+        pipeline_model_parallel_size=parallel.pipeline,
+        virtual_pipeline_model_parallel_size=parallel.virtual if parallel.virtual > 1 else None,
+        expert_model_parallel_size=parallel.expert,
+        num_distributed_optimizer_instances=config.state_copies(dist.get_world_size()),
+        order="tp-cp-ep-pp-dp" if parallel.pipeline_before_data else "tp-cp-ep-dp-pp",
+        distributed_timeout_minutes=config.timeout / 60,
+    )
+
+
+def seed_generators(seed: int) -> None:
+    """Tensor-parallel ranks must be given the same seed. Megatron derives a stream for each from it."""
+    torch.manual_seed(seed)
+    tensor_parallel.model_parallel_cuda_manual_seed(seed)
+
+
+def transformer_config(config: NemoConfig, device: torch.device) -> TransformerConfig:
+    shape, parallel, compute = config.shape, config.parallel, config.compute
+    dtype = torch.bfloat16 if compute.bf16 else torch.float32
+    activation = layers.tanh_gelu if shape.tanh_gelu else _ACTIVATIONS[shape.activation.removeprefix("fast-")]
+    fusable = activation is F.silu or (activation is F.gelu and shape.bias and not shape.experts)
+    # On gloo, an interleaved pipeline's batched sends and receives can pair up wrongly.
+    overlap_p2p = parallel.virtual > 1 and (compute.overlap_p2p or devices.is_host(device))
+    settings: dict[str, Any] = {
+        "num_layers": shape.layers,
+        "hidden_size": shape.width,
+        "ffn_hidden_size": shape.ffn_width,
+        "num_attention_heads": shape.heads,
+        "num_query_groups": shape.query_groups,
+        "kv_channels": shape.head_width,
+        "normalization": "RMSNorm" if shape.rms_norm else "LayerNorm",
+        "layernorm_zero_centered_gamma": shape.zero_centered_gamma,
+        "layernorm_epsilon": shape.norm_epsilon,
+        "qk_layernorm": shape.qk_norm,
+        "add_bias_linear": shape.bias,
+        "add_qkv_bias": shape.qkv_bias,
+        "gated_linear_unit": shape.gated,
+        "activation_func": activation,
+        "rotary_interleaved": bool(shape.rope and shape.rope.interleaved),
+        "tensor_model_parallel_size": parallel.tensor,
+        "pipeline_model_parallel_size": parallel.pipeline,
+        "virtual_pipeline_model_parallel_size": parallel.virtual if parallel.virtual > 1 else None,
+        "expert_model_parallel_size": parallel.expert,
+        "sequence_parallel": parallel.sequence,
+        "overlap_p2p_comm": overlap_p2p,
+        "batch_p2p_comm": compute.batch_p2p and not overlap_p2p,
+        "deallocate_pipeline_outputs": True,
+        "bf16": compute.bf16,
+        "params_dtype": dtype,
+        "pipeline_dtype": dtype,
+        "init_method_std": compute.init_std,
+        "output_layer_init_method": None if compute.scaled_init else init_method_normal(compute.init_std),
+        "use_cpu_initialization": compute.init_on_cpu or devices.is_host(device),
+        "hidden_dropout": compute.hidden_dropout,
+        "attention_dropout": compute.attention_dropout,
+        "calculate_per_token_loss": compute.per_token_loss,
+        "bias_activation_fusion": compute.fuse_bias_activation and fusable,
+        "bias_dropout_fusion": compute.fuse_bias_dropout,
+        "cross_entropy_loss_fusion": compute.fuse_cross_entropy,
+        "deterministic_mode": compute.deterministic,
+    }
+    if recompute := compute.recompute:
+        settings |= {
+            "recompute_granularity": recompute.granularity,
+            "recompute_method": recompute.method,
+            "recompute_num_layers": recompute.layers,
+        }
+    if experts := shape.experts:
+        settings |= {
+            "num_moe_experts": experts.count,
+            "moe_ffn_hidden_size": shape.ffn_width,
+            "moe_router_topk": experts.top_k,
+            "moe_router_load_balancing_type": experts.balancing,
+            "moe_router_pre_softmax": experts.pre_softmax,
+            "moe_aux_loss_coeff": experts.aux_loss,
+            "moe_z_loss_coeff": experts.z_loss,
+            "moe_input_jitter_eps": experts.jitter,
+            "moe_token_dispatcher_type": experts.dispatcher,
+        }
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # advice about Transformer Engine's attention
+            return TransformerConfig(**settings)
+    except (ValueError, AssertionError) as error:
+        raise ConfigError(f"megatron-core refuses this model: {' '.join(str(error).split())}") from None
+
+
+def build_chunks(config: NemoConfig, vocab_size: int, device: torch.device) -> list[nn.Module]:
+    """This rank's parts of the model, in their final dtypes and on the device."""
+    seed_generators(config.seed + 100 * parallel_state.get_pipeline_model_parallel_rank())
+    settings = transformer_config(config, device)
+    stages = range(config.parallel.virtual) if config.parallel.virtual > 1 else [None]
+    chunks = []
+    for stage in stages:
+        chunk = _build_gpt(config, settings, vocab_size, stage).to(device)
+        if config.compute.bf16:
+            chunk = Float16Module(settings, chunk)
+        if fp8 := config.fp8:
+            ends = fp8.bf16_layers_at_start, fp8.bf16_layers_at_end
+            megatron.convert_to_fp8(chunk, fp8.recipe, fp8.transpose_cache, *ends)
+        chunks.append(chunk)
+    return chunks
+
+
+def _build_gpt(config: NemoConfig, settings: Any, vocab_size: int, stage: int | None) -> nn.Module:
+    shape, parallel = config.shape, config.parallel
+    layer = get_gpt_layer_local_spec(settings.num_moe_experts, qk_layernorm=shape.qk_norm)
+    layer.submodules.input_layernorm = layer.submodules.pre_mlp_layernorm = layers.Norm
+    attention = layer.submodules.self_attention.submodules
+    attention.core_attention = layers.Attention
+    if shape.qk_norm:
+        attention.q_layernorm = attention.k_layernorm = layers.Norm
+    count = shape.layers // (parallel.pipeline * parallel.virtual)
+
+    rotary: dict[str, Any] = {}
+    if rope := shape.rope:
+        rotary = {
+            "rotary_percent": rope.share,
+            "rotary_base": rope.base,
+            "rope_scaling": rope.llama3_scaling,
+            "seq_len_interpolation_factor": rope.interpolation,
+        }
+    model = GPTModel(
+        settings,
+        TransformerBlockSubmodules([layer] * count, layer_norm=layers.Norm),
+        vocab_size,
+        max_sequence_length=shape.positions,
+        pre_process=parallel_state.is_pipeline_first_stage(ignore_virtual=False, vp_stage=stage),
+        post_process=parallel_state.is_pipeline_last_stage(ignore_virtual=False, vp_stage=stage),
+        share_embeddings_and_output_weights=shape.tied,
+        position_embedding_type=shape.position_kind,
+        vp_stage=stage,
+        **rotary,
+    )
+    for param in model.parameters():
+        tensor_parallel.set_defaults_if_not_set_tensor_model_parallel_attributes(param)
+    return model

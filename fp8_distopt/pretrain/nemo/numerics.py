@@ -1,0 +1,201 @@
+"""How a config's model is computed and optimized."""
+
+from dataclasses import dataclass, replace
+
+from fp8_distopt.errors import ConfigError
+from fp8_distopt.precision import PRESETS, Precision
+from fp8_distopt.pretrain.nemo import catalog
+from fp8_distopt.pretrain.nemo.keys import Keys, checked_number
+from fp8_distopt.recipes import E4M3, E5M2, RECIPES, DelayedScaling, Recipe
+
+_OPTIMIZERS = ("distributed_fused_adam", "mcore_distributed_optim", "fused_adam", "megatron_fused_adam")
+_BF16, _FP32 = ("bf16", "bf16-mixed"), ("32", "32-true")
+_RECIPES = {"delayed": "delayed", "tensorwise": "current", "blockwise": "blockwise", "mxfp8": "mxfp8"}
+_DELAYED_KEYS = ("model.fp8_margin", "model.fp8_amax_history_len", "model.fp8_amax_compute_algo")
+
+
+@dataclass(frozen=True)
+class Recompute:
+    granularity: str
+    method: str | None = None
+    layers: int | None = None
+
+
+@dataclass(frozen=True)
+class Compute:
+    bf16: bool
+    init_std: float
+    scaled_init: bool
+    init_on_cpu: bool
+    hidden_dropout: float
+    attention_dropout: float
+    per_token_loss: bool
+    recompute: Recompute | None
+    fuse_bias_activation: bool
+    fuse_bias_dropout: bool
+    fuse_cross_entropy: bool
+    deterministic: bool
+    overlap_p2p: bool
+    batch_p2p: bool
+
+
+@dataclass(frozen=True)
+class Fp8:
+    recipe: Recipe
+    name: str
+    transpose_cache: bool
+    bf16_layers_at_start: int
+    bf16_layers_at_end: int
+
+
+@dataclass(frozen=True)
+class Optim:
+    lr: float
+    betas: tuple[float, float]
+    eps: float
+    weight_decay: float
+    decay_all: bool
+    clip: float
+    precision: Precision
+    bucket_cap_mb: float | None
+    bucket_elements: int | None
+    overlap_grad_sync: bool
+    overlap_param_sync: bool
+    shard_grads: bool
+    shard_size: int
+    kernels: str
+
+    def bucket_size(self, precision: Precision) -> int | None:
+        """In elements, as Megatron counts it."""
+        if self.bucket_elements or not self.bucket_cap_mb:
+            return self.bucket_elements
+        return max(1, int(self.bucket_cap_mb * 2**20) // (4 if precision.grad == "fp32" else 2))
+
+
+def read_compute(keys: Keys) -> Compute:
+    return Compute(
+        bf16=_read_is_bf16(keys),
+        init_std=keys.number("model.init_method_std", 0.02),
+        scaled_init=keys.flag("model.use_scaled_init_method", True),
+        init_on_cpu=keys.flag("model.use_cpu_initialization"),
+        hidden_dropout=keys.number("model.hidden_dropout", 0.1, below=1),
+        attention_dropout=keys.number("model.attention_dropout", 0.1, below=1),
+        per_token_loss=keys.flag("model.calculate_per_token_loss"),
+        recompute=_read_recompute(keys),
+        fuse_bias_activation=keys.flag("model.bias_activation_fusion", True),
+        fuse_bias_dropout=keys.flag("model.bias_dropout_add_fusion", True),
+        fuse_cross_entropy=keys.flag("model.cross_entropy_loss_fusion"),
+        deterministic=keys.flag("model.deterministic_mode"),
+        overlap_p2p=keys.flag("model.overlap_p2p_comm"),
+        batch_p2p=keys.flag("model.batch_p2p_comm", True),
+    )
+
+
+def _read_is_bf16(keys: Keys) -> bool:
+    """NeMo copies the trainer's precision into the model's section, where it then counts."""
+    spelled = {key: keys.text(key) for key in ("trainer.precision", "model.precision")}
+    given = {key: text.lower() for key, text in spelled.items() if text} or {"trainer.precision": "32"}
+    for key, text in given.items():
+        if text not in _BF16 + _FP32:
+            is_fp16 = text in ("16", "16-mixed")  # takes as many bytes as BF16, so a plan can go on
+            keys.refuse(f"{key}={text} is not supported; choose from {', '.join(_BF16 + _FP32)}", not is_fp16)
+    kinds = {text not in _FP32 for text in given.values()}
+    if len(kinds) > 1:
+        raise ConfigError("trainer.precision and model.precision differ; set model.precision=null")
+    bf16 = kinds.pop()
+    del keys.settings["model.precision"]
+    keys.keep("trainer.precision", "bf16" if bf16 else "32")
+    if bf16:
+        reason = "BF16 training keeps BF16 weights with FP32 masters, and has no autocast"
+        keys.require({"model.megatron_amp_O2": catalog.Fixed((True,), reason)})
+        if keys.value("model.megatron_amp_O2") is None:
+            keys.notes.append(f"model.megatron_amp_O2 is taken to be true: {reason}")
+    keys.ignore("model.megatron_amp_O2")
+    return bf16
+
+
+def _read_recompute(keys: Keys) -> Recompute | None:
+    prefix = "model.activations_checkpoint_"
+    granularity = keys.choice(f"{prefix}granularity", ("selective", "full"), None, shapes=False)
+    if granularity != "full":
+        keys.ignore(f"{prefix}method", f"{prefix}num_layers")
+        return granularity and Recompute(granularity)
+    method = keys.choice(f"{prefix}method", ("uniform", "block"), "uniform", shapes=False)
+    layers = keys.integer(f"{prefix}num_layers", 1, least=0 if method == "block" else 1)
+    return Recompute(granularity, method, layers) if layers else None
+
+
+def read_fp8(keys: Keys) -> Fp8 | None:
+    if not keys.flag("model.fp8"):
+        keys.ignore("model.fp8_*", "model.first_last_layers_bf16", "model.num_layers_at_*_in_bf16")
+        keys.ignore("fp8_distopt.transpose_cache")
+        return None
+    keys.require(catalog.FIXED_WITH_FP8)
+    name = _RECIPES[keys.choice("model.fp8_recipe", _RECIPES, "delayed")]
+    recipe = RECIPES[name]
+    if name == "delayed":
+        margin, history, algorithm = _DELAYED_KEYS
+        recipe = DelayedScaling(
+            margin=keys.integer(margin, 0, least=0, below=17),
+            history=keys.integer(history, 1, below=2**20),
+            algorithm=keys.choice(algorithm, ("most_recent", "max"), "most_recent", shapes=False),
+        )
+    keys.ignore(*_DELAYED_KEYS)
+
+    only_e4m3, hybrid = keys.flag("model.fp8_e4m3"), keys.flag("model.fp8_hybrid")
+    if not (only_e4m3 or hybrid):
+        keys.refuse("model.fp8=true needs a format; set model.fp8_hybrid=true or model.fp8_e4m3=true")
+    recipe = replace(recipe, gradient=E4M3 if only_e4m3 else E5M2)
+    if not keys.flag("model.fp8_params"):
+        keys.notes.append("weights are stored and gathered in FP8, as if model.fp8_params were true")
+    del keys.settings["model.fp8_params"]
+
+    ends = [0, 0]
+    if keys.flag("model.first_last_layers_bf16"):
+        ends = [keys.integer(f"model.num_layers_at_{end}_in_bf16", 1, least=0) for end in ("start", "end")]
+    keys.ignore("model.num_layers_at_*_in_bf16")
+    return Fp8(recipe, name, keys.flag("fp8_distopt.transpose_cache", True), *ends)
+
+
+def read_optim(keys: Keys) -> Optim:
+    keys.choice("model.optim.name", _OPTIMIZERS, shapes=False)
+    betas = keys.value("model.optim.betas", [0.9, 0.999])
+    if isinstance(betas, str):  # (0.9, 0.95), as in Python
+        betas = betas.strip("() ").split(",")
+    if not isinstance(betas, list) or len(betas) != 2:
+        raise ConfigError(f"model.optim.betas must be two numbers, like [0.9,0.95], not {betas!r}")
+    first, second = keys.keep(
+        "model.optim.betas", [checked_number("model.optim.betas", b, below=1) for b in betas]
+    )
+    overlap_grad_sync = keys.flag("model.optim.overlap_grad_sync", True)
+    shard_grads = keys.flag("fp8_distopt.shard_grads")
+    if shard_grads and not overlap_grad_sync:
+        raise ConfigError(
+            "fp8_distopt.shard_grads=true needs model.optim.overlap_grad_sync=true; change either"
+        )
+    return Optim(
+        lr=keys.number("model.optim.lr"),
+        betas=(first, second),
+        eps=keys.number("model.optim.eps", 1e-8, least=1e-30),
+        weight_decay=keys.number("model.optim.weight_decay", 0.0),
+        decay_all=keys.flag("model.do_layer_norm_weight_decay"),
+        clip=max(keys.number("trainer.gradient_clip_val", 0.0, least=-1), 0.0),
+        precision=_read_precision(keys),
+        bucket_cap_mb=keys.number("model.optim.bucket_cap_mb", None, least=1e-3),
+        bucket_elements=keys.integer("model.optim.ddp_bucket_size", None),
+        overlap_grad_sync=overlap_grad_sync,
+        overlap_param_sync=keys.flag("model.optim.overlap_param_sync", True) and overlap_grad_sync,
+        shard_grads=shard_grads,
+        shard_size=keys.integer("fp8_distopt.shard_size", 0, least=0),
+        kernels=keys.text("fp8_distopt.kernels", "auto"),
+    )
+
+
+def _read_precision(keys: Keys) -> Precision:
+    if preset := keys.choice("fp8_distopt.precision", PRESETS, None):
+        keys.ignore("model.optim.grad_sync_dtype")
+        return PRESETS[preset]
+    dtypes = ("fp32", "float32", "32", "bf16", "bfloat16")
+    dtype = keys.choice("model.optim.grad_sync_dtype", dtypes, "fp32", shapes=False)
+    held = keys.keep("model.optim.grad_sync_dtype", "bf16" if dtype.startswith("b") else "fp32")
+    return Precision(grad=held, wire=held)

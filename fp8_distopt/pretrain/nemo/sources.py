@@ -1,0 +1,176 @@
+"""The data that a config names."""
+
+import re
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fp8_distopt.errors import ConfigError
+from fp8_distopt.pretrain.nemo import catalog
+from fp8_distopt.pretrain.nemo.document import UnresolvedError, as_number
+from fp8_distopt.pretrain.nemo.keys import Keys, checked_number
+
+PREFIX_KEY = "model.data.data_prefix"
+_SUFFIXES = (".bin", ".idx")
+_ONLY_FOR_DOCUMENTS = (
+    *catalog.FIXED_WITH_INDEXED_DATA,
+    *("model.data.splits_string", "model.data.index_mapping_dir", "model.data.mmap_bin_files"),
+    *("model.data.reset_*", "model.data.eod_mask_loss", "model.data.validation_drop_last"),
+    *("model.data.no_seqlen_plus_one_input_tokens", "model.data.num_dataset_builder_threads"),
+)
+
+
+@dataclass(frozen=True)
+class Blend:
+    prefixes: tuple[str, ...]
+    weights: tuple[float, ...] | None = None
+
+
+@dataclass(frozen=True)
+class Documents:
+    """For megatron-core's reader. With no blend they are its mock documents."""
+
+    blend: Blend | None
+    validation: Blend | None  # without it, `split` holds some of `blend` out
+    split: str | None
+    cache: Path | None
+    mmap: bool
+    builder_threads: int
+    reset_positions: bool
+    reset_attention: bool
+    mask_end_loss: bool
+    extra_token: bool
+    drop_last_validation: bool
+
+    @property
+    def prefixes(self) -> list[str]:
+        return [prefix for blend in (self.blend, self.validation) if blend for prefix in blend.prefixes]
+
+    @property
+    def need_end_token(self) -> bool:
+        return self.reset_positions or self.reset_attention or self.mask_end_loss or self.blend is None
+
+
+def is_text(path: Path) -> bool:
+    """As opposed to a pair of Megatron's files, named by either or by their common prefix."""
+    return path.suffix not in _SUFFIXES and not any(Path(f"{path}{end}").exists() for end in _SUFFIXES)
+
+
+def read_data(keys: Keys, given: Path | None, planning: bool) -> Path | Documents:
+    """A path is a plain text. A plan never looks at paths."""
+    blend = validation = None
+    kind = keys.choice("model.data.data_impl", ("mmap", "mock"), "mmap", shapes=False)
+    if given is not None:
+        if keys.value(PREFIX_KEY) is not None or kind == "mock":
+            raise ConfigError(f"--data and {PREFIX_KEY} or model.data.data_impl name the data; give only one")
+        blend = Blend((str(given),))
+    elif planning or kind == "mock":
+        keys.ignore(PREFIX_KEY)
+    else:
+        blend, validation = _read_blends(keys)
+
+    if blend and not validation and len(blend.prefixes) == 1:
+        path = Path(blend.prefixes[0])
+        if is_text(path) and (given or path.exists()):
+            keys.ignore(*_ONLY_FOR_DOCUMENTS)
+            return path
+
+    keys.require(catalog.FIXED_WITH_INDEXED_DATA)
+    split = cache = None
+    if blend and not validation:
+        split = _read_split(keys)
+    if not planning:
+        cache = _read_cache(keys)
+    keys.ignore("model.data.splits_string", "model.data.index_mapping_dir")
+    return Documents(
+        _as_prefixes(blend),
+        _as_prefixes(validation),
+        split,
+        cache,
+        mmap=keys.flag("model.data.mmap_bin_files", True),
+        builder_threads=keys.integer("model.data.num_dataset_builder_threads", 1),
+        reset_positions=keys.flag("model.data.reset_position_ids"),
+        reset_attention=keys.flag("model.data.reset_attention_mask"),
+        mask_end_loss=keys.flag("model.data.eod_mask_loss"),
+        extra_token=not keys.flag("model.data.no_seqlen_plus_one_input_tokens"),
+        drop_last_validation=keys.flag("model.data.validation_drop_last", True),
+    )
+
+
+def fingerprint(documents: Documents) -> int:
+    """Of the files' sizes, their first bytes and their weights, so that the files may move."""
+    crc = zlib.crc32(
+        ascii([blend and blend.weights for blend in (documents.blend, documents.validation)]).encode()
+    )
+    for prefix in documents.prefixes:
+        for suffix in _SUFFIXES:
+            path = Path(prefix + suffix)
+            try:
+                with path.open("rb") as file:
+                    crc = zlib.crc32(b"%d %s" % (path.stat().st_size, file.read(2**20)), crc)
+            except OSError as error:
+                raise ConfigError(
+                    f"cannot read {str(path)!r}: {error.strerror}; "
+                    f"{PREFIX_KEY} names pairs of .bin and .idx files, or a single text file"
+                ) from None
+    return crc
+
+
+def _read_blends(keys: Keys) -> tuple[Blend, Blend | None]:
+    try:
+        value = keys.value(PREFIX_KEY)
+    except UnresolvedError as error:
+        raise ConfigError(f"{error}, or name a text with --data") from None
+    if not isinstance(value, dict):
+        return _blend(PREFIX_KEY, value), None
+    if unknown := set(value) - {"train", "validation", "test"}:
+        raise ConfigError(f"{PREFIX_KEY} has train, validation and test, but no {unknown.pop()!r}")
+    train, validation = (_blend(f"{PREFIX_KEY}.{part}", value.get(part)) for part in ("train", "validation"))
+    return train, validation
+
+
+def _blend(key: str, value: Any) -> Blend:
+    items = value if isinstance(value, list) else [value]
+    if not value or not all(isinstance(item, str | int | float) for item in items):
+        raise ConfigError(
+            f"{key} must name a path or a list of them, not {value!r}; or name a text with --data"
+        )
+    numbers = [as_number(item) is not None for item in items]
+    if len(items) == 1 or not any(numbers):
+        return Blend(tuple(str(item).strip() for item in items))
+    if len(items) % 2 or not all(numbers[::2]):
+        raise ConfigError(f"{key} must alternate weights and paths, or have paths only")
+    weights = tuple(float(checked_number(f"a weight in {key}", item, least=1e-12)) for item in items[::2])
+    return Blend(tuple(str(item).strip() for item in items[1::2]), weights if len(weights) > 1 else None)
+
+
+def _as_prefixes(blend: Blend | None) -> Blend | None:
+    if blend is None:
+        return None
+    stems = (
+        name if Path(f"{name}.idx").exists() else re.sub(r"\.(bin|idx)$", "", name) for name in blend.prefixes
+    )
+    return Blend(tuple(stems), blend.weights)
+
+
+def _read_split(keys: Keys) -> str:
+    key = "model.data.splits_string"
+    value = keys.value(key)
+    parts = value if isinstance(value, list) else re.split(r"\s*[,/\s]\s*", str(value).strip())
+    shares = [as_number(part) for part in parts]
+    if not 1 <= len(shares) <= 3 or not shares[0] or any(s is None or not 0 <= s < 1e15 for s in shares):
+        raise ConfigError(
+            f"{key} must be shares for training, validation and test, like 98,2,0; not {value!r}"
+        )
+    # Megatron picks the digits out of this text, so no exponents.
+    return keys.keep(key, ",".join(f"{share:.15f}".rstrip("0").rstrip(".") for share in shares))
+
+
+def _read_cache(keys: Keys) -> Path | None:
+    try:
+        folder = keys.text("model.data.index_mapping_dir")
+    except UnresolvedError:
+        keys.notes.append("model.data.index_mapping_dir does not resolve, so the sample indices go to --out")
+        return None
+    return Path(folder) if folder else None

@@ -1,0 +1,67 @@
+"""What the data's files and the tokenizer come to. It needs no Megatron, so it is checked before ranks start."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from fp8_distopt.errors import ConfigError
+from fp8_distopt.pretrain.data import Corpus
+from fp8_distopt.pretrain.nemo.config import NemoConfig
+from fp8_distopt.pretrain.nemo.shape import padded_vocab_size
+from fp8_distopt.pretrain.nemo.sources import Documents, fingerprint
+from fp8_distopt.pretrain.text import read_text_file
+
+
+@dataclass(frozen=True)
+class Supply:
+    name: str
+    checksum: int
+    tokens: int  # that the tokenizer has
+    vocab_size: int  # that the model has
+    end_token: int | None = None
+    corpus: Corpus | None = None  # of a plain text
+
+
+def load_supply(config: NemoConfig) -> Supply:
+    if isinstance(config.data, Path):
+        return _text(config, config.data)
+    return _documents(config, config.data)
+
+
+def _text(config: NemoConfig, path: Path) -> Supply:
+    text, tokenizer = read_text_file(path), config.tokenizer.load()
+    if config.tokenizer.library == "byte-level":
+        corpus = Corpus(text, config.seq_len, str(path))
+    else:
+        tokens = torch.tensor(tokenizer.encode(text.decode()), dtype=torch.int32)
+        corpus = Corpus(tokens, config.seq_len, str(path))
+    vocab_size = padded_vocab_size(config.shape, config.parallel, tokenizer.size)
+    if (highest := int(corpus.tokens.max())) >= vocab_size:
+        raise ConfigError(
+            f"model.override_vocab_size={vocab_size} is too small for {str(path)!r}, which has token "
+            f"{highest}; set it to null"
+        )
+    return Supply(corpus.name, corpus.checksum, tokenizer.size, vocab_size, corpus=corpus)
+
+
+def _documents(config: NemoConfig, documents: Documents) -> Supply:
+    checksum, tokens, end = fingerprint(documents), config.shape.vocab_override, None
+    if tokens is None or documents.need_end_token:
+        try:
+            tokenizer = config.tokenizer.load()
+        except ConfigError as error:
+            if documents.need_end_token:
+                raise
+            raise ConfigError(
+                f"{error}. Only its size is needed, which model.override_vocab_size gives too"
+            ) from None
+        tokens, end = tokenizer.size, tokenizer.end
+    if documents.need_end_token and end is None:
+        raise ConfigError(
+            "model.tokenizer has no end-of-document token, which mock data, model.data.eod_mask_loss and "
+            "model.data.reset_* need; turn those off"
+        )
+    first, *others = documents.prefixes or ["mock documents"]
+    name = f"{first} and {len(others)} more" if others else first
+    return Supply(name, checksum, tokens, padded_vocab_size(config.shape, config.parallel, tokens), end)

@@ -1,0 +1,137 @@
+"""Megatron's model, schedule and our optimizer on one rank. No files, clocks or printing."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+from megatron.core.distributed import DistributedDataParallelConfig, finalize_model_grads
+from megatron.core.optimizer import OptimizerConfig
+from megatron.core.pipeline_parallel import get_forward_backward_func
+
+from fp8_distopt.integrations import megatron
+from fp8_distopt.pretrain.nemo.batches import Batch, Batches
+from fp8_distopt.pretrain.nemo.config import NemoConfig
+from fp8_distopt.pretrain.nemo.model import build_chunks, seed_generators
+
+
+class MegatronTrainer:
+    """Collective, as are its methods. Megatron's process groups must exist."""
+
+    def __init__(self, config: NemoConfig, vocab_size: int, batches: Batches, device: torch.device) -> None:
+        self._config, self._batches, self._device = config, batches, device
+        self._micro_batches = config.micro_batches(dist.get_world_size())
+        chunks = build_chunks(config, vocab_size, device)
+        settings: Any = chunks[0].config
+        ddp_config = _ddp_config(config)
+        self.chunks = [megatron.DistributedDataParallel(settings, ddp_config, chunk) for chunk in chunks]
+        self.optimizer = megatron.get_megatron_optimizer(
+            _optimizer_config(config, settings.params_dtype),
+            self.chunks,
+            precision=config.optim.precision,
+            shard_grads=config.optim.shard_grads,
+            kernels=config.optim.kernels,
+        )
+        settings.finalize_model_grads_func = finalize_model_grads
+        no_syncs = [chunk.no_sync for chunk in self.chunks]
+        settings.no_sync_func = no_syncs if len(no_syncs) > 1 else no_syncs[0]
+
+        # NeMo deals a global batch out one micro-batch at a time, to each data-parallel rank in turn.
+        rows = np.arange(config.batch_size).reshape(self._micro_batches, -1, config.micro_batch_size)
+        self._rows: list[int] = rows[:, parallel_state.get_data_parallel_rank()].flatten().tolist()
+
+    def step(self, step: int, lr: float) -> tuple[float, float, bool]:
+        """The global batch's mean loss, the gradient norm, and whether the step was skipped."""
+        # Dropout then depends on the step alone, and a resumed run needs no generator's state.
+        place = parallel_state.get_pipeline_model_parallel_rank(), parallel_state.get_data_parallel_rank()
+        seed_generators(int(np.random.default_rng([step, self._config.seed, *place]).integers(2**62)))
+        optim = self._config.optim
+        for group in self.optimizer.param_groups:  # on each step, as a checkpoint brings its own
+            decay = optim.weight_decay * (1 if optim.decay_all else group["wd_mult"])
+            group.update(lr=lr, betas=optim.betas, eps=optim.eps, weight_decay=decay)
+        for chunk in self.chunks:
+            chunk.zero_grad_buffer()
+        self.optimizer.zero_grad()
+
+        totals = self._run(self._batches.training(step, self._rows), forward_only=False)
+        # Before the step: behind it, this would queue after the gathers that the next forward overlaps.
+        dist.all_reduce(totals)
+        stepped, grad_norm, _ = self.optimizer.step()
+        return _mean(totals), float(grad_norm), not stepped
+
+    @torch.no_grad()
+    def validate(self) -> float:
+        totals = torch.zeros(2, dtype=torch.float64, device=self._device)
+        for chunk in self.chunks:
+            chunk.eval()
+        for number in range(self._batches.validation_count):
+            totals += self._run(self._batches.validation(number, self._rows), forward_only=True)
+        for chunk in self.chunks:
+            chunk.train()
+        dist.all_reduce(totals)
+        return _mean(totals)
+
+    def _run(self, batch: Batch, forward_only: bool) -> torch.Tensor:
+        """The sum of this rank's losses, and their count. Only the last stage has any."""
+        size = self._config.micro_batch_size
+        parts = {name: tensor.to(self._device).split(size) for name, tensor in batch.items()}
+        micro_batches = [
+            dict(zip(parts, tensors, strict=True)) for tensors in zip(*parts.values(), strict=True)
+        ]
+        sums: Sequence[torch.Tensor] = get_forward_backward_func()(
+            forward_step_func=_forward,
+            data_iterator=[iter(micro_batches) for _ in self.chunks],
+            model=self.chunks,
+            num_microbatches=self._micro_batches,
+            seq_length=self._config.seq_len,
+            micro_batch_size=size,
+            forward_only=forward_only,
+        )
+        return sum(sums, torch.zeros(2, dtype=torch.float64, device=self._device))
+
+
+def _forward(micro_batches: Iterator[Batch], chunk: Any) -> tuple[torch.Tensor, Callable[..., Any]]:
+    batch = next(micro_batches)
+    output = chunk(
+        batch["tokens"], batch["position_ids"], batch.get("attention_mask"), labels=batch["labels"]
+    )
+    return output, partial(_loss, batch["loss_mask"])
+
+
+def _loss(mask: torch.Tensor, losses: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    total, count = (losses.float() * mask).sum(), mask.sum()
+    return total, count.int(), torch.stack([total.detach(), count]).double()
+
+
+def _mean(totals: torch.Tensor) -> float:
+    return (totals[0] / totals[1].clamp(min=1)).item()
+
+
+def _ddp_config(config: NemoConfig) -> DistributedDataParallelConfig:
+    optim = config.optim
+    return DistributedDataParallelConfig(
+        use_distributed_optimizer=True,
+        num_distributed_optimizer_instances=config.state_copies(dist.get_world_size()),
+        overlap_grad_reduce=optim.overlap_grad_sync,
+        overlap_param_gather=optim.overlap_param_sync,
+        bucket_size=optim.bucket_size(optim.precision),
+    )
+
+
+def _optimizer_config(config: NemoConfig, dtype: torch.dtype) -> OptimizerConfig:
+    optim = config.optim
+    return OptimizerConfig(
+        lr=optim.lr,
+        adam_beta1=optim.betas[0],
+        adam_beta2=optim.betas[1],
+        adam_eps=optim.eps,
+        weight_decay=optim.weight_decay,
+        clip_grad=optim.clip,
+        bf16=config.compute.bf16,
+        params_dtype=dtype,
+        use_distributed_optimizer=True,
+        overlap_param_gather=optim.overlap_param_sync,
+    )

@@ -1,0 +1,33 @@
+"""Our own configs, and NeMo's where a checkout has them beside it."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+REPOSITORY = Path(__file__).parents[3]
+TINY = REPOSITORY / "examples" / "nemo" / "tiny.yaml"
+LARGE = REPOSITORY / "examples" / "nemo" / "gpt_1p3b.yaml"
+LAUNCHER_STYLE = Path(__file__).with_name("launcher_style.yaml")
+
+_NEMOS_FOLDER = Path(os.environ.get("FP8_DISTOPT_NEMO_CONFIGS", REPOSITORY.parent / "shared/data/nemo"))
+NEMOS = ("gpt3_126m.yaml", "gpt3_175b.yaml", "gpt3_mlperf-24n.yaml", "megatron_gpt_config.yaml")
+
+
+def nemos(name):
+    if not (_NEMOS_FOLDER / name).exists():
+        pytest.skip(f"needs NeMo's {name} in the folder that FP8_DISTOPT_NEMO_CONFIGS names")
+    return _NEMOS_FOLDER / name
+
+
+def model_keys(**values):
+    return [f"model.{key}={value}" for key, value in values.items()]
+
+
+def layout(tp=1, pp=1, vp=1, ep=1):
+    return model_keys(
+        tensor_model_parallel_size=tp,
+        pipeline_model_parallel_size=pp,
+        virtual_pipeline_model_parallel_size=vp,
+        expert_model_parallel_size=ep,
+    )
