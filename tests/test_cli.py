@@ -15,8 +15,8 @@ from tests.pretrain.runs import TINY, run_python
 def refusal(tmp_path, monkeypatch, capsys):
     """Runs a command that must be refused before any rank starts, and returns its one line."""
     monkeypatch.chdir(tmp_path)
-    for name in ("elastic_launch", "train", "_join"):
-        monkeypatch.setattr(launch, name, lambda *_: pytest.fail("a rank was started"))
+    for name in ("supervise", "_perform", "_join"):
+        monkeypatch.setattr(launch, name, lambda *_, **__: pytest.fail("a rank was started"))
     Path("empty.txt").touch()
     Path("short.txt").write_text("too short")
 
@@ -50,6 +50,8 @@ def refusal(tmp_path, monkeypatch, capsys):
         ("train --data .", "is a folder"),
         ("train --data empty.txt --nproc 2 device=cpu", "is empty"),
         ("train --data short.txt", "smaller seq_len"),
+        ("train may_change=lr,width", "not 'width'"),
+        ("train timeout=0", "timeout must be at least 1"),
         ("train recipe=best", "best"),
         ("train precision=best", "best"),
         ("train kernels=best", "best"),

@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from fp8_distopt.errors import ConfigError
+from fp8_distopt.pretrain import signals
 from fp8_distopt.pretrain.settings import describe_settings, parse_settings
 
 
@@ -20,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=path_argument,
         default="runs/train",
         metavar="DIR",
-        help="for results (default: %(default)s)",
+        help="for results and checkpoints (default: %(default)s)",
     )
     parser.add_argument("settings", nargs="*", metavar="key=value", help="any of the keys below")
 
@@ -36,10 +37,12 @@ def run(args: argparse.Namespace) -> int:
     if args.nproc is not None and args.nproc < 1:
         raise ConfigError(f"--nproc must be at least 1, not {args.nproc}")
 
-    from fp8_distopt.pretrain.job import Job
-    from fp8_distopt.pretrain.launch import launch
+    with signals.watching():  # importing torch takes seconds
+        from fp8_distopt.pretrain.job import Job
+        from fp8_distopt.pretrain.launch import launch
+        from fp8_distopt.pretrain.loop import train
 
-    return launch(Job(config, args.data, args.out), args.nproc)
+        return launch(Job(config, args.data, args.out), args.nproc, train)
 
 
 def path_argument(text: str) -> Path:

@@ -1,6 +1,7 @@
 """The settings of a training run, and the checks that need no device or data."""
 
 from dataclasses import dataclass, field, fields
+from enum import Enum, auto
 from typing import Any
 
 from fp8_distopt.errors import ConfigError
@@ -9,9 +10,18 @@ FP8_SIZE_MULTIPLE = 16
 _FLOAT32_MAX = 3.4e38
 
 
+class Role(Enum):
+    """What a key's change means to a run that is resumed."""
+
+    SHAPE = auto()  # another model
+    COURSE = auto()  # the same model, trained differently
+    FREE = auto()  # speed, layout or reporting
+
+
 def _setting(
     default: Any,
     meaning: str,
+    role: Role = Role.FREE,
     *,
     at_least: float | None = None,
     at_most: float | None = None,
@@ -21,7 +31,8 @@ def _setting(
 ) -> Any:
     bounds = {"at least": at_least, "at most": at_most, "above": above, "below": below}
     bounds = {relation: bound for relation, bound in bounds.items() if bound is not None}
-    return field(default=default, metadata={"meaning": meaning, "bounds": bounds, "choices": choices})
+    metadata = {"meaning": meaning, "role": role, "bounds": bounds, "choices": choices}
+    return field(default=default, metadata=metadata)
 
 
 _RELATIONS = {
@@ -36,31 +47,40 @@ _RELATIONS = {
 class TrainConfig:
     """Every field is a key of `fp8-distopt train`. None is written `auto` there."""
 
-    steps: int = _setting(400, "optimizer steps", at_least=1)
-    batch_size: int = _setting(24, "sequences per step, over all ranks", at_least=1)
+    steps: int = _setting(400, "optimizer steps", Role.COURSE, at_least=1)
+    batch_size: int = _setting(24, "sequences per step, over all ranks", Role.COURSE, at_least=1)
     micro_batches: int = _setting(1, "backward passes per step on each rank", at_least=1)
-    seq_len: int = _setting(64, "bytes per sequence", at_least=1)
-    seed: int = _setting(0, "fixes the first weights, the data order and the sample", at_least=0, below=2**63)
+    seq_len: int = _setting(64, "bytes per sequence", Role.SHAPE, at_least=1)
+    seed: int = _setting(
+        0, "fixes the first weights, the data order and the sample", Role.COURSE, at_least=0, below=2**63
+    )
 
-    layers: int = _setting(2, "transformer blocks", at_least=1)
-    width: int = _setting(128, "hidden size", at_least=1)
-    heads: int = _setting(4, "attention heads", at_least=1)
+    layers: int = _setting(2, "transformer blocks", Role.SHAPE, at_least=1)
+    width: int = _setting(128, "hidden size", Role.SHAPE, at_least=1)
+    heads: int = _setting(4, "attention heads", Role.SHAPE, at_least=1)
 
-    lr: float = _setting(3e-3, "peak learning rate", above=0)
-    warmup_steps: int = _setting(30, "steps of linear warm-up, before the cosine decay", at_least=0)
-    min_lr_ratio: float = _setting(0.1, "last learning rate, as a share of lr", at_least=0, at_most=1)
-    beta1: float = _setting(0.9, "decay of Adam's first moment", at_least=0, below=1)
-    beta2: float = _setting(0.95, "decay of Adam's second moment", at_least=0, below=1)
-    weight_decay: float = _setting(0.1, "AdamW decay of matrices and embeddings", at_least=0)
-    max_grad_norm: float = _setting(1.0, "clip to this global norm; 0 does not clip", at_least=0)
+    lr: float = _setting(3e-3, "peak learning rate", Role.COURSE, above=0)
+    warmup_steps: int = _setting(
+        30, "steps of linear warm-up, before the cosine decay", Role.COURSE, at_least=0
+    )
+    min_lr_ratio: float = _setting(
+        0.1, "last learning rate, as a share of lr", Role.COURSE, at_least=0, at_most=1
+    )
+    beta1: float = _setting(0.9, "decay of Adam's first moment", Role.COURSE, at_least=0, below=1)
+    beta2: float = _setting(0.95, "decay of Adam's second moment", Role.COURSE, at_least=0, below=1)
+    weight_decay: float = _setting(0.1, "AdamW decay of matrices and embeddings", Role.COURSE, at_least=0)
+    max_grad_norm: float = _setting(1.0, "clip to this global norm; 0 does not clip", Role.COURSE, at_least=0)
 
-    fp8: bool = _setting(True, "FP8 weights and matmuls in the blocks' linear layers")
-    recipe: str = _setting("current", "FP8 scaling: current, delayed, blockwise or mxfp8")
+    fp8: bool = _setting(True, "FP8 weights and matmuls in the blocks' linear layers", Role.COURSE)
+    recipe: str = _setting("current", "FP8 scaling: current, delayed, blockwise or mxfp8", Role.COURSE)
     transpose_cache: bool = _setting(True, "keep each FP8 weight's transpose for backward")
-    precision: str = _setting("full", "of gradients, masters and moments: full, balanced or compact")
+    precision: str = _setting(
+        "full", "of gradients, masters and moments: full, balanced or compact", Role.COURSE
+    )
     dtype: str = _setting(
         "auto",
         "of all that is not FP8; auto is bfloat16 on a GPU",
+        Role.COURSE,
         choices=("auto", "float32", "bfloat16"),
     )
 
@@ -72,6 +92,15 @@ class TrainConfig:
     overlap_grad_sync: bool = _setting(True, "reduce-scatter during backward")
     overlap_param_sync: bool = _setting(True, "all-gather during the next forward")
     cuda_graph: bool = _setting(False, "replay each whole iteration as one CUDA graph")
+
+    save: bool = _setting(True, "write checkpoints: periodically, on SIGINT or SIGTERM, and at the end")
+    save_interval: int = _setting(
+        100, "steps between checkpoints; 0 saves only when the run ends", at_least=0
+    )
+    keep_checkpoints: int = _setting(3, "how many of the newest to keep; 0 keeps all", at_least=0)
+    resume: bool = _setting(True, "continue from the newest checkpoint; false sets the earlier run aside")
+    may_change: str = _setting("", "keys that may differ from the checkpoint's, such as lr,data")
+    timeout: float = _setting(600.0, "seconds that a rank waits for the others", at_least=1, at_most=10**6)
 
     val_interval: int = _setting(50, "steps between validations; 0 validates only at the end", at_least=0)
     val_batches: int = _setting(8, "batches per validation", at_least=1)
@@ -93,6 +122,10 @@ class TrainConfig:
             if choices and value not in choices:
                 raise ConfigError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
 
+        courses = [setting.name for setting in fields(self) if setting.metadata["role"] is Role.COURSE]
+        for key in self.changeable_keys():
+            if key not in (*courses, "data"):
+                raise ConfigError(f"may_change takes data, {', '.join(courses)}; not {key!r}")
         if self.shard_grads and not self.overlap_grad_sync:
             raise ConfigError("shard_grads=true needs overlap_grad_sync=true; change one of the two")
         if self.width % self.heads:
@@ -102,6 +135,9 @@ class TrainConfig:
                 f"width={self.width} leaves no layer in FP8; "
                 f"use a multiple of {FP8_SIZE_MULTIPLE}, or set fp8=false"
             )
+
+    def changeable_keys(self) -> list[str]:
+        return self.may_change.replace(",", " ").split()
 
     def validates_after(self, step: int) -> bool:
         return step == self.steps or (self.val_interval > 0 and step % self.val_interval == 0)

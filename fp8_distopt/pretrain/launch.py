@@ -1,66 +1,51 @@
 """Starting ranks, or joining those that torchrun started."""
 
-import logging
 import os
-import signal
+import re
 import socket
-import sys
-import tempfile
 import traceback
 from collections.abc import Callable
+from datetime import timedelta
+from functools import partial
+from typing import NoReturn
 
 import torch
 import torch.distributed as dist
-from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException
-from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
-from torch.distributed.launcher import LaunchConfig, elastic_launch
 
 from fp8_distopt import devices
 from fp8_distopt.errors import ConfigError, DistOptError
+from fp8_distopt.pretrain import signals
+from fp8_distopt.pretrain.console import complain, end_progress_line
+from fp8_distopt.pretrain.endings import JointError, StoppedError
 from fp8_distopt.pretrain.job import Job
-from fp8_distopt.pretrain.loop import DivergedError, train
 from fp8_distopt.pretrain.ranks import Placement
+from fp8_distopt.pretrain.supervisor import supervise
 
 _LOOPBACK = "127.0.0.1"
+# Gloo raises plain RuntimeErrors, which begin with a place in its source.
+_GLOO_FAILURE = re.compile(r"\[[^\]]*gloo[^\]]*:\d+\] *([^\n]*?)(\. |$)|Application timeout", re.MULTILINE)
 
 Work = Callable[[Job, Placement, torch.device], None]  # what every rank does; it must pickle
 
 
-def launch(job: Job, nproc: int | None, work: Work = train) -> int:
+def launch(job: Job, nproc: int | None, work: Work) -> int:
     """Run the job to its end, and return the exit status."""
-    if placement := Placement.from_environment():
-        if nproc is not None and str(nproc) != os.environ.get("LOCAL_WORLD_SIZE"):
-            raise ConfigError(
-                f"--nproc {nproc} contradicts the launcher that started this rank; leave it out"
-            )
-        job.check(placement)
-        return _join(job, placement, work)
+    with signals.watching():
+        if placement := Placement.from_environment():
+            if nproc is not None and str(nproc) != os.environ.get("LOCAL_WORLD_SIZE"):
+                raise ConfigError(
+                    f"--nproc {nproc} contradicts the launcher that started this rank; leave it out"
+                )
+            job.check(placement)
+            return _join(job, placement, work)
 
-    nproc = nproc or 1
-    job.check(Placement(world_size=nproc, local_rank=nproc - 1))
-    if nproc > 1:
-        return _start_ranks(job, nproc, work)
-    device = job.device(0)
-    devices.activate(device)
-    work(job, Placement(), device)
-    return 0
-
-
-def _join(job: Job, placement: Placement, work: Work) -> int:
-    device = job.device(placement.local_rank)
-    devices.activate(device)
-    dist.init_process_group(devices.collective_backend(device))
-    status = 0
-    try:
-        work(job, placement, device)
-    except DivergedError as error:
-        status = 1
-        if placement.rank == 0:
-            _complain(f"error: {error}")
-    # A launcher ends every rank once one has failed, so none leaves before the first has written its files.
-    dist.barrier()
-    dist.destroy_process_group()
-    return status
+        nproc = nproc or 1
+        job.check(Placement(world_size=nproc, local_rank=nproc - 1))
+        if nproc > 1:
+            return _start_ranks(job, nproc, work)
+        device = job.device(0)
+        devices.activate(device)
+        return _perform(work, job, Placement(), device, supervised=False)
 
 
 def _start_ranks(job: Job, nproc: int, work: Work) -> int:
@@ -68,55 +53,69 @@ def _start_ranks(job: Job, nproc: int, work: Work) -> int:
     for _, interface in socket.if_nameindex():
         if interface in ("lo", "lo0"):  # else gloo listens wherever the host's name points
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+    listener = socket.create_server((_LOOPBACK, 0))
+    port = listener.getsockname()[1]
+    store = dist.TCPStore(
+        _LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+    )
+    return supervise(partial(_run_own_rank, job, work, nproc, store.port), nproc)
 
-    # Ranks report their own errors. The launcher would bury them under its own tracebacks.
-    logging.disable(logging.ERROR)
+
+def _run_own_rank(job: Job, work: Work, nproc: int, port: int, rank: int) -> int:
+    return _join(job, Placement(rank, nproc, rank), work, supervisors_port=port)
+
+
+def _join(job: Job, placement: Placement, work: Work, supervisors_port: int | None = None) -> int:
+    timeout = timedelta(seconds=job.config.timeout)
     try:
-        with tempfile.TemporaryDirectory(prefix="fp8-distopt-") as log_folder:
-            config = LaunchConfig(
-                min_nodes=1,
-                max_nodes=1,
-                nproc_per_node=nproc,
-                run_id="fp8-distopt",
-                rdzv_backend="c10d",
-                rdzv_endpoint=f"{_LOOPBACK}:0",  # the system picks a free port
-                rdzv_configs={"is_host": True},
-                local_addr=_LOOPBACK,
-                max_restarts=0,
-                logs_specs=DefaultLogsSpecs(log_folder),
-            )
-            # The job travels as an object: the launcher would expand `$` in arguments that are strings.
-            elastic_launch(config, _run_own_rank)(job, work)
-    except ChildFailedError as error:
-        rank, failure = error.get_first_failure()
-        if failure.exitcode < 0:
-            _complain(f"error: rank {rank} was killed by {failure.signal_name()}")
-        return 1
-    except SignalException as stop:
-        print(file=sys.stderr)
-        _complain(f"stopped by {stop.sigval.name}")
-        return 128 + stop.sigval
-    finally:
-        logging.disable(logging.NOTSET)
+        device = job.device(placement.local_rank)
+        devices.activate(device)
+        dist.init_process_group(
+            devices.collective_backend(device),
+            store=dist.TCPStore(_LOOPBACK, supervisors_port, timeout=timeout) if supervisors_port else None,
+            rank=placement.rank,
+            world_size=placement.world_size,
+            timeout=timeout,
+        )
+        status = _perform(work, job, placement, device, supervised=supervisors_port is not None)
+        # A launcher ends every rank once one has failed, so none leaves before the files are written.
+        dist.barrier()
+        dist.destroy_process_group()
+    except Exception as error:
+        _fail_alone(placement.rank, _explain(error, job))
+    return status
+
+
+def _perform(work: Work, job: Job, placement: Placement, device: torch.device, supervised: bool) -> int:
+    """The status of an end that all ranks reach together."""
+    speaks = placement.local_rank == 0
+    try:
+        work(job, placement, device)
+    except StoppedError as stop:
+        if speaks and not supervised:
+            complain(str(stop))
+        return stop.status
+    except JointError as error:
+        if _GLOO_FAILURE.search(str(error)):  # a rank was lost inside a save or a load
+            raise
+        if speaks:
+            complain(f"error: {error}")
+        return error.status
     return 0
 
 
-def _run_own_rank(job: Job, work: Work) -> None:
-    # Python's handler cannot run while a collective blocks. Torch also sends SIGINT when the launcher dies.
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
-    placement = Placement.from_environment()
-    assert placement is not None
-    try:
-        status = _join(job, placement, work)
-    except (DistOptError, OSError) as error:
-        _complain(f"error on rank {placement.rank}: {error}")
-        status = 1
-    except Exception:
-        _complain(f"error on rank {placement.rank}:\n{traceback.format_exc()}")
-        status = 1
-    if status:
-        sys.exit(status)
+def _explain(error: Exception, job: Job) -> str:
+    gloo = _GLOO_FAILURE.search(str(error))
+    if gloo or isinstance(error, dist.DistError):
+        cause = (gloo and gloo[1]) or str(error).partition("\n")[0]
+        return (
+            f"another rank has died, or gave no answer within timeout={job.config.timeout:g} seconds "
+            f"({cause}); start the job again, with a longer timeout if that rank was only slow"
+        )
+    return str(error) if isinstance(error, DistOptError | OSError) else f"\n{traceback.format_exc()}"
 
 
-def _complain(message: str) -> None:
-    print(f"fp8-distopt: {message}", file=sys.stderr, flush=True)
+def _fail_alone(rank: int, explanation: str) -> NoReturn:
+    end_progress_line()
+    complain(f"error on rank {rank}: {explanation}")
+    os._exit(1)  # exit handlers would wait for the other ranks once more

@@ -42,10 +42,3 @@ def mean_over_ranks(value: torch.Tensor) -> torch.Tensor:
         dist.all_reduce(value)
         value /= dist.get_world_size()
     return value
-
-
-def same_on_all_ranks(number: int, device: torch.device) -> bool:
-    extremes = torch.tensor([number, -number], device=device)
-    if dist.is_initialized():
-        dist.all_reduce(extremes, dist.ReduceOp.MAX)
-    return bool(extremes.sum() == 0)

@@ -105,6 +105,13 @@ class Trainer:
             group["lr"] = lr
         return self._iterate()
 
+    def set_hyperparameters(self, config: TrainConfig) -> None:
+        """A checkpoint brings its own, and the keys overrule them."""
+        matrices, vectors = self.optimizer.param_groups
+        matrices["betas"] = vectors["betas"] = (config.beta1, config.beta2)
+        matrices["weight_decay"] = config.weight_decay
+        self.optimizer.max_grad_norm = config.max_grad_norm or None
+
     def close(self) -> None:
         """Call before destroying the process group: NCCL waits for every graph that holds its collectives."""
         if self._graph is not None:

@@ -3,16 +3,24 @@
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
+import time
 from contextlib import contextmanager
 from pathlib import Path
+
+import pytest
 
 REPOSITORY = Path(__file__).parents[2]
 TINY = ["device=cpu", "layers=1", "width=32", "heads=2", "seq_len=16", "batch_size=8", "val_batches=2"]
 TINY += ["warmup_steps=2", "sample_length=8"]
 TRAIN = ["-m", "fp8_distopt", "train", *TINY]
 TIMEOUT = 240
+
+needs_proc = pytest.mark.skipif(
+    not Path("/proc/thread-self/children").exists(), reason="finds ranks in /proc"
+)
 
 
 def read_metrics(folder):
@@ -21,6 +29,54 @@ def read_metrics(folder):
 
     lines = (folder / "metrics.jsonl").read_text().splitlines()
     return [json.loads(line, parse_constant=refuse) for line in lines]
+
+
+def column(folder, name):
+    return [row[name] for row in read_metrics(folder) if name in row]
+
+
+def rows_written(folder):
+    metrics = folder / "metrics.jsonl"
+    return metrics.read_bytes().count(b"\n") if metrics.exists() else 0
+
+
+def saved_steps(folder):
+    return sorted(int(path.name.removeprefix("step-")) for path in folder.glob("checkpoints/step-*"))
+
+
+def contents(folder):
+    files = (path for path in folder.rglob("*") if path.is_file() and path.name != ".lock")
+    return {str(path.relative_to(folder)): path.read_bytes() for path in files}
+
+
+def wait_until(condition, pause=0.01):
+    deadline = time.monotonic() + TIMEOUT
+    while not condition():
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(pause)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def children_of(pid):
+    tasks = Path(f"/proc/{pid}/task").iterdir()
+    return sorted(int(child) for task in tasks for child in _read(task / "children").split())
+
+
+def is_running(pid):
+    """A killed process holds its files until the last of its threads has gone."""
+    status = _read(Path(f"/proc/{pid}/status"))
+    return bool(status) and not ("State:\tZ" in status and "Threads:\t1\n" in status)
+
+
+def _read(path):
+    try:
+        return path.read_text()
+    except OSError:
+        return ""
 
 
 @contextmanager

@@ -2,22 +2,31 @@
 
 import os
 import signal
-import socket
-import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 
 from fp8_distopt.cli import main
 from fp8_distopt.pretrain.text import read_builtin_text
-from tests.pretrain.runs import TIMEOUT, TINY, TRAIN, finish, python, read_metrics, run_python
+from tests.pretrain.forked import run_forked
+from tests.pretrain.runs import (
+    TINY,
+    TRAIN,
+    children_of,
+    column,
+    finish,
+    free_port,
+    is_running,
+    needs_proc,
+    python,
+    rows_written,
+    run_python,
+    saved_steps,
+    wait_until,
+)
 
-needs_proc = pytest.mark.skipif(not Path("/proc/self/stat").exists(), reason="finds the ranks in /proc")
 SHORT = ["--steps", "6", "val_interval=3", "bucket_cap_mb=0.02"]
-
-
-def column(folder, name):
-    return [row[name] for row in read_metrics(folder) if name in row]
 
 
 def assert_follows_one_rank(folder, tmp_path, settings, tolerance):
@@ -41,38 +50,43 @@ def test_own_ranks_train_as_one_rank_does_and_keep_text_intact(tmp_path):
     assert_follows_one_rank(out, tmp_path, settings, tolerance=1e-4)
 
 
-def run_two_nodes(first_arguments, second_arguments):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+@contextmanager
+def two_nodes(first_arguments, second_arguments):
     torchrun = ["-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1"]
-    torchrun += ["--master-addr=127.0.0.1", f"--master-port={port}"]
+    torchrun += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     with (
         python(*torchrun, "--node-rank=0", *TRAIN, *first_arguments) as first,
         python(*torchrun, "--node-rank=1", *TRAIN, *second_arguments) as second,
     ):
-        return finish(first), finish(second)
+        yield first, second
 
 
-def test_two_torchrun_nodes_train_together_and_only_the_first_writes(tmp_path):
-    first, second = run_two_nodes([*SHORT, "--out", tmp_path / "0"], [*SHORT, "--out", tmp_path / "1"])
+def test_two_torchrun_nodes_train_together_and_only_the_first_reports(tmp_path):
+    common = [*SHORT, "save=false", "--out"]
+    with two_nodes([*common, tmp_path / "0"], [*common, tmp_path / "1"]) as nodes:
+        first, second = map(finish, nodes)
 
     assert (first.returncode, second.returncode) == (0, 0), first.stderr + second.stderr
     assert "2 cpu ranks" in first.stdout
     assert second.stdout == ""
     assert not (tmp_path / "1").exists()
+    assert not (tmp_path / "0" / "checkpoints").exists()
     assert_follows_one_rank(tmp_path / "0", tmp_path, SHORT, tolerance=0.05)
 
 
-def test_nodes_with_different_texts_refuse_to_train(tmp_path):
-    (tmp_path / "other.txt").write_text("another text\n" * 100)
-    common = [*SHORT, "--out", tmp_path]
-    for node in run_two_nodes(common, [*common, "--data", tmp_path / "other.txt"]):
-        assert node.returncode != 0
-        assert "the ranks have different settings or text" in node.stderr
+def test_a_signal_to_one_torchrun_node_saves_the_whole_job(tmp_path):
+    endless = ["--steps", 10**6, "kernels=torch", "save_interval=0", "--out", tmp_path]
+    with two_nodes(endless, endless) as (first, second):
+        wait_until(lambda: first.poll() is not None or rows_written(tmp_path))
+        second.terminate()
+        results = finish(first), finish(second)
+
+    assert saved_steps(tmp_path) == column(tmp_path, "step")[-1:]
+    assert all("fp8-distopt: stopped by SIGTERM" in result.stderr for result in results)
 
 
 def test_divergence_stops_every_rank_and_says_why_once(tmp_path):
-    result = run_python(*TRAIN, "--nproc", 2, "--out", tmp_path, "lr=1e30")
+    result = run_forked("--nproc", 2, "--out", tmp_path, "lr=1e30")
 
     assert result.returncode == 1
     assert result.stderr.count("not finite for 20 steps in a row") == 1
@@ -82,58 +96,32 @@ def test_divergence_stops_every_rank_and_says_why_once(tmp_path):
     assert (tmp_path / "loss.png").exists()
 
 
-def wait_until(condition):
-    deadline = time.monotonic() + TIMEOUT
-    while not condition():
-        assert time.monotonic() < deadline, "gave up waiting"
-        time.sleep(0.05)
-
-
-def is_running(pid):
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
-    except OSError:
-        return False
-
-
-def ranks_once_training(launcher, out):
-    metrics = out / "metrics.jsonl"
-    wait_until(lambda: launcher.poll() is not None or (metrics.exists() and metrics.stat().st_size))
-    assert launcher.poll() is None, finish(launcher).stderr
-    ranks = []
-    for process in Path("/proc").glob("[0-9]*"):
-        try:
-            parent = int((process / "stat").read_text().rpartition(")")[2].split()[1])
-            if parent == launcher.pid and b"spawn_main" in (process / "cmdline").read_bytes():
-                ranks.append(int(process.name))
-        except OSError:
-            continue
-    assert len(ranks) == 2
-    return ranks
+def has_loaded_torch(pid):
+    return "libtorch" in Path(f"/proc/{pid}/maps").read_text()
 
 
 @needs_proc
-def test_ctrl_c_leaves_whole_rows_and_no_ranks(tmp_path):
-    with python(*TRAIN, "--nproc", 2, "--steps", 10**6, "--out", tmp_path) as launcher:
-        ranks = ranks_once_training(launcher, tmp_path)
+def test_a_signal_while_torch_is_imported_leaves_no_traceback(tmp_path):
+    with python(*TRAIN, "--out", tmp_path / "out") as process:
+        wait_until(lambda: has_loaded_torch(process.pid))
+        process.terminate()
+        result = finish(process)
+
+    assert (result.returncode, result.stderr.strip()) == (143, "fp8-distopt: stopped by SIGTERM")
+    assert not (tmp_path / "out").exists()
+
+
+@needs_proc
+def test_ctrl_c_while_the_ranks_start_leaves_no_traceback_and_no_ranks(tmp_path):
+    def ranks():
+        commands = {pid: Path(f"/proc/{pid}/cmdline").read_bytes() for pid in children_of(launcher.pid)}
+        return [pid for pid, command in commands.items() if b"spawn_main" in command]
+
+    with python(*TRAIN, "--nproc", 2, "kernels=torch", "--out", tmp_path) as launcher:
+        wait_until(lambda: len(ranks()) == 2, pause=0.002)
+        started = ranks()
         os.killpg(launcher.pid, signal.SIGINT)
         result = finish(launcher)
 
-    assert result.returncode == 130
-    assert "Traceback" not in result.stderr
-    assert result.stderr.endswith("stopped by SIGINT\n")
-    assert not any(map(is_running, ranks))
-    assert column(tmp_path, "step")[0] == 1
-
-
-@needs_proc
-def test_a_dead_rank_fails_the_run_and_ends_the_other(tmp_path):
-    with python(*TRAIN, "--nproc", 2, "--steps", 10**6, "--out", tmp_path) as launcher:
-        ranks = ranks_once_training(launcher, tmp_path)
-        os.kill(max(ranks), signal.SIGKILL)
-        result = finish(launcher)
-
-    assert result.returncode == 1
-    # The launcher names the first exit that it sees, which may be the survivor losing its peer.
-    assert "was killed by SIGKILL" in result.stderr or "error on rank" in result.stderr
-    assert not any(map(is_running, ranks))
+    assert (result.returncode, result.stderr.strip()) == (130, "fp8-distopt: stopped by SIGINT")
+    assert not any(map(is_running, started))

@@ -8,8 +8,9 @@ import torch
 from fp8_distopt.cli import main
 from fp8_distopt.pretrain.config import TrainConfig
 from fp8_distopt.pretrain.job import Job
-from fp8_distopt.pretrain.report import Report, StepMetrics
-from tests.pretrain.runs import TINY, read_metrics
+from fp8_distopt.pretrain.metrics import StepMetrics
+from fp8_distopt.pretrain.report import Report
+from tests.pretrain.runs import TINY, contents, read_metrics, saved_steps
 
 
 def train(out, *arguments):
@@ -36,14 +37,16 @@ def test_a_run_leaves_metrics_a_plot_a_sample_and_a_summary(tmp_path, capsys):
     assert "tokens/s" in shown.err
 
 
-def test_running_again_keeps_every_earlier_result(tmp_path):
-    (tmp_path / "notes.txt").write_text("mine")
+def test_a_new_run_keeps_every_earlier_result(tmp_path, capsys):
     train(tmp_path, "steps=1")
-    first = {path.name: path.read_bytes() for path in tmp_path.iterdir() if path.name != "notes.txt"}
-    train(tmp_path, "steps=2")
-    train(tmp_path, "steps=3", "sample_length=0")
+    first = contents(tmp_path)
+    (tmp_path / "notes.txt").write_text("mine")
+    train(tmp_path, "steps=2", "heads=4")
+    assert "differs from the finished one in heads (was 2, now 4)" in capsys.readouterr().out
+    train(tmp_path, "steps=3", "heads=4", "sample_length=0", "resume=false")
 
-    assert {path.name: path.read_bytes() for path in (tmp_path / "earlier-1").iterdir()} == first
+    assert contents(tmp_path / "earlier-1") == first
+    assert (saved_steps(tmp_path / "earlier-1"), saved_steps(tmp_path)) == ([1], [3])
     assert len(read_metrics(tmp_path / "earlier-2")) == 2
     assert len(read_metrics(tmp_path)) == 3
     assert not (tmp_path / "sample.txt").exists()

@@ -5,7 +5,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fp8_distopt.pretrain.data import Corpus
-from fp8_distopt.pretrain.loop import DivergedError, run_steps
+from fp8_distopt.pretrain.endings import DivergedError
+from fp8_distopt.pretrain.loop import run_steps
 from fp8_distopt.pretrain.model import generate, next_token_loss
 from fp8_distopt.pretrain.schedule import learning_rate
 from fp8_distopt.pretrain.settings import parse_settings

@@ -1,0 +1,33 @@
+"""What a checkpoint holds besides the model and the optimizer."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+
+from fp8_distopt import devices
+from fp8_distopt.pretrain.changes import Description
+
+
+@dataclass
+class Progress:
+    """The step is the data position too: a batch depends on it and the seed alone."""
+
+    step: int = 0
+    non_finite_streak: int = 0
+    val_loss: float | None = None  # of this step, if it validated
+
+
+def pack(progress: Progress, run: Description, device: torch.device) -> dict[str, Any]:
+    random = {"cpu": torch.get_rng_state()}
+    if not devices.is_host(device):
+        random[device.type] = torch.get_device_module(device).get_rng_state(device)
+    return {"progress": asdict(progress), "run": run, "random": random}
+
+
+def restore(extra: dict[str, Any], device: torch.device) -> Progress:
+    random = extra["random"]
+    torch.set_rng_state(random["cpu"])
+    if not devices.is_host(device) and device.type in random:
+        torch.get_device_module(device).set_rng_state(random[device.type], device)
+    return Progress(**extra["progress"])

@@ -1,0 +1,136 @@
+"""SIGKILL and SIGSTOP, on real ranks."""
+
+import os
+import random
+import signal
+import threading
+import time
+from functools import partial
+
+import pytest
+
+from fp8_distopt.pretrain import loop
+from tests.pretrain.forked import Forked, ranks_by_hand, run_forked
+from tests.pretrain.outcomes import assert_same_run
+from tests.pretrain.runs import is_running, needs_proc, rows_written, saved_steps, wait_until
+
+pytestmark = needs_proc
+ENDLESS = ["steps=1000000", "save_interval=2"]
+LOST = "another rank has died, or gave no answer within timeout="
+
+
+def hang_before(last_step):
+    """However slowly the test reacts, the run is still there to be killed."""
+    learning_rate = loop.learning_rate
+    loop.learning_rate = lambda config, step: (
+        learning_rate(config, step) if step < last_step else threading.Event().wait()
+    )
+
+
+def is_saving(out):
+    """An old checkpoint that is being removed has such a name too."""
+    hidden = [int(path.stem.removeprefix(".step-")) for path in out.glob("checkpoints/.step-*.partial")]
+    return max(hidden, default=0) > max(saved_steps(out), default=0)
+
+
+def freeze_inside_a_save(launcher, out, unless):
+    while True:
+        launcher.wait_for(lambda: is_saving(out) or unless(), pause=0.0005)
+        os.killpg(launcher.pid, signal.SIGSTOP)
+        if is_saving(out) or unless():
+            return
+        os.killpg(launcher.pid, signal.SIGCONT)
+
+
+def kill_once(job, out, kind, step, chance):
+    """Returns whether the kill cut a save short."""
+    last_step = step + 10
+    with Forked(*job, "--out", out, prepare=partial(hang_before, last_step)) as launcher:
+        launcher.wait_for(lambda: len(launcher.ranks()) == 2, pause=0.002)
+        ranks = launcher.ranks()
+        if kind == "start":
+            time.sleep(chance.uniform(0, 0.3))
+        else:
+            launcher.wait_for(lambda: "GPT:" in launcher.read("stdout") and rows_written(out) >= step)
+            time.sleep(chance.uniform(0, 0.03))
+        if kind == "save":
+            freeze_inside_a_save(launcher, out, unless=lambda: rows_written(out) >= last_step - 1)
+        os.kill(
+            {"launcher": launcher.pid, "rank": chance.choice(ranks)}.get(kind, -launcher.pid), signal.SIGKILL
+        )
+        result = launcher.finish()
+        wait_until(lambda: not any(map(is_running, ranks)))
+    assert result.returncode == (1 if kind == "rank" else -signal.SIGKILL)
+    assert "WARNING" not in result.stderr
+    return kind == "save" and is_saving(out)
+
+
+def test_twenty_kills_end_bit_equal_to_a_run_that_went_through(tmp_path):
+    job = ["--nproc", 2, "steps=80", "save_interval=3", "keep_checkpoints=1", "val_interval=7"]
+    job += ["recipe=delayed", "precision=compact"]  # the most state, and rounding by chance
+    whole, killed = tmp_path / "whole", tmp_path / "killed"
+    assert run_forked(*job, "--out", whole).returncode == 0
+
+    chance = random.Random(0)
+    kinds = chance.sample(["save"] * 8 + ["start", "launcher", "rank", "all"] * 3, 20)
+    steps = sorted(chance.sample(range(1, 70), 20))
+    saves_cut_short = sum(kill_once(job, killed, *kill, chance) for kill in zip(kinds, steps, strict=True))
+    last = run_forked(*job, "--out", killed)
+
+    assert last.returncode == 0 and "Resuming from" in last.stdout
+    assert saves_cut_short >= 4
+    assert_same_run(killed, whole)
+    assert os.listdir(killed / "checkpoints") == ["step-80"]
+
+
+@pytest.mark.parametrize(("fate", "timeout"), [(signal.SIGKILL, 10**5), (signal.SIGSTOP, 3)])
+def test_the_launcher_ends_every_rank_when_one_dies_or_hangs(tmp_path, fate, timeout):
+    with Forked("--nproc", 2, *ENDLESS, f"timeout={timeout}", "--out", tmp_path) as launcher:
+        launcher.wait_for(lambda: saved_steps(tmp_path))
+        ranks = launcher.ranks()
+        os.kill(ranks[1], fate)
+        result = launcher.finish()
+        assert not any(map(is_running, ranks))
+
+    assert result.returncode == 1
+    assert LOST in result.stderr or (fate == signal.SIGKILL and "rank 1 was killed" in result.stderr)
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+@pytest.mark.parametrize(("fate", "timeout"), [(signal.SIGKILL, 10**5), (signal.SIGSTOP, 3)])
+def test_a_rank_started_by_hand_fails_when_another_dies_or_hangs(tmp_path, fate, timeout, victim):
+    job = [*ENDLESS, f"timeout={timeout}", "--out", tmp_path]
+    with ranks_by_hand(job, job) as ranks:
+        ranks[0].wait_for(lambda: saved_steps(tmp_path))
+        os.kill(ranks[victim].pid, fate)
+        result = ranks[1 - victim].finish()
+
+    assert result.returncode == 1
+    assert f"error on rank {1 - victim}: {LOST}{timeout} " in result.stderr
+
+
+def test_a_second_run_is_refused_until_the_first_is_killed(tmp_path):
+    with Forked("--nproc", 2, *ENDLESS, "--out", tmp_path) as first:
+        first.wait_for(lambda: saved_steps(tmp_path))
+        ranks = first.ranks()
+        for nproc in (1, 2):
+            second = run_forked("--nproc", nproc, "steps=1", "resume=false", "--out", tmp_path)
+            assert second.returncode == 2
+            assert second.stderr.count(f"another run (process {ranks[0]} on ") == 1
+        assert not (tmp_path / "earlier-1").exists()
+        os.kill(first.pid, signal.SIGKILL)
+        wait_until(lambda: not any(map(is_running, ranks)))
+
+    assert run_forked("steps=1", "resume=false", "--out", tmp_path).returncode == 0
+
+
+def test_ranks_must_share_their_text_and_their_folder(tmp_path):
+    (tmp_path / "other.txt").write_text("another text\n" * 100)
+    job = ["steps=2", "--out", tmp_path]
+    for difference, message in [
+        (["--data", tmp_path / "other.txt"], "the ranks have different settings or text"),
+        (["--out", tmp_path / "elsewhere"], "--out is not the same folder on every rank"),
+    ]:
+        with ranks_by_hand(job, [*job, *difference]) as ranks:
+            for result in (rank.finish() for rank in ranks):
+                assert result.returncode != 0 and message in result.stderr
