@@ -33,6 +33,7 @@ model:
   ffn_hidden_size: ${multiply:4, ${.hidden_size}}
   num_attention_heads: 16
   encoder_seq_length: 2048
+  override_vocab_size: 50304  # fixed, so that a run resumes at any tensor-parallel size
   init_method_std: 0.014
   hidden_dropout: 0.0
   attention_dropout: 0.0

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import sys
 
 from fp8_distopt.errors import ConfigError
 from fp8_distopt.pretrain.command import path_argument
@@ -10,6 +11,7 @@ from fp8_distopt.pretrain.settings import parse_settings
 
 _SUFFIXES = {"k": 1e3, "m": 1e6, "b": 1e9, "g": 1e9, "t": 1e12}
 _MOST_PARAMETERS = 100e12
+_DEFAULT_RANKS = 8
 _MOST_RANKS = 2**20
 _SHAPE_KEYS = ("layers", "width", "heads", "seq_len")
 _KEYS = (
@@ -27,38 +29,68 @@ _KEYS = (
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = (
         f"The keys are train's: {', '.join(_KEYS)}. Without --params or --model it plans train's own GPT, "
-        f"which takes {', '.join(_SHAPE_KEYS)} too. device=auto plans for a GPU."
+        f"which takes {', '.join(_SHAPE_KEYS)} too. device=auto plans for a GPU. "
+        "With --config the keys are NeMo's, like model.fp8=true."
     )
     source = parser.add_mutually_exclusive_group()
     source.add_argument("--params", type=_count, metavar="N", help="a parameter count, such as 7B or 1.3e9")
     source.add_argument(
         "--model", type=path_argument, metavar="PATH", help="a Hugging Face config.json or its folder"
     )
-    parser.add_argument("--ranks", type=int, default=8, metavar="N", help="data-parallel ranks (default: 8)")
+    source.add_argument("--config", type=path_argument, metavar="YAML", help="a NeMo config")
+    parser.add_argument(
+        "--ranks", type=int, metavar="N", help="ranks in all (default: 8, or the config's nodes x devices)"
+    )
     parser.add_argument("--micro-batches", metavar="N", help="the same as micro_batches=N (default: 1)")
     parser.add_argument("settings", nargs="*", metavar="key=value")
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.ranks is not None and not 1 <= args.ranks <= _MOST_RANKS:
+        raise ConfigError(f"--ranks must be from 1 to {_MOST_RANKS}, not {args.ranks}")
+    if args.config:
+        return _run_nemo_config(args)
+    ranks = args.ranks or _DEFAULT_RANKS
     words = [*args.settings, *([] if args.micro_batches is None else [f"micro_batches={args.micro_batches}"])]
     config = parse_settings(words)
     allowed = _KEYS if args.params or args.model else (*_KEYS, *_SHAPE_KEYS)
     for key in (word.partition("=")[0] for word in words):
         if key not in allowed:
             raise ConfigError(f"{key} does not change this plan; its keys are {', '.join(allowed)}")
-    if not 1 <= args.ranks <= _MOST_RANKS:
-        raise ConfigError(f"--ranks must be from 1 to {_MOST_RANKS}, not {args.ranks}")
 
     import fp8_distopt.plan.models as models
     from fp8_distopt.comm.mesh import require_divides
     from fp8_distopt.plan.table import format_plan
 
-    require_divides(config.shard_size or 1, args.ranks)
+    require_divides(config.shard_size or 1, ranks)
     if args.model:
         model = models.hugging_face(args.model)
     else:
         model = models.linear_layers(args.params) if args.params else models.trainers_gpt(config)
-    print(format_plan(model, config, args.ranks))
+    print(format_plan(model, config, ranks))
+    return 0
+
+
+def _run_nemo_config(args: argparse.Namespace) -> int:
+    if args.micro_batches is not None:
+        raise ConfigError(
+            "with --config, model.global_batch_size and model.micro_batch_size give the micro-batches"
+        )
+    from fp8_distopt.pretrain.nemo.config import read_config
+
+    config = read_config(args.config, args.settings, planning=True)
+    if not (args.ranks or config.devices):
+        raise ConfigError("trainer.devices is not a count, so the plan needs --ranks N")
+    ranks = args.ranks or config.nodes * (config.devices or 1)
+
+    from fp8_distopt.plan.megatron_table import format_plan, vocabulary
+
+    vocab_size, guess = vocabulary(config)
+    text = format_plan(config, vocab_size, ranks)
+    warnings = [*config.notes, *(f"train would refuse this: {each.message}" for each in config.refusals)]
+    for warning in filter(None, [*warnings, guess]):
+        print(f"fp8-distopt: warning: {warning}", file=sys.stderr)
+    print(text)
     return 0
 
 

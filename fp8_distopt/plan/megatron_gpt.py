@@ -1,4 +1,4 @@
-"""The parameters of megatron-core's `GPTModel` on one rank, on the meta device. Importing it takes too long."""
+"""The shapes of megatron-core's `GPTModel` on one rank. Importing the real one takes too long for a plan."""
 
 from __future__ import annotations
 
@@ -25,7 +25,11 @@ def is_in_fp8(config: NemoConfig, layer: int) -> bool:
     )
 
 
-def model_chunk(config: NemoConfig, vocab_size: int, stage: int, chunk: int) -> nn.Module:
+def stage_chunks(config: NemoConfig, vocab_size: int, stage: int) -> list[nn.Module]:
+    return [_chunk(config, vocab_size, stage, chunk) for chunk in range(config.parallel.virtual)]
+
+
+def _chunk(config: NemoConfig, vocab_size: int, stage: int, chunk: int) -> nn.Module:
     """With Megatron's names, in its order."""
     shape, parallel, numbers = config.shape, config.parallel, layer_numbers(config, stage, chunk)
     is_first, is_last = numbers.start == 0, numbers.stop == shape.layers

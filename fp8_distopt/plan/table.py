@@ -9,10 +9,13 @@ from torch import nn
 
 from fp8_distopt.fp8.convert import convert_to_fp8
 from fp8_distopt.fp8.weight import Fp8Weight
+from fp8_distopt.optim.memory import MemoryReport
 from fp8_distopt.plan.estimate import MEGATRON, estimate
 from fp8_distopt.precision import PRESETS
 from fp8_distopt.pretrain.config import TrainConfig
 from fp8_distopt.pretrain.trainer import resolve_dtype
+
+Row = tuple[float, float, float]  # bytes held, of them in pools, and sent
 
 
 def format_plan(model: nn.Module, config: TrainConfig, ranks: int) -> str:
@@ -24,24 +27,33 @@ def format_plan(model: nn.Module, config: TrainConfig, ranks: int) -> str:
     in_fp8 = sum(param.numel() for param in model.parameters() if isinstance(param, Fp8Weight))
     shards = config.shard_size or ranks
 
-    rows: dict[str, tuple[float, float, float]] = {}
+    rows: dict[str, Row] = {}
     for precision in PRESETS:
         for shard_grads in (False, True) if shards > 1 else (False,):
             choice = dataclasses.replace(config, precision=precision, shard_grads=shard_grads)
-            report = estimate(model, choice, ranks, device)
-            pool = report["held"]["gradient_pool"] + report["held"]["wire_pool"]
-            rows[precision + ", shard_grads" * shard_grads] = (
-                report["held_total"],
-                pool,
-                report["sent_total"],
-            )
+            rows[precision + ", shard_grads" * shard_grads] = row_of(estimate(model, choice, ranks, device))
     for name, (whole, sharded, sent) in MEGATRON.items():
         rows[name] = (count * (whole + sharded / shards), 0, count * sent * (ranks > 1))
 
-    unit, size = ("GiB", 2**30) if count >= 2**28 else ("MiB", 2**20)
-    lines = [
+    title = (
         f"{count:,} parameters, {in_fp8 / count:.1%} of them in FP8, on {ranks} rank(s) "
-        f"with the state sharded over {shards}; {config.micro_batches} micro-batch(es) a step",
+        f"with the state sharded over {shards}; {config.micro_batches} micro-batch(es) a step"
+    )
+    return "\n".join([title, *format_rows(rows, count)])
+
+
+def row_of(report: MemoryReport) -> Row:
+    held = report["held"]
+    return report["held_total"], held["gradient_pool"] + held["wire_pool"], report["sent_total"]
+
+
+def unit_for(count: int) -> tuple[str, int]:
+    return ("GiB", 2**30) if count >= 2**28 else ("MiB", 2**20)
+
+
+def format_rows(rows: dict[str, Row], count: int) -> list[str]:
+    unit, size = unit_for(count)
+    lines = [
         "",
         f"{'':<26}{'Held on each rank':^36}{'Sent per step':^26}".rstrip(),
         f"{'':<26}{unit:>10}{'of it pools':>13}{'bytes/param':>13}{unit:>13}{'bytes/param':>13}",
@@ -54,4 +66,4 @@ def format_plan(model: nn.Module, config: TrainConfig, ranks: int) -> str:
         "Held: weights, gradients and optimizer state, without activations. Sent: the buffers handed to",
         "collectives. Megatron's rows are its published formulas, which count no traffic between replicas.",
     ]
-    return "\n".join(lines)
+    return lines

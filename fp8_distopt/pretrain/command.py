@@ -11,6 +11,12 @@ from fp8_distopt.pretrain.settings import describe_settings, parse_settings
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.formatter_class = argparse.RawDescriptionHelpFormatter
     parser.epilog = f"keys, with their defaults:\n{describe_settings()}"
+    parser.add_argument(
+        "--config",
+        type=path_argument,
+        metavar="YAML",
+        help="train megatron-core's GPT from this NeMo config; the keys are then NeMo's, like model.fp8=true",
+    )
     parser.add_argument("--nproc", type=int, metavar="N", help="ranks to start on this machine (default: 1)")
     parser.add_argument("--steps", metavar="N", help="the same as steps=N")
     parser.add_argument(
@@ -33,9 +39,11 @@ def run(args: argparse.Namespace) -> int:
         if any(setting.startswith("steps=") for setting in settings):
             raise ConfigError("--steps and steps= are the same setting; give only one")
         settings.append(f"steps={args.steps}")
-    config = parse_settings(settings)
     if args.nproc is not None and args.nproc < 1:
         raise ConfigError(f"--nproc must be at least 1, not {args.nproc}")
+    if args.config:
+        return _run_nemo_config(args, settings)
+    config = parse_settings(settings)
 
     with signals.watching():  # importing torch takes seconds
         from fp8_distopt.pretrain.job import Job
@@ -43,6 +51,19 @@ def run(args: argparse.Namespace) -> int:
         from fp8_distopt.pretrain.loop import train
 
         return launch(Job(config, args.data, args.out), args.nproc, train)
+
+
+def _run_nemo_config(args: argparse.Namespace, settings: list[str]) -> int:
+    with signals.watching():
+        from fp8_distopt.pretrain.launch import launch
+        from fp8_distopt.pretrain.loop import train
+        from fp8_distopt.pretrain.nemo.config import read_config
+        from fp8_distopt.pretrain.nemo.job import NemoJob
+        from fp8_distopt.pretrain.ranks import Placement
+
+        job = NemoJob(read_config(args.config, settings, args.data), args.out)
+        nproc = args.nproc or (None if Placement.from_environment() else job.ranks_to_start())
+        return launch(job, nproc, train)
 
 
 def path_argument(text: str) -> Path:

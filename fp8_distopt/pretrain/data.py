@@ -10,23 +10,27 @@ from fp8_distopt.errors import ConfigError
 from fp8_distopt.pretrain.text import read_builtin_text, read_text_file
 
 VOCAB_SIZE = 256
-_HELD_OUT_ONE_IN = 10
+HELD_OUT_ONE_IN = 10
 
 
 class Corpus:
     """A text whose last tenth is held out. A batch is [sequences, seq_len + 1]: inputs and last target."""
 
-    def __init__(self, text: bytes, seq_len: int, name: str) -> None:
+    def __init__(self, text: bytes | torch.Tensor, seq_len: int, name: str) -> None:
+        """`text` may be tokens already."""
         window = seq_len + 1
-        if len(text) < _HELD_OUT_ONE_IN * window:
+        if len(text) < HELD_OUT_ONE_IN * window:
             raise ConfigError(
-                f"{name!r} has {len(text)} bytes, but seq_len={seq_len} needs {_HELD_OUT_ONE_IN * window} "
+                f"{name!r} has {len(text)} bytes, but seq_len={seq_len} needs {HELD_OUT_ONE_IN * window} "
                 "with a tenth held out; use a longer text or a smaller seq_len"
             )
         self.name = name
-        self.checksum = zlib.crc32(text)
-        self.tokens = torch.frombuffer(bytearray(text), dtype=torch.uint8)
-        split = len(text) - len(text) // _HELD_OUT_ONE_IN
+        self.tokens = (
+            torch.frombuffer(bytearray(text), dtype=torch.uint8) if isinstance(text, bytes) else text
+        )
+        self.checksum = zlib.crc32(self.tokens.numpy().data)
+        self.held_out = len(text) // HELD_OUT_ONE_IN
+        split = len(text) - self.held_out
         self._training_windows = self.tokens[:split].unfold(0, window, 1)
         self._validation_windows = self.tokens[split:].unfold(0, window, 1)
 

@@ -1,6 +1,6 @@
 """What a run was asked to do, and the checks that should fail before any rank starts."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import torch
@@ -11,9 +11,12 @@ from fp8_distopt.errors import ConfigError
 from fp8_distopt.kernels import select_kernels
 from fp8_distopt.precision import resolve_precision
 from fp8_distopt.pretrain.config import TrainConfig
+from fp8_distopt.pretrain.contract import Introduction, Workload
 from fp8_distopt.pretrain.data import Corpus
 from fp8_distopt.pretrain.output import check_writable
 from fp8_distopt.pretrain.ranks import Placement
+from fp8_distopt.pretrain.trainer import Trainer
+from fp8_distopt.pretrain.workload import ByteWorkload
 from fp8_distopt.recipes import resolve_recipe
 
 
@@ -37,6 +40,21 @@ class Job:
 
     def load_corpus(self) -> Corpus:
         return Corpus.load(self.data, self.config.seq_len)
+
+    def introduce(self, corpus: Corpus, world_size: int, device: torch.device) -> Introduction:
+        config = self.config
+        weights = f"FP8 weights ({config.recipe} scaling)" if config.fp8 else "no FP8"
+        setup = f"{weights}, {world_size} {device.type} rank{'s' if world_size > 1 else ''}"
+        lines = [
+            f"Text: {corpus.name}, {len(corpus.tokens):,} bytes, the last tenth held out",
+            f"GPT: {config.layers} layers of width {config.width}, {setup}",
+        ]
+        settings = {**asdict(config), "data": corpus.name, "ranks": world_size}
+        title = f"{Path(corpus.name).name}: {setup}"
+        return Introduction(title, lines, settings, corpus.unigram_entropy(), "byte")
+
+    def start(self, corpus: Corpus, device: torch.device) -> Workload:
+        return ByteWorkload(Trainer(self.config, device), corpus, self.config)
 
     def check(self, placement: Placement) -> None:
         """Raise ConfigError if the job cannot run at this place."""

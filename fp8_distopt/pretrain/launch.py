@@ -7,7 +7,7 @@ import traceback
 from collections.abc import Callable
 from datetime import timedelta
 from functools import partial
-from typing import NoReturn
+from typing import NoReturn, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -16,8 +16,8 @@ from fp8_distopt import devices
 from fp8_distopt.errors import ConfigError, DistOptError
 from fp8_distopt.pretrain import signals
 from fp8_distopt.pretrain.console import complain, end_progress_line
+from fp8_distopt.pretrain.contract import AnyJob
 from fp8_distopt.pretrain.endings import JointError, StoppedError
-from fp8_distopt.pretrain.job import Job
 from fp8_distopt.pretrain.ranks import Placement
 from fp8_distopt.pretrain.supervisor import supervise
 
@@ -25,10 +25,11 @@ _LOOPBACK = "127.0.0.1"
 # Gloo raises plain RuntimeErrors, which begin with a place in its source.
 _GLOO_FAILURE = re.compile(r"\[[^\]]*gloo[^\]]*:\d+\] *([^\n]*?)(\. |$)|Application timeout", re.MULTILINE)
 
+Job = TypeVar("Job", bound=AnyJob)
 Work = Callable[[Job, Placement, torch.device], None]  # what every rank does; it must pickle
 
 
-def launch(job: Job, nproc: int | None, work: Work) -> int:
+def launch(job: Job, nproc: int | None, work: Work[Job]) -> int:
     """Run the job to its end, and return the exit status."""
     with signals.watching():
         if placement := Placement.from_environment():
@@ -48,7 +49,7 @@ def launch(job: Job, nproc: int | None, work: Work) -> int:
         return _perform(work, job, Placement(), device, supervised=False)
 
 
-def _start_ranks(job: Job, nproc: int, work: Work) -> int:
+def _start_ranks(job: Job, nproc: int, work: Work[Job]) -> int:
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, torch.get_num_threads() // nproc)))
     for _, interface in socket.if_nameindex():
         if interface in ("lo", "lo0"):  # else gloo listens wherever the host's name points
@@ -61,11 +62,11 @@ def _start_ranks(job: Job, nproc: int, work: Work) -> int:
     return supervise(partial(_run_own_rank, job, work, nproc, store.port), nproc)
 
 
-def _run_own_rank(job: Job, work: Work, nproc: int, port: int, rank: int) -> int:
+def _run_own_rank(job: Job, work: Work[Job], nproc: int, port: int, rank: int) -> int:
     return _join(job, Placement(rank, nproc, rank), work, supervisors_port=port)
 
 
-def _join(job: Job, placement: Placement, work: Work, supervisors_port: int | None = None) -> int:
+def _join(job: Job, placement: Placement, work: Work[Job], supervisors_port: int | None = None) -> int:
     timeout = timedelta(seconds=job.config.timeout)
     try:
         device = job.device(placement.local_rank)
@@ -86,7 +87,7 @@ def _join(job: Job, placement: Placement, work: Work, supervisors_port: int | No
     return status
 
 
-def _perform(work: Work, job: Job, placement: Placement, device: torch.device, supervised: bool) -> int:
+def _perform(work: Work[Job], job: Job, placement: Placement, device: torch.device, supervised: bool) -> int:
     """The status of an end that all ranks reach together."""
     speaks = placement.local_rank == 0
     try:
@@ -104,7 +105,7 @@ def _perform(work: Work, job: Job, placement: Placement, device: torch.device, s
     return 0
 
 
-def _explain(error: Exception, job: Job) -> str:
+def _explain(error: Exception, job: AnyJob) -> str:
     gloo = _GLOO_FAILURE.search(str(error))
     if gloo or isinstance(error, dist.DistError):
         cause = (gloo and gloo[1]) or str(error).partition("\n")[0]

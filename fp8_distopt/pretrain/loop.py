@@ -1,7 +1,6 @@
 """A whole run, as every rank goes through it."""
 
 import math
-import os
 import time
 import zlib
 from collections.abc import Iterator
@@ -11,14 +10,12 @@ from signal import Signals
 import torch
 
 from fp8_distopt.pretrain import console, signals
-from fp8_distopt.pretrain.changes import describe_run
 from fp8_distopt.pretrain.config import TrainConfig
+from fp8_distopt.pretrain.contract import AnyConfig, AnyJob, Workload
 from fp8_distopt.pretrain.data import Corpus
 from fp8_distopt.pretrain.endings import DivergedError, JointError, RefusedError, StoppedError
-from fp8_distopt.pretrain.job import Job
 from fp8_distopt.pretrain.lock import locked, read_mark
 from fp8_distopt.pretrain.metrics import StepMetrics
-from fp8_distopt.pretrain.model import generate
 from fp8_distopt.pretrain.peers import Peers
 from fp8_distopt.pretrain.progress import Progress
 from fp8_distopt.pretrain.ranks import Placement
@@ -28,11 +25,12 @@ from fp8_distopt.pretrain.saver import Saver
 from fp8_distopt.pretrain.schedule import learning_rate
 from fp8_distopt.pretrain.shelf import Shelf
 from fp8_distopt.pretrain.trainer import Trainer
+from fp8_distopt.pretrain.workload import ByteWorkload
 
 MAX_NON_FINITE_STREAK = 20
 
 
-def train(job: Job, placement: Placement, device: torch.device) -> None:
+def train(job: AnyJob, placement: Placement, device: torch.device) -> None:
     config, corpus = job.config, job.load_corpus()
     with ExitStack() as stack:
         peers = stack.enter_context(closing(Peers()))
@@ -41,34 +39,30 @@ def train(job: Job, placement: Placement, device: torch.device) -> None:
                 "the ranks have different settings or text; give every node the same keys and the same --data"
             )
         _require_shared_folder(job, peers.ask_first(lambda: stack.enter_context(locked(job.out))), peers)
-        trainer = stack.enter_context(closing(Trainer(config, device)))
-        run = describe_run(config, corpus, placement.world_size, device)
-        progress = begin(job, trainer, run, peers)
-        saver = Saver(job, trainer, run, peers, progress.step)
+        workload = stack.enter_context(closing(job.start(corpus, device)))
+        run = workload.describe(placement.world_size)
+        progress = begin(job, workload, run, peers)
+        saver = Saver(job, workload, run, peers, progress.step)
         report = Report(job, corpus, placement.world_size, device, progress.step) if peers.is_first else None
 
         stack.enter_context(signals.deferred(_acknowledge if report else signals.ignore))
         try:
-            stop = _train_and_save(trainer, corpus, config, progress, saver, peers, report)
+            stop = _train_and_save(workload, config, progress, saver, peers, report)
         finally:
             if report:
                 report.close()
+        workload.wait_for_params()
+        if report and config.save and progress.step < config.steps:
+            console.say(f"Saved {Shelf(job.out).path(progress.step)}. The same command resumes from it.")
         if stop:
-            if report and config.save:
-                console.say(f"Saved {Shelf(job.out).path(progress.step)}. The same command resumes from it.")
             raise StoppedError(stop)
-        if report:
-            assert progress.val_loss is not None
-            optimizer = trainer.optimizer
-            report.conclude(
-                progress.val_loss,
-                int(optimizer.skipped_steps),
-                _sample(trainer, config),
-                optimizer.memory_report(),
-            )
+        if report and progress.step < config.steps:
+            console.say(f"Stopped at step {progress.step} of {config.steps}: the time limit is reached")
+        elif report:
+            report.conclude(progress.val_loss, *workload.results())
 
 
-def _require_shared_folder(job: Job, mark: str, peers: Peers) -> None:
+def _require_shared_folder(job: AnyJob, mark: str, peers: Peers) -> None:
     """Now, rather than hours later at the first save."""
     needed = job.config.save or (job.config.resume and peers.ask_first(Shelf(job.out).steps))
     if needed and any(peers.maximum(read_mark(job.out) != mark)):
@@ -79,9 +73,8 @@ def _require_shared_folder(job: Job, mark: str, peers: Peers) -> None:
 
 
 def _train_and_save(
-    trainer: Trainer,
-    corpus: Corpus,
-    config: TrainConfig,
+    workload: Workload,
+    config: AnyConfig,
     progress: Progress,
     saver: Saver,
     peers: Peers,
@@ -90,17 +83,19 @@ def _train_and_save(
     """Returns the signal that stopped the run early, whichever rank it reached."""
     save_is_due = False
     try:
-        for metrics in run_steps(trainer, corpus, config, progress):
+        for metrics in _steps(workload, config, progress):
             if report:
                 report.record(metrics)
-            stop, writing = peers.maximum(signals.received() or 0, saver.is_writing())
+            stop, writing, late = peers.maximum(
+                signals.received() or 0, saver.is_writing(), workload.is_out_of_time()
+            )
             if not writing:
                 saver.finish()
             if _divergence(progress, config):  # not worth an older checkpoint's place
                 continue
-            if stop or progress.step == config.steps:
+            if stop or late or progress.step == config.steps:
                 saver.save(progress, background=False)
-                return Signals(stop) if progress.step < config.steps else None
+                return Signals(stop) if stop and progress.step < config.steps else None
             save_is_due |= config.save_interval > 0 and progress.step % config.save_interval == 0
             # Saves from inside a streak would push out the checkpoints from before the trouble.
             if save_is_due and not progress.non_finite_streak:
@@ -115,31 +110,30 @@ def _train_and_save(
 def run_steps(
     trainer: Trainer, corpus: Corpus, config: TrainConfig, progress: Progress | None = None
 ) -> Iterator[StepMetrics]:
+    """The built-in GPT's steps, with no files."""
+    return _steps(ByteWorkload(trainer, corpus, config), config, progress or Progress())
+
+
+def _steps(workload: Workload, config: AnyConfig, progress: Progress) -> Iterator[StepMetrics]:
     """Train, advancing `progress` and yielding after each step. All ranks see the same losses and skips."""
-    progress = progress or Progress()
-    optimizer = trainer.optimizer
-    validation_batches = corpus.validation_batches(config.val_batches, config.batch_size)
-    skipped_steps = int(optimizer.skipped_steps)
     for step in range(progress.step + 1, config.steps + 1):
         started = time.perf_counter()
         lr = learning_rate(config, step)
-        loss = trainer.step(corpus.training_batch(config.seed, step, config.batch_size), lr).item()
-        skipped = int(optimizer.skipped_steps) > skipped_steps
+        loss, grad_norm, skipped = workload.step(step, lr)
         tokens_per_second = config.batch_size * config.seq_len / (time.perf_counter() - started)
-        skipped_steps += skipped
-        val_loss = trainer.evaluate(validation_batches).item() if config.validates_after(step) else None
+        val_loss = workload.validate() if config.validates_after(step) else None
 
         progress.step, progress.val_loss = step, val_loss
         progress.non_finite_streak = (
             progress.non_finite_streak + 1 if skipped or not math.isfinite(loss) else 0
         )
-        yield StepMetrics(step, loss, lr, float(optimizer.grad_norm), skipped, tokens_per_second, val_loss)
+        yield StepMetrics(step, loss, lr, grad_norm, skipped, tokens_per_second, val_loss)
         if reason := _divergence(progress, config):
-            optimizer.wait_for_params()
+            workload.wait_for_params()
             raise DivergedError(f"{reason}; lower lr (now {config.lr:g}) or raise warmup_steps")
 
 
-def _divergence(progress: Progress, config: TrainConfig) -> str | None:
+def _divergence(progress: Progress, config: AnyConfig) -> str | None:
     if progress.non_finite_streak >= MAX_NON_FINITE_STREAK:
         return (
             f"stopped at step {progress.step}: the loss or gradients were not finite "
@@ -153,10 +147,3 @@ def _divergence(progress: Progress, config: TrainConfig) -> str | None:
 def _acknowledge(stop: Signals) -> None:
     console.end_progress_line()
     console.complain(f"{stop.name}: stopping after this step; a second signal ends the run at once, unsaved")
-
-
-def _sample(trainer: Trainer, config: TrainConfig) -> bytes | None:
-    if not config.sample_length:
-        return None
-    prompt = os.fsencode(config.prompt)
-    return prompt + generate(trainer.model, prompt, config.sample_length, config.temperature, config.seed)

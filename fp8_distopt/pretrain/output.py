@@ -19,6 +19,7 @@ PLOT_FILE = "loss.png"
 SAMPLE_FILE = "sample.txt"
 SUMMARY_FILE = "summary.json"
 CHECKPOINTS_FOLDER = "checkpoints"
+MEGATRON_RUN_FILE = "run.json"  # in each checkpoint of a run with --config
 # These are moved in order. After a kill halfway, the next start must see that there is more to move.
 REWRITTEN_FILES = (PLOT_FILE, SAMPLE_FILE, SUMMARY_FILE, SETTINGS_FILE)
 _WHOLE_RUN = (CHECKPOINTS_FOLDER, METRICS_FILE, UNDONE_METRICS_FILE, *REWRITTEN_FILES)

@@ -10,14 +10,19 @@ from matplotlib.ticker import MaxNLocator
 
 
 def loss_figure(
-    training: Mapping[int, float], validation: Mapping[int, float], unigram_entropy: float, title: str
+    training: Mapping[int, float],
+    validation: Mapping[int, float],
+    unigram_entropy: float | None,
+    title: str,
+    unit: str = "byte",
 ) -> Figure:
     figure = Figure(figsize=(8, 4.5), layout="constrained")
     axes = figure.subplots()
     axes.plot(list(training), list(training.values()), linewidth=0.8, alpha=0.7, label="training")
     axes.plot(list(validation), list(validation.values()), marker="o", label="validation")
-    axes.axhline(unigram_entropy, color="gray", linestyle="--", label="unigram entropy")
-    axes.set(xlabel="step", ylabel="loss (nats per byte)")
+    if unigram_entropy is not None:
+        axes.axhline(unigram_entropy, color="gray", linestyle="--", label="unigram entropy")
+    axes.set(xlabel="step", ylabel=f"loss (nats per {unit})")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.set_title(title, parse_math=False, usetex=False)  # a file name may hold dollar signs
     axes.legend(loc="upper right")

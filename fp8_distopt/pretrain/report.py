@@ -5,8 +5,7 @@ import math
 import sys
 import threading
 from contextlib import suppress
-from dataclasses import asdict
-from pathlib import Path
+from typing import Any
 
 import torch
 from tqdm import tqdm
@@ -14,30 +13,28 @@ from tqdm import tqdm
 from fp8_distopt.optim.memory import MemoryReport, format_memory_report
 from fp8_distopt.pretrain import output
 from fp8_distopt.pretrain.console import Forgiving, complain, printable, say
-from fp8_distopt.pretrain.data import Corpus
-from fp8_distopt.pretrain.job import Job
+from fp8_distopt.pretrain.contract import AnyJob
 from fp8_distopt.pretrain.metrics import Row, StepMetrics, append_row, rewind
 
 
 class Report:
     def __init__(
-        self, job: Job, corpus: Corpus, world_size: int, device: torch.device, resumed_step: int = 0
+        self, job: AnyJob, corpus: Any, world_size: int, device: torch.device, resumed_step: int = 0
     ) -> None:
         # tqdm's own lock is a semaphore, which an interrupted rank would leak.
         tqdm.set_lock(threading.RLock())
         config = job.config
         self._folder, self._steps = job.out, config.steps
-        self._entropy = corpus.unigram_entropy()
+        about = job.introduce(corpus, world_size, device)
+        self._entropy, self._unit = about.entropy, about.unit
         self._curves: dict[str, dict[int, float]] = {"loss": {}, "val_loss": {}}
 
-        weights = f"FP8 weights ({config.recipe} scaling)" if config.fp8 else "no FP8"
-        setup = f"{weights}, {world_size} {device.type} rank{'s' if world_size > 1 else ''}"
-        self._title = printable(f"{Path(corpus.name).name}: {setup}")
-        self._write_settings({**asdict(config), "data": corpus.name, "ranks": world_size})
+        self._title = printable(about.title)
+        self._write_settings(about.settings)
         for row in rewind(job.out, resumed_step):
             self._add_to_curves(row)
-        say(f"Text: {corpus.name}, {len(corpus.tokens):,} bytes, the last tenth held out")
-        say(f"GPT: {config.layers} layers of width {config.width}, {setup}")
+        for line in about.lines:
+            say(line)
         self._bar = tqdm(
             initial=resumed_step,
             total=config.steps,
@@ -65,7 +62,9 @@ class Report:
 
         self._bar.close()
         image = io.BytesIO()
-        figure = loss_figure(self._curves["loss"], self._curves["val_loss"], self._entropy, self._title)
+        figure = loss_figure(
+            self._curves["loss"], self._curves["val_loss"], self._entropy, self._title, self._unit
+        )
         save_figure(figure, image)
         try:
             output.write_whole(self._folder / output.PLOT_FILE, image.getvalue())
@@ -73,7 +72,7 @@ class Report:
             complain(f"warning: {error}")
 
     def conclude(
-        self, val_loss: float, skipped_steps: int, sample: bytes | None, memory: MemoryReport
+        self, val_loss: float | None, skipped_steps: int, sample: bytes | None, memory: MemoryReport
     ) -> None:
         summary = {
             "steps": self._steps,
@@ -90,7 +89,8 @@ class Report:
         say(f"\n{format_memory_report(memory)}\n")
         if skipped_steps:
             say(f"Skipped {skipped_steps} step(s) whose gradients were not finite")
-        say(f"Final {self._describe_validation(val_loss)}")
+        if val_loss is not None:
+            say(f"Final {self._describe_validation(val_loss)}")
         say(f"Results are in {self._folder}")
 
     def _write_settings(self, settings: dict[str, object]) -> None:
@@ -107,7 +107,8 @@ class Report:
                 curve[row["step"]] = math.nan if row[name] is None else row[name]
 
     def _describe_validation(self, val_loss: float) -> str:
-        return f"validation loss {val_loss:.3f} (unigram entropy {self._entropy:.3f} nats per byte)"
+        entropy = "" if self._entropy is None else f"unigram entropy {self._entropy:.3f} "
+        return f"validation loss {val_loss:.3f} ({entropy}nats per {self._unit})"
 
     def _write(self, name: str, text: str) -> None:
         output.write_whole(self._folder / name, text.encode())

@@ -5,29 +5,26 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from fp8_distopt.checkpoint.load import load_checkpoint
-from fp8_distopt.checkpoint.reader import read_extra
 from fp8_distopt.errors import CheckpointError, DamagedCheckpointError
 from fp8_distopt.pretrain import console, output
 from fp8_distopt.pretrain.changes import (
+    Change,
     Description,
     describe_mends,
-    find_changes,
     find_obstacles,
     list_changes,
 )
+from fp8_distopt.pretrain.contract import AnyJob, Workload
 from fp8_distopt.pretrain.endings import JointError, RefusedError
-from fp8_distopt.pretrain.job import Job
 from fp8_distopt.pretrain.peers import Peers
-from fp8_distopt.pretrain.progress import Progress, restore
+from fp8_distopt.pretrain.progress import Progress
 from fp8_distopt.pretrain.schedule import learning_rate
 from fp8_distopt.pretrain.shelf import Shelf
-from fp8_distopt.pretrain.trainer import Trainer
 
 _AFRESH = "start afresh with resume=false or another --out"
 
 
-def begin(job: Job, trainer: Trainer, run: Description, peers: Peers) -> Progress:
+def begin(job: AnyJob, workload: Workload, run: Description, peers: Peers) -> Progress:
     """Collective. Until a checkpoint has loaded, or a new run is decided on, no file is touched."""
     shelf = Shelf(job.out)
     steps = peers.ask_first(shelf.steps) if job.config.resume else []
@@ -35,21 +32,21 @@ def begin(job: Job, trainer: Trainer, run: Description, peers: Peers) -> Progres
     for age, step in enumerate(steps):
         folder = shelf.path(step)
         try:
-            saved = _read_saved_run(folder, peers)
-            if not _continues(job, saved, run, step, say):
+            saved = _read_saved_run(folder, workload, peers)
+            changes = workload.find_changes(saved, run)
+            if not _continues(job, saved, changes, step, say):
                 break
-            extra = load_checkpoint(folder, trainer.model, trainer.optimizer)
+            progress = workload.load(folder)
         except DamagedCheckpointError as error:
             if peers.is_first:
                 console.complain(f"WARNING: the checkpoint of step {step} is damaged: {error}")
             continue
         except CheckpointError as error:
             raise JointError(f"cannot resume from {folder}: {error}") from error
-        trainer.set_hyperparameters(job.config)
         peers.ask_first(partial(_tidy_for_resume, job, shelf, damaged=steps[:age]))
-        for line in _announce(job, folder, step, saved, run):
+        for line in _announce(job, folder, step, saved, changes):
             say(line)
-        return restore(extra, trainer.inputs.device)
+        return progress
     else:
         if steps:
             raise JointError(f"every checkpoint in {shelf.folder} is damaged; restore one, or {_AFRESH}")
@@ -57,15 +54,18 @@ def begin(job: Job, trainer: Trainer, run: Description, peers: Peers) -> Progres
     return Progress()
 
 
-def _read_saved_run(folder: Path, peers: Peers) -> Description:
+def _read_saved_run(folder: Path, workload: Workload, peers: Peers) -> Description:
     def read() -> dict[str, Any]:
         try:
-            extra = read_extra(folder)
+            run = workload.read_run(folder)
         except DamagedCheckpointError as error:
             return {"damage": str(error)}
-        if not isinstance(extra, dict) or not {"progress", "run", "random"} <= extra.keys():
-            raise RefusedError(f"{folder} was not saved by fp8-distopt train; move it, or {_AFRESH}")
-        return {"run": extra["run"]}
+        if run is None:
+            raise RefusedError(
+                f"{folder} was not saved by fp8-distopt train, or only one of the two jobs has --config; "
+                f"move it, or {_AFRESH}"
+            )
+        return {"run": run}
 
     answer = peers.ask_first(read)
     if "damage" in answer:
@@ -73,9 +73,11 @@ def _read_saved_run(folder: Path, peers: Peers) -> Description:
     return answer["run"]
 
 
-def _continues(job: Job, saved: Description, run: Description, step: int, say: Callable[[str], None]) -> bool:
+def _continues(
+    job: AnyJob, saved: Description, changes: list[Change], step: int, say: Callable[[str], None]
+) -> bool:
     """Another job may follow a finished run in its folder, unless it could be meant to extend that run."""
-    obstacles = find_obstacles(find_changes(saved, run), job.config.changeable_keys(), step)
+    obstacles = find_obstacles(changes, job.config.changeable_keys(), step)
     if not obstacles:
         return True
     could_extend = job.config.steps > step and all(change.can_be_permitted(step) for change in obstacles)
@@ -88,14 +90,14 @@ def _continues(job: Job, saved: Description, run: Description, step: int, say: C
     return False
 
 
-def _announce(job: Job, folder: Path, step: int, saved: Description, run: Description) -> list[str]:
+def _announce(job: AnyJob, folder: Path, step: int, saved: Description, changes: list[Change]) -> list[str]:
     config = job.config
     lines = [f"Resuming from {folder}"]
     if step == config.steps:
         lines = [
             f"The run in {job.out} has finished. Raise steps to go on, or set resume=false to run it anew."
         ]
-    if changes := find_changes(saved, run):
+    if changes:
         lines.append(f"Changed since that checkpoint: {list_changes(changes)}")
     if saved["steps"] != config.steps:
         lr = learning_rate(config, step + 1)
@@ -103,7 +105,7 @@ def _announce(job: Job, folder: Path, step: int, saved: Description, run: Descri
     return lines
 
 
-def _tidy_for_resume(job: Job, shelf: Shelf, damaged: list[int]) -> None:
+def _tidy_for_resume(job: AnyJob, shelf: Shelf, damaged: list[int]) -> None:
     for step in damaged:
         kept = shelf.set_aside_damaged(step)
         console.complain(f"WARNING: going back to an earlier checkpoint; the damaged one is kept as {kept}")
@@ -111,7 +113,7 @@ def _tidy_for_resume(job: Job, shelf: Shelf, damaged: list[int]) -> None:
         shelf.prepare()
 
 
-def _tidy_for_new_run(job: Job, shelf: Shelf) -> None:
+def _tidy_for_new_run(job: AnyJob, shelf: Shelf) -> None:
     if archive := output.set_aside_earlier_run(job.out):
         console.say(f"Moved the earlier run to {archive}")
     if job.config.save:

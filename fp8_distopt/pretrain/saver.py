@@ -1,22 +1,23 @@
 """Saving a run while it trains."""
 
-from fp8_distopt.checkpoint.save import PendingSave, save_checkpoint
+from fp8_distopt.checkpoint.save import PendingSave
 from fp8_distopt.errors import CheckpointError
 from fp8_distopt.pretrain import metrics
 from fp8_distopt.pretrain.changes import Description
+from fp8_distopt.pretrain.contract import AnyJob, Workload
 from fp8_distopt.pretrain.endings import JointError
-from fp8_distopt.pretrain.job import Job
 from fp8_distopt.pretrain.peers import Peers
-from fp8_distopt.pretrain.progress import Progress, pack
+from fp8_distopt.pretrain.progress import Progress
 from fp8_distopt.pretrain.shelf import Shelf
-from fp8_distopt.pretrain.trainer import Trainer
 
 
 class Saver:
     """At most one save is under way. All but `is_writing` is collective."""
 
-    def __init__(self, job: Job, trainer: Trainer, run: Description, peers: Peers, resumed_step: int) -> None:
-        self._job, self._trainer, self._run, self._peers = job, trainer, run, peers
+    def __init__(
+        self, job: AnyJob, workload: Workload, run: Description, peers: Peers, resumed_step: int
+    ) -> None:
+        self._job, self._workload, self._run, self._peers = job, workload, run, peers
         self._shelf = Shelf(job.out)
         self._saved_step = resumed_step
         self._pending: tuple[int, PendingSave] | None = None
@@ -28,17 +29,9 @@ class Saver:
         self.finish()
         if not self._job.config.save:
             return
-        trainer = self._trainer
         self._peers.ask_first(lambda: metrics.make_durable(self._job.out))
-        extra = pack(progress, self._run, trainer.inputs.device)
         try:
-            pending = save_checkpoint(
-                self._shelf.path(progress.step),
-                trainer.model,
-                trainer.optimizer,
-                extra,
-                background=background,
-            )
+            pending = self._workload.save(self._shelf.path(progress.step), progress, self._run, background)
         except CheckpointError as error:
             raise self._failure(progress.step, error) from error
         self._pending = progress.step, pending

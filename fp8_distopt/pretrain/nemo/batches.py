@@ -1,5 +1,6 @@
 """Samples by their place in a step's global batch, which the parallel sizes never change."""
 
+import logging
 import math
 import struct
 from collections.abc import Sequence
@@ -72,6 +73,8 @@ class _DocumentBatches:
         settings = _dataset_config(config, documents, supply, cache)
         sizes = [config.steps * self._size, _validation_samples(config, documents), 0]
         _require_documents(documents, settings, config.seq_len)
+        # Mock documents are not cached, which their reader warns of.
+        logging.getLogger(GPTDataset.__module__).disabled = documents.blend is None
         kind = GPTDataset if documents.blend else MockGPTDataset
         self._training, self._validation, _ = BlendedMegatronDatasetBuilder(
             kind, sizes, lambda: True, settings

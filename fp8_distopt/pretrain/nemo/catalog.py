@@ -66,7 +66,7 @@ SHAPING = _under(
     qkv_bias activation share_embeddings_and_output_weights num_moe_experts override_vocab_size""",
 )
 FREE = (
-    *("steps", "ranks", "device", "exp_manager", "model.tokenizer"),
+    *("ranks", "device", "exp_manager", "model.tokenizer"),
     *_under("trainer", "accelerator num_nodes devices val_check_interval limit_val_batches max_time"),
     *_under(
         "model",

@@ -24,10 +24,10 @@ from megatron.core.dist_checkpointing.strategies import torch as torch_dist
 from fp8_distopt.checkpoint.folder import hidden
 from fp8_distopt.errors import CheckpointError, DamagedCheckpointError
 from fp8_distopt.pretrain.nemo.trainer import MegatronTrainer
+from fp8_distopt.pretrain.output import MEGATRON_RUN_FILE as RUN_FILE
 
 T = TypeVar("T")
 
-RUN_FILE = "run.json"
 _METADATA_FILE = ".metadata"
 _METADATA_CLASSES = {
     "torch.distributed.checkpoint.metadata": {

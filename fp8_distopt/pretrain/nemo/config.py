@@ -57,7 +57,12 @@ class NemoConfig:
     refusals: tuple[Refusal, ...]
 
     def changeable_keys(self) -> list[str]:
-        return [catalog.SHORT_NAMES.get(key, key) for key in self.may_change.replace(",", " ").split()]
+        keys = (catalog.SHORT_NAMES.get(key, key) for key in self.may_change.replace(",", " ").split())
+        return ["steps" if key == "trainer.max_steps" else key for key in keys]
+
+    @property
+    def lr(self) -> float:
+        return self.optim.lr
 
     def validates_after(self, step: int) -> bool:
         return bool(self.val_batches) and (step == self.steps or step % self.val_interval == 0)
@@ -106,7 +111,7 @@ def read_config(
         overrides.insert(0, "model.tokenizer.library=byte-level")
     config = _read(Keys(Document(path, overrides, without=replaced)), data, planning)
     for key in config.changeable_keys():
-        if key not in (*config.settings, "data") or key in catalog.SHAPING:
+        if key not in (*config.settings, "data", "steps") or key in catalog.SHAPING:
             raise ConfigError(
                 f"may_change takes data, and keys of this job that leave the model's shape alone; not {key!r}"
             )

@@ -1,7 +1,8 @@
 """megatron-core's `GPTModel`, built as NeMo would build it from the config."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -32,7 +33,8 @@ _ACTIVATIONS: dict[str, Callable[..., torch.Tensor]] = {
 }
 
 
-def start_model_parallelism(config: NemoConfig) -> None:
+@contextmanager
+def model_parallelism(config: NemoConfig) -> Iterator[None]:
     parallel = config.parallel
     parallel_state.initialize_model_parallel(
         tensor_model_parallel_size=parallel.tensor,
@@ -43,6 +45,8 @@ def start_model_parallelism(config: NemoConfig) -> None:
         order="tp-cp-ep-pp-dp" if parallel.pipeline_before_data else "tp-cp-ep-dp-pp",
         distributed_timeout_minutes=config.timeout / 60,
     )
+    yield
+    parallel_state.destroy_model_parallel()
 
 
 def seed_generators(seed: int) -> None:

@@ -65,12 +65,6 @@ class Optim:
     shard_size: int
     kernels: str
 
-    def bucket_size(self, precision: Precision) -> int | None:
-        """In elements, as Megatron counts it."""
-        if self.bucket_elements or not self.bucket_cap_mb:
-            return self.bucket_elements
-        return max(1, int(self.bucket_cap_mb * 2**20) // (4 if precision.grad == "fp32" else 2))
-
 
 def read_compute(keys: Keys) -> Compute:
     return Compute(

@@ -62,7 +62,7 @@ def _polynomial(s: Schedule, done: int) -> float:
 def _polynomial_after_hold(s: Schedule, done: int) -> float:
     if s.hold is not None or not s.warmup:
         return _polynomial(s, done)
-    # With neither key for a hold, NeMo counts the decay from step 0 but gives it only the steps after the warm-up.
+    # With neither key for a hold, NeMo starts the decay at step 0, but shortens it by the warm-up.
     progress = done / (s.total - s.warmup)
     return s.between((1 - (progress / math.ceil(progress) if s.cycle else min(progress, 1))) ** s.power)
 

@@ -80,6 +80,12 @@ class Parallel:
                 )
         return ranks // (self.tensor * self.pipeline * self.context)
 
+    def describe(self, ranks: int) -> str:
+        sizes = {"tensor": self.tensor, "pipeline": self.pipeline, "context": self.context}
+        parts = [f"{name} {size}" for name, size in sizes.items() if size > 1] + [f"data {self.data(ranks)}"]
+        chunks = f", {self.virtual} chunks a stage" * (self.virtual > 1)
+        return " x ".join(parts) + chunks + f", experts over {self.expert}" * (self.expert > 1)
+
 
 def read_shape(keys: Keys) -> Shape:
     width, heads = keys.integer("model.hidden_size"), keys.integer("model.num_attention_heads")

@@ -1,4 +1,4 @@
-"""What the data's files and the tokenizer come to. It needs no Megatron, so it is checked before ranks start."""
+"""What the data's files and the tokenizer come to. It needs no Megatron, so it is checked early."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from fp8_distopt.errors import ConfigError
-from fp8_distopt.pretrain.data import Corpus
+from fp8_distopt.pretrain.data import HELD_OUT_ONE_IN, Corpus
 from fp8_distopt.pretrain.nemo.config import NemoConfig
 from fp8_distopt.pretrain.nemo.shape import padded_vocab_size
 from fp8_distopt.pretrain.nemo.sources import Documents, fingerprint
@@ -31,11 +31,15 @@ def load_supply(config: NemoConfig) -> Supply:
 
 def _text(config: NemoConfig, path: Path) -> Supply:
     text, tokenizer = read_text_file(path), config.tokenizer.load()
-    if config.tokenizer.library == "byte-level":
-        corpus = Corpus(text, config.seq_len, str(path))
-    else:
+    tokens: bytes | torch.Tensor = text
+    if config.tokenizer.library != "byte-level":
         tokens = torch.tensor(tokenizer.encode(text.decode()), dtype=torch.int32)
-        corpus = Corpus(tokens, config.seq_len, str(path))
+    if len(tokens) < (needed := HELD_OUT_ONE_IN * (config.seq_len + 1)):
+        raise ConfigError(
+            f"{str(path)!r} has {len(tokens)} tokens, but model.data.seq_length={config.seq_len} needs "
+            f"{needed} with a tenth held out; use a longer text, or shorter sequences"
+        )
+    corpus = Corpus(tokens, config.seq_len, str(path))
     vocab_size = padded_vocab_size(config.shape, config.parallel, tokenizer.size)
     if (highest := int(corpus.tokens.max())) >= vocab_size:
         raise ConfigError(

@@ -68,8 +68,8 @@ def read_tokenizer(keys: Keys, encodes: bool) -> TokenizerSource:
             return TokenizerSource("gpt2")
         return TokenizerSource(problem=str(error))
     return TokenizerSource(
-        problem=f"{_SECTION} (library {library or None}, type {kind}) is not supported; use library=byte-level, "
-        "sentencepiece, huggingface, or megatron with type=GPT2BPETokenizer"
+        problem=f"{_SECTION} (library {library or None}, type {kind}) is not supported; use "
+        "library=byte-level, sentencepiece, huggingface, or megatron with type=GPT2BPETokenizer"
     )
 
 

@@ -33,6 +33,7 @@ class MegatronTrainer:
             self.chunks,
             precision=config.optim.precision,
             shard_grads=config.optim.shard_grads,
+            bucket_cap_mb=None if config.optim.bucket_elements else config.optim.bucket_cap_mb,
             kernels=config.optim.kernels,
         )
         settings.finalize_model_grads_func = finalize_model_grads
@@ -117,7 +118,7 @@ def _ddp_config(config: NemoConfig) -> DistributedDataParallelConfig:
         num_distributed_optimizer_instances=config.state_copies(dist.get_world_size()),
         overlap_grad_reduce=optim.overlap_grad_sync,
         overlap_param_gather=optim.overlap_param_sync,
-        bucket_size=optim.bucket_size(optim.precision),
+        bucket_size=optim.bucket_elements,
     )
 
 
