@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TypeVar, cast
 
 from torch import nn
@@ -42,6 +42,19 @@ def convert_to_fp8(
     if filter is not None and not callable(filter):
         raise ConfigError(f"filter={filter!r} is not a function. Pass one like: lambda module, name: True.")
     chosen, skipped = _choose_layers(model, filter)
+    convert_layers(chosen, resolved, transpose_cache)
+    for name, reason in skipped.items():
+        logger.info("Left '%s' out of FP8: %s.", name, reason)
+    if not any(isinstance(module, Fp8Layer) for module in model.modules()):
+        reasons = "; ".join(sorted(set(skipped.values()))) or "the model has no linear layers"
+        logger.warning("convert_to_fp8 converted no layer: %s.", reasons)
+    return model
+
+
+def convert_layers(
+    chosen: Mapping[str, nn.Module], recipe: Recipe, transpose_cache: bool, mixin: type[Fp8Layer] = Fp8Layer
+) -> None:
+    """Gives each layer an FP8 weight, and `mixin`'s methods ahead of its own."""
     for name, layer in chosen.items():
         if ownership.owner_of(layer.get_parameter("weight")) is not None:
             raise UsageError(
@@ -54,19 +67,10 @@ def convert_to_fp8(
         sharers[id(layer.weight)].append(layer)
     for layers in sharers.values():
         plain = layers[0].get_parameter("weight")
-        weight = become(
-            plain, as_parameter(Fp8Storage.quantize(plain, resolved, transpose_cache), plain.dtype)
-        )
+        weight = become(plain, as_parameter(Fp8Storage.quantize(plain, recipe, transpose_cache), plain.dtype))
         for layer in layers:
             layer.weight = weight
-            layer.__class__ = fp8_class(cast(type, type(layer)))
-
-    for name, reason in skipped.items():
-        logger.info("Left '%s' out of FP8: %s.", name, reason)
-    if not any(isinstance(module, Fp8Layer) for module in model.modules()):
-        reasons = "; ".join(sorted(set(skipped.values()))) or "the model has no linear layers"
-        logger.warning("convert_to_fp8 converted no layer: %s.", reasons)
-    return model
+            layer.__class__ = fp8_class(cast(type, type(layer)), mixin)
 
 
 def convert_from_fp8(model: Model) -> Model:
@@ -142,9 +146,14 @@ def _output_head(module: nn.Module) -> object:
 
 def _obstacle(layer: nn.Module) -> str | None:
     base = _linear_base(layer)
-    weight = layer._parameters.get("weight")
     if base is None or type(layer).forward is not base.forward or "forward" in vars(layer):
         return "it has a forward of its own"
+    return weight_obstacle(layer)
+
+
+def weight_obstacle(layer: nn.Module) -> str | None:
+    """Why the layer's weight cannot be held in FP8. None if it can."""
+    weight = layer._parameters.get("weight")
     if weight is None or type(weight) not in (nn.Parameter, FakeTensor):
         return "its weight is not a plain parameter"
     if not weight.requires_grad:

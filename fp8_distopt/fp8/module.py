@@ -33,7 +33,7 @@ class Fp8Layer(nn.Module):
         return fp8_linear(input, weight, self.bias, inputs_first=self.inputs_first)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return _blank_layer, (self.plain_class,), self.__getstate__()
+        return _blank_layer, (self.plain_class, type(self).__bases__[0]), self.__getstate__()
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
@@ -67,9 +67,9 @@ class Fp8Layer(nn.Module):
 
 
 @cache
-def fp8_class(plain: type) -> type[Fp8Layer]:
+def fp8_class(plain: type, mixin: type[Fp8Layer]) -> type[Fp8Layer]:
     attributes = {"plain_class": plain, "inputs_first": not issubclass(plain, nn.Linear)}
-    return type(f"Fp8{plain.__name__}", (Fp8Layer, plain), attributes)
+    return type(f"Fp8{plain.__name__}", (mixin, plain), attributes)
 
 
 def become(param: torch.Tensor, replacement: torch.Tensor) -> torch.Tensor:
@@ -113,5 +113,5 @@ def _move(weight: Fp8Weight, dtype: torch.dtype, device: torch.device) -> torch.
     return weight
 
 
-def _blank_layer(plain: type) -> Fp8Layer:
-    return object.__new__(fp8_class(plain))
+def _blank_layer(plain: type, mixin: type[Fp8Layer]) -> Fp8Layer:
+    return object.__new__(fp8_class(plain, mixin))

@@ -118,16 +118,9 @@ class DistributedAdam(torch.optim.Optimizer):
             self._follow_the_program()
             engine.update.prepare(engine.hooks.consume(), engine.hyper.table, self._unscale())
             engine.loss_scale.report(engine.update.grad_norm)
-            engine.update.run_fp8()
-            for bucket in reversed(engine.buckets):  # the order in which forward needs them
-                if not bucket.agrees:
-                    engine.update.run(bucket)
-                engine.params.start(bucket)
-            engine.params.end_step()
+            engine.update_and_gather()
             if self._optimizer_step_post_hooks:  # they mostly read the new weights
                 engine.params.wait_for_all()
-            # Makes autograd refuse a graph from before this step, as it does after any optimizer's.
-            torch.autograd.graph.increment_version([entry.param for entry in engine.trained])
         return loss
 
     @torch._disable_dynamo

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch import nn
 
 from fp8_distopt.errors import ConfigError, UsageError
 from fp8_distopt.fp8.weight import Fp8Weight
+from fp8_distopt.optim.marks import Section
 from fp8_distopt.precision import Formats, resolve_precision
 from fp8_distopt.recipes import MX_BLOCK, Block, Fp8Format, Recipe
 from fp8_distopt.tensors import contiguous_strides, is_dense, is_ordinary, overlapping_pairs
@@ -28,6 +29,7 @@ class Kind:
     fp8_format: Fp8Format | None = None
     block: Block | None = None
     own_scales: bool = False  # no block crosses a chunk, so each rank scales its shard alone
+    section: Section = field(default_factory=Section)
 
     @property
     def trainable(self) -> bool:
@@ -68,9 +70,12 @@ class Entry:
 
 
 def list_entries(
-    groups: Sequence[dict[str, Any]], model: nn.Module | None, stateful: Collection[int] = ()
+    groups: Sequence[dict[str, Any]],
+    model: nn.Module | None,
+    stateful: Collection[int] = (),
+    sections: Mapping[int, Section] | None = None,
 ) -> list[Entry]:
-    """Parameters whose ids are in `stateful` get state even if they are frozen."""
+    """Parameters whose ids are in `stateful` get state even if they are frozen. `sections` is by id too."""
     names = {id(param): name for name, param in model.named_parameters()} if model is not None else {}
     entries: list[Entry] = []
     for number, group in enumerate(groups):
@@ -79,6 +84,8 @@ def list_entries(
         ):
             name = names.get(id(param)) or given or f"parameter {len(entries)}"
             kind = _kind(param, group, param.requires_grad or id(param) in stateful)
+            if sections:
+                kind = replace(kind, section=sections[id(param)])
             entries.append(
                 Entry(len(entries), name, param, number, kind, _dense_strides(param), _form(param))
             )
@@ -115,7 +122,8 @@ def check_entries(entries: Sequence[Entry], model: nn.Module | None) -> None:
 def describe(entry: Entry) -> str:
     recipe = f", {entry.recipe}" if entry.recipe else ""
     shape = f"shape {entry.form[1]}, strides {entry.strides}"
-    return f"'{entry.name}' ({entry.kind}, {shape}, group {entry.group}{recipe})"
+    section = f", {entry.kind.section}" if any(entry.kind.section) else ""
+    return f"'{entry.name}' ({entry.kind}, {shape}, group {entry.group}{recipe}{section})"
 
 
 def _kind(param: torch.Tensor, group: dict[str, Any], trainable: bool) -> Kind:

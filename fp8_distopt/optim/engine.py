@@ -30,6 +30,7 @@ from fp8_distopt.optim.grad_sync import GradSync
 from fp8_distopt.optim.holdings import Holdings, Sharing, bucket_cap
 from fp8_distopt.optim.hyper import HyperTable
 from fp8_distopt.optim.loss_scale import LossScale
+from fp8_distopt.optim.marks import Section
 from fp8_distopt.optim.model_hooks import ModelHooks
 from fp8_distopt.optim.param_sync import ParamSync
 from fp8_distopt.optim.update import Update
@@ -48,6 +49,8 @@ class Options:
     kernels: str
     transport: str | Transport
     check_replicas_every: int | None = None
+    gather_one_ahead: bool = False
+    broadcast_bystanders: bool = True
 
     def __post_init__(self) -> None:
         for name, unit in (("shard_size", "ranks"), ("check_replicas_every", "steps")):
@@ -88,7 +91,9 @@ class Engine:
         model: nn.Module | None,
         process_group: dist.ProcessGroup | None,
         options: Options,
+        sections: Mapping[int, Section] | None = None,
     ) -> None:
+        self._sections = sections
         self.device = next(param for group in groups for param in group["params"]).device
         self.mesh = mesh = comm.connect(process_group, self.device, options.transport)
         self._model = weakref.ref(model) if model is not None else lambda: None
@@ -113,7 +118,7 @@ class Engine:
     def check_roster(self, groups: Sequence[dict[str, Any]], stateful: Collection[int] = ()) -> Roster:
         """Collective. Changes nothing."""
         model = self._model()
-        entries = catalog.list_entries(groups, model, stateful)
+        entries = catalog.list_entries(groups, model, stateful, self._sections)
         order = catalog.arrival_order(entries, model)
         # Compared first, so that every rank passes or fails the later checks together.
         lines = [f"shard_size={self._shard_size}", f"bucket_cap_mb={self._cap_mb}"]
@@ -157,6 +162,17 @@ class Engine:
         for bucket in self.buckets:
             bucket.weights.reclaim_moved()
 
+    def update_and_gather(self) -> None:
+        """Collective. Runs Adam with the coefficients as they stand, and starts the gathers."""
+        self.update.run_fp8()
+        for bucket in reversed(self.buckets):  # the order in which forward needs them
+            if not bucket.agrees:
+                self.update.run(bucket)
+            self.params.start(bucket)
+        self.params.end_step()
+        # Makes autograd refuse a graph from before this step, as it does after any optimizer's.
+        torch.autograd.graph.increment_version([entry.param for entry in self.trained])
+
     def waking(self) -> list[Entry]:
         """Parameters without state that AdamW would now update."""
         return [
@@ -185,7 +201,7 @@ class Engine:
 
     def _bystanders(self, entries: Sequence[Entry]) -> dict[str, torch.Tensor]:
         """The model's buffers and frozen parameters, which DDP would also broadcast."""
-        if (model := self._model()) is None:
+        if (model := self._model()) is None or not self._options.broadcast_bystanders:
             return {}
         own = {id(entry.param) for entry in entries}
         return {
@@ -214,7 +230,9 @@ class Engine:
         self.buckets = held.buckets
         self.update = Update(held, mesh, self.kernels, self.captures)
         self.hyper = HyperTable(roster.groups, self.update.grad_norm.dtype, self.device, self.captures)
-        self.params = ParamSync(held.buckets, mesh.shards, self.kernels, self.captures)
+        self.params = ParamSync(
+            held.buckets, mesh.shards, self.kernels, self.captures, options.gather_one_ahead
+        )
         self.grads = GradSync(held, mesh, self.kernels, self.captures, options.overlap_grad_sync)
         self._attach(self._model(), overlap=options.overlap_param_sync and scatters)
         ownership.claim(params, self)

@@ -43,6 +43,7 @@ class GradHooks:
         self._zeroed: set[int] = set()  # as in torch, a gradient of zeros still makes an update
         self._backwards: set[int] = set()  # autograd's ids of the running backwards that were noticed
         self._accumulator_hooks: dict[int, RemovableHandle] = {}
+        self.admit: Callable[[Entry], None] = lambda entry: None  # may refuse a gradient, by raising
         self._take = torch.compiler.disable(self._take_gradient)
         hook = torch.compiler.disable(self._hook_accumulator)
         self._handles = [_register_hook(entry.param, partial(hook, entry.index)) for entry in entries]
@@ -137,6 +138,7 @@ class GradHooks:
         ):
             return None
         self._notice_backward()
+        self.admit(self._entries[index])
         self._mark(index)
         return self._grads.target(index)
 
@@ -151,6 +153,7 @@ class GradHooks:
         entry = self._entries[index]
         self._params.require_waited(entry)
         self._notice_backward()
+        self.admit(entry)
         if grads[0] is not None and entry.param.requires_grad:  # it may have been frozen since forward
             self._write(entry, grads[0])
         self._grads.arrived(index)

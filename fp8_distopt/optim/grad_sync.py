@@ -3,6 +3,7 @@
 A round is one reduce-scatter of each bucket, in the layout's order. Every backward outside `no_sync`
 is a round, and is announced to the other ranks. Before a step the ranks vote, and run rounds until none
 has anything left to send. So ranks that ran fewer backwards join the others' rounds instead of hanging.
+A bucket that is held back leaves only in those last rounds.
 """
 
 from __future__ import annotations
@@ -71,6 +72,10 @@ class _Slot:
     late: dict[int, torch.Tensor] = field(default_factory=dict)  # arrived after the bucket had closed
     shared: bool = False  # has been sent since the last step
 
+    @property
+    def held_back(self) -> bool:
+        return self.store.bucket.weights.kind.section.held_back
+
     def reset(self) -> None:
         self.phase, self.shared = Phase.EMPTY, False
         self.store.reset()
@@ -117,17 +122,21 @@ class GradSync:
             Reducer(mesh.shards, kernels, held.wires, self._patience), held.pool, held.steps, mesh.world.rank
         )
         self._replicas = Reducer(mesh.replicas, kernels, held.wires, self._patience)
-        store = ShardedGradStore if held.sharing.shard_grads else GradStore
-        self._slots = [_Slot(store(bucket, tools), number) for number, bucket in enumerate(held.buckets)]
+        self._slots = [
+            _Slot((ShardedGradStore if bucket.grads is None else GradStore)(bucket, tools), number)
+            for number, bucket in enumerate(held.buckets)
+        ]
         self._slot_of = {index: slot for slot in self._slots for index in slot.store.bucket.members}
         self._transport, self._host, self._captures = mesh.shards, mesh.host, captures
         self._communicate, self._overlap = held.sharing.scatters, overlap
+        self._sends_early = self._communicate and not all(slot.held_back for slot in self._slots)
         self._round: _Round | None = None
         self._rounds = 0
         self._last_discard = self._discards = 0  # a round count, and a hash of all such since the last step
         self._alone = False  # other ranks have not joined this one's last round
         self.used: set[int] = set()
         self.paused = False
+        self.capturable = True  # a backward ends with its stream waiting for what it sent
 
     @property
     def has_sent(self) -> bool:
@@ -142,7 +151,8 @@ class GradSync:
         """Where the parameter's next gradient goes."""
         slot = self._slot_of[index]
         self.used.add(index)
-        if self._alone or (self._round is not None and slot.number < self._round.closed):
+        closed = self._alone or (self._round is not None and slot.number < self._round.closed)
+        if closed and not slot.held_back:
             return self._late_target(slot, index)
         self._open(slot)
         return slot.store.destination(index)
@@ -150,21 +160,38 @@ class GradSync:
     def write(self, index: int, grad: torch.Tensor) -> None:
         _store(self.target(index), grad)
 
+    def open_for_adding(self, indices: Iterable[int]) -> None:
+        """Until their buckets leave, others may add to these gradients in place."""
+        for index in indices:
+            slot = self._slot_of[index]
+            self.used.add(index)
+            self._open(slot)
+            if not slot.store.holds(index):
+                slot.store.destination(index).tensor.zero_()
+
+    def is_open_for_adding(self, index: int) -> bool:
+        slot = self._slot_of[index]
+        return slot.phase is Phase.LOCAL and slot.store.holds(index)
+
     def arrived(self, index: int) -> None:
         """Sends every bucket that is now complete, along with all before it."""
-        if (self.paused and not self._held.sharing.shard_grads) or self._alone or not self._communicate:
+        if (self.paused and not self._held.sharing.shard_grads) or self._alone or not self._sends_early:
             return
-        if self._round is None:
-            self._host.announce(self._ballot(Call.STEP, [True] * len(self._slots)))
-            self._round = _Round([slot.store.bucket.unfrozen() for slot in self._slots])
-            self._rounds += 1
-        current = self._round
+        current = self._round or self._begin_round()
         current.awaited[self._slot_of[index].number].discard(index)
         # Buckets close at the same moment without overlap, which keeps the order of sums the same.
         while current.closed < len(self._slots) and not current.awaited[current.closed]:
             current.closed += 1
         if self._overlap:
             self._send_up_to(current, current.closed)
+
+    def send_now(self) -> None:
+        """A round outside a backward, unless the last one has left nothing to send."""
+        self.end_round()
+        unsent = any(slot.phase is not Phase.SENT and not slot.held_back for slot in self._slots)
+        if unsent and self._sends_early and not self._alone:
+            self._begin_round()
+            self.end_round()
 
     def end_round(self) -> None:
         if self._round is not None:
@@ -176,7 +203,7 @@ class GradSync:
         if self._captures.has_step:  # a replay may come next, and finds the buckets as they are
             self.settle()
         # On a stream, waiting costs the host nothing, and no capture could wait for earlier work.
-        for slot in self._slots if devices.supports_graphs(self._device) else ():
+        for slot in self._slots if self.capturable and devices.supports_graphs(self._device) else ():
             slot.store.wait()
 
     def discard(self, indices: Iterable[int]) -> None:
@@ -231,6 +258,12 @@ class GradSync:
         for slot in self._slots:
             slot.store.settle()
 
+    def _begin_round(self) -> _Round:
+        self._host.announce(self._ballot(Call.STEP, [not slot.held_back for slot in self._slots]))
+        self._round = _Round([set() if s.held_back else s.store.bucket.unfrozen() for s in self._slots])
+        self._rounds += 1
+        return self._round
+
     def _late_target(self, slot: _Slot, index: int) -> Destination:
         bucket = slot.store.bucket
         entry, placement = bucket.members[index]
@@ -277,9 +310,10 @@ class GradSync:
 
     def _send_up_to(self, current: _Round, end: int) -> None:
         for slot in self._slots[current.sent : end]:
-            late, slot.late = slot.late, {}  # with overlap, they would have missed this round
-            self._send(slot)
-            slot.late = late
+            if not slot.held_back:
+                late, slot.late = slot.late, {}  # with overlap, they would have missed this round
+                self._send(slot)
+                slot.late = late
             current.sent += 1
 
     def _send(self, slot: _Slot) -> None:

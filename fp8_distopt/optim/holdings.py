@@ -67,7 +67,8 @@ class Holdings:
             if not kind.trainable:
                 self.frozen.append(weights)
                 continue
-            self.buckets.append(Bucket(weights, sharing.rank, sharing.shard_grads))
+            shard_grads = sharing.shard_grads and not kind.section.held_back
+            self.buckets.append(Bucket(weights, sharing.rank, shard_grads))
             if values is not None:
                 self.buckets[-1].start_masters(values)
 

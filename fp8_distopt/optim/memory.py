@@ -63,8 +63,10 @@ def _sent(holdings: Holdings, backwards: int) -> dict[str, int]:
     buckets, sharing = holdings.buckets, holdings.sharing
     sent = dict.fromkeys(("gradients", "weights", "between_replicas", "scalars"), 0)
     if sharing.scatters:
-        rounds = backwards if sharing.shard_grads else 1
-        sent["gradients"] = rounds * sum(sent_bytes(b.formats, b.plan.numel, sharing.shards) for b in buckets)
+        sent["gradients"] = sum(
+            (backwards if b.grads is None else 1) * sent_bytes(b.formats, b.plan.numel, sharing.shards)
+            for b in buckets
+        )
         sent["weights"] = sum(part.nbytes for bucket in buckets for part in bucket.weights.gathered())
     if sharing.replicas > 1:
         sent["between_replicas"] = sum(

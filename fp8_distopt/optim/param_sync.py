@@ -2,10 +2,14 @@
 
 A bucket is either current or gathering. While it gathers, only the own shard is valid and the
 transposes are stale, so whoever reads a weight first ends the gather.
+
+With `one_ahead`, a gather that may overlap is queued, and is launched when the one before it is needed.
+Gathers are still launched in one order, but reading a weight is then collective.
 """
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Sequence
 
 from torch.utils._python_dispatch import _disable_current_modes
@@ -20,12 +24,20 @@ from fp8_distopt.optim.catalog import Entry
 
 class ParamSync:
     def __init__(
-        self, buckets: Sequence[Bucket], transport: Transport, kernels: Kernels, captures: Captures
+        self,
+        buckets: Sequence[Bucket],
+        transport: Transport,
+        kernels: Kernels,
+        captures: Captures,
+        one_ahead: bool = False,
     ) -> None:
         self._transport, self._kernels, self._captures = transport, kernels, captures
         self._buckets = buckets
         self._bucket_of = {index: bucket for bucket in buckets for index in bucket.members}
-        self._gathering: dict[Bucket, list[Work]] = {}
+        self._gathering: dict[Bucket, list[Work]] = {}  # with no work yet, while it is queued
+        self._queue: deque[Bucket] = deque()
+        self._one_ahead = one_ahead
+        self.blocking = False  # turns the overlap off for a while
         self._unread: set[int] = set()
         self._may_overlap: set[Bucket] = set()
 
@@ -39,13 +51,21 @@ class ParamSync:
             self.wait_for_all()
 
     def start(self, bucket: Bucket) -> None:
-        self._gathering[bucket] = [self._transport.all_gather(part) for part in bucket.weights.gathered()]
-        if bucket in self._may_overlap:
+        self._gathering[bucket] = []
+        self._queue.append(bucket)
+        if self._overlaps(bucket):
             self._unread.update(bucket.members)
+        if not (self._one_ahead and self._overlaps(bucket)):
+            self.launch_all()
 
     def end_step(self) -> None:
-        for bucket in [bucket for bucket in self._gathering if bucket not in self._may_overlap]:
+        for bucket in [bucket for bucket in self._gathering if not self._overlaps(bucket)]:
             self._finish(bucket)
+        self._launch_ahead()
+
+    def launch_all(self) -> None:
+        while self._queue:
+            self._launch_next()
 
     def wait_for(self, index: int) -> None:
         self._unread.discard(index)
@@ -54,6 +74,7 @@ class ParamSync:
 
     def wait_for_all(self) -> None:
         self._unread.clear()
+        self.launch_all()
         for bucket in reversed(self._buckets):
             self._make_current(bucket)
 
@@ -80,6 +101,20 @@ class ParamSync:
             self._finish(bucket)
 
     def _finish(self, bucket: Bucket) -> None:
+        while not self._gathering[bucket]:
+            self._launch_next()
         for work in self._gathering.pop(bucket):
             work.wait()
         bucket.weights.refresh_cache(self._kernels)
+        self._launch_ahead()
+
+    def _overlaps(self, bucket: Bucket) -> bool:
+        return bucket in self._may_overlap and not self.blocking
+
+    def _launch_ahead(self) -> None:
+        if self._queue and len(self._queue) == len(self._gathering):  # none is in flight
+            self._launch_next()
+
+    def _launch_next(self) -> None:
+        bucket = self._queue.popleft()
+        self._gathering[bucket] = [self._transport.all_gather(part) for part in bucket.weights.gathered()]

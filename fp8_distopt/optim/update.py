@@ -21,6 +21,10 @@ from fp8_distopt.optim.weights import Fp8Weights
 _CLIP_EPS = 1e-6  # as in torch.nn.utils.clip_grad_norm_
 
 
+def clip_factor(norm: torch.Tensor, max_norm: float | torch.Tensor) -> torch.Tensor:
+    return (max_norm / (norm + _CLIP_EPS)).clamp(max=1.0)
+
+
 class Update:
     """Tensors named per parameter have one element for each entry, frozen ones included."""
 
@@ -60,14 +64,13 @@ class Update:
 
     def prepare(self, used: set[int], hyper_table: torch.Tensor, unscale: torch.Tensor | None = None) -> None:
         """Collective. Takes the norm, decides whether to skip, and works out the coefficients."""
-        for bucket, squares in zip(self._held.buckets, self._squares_of, strict=True):
-            self._kernels.sum_squares(bucket.shard.grad, squares)
+        squares = self.measure()
         squares_sum, used_anywhere = (
             self._totals.select(0, 0),
             self._totals.narrow(0, 1, len(self._held.steps)),
         )
         if self._counts_in_norm:
-            squares_sum.copy_(self._held.squares.sum())
+            squares_sum.copy_(squares.sum())
         else:
             squares_sum.zero_()
         self._write_flags(used_anywhere, used)
@@ -80,9 +83,19 @@ class Update:
         finite = self.grad_norm < math.inf
         active = (used_anywhere > 0) & finite
         self.skipped_steps.add_(~finite)
+        clip = clip_factor(self.grad_norm, self.max_norm)
+        self.advance(hyper_table, active, (clip if unscale is None else clip * unscale) / ranks)
+
+    def measure(self) -> torch.Tensor:
+        """The sum of squares of each chunk of this rank's shards."""
+        for bucket, squares in zip(self._held.buckets, self._squares_of, strict=True):
+            self._kernels.sum_squares(bucket.shard.grad, squares)
+        return self._held.squares
+
+    def advance(self, hyper_table: torch.Tensor, active: torch.Tensor, grad_scale: torch.Tensor) -> None:
+        """Counts a step for the active parameters, and works out its coefficients."""
         self._held.steps.add_(active)
-        clip = (self.max_norm / (self.grad_norm + _CLIP_EPS)).clamp(max=1.0)
-        self._write_coefficients(hyper_table, active, (clip if unscale is None else clip * unscale) / ranks)
+        self._write_coefficients(hyper_table, active, grad_scale)
 
     def run(self, bucket: Bucket) -> None:
         coefficients = self._coefficients[bucket.formats.arithmetic]

@@ -6,14 +6,31 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from fp8_distopt.integrations.megatron.build import get_megatron_optimizer
     from fp8_distopt.integrations.megatron.cpu import run_on_cpu
+    from fp8_distopt.integrations.megatron.linear import convert_to_fp8
+    from fp8_distopt.integrations.megatron.optimizer import MegatronOptimizer
+    from fp8_distopt.integrations.megatron.switch import install
+    from fp8_distopt.integrations.megatron.wrapper import DistributedDataParallel
 
 # Loaded on first use, because importing Megatron takes many seconds.
 _HOMES = {
+    "DistributedDataParallel": "wrapper",
+    "MegatronOptimizer": "optimizer",
+    "convert_to_fp8": "linear",
+    "get_megatron_optimizer": "build",
+    "install": "switch",
     "run_on_cpu": "cpu",
 }
 
-__all__ = ["run_on_cpu"]
+__all__ = [
+    "DistributedDataParallel",
+    "MegatronOptimizer",
+    "convert_to_fp8",
+    "get_megatron_optimizer",
+    "install",
+    "run_on_cpu",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -14,7 +14,7 @@ from unittest.mock import patch
 import torch
 from megatron.core.tensor_parallel import layers
 from megatron.core.tensor_parallel import random as megatron_random
-from megatron.core.transformer.moe import moe_utils
+from megatron.core.transformer.moe import moe_utils, token_dispatcher
 from torch.utils import _device
 
 from fp8_distopt import devices
@@ -83,6 +83,7 @@ def _redirections() -> dict[Any, dict[str, Any]]:
             "set_rng_state": _set_rng_state,
         },
         megatron_random: {"_get_cuda_rng_state": _rng_state, "_set_cuda_rng_state": _set_rng_state},
+        token_dispatcher: {"maybe_move_tensor_to_cpu": _as_if_moved},
     }
 
 
@@ -122,6 +123,11 @@ def _type_as_megatron_expects(tensor: torch.Tensor, *args: Any, **kwargs: Any) -
     if isinstance(result, str) and caller.startswith("megatron.core.optimizer"):
         return result.replace("torch.", "torch.cuda.")
     return result
+
+
+def _as_if_moved(tensor: Any, as_numpy: bool = False, record_stream: bool = False) -> Any:
+    """The all-to-all dispatcher makes its split sizes an array only when it takes them off a GPU."""
+    return tensor.numpy() if as_numpy and torch.is_tensor(tensor) else tensor
 
 
 def _rng_state(*args: Any, **kwargs: Any) -> torch.Tensor:

@@ -1,0 +1,177 @@
+"""From Megatron's configs and wrapped chunks to the optimizer."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core import optimizer as megatron_optimizer
+from megatron.core import parallel_state
+from megatron.core.process_groups_config import ProcessGroupCollection
+
+from fp8_distopt import devices
+from fp8_distopt.errors import ConfigError
+from fp8_distopt.integrations.megatron import options
+from fp8_distopt.integrations.megatron.optimizer import MegatronOptimizer
+from fp8_distopt.integrations.megatron.roles import Roles, is_expert, is_tied
+from fp8_distopt.integrations.megatron.wrapper import DistributedDataParallel
+from fp8_distopt.layout import MIB
+from fp8_distopt.optim.driven import Driven, Member
+from fp8_distopt.optim.engine import Options
+from fp8_distopt.optim.hyper import positive_or_none, read_group
+from fp8_distopt.optim.joint import JointAdam
+from fp8_distopt.precision import Precision, resolve_precision
+
+
+def get_megatron_optimizer(
+    config: Any,
+    model_chunks: Sequence[DistributedDataParallel],
+    config_overrides: dict[Any, Any] | None = None,
+    use_gloo_process_groups: bool = True,
+    pg_collection: ProcessGroupCollection | None = None,
+    dump_param_to_param_group_map: str | None = None,
+    *,
+    precision: str | Precision | None = None,
+    shard_grads: bool = False,
+    bucket_cap_mb: float | None = None,
+    kernels: str = "auto",
+) -> MegatronOptimizer:
+    """Collective. Takes the arguments of Megatron's function, and then some of `DistributedAdam`'s.
+
+    Without `precision` or `bucket_cap_mb`, Megatron's own settings give the formats and the bucket size.
+    """
+    options.check_optimizer_config(config)
+    _check_arguments(model_chunks, dump_param_to_param_group_map)
+    chosen = None if precision is None else resolve_precision(precision)
+    cap_mb = positive_or_none("bucket_cap_mb", bucket_cap_mb)
+    param_groups = _param_groups(config, model_chunks, config_overrides)
+    group_of = {id(param): n for n, group in enumerate(param_groups) for param in group["params"]}
+    given = pg_collection or model_chunks[0].given_groups
+    _require_unshared_positions(given)
+
+    parts: list[Driven] = []
+    for number, chunk in enumerate(model_chunks):
+        ddp_config = chunk.ddp_config
+        expert_tp_group = _expert_tp_group(given, chunk)
+        roles = Roles(chunk.module, chunk.config, chunk.tp_group, expert_tp_group, shard_grads)
+        named = [(name, param) for name, param in chunk.module.named_parameters() if param.requires_grad]
+        members = [
+            Member(
+                param,
+                group_of[id(param)],
+                chosen or options.precision_of(config, ddp_config, name, param.dtype, is_tied(param)),
+                roles.marks(name, param),
+            )
+            for name, param in named
+        ]
+        _require_fusable(members)
+        # Experts see the tokens of all data-parallel ranks, so they are divided by that count too.
+        factor = 1.0 if chunk.config.calculate_per_token_loss else 1 / chunk.dp_cp_group.size()
+        own = []
+        for experts, group, shard_group in (
+            (False, chunk.dp_cp_group, chunk.intra_dp_cp_group),
+            (True, chunk.expt_dp_group, chunk.intra_expt_dp_group),
+        ):
+            if sharers := [member for member in members if is_expert(member.param) == experts]:
+                settings = Options(
+                    bucket_cap_mb=cap_mb or _bucket_cap_mb(ddp_config, members),
+                    shard_grads=shard_grads,
+                    shard_size=shard_group.size(),
+                    overlap_grad_sync=True,
+                    overlap_param_sync=ddp_config.overlap_param_gather,
+                    kernels=kernels,
+                    transport="auto",
+                    gather_one_ahead=number > 0 or not config.overlap_param_gather_with_optimizer_step,
+                )
+                own.append(Driven(sharers, chunk.module, group, settings, factor))
+        summed_again = any(roles.is_summed_again(name, param) for name, param in named)
+        chunk.attach(own, summed_again or chunk.config.calculate_per_token_loss)
+        parts += own
+
+    device = torch.device(torch.cuda.current_device() if devices.device_count("cuda") else "cpu")
+    adam = JointAdam(parts, param_groups, _whole_job(given, model_chunks[0]), device)
+    return MegatronOptimizer(adam, config, model_chunks)
+
+
+def _check_arguments(chunks: Sequence[object], dump_path: str | None) -> None:
+    if not isinstance(chunks, list | tuple) or not chunks:
+        raise ConfigError("model_chunks must be a list of wrapped chunks. Pass [model] for a single one.")
+    for chunk in chunks:
+        if not isinstance(chunk, DistributedDataParallel):
+            raise ConfigError(
+                f"A model chunk is a {type(chunk).__module__}.{type(chunk).__name__}. Wrap each chunk in "
+                "fp8_distopt.integrations.megatron.DistributedDataParallel, and not in Megatron's or FSDP."
+            )
+    if dump_path is not None:
+        raise ConfigError(
+            "dump_param_to_param_group_map is not supported. Dump it once with Megatron's own optimizer."
+        )
+
+
+def _param_groups(config: Any, chunks: Sequence[Any], overrides: Any) -> list[dict[str, Any]]:
+    """Megatron's own groups, the same on every rank and in its order, with Adam's settings filled in."""
+    if overrides is None:
+        overrides = megatron_optimizer.get_standard_config_overrides(config)
+    megatron_optimizer.check_config_overrides_consistency(config, overrides)
+    defaults = {
+        "lr": config.lr,
+        "betas": (config.adam_beta1, config.adam_beta2),
+        "eps": config.adam_eps,
+        "weight_decay": config.weight_decay,
+    }
+    groups = [defaults | group for group in megatron_optimizer._get_param_groups(chunks, config, overrides)]
+    for group in groups:
+        read_group(group, device=None)
+    return sorted(groups, key=lambda group: group["is_expert_parallel"])
+
+
+def _bucket_cap_mb(ddp_config: Any, members: Sequence[Member]) -> float | None:
+    """Megatron counts elements."""
+    elements = ddp_config.bucket_size
+    if elements is None and (count := getattr(ddp_config, "num_buckets", None)):
+        elements = -(-sum(member.param.numel() for member in members) // count)
+    if positive_or_none("bucket_size", elements) is None:
+        return None
+    return elements * min(m.precision.formats(m.param.dtype).grad.itemsize for m in members) / MIB
+
+
+def _require_fusable(members: Sequence[Member]) -> None:
+    for param, _, precision, marks in members:
+        if marks.fused and precision.grad == "bf16" and param.dtype != torch.bfloat16:
+            raise ConfigError(
+                f"gradient_accumulation_fusion cannot add {param.dtype} gradients into BF16 buckets. "
+                "Train in BF16, or pass precision='full'."
+            )
+
+
+def _require_unshared_positions(given: Any) -> None:
+    if given is None:
+        group = parallel_state.get_position_embedding_group(check_initialized=False)
+    else:
+        group = getattr(given, "pos_embd", None)
+    if isinstance(group, dist.ProcessGroup) and group.size() > 1:
+        raise ConfigError(
+            "Position embeddings are shared between pipeline stages (pos_embd), which is not supported: "
+            "only word embeddings can be. Keep them on the first stage."
+        )
+
+
+def _expert_tp_group(given: Any, chunk: DistributedDataParallel) -> dist.ProcessGroup:
+    if given is None:
+        return parallel_state.get_expert_tensor_parallel_group()
+    return getattr(given, "expt_tp", None) or chunk.tp_group
+
+
+def _whole_job(given: Any, chunk: DistributedDataParallel) -> list[dist.ProcessGroup]:
+    """The ranks that share one copy of the state, and then the copies."""
+    if given is None:
+        one_copy = parallel_state.get_intra_distributed_optimizer_instance_group()
+    else:
+        one_copy = getattr(given, "intra_dist_opt", None)
+    if one_copy is None:
+        assert dist.group.WORLD is not None
+        return [dist.group.WORLD]
+    has_copies = chunk.ddp_config.num_distributed_optimizer_instances > 1
+    return [one_copy, chunk.inter_dist_opt_group] if has_copies else [one_copy]

@@ -1,0 +1,137 @@
+"""FP8 weights in Megatron's own column- and row-parallel linears."""
+
+from __future__ import annotations
+
+import logging
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from megatron.core import tensor_parallel
+from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from fp8_distopt.errors import ConfigError
+from fp8_distopt.fp8.convert import convert_layers, weight_obstacle
+from fp8_distopt.fp8.linear import fp8_linear
+from fp8_distopt.fp8.module import Fp8Layer
+from fp8_distopt.fp8.weight import Fp8Weight
+from fp8_distopt.integrations.megatron.options import recipe_of
+from fp8_distopt.recipes import Recipe, resolve_recipe
+
+logger = logging.getLogger(__name__)
+
+Chunk = TypeVar("Chunk", bound=nn.Module)
+PARALLEL_LINEARS = (tensor_parallel.ColumnParallelLinear, tensor_parallel.RowParallelLinear)
+
+_considered: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # layers that `convert_to_fp8` has ruled on
+_weight_behind = WeakIdKeyDictionary()  # of each dense copy in a sharded state dict
+
+
+class Fp8ParallelLayer(Fp8Layer):
+    """Replaces the matmul, and leaves the rest of the layer's forward to Megatron."""
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.plain_class.forward(self, *args, **kwargs)
+
+    def _forward_impl(self, input: torch.Tensor, weight: torch.Tensor, **call: Any) -> torch.Tensor:
+        if not isinstance(weight, Fp8Weight):
+            return super()._forward_impl(input, weight, **call)  # type: ignore[misc]
+        group: dist.ProcessGroup | None = call["tp_group"]
+        if call["sequence_parallel"]:
+            input = tensor_parallel.gather_from_sequence_parallel_region(input, group=group)
+        elif call["allreduce_dgrad"]:
+            input = tensor_parallel.copy_to_tensor_model_parallel_region(input, group=group)
+        return fp8_linear(input, weight, call["bias"])
+
+    def sharded_state_dict(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        """With a dense copy: a load fills it piece by piece, and each piece would round an FP8 weight."""
+        state = super().sharded_state_dict(*args, **kwargs)  # type: ignore[misc]
+        for sharded in state.values():
+            if isinstance(weight := sharded.data, Fp8Weight):
+                sharded.data = weight.dequantize()
+                _weight_behind[sharded.data] = weight
+        return state
+
+
+def parameter_behind(data: torch.Tensor) -> torch.Tensor:
+    """The parameter that a tensor in a sharded state dict stands for."""
+    return _weight_behind.get(data, data)
+
+
+def convert_to_fp8(
+    model_chunk: Chunk,
+    recipe: str | Recipe = "current",
+    transpose_cache: bool = True,
+    bf16_layers_at_start: int = 0,
+    bf16_layers_at_end: int = 0,
+    filter: Callable[[nn.Module, str], bool] | None = None,
+) -> Chunk:
+    """Stores the weights of a chunk's parallel linears in FP8, in place, and returns the chunk.
+
+    The output layer keeps its dtype, and so do the first and last transformer layers, counted over all
+    pipeline stages. `filter(module, name)` narrows the choice.
+    """
+    if not isinstance(model_chunk, nn.Module):
+        raise ConfigError(f"Expected a model chunk, not a {type(model_chunk).__name__}. Convert one by one.")
+    for end, count in (("start", bf16_layers_at_start), ("end", bf16_layers_at_end)):
+        if type(count) is not int or count < 0:
+            raise ConfigError(f"bf16_layers_at_{end}={count!r} is impossible. Pass a count of layers.")
+    resolved, layers = resolve_recipe(recipe), _unconverted_layers(model_chunk)
+    chosen, faults = {}, set()
+    for name, layer in layers.items():
+        reason = _reason_of_place(model_chunk, name, bf16_layers_at_start, bf16_layers_at_end)
+        if reason is None and (reason := _obstacle(layer)):
+            faults.add(reason)
+        elif reason is None and filter is not None and not filter(layer, name):
+            reason = "the filter excludes it"
+        if reason:
+            logger.info("Left '%s' out of FP8: %s.", name, reason)
+        else:
+            chosen[name] = layer
+    convert_layers(chosen, resolved, transpose_cache, Fp8ParallelLayer)
+    _considered.update(layers.values())
+    if faults and not chosen:
+        logger.warning("convert_to_fp8 converted no layer: %s.", "; ".join(sorted(faults)))
+    return model_chunk
+
+
+def follow_fp8_settings(model_chunk: nn.Module, config: Any) -> None:
+    """Converts by the `fp8*` settings, which Megatron ignores in these layers, unless the caller has."""
+    layers = _unconverted_layers(model_chunk)
+    if not config.fp8 or any(module in _considered for module in model_chunk.modules()):
+        return
+    if any(_reason_of_place(model_chunk, name, 0, 0) is None for name in layers):
+        ends = (config.num_layers_at_start_in_bf16, config.num_layers_at_end_in_bf16)
+        start, end = ends if config.first_last_layers_bf16 else (0, 0)
+        convert_to_fp8(model_chunk, recipe_of(config), True, start, end)
+
+
+def _unconverted_layers(chunk: nn.Module) -> dict[str, nn.Module]:
+    return {
+        name: module
+        for name, module in chunk.named_modules()
+        if isinstance(module, PARALLEL_LINEARS) and not isinstance(module, Fp8Layer)
+    }
+
+
+def _reason_of_place(chunk: nn.Module, name: str, at_start: int, at_end: int) -> str | None:
+    path, weight = name.split("."), chunk.get_submodule(name).weight
+    if path[-1] == "output_layer" or getattr(weight, "is_embedding_or_output_parameter", False):
+        return "it is the output layer"
+    if "mtp" in path:  # multi-token prediction numbers its layers from 1 again
+        return None
+    for depth in range(len(path)):
+        holder: Any = chunk.get_submodule(".".join(path[:depth]))
+        if (number := getattr(holder, "layer_number", None)) is not None:
+            inside = at_start < number <= holder.config.num_layers - at_end
+            return None if inside else "it is in one of the first or last layers"
+    return None
+
+
+def _obstacle(layer: nn.Module) -> str | None:
+    if not any(type(layer)._forward_impl is base._forward_impl for base in PARALLEL_LINEARS):  # type: ignore[attr-defined]
+        return "it has a matmul of its own"
+    return weight_obstacle(layer)

@@ -1,0 +1,149 @@
+"""Megatron's settings: each is honoured, cannot change the result, or is refused by name."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from fnmatch import fnmatch
+from typing import Any
+
+import torch
+from megatron.core.distributed import DistributedDataParallelConfig
+from megatron.core.optimizer import OptimizerConfig
+
+from fp8_distopt.errors import ConfigError
+from fp8_distopt.precision import Precision
+from fp8_distopt.recipes import E4M3, E5M2, RECIPES, DelayedScaling, Recipe
+
+# Patterns of the fields that may have any value. docs/megatron.md says what each does here.
+_FREE_OPTIMIZER_FIELDS = """
+    lr min_lr decoupled_lr decoupled_min_lr weight_decay apply_wd_to_qk_layernorm adam_* clip_grad
+    grad_norm_skip_threshold log_num_zeros_in_grad fp16 bf16 params_dtype *loss_scale* hysteresis
+    use_precision_aware_optimizer store_param_remainders main_grads_dtype main_params_dtype exp_avg*_dtype
+    use_distributed_optimizer overlap_param_gather* timers barrier_with_L1_time config_logger_dir
+    fp8_recipe reuse_grad_buf_for_mxfp8_param_ag sgd_* muon_* adaptive_muon_* lion_* soap_*
+    optimizer_offload_fraction use_torch_optimizer_for_cpu_offload overlap_cpu_optimizer_d2h_h2d pin_cpu_*
+"""
+_FREE_DDP_FIELDS = """
+    grad_reduce_in_fp32 param_name_patterns_for_fp32_local_accumulation overlap_grad_reduce
+    overlap_param_gather align_param_gather use_distributed_optimizer num_distributed_optimizer_instances
+    check_for_nan_in_grad bucket_size num_buckets pad_buckets_for_high_nccl_busbw average_in_collective
+    reduce_scatter_with_fp32_accumulation fp8_param_gather reuse_grad_buf_for_mxfp8_param_ag
+    *_sharding_strategy gradient_reduce_div_fusion suggested_communication_unit_size preserve_fp32_weights
+    keep_fp8_transpose_cache disable_symmetric_registration fsdp_* megatron_fsdp_*
+"""
+_NO_GRAPHS = "Megatron's CUDA graphs bypass the hooks that fill the buckets"
+_NO_FSDP = "weights are replicated here, and shard_grads=True shards the gradients"
+_NO_DELAY = "a weight's gradient must be ready when its backward ends"
+_ACROSS_STAGES = "only word embeddings can be shared between pipeline stages"
+_REASONS = {
+    "optimizer": "this optimizer is Adam",
+    "decoupled_weight_decay": "weight decay is AdamW's",
+    "optimizer_cpu_offload": "the state stays on the device, and precision='compact' shrinks it",
+    "optimizer_cuda_graph": "step() reads on the host whether it succeeded",
+    "use_layer_wise_distributed_optimizer": "the state is sharded by bucket",
+    "check_for_large_grads": "only the global norm is taken",
+    "fp4_param_gather": "there are no FP4 weights",
+    "nccl_ub": "the buckets are not registered with NCCL",
+    "use_megatron_fsdp": _NO_FSDP,
+    "use_custom_fsdp": _NO_FSDP,
+    "delay_wgrad_compute": _NO_DELAY,
+}
+# Of the model's config: the only value that works, and why.
+_MODEL_FIELDS: dict[str, tuple[Any, str]] = {
+    "cuda_graph_impl": ("none", _NO_GRAPHS),
+    "enable_cuda_graph": (False, _NO_GRAPHS),
+    "external_cuda_graph": (False, _NO_GRAPHS),
+    "delay_wgrad_compute": (False, _NO_DELAY),
+    "overlap_dispatch_backward_with_experts_wgrad": (False, _NO_DELAY),
+    "gtp_weight_remat_size": (1, "weights must be whole on each rank"),
+    "expert_gtp_weight_remat_size": (1, "weights must be whole on each rank"),
+    "has_cond_embedder": (False, _ACROSS_STAGES),
+    "flextron": (False, _ACROSS_STAGES),
+}
+_FP8_FIELDS: dict[str, tuple[Any, str]] = {
+    "fp8_wgrad": (True, "all three matmuls of an FP8 layer take FP8 operands"),
+    "fp8_dot_product_attention": (False, "FP8 attention needs Transformer Engine's layers"),
+    "fp8_multi_head_attention": (False, "FP8 attention needs Transformer Engine's layers"),
+    "fp8_output_proj": (False, "the output layer keeps its dtype"),
+}
+_RECIPE_NAMES = {"tensorwise": "current", "delayed": "delayed", "blockwise": "blockwise", "mxfp8": "mxfp8"}
+# Megatron scales its FP16 and 8-bit state. These formats have the same size.
+_MOMENTS = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "bf16", torch.uint8: "int8"}
+_MASTERS = {torch.float32: "fp32", torch.float16: "int16"}
+
+
+def check_optimizer_config(config: Any) -> None:
+    _refuse_changed_fields(config, OptimizerConfig, _FREE_OPTIMIZER_FIELDS)
+    if config.lr is None:
+        raise ConfigError("OptimizerConfig.lr is None. Set the peak learning rate.")
+
+
+def check_ddp_config(ddp_config: Any) -> None:
+    _refuse_changed_fields(ddp_config, DistributedDataParallelConfig, _FREE_DDP_FIELDS)
+
+
+def check_model_config(config: Any) -> None:
+    _refuse(config, _MODEL_FIELDS)
+
+
+def recipe_of(config: Any) -> Recipe:
+    """From a model config's `fp8*` settings."""
+    _refuse(config, _FP8_FIELDS)
+    name = _choose("fp8_recipe", getattr(config.fp8_recipe, "value", config.fp8_recipe), _RECIPE_NAMES)
+    gradient = _choose("fp8", config.fp8, {"e4m3": E4M3, "hybrid": E5M2})
+    if name != "delayed":
+        return dataclasses.replace(RECIPES[name], gradient=gradient)
+    return DelayedScaling(
+        gradient=gradient,
+        history=config.fp8_amax_history_len,
+        margin=config.fp8_margin,
+        algorithm=config.fp8_amax_compute_algo,
+    )
+
+
+def precision_of(config: Any, ddp_config: Any, name: str, dtype: torch.dtype, tied: bool) -> Precision:
+    """The formats that Megatron's settings ask for one parameter."""
+    wire = "fp32" if ddp_config.grad_reduce_in_fp32 or dtype != torch.bfloat16 else "bf16"
+    patterns = getattr(ddp_config, "param_name_patterns_for_fp32_local_accumulation", ())
+    # The copies of a tied parameter have different names, and must have one format.
+    grad = "fp32" if any(tied or pattern == "all" or fnmatch(name, pattern) for pattern in patterns) else wire
+    if not config.use_precision_aware_optimizer:
+        return Precision(grad, wire)
+    master = _choose("main_params_dtype", config.main_params_dtype, _MASTERS)
+    return Precision(
+        grad,
+        wire,
+        "remainder" if master == "fp32" and config.store_param_remainders else master,
+        _choose("exp_avg_dtype", config.exp_avg_dtype, _MOMENTS),
+        _choose("exp_avg_sq_dtype", config.exp_avg_sq_dtype, _MOMENTS),
+    )
+
+
+def _choose(name: str, value: Any, choices: Mapping[Any, Any]) -> Any:
+    if value not in choices:
+        raise ConfigError(f"{name}={value!r} is not supported. Choose from: {', '.join(map(str, choices))}.")
+    return choices[value]
+
+
+def _refuse_changed_fields(config: Any, kind: type, free: str) -> None:
+    """A field that a later release adds is refused too, unless it has its default."""
+    if not isinstance(config, kind):
+        raise ConfigError(f"Expected Megatron's {kind.__name__}, not a {type(config).__name__}.")
+    fixed = {
+        field.name: (
+            field.default_factory() if callable(field.default_factory) else field.default,
+            _REASONS.get(field.name, "fp8_distopt does not know this setting"),
+        )
+        for field in dataclasses.fields(kind)
+        if not any(fnmatch(field.name, pattern) for pattern in free.split())
+    }
+    _refuse(config, fixed)
+
+
+def _refuse(config: Any, fixed: Mapping[str, tuple[Any, str]]) -> None:
+    for name, (only, reason) in fixed.items():
+        if (value := getattr(config, name, only)) != only:
+            raise ConfigError(
+                f"{type(config).__name__}.{name}={value!r} is not supported: {reason}. Set it to {only!r}."
+            )

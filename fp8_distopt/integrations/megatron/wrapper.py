@@ -1,0 +1,178 @@
+"""The data-parallel wrapper that Megatron's schedules and `finalize_model_grads` drive."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from megatron.core.distributed.data_parallel_base import _BaseDataParallel
+from megatron.core.distributed.distributed_data_parallel import DistributedDataParallel as MegatronDDP
+from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.tensor_parallel import ColumnParallelLinear
+from torch import nn
+
+from fp8_distopt import devices
+from fp8_distopt.comm.native import NativeTransport
+from fp8_distopt.errors import ConfigError, UsageError
+from fp8_distopt.integrations.megatron import options
+from fp8_distopt.integrations.megatron.linear import follow_fp8_settings
+from fp8_distopt.integrations.megatron.roles import is_expert
+from fp8_distopt.optim.driven import Driven, Stage
+from fp8_distopt.optim.weights import broadcast_in_place
+
+
+class DistributedDataParallel(MegatronDDP):
+    """Takes the arguments of Megatron's class. `get_megatron_optimizer` gives it its buckets.
+
+    It inherits only so that `isinstance` finds it. `disable_bucketing` and `full_param_layout` describe
+    Megatron's own buffers, and have no effect.
+    """
+
+    def __init__(
+        self,
+        config: Any,
+        ddp_config: Any,
+        module: nn.Module,
+        disable_bucketing: bool = False,
+        pg_collection: ProcessGroupCollection | None = None,
+        full_param_layout: object = None,
+    ) -> None:
+        options.check_ddp_config(ddp_config)
+        options.check_model_config(config)
+        if isinstance(module, _BaseDataParallel):
+            raise ConfigError("This chunk has a data-parallel wrapper already. Wrap its .module instead.")
+        if devices.device_count("cuda"):  # Megatron's wrapper also takes a model from the CPU
+            module.to(torch.device("cuda", torch.cuda.current_device()))
+        follow_fp8_settings(module, config)
+        if config.defer_embedding_wgrad_compute:
+            _defer_only_in_output_layer(module)
+        _BaseDataParallel.__init__(self, config=config, module=module)
+        self.ddp_config, self.given_groups = ddp_config, pg_collection
+        groups = ProcessGroupCollection.setup_process_groups_for_ddp(pg_collection, config, ddp_config)
+        for name, group in groups.items():
+            setattr(self, name, group)
+        # Megatron's training loops walk its own buffers, of which there are none.
+        self.buffers, self.expert_parallel_buffers = [], []  # type: ignore[var-annotated]
+        self.bucket_groups, self.expert_parallel_bucket_groups = [], []  # type: ignore[var-annotated]
+        self.force_all_reduce = False
+        self.use_forward_hook = ddp_config.overlap_param_gather
+        self.remove_forward_pre_hook_handles: dict[Any, Any] = {}
+        self._parts: Sequence[Driven] | None = None
+        self._needs_finalize = False
+        self._no_sync_depth = 0
+
+    def attach(self, parts: Sequence[Driven], needs_finalize: bool) -> None:
+        self._parts, self._needs_finalize = parts, needs_finalize
+        self._send_during_backward(False)
+
+    def forward(self, *inputs: Any, **kwargs: Any) -> Any:
+        for part in self._parts or () if torch.is_grad_enabled() else ():
+            part.open()
+        return self.module(*inputs, **kwargs)
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Buckets leave during the backward that follows this block, if `overlap_grad_reduce` is set.
+
+        Without it nothing tells which backward is the last, and they wait for `finish_grad_sync`.
+        """
+        self._no_sync_depth += 1
+        self._send_during_backward(False)
+        try:
+            yield
+        finally:
+            self._no_sync_depth -= 1
+            # That schedule splits a microbatch into many backwards, each of which would send every bucket.
+            piecewise = self.config.overlap_moe_expert_parallel_comm
+            overlaps = self.ddp_config.overlap_grad_reduce and not piecewise
+            self._send_during_backward(overlaps and not self._no_sync_depth)
+
+    def start_grad_sync(self, *unused: object) -> None:
+        for part in self._attached():
+            part.start_sum()
+
+    def finish_grad_sync(self, force_all_reduce: bool | None = False) -> None:
+        """Afterwards this rank's shard of each `main_grad` holds the sum. The division is left to the step."""
+        if force_all_reduce or self.force_all_reduce:
+            raise UsageError(
+                "force_all_reduce is not supported: each rank gets only its shard of the summed gradients. "
+                "Leave --save-wgrads-interval out."
+            )
+        self.start_grad_sync()
+        for part in self._attached():
+            part.finish_sum()
+        self._send_during_backward(False)
+
+    def scale_gradients(self, scaling_factor: float | torch.Tensor) -> None:
+        for part in self._attached():
+            part.scale(scaling_factor)
+
+    def zero_grad_buffer(self) -> None:
+        for part in self._parts or ():
+            part.discard()
+            part.open()
+        self._send_during_backward(False)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self.zero_grad_buffer()
+
+    def require_finalized(self) -> None:
+        if self._needs_finalize and any(part.stage is not Stage.SUMMED for part in self._attached()):
+            raise UsageError(
+                "This model's gradients are complete only after finalize_model_grads, which has not run "
+                "since the last backward or step. Set config.finalize_model_grads_func to it."
+            )
+
+    def start_param_sync(
+        self, *unused: object, force_sync: bool = False, force_dispatch: bool = False
+    ) -> None:
+        for part in self._parts or ():
+            if force_sync:
+                part.engine.params.wait_for_all()
+            else:
+                part.engine.params.launch_all()
+
+    def enable_forward_pre_hook(self) -> None:
+        """Lets gathers outlast the step again."""
+        for part in self._parts or ():
+            part.engine.params.blocking = False
+
+    def disable_forward_pre_hook(self, param_sync: bool = True) -> None:
+        """From now on gathers end inside the step. A weight is current whenever it is read, either way."""
+        for part in self._parts or ():
+            part.engine.params.blocking = True
+        self.start_param_sync(force_sync=True)
+
+    def broadcast_params(self) -> None:
+        with torch.no_grad():
+            for param in self.module.parameters():
+                group = self.expt_dp_group if is_expert(param) else self.dp_cp_group
+                broadcast_in_place(param, NativeTransport(group))
+
+    def offload_grad_buffers(self, *args: Any, **kwargs: Any) -> None:
+        raise UsageError("offload_grad_buffers is not supported: buckets never move. Try shard_grads=True.")
+
+    restore_grad_buffers = offload_grad_buffers
+
+    def _send_during_backward(self, allowed: bool) -> None:
+        for part in self._parts or ():
+            part.send_during_backward(allowed)
+
+    def _attached(self) -> Sequence[Driven]:
+        if self._parts is None:
+            raise UsageError(
+                "This chunk has no buckets yet. Pass it to fp8_distopt's get_megatron_optimizer before the "
+                "first backward."
+            )
+        return self._parts
+
+
+def _defer_only_in_output_layer(module: nn.Module) -> None:
+    """Each of Megatron's column-parallel linears would try to defer, and fail for want of a buffer."""
+    for layer in module.modules():
+        if isinstance(layer, ColumnParallelLinear) and layer.embedding_activation_buffer is None:
+            layer.config = copy.copy(layer.config)
+            layer.config.defer_embedding_wgrad_compute = False

@@ -1,0 +1,37 @@
+"""The parallel layouts under test. Sorted by rank count, so that the pool regroups seldom."""
+
+from typing import NamedTuple
+
+
+class Layout(NamedTuple):
+    ranks: int
+    parallel: dict
+    model: dict
+
+
+SEQUENCE = {"sequence_parallel": True, "qk_layernorm": True}
+EXPERTS = {
+    "num_moe_experts": 4,
+    "moe_token_dispatcher_type": "alltoall",
+    "moe_aux_loss_coeff": 0.01,
+    "add_bias_linear": False,
+}
+
+LAYOUTS = {
+    "dp2": Layout(2, {}, {}),
+    "tp2": Layout(2, {"tp": 2}, {}),
+    "tp2-sequence": Layout(2, {"tp": 2}, SEQUENCE),
+    "pp2": Layout(2, {"pp": 2}, {}),
+    "pp2-interleaved": Layout(2, {"pp": 2, "vp": 2}, {}),
+    "experts-ep2": Layout(2, {"ep": 2}, EXPERTS),
+    "experts-ep2-dp4": Layout(4, {"ep": 2}, EXPERTS),
+    "experts-ep2-tp2": Layout(4, {"ep": 2, "tp": 2, "etp": 1}, EXPERTS | {"sequence_parallel": True}),
+    "tp2-pp2-dp2": Layout(8, {"tp": 2, "pp": 2}, SEQUENCE),
+}
+
+
+def largest_gaps(actual, expected):
+    """The largest relative differences in loss and in gradient norm, between two lists of steps."""
+    assert [step[1] for step in actual] == [step[1] for step in expected]
+    pairs = list(zip(actual, expected, strict=True))
+    return tuple(max(abs(a[i] / b[i] - 1) for a, b in pairs if b[i] is not None) for i in (0, 2))

@@ -1,0 +1,167 @@
+"""Megatron's distributed checkpoints, between the two optimizers and between layouts."""
+
+import pytest
+import torch
+
+import fp8_distopt as fd
+from tests import oracle
+from tests.integrations.megatron.layouts import EXPERTS, largest_gaps
+
+pytestmark = pytest.mark.integration
+
+GATED = {"gated_linear_unit": True, "activation_func": torch.nn.functional.silu}
+
+
+def save_midway(parallel, side, folder, metadata=None, **options):
+    """Returns the steps after the save."""
+    from tests.integrations.megatron import jobs
+
+    with jobs.parallel(**parallel):
+        job = jobs.Job(side, **options)
+        job.train(3)
+        job.save(folder, jobs.RESHARDABLE if metadata is None else metadata)
+        return job.train(3)
+
+
+def resume(parallel, side, folder, save_again=None, **options):
+    from tests.integrations.megatron import jobs
+
+    with jobs.parallel(**parallel):
+        job = jobs.Job(side, seed=77, **options)
+        job.load(folder)
+        for _, param in job.named_parameters() if side == "ours" else ():
+            oracle.assert_is_cast_of(param, job.optimizer.full_state(param)["master"])
+        if save_again:
+            job.save(save_again)
+        return job.train(3)
+
+
+def optimizer_tensors(folder):
+    """Read by torch alone."""
+    import torch.distributed.checkpoint as dcp
+
+    listed = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
+    tensors = {
+        key: torch.empty(item.size, dtype=item.properties.dtype)
+        for key, item in listed.items()
+        if "optimizer.state." in key
+    }
+    dcp.load(tensors, checkpoint_id=folder, no_dist=True)
+    assert tensors
+    return tensors
+
+
+def assert_continues(actual, expected):
+    loss_gap, norm_gap = largest_gaps(actual, expected)
+    print(f"gaps: loss {loss_gap:.1e}, norm {norm_gap:.1e}")
+    assert loss_gap < 2e-3 and norm_gap < 1e-2
+
+
+@pytest.fixture
+def folders(tmp_path):
+    for name in "ab":
+        (tmp_path / name).mkdir()
+    return tmp_path / "a", tmp_path / "b"
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "options"),
+    [
+        ((4, {"tp": 2}), (2, {"pp": 2}), {"model": GATED}),
+        ((2, {"ep": 2}), (4, {"ep": 2, "pp": 2}), {"model": EXPERTS, "tied": False}),
+    ],
+    ids=["tp2-dp2-to-pp2", "experts"],
+)
+def test_from_megatron_to_another_layout_and_back(ranks, folders, first, second, options):
+    (size, parallel), (other_size, other_parallel), (theirs, ours) = first, second, folders
+    expected = ranks.run(size, save_midway, parallel=parallel, side="megatron", folder=theirs, **options)[0]
+    here = ranks.run(
+        other_size, resume, parallel=other_parallel, side="ours", folder=theirs, save_again=ours, **options
+    )
+    assert_continues(here[0], expected)
+    oracle.assert_same_snapshots(optimizer_tensors(ours), optimizer_tensors(theirs))
+    assert ranks.run(size, resume, parallel=parallel, side="megatron", folder=ours, **options)[0] == expected
+
+
+def test_ours_at_tp2_dp2_resumes_at_pp2_under_either_optimizer(ranks, folders):
+    from_megatron_lm = {
+        "distrib_optim_sharding_type": "dp_reshardable",
+        "distrib_optim_fully_reshardable_mem_efficient": True,
+    }
+    expected = ranks.run(
+        4, save_midway, parallel={"tp": 2}, side="ours", folder=folders[0], metadata=from_megatron_lm
+    )
+    for side in ("ours", "megatron"):
+        actual = ranks.run(2, resume, parallel={"pp": 2}, side=side, folder=folders[0])
+        assert_continues(actual[0], expected[0])
+
+
+@pytest.mark.parametrize(
+    ("parallel", "options"),
+    [
+        ({"tp": 2}, {"model": GATED, "fp8": {}}),
+        ({"pp": 2, "vp": 2}, {"fp8": {"recipe": "mxfp8"}, "adam": {"decoupled_lr": 3e-2}, "tied": False}),
+        ({"ep": 2}, {"model": EXPERTS, "precision": "balanced"}),
+        ({}, {"model": {"params_dtype": torch.float16}, "adam": {"initial_loss_scale": 2.0**21}}),
+    ],
+    ids=["fp8", "interleaved", "balanced", "fp16"],
+)
+def test_resuming_in_the_same_layout_is_bit_equal(ranks, folders, parallel, options):
+    shared = {"parallel": parallel, "side": "ours", "folder": folders[0], **options}
+    assert ranks.run(2, save_midway, metadata={}, **shared) == ranks.run(2, resume, **shared)
+
+
+def test_fp8_masters_survive_a_change_of_layout_and_of_precision(ranks, folders):
+    shared = {"side": "ours", "folder": folders[0], "model": GATED}
+    ranks.run(2, save_midway, parallel={"tp": 2}, fp8={}, precision="compact", **shared)
+    ranks.run(2, resume, parallel={"pp": 2}, save_again=folders[1], **shared)
+    oracle.assert_same_snapshots(*map(optimizer_tensors, folders))
+
+
+def load_what_cannot_be_loaded(folder, other_folder):
+    from tests.integrations.megatron import jobs
+
+    with jobs.parallel():
+        theirs = jobs.Job("megatron")
+        theirs.train(1)
+        theirs.save(folder, {"distrib_optim_sharding_type": "dp_zero_gather_scatter"})
+        with pytest.raises(fd.ConfigError, match=r"'dp_zero_gather_scatter'.*-fully-reshardable"):
+            jobs.Job("ours").load(folder)
+        theirs.save(other_folder)
+        job = jobs.Job("ours", adam={"decoupled_lr": 3e-2})
+        with pytest.raises(fd.ConfigError, match=r"1 parameter group.*this optimizer has 2"):
+            job.load(other_folder)
+        with pytest.raises(fd.UsageError, match="not in the model's sharded state dict"):
+            job.optimizer.sharded_state_dict({})
+        with pytest.raises(fd.UsageError, match="torch_dist"):
+            job.optimizer.save_parameter_state("unused")
+
+
+def test_other_layouts_and_groups_are_refused(ranks, folders):
+    ranks.run(2, load_what_cannot_be_loaded, folder=folders[0], other_folder=folders[1])
+
+
+def reload_masters():
+    from tests.integrations.megatron import jobs
+
+    with jobs.parallel():
+        job = jobs.Job("ours", fp8={})
+        job.train(2)
+        params = dict(job.chunks[0].module.module.named_parameters())
+        before = {name: job.optimizer.full_state(param) for name, param in params.items()}
+        precise = {name: torch.full(param.shape, 1 + 2.0**-20) for name, param in params.items()}
+        job.optimizer.reload_model_params({"model": precise})
+        for name, param in params.items():
+            oracle.assert_same_snapshots(
+                job.optimizer.full_state(param), before[name] | {"master": precise[name]}
+            )
+            oracle.assert_is_cast_of(param, precise[name])
+
+        halves = {name: torch.full(param.shape, 0.5, dtype=param.dtype) for name, param in params.items()}
+        job.chunks[0].load_state_dict(halves, strict=False)
+        job.optimizer.reload_model_params()
+        assert all((job.optimizer.full_state(param)["master"] == 0.5).all() for param in params.values())
+
+
+def test_reload_model_params_sets_the_masters_and_keeps_the_moments(ranks):
+    ranks.run(2, reload_masters)
