@@ -62,7 +62,7 @@ class Driven:
         # The rest of the model may differ between these ranks, as experts do.
         options = dataclasses.replace(options, broadcast_bystanders=False)
         self._built = engine = Engine(groups, model, process_group, options, sections)
-        weakref.finalize(self, engine.release, "it was dropped, or the program is ending")
+        weakref.finalize(self, engine.release, "it was dropped, or the program is ending", alone=True)
         engine.hooks.admit = partial(Driven._admit, weakref.proxy(self))
         engine.grads.capturable = False  # a pipeline has other work to do while the buckets travel
 
@@ -199,8 +199,8 @@ class Driven:
         engine = self._built
         if self.stage is Stage.SUMMED or self._scale is not None:
             raise UsageError(
-                f"A gradient of '{entry.name}' arrived after the gradients had been summed or scaled. Step or "
-                "clear them first. To accumulate, run all microbatches before that."
+                f"A gradient of '{entry.name}' arrived after the gradients had been summed or scaled. "
+                "Step or clear them first. To accumulate, run all microbatches before that."
             )
         if self._marks[id(entry.param)].fused and not engine.grads.is_open_for_adding(entry.index):
             raise UsageError(

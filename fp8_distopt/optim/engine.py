@@ -179,12 +179,13 @@ class Engine:
             entry for entry in self.stateless if entry.param.requires_grad or entry.param.grad is not None
         ]
 
-    def release(self, reason: str) -> None:
+    def release(self, reason: str, alone: bool = False) -> None:
+        """A rank that may be `alone` leaves queued gathers to whoever reads those weights."""
         if self._released_because is not None:
             return
         self._released_because = reason
         if hasattr(self, "hooks"):  # not if a rebuild has failed
-            self._take_apart()
+            self._take_apart(alone)
         self.mesh.close()
         del self.mesh
 
@@ -237,15 +238,21 @@ class Engine:
         self._attach(self._model(), overlap=options.overlap_param_sync and scatters)
         ownership.claim(params, self)
 
-    def _take_apart(self) -> None:
+    def _take_apart(self, alone: bool = False) -> None:
+        current = True
         # Peers may still need this rank's shard. If they have died, that is not the error to report.
         with contextlib.suppress(RuntimeError):
-            self.params.wait_for_all()
+            if alone:
+                current = self.params.finish_launched()
+            else:
+                self.params.wait_for_all()
         self.hooks.remove()
-        self._model_hooks.remove()
+        if current:
+            self._model_hooks.remove()
         for entry in self.entries:
             if isinstance(entry.param, Fp8Weight):
-                entry.param.fp8.link = None
+                wait = partial(self.params.wait_for, entry.index)
+                entry.param.fp8.link = None if current else _Link(self.kernels, wait, lambda: None)
                 entry.param.fp8.forget_delayed_scales()
         ownership.disclaim((entry.param for entry in self.entries), self)
         self.held.pool.close()

@@ -78,6 +78,12 @@ class ParamSync:
         for bucket in reversed(self._buckets):
             self._make_current(bucket)
 
+    def finish_launched(self) -> bool:
+        """Asks nothing new of the other ranks. Returns whether every weight is then current."""
+        for bucket in [bucket for bucket, works in self._gathering.items() if works]:
+            self._complete(bucket)
+        return not self._queue
+
     def require_waited(self, entry: Entry) -> None:
         """A gradient for a weight that nobody waited for proves that forward read it too early."""
         if entry.index in self._unread:
@@ -103,10 +109,13 @@ class ParamSync:
     def _finish(self, bucket: Bucket) -> None:
         while not self._gathering[bucket]:
             self._launch_next()
+        self._complete(bucket)
+        self._launch_ahead()
+
+    def _complete(self, bucket: Bucket) -> None:
         for work in self._gathering.pop(bucket):
             work.wait()
         bucket.weights.refresh_cache(self._kernels)
-        self._launch_ahead()
 
     def _overlaps(self, bucket: Bucket) -> bool:
         return bucket in self._may_overlap and not self.blocking

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
+from contextlib import ExitStack
 from typing import Any
 
 from megatron.core import optimizer as megatron_optimizer
@@ -20,11 +21,12 @@ def install(
     shard_grads: bool = False,
     bucket_cap_mb: float | None = None,
     kernels: str = "auto",
-) -> None:
+) -> ExitStack:
     """Call it before the model is built. The keywords are those of `get_megatron_optimizer`.
 
     Neither framework has a registry, so this rebinds Megatron's two names: where later imports find them,
-    and in the script and the `megatron` modules that have imported them already.
+    and in the script and the `megatron` modules that have imported them already. As a `with` block it
+    restores those at the end.
     """
     if precision is not None:
         resolve_precision(precision)
@@ -45,11 +47,14 @@ def install(
         id(MegatronDDP): DistributedDataParallel,
         id(megatron_optimizer.get_megatron_optimizer): build,
     }
+    undo = ExitStack()
     for name, module in list(sys.modules.items()):
         if name == "__main__" or (name.startswith("megatron.") and name != MegatronDDP.__module__):
             for attribute, value in list(getattr(module, "__dict__", {}).items()):
                 if id(value) in replacements:
                     setattr(module, attribute, replacements[id(value)])
+                    undo.callback(setattr, module, attribute, value)
+    return undo
 
 
 def _require_distributed_checkpoints() -> None:

@@ -95,7 +95,7 @@ class DistributedDataParallel(MegatronDDP):
             part.start_sum()
 
     def finish_grad_sync(self, force_all_reduce: bool | None = False) -> None:
-        """Afterwards this rank's shard of each `main_grad` holds the sum. The division is left to the step."""
+        """Afterwards this rank's shard of each `main_grad` holds the sum. The step divides it."""
         if force_all_reduce or self.force_all_reduce:
             raise UsageError(
                 "force_all_reduce is not supported: each rank gets only its shard of the summed gradients. "
