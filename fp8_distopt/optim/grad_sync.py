@@ -71,13 +71,14 @@ class _Slot:
     phase: Phase = Phase.EMPTY
     late: dict[int, torch.Tensor] = field(default_factory=dict)  # arrived after the bucket had closed
     shared: bool = False  # has been sent since the last step
+    for_adding: bool = False  # was opened for others to add to, and has not left since
 
     @property
     def held_back(self) -> bool:
         return self.store.bucket.weights.kind.section.held_back
 
     def reset(self) -> None:
-        self.phase, self.shared = Phase.EMPTY, False
+        self.phase, self.shared, self.for_adding = Phase.EMPTY, False, False
         self.store.reset()
 
 
@@ -166,12 +167,13 @@ class GradSync:
             slot = self._slot_of[index]
             self.used.add(index)
             self._open(slot)
+            slot.for_adding = True
             if not slot.store.holds(index):
                 slot.store.destination(index).tensor.zero_()
 
     def is_open_for_adding(self, index: int) -> bool:
         slot = self._slot_of[index]
-        return slot.phase is Phase.LOCAL and slot.store.holds(index)
+        return slot.for_adding and slot.store.holds(index)
 
     def arrived(self, index: int) -> None:
         """Sends every bucket that is now complete, along with all before it."""
@@ -319,7 +321,7 @@ class GradSync:
     def _send(self, slot: _Slot) -> None:
         self._open(slot)
         slot.store.send()
-        slot.phase, slot.shared = Phase.SENT, True
+        slot.phase, slot.shared, slot.for_adding = Phase.SENT, True, False
 
     def _open(self, slot: _Slot) -> None:
         slot.store.open(was_sent=slot.phase is Phase.SENT)

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import functools
 import logging
+import os
 import sys
 from collections.abc import Callable
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, nullcontext, suppress
 from types import ModuleType
 from typing import Any
 from unittest.mock import patch
@@ -41,8 +42,8 @@ class _Stream:
 def run_on_cpu() -> ExitStack:
     """Sends Megatron's CUDA calls to the CPU. Does nothing on a machine with a GPU.
 
-    It patches `torch` for the whole process, and turns `torch.compile` off. Call it before building the
-    model, which needs `use_cpu_initialization=True`. As a `with` block it undoes itself at the end.
+    It patches `torch` for the whole process, and turns `torch.compile` off. Call it before making Megatron's
+    groups. The model needs `use_cpu_initialization=True`. As a `with` block it undoes itself at the end.
     """
     undo = ExitStack()
     if devices.device_count("cuda") or torch.Tensor.cuda is _stay:
@@ -53,6 +54,7 @@ def run_on_cpu() -> ExitStack:
         for name, replacement in replacements.items():
             undo.enter_context(patch.object(owner, name, replacement))
     _stand_in_for_fused_accumulation(undo)
+    _keep_gloo_from_spinning(undo)
     if not hasattr(moe_utils, "te_general_gemm"):  # 0.16's router needs the name without Transformer Engine
         undo.enter_context(patch.object(moe_utils, "te_general_gemm", None, create=True))
     # Megatron's fusions are compiled, which on the CPU would need a C++ compiler and take minutes.
@@ -85,6 +87,17 @@ def _redirections() -> dict[Any, dict[str, Any]]:
         megatron_random: {"_get_cuda_rng_state": _rng_state, "_set_cuda_rng_state": _set_rng_state},
         token_dispatcher: {"maybe_move_tensor_to_cpu": _as_if_moved},
     }
+
+
+def _keep_gloo_from_spinning(undo: ExitStack) -> None:
+    """Each of Megatron's many groups has a thread that spins on a lock whose holder it has preempted.
+
+    Under Linux's batch policy, which new threads inherit, a thread that wakes preempts nobody.
+    """
+    with suppress(AttributeError, OSError):
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+            undo.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
 
 
 def _stand_in_for_fused_accumulation(undo: ExitStack) -> None:

@@ -27,7 +27,7 @@ from megatron.core.transformer.transformer_block import TransformerBlockSubmodul
 
 from fp8_distopt.integrations import megatron as ours
 
-VOCABULARY, LENGTH, MICRO_BATCH, GLOBAL_BATCH = 64, 16, 2, 8
+VOCABULARY, LENGTH, GLOBAL_BATCH = 64, 16, 8
 RESHARDABLE = {
     "distrib_optim_sharding_type": "fully_reshardable",
     "chained_optim_avoid_prefix": True,
@@ -80,29 +80,29 @@ def model_config(**changes):
         parallel_state.get_virtual_pipeline_model_parallel_world_size(),
     )
     dtype = changes.get("params_dtype", torch.bfloat16)
-    settings = dict(
-        num_layers=4 if vp else 2,
-        hidden_size=32,
-        ffn_hidden_size=64,
-        num_attention_heads=4,
-        hidden_dropout=0.0,
-        attention_dropout=0.0,
-        init_method_std=0.1,
-        use_cpu_initialization=True,
-        bf16=dtype == torch.bfloat16,
-        fp16=dtype == torch.float16,
-        params_dtype=dtype,
-        pipeline_dtype=dtype,
-        tensor_model_parallel_size=parallel_state.get_tensor_model_parallel_world_size(),
-        pipeline_model_parallel_size=pp,
-        virtual_pipeline_model_parallel_size=vp,
-        context_parallel_size=parallel_state.get_context_parallel_world_size(),
-        expert_model_parallel_size=parallel_state.get_expert_model_parallel_world_size(),
-        expert_tensor_parallel_size=parallel_state.get_expert_tensor_parallel_world_size(),
+    settings = {
+        "num_layers": 4 if vp else 2,
+        "hidden_size": 32,
+        "ffn_hidden_size": 64,
+        "num_attention_heads": 4,
+        "hidden_dropout": 0.0,
+        "attention_dropout": 0.0,
+        "init_method_std": 0.1,
+        "use_cpu_initialization": True,
+        "bf16": dtype == torch.bfloat16,
+        "fp16": dtype == torch.float16,
+        "params_dtype": dtype,
+        "pipeline_dtype": dtype,
+        "tensor_model_parallel_size": parallel_state.get_tensor_model_parallel_world_size(),
+        "pipeline_model_parallel_size": pp,
+        "virtual_pipeline_model_parallel_size": vp,
+        "context_parallel_size": parallel_state.get_context_parallel_world_size(),
+        "expert_model_parallel_size": parallel_state.get_expert_model_parallel_world_size(),
+        "expert_tensor_parallel_size": parallel_state.get_expert_tensor_parallel_world_size(),
         # Batched sends of the interleaved schedule pair up wrongly on gloo.
-        overlap_p2p_comm=bool(vp),
-        batch_p2p_comm=not vp,
-    )
+        "overlap_p2p_comm": bool(vp),
+        "batch_p2p_comm": not vp,
+    }
     return TransformerConfig(**settings | changes)
 
 
@@ -140,16 +140,16 @@ class Job:
         self.side, self.steps = side, 0
         self.config = config = model_config(**dict(model))
         chunks = build_chunks(config, tied, seed)
-        ddp_settings = dict(
-            use_distributed_optimizer=True,
-            grad_reduce_in_fp32=True,
-            overlap_grad_reduce=side == "ours",
-            overlap_param_gather=side == "ours",
-            bucket_size=3000,
-        )
+        ddp_settings = {
+            "use_distributed_optimizer": True,
+            "grad_reduce_in_fp32": True,
+            "overlap_grad_reduce": side == "ours",
+            "overlap_param_gather": side == "ours",
+            "bucket_size": 3000,
+        }
         self.ddp_config = DistributedDataParallelConfig(**ddp_settings | dict(ddp))
-        settings = dict(lr=1e-2, min_lr=1e-3, weight_decay=0.1, adam_beta2=0.95, clip_grad=0.5)
-        settings |= dict(use_distributed_optimizer=True, bf16=config.bf16, fp16=config.fp16)
+        settings = {"lr": 1e-2, "min_lr": 1e-3, "weight_decay": 0.1, "adam_beta2": 0.95, "clip_grad": 0.5}
+        settings |= {"use_distributed_optimizer": True, "bf16": config.bf16, "fp16": config.fp16}
         adam_config = megatron_optimizer.OptimizerConfig(**settings | dict(adam))
         if side == "ours":
             chunks = [chunk if fp8 is None else ours.convert_to_fp8(chunk, **fp8) for chunk in chunks]
@@ -184,7 +184,9 @@ class Job:
         generator = torch.Generator().manual_seed(self.steps)
         starts = torch.randint(VOCABULARY, (GLOBAL_BATCH, 1), generator=generator)
         text = (starts + 3 * torch.arange(LENGTH + 1)) % VOCABULARY
-        own = text.chunk(data_ranks)[parallel_state.get_data_parallel_rank()].split(MICRO_BATCH)
+        # With fewer than four microbatches, an interleaved schedule would be all warm-up.
+        count = 4 if len(self.chunks) > 1 else 2
+        own = text.chunk(data_ranks)[parallel_state.get_data_parallel_rank()].chunk(count)
         iterators = [iter(own) for _ in self.chunks]
         results = get_forward_backward_func()(
             forward_step_func=self._forward,
@@ -192,7 +194,7 @@ class Job:
             model=self.chunks,
             num_microbatches=len(own),
             seq_length=LENGTH,
-            micro_batch_size=MICRO_BATCH,
+            micro_batch_size=len(own[0]),
             forward_only=forward_only,
         )
         totals = torch.tensor([sum(result["loss"] for result in results), len(results)], dtype=torch.float64)
@@ -200,7 +202,8 @@ class Job:
         return (totals[0] / totals[1]).item()
 
     def _forward(self, iterator, model):
-        text, positions = next(iterator), torch.arange(LENGTH).expand(MICRO_BATCH, -1)
+        text = next(iterator)
+        positions = torch.arange(LENGTH).expand(len(text), -1)
         tokens, labels, positions = (
             part.chunk(self.config.context_parallel_size, dim=1)[parallel_state.get_context_parallel_rank()]
             for part in (text[:, :-1], text[:, 1:], positions)
@@ -208,11 +211,11 @@ class Job:
         mask = torch.ones(1, 1, tokens.shape[1], tokens.shape[1], dtype=torch.bool).triu(1)
 
         def loss_of(losses):
+            report = {"loss": losses.float().mean().item()}
+            if not self.config.calculate_per_token_loss:
+                return losses.float().mean(), report
             counted = losses.float()[labels % 5 > 0]  # so that microbatches have different counts
-            report = {"loss": counted.mean().item()}
-            if self.config.calculate_per_token_loss:
-                return counted.sum(), torch.tensor(len(counted), dtype=torch.int), report
-            return counted.mean(), report
+            return counted.sum(), torch.tensor(len(counted), dtype=torch.int), report
 
         return model(tokens, positions, mask, labels=labels.contiguous()), loss_of
 

@@ -1,4 +1,4 @@
-"""Megatron-LM's own `pretrain` on the CPU. The first argument is "megatron" or "ours", the rest are its flags.
+"""Megatron-LM's own `pretrain` on the CPU. Takes "megatron" or "ours", and then its flags.
 
 Its start-up wants a GPU, so this script makes the process groups and silences the rest.
 """

@@ -5,11 +5,12 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from tests.integrations.megatron.layouts import LAYOUTS, SEQUENCE, largest_gaps
+from tests.integrations.megatron.layouts import EXPERTS, LAYOUTS, SEQUENCE, largest_gaps
 
 pytestmark = pytest.mark.integration
 
 LOSS_TOLERANCE, NORM_TOLERANCE = 2e-3, 1e-2
+ROUTED_LOSS_TOLERANCE = 1e-2  # in BF16, one rounding can send a token to another expert
 FUSED = {"gradient_accumulation_fusion": True}
 ALIGNED = {"align_param_gather": True}
 
@@ -25,11 +26,11 @@ def both_sides(parallel, steps=10, only_ours=(), count_every_copy=False, **share
             return jobs.Job("ours", **shared | dict(only_ours)).train(steps), expected
 
 
-def assert_follows(results):
+def assert_follows(results, loss_tolerance=LOSS_TOLERANCE):
     actual, expected = results[0]
     loss_gap, norm_gap = largest_gaps(actual, expected)
     print(f"gaps: loss {loss_gap:.1e}, norm {norm_gap:.1e}")
-    assert loss_gap < LOSS_TOLERANCE and norm_gap < NORM_TOLERANCE
+    assert loss_gap < loss_tolerance and norm_gap < NORM_TOLERANCE
     assert all(other == actual for other, _ in results), "the ranks report different steps"
     return actual, expected
 
@@ -37,7 +38,8 @@ def assert_follows(results):
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_bf16_follows_megatron(ranks, name):
     size, parallel, model = LAYOUTS[name]
-    actual, _ = assert_follows(ranks.run(size, both_sides, parallel=parallel, model=model))
+    tolerance = ROUTED_LOSS_TOLERANCE if "ep" in parallel else LOSS_TOLERANCE
+    actual, _ = assert_follows(ranks.run(size, both_sides, parallel=parallel, model=model), tolerance)
     assert min(norm for _, _, norm, _ in actual) > 0.5, "clipping was idle"
 
 
@@ -94,9 +96,13 @@ def test_each_setting_follows_megatron(ranks, name):
     assert_follows(ranks.run(size, both_sides, parallel=parallel, steps=5, **settings))
 
 
-def test_fp32_follows_megatron_closely_and_counts_the_same_zeros(ranks):
-    settings = {"model": {"params_dtype": torch.float32}, "adam": {"log_num_zeros_in_grad": True}}
-    actual, expected = ranks.run(4, both_sides, parallel={"tp": 2}, steps=5, **settings)[0]
+@pytest.mark.parametrize(
+    ("parallel", "model"), [({"tp": 2}, {}), ({"ep": 2}, EXPERTS)], ids=["tp2-dp2", "experts-ep2-dp4"]
+)
+def test_fp32_follows_megatron_closely_and_counts_the_same_zeros(ranks, parallel, model):
+    settings = {"model": model | {"params_dtype": torch.float32}, "adam": {"log_num_zeros_in_grad": True}}
+    actual, expected = ranks.run(4, both_sides, parallel=parallel, steps=5, **settings)[0]
+    print(f"gaps: {largest_gaps(actual, expected)}")
     assert max(largest_gaps(actual, expected)) < 1e-5
     assert actual[0][3] == expected[0][3] > 0
 
