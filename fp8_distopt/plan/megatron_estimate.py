@@ -22,25 +22,21 @@ def estimate(
     """It leaves out gloo's staging and about 100 bytes per tensor."""
     held: Counter[str] = Counter()
     sent: Counter[str] = Counter()
-    for chunk in chunks:
+    for chunk, repeats in Counter(chunks).items():
         for holdings in _holdings(chunk, config, ranks, device):
             report = memory_report(holdings, backwards=config.micro_batches(ranks))
-            held.update(report["held"])
-            sent.update(report["sent"])
+            held.update({kind: size * repeats for kind, size in report["held"].items()})
+            sent.update({kind: size * repeats for kind, size in report["sent"].items()})
     count = sum(param.numel() for chunk in chunks for param in chunk.parameters())
     return MemoryReport(
         held=dict(held), held_total=held.total(), sent=dict(sent), sent_total=sent.total(), parameters=count
     )
 
 
-def is_expert(name: str) -> bool:
-    return ".experts." in name
-
-
 def sharers(config: NemoConfig, ranks: int, name: str) -> int:
     """How many ranks have a copy of this parameter."""
     parallel = config.parallel
-    return parallel.data(ranks) * parallel.context // (parallel.expert if is_expert(name) else 1)
+    return parallel.data(ranks) * parallel.context // (parallel.expert if ".experts." in name else 1)
 
 
 def _holdings(chunk: nn.Module, config: NemoConfig, ranks: int, device: torch.device) -> Iterator[Holdings]:

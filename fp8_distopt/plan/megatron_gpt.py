@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import torch
 from torch import nn
 
@@ -10,35 +12,32 @@ from fp8_distopt.pretrain.nemo.config import NemoConfig
 from fp8_distopt.pretrain.nemo.shape import Parallel, Shape
 
 
-def layer_numbers(config: NemoConfig, stage: int, chunk: int) -> range:
-    """From 0. An interleaved pipeline deals its chunks out to the stages in turn."""
-    parallel = config.parallel
-    count = config.shape.layers // (parallel.pipeline * parallel.virtual)
-    first = (chunk * parallel.pipeline + stage) * count
-    return range(first, first + count)
+class Contents(NamedTuple):
+    """All that tells one chunk of a model from another."""
+
+    is_first: bool
+    is_last: bool
+    in_fp8: tuple[bool, ...]  # for each layer
 
 
-def is_in_fp8(config: NemoConfig, layer: int) -> bool:
-    fp8 = config.fp8
-    return (
-        fp8 is not None and fp8.bf16_layers_at_start <= layer < config.shape.layers - fp8.bf16_layers_at_end
-    )
+def stage_contents(config: NemoConfig, stage: int) -> list[Contents]:
+    """An interleaved pipeline deals its chunks out to the stages in turn."""
+    parallel, layers, fp8 = config.parallel, config.shape.layers, config.fp8
+    count = layers // (parallel.pipeline * parallel.virtual)
+    in_fp8 = range(fp8.bf16_layers_at_start, layers - fp8.bf16_layers_at_end) if fp8 else range(0)
+    return [
+        Contents(first == 0, first + count == layers, tuple(first + n in in_fp8 for n in range(count)))
+        for first in range(stage * count, layers, parallel.pipeline * count)
+    ]
 
 
-def stage_chunks(config: NemoConfig, vocab_size: int, stage: int) -> list[nn.Module]:
-    return [_chunk(config, vocab_size, stage, chunk) for chunk in range(config.parallel.virtual)]
-
-
-def _chunk(config: NemoConfig, vocab_size: int, stage: int, chunk: int) -> nn.Module:
-    """With Megatron's names, in its order."""
-    shape, parallel, numbers = config.shape, config.parallel, layer_numbers(config, stage, chunk)
-    is_first, is_last = numbers.start == 0, numbers.stop == shape.layers
+def build_chunk(config: NemoConfig, vocab_size: int, contents: Contents) -> nn.Module:
+    """On the meta device, with Megatron's names in its order."""
+    shape, parallel, (is_first, is_last, in_fp8) = config.shape, config.parallel, contents
     words = vocab_size // parallel.tensor
     with torch.device("meta"):
-        model, decoder = (
-            nn.ModuleDict(),
-            _parts(layers=nn.ModuleList(_layer(shape, parallel) for _ in numbers)),
-        )
+        model = nn.ModuleDict()
+        decoder = _parts(layers=nn.ModuleList(_layer(shape, parallel) for _ in in_fp8))
         if is_first:
             model["embedding"] = embedding = _parts(word_embeddings=_weight(words, shape.width))
             if shape.position_kind == "learned_absolute":
@@ -49,8 +48,8 @@ def _chunk(config: NemoConfig, vocab_size: int, stage: int, chunk: int) -> nn.Mo
             if not (shape.tied and is_first):
                 model["output_layer"] = _weight(words, shape.width)
     model.to(torch.bfloat16 if config.compute.bf16 else torch.float32)
-    for number, layer in zip(numbers, decoder["layers"].children(), strict=True):
-        if config.fp8 and is_in_fp8(config, number):
+    for converted, layer in zip(in_fp8, decoder["layers"].children(), strict=True):
+        if config.fp8 and converted:
             convert_to_fp8(layer, config.fp8.recipe, transpose_cache=config.fp8.transpose_cache)
     return model
 

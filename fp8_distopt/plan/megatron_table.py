@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from dataclasses import replace
+from functools import cache, partial
 
 import torch
 from torch import nn
@@ -13,7 +14,7 @@ from fp8_distopt.fp8.weight import Fp8Weight
 from fp8_distopt.optim.memory import MemoryReport
 from fp8_distopt.plan.estimate import MEGATRON
 from fp8_distopt.plan.megatron_estimate import estimate, sharers
-from fp8_distopt.plan.megatron_gpt import is_in_fp8, layer_numbers, stage_chunks
+from fp8_distopt.plan.megatron_gpt import build_chunk, stage_contents
 from fp8_distopt.plan.table import Row, format_rows, row_of, unit_for
 from fp8_distopt.precision import PRESETS
 from fp8_distopt.pretrain.nemo.config import NemoConfig
@@ -34,7 +35,8 @@ def vocabulary(config: NemoConfig) -> tuple[int, str | None]:
 def format_plan(config: NemoConfig, vocab_size: int, ranks: int) -> str:
     device = torch.device("cpu" if config.device == "cpu" else "cuda")
     micro_batches, parallel = config.micro_batches(ranks), config.parallel
-    stages = {span: stage_chunks(config, vocab_size, span[0]) for span in _alike_stages(config)}
+    build = cache(partial(build_chunk, config, vocab_size))  # most chunks are alike
+    stages = {span: list(map(build, stage_contents(config, span[0]))) for span in _alike_stages(config)}
     reports = {span: estimate(chunks, config, ranks, device) for span, chunks in stages.items()}
     fullest = max(reports, key=lambda span: reports[span]["held_total"])
     chunks, count = stages[fullest], reports[fullest]["parameters"]
@@ -63,12 +65,8 @@ def format_plan(config: NemoConfig, vocab_size: int, ranks: int) -> str:
 
 def _alike_stages(config: NemoConfig) -> list[tuple[int, int]]:
     """The first and last of each run of stages that hold the same shapes."""
-
-    def contents(stage: int) -> object:
-        numbers = [n for chunk in range(config.parallel.virtual) for n in layer_numbers(config, stage, chunk)]
-        return [(is_in_fp8(config, n), n == 0, n == config.shape.layers - 1) for n in numbers]
-
-    runs = (list(run) for _, run in itertools.groupby(range(config.parallel.pipeline), contents))
+    stages = range(config.parallel.pipeline)
+    runs = (list(run) for _, run in itertools.groupby(stages, partial(stage_contents, config)))
     return [(run[0], run[-1]) for run in runs]
 
 

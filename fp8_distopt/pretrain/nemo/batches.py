@@ -85,6 +85,7 @@ class _DocumentBatches:
                 f"a blend without weights is read once, which gives {len(self._training) // self._size} "
                 "steps; lower trainer.max_steps, or put a weight before each path of model.data.data_prefix"
             )
+        self.training(1, range(self._size))  # another tokenizer's data shows at once, and on every rank
         self.validation_count = 0
         if config.val_batches:
             whole = len(self._validation) / self._size

@@ -23,6 +23,7 @@ from megatron.core.dist_checkpointing.strategies import torch as torch_dist
 
 from fp8_distopt.checkpoint.folder import hidden
 from fp8_distopt.errors import CheckpointError, DamagedCheckpointError
+from fp8_distopt.pretrain.nemo import histories
 from fp8_distopt.pretrain.nemo.trainer import MegatronTrainer
 from fp8_distopt.pretrain.output import MEGATRON_RUN_FILE as RUN_FILE
 
@@ -63,6 +64,7 @@ def save(folder: Path, trainer: MegatronTrainer, extra: dict[str, Any]) -> None:
             dist_checkpointing.save(
                 state, str(draft), _InProcessSave("torch_dist", 1), content_metadata=metadata
             )
+        _together(lambda: histories.save(draft, trainer))
         names = _together(lambda: sorted(os.listdir(draft)) if is_first else [])[0]
         checksums = _together(lambda: {name: _checksum(draft / name, sync=True) for name in _share(names)})
         _together(lambda: commit(checksums) if is_first else None)
@@ -83,6 +85,7 @@ def load(folder: Path, trainer: MegatronTrainer) -> dict[str, Any]:
     for name, chunk in _named_chunks(trainer).items():
         chunk.load_state_dict(loaded[name])
     trainer.optimizer.load_state_dict(loaded["optimizer"])
+    histories.load(folder, trainer)
     return run["extra"]
 
 

@@ -85,7 +85,8 @@ def transformer_config(config: NemoConfig, device: torch.device) -> TransformerC
         "sequence_parallel": parallel.sequence,
         "overlap_p2p_comm": overlap_p2p,
         "batch_p2p_comm": compute.batch_p2p and not overlap_p2p,
-        "deallocate_pipeline_outputs": True,
+        # It frees a tensor whose send has only begun, which gloo would go on reading.
+        "deallocate_pipeline_outputs": not devices.is_host(device),
         "bf16": compute.bf16,
         "params_dtype": dtype,
         "pipeline_dtype": dtype,

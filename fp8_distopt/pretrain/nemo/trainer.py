@@ -22,7 +22,7 @@ class MegatronTrainer:
     """Collective, as are its methods. Megatron's process groups must exist."""
 
     def __init__(self, config: NemoConfig, vocab_size: int, batches: Batches, device: torch.device) -> None:
-        self._config, self._batches, self._device = config, batches, device
+        self._config, self.batches, self._device = config, batches, device
         self._micro_batches = config.micro_batches(dist.get_world_size())
         chunks = build_chunks(config, vocab_size, device)
         settings: Any = chunks[0].config
@@ -57,7 +57,7 @@ class MegatronTrainer:
             chunk.zero_grad_buffer()
         self.optimizer.zero_grad()
 
-        totals = self._run(self._batches.training(step, self._rows), forward_only=False)
+        totals = self._run(self.batches.training(step, self._rows), forward_only=False)
         # Before the step: behind it, this would queue after the gathers that the next forward overlaps.
         dist.all_reduce(totals)
         stepped, grad_norm, _ = self.optimizer.step()
@@ -68,8 +68,8 @@ class MegatronTrainer:
         totals = torch.zeros(2, dtype=torch.float64, device=self._device)
         for chunk in self.chunks:
             chunk.eval()
-        for number in range(self._batches.validation_count):
-            totals += self._run(self._batches.validation(number, self._rows), forward_only=True)
+        for number in range(self.batches.validation_count):
+            totals += self._run(self.batches.validation(number, self._rows), forward_only=True)
         for chunk in self.chunks:
             chunk.train()
         dist.all_reduce(totals)

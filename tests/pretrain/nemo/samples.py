@@ -11,7 +11,6 @@ LARGE = REPOSITORY / "examples" / "nemo" / "gpt_1p3b.yaml"
 LAUNCHER_STYLE = Path(__file__).with_name("launcher_style.yaml")
 
 _NEMOS_FOLDER = Path(os.environ.get("FP8_DISTOPT_NEMO_CONFIGS", REPOSITORY.parent / "shared/data/nemo"))
-NEMOS = ("gpt3_126m.yaml", "gpt3_175b.yaml", "gpt3_mlperf-24n.yaml", "megatron_gpt_config.yaml")
 
 
 def nemos(name):

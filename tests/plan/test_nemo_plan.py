@@ -1,0 +1,145 @@
+import re
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from fp8_distopt.cli import main
+from fp8_distopt.fp8.weight import Fp8Weight
+from fp8_distopt.plan.megatron_estimate import estimate
+from fp8_distopt.plan.megatron_gpt import build_chunk, stage_contents
+from fp8_distopt.pretrain.nemo.shape import parameter_count
+from tests.pretrain.nemo.runs import CPU, ON_THE_CPU, started
+from tests.pretrain.nemo.samples import LARGE, LAUNCHER_STYLE, TINY, layout, model_keys, nemos
+
+GPT2 = model_keys(position_embedding_type="learned_absolute", normalization="layernorm", bias=True)
+GPT2 += model_keys(activation="gelu", share_embeddings_and_output_weights=True, num_layers=4)
+SHARDED = ["fp8_distopt.shard_grads=true", "model.optim.bucket_cap_mb=0.01"]
+LAYOUTS = {
+    "tp2-pp2": [*GPT2, *layout(tp=2, pp=2), "model.kv_channels=32"],
+    "interleaved": [*GPT2, *layout(pp=2, vp=2), *SHARDED, "model.first_last_layers_bf16=true"],
+    "tp2-dp2": [*GPT2, *layout(tp=2), *SHARDED, "model.qk_layernorm=true", "fp8_distopt.precision=compact"],
+    "experts": [*layout(ep=2), "model.num_moe_experts=4", "model.bias=true", "model.fp8_recipe=mxfp8"],
+    "experts-tp2": [*layout(tp=2), *SHARDED, "model.num_moe_experts=2", "model.qkv_bias=true"],
+    "replicas": [
+        "fp8_distopt.shard_size=2",
+        "model.optim.grad_sync_dtype=bf16",
+        "model.optim.ddp_bucket_size=3000",
+    ],
+}
+
+
+def shapes_of(chunks):
+    return [
+        (name.removeprefix("module.").removeprefix("module."), param.shape, isinstance(param, Fp8Weight))
+        for chunk in chunks
+        for name, param in chunk.named_parameters()
+    ]
+
+
+def compare_with_a_run(out, words):
+    with started(out, words) as (config, workload):
+        from megatron.core import parallel_state
+
+        real = workload.trainer.chunks
+        contents = stage_contents(config, parallel_state.get_pipeline_model_parallel_rank())
+        chunks = [build_chunk(config, 288, each) for each in contents]
+        assert shapes_of(chunks) == shapes_of(real)
+
+        # A checkpoint holds each parameter once, whatever the layout.
+        sizes = [None] * dist.get_world_size()
+        own = [value for chunk in real for value in chunk.module.sharded_state_dict().values()]
+        parts = [value.build() if hasattr(value, "build") else [value] for value in own]
+        tensors = [part for built in parts for part in built if part.key.endswith(("weight", "bias"))]
+        dist.all_gather_object(sizes, {part.key: torch.Size(part.global_shape).numel() for part in tensors})
+        whole = {key: size for found in sizes for key, size in found.items()}
+        assert parameter_count(config.shape, 288) == sum(whole.values())
+
+        plan = estimate(chunks, config, dist.get_world_size(), CPU)
+        report = workload.trainer.optimizer.memory_report()
+        assert 0 <= report["held"]["tables"] - plan["held"]["tables"] < 100 * len(shapes_of(chunks))
+        for summary in (plan, report):
+            del summary["held"]["staging"], summary["held"]["tables"], summary["held_total"]
+            if config.optim.shard_grads:  # the report is for one micro-batch
+                del summary["sent"]["gradients"], summary["sent_total"]
+        assert plan == report
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=ON_THE_CPU) for name in LAYOUTS])
+def test_a_plan_is_what_the_real_model_holds(ranks, tmp_path, name):
+    ranks.run(4, compare_with_a_run, out=tmp_path, words=LAYOUTS[name])
+
+
+def plan(capsys, path, *words, status=0):
+    assert main(["plan", "--config", str(path), *words]) == status
+    return capsys.readouterr()
+
+
+def row(text, name):
+    return list(map(float, re.search(rf"^{name}  +(.*)", text, re.MULTILINE)[1].split()))
+
+
+def test_the_large_example_in_bf16_holds_what_megatron_publishes(capsys):
+    shown = plan(capsys, LARGE, "model.fp8=false", "fp8_distopt.precision=full", "--ranks", "16")
+    count = 24 * (12 * 2048**2 + 13 * 2048) + (50304 + 2048 + 2) * 2048
+    assert shown.out.startswith(
+        f"{count:,} parameters with a vocabulary of 50,304, on 16 rank(s) (data 16); 8 "
+    )
+    assert shown.err == ""
+    for name in ("as configured", "Megatron"):
+        _, _, held, _, sent = row(shown.out, name)
+        assert (held, sent) == pytest.approx((6 + 12 / 16, 6), abs=0.011)
+    assert row(shown.out, "full, shard_grads")[-1] == pytest.approx(8 * 4 + 2, abs=0.011)
+
+
+def test_each_kind_of_stage_has_a_line(capsys):
+    shown = plan(capsys, LAUNCHER_STYLE, *layout(pp=4)).out
+    layer = 12 * 256**2 + 13 * 256
+    stages = re.findall(r"^(stages? [\d to]+?)  +([\d,]+)", shown, re.MULTILINE)
+    assert [(name, int(count.replace(",", ""))) for name, count in stages] == [
+        ("stage 0", layer + (50304 + 128) * 256),
+        ("stages 1 to 2", layer),
+        ("stage 3", layer + (50304 + 2) * 256),
+    ]
+
+
+def test_only_a_key_that_changes_shapes_stops_a_plan(capsys):
+    clean = plan(capsys, TINY).out
+    shown = plan(capsys, TINY, "model.optim.sched.name=CosineAnnealingExp", "model.data.add_fim=true")
+    assert shown.out == clean
+    assert re.findall(r"train would refuse this: ([\w.]+)", shown.err) == [
+        "model.data.add_fim",
+        "model.optim.sched.name",
+    ]
+    for word in ("model.transformer_block_type=normformer", "model.new_layer=true"):
+        assert word.partition("=")[0] in plan(capsys, TINY, word, status=2).err
+
+
+def test_a_guessed_vocabulary_is_said_to_be_one(capsys, tmp_path):
+    words = ["model.tokenizer.library=sentencepiece", f"model.tokenizer.model={tmp_path / 'absent'}"]
+    assert "assumes 50,257 tokens" in plan(capsys, LAUNCHER_STYLE, *words).err
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("trainer.devices=-1", "needs --ranks"),
+        ("--ranks 3", "use a multiple of 12"),
+        ("--micro-batches 2", "model.micro_batch_size"),
+    ],
+)
+def test_a_plan_needs_ranks_that_fit(capsys, words, message):
+    assert message in plan(capsys, TINY, *words.split(), status=2).err
+
+
+@pytest.mark.parametrize(
+    ("name", "title"),
+    [
+        ("gpt3_126m.yaml", "125,262,336 parameters .* on 64 rank"),
+        ("gpt3_175b.yaml", "174,609,555,456 parameters .* on 1024 rank"),
+        ("gpt3_mlperf-24n.yaml", "174,609,555,456 parameters .* on 192 rank"),
+        ("megatron_gpt_config.yaml", "124,082,688 parameters .* on 1 rank"),
+    ],
+)
+def test_nemos_files_pass_unedited(capsys, name, title):
+    assert re.match(title, plan(capsys, nemos(name)).out)

@@ -1,0 +1,91 @@
+"""Runs from a config on the reused ranks, which then import Megatron only once."""
+
+import contextlib
+import io
+import os
+import signal
+from dataclasses import dataclass
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from fp8_distopt.pretrain import loop, signals
+from fp8_distopt.pretrain.endings import JointError
+from fp8_distopt.pretrain.nemo.config import read_config
+from fp8_distopt.pretrain.nemo.job import NemoJob
+from fp8_distopt.pretrain.ranks import Placement
+from tests.pretrain.nemo.samples import REPOSITORY, TINY, model_keys
+from tests.pretrain.runs import wait_until
+
+CPU = torch.device("cpu")
+TEXT = REPOSITORY / "LICENSE"
+SMALL = model_keys(hidden_size=32, num_attention_heads=2, encoder_seq_length=16, ffn_hidden_size=64)
+SMALL += model_keys(global_batch_size=4, micro_batch_size=1)
+SMALL += ["kernels=torch", "steps=4", "warmup_steps=1", "lr=1e-2", "trainer.limit_val_batches=1"]
+EXACT = ["trainer.precision=32", "model.fp8=false"]
+
+ON_THE_CPU = [
+    pytest.mark.integration,
+    pytest.mark.skipif(torch.cuda.is_available(), reason="megatron-core would use the GPU that it sees"),
+]
+
+
+@dataclass
+class Ending:
+    status: int
+    text: str
+
+
+@contextlib.contextmanager
+def _tidy():
+    """Leaves the reused process as it was."""
+    before = set(dist.distributed_c10d._world.pg_map)
+    with mock.patch.dict(os.environ, FP8_DISTOPT_KERNELS="torch"):
+        yield
+    dist.barrier()
+    for group in set(dist.distributed_c10d._world.pg_map) - before:
+        dist.destroy_process_group(group)
+
+
+@contextlib.contextmanager
+def started(out, words, path=TINY, data=TEXT):
+    job = NemoJob(read_config(path, [*SMALL, *words], data), out)
+    with _tidy(), contextlib.closing(job.start(job.load_corpus(), CPU)) as workload:
+        yield job.config, workload
+        workload.wait_for_params()
+
+
+def _train(out, words, path, data, signal_at):
+    job, placement = NemoJob(read_config(path, [*SMALL, *words], data), out), Placement.from_process_group()
+    job.check(placement)
+    rate, shown, status = loop.learning_rate, io.StringIO(), 0
+
+    def rate_and_signal(config, step):
+        if step == signal_at and placement.rank == placement.world_size - 1:
+            os.kill(os.getpid(), signal.SIGTERM)
+            wait_until(signals.received)
+        return rate(config, step)
+
+    with (
+        _tidy(),
+        signals.watching(),
+        mock.patch.object(loop, "learning_rate", rate_and_signal),
+        mock.patch("fp8_distopt.pretrain.plot.save_figure"),  # half a second
+        contextlib.redirect_stdout(shown),
+        contextlib.redirect_stderr(shown),
+    ):
+        try:
+            loop.train(job, placement, CPU)
+        except JointError as error:
+            status = error.status
+            print(error)
+    return Ending(status, shown.getvalue())
+
+
+def train(ranks, size, out, *words, path=TINY, data=TEXT, signal_at=None, status=0):
+    """Returns what the first rank printed."""
+    endings = ranks.run(size, _train, out=out, words=words, path=path, data=data, signal_at=signal_at)
+    assert [ending.status for ending in endings] == [status] * size, endings[0].text
+    return endings[0].text

@@ -1,0 +1,113 @@
+import json
+import os
+import pickle
+import shutil
+import zlib
+
+import pytest
+
+from fp8_distopt.cli import main
+from tests.pretrain.nemo.runs import EXACT, ON_THE_CPU, train
+from tests.pretrain.nemo.samples import layout, model_keys
+from tests.pretrain.runs import TINY, column, contents, saved_steps
+
+pytestmark = ON_THE_CPU
+
+OFTEN = [*EXACT, "exp_manager.checkpoint_callback_params.every_n_train_steps=1"]
+
+
+@pytest.mark.parametrize("precision", ["full", "compact"])
+def test_a_stopped_fp8_run_ends_as_one_that_went_through(ranks, tmp_path, precision):
+    words = [*layout(tp=2, pp=2), f"fp8_distopt.precision={precision}"]
+    words += model_keys(hidden_dropout=0.1, attention_dropout=0.1, share_embeddings_and_output_weights=True)
+    train(ranks, 4, tmp_path / "through", *words, "save=false")
+    stopped = tmp_path / "stopped"
+    assert "The same command resumes" in train(ranks, 4, stopped, *words, signal_at=2, status=143)
+    assert saved_steps(stopped) == [2]
+    assert "Resuming from" in train(ranks, 4, stopped, *words)
+    for name in ("step", "loss", "grad_norm", "val_loss"):
+        assert column(stopped, name) == column(tmp_path / "through", name)
+
+
+@pytest.fixture(scope="module")
+def stopped_run(ranks, tmp_path_factory):
+    out = tmp_path_factory.mktemp("stopped")
+    train(
+        ranks, 1, out, *OFTEN, "exp_manager.checkpoint_callback_params.save_top_k=2", signal_at=3, status=143
+    )
+    assert saved_steps(out) == [2, 3]
+    return out
+
+
+@pytest.fixture
+def out(stopped_run, tmp_path):
+    return shutil.copytree(stopped_run, tmp_path / "out")
+
+
+@pytest.mark.parametrize(
+    ("word", "message"),
+    [
+        ("model.num_layers=1", "model.num_layers (was 2, now 1); use the earlier values to resume it, or"),
+        ("model.override_vocab_size=null", "model.override_vocab_size (was 288, now 384)"),
+        ("lr=0.5", "add may_change=model.optim.lr"),
+        ("trainer.max_steps=9", "add may_change=steps"),
+    ],
+)
+def test_another_job_leaves_an_unfinished_run_alone(ranks, out, word, message):
+    before = contents(out)
+    assert message in train(ranks, 1, out, *OFTEN, word, status=2)
+    assert contents(out) == before
+
+
+def test_a_permitted_change_takes_effect(ranks, out):
+    words = ["~model.optim.sched", "lr=0.002", "model.fp8=true", "trainer.precision=bf16", "steps=5"]
+    permitted = "may_change=lr,model.optim.sched.name,model.fp8,trainer.precision,trainer.max_steps"
+    assert "FP8 weights" in train(ranks, 1, out, *OFTEN, *words, permitted)
+    assert column(out, "lr")[3:] == [0.002, 0.002]
+    assert column(out, "loss")[3] < column(out, "loss")[0] - 0.5
+
+
+def test_a_damaged_checkpoint_gives_way_to_the_one_before(ranks, out):
+    losses = column(out, "loss")
+    shard = next((out / "checkpoints" / "step-3").glob("*.distcp"))
+    damaged = bytearray(shard.read_bytes())
+    damaged[len(damaged) // 2] ^= 1
+    shard.write_bytes(damaged)
+    shown = train(ranks, 1, out, *OFTEN)
+    assert "step 3 is damaged" in shown
+    assert f"Resuming from {out / 'checkpoints' / 'step-2'}" in shown
+    assert column(out, "loss")[:3] == losses
+
+
+class MakesFolder:
+    def __init__(self, path):
+        self.path = str(path)
+
+    def __reduce__(self):
+        return os.mkdir, (self.path,)
+
+
+def test_loading_runs_no_code(ranks, out):
+    folder, index = out / "checkpoints" / "step-3", pickle.dumps(MakesFolder(out / "mark"))
+    (folder / ".metadata").write_bytes(index)
+    run = json.loads((folder / "run.json").read_text())
+    run["files"][".metadata"] = zlib.crc32(index)
+    (folder / "run.json").write_text(json.dumps(run))
+    assert "more than plain data" in train(ranks, 1, out, *OFTEN, status=1)
+    assert not (out / "mark").exists()
+
+
+def test_the_two_trainers_refuse_each_others_folders(ranks, out, tmp_path, capsys):
+    built_in = ["train", *TINY, "kernels=torch", "fp8=false", "steps=1", "--out"]
+    assert main([*built_in, str(out)]) == 2
+    assert "only one of the two jobs has --config" in capsys.readouterr().err
+    assert main([*built_in, str(tmp_path / "other")]) == 0
+    assert "only one of the two jobs has --config" in train(ranks, 1, tmp_path / "other", *EXACT, status=2)
+
+
+def test_max_time_saves_and_ends_well(ranks, tmp_path):
+    words = [*EXACT, "trainer.max_time=00:00:00:00", "trainer.limit_val_batches=0", "steps=2"]
+    assert "Stopped at step 1 of 2" in train(ranks, 1, tmp_path, *words)
+    assert saved_steps(tmp_path) == [1]
+    assert "Results are in" in train(ranks, 1, tmp_path, *words)
+    assert (column(tmp_path, "step"), column(tmp_path, "val_loss")) == ([1, 2], [])
