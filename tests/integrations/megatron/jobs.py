@@ -293,11 +293,12 @@ def _let_torch_adam_load(link):
 
 @contextlib.contextmanager
 def _writing_from_threads():
-    """Megatron 0.16 forks its writers, which a daemon may not do, and starts a manager that outlives it."""
+    """Megatron starts a manager process, and in 0.16 forks its writers. A daemon may do neither."""
     threads = SimpleNamespace(Process=threading.Thread, Queue=queue.Queue, JoinableQueue=queue.Queue)
     with (
         patch.object(filesystem_async, "mp", SimpleNamespace(get_context=lambda _: threads), create=True),
         patch.object(filesystem_async, "_get_write_results_queue", queue.Queue, create=True),
+        patch.object(filesystem_async, "get_write_results_queue", queue.Queue, create=True),
     ):
         yield
 

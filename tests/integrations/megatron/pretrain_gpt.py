@@ -3,6 +3,7 @@
 Its start-up wants a GPU, so this script makes the process groups and silences the rest.
 """
 
+import queue
 import sys
 import typing
 from unittest.mock import MagicMock
@@ -14,6 +15,7 @@ import typing_extensions
 typing.override = typing_extensions.override  # all that megatron.training needs of Python 3.12
 
 from megatron.core import parallel_state, tensor_parallel  # noqa: E402
+from megatron.core.dist_checkpointing.strategies import filesystem_async  # noqa: E402
 from megatron.core.enums import ModelType  # noqa: E402
 from megatron.training import argument_utils, arguments, initialize, training  # noqa: E402
 
@@ -51,6 +53,7 @@ if __name__ == "__main__":
     if sys.argv.pop(1) == "ours":
         install(kernels="torch")
     torch.cuda.get_device_properties = lambda *_: MagicMock(major=9)
+    filesystem_async.get_write_results_queue = queue.Queue  # a manager process would import all this again
     args = arguments.parse_and_validate_args()
     dist.init_process_group("gloo")
     parallel_state.initialize_model_parallel(

@@ -23,20 +23,20 @@ MEGATRON_LM_FLAGS = """
 """
 
 
-def output_of(*arguments):
-    result = subprocess.run([*torchrun(2), *arguments], capture_output=True, text=True)
+def output_of(size, *arguments):
+    result = subprocess.run([*torchrun(size), *arguments], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-6000:]
     return result.stdout
 
 
 def test_the_example_learns_and_resumes_in_another_layout(tmp_path):
-    def losses(*flags):
-        output = output_of(HERE.parents[2] / "examples" / "megatron_gpt.py", *flags)
+    def losses(size, *flags):
+        output = output_of(size, HERE.parents[2] / "examples" / "megatron_gpt.py", *flags)
         return [float(loss) for loss in re.findall(r"^step .* loss (\S+)$", output, re.MULTILINE)]
 
-    first = losses("--pp=2", "--precision=full", f"--save={tmp_path}")
+    first = losses(2, "--pp=2", "--precision=full", f"--save={tmp_path}")
     assert first[-1] < first[0] / 2
-    assert losses("--steps=1", "--precision=full", f"--load={tmp_path}")[0] < first[0] / 2
+    assert losses(1, "--steps=1", "--precision=full", f"--load={tmp_path}")[0] < first[0] / 2
 
 
 def has_megatron_lm():
@@ -47,15 +47,15 @@ def has_megatron_lm():
 
 @pytest.mark.skipif(not has_megatron_lm(), reason="needs megatron.training, which megatron-core 0.19 ships")
 def test_megatron_lm_switches_over_with_one_call_and_resumes(tmp_path):
-    def run(side, *flags):
-        output = output_of(HERE / "pretrain_gpt.py", side, *MEGATRON_LM_FLAGS.split(), *flags)
+    def run(size, side, *flags):
+        output = output_of(size, HERE / "pretrain_gpt.py", side, *MEGATRON_LM_FLAGS.split(), *flags)
         found = re.findall(r"iteration +(\d+)/.*lm loss: (\S+) .*grad norm: (\S+)", output)
         return {int(step): (float(loss), float(norm)) for step, loss, norm in found}
 
-    expected = run("megatron")
+    expected = run(1, "megatron")
     overlapped = ("--overlap-grad-reduce", "--overlap-param-gather")
-    actual = run("ours", *overlapped, f"--save={tmp_path}", "--save-interval=3", "--exit-interval=3")
-    actual |= run("ours", "--pipeline-model-parallel-size=2", f"--load={tmp_path}")
+    actual = run(2, "ours", *overlapped, f"--save={tmp_path}", "--save-interval=3", "--exit-interval=3")
+    actual |= run(2, "ours", "--pipeline-model-parallel-size=2", f"--load={tmp_path}")
     assert list(actual) == list(expected) == [1, 2, 3, 4, 5, 6]
     for step, (loss, norm) in expected.items():
         assert actual[step] == (pytest.approx(loss, rel=2e-3), pytest.approx(norm, rel=1e-2))
