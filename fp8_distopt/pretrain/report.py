@@ -1,6 +1,7 @@
 """What the first rank shows and writes."""
 
 import io
+import json
 import math
 import sys
 import threading
@@ -27,6 +28,7 @@ class Report:
         tqdm.set_lock(threading.RLock())
         config = job.config
         self._folder, self._steps = job.out, config.steps
+        self._trains_nothing = resumed_step == config.steps
         self._entropy = corpus.unigram_entropy()
         self._curves: dict[str, dict[int, float]] = {"loss": {}, "val_loss": {}}
 
@@ -45,7 +47,7 @@ class Report:
             unit="step",
             dynamic_ncols=True,
             mininterval=0.2 if sys.stderr.isatty() else 10,
-            disable=resumed_step == config.steps,
+            disable=self._trains_nothing,
         )
 
     def record(self, metrics: StepMetrics) -> None:
@@ -75,6 +77,9 @@ class Report:
     def conclude(
         self, val_loss: float, skipped_steps: int, sample: bytes | None, memory: MemoryReport
     ) -> None:
+        if self._trains_nothing:  # the buffers that a step allocates are missing from `memory`
+            with suppress(OSError, ValueError, KeyError):
+                memory = json.loads((self._folder / output.SUMMARY_FILE).read_bytes())["memory"]
         summary = {
             "steps": self._steps,
             "skipped_steps": skipped_steps,

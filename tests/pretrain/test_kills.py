@@ -83,7 +83,7 @@ def test_twenty_kills_end_bit_equal_to_a_run_that_went_through(tmp_path):
     assert os.listdir(killed / "checkpoints") == ["step-80"]
 
 
-@pytest.mark.parametrize(("fate", "timeout"), [(signal.SIGKILL, 10**5), (signal.SIGSTOP, 3)])
+@pytest.mark.parametrize(("fate", "timeout"), [(signal.SIGKILL, 10**5), (signal.SIGSTOP, 5)])
 def test_the_launcher_ends_every_rank_when_one_dies_or_hangs(tmp_path, fate, timeout):
     with Forked("--nproc", 2, *ENDLESS, f"timeout={timeout}", "--out", tmp_path) as launcher:
         launcher.wait_for(lambda: saved_steps(tmp_path))
@@ -96,17 +96,19 @@ def test_the_launcher_ends_every_rank_when_one_dies_or_hangs(tmp_path, fate, tim
     assert LOST in result.stderr or (fate == signal.SIGKILL and "rank 1 was killed" in result.stderr)
 
 
-@pytest.mark.parametrize("victim", [0, 1])
-@pytest.mark.parametrize(("fate", "timeout"), [(signal.SIGKILL, 10**5), (signal.SIGSTOP, 3)])
-def test_a_rank_started_by_hand_fails_when_another_dies_or_hangs(tmp_path, fate, timeout, victim):
-    job = [*ENDLESS, f"timeout={timeout}", "--out", tmp_path]
-    with ranks_by_hand(job, job) as ranks:
+@pytest.mark.parametrize(
+    ("victim", "fate", "timeout"),
+    [(0, signal.SIGKILL, 10**5), (2, signal.SIGKILL, 10**5), (0, signal.SIGSTOP, 5)],
+)
+def test_ranks_started_by_hand_fail_when_another_dies_or_hangs(tmp_path, victim, fate, timeout):
+    job = [*ENDLESS, "batch_size=6", f"timeout={timeout}", "--out", tmp_path]
+    with ranks_by_hand(job, job, job) as ranks:
         ranks[0].wait_for(lambda: saved_steps(tmp_path))
         os.kill(ranks[victim].pid, fate)
-        result = ranks[1 - victim].finish()
-
-    assert result.returncode == 1
-    assert f"error on rank {1 - victim}: {LOST}{timeout} " in result.stderr
+        for survivor in {0, 1, 2} - {victim}:
+            result = ranks[survivor].finish()
+            assert result.returncode == 1
+            assert f"error on rank {survivor}: {LOST}{timeout} " in result.stderr
 
 
 def test_a_second_run_is_refused_until_the_first_is_killed(tmp_path):

@@ -79,11 +79,13 @@ def test_each_step_has_one_row_and_the_plot_has_them_all(whole, unfinished):
     assert (unfinished / "metrics-undone.jsonl").read_bytes() == b"".join(lines[6:])[:-20] + b"\n"
 
 
-def test_a_finished_job_run_again_trains_nothing(whole, finished, capsys):
-    assert train(finished) == 0
-    shown = capsys.readouterr().out
-    assert "has finished" in shown and "Final validation loss" in shown
-    assert contents(finished) == contents(whole)
+def test_a_finished_job_run_again_shows_the_same_results_and_changes_nothing(tmp_path):
+    job = ["steps=2", "--nproc", 2, "--out", tmp_path]
+    first, before = run_forked(*job), contents(tmp_path)
+    again = run_forked(*job)
+    assert again.returncode == 0 and "has finished" in again.stdout
+    assert again.stdout.split("Sample:")[1] == first.stdout.split("Sample:")[1]
+    assert contents(tmp_path) == before
 
 
 def test_more_steps_continue_a_finished_run_and_keep_its_results(whole, finished, capsys):
