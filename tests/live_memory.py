@@ -15,7 +15,7 @@ def storages(tree):
 class LiveBytes(TorchDispatchMode):
     def __init__(self):
         super().__init__()
-        self.now = self.peak = 0
+        self.now = self.peak = self.total = 0
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **(kwargs or {}))
@@ -28,4 +28,5 @@ class LiveBytes(TorchDispatchMode):
 
     def _add(self, nbytes):
         self.now += nbytes
+        self.total += max(nbytes, 0)
         self.peak = max(self.peak, self.now)

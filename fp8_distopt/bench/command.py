@@ -17,17 +17,19 @@ _CONVERGENCE_DEFAULTS = {"data": None, "out": path_argument("runs/convergence"),
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "benchmark", nargs="?", choices=[*_TIMED, "convergence"], help="(default: all but convergence)"
+        "benchmark", nargs="?", choices=[*_TIMED, "growth", "convergence"], help="(default: the first three)"
     )
     parser.add_argument(
         "settings", nargs="*", metavar="key=value", help="train's keys, for gpt and convergence"
     )
-    timing = parser.add_argument_group(", ".join(_TIMED)).add_argument
+    timing = parser.add_argument_group(", ".join([*_TIMED, "growth"])).add_argument
     timing("--device", help="such as cpu or cuda:1 (default: the first GPU, or else the CPU)")
     timing("--rounds", type=int, help="timed turns per contender (default: 15)")
     timing("--threads", type=int, help="CPU threads (default: torch's)")
     timing(
-        "--millions", type=float, help="parameters in the step (default: 25, or on a GPU 1000 if they fit)"
+        "--millions",
+        type=float,
+        help="parameters (default: 25, or on a GPU 1000 if they fit; for growth's first row, 10)",
     )
     timing(
         "--compile",
@@ -78,6 +80,7 @@ def _run_timed(args: argparse.Namespace) -> int:
     import torch
 
     import fp8_distopt.bench.gpt as gpt
+    import fp8_distopt.bench.growth as growth
     import fp8_distopt.bench.step as step
     from fp8_distopt import devices
     from fp8_distopt.kernels import resolve_kernels
@@ -92,6 +95,7 @@ def _run_timed(args: argparse.Namespace) -> int:
         "step": partial(step.run, device, args.millions, args.rounds, with_compile),
         "formats": partial(step.run_formats, device, args.millions, args.rounds),
         "gpt": partial(gpt.run, device, args.rounds, config),
+        "growth": partial(growth.run, device, args.millions, args.rounds),
     }
     print(f"{devices.describe(device)}, {resolve_kernels('auto', device)} kernels, torch {torch.__version__}")
     for name in [args.benchmark] if args.benchmark else _TIMED:

@@ -214,12 +214,7 @@ class GradSync:
         """Collective. Leaves the sums in the shards, starts afresh, and returns what this rank used."""
         self.end_round()
         disagreement = self._run_remaining_rounds(Call.STEP)
-        self._alone = self._patience.lost = False
-        self.settle()
-        used, self.used = self.used, set()
-        for slot in self._slots:
-            slot.reset()
-        self._rounds = self._last_discard = self._discards = 0
+        used = self._start_afresh()
         if disagreement:
             raise RankMismatchError(disagreement)
         if self._replicas.transport.size > 1:
@@ -230,6 +225,15 @@ class GradSync:
         """Waits for what was sent, and zeroes the parameters that got no gradient."""
         for slot in self._slots:
             slot.store.settle()
+
+    def _start_afresh(self) -> set[int]:
+        self._alone = self._patience.lost = False
+        self.settle()
+        used, self.used = self.used, set()
+        for slot in self._slots:
+            slot.reset()
+        self._rounds = self._last_discard = self._discards = 0
+        return used
 
     def _late_target(self, slot: _Slot, index: int) -> Destination:
         bucket = slot.store.bucket
@@ -264,9 +268,11 @@ class GradSync:
         if order != -negated_order:
             raise RankMismatchError(_SHARED_GROUP)  # at once: the mismatched collectives may never end
         if last != -negated_first:
-            some, others = _CALLS[last].value, _CALLS[-negated_first].value
+            some, others = _CALLS[last], _CALLS[-negated_first]
+            if others is Call.STEP:  # those ranks drop their shards of the sum, so the rest must too
+                self._start_afresh()
             return (
-                f"Some ranks called {some}, while others called {others}. "
+                f"Some ranks called {some.value}, while others called {others.value}. "
                 "Both are collective: make the same calls on every rank."
             )
         return _UNEVEN_DISCARDS if discards != -negated_discards else None

@@ -144,7 +144,17 @@ def encode(quantity: str, values: torch.Tensor, like: Parts) -> Parts:
         "exp_avg_sq": state.encode_exp_avg_sq,
     }[quantity]
     codes, scales = encoder(values.float(), values.new_full((), _TO_NEAREST, dtype=torch.int32))
-    return {quantity: codes, f"{quantity}_scales": scales}
+    return {quantity: codes, f"{quantity}_scales": _exact_scales(codes, scales, values)}
+
+
+def _exact_scales(codes: torch.Tensor, scales: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    """Values that were decoded from this format give their scale back only to within two ulps."""
+    bits = scales.view(torch.int32)
+    for ulps in (2, -2, 1, -1, 0):
+        candidates = (bits + ulps).view(torch.float32)
+        is_exact = (state.decode_scaled(codes, candidates) == values).all(dim=1, keepdim=True)
+        scales = torch.where(is_exact, candidates, scales)
+    return scales
 
 
 def _is_scales(name: str) -> bool:

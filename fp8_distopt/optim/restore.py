@@ -55,8 +55,11 @@ def restore(engine: Engine, saved_of: Callable[[Entry], Saved]) -> None:
             if isinstance(entry.param, Fp8Weight) and saved.has("master"):
                 fp8_extras[entry, entry.param.fp8] = _read_fp8_extras(entry, saved)
     engine.held.steps.copy_(torch.tensor(steps))
+    # One for all, because a collective may hold on to its buffer for a while after it has ended.
+    largest = max((fp8.data.numel() for _, fp8 in fp8_extras if fp8.master and fp8.master.sharded), default=0)
+    scratch = torch.empty(largest, dtype=torch.int32, device=engine.device)
     for (entry, fp8), extras in fp8_extras.items():
-        _cast_anew(engine, entry, fp8, extras.get(parts.FP8_SCALE))
+        _cast_anew(engine, entry, fp8, extras.get(parts.FP8_SCALE), scratch)
         engine.held.scales.restore_history(entry.index, extras.get(parts.AMAX_HISTORY))
     for bucket in engine.buckets:
         engine.params.start(bucket)
@@ -115,12 +118,14 @@ def _read_fp8_extras(entry: Entry, saved: Saved) -> Parts:
     )
 
 
-def _cast_anew(engine: Engine, entry: Entry, fp8: Fp8Storage, scale: torch.Tensor | None) -> None:
+def _cast_anew(
+    engine: Engine, entry: Entry, fp8: Fp8Storage, scale: torch.Tensor | None, scratch: torch.Tensor
+) -> None:
     """Collective. The gather that follows refreshes the transpose."""
     assert fp8.master is not None
     values = fp8.master.read()
     if fp8.master.sharded:
-        values = join(engine.mesh.shards, values, fp8.master.span, fp8.data.numel())
+        values = join(engine.mesh.shards, values, fp8.master.span, fp8.data.numel(), scratch)
     fp8.cast_from(values.view(fp8.data.shape))
     # A delayed scale, or one that a write from outside has set, is not what the master alone would give.
     if scale is None or torch.equal(scale := scale.to(engine.device).view(fp8.scale.shape), fp8.scale):

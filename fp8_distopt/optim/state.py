@@ -62,9 +62,12 @@ def full_state(engine: Engine, entry: Entry) -> dict[str, torch.Tensor]:
     return state | {"step": engine.held.steps[entry.index].clone()}
 
 
-def join(transport: Transport, own: torch.Tensor, span: slice, total: int) -> torch.Tensor:
-    """Collective. A flat tensor from the stretch that each rank has of it."""
-    words = own.new_zeros(-(-total * own.itemsize // 8) * 2, dtype=torch.int32)
+def join(
+    transport: Transport, own: torch.Tensor, span: slice, total: int, scratch: torch.Tensor | None = None
+) -> torch.Tensor:
+    """Collective. A flat tensor from the stretch that each rank has of it, in `scratch` if that is given."""
+    count = -(-total * own.itemsize // 8) * 2
+    words = (own.new_empty(0, dtype=torch.int32) if scratch is None else scratch).resize_(count).zero_()
     whole = words.view(own.dtype)[:total]
     whole[span] = own
     if total:  # summed as integers, which keeps every bit of a -0 or a NaN

@@ -353,10 +353,10 @@ def count_bytes_while_loading(folder):
     fd.save_checkpoint(folder, *build(make, "delayed"))
     for options in (
         {"recipe": "delayed"},
-        {"precision": "compact"},
+        {"precision": "compact", "bucket_cap_mb": 0.5},  # the same elements, as BF16 gradients
         {"recipe": None, "dtype": torch.bfloat16},
     ):
-        model, optimizer = build(make, **options, bucket_cap_mb=1, kernels="numba")
+        model, optimizer = build(make, **{"bucket_cap_mb": 1, "kernels": "numba"} | options)
         with LiveBytes() as live:
             fd.load_checkpoint(folder, model, optimizer)
         assert 0 < live.peak < 1.75 * bucket, (options, live.peak / bucket)

@@ -91,6 +91,9 @@ def test_arithmetic_on_a_gradient_names_the_mend(habit):
     with pytest.raises(fd.UsageError, match=r"'0.weight'.*max_grad_norm"):
         habit(model)
     optimizer.step()
+    with pytest.raises(fd.UsageError, match="max_grad_norm"):
+        habit(model)
+    optimizer.zero_grad()
     assert model[0].weight.grad is None
 
 
@@ -101,8 +104,8 @@ def test_a_parameter_unfrozen_later_is_not_silently_left_out():
     with pytest.raises(fd.UsageError, match="no optimizer state"):
         optimizer.full_state(model[0].bias)
     model[0].bias.requires_grad_(True)
-    with pytest.raises(fd.UsageError, match=r"'0.bias' was frozen"):
-        train(model, optimizer, 1)
+    train(model, optimizer, 1)
+    assert optimizer.full_state(model[0].bias)["step"] == 1
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,91 @@
+"""How construction, an iteration, a save and a load grow with the parameters, the tensors and the ranks."""
+
+from __future__ import annotations
+
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from fp8_distopt import devices
+from fp8_distopt.checkpoint.load import load_checkpoint
+from fp8_distopt.checkpoint.save import save_checkpoint
+from fp8_distopt.fp8.convert import convert_to_fp8
+from fp8_distopt.optim.adam import DistributedAdam
+
+PHASES = ("build", "step", "save", "load")
+MANY_RANKS = 1024
+_SIDE = 16  # FP8 weights come in multiples of it
+Meter = Callable[[Callable[[], object]], float]
+
+
+def make_model(tensors: int, rows: int, columns: int, device: torch.device) -> nn.Module:
+    return convert_to_fp8(
+        nn.ModuleList(nn.Linear(columns, rows, bias=False, device=device) for _ in range(tensors))
+    )
+
+
+def measure_phases(model: nn.Module, folder: Path, meter: Meter) -> dict[str, float]:
+    """`meter` runs a phase and returns its cost. A step includes the delivery of its gradients."""
+    params, built = list(model.parameters()), list[DistributedAdam]()
+    grads = [torch.full(param.shape, 0.01, device=param.device) for param in params]
+
+    def step() -> None:
+        torch.autograd.backward(params, grads)
+        built[0].step()
+        built[0].zero_grad()
+
+    phases = (
+        lambda: built.append(DistributedAdam(params, model=model, max_grad_norm=1.0)),
+        step,
+        lambda: save_checkpoint(folder, model, built[0]),
+        lambda: load_checkpoint(folder, model, built[0]),
+    )
+    return dict(zip(PHASES, map(meter, phases), strict=True))
+
+
+@contextmanager
+def one_rank_of(ranks: int) -> Iterator[None]:
+    """A process group whose collectives do nothing."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    dist.init_process_group("fake", rank=ranks - 1, world_size=ranks, store=FakeStore())
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
+
+
+def run(device: torch.device, millions: float | None, rounds: int) -> str:
+    def seconds(phase: Callable[[], object]) -> float:
+        start = time.perf_counter()
+        phase()
+        devices.synchronize(device)
+        return time.perf_counter() - start
+
+    columns = max(round((millions or 10) * 1e6 / 1000 / (10 * _SIDE * _SIDE)), 1) * _SIDE
+    shapes = [(1000, 10 * _SIDE, columns), (1000, 100 * _SIDE, columns), (10000, _SIDE, columns)]
+    results: list[list[dict[str, float]]] = [[] for _ in shapes]
+    with tempfile.TemporaryDirectory() as folder:
+        measure_phases(make_model(2, _SIDE, _SIDE, device), Path(folder), seconds)  # compiles the kernels
+        for _ in range(rounds):
+            for shape, found in zip(shapes, results, strict=True):
+                found.append(measure_phases(make_model(*shape, device), Path(folder), seconds))
+
+    medians = [{phase: statistics.median(r[phase] for r in found) for phase in PHASES} for found in results]
+    lines = [f"Growth: median seconds of {rounds} rounds, and the ratio to the first row"]
+    lines.append(f"{'parameters':>10}{'tensors':>9}" + "".join(f"{phase:>16}" for phase in PHASES))
+    for (tensors, rows, _), row in zip(shapes, medians, strict=True):
+        cells = "".join(f"{row[p]:>9.3f} {f'({row[p] / medians[0][p]:.1f})':>6}" for p in PHASES)
+        lines.append(f"{tensors * rows * columns / 1e6:>9.1f}M{tensors:>9,}{cells}")
+    model = make_model(*shapes[1], device)
+    with one_rank_of(MANY_RANKS):
+        took = seconds(lambda: DistributedAdam(model.parameters(), model=model))
+    lines.append(f"One rank of {MANY_RANKS:,} builds the second row's optimizer in {took:.2f} s")
+    return "\n".join(lines)
