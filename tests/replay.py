@@ -98,9 +98,9 @@ def capture(run, device=None):
     return recording.replay, result
 
 
-def wait_unrecorded(work, wait=torch.distributed.Work.wait):
+def wait_unrecorded(work, *timeout, wait=torch.distributed.Work.wait):
     with _disable_current_modes():
-        return wait(work)
+        return wait(work, *timeout)
 
 
 def refuse_while_recording(name):

@@ -18,6 +18,17 @@ from fp8_distopt.errors import CheckpointError
 
 _NEW_MANIFEST = f".{MANIFEST}.new"
 _OWN_FOLDERS = "Give each process group a folder of its own."
+_locking: set[int] = set()
+
+
+def _close_inherited_locks() -> None:
+    """A DataLoader's worker would otherwise hold the lock of a background save for as long as it lives."""
+    while _locking:
+        with contextlib.suppress(OSError):
+            os.close(_locking.pop())
+
+
+os.register_at_fork(after_in_child=_close_inherited_locks)
 
 
 def is_complete(folder: Path) -> bool:
@@ -49,12 +60,13 @@ class Draft:
         self._work, self.token = hidden(folder) if self.is_new else folder, secrets.token_hex(8)
         self._work.mkdir(parents=True, exist_ok=True)
         self._descriptor = os.open(self._work, os.O_RDONLY)
+        _locking.add(self._descriptor)
         try:
             self._lock()
             self._clear_the_way(saved_by)
             (self._work / data_file(0, self.token)).touch()  # by this the other ranks know the folder
         except BaseException:
-            os.close(self._descriptor)
+            self._unlock()
             raise
 
     def commit(self, manifest: Manifest) -> None:
@@ -67,8 +79,7 @@ class Draft:
         (self._work / _NEW_MANIFEST).replace(self._work / MANIFEST)
         _sync_folder(self._work)
         if self.is_new:
-            self._work = self._work.rename(self._folder)
-            _sync_folder(self._folder.parent)
+            self._publish()
         with contextlib.suppress(OSError):  # the next save tries again
             self._remove_data(keep=self.token)
 
@@ -80,6 +91,26 @@ class Draft:
                     path.unlink(missing_ok=True)
                 if self.is_new:
                     self._work.rmdir()
+        self._unlock()
+
+    def _publish(self) -> None:
+        try:
+            self._work.rename(self._folder)
+        except OSError:
+            if not self._folder.is_dir():
+                raise
+            # The program has put files of its own there meanwhile, such as a tokenizer's.
+            for path in (*self._work.glob(f"rank-*.{self.token}.bin"), self._work / MANIFEST):
+                path.replace(self._folder / path.name)
+                _sync_folder(self._folder)
+            shutil.rmtree(self._work, ignore_errors=True)
+        self._work = self._folder
+        _sync_folder(self._folder.parent)
+
+    def _unlock(self) -> None:
+        with contextlib.suppress(OSError):  # closing is not enough if a child has a copy
+            fcntl.flock(self._descriptor, fcntl.LOCK_UN)
+        _locking.discard(self._descriptor)
         os.close(self._descriptor)
 
     def _lock(self) -> None:

@@ -25,8 +25,13 @@ from fp8_distopt.tensors import is_ordinary
 class Item:
     tensor: torch.Tensor
     entry: Entry | None  # None if the optimizer does not hold it
-    key: str | None  # in the model's state dict, if only `load_state_dict` can write it
+    key: str | None  # in the model's state dict, unless it is a parameter, which is written directly
     aliases: list[str] = field(default_factory=list)
+    may_resize: bool = False  # a buffer whose module has its own way to load, as a quantizer's observer does
+
+    @property
+    def is_buffer(self) -> bool:
+        return self.entry is None and not isinstance(self.tensor, nn.Parameter | Fp8Weight)
 
     @property
     def has_state(self) -> bool:
@@ -37,6 +42,7 @@ class Item:
 class Inventory:
     tensors: dict[str, Item]
     objects: dict[str, tuple[str, Any]]  # a module's extra state, with its key
+    versions: Any  # of the modules, which `load_state_dict` would otherwise take for their first
 
 
 def begin(call: Call, optimizer: DistributedAdam) -> Engine:
@@ -72,8 +78,16 @@ def take_inventory(model: nn.Module, engine: Engine) -> Inventory:
         )
     engine.settle_weights()
     own = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
-    inventory, items = Inventory({}, {}), dict[int, Item]()
-    for key, value in model.state_dict(keep_vars=True).items():  # which decodes no FP8 weight
+    resizable = {
+        id(buffer)
+        for module in model.modules()
+        if type(module)._load_from_state_dict is not nn.Module._load_from_state_dict
+        and not module._parameters
+        for buffer in module.buffers(recurse=False)
+    }
+    state = model.state_dict(keep_vars=True)  # which decodes no FP8 weight
+    inventory, items = Inventory({}, {}, getattr(state, "_metadata", None)), dict[int, Item]()
+    for key, value in state.items():
         name = ".".join(word for word in key.split(".") if word != "_orig_mod")  # torch.compile's wrapper
         if not isinstance(value, torch.Tensor) or name.endswith("_extra_state"):
             inventory.objects[name] = (key, value)
@@ -85,7 +99,9 @@ def take_inventory(model: nn.Module, engine: Engine) -> Inventory:
         elif id(value) in items and id(value) in own:
             items[id(value)].aliases.append(name)
         else:
-            item = Item(value, engine.entry_of.get(id(value)), None if id(value) in own else key)
+            is_direct = id(value) in own and isinstance(value, nn.Parameter)
+            entry = engine.entry_of.get(id(value))
+            item = Item(value, entry, None if is_direct else key, may_resize=id(value) in resizable)
             inventory.tensors[name] = items[id(value)] = item
     for entry in engine.entries:
         if id(entry.param) not in items:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import warnings
+from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
 
@@ -43,6 +44,7 @@ def load_checkpoint(folder: str | os.PathLike[str], model: nn.Module, optimizer:
             raise failure
         optimizer._require_untouched_containers()
         reader = CheckpointReader(folder_path(folder))
+        reader.read_as(host.rank, host.size)
         inventory, objects = take_inventory(model, engine), reader.value(MODEL_OBJECTS)
         names = match_names(inventory, reader.manifest, objects)
         settings = match_settings(inventory, reader.manifest, names, optimizer.param_groups)
@@ -54,16 +56,20 @@ def load_checkpoint(folder: str | os.PathLike[str], model: nn.Module, optimizer:
     saved = {name: reader.saved(saved_name) for name, saved_name in names.items()}
     stateless = ((item.entry, saved[name]) for name, item in inventory.tensors.items() if not item.has_state)
     if waking := [entry for entry, state in stateless if entry is not None and state.has("exp_avg")]:
+        with together(host), failures_named(action):  # which part this rank needs is not known yet
+            keys = list(reader.manifest.arrays)[host.rank :: host.size]
+            reader.verify(dict.fromkeys(keys, slice(None)))
         regroup(engine, optimizer.param_groups, waking)
         inventory = take_inventory(model, engine)
     with together(host), failures_named(action):
         reader.verify(_needs(engine, inventory, saved, names))
 
     by_entry = {item.entry: saved[name] for name, item in inventory.tensors.items()}
+    action += " halfway, so build the model and the optimizer anew"
     with overwriting(engine), failures_named(action):
+        restore(engine, by_entry.__getitem__)
         with together(host), failures_named(action):
             _load_the_rest(model, inventory, saved, objects)
-        restore(engine, by_entry.__getitem__)
         engine.update.restore_counters(from_json(reader.manifest.counters))
         load_settings(optimizer.param_groups, settings)
     return extra
@@ -96,8 +102,9 @@ def _needs(
 def _load_the_rest(
     model: nn.Module, inventory: Inventory, saved: Mapping[str, Saved], objects: Mapping[str, Any]
 ) -> None:
-    """Buffers, parameters without state, and what only the model's own hooks know how to write."""
-    through_the_model = {key: objects[name] for name, (key, _) in inventory.objects.items()}
+    """Parameters without state, and then all else through the model, so that its load hooks run."""
+    through_the_model = OrderedDict((key, objects[name]) for name, (key, _) in inventory.objects.items())
+    vars(through_the_model)["_metadata"] = inventory.versions
     for name, item in inventory.tensors.items():
         if item.has_state:
             continue
@@ -108,5 +115,4 @@ def _load_the_rest(
             tensor.fp8.replace(values.to(tensor.device))
         else:
             tensor.copy_(values)
-    if through_the_model:
-        model.load_state_dict(through_the_model, strict=False)
+    model.load_state_dict(through_the_model, strict=False)

@@ -17,7 +17,7 @@ MANIFEST = "fp8_distopt.json"
 DATA_FILE = re.compile(r"rank-\d+\.[0-9a-f]{16}\.bin")
 BLOCK_BYTES = 2**20  # each has a checksum, so that a rank need not read a whole piece to trust a part of it
 CRC_DIGITS = 8
-MODEL_OBJECTS = "objects"
+MODEL_OBJECTS, EXTRA = "objects", "extra"
 
 
 def data_file(rank: int, token: str) -> str:
@@ -28,8 +28,13 @@ def part_key(tensor: str, part: str) -> str:
     return f"{tensor}/{part}"
 
 
+def own_key(key: str, rank: int) -> str:
+    """For a rank's own version of an array, where that differs from the first rank's."""
+    return f"{key}@{rank}"
+
+
 def extra_key(rank: int) -> str:
-    return f"extra@{rank}"
+    return own_key(EXTRA, rank)
 
 
 class Stretch(NamedTuple):

@@ -24,7 +24,7 @@ def match_names(inventory: Inventory, manifest: Manifest, objects: Collection[st
         dtype = dtype_named(record.dtype)
         if {saved[name], *record.aliases} != {name, *item.aliases}:
             raise _another_model(f"its '{name}' is not tied to the same weights")
-        if tuple(record.shape) != tuple(tensor.shape):
+        if tuple(record.shape) != tuple(tensor.shape) and not item.may_resize:
             raise _another_model(f"its '{name}' has shape {tuple(record.shape)}, not {tuple(tensor.shape)}")
         if dtype != tensor.dtype and not (dtype.is_floating_point and tensor.is_floating_point()):
             raise _another_model(f"its '{name}' is {dtype}, not {tensor.dtype}")

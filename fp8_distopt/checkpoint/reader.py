@@ -28,7 +28,15 @@ from torch.futures import Future
 
 from fp8_distopt.checkpoint import driver, manifest
 from fp8_distopt.checkpoint.folder import is_complete
-from fp8_distopt.checkpoint.manifest import BLOCK_BYTES, CRC_DIGITS, Manifest, Stretch, damaged, part_key
+from fp8_distopt.checkpoint.manifest import (
+    BLOCK_BYTES,
+    CRC_DIGITS,
+    Manifest,
+    Stretch,
+    damaged,
+    own_key,
+    part_key,
+)
 from fp8_distopt.checkpoint.values import dtype_named, from_json
 from fp8_distopt.errors import CheckpointError
 from fp8_distopt.optim.parts import Parts, Saved
@@ -39,7 +47,12 @@ class CheckpointReader(StorageReader):
     """Also a `storage_reader` for `torch.distributed.checkpoint.load`, with the arrays' keys."""
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
+        self._rank = 0
         self.reset(folder)
+
+    def read_as(self, rank: int, ranks: int) -> None:
+        """From now on, gives that rank its own version of an array, if as many ranks saved."""
+        self._rank = rank if ranks == len(self.manifest.file_bytes) else 0
 
     def saved(self, name: str) -> Saved:
         record = self.manifest.tensors[name]
@@ -60,17 +73,17 @@ class CheckpointReader(StorageReader):
             raise damaged(self.folder, f"holds an unreadable '{key}' ({error!r})") from error
 
     def read(self, wanted: Mapping[str, slice]) -> Parts:
-        chunks = {key: self._chunk(key, span) for key, span in wanted.items()}
+        chunks = self._chunks(wanted)
         tensors = {
             key: torch.empty(chunk.sizes, dtype=self._arrays[key].properties.dtype, device="cpu")
             for key, chunk in chunks.items()
         }
         driver.load(_StretchPlanner(self._items(chunks), tensors), self)
-        return tensors
+        return dict(zip(wanted, tensors.values(), strict=True))
 
     def verify(self, wanted: Mapping[str, slice]) -> None:
         """Raises what `read` would, and keeps nothing."""
-        for item in self._items({key: self._chunk(key, span) for key, span in wanted.items()}):
+        for item in self._items(self._chunks(wanted)):
             for _ in self._checked_bytes(item):
                 pass
 
@@ -128,6 +141,10 @@ class CheckpointReader(StorageReader):
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
         return is_complete(Path(checkpoint_id))
+
+    def _chunks(self, wanted: Mapping[str, slice]) -> dict[str, ChunkStorageMetadata]:
+        keys = (own if (own := own_key(key, self._rank)) in self._arrays else key for key in wanted)
+        return {key: self._chunk(key, span) for key, span in zip(keys, wanted.values(), strict=True)}
 
     def _chunk(self, key: str, span: slice) -> ChunkStorageMetadata:
         length = self._arrays[key].size[0]

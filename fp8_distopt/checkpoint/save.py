@@ -93,6 +93,7 @@ def save_checkpoint(
     """
     engine = begin(Call.SAVE, optimizer)
     host = engine.mesh.host
+    background = not host.maximum([not background])[0]  # one rank may have been told to stop
     with together(host):
         path = folder_path(folder)
         # A save that blocks can make up for an earlier one, and reports its own failure.

@@ -14,9 +14,10 @@ import torch
 from torch import nn
 
 from fp8_distopt.checkpoint.inventory import Inventory, Item, take_inventory
-from fp8_distopt.checkpoint.manifest import MODEL_OBJECTS, Record, extra_key, part_key
+from fp8_distopt.checkpoint.manifest import EXTRA, MODEL_OBJECTS, Record, extra_key, own_key, part_key
 from fp8_distopt.checkpoint.values import dtype_name, to_json
 from fp8_distopt.comm.agreement import first_difference, together
+from fp8_distopt.comm.host import Host
 from fp8_distopt.errors import RankMismatchError
 from fp8_distopt.fp8.weight import Fp8Weight
 from fp8_distopt.optim import state
@@ -24,7 +25,7 @@ from fp8_distopt.optim.engine import Engine
 from fp8_distopt.optim.groups import saved_settings
 from fp8_distopt.optim.parts import Piece, describe_scaling
 from fp8_distopt.optim.replicas import differing_weight
-from fp8_distopt.tensors import contiguous_strides
+from fp8_distopt.tensors import contiguous_strides, host_bytes
 
 
 @dataclass(frozen=True)
@@ -46,24 +47,32 @@ def take_snapshot(
         objects = _encoded({name: value for name, (_, value) in inventory.objects.items()}, "state_dict()")
         own_extra = _encoded(extra, "extra")
     _require_replicated(engine, inventory)
-    digest = hashlib.sha256(own_extra).hexdigest()
-    has_own_extra = host.text_of(0, digest) != digest or host.rank == 0
+    personal = {part_key(n, "value"): item.tensor for n, item in inventory.tensors.items() if item.is_buffer}
+    personal |= {MODEL_OBJECTS: objects, EXTRA: own_extra}
+    differing = _differing_from_first(host, personal)
 
     with together(host):
         tensors, pieces = _list_tensors(engine, inventory)
-        for key, raw, writes in (
-            (extra_key(host.rank), own_extra, has_own_extra),
-            (MODEL_OBJECTS, objects, host.rank == 0),
-        ):
-            if writes:
-                pieces[key] = _whole(torch.frombuffer(bytearray(raw), dtype=torch.uint8))
+        if host.rank == 0:
+            pieces |= {extra_key(0): _whole(own_extra), MODEL_OBJECTS: _whole(objects)}
+        pieces |= {own_key(key, host.rank): _whole(personal[key]) for key in differing}
         if copy:
             pieces = {key: piece._replace(get=_copied(piece)) for key, piece in pieces.items()}
     return Snapshot(settings, to_json(engine.update.counters(), "the counters"), tensors, pieces)
 
 
-def _encoded(value: Any, where: str) -> bytes:
-    return json.dumps(to_json(value, where), separators=(",", ":")).encode()
+def _encoded(value: Any, where: str) -> torch.Tensor:
+    text = json.dumps(to_json(value, where), separators=(",", ":"))
+    return torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
+
+
+def _differing_from_first(host: Host, tensors: dict[str, torch.Tensor]) -> list[str]:
+    """Collective."""
+    if host.size == 1:
+        return []
+    ours = [int.from_bytes(hashlib.sha256(host_bytes(t)).digest()[:7], "big") for t in tensors.values()]
+    firsts = host.maximum([digest * (host.rank == 0) for digest in ours])
+    return [key for key, digest, first in zip(tensors, ours, firsts, strict=True) if digest != first]
 
 
 def _require_replicated(engine: Engine, inventory: Inventory) -> None:
@@ -92,7 +101,7 @@ def _list_tensors(engine: Engine, inventory: Inventory) -> tuple[dict[str, Recor
         if entry is not None and entry.index % mesh.replicas.size == mesh.replicas.rank:
             pieces |= {part_key(name, part): piece for part, piece in sharded.items()}
         for part, piece in wholes.items():
-            writer = 0  # as in DDP, the first rank's buffers count
+            writer = 0  # other ranks write a buffer only if theirs differs
             if isinstance(tensor, nn.Parameter):
                 load, writer = loads[0]
                 heapq.heapreplace(loads, (load + piece.total * piece.dtype.itemsize, writer))

@@ -20,6 +20,8 @@ from fp8_distopt.comm.worker import Worker
 Gloo = Any  # dist.ProcessGroupGloo, whose type stub lacks its methods
 
 _channels_opened: weakref.WeakKeyDictionary[dist.ProcessGroup, int] = weakref.WeakKeyDictionary()
+# A wait that times out closes the connections, which training shares with a background save.
+_BACKGROUND_TIMEOUTS = 10
 
 
 class Lane(IntEnum):
@@ -107,6 +109,7 @@ class LoneHost:
 class GlooHost:
     def __init__(self, gloo: Gloo, lane: Lane = Lane.VOTE) -> None:
         self._gloo, self.rank, self.size = gloo, gloo.rank(), gloo.size()
+        self._timeout = gloo.options._timeout * (_BACKGROUND_TIMEOUTS if lane is Lane.BACKGROUND else 1)
         self._tags = map(partial(message_tag, lane), itertools.count())
         self._announced: list[Future[list[int]]] = []
         self._worker: Worker | None = None
@@ -137,11 +140,12 @@ class GlooHost:
         lengths = self.maximum([len(encoded) * (rank == self.rank) for rank in range(self.size)])
         tag, texts = next(self._tags), [text]
         if self.rank:  # one byte more, since a tensor cannot be made of none
-            self._gloo.send([torch.frombuffer(bytearray(encoded + b" "), dtype=torch.uint8)], 0, tag).wait()
+            message = torch.frombuffer(bytearray(encoded + b" "), dtype=torch.uint8)
+            self._gloo.send([message], 0, tag).wait(self._timeout)
             return []
         for rank in range(1, self.size):
             buffer = bytearray(lengths[rank] + 1)
-            self._gloo.recv([torch.frombuffer(buffer, dtype=torch.uint8)], rank, tag).wait()
+            self._gloo.recv([torch.frombuffer(buffer, dtype=torch.uint8)], rank, tag).wait(self._timeout)
             texts.append(buffer[:-1].decode(errors="surrogatepass"))
         return texts
 
@@ -161,7 +165,7 @@ class GlooHost:
         for hop in range((size - 1).bit_length()):
             tag = next(self._tags)
             receive = self._gloo.recv([heard], (rank - 2**hop) % size, tag)
-            self._gloo.send([known], (rank + 2**hop) % size, tag).wait()
-            receive.wait()
+            self._gloo.send([known], (rank + 2**hop) % size, tag).wait(self._timeout)
+            receive.wait(self._timeout)
             torch.maximum(known, heard, out=known)
         return known.tolist()

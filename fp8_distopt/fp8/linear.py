@@ -130,10 +130,14 @@ class _Fp8Linear(torch.autograd.Function):
         weight, x_codes, x_scale = ctx.saved_tensors
         call, multiplier, recipe, parts = ctx.call, ctx.call.multiplier, ctx.call.recipe, _Parts(*ctx.parts)
         wants_x, wants_weight, wants_bias = ctx.needs_input_grad[:3]
+        delay = call.delay(parts, GRADIENT_SLOT)
+        # No step follows from torch.autograd.grad(y, x), so it must not move the delayed scales.
+        if is_probe := wants_x and wants_weight and call.storage is not None and not _reaches_weight(ctx):
+            wants_weight, delay = False, delay and Delay(delay.scale, None)
         rows, columns = multiplier.operands(
-            grad, recipe.gradient, wants_x, wants_weight, recipe.input_block, call.delay(parts, GRADIENT_SLOT)
+            grad, recipe.gradient, wants_x, wants_weight, recipe.input_block, delay
         )
-        if ctx.amax_bits is not None and parts.delayed_amaxes is not None:
+        if ctx.amax_bits is not None and parts.delayed_amaxes is not None and not is_probe:
             parts.delayed_amaxes.narrow(0, ACTIVATION_SLOT, 1).clamp_(min=ctx.amax_bits)
         grad_x = grad_weight = None
         with _no_autocast(grad.device):
@@ -147,6 +151,13 @@ class _Fp8Linear(torch.autograd.Function):
                 else:
                     grad_weight = multiplier.multiply(a, b, weight.dtype)
         return grad_x, grad_weight, grad.sum(0) if wants_bias else None, None, *(None for _ in ctx.parts)
+
+
+def _reaches_weight(ctx: Any) -> bool:
+    try:
+        return torch._C._will_engine_execute_node(ctx.next_functions[1][0])
+    except RuntimeError:  # torch.autograd.grad() wants this gradient returned
+        return True
 
 
 def _autocast_dtype(device: torch.device) -> torch.dtype | None:

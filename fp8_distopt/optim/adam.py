@@ -289,6 +289,9 @@ class DistributedAdam(torch.optim.Optimizer):
     def _require_untouched_containers(self) -> None:
         if not isinstance(self.state, NoState):
             NoState().refuse()
+        for group in self.param_groups:
+            if isinstance(group, ParamGroup):
+                group.follow_given()
         require_same_members(self.param_groups, len(self._engine.hyper.table), self._engine.entries)
 
     def _follow_the_program(self) -> None:
@@ -314,7 +317,8 @@ class DistributedAdam(torch.optim.Optimizer):
         if hasattr(self, "found_inf") and engine.loss_scale.inverse is None and engine.mesh.world.size > 1:
             raise UsageError(
                 "The GradScaler saw no gradient from a backward on this rank, so it cannot learn of an "
-                "overflow on the others. Run a backward on every rank before scaler.step()."
+                "overflow on the others. Run a backward on every rank before scaler.step(). If only newly "
+                "unfrozen parameters have gradients, add them with add_param_group() before the forward."
             )
         return engine.loss_scale.factor(getattr(self, "grad_scale", None))
 

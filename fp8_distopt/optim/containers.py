@@ -12,20 +12,25 @@ from fp8_distopt.precision import resolve_precision
 
 
 class ParamGroup(dict[str, Any]):
-    """Assignments write through, because a replayed graph runs no Python. Reading "params" waits for them."""
+    """Assignments write through, because a replayed graph runs no Python. Reading "params" waits for them.
+
+    torch keeps the very dict that the program passed, so that one and this follow each other.
+    """
 
     def __init__(
         self,
-        values: Mapping[str, Any],
+        values: dict[str, Any],
         on_change: Callable[[Mapping[str, Any]], None],
         wait: Callable[[], None],
     ) -> None:
         super().__init__(values)
-        self._on_change, self._wait = on_change, wait
+        self._given, self._on_change, self._wait = values, on_change, wait
 
     def __getitem__(self, key: str) -> Any:
         if key == "params":
             self._wait()
+        elif key in self._given and self._given[key] is not self.get(key):
+            self.follow_given()
         return super().__getitem__(key)
 
     def __setitem__(self, key: str, value: Any) -> None:
@@ -34,12 +39,17 @@ class ParamGroup(dict[str, Any]):
     def update(self, *args: Any, **kwargs: Any) -> None:
         changes = dict(*args, **kwargs)
         if "precision" in changes and resolve_precision(changes["precision"]) != resolve_precision(
-            self["precision"]
+            super().__getitem__("precision")
         ):
             raise UsageError("A group's precision is fixed at construction. Build a new optimizer.")
         if any(key in changes for key in HYPERPARAMETERS):
             self._on_change(dict(self.items()) | changes)
         super().update(changes)
+        self._given.update(changes)
+
+    def follow_given(self) -> None:
+        if edits := {key: value for key, value in self._given.items() if value is not self.get(key)}:
+            self.update(edits)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return dict, (dict(self.items()),)

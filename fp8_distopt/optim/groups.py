@@ -23,7 +23,7 @@ def saved_settings(group: Mapping[str, Any]) -> dict[str, Any]:
         key: asdict(value) if isinstance(value, Precision) else copy.deepcopy(value)
         for key, value in group.items()
         if key != "params"
-    }
+    } | {"betas": copy.deepcopy(tuple(group["betas"]))}  # Hydra has a list class of its own
 
 
 def loadable_settings(saved: Mapping[str, Any]) -> dict[str, Any]:
@@ -40,9 +40,11 @@ def loadable_settings(saved: Mapping[str, Any]) -> dict[str, Any]:
 def load_settings(groups: Sequence[dict[str, Any]], settings: Sequence[Mapping[str, Any]]) -> None:
     """A learning rate stays a number or a tensor, and the same tensor if it can: a graph may read it."""
     rates = [group["lr"] for group in groups]
+    wanted: dict[int, set[float]] = {}
+    for own, loaded in zip(rates, settings, strict=True):
+        wanted.setdefault(id(own), set()).add(float(loaded["lr"]))
     for group, own, loaded in zip(groups, rates, settings, strict=True):
         lr: float | torch.Tensor = float(loaded["lr"])
         if isinstance(own, torch.Tensor):
-            sharers = [other for rate, other in zip(rates, settings, strict=True) if rate is own]
-            lr = (own if all(float(other["lr"]) == lr for other in sharers) else own.clone()).fill_(lr)
+            lr = (own if len(wanted[id(own)]) == 1 else own.clone()).fill_(lr)
         group.update({**loaded, "lr": lr, "betas": tuple(loaded["betas"])})

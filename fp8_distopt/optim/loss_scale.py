@@ -6,6 +6,8 @@ folded into the step, and the verdict of all ranks goes into the flags that the 
 
 from __future__ import annotations
 
+import warnings
+
 import torch
 
 
@@ -28,8 +30,15 @@ class LossScale:
     def report(self, grad_norm: torch.Tensor) -> None:
         for flag in self._flags:
             flag.copy_(~grad_norm.isfinite())
+        self._flags.clear()
         self.forget()
 
     def forget(self) -> None:
+        if self._flags:
+            warnings.warn(
+                "scaler.unscale_() was not followed by scaler.step(), so the GradScaler cannot learn whether "
+                "these gradients overflowed. Call scaler.step() every time: it skips a non-finite step.",
+                stacklevel=1,
+            )
         self.inverse = None
         self._flags.clear()

@@ -63,7 +63,7 @@ def regroup(engine: Engine, groups: Sequence[dict[str, Any]], waking: Collection
 
     with overwriting(engine):
         engine.rebuild(roster)
-        restore(engine, saved_of)
+        restore(engine, saved_of, communicates=True)
         arrivals = [index for bucket in engine.buckets for index in bucket.members] if any(anywhere) else []
         engine.hooks.take_over(arrivals, gradient_of, zeroed, spent)
         for index, own in carried.items():

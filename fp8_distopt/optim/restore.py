@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 
@@ -43,11 +43,14 @@ def overwriting(engine: Engine) -> Iterator[None]:
         raise
 
 
-def restore(engine: Engine, saved_of: Callable[[Entry], Saved]) -> None:
-    """Collective. Missing moments start at zero. Without a master, the weight stays as it is."""
+def restore(engine: Engine, saved_of: Callable[[Entry], Saved], communicates: bool = False) -> None:
+    """Collective. Missing moments start at zero. Without a master, the weight stays as it is.
+
+    If `saved_of` communicates, a rank that fails cannot tell the others, who are waiting for it in there.
+    """
     engine.settle_weights()
     steps, fp8_extras = [0] * len(engine.entries), {}
-    with together(engine.mesh.host):
+    with nullcontext() if communicates else together(engine.mesh.host):
         for entry in engine.trained:
             saved = saved_of(entry)
             steps[entry.index] = saved.step

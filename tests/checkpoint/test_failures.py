@@ -331,3 +331,17 @@ def test_a_file_that_goes_bad_during_the_load_stops_the_optimizer(tmp_path):
         fd.load_checkpoint(tmp_path, model, optimizer)
     with pytest.raises(fd.UsageError, match="only partly written"):
         optimizer.step()
+
+
+def test_a_damaged_checkpoint_gives_no_state_to_a_frozen_parameter(tmp_path):
+    fd.save_checkpoint(tmp_path, *build())
+    raw = bytearray(data_file(tmp_path, 0).read_bytes())
+    raw[100] ^= 1
+    data_file(tmp_path, 0).write_bytes(raw)
+    model = fd.convert_to_fp8(mlp())
+    model[0].requires_grad_(False)
+    optimizer = fd.DistributedAdam(model.parameters(), kernels="torch")
+    before = optimizer.memory_report()
+    with pytest.raises(fd.DamagedCheckpointError):
+        fd.load_checkpoint(tmp_path, model, optimizer)
+    assert optimizer.memory_report() == before

@@ -255,14 +255,14 @@ def resume_an_odd_model(folder):
 
     model, optimizer, _ = make(3)
     train(model, optimizer, 2)
+    model.note["rank"] = rank()
     fd.save_checkpoint(folder, torch.compile(model), optimizer)
     other, its_optimizer, temperature = make(4)
     fd.load_checkpoint(folder, other, its_optimizer)
-    assert other.note == {"seed": 3} and temperature == 3
+    assert other.note == {"seed": 3, "rank": rank()} and temperature == 3
     assert_same_bits(other.foreign.weight.fp8.whole_values(), model.foreign.weight.fp8.whole_values())
     states = [{k: v for k, v in m.state_dict().items() if k != "_extra_state"} for m in (other, model)]
-    if rank() == 0:  # the others had statistics of their own
-        assert_same_snapshots(*states)
+    assert_same_snapshots(*states)
 
     model.foreign.bias.data += rank()
     with pytest.raises(fd.RankMismatchError, match=r"foreign.bias.*one copy of the model"):
@@ -272,7 +272,52 @@ def resume_an_odd_model(folder):
 
 def test_the_rest_of_the_model_comes_back_on_every_rank(ranks, tmp_path):
     first, second = ranks.run(2, resume_an_odd_model, folder=tmp_path)
-    assert first == second
+    assert [name for name in first if first[name] != second[name]] == [
+        "norm.running_mean",
+        "norm.running_var",
+    ]
+
+
+class Observed(nn.Module):
+    """Its observer resizes buffers as it loads, and a hook derives a value from one."""
+
+    def __init__(self, seed):
+        super().__init__()
+        self.layer, self.observer = (
+            nn.Linear(32, 4),
+            torch.ao.quantization.PerChannelMinMaxObserver(ch_axis=1),
+        )
+        self.register_load_state_dict_post_hook(lambda *_: setattr(self, "top", self.observer.max_val.max()))
+
+    def forward(self, x):
+        return self.observer(self.layer(x))
+
+
+def save_an_observed_model(folder):
+    model, optimizer = build(Observed)
+    train(model, optimizer, 1)
+    fd.save_checkpoint(folder, model, optimizer, background=rank() == 0)
+    return model.observer.max_val.tolist()
+
+
+def test_modules_load_in_their_own_way_and_other_rank_counts_get_the_first_ranks_buffers(ranks, tmp_path):
+    first, second = ranks.run(2, save_an_observed_model, folder=tmp_path)
+    model, optimizer = build(Observed)
+    fd.load_checkpoint(tmp_path, model, optimizer)
+    assert model.observer.max_val.tolist() == first != second and model.top == max(first)
+
+
+def test_asking_for_an_inputs_gradient_leaves_no_trace_in_delayed_scales():
+    results = []
+    for probes in (False, True):
+        model, optimizer = build(recipe=SHORT_HISTORY)
+        train(model, optimizer, 1)
+        if probes:
+            x = torch.full((2, 32), 1000.0, requires_grad=True)
+            assert torch.autograd.grad(model[0](x).sum() * 1000, x)[0].any()
+        train(model, optimizer, 2, first=1)
+        results.append(everything(model, optimizer))
+    assert results[0] == results[1]
 
 
 def test_state_survives_being_loaded_while_frozen_and_starts_afresh_if_it_was(tmp_path):

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import fp8_distopt as fd
+from tests.checkpoint.test_background import replay_across_a_load
 from tests.models import batch
 from tests.optim.test_graphs import FORMATS, SCOPES, compare_with_eager
 from tests.optim.test_parity import follow_adamw
@@ -75,6 +76,15 @@ def use_slow_side_streams():
 @pytest.mark.parametrize("size", [1, 2])
 def test_over_nccl(ranks, size, scenario):
     ranks.run(size, scenario, backend="nccl")
+
+
+def load_between_replays(folder):
+    replay_across_a_load(folder, own_gpu(), kernels="auto")
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_checkpoint_saves_and_loads_between_replays(ranks, tmp_path, size):
+    ranks.run(size, load_between_replays, backend="nccl", folder=tmp_path)
 
 
 def test_two_replicas_of_two_shards(ranks):

@@ -102,8 +102,7 @@ def fail(_grad):
 
 def discard():
     model, oracle, optimizer = build()
-    clearers = [optimizer.zero_grad, model.zero_grad, lambda: model.zero_grad(set_to_none=False)]
-    for step, clear in enumerate(clearers):
+    for step, clear in enumerate([optimizer.zero_grad, model.zero_grad]):
         loss_of(model, 50, path=(0, 1, 2, 3) if rank() else (0,)).backward()
         clear()
         oracle.observe(loss_of(model, step, path=(0, 3))).backward()
@@ -120,6 +119,13 @@ def discard():
         loss_of(model, 52).backward()
         clear()
         finish_step(oracle, optimizer)
+
+    loss = loss_of(model, 54, path=(0, 1, 2) if rank() else (0,))
+    oracle.observe(loss * 0)
+    loss.backward()
+    model.zero_grad(set_to_none=False)
+    oracle.observe(loss_of(model, 55, path=(0, 3))).backward()
+    finish_step(oracle, optimizer)
 
     oracle.observe(loss_of(model, 53)).backward()
     model.layers[1].weight.grad = None

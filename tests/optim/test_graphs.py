@@ -183,6 +183,17 @@ def refuse_what_a_replay_would_get_wrong():
     with pytest.raises(fd.UsageError, match="Use Python numbers"):
         capture(optimizer.step)
 
+    model, optimizer = build(check_replicas_every=100)
+    optimizer.wait_for_params()
+    with pytest.raises(fd.UsageError, match="between replays"):
+        capture(optimizer.step)
+
+    model, optimizer = build()
+    optimizer.wait_for_params()
+    capture(optimizer.step)
+    with pytest.raises(fd.UsageError, match="before the capture"):
+        optimizer.add_param_group({"params": [torch.nn.Parameter(torch.ones(1))]})
+
     model, optimizer = build()
     optimizer.wait_for_params()
     twice = sum(checkpoint(model, x, use_reentrant=True, preserve_rng_state=False) for _ in range(2))

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from collections import UserList
 
 import pytest
 import torch
@@ -56,6 +57,18 @@ def schedulers_that_move_betas(make):
         cycle.step()
         plateau.step(step)
         optimizer.param_groups[0]["weight_decay"] = 0.1 * step
+    return model, optimizer
+
+
+def editing_the_dict_that_was_passed(make):
+    model = mlp()
+    group = {"params": model.parameters(), "betas": UserList([0.8, 0.9])}
+    optimizer = make(model, params=[group])
+    for step in range(3):
+        group["lr"] /= 2
+        optimizer.param_groups[0]["lr"] *= 3
+        group["weight_decay"] = step
+        train(model, optimizer, 1, first=step)
     return model, optimizer
 
 
@@ -206,6 +219,7 @@ def hooks_after_accumulation(make):
 HABITS = [
     closures,
     schedulers_that_move_betas,
+    editing_the_dict_that_was_passed,
     clearing_to_zero,
     adding_groups,
     freezing_and_unfreezing,

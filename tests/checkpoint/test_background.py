@@ -1,0 +1,121 @@
+"""A background save, and what a program does meanwhile."""
+
+import datetime
+import gc
+import multiprocessing
+import threading
+import time
+from contextlib import contextmanager
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import fp8_distopt as fd
+from fp8_distopt import devices
+from fp8_distopt.checkpoint import save
+from tests.models import batch, build, train
+from tests.oracle import assert_same_snapshots, rank, snapshot
+from tests.replay import graphs_on
+
+
+@contextmanager
+def save_held_up(folder, model, optimizer, holds=True):
+    """The save has begun, and writes its data only after the body."""
+    reached, released, write = threading.Event(), threading.Event(), save.write_pieces
+
+    def write_later(*arguments):
+        reached.set()
+        assert not holds or released.wait(120)
+        return write(*arguments)
+
+    with mock.patch.object(save, "write_pieces", write_later):
+        pending = fd.save_checkpoint(folder, model, optimizer, background=True)
+        del optimizer
+        assert reached.wait(120)
+        try:
+            yield
+        finally:
+            released.set()
+        pending.wait()
+
+
+def assert_holds(folder, expected):
+    loaded = build(seed=1)
+    fd.load_checkpoint(folder, *loaded)
+    assert_same_snapshots(snapshot(*loaded), expected)
+
+
+@pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
+def test_a_worker_forked_meanwhile_does_not_keep_the_folder_locked(tmp_path):
+    model, optimizer = build()
+    worker = multiprocessing.get_context("fork").Process(target=time.sleep, args=(120,))
+    with save_held_up(tmp_path, model, optimizer):
+        worker.start()
+    try:
+        train(model, optimizer, 1)
+        fd.save_checkpoint(tmp_path, model, optimizer)
+    finally:
+        worker.kill()
+        worker.join()
+    assert_holds(tmp_path, snapshot(model, optimizer))
+
+
+def test_the_program_may_write_its_own_files_into_the_new_folder(tmp_path):
+    model, optimizer = build()
+    folder = tmp_path / "step-1"
+    with save_held_up(folder, model, optimizer):
+        folder.mkdir()
+        (folder / "tokenizer.json").write_text("{}")
+    assert_holds(folder, snapshot(model, optimizer))
+    assert (folder / "tokenizer.json").exists() and list(tmp_path.iterdir()) == [folder]
+
+
+def outlast_the_timeout_and_the_optimizer(folder):
+    timeout = datetime.timedelta(seconds=4)
+    dist.barrier()
+    model, optimizer = build(process_group=dist.new_group(timeout=timeout))
+    expected = snapshot(model, optimizer)
+    with save_held_up(folder, model, optimizer, holds=rank() == 1):
+        time.sleep(timeout.seconds + 0.5)
+        train(model, optimizer, 1)
+        del optimizer
+        gc.collect()
+    assert_holds(folder, expected)
+
+
+def test_a_disk_slower_than_the_timeout_stops_neither_training_nor_the_save(ranks, tmp_path):
+    ranks.run(2, outlast_the_timeout_and_the_optimizer, folder=tmp_path)
+
+
+def replay_across_a_load(folder, device="cpu", **options):
+    def iteration():
+        model(x).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        optimizer.wait_for_params()
+
+    def make(seed):
+        return torch.nn.Sequential(torch.nn.Linear(32, 32), torch.nn.Linear(32, 7)).to(device)
+
+    model, optimizer = build(make, "delayed", precision="compact", transport="native", **options)
+    x = batch(0).to(device)
+    with graphs_on(x.device):
+        devices.warm_up(iteration, x.device)
+        replay, _ = devices.capture(iteration, x.device)
+        replay()
+        pending = fd.save_checkpoint(folder, model, optimizer, background=True)
+        replay()
+        expected = snapshot(model, optimizer)
+        optimizer.param_groups[0]["lr"] = 1.0
+        replay()
+        pending.wait()
+        fd.load_checkpoint(folder, model, optimizer)
+        replay()
+    assert_same_snapshots(snapshot(model, optimizer), expected)
+    assert expected["0.weight/step"] == 3
+
+
+def test_a_captured_iteration_goes_on_from_a_loaded_checkpoint(ranks, tmp_path):
+    ranks.run(2, replay_across_a_load, folder=tmp_path)
