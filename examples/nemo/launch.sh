@@ -19,9 +19,6 @@ if [[ -z ${MASTER_ADDR:-} ]]; then
     MASTER_ADDR=${hosts%%$'\n'*}
 fi
 
-# Megatron orders its tensor-parallel collectives and matmuls through a single queue.
-export CUDA_DEVICE_MAX_CONNECTIONS=${CUDA_DEVICE_MAX_CONNECTIONS:-1}
-
 # torchrun reads `$` in an argument as the start of a macro, and `$$` as a dollar sign.
 exec "${PYTHON:-python3}" -m torch.distributed.run \
     --nnodes "$nodes" --node-rank "$node_rank" --nproc-per-node "${RANKS_PER_NODE:-gpu}" \

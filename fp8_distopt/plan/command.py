@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import argparse
-import sys
 
 from fp8_distopt.errors import ConfigError
+from fp8_distopt.pretrain import console
 from fp8_distopt.pretrain.command import path_argument
 from fp8_distopt.pretrain.settings import parse_settings
 
@@ -89,8 +89,8 @@ def _run_nemo_config(args: argparse.Namespace) -> int:
     text = format_plan(config, vocab_size, ranks)
     warnings = [*config.notes, *(f"train would refuse this: {each.message}" for each in config.refusals)]
     for warning in filter(None, [*warnings, guess]):
-        print(f"fp8-distopt: warning: {warning}", file=sys.stderr)
-    print(text)
+        console.complain(f"warning: {warning}")
+    console.say(text)
     return 0
 
 

@@ -1,6 +1,7 @@
 """The `train` command. Imports no torch until the settings are read, so help and typos answer at once."""
 
 import argparse
+import os
 from pathlib import Path
 
 from fp8_distopt.errors import ConfigError
@@ -54,6 +55,8 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _run_nemo_config(args: argparse.Namespace, settings: list[str]) -> int:
+    # Megatron orders its collectives and matmuls through a single queue. CUDA reads this as it starts.
+    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
     with signals.watching():
         from fp8_distopt.pretrain.launch import launch
         from fp8_distopt.pretrain.loop import train

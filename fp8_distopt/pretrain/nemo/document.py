@@ -5,6 +5,7 @@ Hydra itself stays out: it imports the packages that a file's `hydra.searchpath`
 
 import io
 import math
+import os
 import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator
@@ -146,7 +147,7 @@ def _read_override_value(key: str, text: str) -> Any:
     # Hydra's lists and mappings are YAML's, but need no space after a colon and no quotes around `${...}`.
     text = re.sub(r"([{,]\s*(?:train|validation|test)):", r"\1: ", text)
     text = re.sub(r"(?<=[\[, ])((?:[^\s\[\]{},'\"$]*\$\{[\w.]+\})+[^\s\[\]{},'\"]*)", r"'\1'", text)
-    return _parse(io.StringIO(text), f"the value of {key}")
+    return _parse(os.fsencode(text), f"the value of {key}")
 
 
 def _compose(path: Path, including: tuple[Path, ...] = ()) -> Tree:
@@ -158,7 +159,7 @@ def _compose(path: Path, including: tuple[Path, ...] = ()) -> Tree:
         raw = path.read_bytes()
     except OSError as error:
         raise ConfigError(f"cannot read {name}: {error.strerror}") from None
-    own = _parse(io.BytesIO(raw), name)
+    own = _parse(raw, name)
     if not isinstance(own, dict):
         raise ConfigError(f"{name} is a list; a NeMo config has sections such as trainer and model")
     defaults = own.pop("defaults", None) or []
@@ -203,14 +204,14 @@ def _find_default(entry: Any, folder: Path, name: str) -> tuple[Path, list[str]]
     return file, [section for section in package.split(".") if section not in ("", "_global_", "_here_")]
 
 
-def _parse(stream: io.IOBase, name: str) -> Any:
+def _parse(raw: bytes, name: str) -> Any:
     try:
-        return OmegaConf.to_container(OmegaConf.load(stream))  # type: ignore[arg-type]
+        return OmegaConf.to_container(OmegaConf.load(io.BytesIO(raw)))
     except yaml.MarkedYAMLError as error:
-        where = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise ConfigError(
-            f"{name} is not YAML{where}: {error.problem} {error.context or ''}".strip()
-        ) from None
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        # The cause is often a tab or a no-break space, and often on the line before.
+        near = "\n".join(raw.decode(errors="replace").replace("\0", "").splitlines()[:line][-2:])[-160:]
+        raise ConfigError(f"{name} is not YAML at line {line}: {error.problem}, near {near!a}") from None
     except yaml.YAMLError as error:
         raise ConfigError(f"{name} is not text ({_first_line(error)}); save it as UTF-8") from None
     except OmegaConfBaseException as error:

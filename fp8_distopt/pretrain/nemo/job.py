@@ -4,10 +4,13 @@ import importlib.util
 import os
 import time
 import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
+import torch.distributed as dist
 
 from fp8_distopt import devices
 from fp8_distopt.errors import ConfigError
@@ -20,6 +23,8 @@ from fp8_distopt.pretrain.nemo.supply import Supply, load_supply
 from fp8_distopt.pretrain.output import check_writable
 from fp8_distopt.pretrain.ranks import Placement
 
+# Megatron warns of norms that this model does not use, and torch of the names by which Megatron calls it.
+_NOISE = ("Apex is not installed", r"`torch\.distributed\.\w+` is deprecated")
 _LEAST_BYTES_PER_PARAMETER = 6  # of the leanest preset, over all ranks
 
 
@@ -99,16 +104,28 @@ class NemoJob:
         )
 
     def start(self, corpus: Supply, device: torch.device) -> Workload:
-        redirections = megatron.run_on_cpu()  # it also imports Megatron, quietly
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # about Apex's norms, which the model does not use
+        limit = self.config.max_seconds
+        with ExitStack() as surroundings:
+            surroundings.enter_context(megatron.run_on_cpu())
+            surroundings.enter_context(warnings.catch_warnings())
+            for message in _NOISE:
+                warnings.filterwarnings("ignore", message)
             from fp8_distopt.pretrain.nemo.workload import MegatronWorkload
 
-        deadline = self.started + self.config.max_seconds if self.config.max_seconds is not None else None
-        with redirections:
-            workload = MegatronWorkload(self.config, corpus, device, self.out, deadline)
-            workload.cleanup.push(redirections.pop_all())
-        return workload
+            surroundings.enter_context(_process_group(device))
+            deadline = None if limit is None else self.started + limit
+            return MegatronWorkload(self.config, corpus, device, self.out, deadline, surroundings)
+
+
+@contextmanager
+def _process_group(device: torch.device) -> Iterator[None]:
+    """Megatron needs one even for a single rank."""
+    with ExitStack() as stack:
+        if not dist.is_initialized():
+            backend = devices.collective_backend(device)
+            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+            stack.callback(dist.destroy_process_group)
+        yield
 
 
 def _require_host_memory(parameters: int, share: float) -> None:

@@ -50,14 +50,17 @@ class Attention(nn.Module):
     ) -> torch.Tensor:
         """From [sequence, batch, heads, width] to [sequence, batch, heads * width]. A mask's True hides."""
         dropout = self.dropout if self.training else 0.0
+        query, key, value = (tensor.permute(1, 2, 0, 3) for tensor in (query, key, value))
         # Each tensor-parallel rank has other heads, which need other random numbers.
         with tensor_parallel.get_cuda_rng_tracker().fork() if dropout else nullcontext():
             context = F.scaled_dot_product_attention(
-                *(tensor.permute(1, 2, 0, 3) for tensor in (query, key, value)),
+                query,
+                key,
+                value,
                 attn_mask=None if attention_mask is None else ~attention_mask,
                 dropout_p=dropout,
                 is_causal=attention_mask is None,
-                enable_gqa=key.shape[2] != query.shape[2],
+                enable_gqa=key.shape[1] != query.shape[1],
             )
         return context.permute(2, 0, 1, 3).flatten(2).contiguous()
 

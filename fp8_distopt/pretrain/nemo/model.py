@@ -45,8 +45,10 @@ def model_parallelism(config: NemoConfig) -> Iterator[None]:
         order="tp-cp-ep-pp-dp" if parallel.pipeline_before_data else "tp-cp-ep-dp-pp",
         distributed_timeout_minutes=config.timeout / 60,
     )
-    yield
-    parallel_state.destroy_model_parallel()
+    try:
+        yield
+    finally:
+        parallel_state.destroy_model_parallel()
 
 
 def seed_generators(seed: int) -> None:
@@ -59,7 +61,7 @@ def transformer_config(config: NemoConfig, device: torch.device) -> TransformerC
     shape, parallel, compute = config.shape, config.parallel, config.compute
     dtype = torch.bfloat16 if compute.bf16 else torch.float32
     activation = layers.tanh_gelu if shape.tanh_gelu else _ACTIVATIONS[shape.activation.removeprefix("fast-")]
-    fusable = activation is F.silu or (activation is F.gelu and shape.bias and not shape.experts)
+    fusable = activation is F.silu or (activation is F.gelu and shape.bias)
     # On gloo, an interleaved pipeline's batched sends and receives can pair up wrongly.
     overlap_p2p = parallel.virtual > 1 and (compute.overlap_p2p or devices.is_host(device))
     settings: dict[str, Any] = {

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from fp8_distopt.errors import ConfigError
 from fp8_distopt.pretrain.nemo.keys import Keys
 
-ACTIVATIONS = ("gelu", "geglu", "swiglu", "reglu", "fast-geglu", "fast-swiglu", "fast-reglu")
-ACTIVATIONS += ("squared-relu", "approx-gelu")
+_GATED = ("geglu", "swiglu", "reglu")
+ACTIVATIONS = ("gelu", "squared-relu", "approx-gelu", *_GATED, *(f"fast-{name}" for name in _GATED))
 
 
 @dataclass(frozen=True)
@@ -180,10 +180,10 @@ def read_parallel(keys: Keys, shape: Shape) -> Parallel:
     _require_multiple(
         "model.num_moe_experts", shape.experts.count if shape.experts else 1, expert_key, expert
     )
-    if shape.experts and tensor > 1 and (shape.bias or not sequence):
-        keys.refuse(
-            f"experts under {tensor_key}={tensor} need model.sequence_parallel=true and model.bias=false"
-        )
+    if shape.experts and shape.bias:
+        keys.refuse("megatron-core's own experts cannot train with biases; set model.bias=false")
+    if shape.experts and tensor > 1 and not sequence:
+        keys.refuse(f"experts under {tensor_key}={tensor} need model.sequence_parallel=true")
     return Parallel(
         tensor, pipeline, virtual, context, expert, sequence, keys.flag("model.use_tp_pp_dp_mapping")
     )

@@ -39,11 +39,11 @@ class TokenizerSource:
                 return _gpt2(*self.names)
             if self.library == "sentencepiece":
                 return _sentencepiece(*self.names)
-            return _hugging_face(*self.names, download=download)
+            return _hugging_face(self.names[0], download)
         except ImportError as error:
             raise ConfigError(f"{_SECTION} needs the {error.name} package; install it") from None
         except Exception as error:  # these libraries raise errors of many kinds
-            reason = " ".join(str(error).split())[:200]
+            reason = getattr(error, "strerror", None) or " ".join(str(error).split())[:200]
             raise ConfigError(f"cannot load {_SECTION} from {self.names[0]!r}: {reason}") from None
 
 

@@ -1,5 +1,6 @@
 """Megatron's model, schedule and our optimizer on one rank. No files, clocks or printing."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -61,7 +62,7 @@ class MegatronTrainer:
         # Before the step: behind it, this would queue after the gathers that the next forward overlaps.
         dist.all_reduce(totals)
         stepped, grad_norm, _ = self.optimizer.step()
-        return _mean(totals), float(grad_norm), not stepped
+        return _mean(totals), math.nan if grad_norm is None else grad_norm, not stepped
 
     @torch.no_grad()
     def validate(self) -> float:

@@ -1,15 +1,12 @@
 """Megatron's GPT and the config's data, as the loop drives them."""
 
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
 
 import torch
-import torch.distributed as dist
 
-from fp8_distopt import devices
 from fp8_distopt.checkpoint.folder import is_complete
 from fp8_distopt.checkpoint.save import PendingSave
 from fp8_distopt.errors import ConfigError
@@ -30,20 +27,23 @@ _INDEX_FOLDER = "sample-indices"
 
 class MegatronWorkload:
     def __init__(
-        self, config: NemoConfig, supply: Supply, device: torch.device, out: Path, deadline: float | None
+        self,
+        config: NemoConfig,
+        supply: Supply,
+        device: torch.device,
+        out: Path,
+        deadline: float | None,
+        surroundings: ExitStack,
     ) -> None:
+        """Once built, it takes `surroundings` over, and leaves them when it is closed."""
         self._config, self._supply, self._device, self._deadline = config, supply, device, deadline
-        self._groups = ExitStack()
-        self.cleanup = ExitStack()  # runs last
-        if not dist.is_initialized():
-            self._groups.enter_context(_lone_process_group(device))
-        self._groups.enter_context(model_parallelism(config))
+        surroundings.enter_context(model_parallelism(config))
         try:
             batches = open_batches(config, supply, out / _INDEX_FOLDER)
             self.trainer = MegatronTrainer(config, supply.vocab_size, batches, device)
         except ConfigError as error:  # every rank has the same config and data
-            self._groups.close()
             raise RefusedError(str(error)) from None
+        self._surroundings = surroundings.pop_all()
 
     def step(self, step: int, lr: float) -> Outcome:
         return Outcome(*self.trainer.step(step, lr))
@@ -81,13 +81,4 @@ class MegatronWorkload:
         self.trainer.optimizer.wait_for_params()
 
     def close(self) -> None:
-        self._groups.close()
-        self.cleanup.close()
-
-
-@contextmanager
-def _lone_process_group(device: torch.device) -> Iterator[None]:
-    """Megatron needs one even for a single rank."""
-    dist.init_process_group(devices.collective_backend(device), store=dist.HashStore(), rank=0, world_size=1)
-    yield
-    dist.destroy_process_group()
+        self._surroundings.close()

@@ -40,6 +40,7 @@ pytestmark = ON_THE_CPU
 def test_a_job_that_cannot_run_starts_no_rank(tmp_path, monkeypatch, capsys, path, words, message):
     for name in ("supervise", "_perform", "_join"):
         monkeypatch.setattr(launch, name, lambda *_, **__: pytest.fail("a rank was started"))
+    monkeypatch.setenv("CUDA_DEVICE_MAX_CONNECTIONS", "1")  # so that it is put back afterwards
     out = tmp_path / "out"
     assert main(["train", "--config", str(path), "--data", str(TEXT), "--out", str(out), *words.split()]) == 2
     (line,) = capsys.readouterr().err.splitlines()

@@ -65,7 +65,7 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, contents):
         (b"", "has no model section"),
         (b"- a\n- b\n", "is a list"),
         (b"just words", "no model section"),
-        (TEXT.replace("  logger", "\tlogger").encode(), "is not YAML at line 18"),
+        (TEXT.replace("  logger", "\tlogger").encode(), r"is not YAML at line 18.*\\tlogger"),
         (("# caf\xe9\n" + TEXT).encode("latin-1"), "save it as UTF-8"),
         (TEXT.replace("  fp8: False", "  fp8: False\n  fp8: True").encode(), "duplicate key fp8"),
         (TEXT.replace('"01:02:03:04"', "25:23:00:00").encode(), "max_time must be .* in quotes"),
@@ -180,6 +180,7 @@ def test_a_missing_value_is_named():
         ("trainer.max_steps=-1", "counted in steps"),
         ("model.context_parallel_size=2", "context_parallel_size=2 is not supported"),
         ("model.megatron_amp_O2=false", "megatron_amp_O2=false is not supported"),
+        ("model.num_moe_experts=2", "cannot train with biases"),
         ("model.fp8=true model.fp8_hybrid=false", "needs a format"),
         ("model.fp8=true model.fp8_wgrad=false", "fp8_wgrad=false is not supported"),
         ("model.fp8=true model.ffn_hidden_size=48", "ffn_hidden_size gives a linear layer 24 features"),
@@ -227,7 +228,7 @@ def test_nemos_files_read_the_same_with_a_bom_and_crlf(tmp_path):
 def test_the_manual_names_every_key():
     manual = (REPOSITORY / "docs" / "nemo.md").read_text()
     words = model_keys(fp8=True, first_last_layers_bf16=True, position_embedding_type="rope")
-    words += model_keys(num_moe_experts=2, activations_checkpoint_granularity="full") + layout()
+    words += model_keys(num_moe_experts=2, bias=False, activations_checkpoint_granularity="full") + layout()
     keys = {*read(*words).settings, *catalog.FIXED, *catalog.FIXED_WITH_FP8, *catalog.IGNORED}
     keys |= {*catalog.FIXED_WITH_INDEXED_DATA, *catalog.SHORT_NAMES}
     assert [

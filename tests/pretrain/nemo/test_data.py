@@ -149,3 +149,13 @@ def test_a_text_goes_through_the_configs_tokenizer(tmp_path):
     words = ["model.tokenizer.library=huggingface", f"model.tokenizer.type={folder}"]
     assert supply_of(TEXT, *words, path=LAUNCHER_STYLE).corpus.tokens.tolist() == expected
     assert not (tmp_path / "mark").exists()
+
+
+def test_a_text_goes_through_sentencepiece(tmp_path):
+    sentencepiece = pytest.importorskip("sentencepiece")
+    prefix = tmp_path / "pieces"
+    sentencepiece.SentencePieceTrainer.train(input=TEXT, model_prefix=prefix, vocab_size=200, minloglevel=2)
+    expected = sentencepiece.SentencePieceProcessor(f"{prefix}.model").encode(TEXT.read_text())
+    words = ["model.tokenizer.library=sentencepiece", f"model.tokenizer.model={prefix}.model"]
+    supply = supply_of(TEXT, *words, path=LAUNCHER_STYLE)
+    assert (supply.corpus.tokens.tolist(), supply.tokens, supply.vocab_size) == (expected, 200, 256)

@@ -16,10 +16,15 @@ pytestmark = ON_THE_CPU
 OFTEN = [*EXACT, "exp_manager.checkpoint_callback_params.every_n_train_steps=1"]
 
 
-@pytest.mark.parametrize("precision", ["full", "compact"])
-def test_a_stopped_fp8_run_ends_as_one_that_went_through(ranks, tmp_path, precision):
-    words = [*layout(tp=2, pp=2), f"fp8_distopt.precision={precision}"]
-    words += model_keys(hidden_dropout=0.1, attention_dropout=0.1, share_embeddings_and_output_weights=True)
+TIED = [*layout(tp=2, pp=2), "model.share_embeddings_and_output_weights=true"]
+EXPERTS = [*layout(ep=2), "model.num_moe_experts=2", "model.num_layers=1", "model.moe_aux_loss_coeff=0.01"]
+
+
+@pytest.mark.parametrize(
+    "words", [[*TIED, "fp8_distopt.precision=compact"], EXPERTS], ids=["tied", "experts"]
+)
+def test_a_stopped_fp8_run_ends_as_one_that_went_through(ranks, tmp_path, words):
+    words = [*words, *model_keys(hidden_dropout=0.1, attention_dropout=0.1)]
     train(ranks, 4, tmp_path / "through", *words, "save=false")
     stopped = tmp_path / "stopped"
     assert "The same command resumes" in train(ranks, 4, stopped, *words, signal_at=2, status=143)

@@ -123,7 +123,6 @@ def test_one_run_goes_on_through_every_layout(ranks, tmp_path):
         assert column(moving, name) == pytest.approx(column(tmp_path / "alone", name), rel=2e-4)
 
 
-EXPERTS = [*model_keys(num_moe_experts=4, moe_aux_loss_coeff=0.01, qk_layernorm=True), *layout(tp=2, ep=2)]
 FP8 = model_keys(fp8=True, fp8_params=True)
 SHRUNK = [*model_keys(num_layers=2), *layout(tp=2, pp=2), "model.data.seq_length=16"]
 INTERLEAVED = [*SHRUNK, *model_keys(num_layers=4), *layout(tp=2, pp=2, vp=2)]
@@ -137,17 +136,26 @@ UNSCHEDULED = ["model.optim.sched.constant_steps=0"]
     [
         (LARGE, [*SHRUNK, "model.override_vocab_size=null"]),
         (LAUNCHER_STYLE, [*FP8, *INTERLEAVED]),
-        (None, EXPERTS),
         ("gpt3_126m.yaml", [*FP8, *SHRUNK]),
         ("gpt3_175b.yaml", INTERLEAVED),
         ("gpt3_mlperf-24n.yaml", [*INTERLEAVED, *MLPERF]),
-        ("megatron_gpt_config.yaml", ["model.num_layers=2"]),
+        ("megatron_gpt_config.yaml", ["model.num_layers=2", "model.global_batch_size=8"]),
     ],
-    ids=["1p3b", "launcher", "experts", "nemo-126m", "nemo-175b", "nemo-mlperf", "nemo-default"],
+    ids=["1p3b", "launcher", "nemo-126m", "nemo-175b", "nemo-mlperf", "nemo-default"],
 )
 def test_a_shrunk_config_learns(ranks, tmp_path, path, words):
-    given = {"path": nemos(path) if isinstance(path, str) else path} if path else {}
-    shown = train(ranks, 4, tmp_path, *words, *UNSCHEDULED, "steps=5", "save=false", **given)
+    path = nemos(path) if isinstance(path, str) else path
+    shown = train(
+        ranks,
+        4,
+        tmp_path,
+        *words,
+        *UNSCHEDULED,
+        "model.micro_batch_size=2",
+        "steps=5",
+        "save=false",
+        path=path,
+    )
     losses, summary = column(tmp_path, "loss"), json.loads((tmp_path / "summary.json").read_text())
 
     assert summary["val_loss"] < losses[0] - 0.3
