@@ -152,25 +152,35 @@ class Driven:
         engine.held.home_of(entry.index)[0].weights.reclaim_moved()
         return state.full_state(engine, entry)
 
+    def scaling_state(self, param: torch.Tensor) -> dict[str, torch.Tensor]:
+        """What the master does not tell under delayed scaling, copied to the host. Otherwise empty."""
+        found = state.replicated_parts(self.engine, self.engine.entry_of[id(param)])
+        return {
+            name: part.to("cpu", copy=True) for name, part in found.items() if parts.AMAX_HISTORY in found
+        }
+
     def check_values(self, values_of: ValuesOf) -> None:
         for entry in self.engine.entries:
             for quantity, values in values_of(entry.param).items():
-                if values.shape != entry.param.shape:
+                if quantity in parts.QUANTITIES and values.shape != entry.param.shape:
                     raise ConfigError(
                         f"'{entry.name}' has shape {tuple(entry.param.shape)}, but its saved {quantity} has "
                         f"{tuple(values.shape)}. Load the state of the same model."
                     )
 
     def load(self, values_of: ValuesOf, step: int) -> None:
-        """Collective. Takes whole tensors, named as by `gather_state`. What is not given stays."""
+        """Collective. Takes whole tensors, as from `gather_state` or `scaling_state`. Other state stays."""
         engine = self.engine
 
         def saved_of(entry: Entry) -> parts.Saved:
-            given, fragment = values_of(entry.param), engine.held.home_of(entry.index)[1]
+            given, fragment = dict(values_of(entry.param)), engine.held.home_of(entry.index)[1]
             kept = {name for q in ("exp_avg", "exp_avg_sq") if q not in given for name in parts.QUANTITIES[q]}
             own = {
                 name: piece.get() for name, piece in state.own_pieces(engine, entry).items() if name in kept
             }
+            scaling = {name: given.pop(name) for name in parts.REPLICATED if name in given}
+            if engine.held.scales.history_of(entry.index) is not None:
+                own |= scaling
             for quantity, values in given.items():
                 flat = values.new_empty(
                     values.numel(), dtype=torch.promote_types(values.dtype, torch.float32)

@@ -39,6 +39,10 @@ class JointAdam:
         """Collective. The same on every rank, and not finite if a gradient on any rank is not."""
         return self._total(Driven.sum_squares, torch.float32).sqrt() * unscale
 
+    def anywhere(self, flag: bool) -> bool:
+        """Collective."""
+        return bool(self._sum_over_job(torch.tensor(int(flag), device=self.device)))
+
     def count_zeros(self) -> torch.Tensor:
         """Collective."""
         return self._total(Driven.count_zeros, torch.int64)
@@ -87,6 +91,9 @@ class JointAdam:
         for part in self.parts:
             part.finish_sum()
             total += share_of(part)
+        return self._sum_over_job(total)
+
+    def _sum_over_job(self, total: torch.Tensor) -> torch.Tensor:
         for group in self._job:
             dist.all_reduce(total, group=group)
         return total

@@ -12,6 +12,7 @@ from megatron.core.dist_checkpointing.dict_utils import nested_values
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
 
 from fp8_distopt.errors import ConfigError, UsageError
+from fp8_distopt.integrations.megatron.histories import loaded_histories, sharded_histories
 from fp8_distopt.integrations.megatron.linear import parameter_behind
 from fp8_distopt.integrations.megatron.roles import is_expert
 from fp8_distopt.optim.groups import loadable_settings
@@ -78,6 +79,8 @@ def sharded_state_dict(
             }
         sections[number] = settings(optimizer, link.groups)
         sections[number] |= {"param_state": tensors, "param_state_sharding_type": LAYOUT}
+    params = {name: param for link in links for name, param in link.params.items()}
+    sections[0] |= sharded_histories(optimizer, params, is_loading, metadata)
     return sections if len(sections) > 1 else sections[0]
 
 
@@ -85,7 +88,7 @@ def load_state_dict(optimizer: MegatronOptimizer, state_dict: Any) -> None:
     # A checkpoint may have other sections than this job, and a load merges the two.
     sections = state_dict if isinstance(state_dict, list) else [state_dict, *_numbered(state_dict)]
     groups: list[Group] = []
-    tensors, scaler = {}, None
+    tensors, histories, scaler = {}, {}, None
     for section in sections:
         _require_our_layout(section.get("param_state_sharding_type", LAYOUT))
         if "state" in section.get("optimizer", {}):
@@ -98,6 +101,7 @@ def load_state_dict(optimizer: MegatronOptimizer, state_dict: Any) -> None:
             g for g in section.get("optimizer", {}).get("param_groups", ()) if _identity(g) not in known
         ]
         tensors |= section.get("param_state") or {}
+        histories |= loaded_histories(optimizer, section)
         scaler = section.get("grad_scaler", scaler)
     loaded = [loadable_settings(group) for group in _matching(optimizer.param_groups, groups)]
     step = max(int(group.get("step") or 0) for group in groups)
@@ -107,7 +111,9 @@ def load_state_dict(optimizer: MegatronOptimizer, state_dict: Any) -> None:
         raise ConfigError(f"The state has nothing for '{missing[0]}'. Load it into sharded_state_dict().")
 
     def values_of(param: torch.Tensor) -> dict[str, torch.Tensor]:
-        return {_QUANTITIES[key]: value for key, value in tensors.get(names[id(param)], {}).items()}
+        name = names[id(param)]
+        own = {_QUANTITIES[key]: value for key, value in tensors.get(name, {}).items()}
+        return own | histories.get(name, {})
 
     optimizer.optimizer.load(values_of, step)
     for group, saved in zip(optimizer.param_groups, loaded, strict=True):

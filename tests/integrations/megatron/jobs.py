@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+import gc
 import hashlib
 import queue
 import threading
@@ -38,6 +39,7 @@ RESHARDABLE = {
 @contextlib.contextmanager
 def parallel(tp=1, pp=1, vp=None, cp=1, ep=1, etp=None, instances=1):
     """Leaves the reused process as it was."""
+    gc.collect()  # an earlier job's cycles hold its groups, each with a thread that polls
     before = set(dist.distributed_c10d._world.pg_map)
     with ours.run_on_cpu():
         parallel_state.initialize_model_parallel(
@@ -123,7 +125,7 @@ def build_chunks(config, tied=True, seed=0):
             config,
             TransformerBlockSubmodules([layer] * get_num_layers_to_build(config, vp_stage), Norm),
             VOCABULARY,
-            LENGTH,
+            LENGTH + 1,  # one position's gradient is always zero
             pre_process=parallel_state.is_pipeline_first_stage(ignore_virtual=False, vp_stage=vp_stage),
             post_process=parallel_state.is_pipeline_last_stage(ignore_virtual=False, vp_stage=vp_stage),
             share_embeddings_and_output_weights=tied,

@@ -99,12 +99,13 @@ def test_ours_at_tp2_dp2_resumes_at_pp2_under_either_optimizer(ranks, folders):
 @pytest.mark.parametrize(
     ("parallel", "options"),
     [
-        ({"tp": 2}, {"model": GATED, "fp8": {}}),
+        ({"tp": 2}, {"model": GATED, "fp8": {"recipe": "delayed"}, "precision": "compact"}),
+        ({"pp": 2}, {"fp8": {"recipe": "delayed", "bf16_layers_at_start": 1}}),
         ({"pp": 2, "vp": 2}, {"fp8": {"recipe": "mxfp8"}, "adam": {"decoupled_lr": 3e-2}, "tied": False}),
         ({"ep": 2}, {"model": EXPERTS, "precision": "balanced"}),
         ({}, {"model": {"params_dtype": torch.float16}, "adam": {"initial_loss_scale": 2.0**21}}),
     ],
-    ids=["fp8", "interleaved", "balanced", "fp16"],
+    ids=["delayed-compact", "delayed-on-one-stage", "interleaved", "balanced", "fp16"],
 )
 def test_resuming_in_the_same_layout_is_bit_equal(ranks, folders, parallel, options):
     shared = {"parallel": parallel, "side": "ours", "folder": folders[0], **options}
@@ -113,7 +114,7 @@ def test_resuming_in_the_same_layout_is_bit_equal(ranks, folders, parallel, opti
 
 def test_fp8_masters_survive_a_change_of_layout_and_of_precision(ranks, folders):
     shared = {"side": "ours", "folder": folders[0], "model": GATED}
-    ranks.run(2, save_midway, parallel={"tp": 2}, fp8={}, precision="compact", **shared)
+    ranks.run(2, save_midway, parallel={"tp": 2}, fp8={"recipe": "delayed"}, precision="compact", **shared)
     ranks.run(2, resume, parallel={"pp": 2}, save_again=folders[1], **shared)
     oracle.assert_same_snapshots(*map(optimizer_tensors, folders))
 

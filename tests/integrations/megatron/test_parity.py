@@ -10,7 +10,6 @@ from tests.integrations.megatron.layouts import EXPERTS, LAYOUTS, SEQUENCE, larg
 pytestmark = pytest.mark.integration
 
 LOSS_TOLERANCE, NORM_TOLERANCE = 2e-3, 1e-2
-ROUTED_LOSS_TOLERANCE = 1e-2  # in BF16, one rounding can send a token to another expert
 FUSED = {"gradient_accumulation_fusion": True}
 ALIGNED = {"align_param_gather": True}
 
@@ -26,11 +25,11 @@ def both_sides(parallel, steps=10, only_ours=(), count_every_copy=False, **share
             return jobs.Job("ours", **shared | dict(only_ours)).train(steps), expected
 
 
-def assert_follows(results, loss_tolerance=LOSS_TOLERANCE):
+def assert_follows(results):
     actual, expected = results[0]
     loss_gap, norm_gap = largest_gaps(actual, expected)
     print(f"gaps: loss {loss_gap:.1e}, norm {norm_gap:.1e}")
-    assert loss_gap < loss_tolerance and norm_gap < NORM_TOLERANCE
+    assert loss_gap < LOSS_TOLERANCE and norm_gap < NORM_TOLERANCE
     assert all(other == actual for other, _ in results), "the ranks report different steps"
     return actual, expected
 
@@ -38,8 +37,9 @@ def assert_follows(results, loss_tolerance=LOSS_TOLERANCE):
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_bf16_follows_megatron(ranks, name):
     size, parallel, model = LAYOUTS[name]
-    tolerance = ROUTED_LOSS_TOLERANCE if "ep" in parallel else LOSS_TOLERANCE
-    actual, _ = assert_follows(ranks.run(size, both_sides, parallel=parallel, model=model), tolerance)
+    if "ep" in parallel:  # one BF16 rounding can reroute a token, so sparse routing is compared in FP32
+        model = model | {"moe_router_topk": model["num_moe_experts"]}
+    actual, _ = assert_follows(ranks.run(size, both_sides, parallel=parallel, model=model))
     assert min(norm for _, _, norm, _ in actual) > 0.5, "clipping was idle"
 
 
