@@ -52,7 +52,7 @@ def convert_to_fp8(
 
 
 def convert_layers(
-    chosen: Mapping[str, nn.Module], recipe: Recipe, transpose_cache: bool, mixin: type[Fp8Layer] = Fp8Layer
+    chosen: Mapping[str, nn.Module], recipe: Recipe, transpose_cache: bool, mixin: type = Fp8Layer
 ) -> None:
     """Gives each layer an FP8 weight, and `mixin`'s methods ahead of its own."""
     for name, layer in chosen.items():

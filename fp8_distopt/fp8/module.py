@@ -67,7 +67,7 @@ class Fp8Layer(nn.Module):
 
 
 @cache
-def fp8_class(plain: type, mixin: type[Fp8Layer]) -> type[Fp8Layer]:
+def fp8_class(plain: type, mixin: type) -> type[Fp8Layer]:
     attributes = {"plain_class": plain, "inputs_first": not issubclass(plain, nn.Linear)}
     return type(f"Fp8{plain.__name__}", (mixin, plain), attributes)
 
@@ -113,5 +113,5 @@ def _move(weight: Fp8Weight, dtype: torch.dtype, device: torch.device) -> torch.
     return weight
 
 
-def _blank_layer(plain: type, mixin: type[Fp8Layer]) -> Fp8Layer:
+def _blank_layer(plain: type, mixin: type) -> Fp8Layer:
     return object.__new__(fp8_class(plain, mixin))

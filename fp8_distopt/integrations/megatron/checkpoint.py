@@ -88,7 +88,9 @@ def load_state_dict(optimizer: MegatronOptimizer, state_dict: Any) -> None:
     # A checkpoint may have other sections than this job, and a load merges the two.
     sections = state_dict if isinstance(state_dict, list) else [state_dict, *_numbered(state_dict)]
     groups: list[Group] = []
-    tensors, histories, scaler = {}, {}, None
+    tensors: dict[str, Any] = {}
+    histories: dict[str, Any] = {}
+    scaler = None
     for section in sections:
         _require_our_layout(section.get("param_state_sharding_type", LAYOUT))
         if "state" in section.get("optimizer", {}):

@@ -23,6 +23,12 @@ MEGATRON_LM_FLAGS = """
 """
 
 
+@pytest.fixture(autouse=True)
+def _alone_and_without_compiling(ranks, monkeypatch):
+    ranks.stop()  # idle Megatron ranks hold memory, and their groups poll
+    monkeypatch.setenv("FP8_DISTOPT_KERNELS", "torch")
+
+
 def output_of(size, *arguments):
     result = subprocess.run([*torchrun(size), *arguments], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-6000:]
