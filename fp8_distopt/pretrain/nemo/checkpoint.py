@@ -23,12 +23,16 @@ from megatron.core.dist_checkpointing.strategies import torch as torch_dist
 
 from fp8_distopt.checkpoint.folder import hidden
 from fp8_distopt.errors import CheckpointError, DamagedCheckpointError
-from fp8_distopt.pretrain.nemo import histories
 from fp8_distopt.pretrain.nemo.trainer import MegatronTrainer
 from fp8_distopt.pretrain.output import MEGATRON_RUN_FILE as RUN_FILE
 
 T = TypeVar("T")
 
+_LAYOUT = {
+    "distrib_optim_sharding_type": "fully_reshardable",
+    "singleton_local_shards": False,
+    "chained_optim_avoid_prefix": True,
+}
 _METADATA_FILE = ".metadata"
 _METADATA_CLASSES = {
     "torch.distributed.checkpoint.metadata": {
@@ -52,19 +56,18 @@ def save(folder: Path, trainer: MegatronTrainer, extra: dict[str, Any]) -> None:
     def commit(checksums: list[dict[str, int]]) -> None:
         files = {name: crc for share in checksums for name, crc in share.items()}
         with (draft / RUN_FILE).open("w", encoding="ascii") as file:
-            json.dump({"extra": extra, "files": files}, file, indent=1)
+            json.dump({"extra": extra, "metadata": metadata, "files": files}, file, indent=1)
             file.flush()
             os.fsync(file.fileno())
         draft.rename(folder)
 
     try:
         _together(lambda: prepare() if is_first else None)
-        state, metadata = _sharded_state(trainer, is_loading=False)
+        state, metadata = _sharded_state(trainer, _LAYOUT, is_loading=False)
         with _own_errors():
             dist_checkpointing.save(
                 state, str(draft), _InProcessSave("torch_dist", 1), content_metadata=metadata
             )
-        _together(lambda: histories.save(draft, trainer))
         names = _together(lambda: sorted(os.listdir(draft)) if is_first else [])[0]
         checksums = _together(lambda: {name: _checksum(draft / name, sync=True) for name in _share(names)})
         _together(lambda: commit(checksums) if is_first else None)
@@ -79,13 +82,12 @@ def load(folder: Path, trainer: MegatronTrainer) -> dict[str, Any]:
     run = _together(lambda: _read_run(folder))[0]
     _together(lambda: _verify(folder, run["files"]))
     _together(lambda: _require_plain_data(folder, run["files"]))
-    state, _ = _sharded_state(trainer, is_loading=True)
+    state, _ = _sharded_state(trainer, run["metadata"], is_loading=True)
     with _own_errors():
         loaded = dist_checkpointing.load(state, str(folder))
     for name, chunk in _named_chunks(trainer).items():
         chunk.load_state_dict(loaded[name])
     trainer.optimizer.load_state_dict(loaded["optimizer"])
-    histories.load(folder, trainer)
     return run["extra"]
 
 
@@ -120,26 +122,28 @@ def _named_chunks(trainer: MegatronTrainer) -> dict[str, Any]:
     return {"model": chunks[0]} if len(chunks) == 1 else {f"model{n}": c for n, c in enumerate(chunks)}
 
 
-def _sharded_state(trainer: MegatronTrainer, is_loading: bool) -> tuple[dict[str, Any], dict[str, Any]]:
+def _sharded_state(
+    trainer: MegatronTrainer, metadata: dict[str, Any], is_loading: bool
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Also returns the metadata, to which the optimizer adds what a load must know."""
     trainer.optimizer.wait_for_params()
-    metadata = {
-        "distrib_optim_sharding_type": "fully_reshardable",
-        "singleton_local_shards": False,
-        "chained_optim_avoid_prefix": True,
-    }
-    given = metadata | {
+    for_now = {
         "dp_cp_group": parallel_state.get_data_parallel_group(with_context_parallel=True),
         "distrib_optim_fully_reshardable_mem_efficient": True,
     }
+    given = metadata | for_now
     state = {name: chunk.sharded_state_dict(metadata=given) for name, chunk in _named_chunks(trainer).items()}
     state["optimizer"] = trainer.optimizer.sharded_state_dict(state, is_loading=is_loading, metadata=given)
-    return state, metadata
+    return state, {key: value for key, value in given.items() if key not in for_now}
 
 
 def _read_run(folder: Path) -> dict[str, Any]:
     try:
         run = json.loads((folder / RUN_FILE).read_bytes())
-        if all(PurePosixPath(name).name == name for name in run["files"]) and "extra" in run:
+        if (
+            all(PurePosixPath(name).name == name for name in run["files"])
+            and {"extra", "metadata"} <= run.keys()
+        ):
             return run
     except (FileNotFoundError, ValueError, KeyError, TypeError):
         pass
