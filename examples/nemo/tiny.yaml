@@ -6,8 +6,8 @@
 trainer:
   devices: 1
   precision: bf16
-  max_steps: 100
-  val_check_interval: 50
+  max_steps: 40
+  val_check_interval: 20
   limit_val_batches: 2
   gradient_clip_val: 1.0
 
