@@ -107,6 +107,11 @@ def load_state_dict(optimizer: MegatronOptimizer, state_dict: Any) -> None:
         scaler = section.get("grad_scaler", scaler)
     loaded = [loadable_settings(group) for group in _matching(optimizer.param_groups, groups)]
     step = max(int(group.get("step") or 0) for group in groups)
+    if step != optimizer.optimizer.steps and not any("param_state" in section for section in sections):
+        raise ConfigError(
+            f"This state is of step {step}, but has no moments, as state_dict() holds none. "
+            "Save and load sharded_state_dict()."
+        )
 
     names = {id(param): name for link in _links(optimizer) for name, param in link.params.items()}
     if tensors and (missing := [name for name in names.values() if name not in tensors]):

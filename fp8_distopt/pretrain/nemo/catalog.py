@@ -103,6 +103,11 @@ _OTHER_CHECKPOINT = "NeMo's checkpoints cannot be loaded, and a run resumes by i
 FIXED = {
     "restore_from_path": Fixed((), _OTHER_CHECKPOINT),
     "exp_manager.resume_from_checkpoint": Fixed((), _OTHER_CHECKPOINT),
+    "exp_manager.ema.enable": Fixed((False,), "no average of the weights is kept"),
+    "exp_manager.create_early_stopping_callback": Fixed((False,), "a run takes all its steps"),
+    "exp_manager.checkpoint_callback_params.train_time_interval": Fixed(
+        (), "saves are counted in steps, by every_n_train_steps"
+    ),
     "model.resume_from_checkpoint": Fixed((), _OTHER_CHECKPOINT),
     "model.restore_from_path": Fixed((), _OTHER_CHECKPOINT),
     "model.restore_from_ckpt": Fixed((), _OTHER_CHECKPOINT),

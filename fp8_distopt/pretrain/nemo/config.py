@@ -115,6 +115,11 @@ def read_config(
             raise ConfigError(
                 f"may_change takes data, and keys of this job that leave the model's shape alone; not {key!r}"
             )
+        if key == "model.global_batch_size" and isinstance(config.data, Documents):
+            raise ConfigError(
+                "model.global_batch_size cannot change in a run on indexed data, which would repeat or skip "
+                "samples; keep it, or start afresh with resume=false or another --out"
+            )
     if refused := [each.message for each in config.refusals if each.changes_shapes or not planning]:
         heading = [f"{len(refused)} keys of {str(path)!r} are refused:"] if len(refused) > 1 else []
         raise ConfigError("\n  ".join(heading + refused))
@@ -126,6 +131,12 @@ def _read(keys: Keys, data: Path | None, planning: bool) -> NemoConfig:
     shape = read_shape(keys)
     parallel = read_parallel(keys, shape)
     optim = read_optim(keys)
+    if optim.weight_decay and not optim.decay_all and not planning:
+        decayed = "both" if keys.settings["model.optim.name"] == "mcore_distributed_optim" else "the gains"
+        keys.notes.append(
+            "norms' gains and biases are not decayed, as model.do_layer_norm_weight_decay=false says; "
+            f"with this optimizer's name and megatron-core's layers, NeMo decays {decayed} all the same"
+        )
     steps = _read_steps(keys)
     val_interval = _read_val_interval(keys, steps)
     accelerator = keys.choice("trainer.accelerator", ("auto", "gpu", "cuda", "cpu"), "auto", shapes=False)
@@ -246,17 +257,22 @@ def _read_may_change(keys: Keys) -> str:
 
 
 def _read_max_time(keys: Keys) -> float | None:
-    value = keys.value("trainer.max_time")
+    limits = (_read_seconds(keys, key) for key in ("trainer.max_time", "exp_manager.max_time_per_run"))
+    return min((limit for limit in limits if limit is not None), default=None)
+
+
+def _read_seconds(keys: Keys, key: str) -> float | None:
+    value = keys.value(key)
     if value is None:
         return None
     if isinstance(value, str) and re.fullmatch(r"\d{1,6}(:\d{1,6}){3}", value.strip()):
         days, hours, minutes, seconds = map(int, value.split(":"))
         return timedelta(days=days, hours=hours, minutes=minutes, seconds=seconds).total_seconds()
     if isinstance(value, dict) and set(value) <= {"weeks", "days", "hours", "minutes", "seconds"}:
-        parts = {unit: keys.number(f"trainer.max_time.{unit}", below=10**7) for unit in value}
+        parts = {unit: keys.number(f"{key}.{unit}", below=10**7) for unit in value}
         return timedelta(**parts).total_seconds()
     # Without quotes, YAML reads 25:23:00:00 as one number in base 60.
-    keys.refuse(f'trainer.max_time must be "DD:HH:MM:SS", in quotes; it reads as {value!r}')
+    keys.refuse(f'{key} must be "DD:HH:MM:SS", in quotes; it reads as {value!r}')
     return None
 
 

@@ -97,7 +97,13 @@ def read_schedule(keys: Keys, peak: float, steps: int) -> Schedule:
             f"{_SECTION}.max_steps_for_lr_sched=null"
         )
     elif (known := keys.choice(f"{_SECTION}.name", NAMES, shapes=False)).lower() == name.lower():
-        return _read_known(keys, known, peak, keys.number(f"{_SECTION}.max_steps", None, least=1) or steps)
+        total = keys.number(f"{_SECTION}.max_steps", None, least=1) or steps
+        if total != steps:
+            keys.notes.append(
+                f"the schedule spans {_SECTION}.max_steps={total}, which NeMo mostly replaces by "
+                "trainer.max_steps; set it to null for that"
+            )
+        return _read_known(keys, known, peak, total)
     keys.ignore(_SECTION)
     return Schedule("WarmupPolicy", peak, steps)
 

@@ -83,6 +83,11 @@ def read_data(keys: Keys, given: Path | None, planning: bool) -> Path | Document
     if not planning:
         cache = _read_cache(keys)
     keys.ignore("model.data.splits_string", "model.data.index_mapping_dir")
+    if reset_attention := keys.flag("model.data.reset_attention_mask"):
+        keys.notes.append(
+            "attention stays within each document, as model.data.reset_attention_mask says; NeMo drops that "
+            "mask unless model.get_attention_mask_from_fusion is false"
+        )
     return Documents(
         _as_prefixes(blend),
         _as_prefixes(validation),
@@ -91,7 +96,7 @@ def read_data(keys: Keys, given: Path | None, planning: bool) -> Path | Document
         mmap=keys.flag("model.data.mmap_bin_files", True),
         builder_threads=keys.integer("model.data.num_dataset_builder_threads", 1),
         reset_positions=keys.flag("model.data.reset_position_ids"),
-        reset_attention=keys.flag("model.data.reset_attention_mask"),
+        reset_attention=reset_attention,
         mask_end_loss=keys.flag("model.data.eod_mask_loss"),
         extra_token=not keys.flag("model.data.no_seqlen_plus_one_input_tokens"),
         drop_last_validation=keys.flag("model.data.validation_drop_last", True),

@@ -148,6 +148,8 @@ def reload_masters():
     with jobs.parallel():
         job = jobs.Job("ours", fp8={})
         job.train(2)
+        with pytest.raises(fd.ConfigError, match="step 2, but has no moments"):
+            jobs.Job("ours", fp8={}).optimizer.load_state_dict(job.optimizer.state_dict())
         params = dict(job.chunks[0].module.module.named_parameters())
         before = {name: job.optimizer.full_state(param) for name, param in params.items()}
         precise = {name: torch.full(param.shape, 1 + 2.0**-20) for name, param in params.items()}

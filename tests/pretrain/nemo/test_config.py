@@ -37,10 +37,40 @@ def test_a_launchers_file_reads_to_its_values():
     assert (config.max_seconds, config.save_interval, config.keep_checkpoints) == (93784, 250, 2)
     assert config.data.blend == Blend(("/data/first", "/data/second"), (0.25, 0.75))
     assert config.tokenizer.names == ("/data/vocab.json", "/data/merges.txt")
-    assert config.remarks() == [
+    assert config.remarks()[0] == (
         "Ignored keys: hydra; run; trainer.logger; the rest of exp_manager; "
         "model.{fp8_hybrid, fp8_amax_history_len, fp8_amax_compute_algo}"
-    ]
+    )
+
+
+@pytest.mark.parametrize(
+    ("word", "note"),
+    [
+        ("model.optim.weight_decay=0.1", "NeMo decays"),
+        ("model.optim.sched.max_steps=50", "NeMo mostly replaces"),
+        ("model.data.reset_attention_mask=true", "NeMo drops that mask"),
+    ],
+)
+def test_where_nemo_does_not_do_as_a_key_says_a_note_tells(word, note):
+    assert not read("model.optim.weight_decay=0").notes
+    (told,) = read("model.optim.weight_decay=0", word).notes
+    assert note in told
+
+
+def test_the_experiment_managers_keys_that_matter_are_not_ignored():
+    assert read("exp_manager.max_time_per_run='00:00:01:05'").max_seconds == 65
+    for key in (
+        "ema.enable",
+        "create_early_stopping_callback",
+        "checkpoint_callback_params.train_time_interval",
+    ):
+        with pytest.raises(ConfigError, match=f"exp_manager.{key}=true is not supported"):
+            read(f"exp_manager.{key}=true")
+
+
+def test_indexed_data_keeps_its_batch_size():
+    with pytest.raises(ConfigError, match="repeat or skip"):
+        read("may_change=model.global_batch_size")
 
 
 @pytest.mark.parametrize(
