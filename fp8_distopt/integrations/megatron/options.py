@@ -11,6 +11,7 @@ import torch
 from megatron.core.distributed import DistributedDataParallelConfig
 from megatron.core.optimizer import OptimizerConfig
 
+from fp8_distopt import devices
 from fp8_distopt.errors import ConfigError
 from fp8_distopt.precision import Precision
 from fp8_distopt.recipes import E4M3, E5M2, RECIPES, DelayedScaling, Recipe
@@ -61,6 +62,10 @@ _MODEL_FIELDS: dict[str, tuple[Any, str]] = {
     "has_cond_embedder": (False, _ACROSS_STAGES),
     "flextron": (False, _ACROSS_STAGES),
 }
+_INTERLEAVED_ON_CPU_FIELDS: dict[str, tuple[Any, str]] = {
+    "batch_p2p_comm": (False, "gloo pairs an interleaved pipeline's batched sends wrongly"),
+    "deallocate_pipeline_outputs": (False, "an interleaved pipeline would free what gloo is still sending"),
+}
 _FP8_FIELDS: dict[str, tuple[Any, str]] = {
     "fp8_wgrad": (True, "all three matmuls of an FP8 layer take FP8 operands"),
     "fp8_dot_product_attention": (False, "FP8 attention needs Transformer Engine's layers"),
@@ -85,6 +90,8 @@ def check_ddp_config(ddp_config: Any) -> None:
 
 def check_model_config(config: Any) -> None:
     _refuse(config, _MODEL_FIELDS)
+    if config.virtual_pipeline_model_parallel_size and not devices.device_count("cuda"):
+        _refuse(config, _INTERLEAVED_ON_CPU_FIELDS)
 
 
 def recipe_of(config: Any) -> Recipe:

@@ -27,6 +27,7 @@ REFUSED = [
     ("ddp", {"delay_wgrad_compute": True}),
     ("ddp", {"bucket_size": -1}),
     ("model", {"cuda_graph_impl": "local"}),
+    ("model", {"batch_p2p_comm": True, "virtual_pipeline_model_parallel_size": 2}),
     ("model", {"fp8_wgrad": False, "fp8": "hybrid"}),
     ("model", {"fp8_recipe": "custom", "fp8": "hybrid"}),
 ]
