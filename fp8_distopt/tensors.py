@@ -11,7 +11,8 @@ from torch import nn
 def is_ordinary(tensor: torch.Tensor) -> bool:
     """Whether the tensor's memory is simply its elements."""
     wrapper = hasattr(tensor, "__tensor_flatten__") or nn.parameter.is_lazy(tensor)
-    return tensor.layout == torch.strided and not wrapper and not tensor.is_quantized and not tensor.is_meta
+    quantized = tensor.is_quantized or type(tensor).dequantize is not torch.Tensor.dequantize
+    return tensor.layout == torch.strided and not wrapper and not quantized and not tensor.is_meta
 
 
 def is_dense(tensor: torch.Tensor) -> bool:

@@ -80,5 +80,5 @@ def _cast(master: torch.Tensor, saved: Saved, record: Record) -> tuple[torch.Ten
         assert computed is not None
         scale = computed
     scale = scale_values(scale).contiguous()
-    codes = reference.encode(master.float() / reference.spread(scale, block, master.shape), fmt)
+    codes = reference.encode(master.float() * reference.spread(scale.reciprocal(), block, master.shape), fmt)
     return codes.view(fmt.dtype), scale

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from fp8_distopt.errors import CheckpointError, ConfigError, DistOptError
-from fp8_distopt.fp8.weight import Fp8Weight
+from fp8_distopt.fp8.lookup import storage_of
 from fp8_distopt.optim.adam import DistributedAdam
 from fp8_distopt.optim.catalog import Entry
 from fp8_distopt.optim.engine import Engine
@@ -77,7 +77,7 @@ def take_inventory(model: nn.Module, engine: Engine) -> Inventory:
         name = ".".join(word for word in key.split(".") if word != "_orig_mod")  # torch.compile's wrapper
         if not isinstance(value, torch.Tensor) or name.endswith("_extra_state"):
             inventory.objects[name] = (key, value)
-        elif not is_ordinary(value) and not isinstance(value, Fp8Weight):
+        elif not is_ordinary(value) and storage_of(value) is None:
             raise ConfigError(
                 f"'{name}' is not a dense tensor with values, so no checkpoint can hold it. "
                 "Pass a part of the model without it, and save it yourself."

@@ -19,12 +19,14 @@ from fp8_distopt.checkpoint.values import from_json
 from fp8_distopt.comm.agreement import first_difference, together
 from fp8_distopt.comm.host import Host
 from fp8_distopt.errors import CheckpointError
+from fp8_distopt.fp8.foreign import ForeignStorage
+from fp8_distopt.fp8.lookup import foreign_storage_of
 from fp8_distopt.fp8.weight import Fp8Weight
 from fp8_distopt.optim.adam import DistributedAdam
 from fp8_distopt.optim.engine import Engine
 from fp8_distopt.optim.grad_sync import Call
 from fp8_distopt.optim.groups import load_settings
-from fp8_distopt.optim.parts import Saved
+from fp8_distopt.optim.parts import FP8_SCALE, Saved, describe_scaling
 from fp8_distopt.optim.regroup import regroup
 from fp8_distopt.optim.restore import needs, overwriting, restore
 
@@ -106,7 +108,16 @@ def _load_the_rest(
             through_the_model[item.key] = values
         elif isinstance(tensor, Fp8Weight) and tensor.fp8.link is None:
             tensor.fp8.replace(values.to(tensor.device))
+        elif (fp8 := foreign_storage_of(tensor)) is not None:
+            _cast_foreign(fp8, values.to(tensor.device).contiguous(), saved[name])
         else:
             tensor.copy_(values)
     if through_the_model:
         model.load_state_dict(through_the_model, strict=False)
+
+
+def _cast_foreign(fp8: ForeignStorage, values: torch.Tensor, saved: Saved) -> None:
+    if FP8_SCALE in saved.dtypes and saved.scaling == describe_scaling(fp8.recipe):
+        fp8.cast_with(values, saved.read({FP8_SCALE: slice(None)})[FP8_SCALE])
+    else:
+        fp8.cast_from(values)

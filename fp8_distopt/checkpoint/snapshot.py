@@ -18,11 +18,12 @@ from fp8_distopt.checkpoint.manifest import MODEL_OBJECTS, Record, extra_key, pa
 from fp8_distopt.checkpoint.values import dtype_name, to_json
 from fp8_distopt.comm.agreement import first_difference, together
 from fp8_distopt.errors import RankMismatchError
+from fp8_distopt.fp8.lookup import foreign_storage_of, storage_of
 from fp8_distopt.fp8.weight import Fp8Weight
 from fp8_distopt.optim import state
 from fp8_distopt.optim.engine import Engine
 from fp8_distopt.optim.groups import saved_settings
-from fp8_distopt.optim.parts import Piece, describe_scaling
+from fp8_distopt.optim.parts import FP8_SCALE, Piece, describe_scaling
 from fp8_distopt.optim.replicas import differing_weight
 from fp8_distopt.tensors import contiguous_strides
 
@@ -88,7 +89,7 @@ def _list_tensors(engine: Engine, inventory: Inventory) -> tuple[dict[str, Recor
             sharded, strides = state.own_pieces(engine, entry), entry.strides
             wholes = {part: _whole(t) for part, t in state.replicated_parts(engine, entry).items()}
         else:
-            sharded, strides, wholes = {}, contiguous_strides(tensor.shape), {"value": _value(item)}
+            sharded, strides, wholes = {}, contiguous_strides(tensor.shape), _stateless_parts(item)
         if entry is not None and entry.index % mesh.replicas.size == mesh.replicas.rank:
             pieces |= {part_key(name, part): piece for part, piece in sharded.items()}
         for part, piece in wholes.items():
@@ -106,7 +107,7 @@ def _list_tensors(engine: Engine, inventory: Inventory) -> tuple[dict[str, Recor
             aliases=item.aliases,
             group=None if entry is None else entry.group,
             step=0 if entry is None else steps[entry.index],
-            scaling=describe_scaling(tensor.fp8.recipe) if isinstance(tensor, Fp8Weight) else None,
+            scaling=describe_scaling(fp8.recipe) if (fp8 := storage_of(tensor)) else None,
             parts=[*sharded, *wholes],
         )
     return tensors, pieces
@@ -114,6 +115,15 @@ def _list_tensors(engine: Engine, inventory: Inventory) -> tuple[dict[str, Recor
 
 def _whole(tensor: torch.Tensor) -> Piece:
     return Piece(slice(0, tensor.numel()), tensor.numel(), tensor.dtype, tensor.detach)
+
+
+def _stateless_parts(item: Item) -> dict[str, Piece]:
+    if (fp8 := foreign_storage_of(item.tensor)) is None:
+        return {"value": _value(item)}
+    fp8.read_back()  # its scale need be no power of two, nor follow from its values
+    count = item.tensor.numel()
+    value = Piece(slice(0, count), count, torch.float32, partial(fp8.dequantize, torch.float32))
+    return {"value": value, FP8_SCALE: _whole(fp8.scale)}
 
 
 def _value(item: Item) -> Piece:

@@ -82,6 +82,11 @@ class Fp8Storage:
             self.delayed_scales = self.scale.new_zeros(DELAYED_SLOTS)
             self.delayed_amaxes = self.scale.new_zeros(DELAYED_SLOTS, dtype=torch.int32)
 
+    def release(self) -> None:
+        """The optimizer has let go."""
+        self.link = None
+        self.forget_delayed_scales()
+
     @property
     def kernels(self) -> Kernels:
         return self.link.kernels if self.link else select_kernels("auto", self.data.device)

@@ -11,6 +11,9 @@ import torch
 from torch import nn
 
 from fp8_distopt.errors import ConfigError, UsageError
+from fp8_distopt.fp8.foreign import ForeignStorage
+from fp8_distopt.fp8.lookup import foreign_obstacle, foreign_storage_of
+from fp8_distopt.fp8.storage import Fp8Storage
 from fp8_distopt.fp8.weight import Fp8Weight
 from fp8_distopt.optim.marks import Section
 from fp8_distopt.precision import Formats, resolve_precision
@@ -30,6 +33,7 @@ class Kind:
     block: Block | None = None
     own_scales: bool = False  # no block crosses a chunk, so each rank scales its shard alone
     section: Section = field(default_factory=Section)
+    foreign: bool = False  # another library's FP8 tensors
 
     @property
     def trainable(self) -> bool:
@@ -51,10 +55,15 @@ class Entry:
     kind: Kind
     strides: tuple[int, ...]
     form: tuple[torch.dtype, tuple[int, ...], torch.device]
+    foreign: ForeignStorage | None = None
+
+    @property
+    def fp8(self) -> Fp8Storage | None:
+        return self.param.fp8 if isinstance(self.param, Fp8Weight) else self.foreign
 
     @property
     def recipe(self) -> Recipe | None:
-        return self.param.fp8.recipe if isinstance(self.param, Fp8Weight) else None
+        return None if self.fp8 is None else self.fp8.recipe
 
     def require_unchanged(self) -> None:
         if (now := _form(self.param)) != self.form:
@@ -83,11 +92,12 @@ def list_entries(
             group["params"], group.get("param_names", itertools.repeat("")), strict=False
         ):
             name = names.get(id(param)) or given or f"parameter {len(entries)}"
-            kind = _kind(param, group, param.requires_grad or id(param) in stateful)
+            foreign = foreign_storage_of(param)
+            kind = _kind(param, foreign, group, param.requires_grad or id(param) in stateful)
             if sections:
                 kind = replace(kind, section=sections[id(param)])
             entries.append(
-                Entry(len(entries), name, param, number, kind, _dense_strides(param), _form(param))
+                Entry(len(entries), name, param, number, kind, _dense_strides(param), _form(param), foreign)
             )
     return entries
 
@@ -126,14 +136,17 @@ def describe(entry: Entry) -> str:
     return f"'{entry.name}' ({entry.kind}, {shape}, group {entry.group}{recipe}{section})"
 
 
-def _kind(param: torch.Tensor, group: dict[str, Any], trainable: bool) -> Kind:
-    stored = torch.uint8 if isinstance(param, Fp8Weight) else param.dtype
+def _kind(
+    param: torch.Tensor, foreign: ForeignStorage | None, group: dict[str, Any], trainable: bool
+) -> Kind:
+    fp8 = param.fp8 if isinstance(param, Fp8Weight) else foreign
+    stored = param.dtype if fp8 is None else torch.uint8
     formats = resolve_precision(group["precision"]).formats(stored) if trainable else None
-    if not isinstance(param, Fp8Weight):
+    if fp8 is None:
         return Kind(stored, formats)
-    recipe = param.fp8.recipe
+    recipe = fp8.recipe
     own_scales = recipe.weight_block == MX_BLOCK and param.shape[1] % MX_BLOCK.columns == 0
-    return Kind(stored, formats, recipe.weight, recipe.weight_block, own_scales)
+    return Kind(stored, formats, recipe.weight, recipe.weight_block, own_scales, foreign=foreign is not None)
 
 
 def _problem(entry: Entry, first: Entry, seen: set[int]) -> str | None:
@@ -142,7 +155,9 @@ def _problem(entry: Entry, first: Entry, seen: set[int]) -> str | None:
         return "is listed twice. List each parameter once."
     if nn.parameter.is_lazy(param) or param.is_meta:
         return "has no values yet. Initialize or load the model before building the optimizer."
-    if not isinstance(param, Fp8Weight) and not is_ordinary(param):
+    if obstacle := foreign_obstacle(param):
+        return obstacle
+    if entry.fp8 is None and not is_ordinary(param):
         return (
             f"is a {type(param).__name__} with layout {param.layout}, which cannot be packed into a bucket. "
             "Leave it out of this optimizer."

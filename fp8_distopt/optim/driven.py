@@ -74,6 +74,7 @@ class Driven:
         owners = torch.cat([bucket.shard.owners for bucket in engine.buckets])
         self._chunk_counts = torch.tensor(counted, device=engine.device).index_select(0, owners)
         self._counted_numel = sum(engine.held.home_of(i)[1].numel for i, yes in enumerate(counted) if yes)
+        engine.fusion.remove()  # here main_grad is there all along
         self._show_main_grads()
 
     @property

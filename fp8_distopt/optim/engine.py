@@ -6,7 +6,7 @@ import contextlib
 import warnings
 import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -18,13 +18,14 @@ from fp8_distopt import comm, ownership
 from fp8_distopt.comm.agreement import first_difference
 from fp8_distopt.comm.transport import LocalTransport, Transport
 from fp8_distopt.errors import ConfigError, RankMismatchError, UsageError
+from fp8_distopt.fp8.lookup import storage_of
 from fp8_distopt.fp8.matmul import Destination
-from fp8_distopt.fp8.weight import Fp8Weight
 from fp8_distopt.kernels import select_kernels
 from fp8_distopt.kernels.interface import Kernels
 from fp8_distopt.optim import catalog
 from fp8_distopt.optim.capture import Captures
 from fp8_distopt.optim.catalog import Entry
+from fp8_distopt.optim.fusion import Fusion
 from fp8_distopt.optim.grad_hooks import GradHooks
 from fp8_distopt.optim.grad_sync import GradSync
 from fp8_distopt.optim.holdings import Holdings, Sharing, bucket_cap
@@ -81,6 +82,13 @@ class Roster:
     groups: int
 
 
+def _in_own_precision(entry: Entry) -> Entry:
+    kind = entry.kind
+    if kind.section.precision is None or not kind.trainable:
+        return entry
+    return replace(entry, kind=replace(kind, formats=kind.section.precision.formats(kind.dtype)))
+
+
 class Engine:
     """Never refers to the optimizer object, so that dropping that object releases the parameters."""
 
@@ -94,6 +102,9 @@ class Engine:
         sections: Mapping[int, Section] | None = None,
     ) -> None:
         self._sections = sections
+        self.precedence: dict[int, int] = {}  # by id: these fill the buckets of later layouts first
+        self.layouts = 0  # how many it has had
+        self.pinned = False  # the program holds views of the gradients
         self.device = next(param for group in groups for param in group["params"]).device
         self.mesh = mesh = comm.connect(process_group, self.device, options.transport)
         self._model = weakref.ref(model) if model is not None else lambda: None
@@ -118,8 +129,9 @@ class Engine:
     def check_roster(self, groups: Sequence[dict[str, Any]], stateful: Collection[int] = ()) -> Roster:
         """Collective. Changes nothing."""
         model = self._model()
-        entries = catalog.list_entries(groups, model, stateful, self._sections)
+        entries = list(map(_in_own_precision, catalog.list_entries(groups, model, stateful, self._sections)))
         order = catalog.arrival_order(entries, model)
+        order.sort(key=lambda index: self.precedence.get(id(entries[index].param), len(self.precedence)))
         # Compared first, so that every rank passes or fails the later checks together.
         lines = [f"shard_size={self._shard_size}", f"bucket_cap_mb={self._cap_mb}"]
         lines += [f"{key}={getattr(self._options, key)}" for key in ("shard_grads", "check_replicas_every")]
@@ -137,8 +149,10 @@ class Engine:
     def rebuild(self, roster: Roster) -> None:
         """Collective. New buckets, with the same weights and counters but no state."""
         counters, max_norm, paused = self.update.counters(), self.update.max_norm, self.grads.paused
+        admit = self.hooks.admit
         self._take_apart()
         self._build(roster)
+        self.hooks.admit = admit
         self.update.restore_counters(counters)
         self.update.max_norm.copy_(max_norm)
         self.grads.paused = paused
@@ -211,11 +225,12 @@ class Engine:
             if id(tensor) not in own
             and not tensor.requires_grad
             and tensor.device == self.device
-            and (is_ordinary(tensor) or isinstance(tensor, Fp8Weight))
+            and (is_ordinary(tensor) or storage_of(tensor) is not None)
         }
 
     def _build(self, roster: Roster) -> None:
         mesh, options, entries = self.mesh, self._options, roster.entries
+        self.layouts += 1
         self.entries, params = entries, [entry.param for entry in entries]
         self.trained = [entry for entry in entries if entry.kind.trainable]
         self.stateless = [entry for entry in entries if not entry.kind.trainable]
@@ -247,13 +262,14 @@ class Engine:
             else:
                 self.params.wait_for_all()
         self.hooks.remove()
+        self.fusion.remove()
         if current:
             self._model_hooks.remove()
         for entry in self.entries:
-            if isinstance(entry.param, Fp8Weight):
+            if entry.fp8 is not None:
+                entry.fp8.release()
                 wait = partial(self.params.wait_for, entry.index)
-                entry.param.fp8.link = None if current else _Link(self.kernels, wait, lambda: None)
-                entry.param.fp8.forget_delayed_scales()
+                entry.fp8.link = None if current else _Link(self.kernels, wait, lambda: None)
         ownership.disclaim((entry.param for entry in self.entries), self)
         self.held.pool.close()
         self.held.wires.close()
@@ -262,11 +278,10 @@ class Engine:
     def _attach(self, model: nn.Module | None, overlap: bool) -> None:
         self._model_hooks = ModelHooks(model, self.entries)
         self.hooks = GradHooks(self.trained, self.grads, self.params, self.captures, self.loss_scale)
+        self.fusion = Fusion(self.entries, model, self.hooks)
         if overlap:
             self._model_hooks.make_readers_wait(self.params)
         for entry in self.entries:
-            if isinstance(entry.param, Fp8Weight):
+            if entry.fp8 is not None:
                 wait, target = self.params.wait_for, self.hooks.direct_target
-                entry.param.fp8.link = _Link(
-                    self.kernels, partial(wait, entry.index), partial(target, entry.index)
-                )
+                entry.fp8.link = _Link(self.kernels, partial(wait, entry.index), partial(target, entry.index))

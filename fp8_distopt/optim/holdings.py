@@ -10,10 +10,11 @@ import torch
 from fp8_distopt import devices, layout
 from fp8_distopt.optim.buffers import Bucket
 from fp8_distopt.optim.catalog import Entry
+from fp8_distopt.optim.narrowed import NarrowedWeights, loses_bits
 from fp8_distopt.optim.pool import Pool
 from fp8_distopt.optim.reducer import wire_buffer_bytes
 from fp8_distopt.optim.scales import Scales
-from fp8_distopt.optim.weights import Fp8Weights, PlainWeights
+from fp8_distopt.optim.weights import PlainWeights, weights_for
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,9 @@ class Holdings:
         for plan in plans:
             kind = entries[plan.placements[0].index].kind
             weights = (
-                Fp8Weights(plan, entries, self.scales) if kind.fp8_format else PlainWeights(plan, entries)
+                NarrowedWeights(plan, entries, sharing.rank)
+                if kind.trainable and not kind.fp8_format and loses_bits(kind.dtype, kind.section.gather_dtype)
+                else weights_for(plan, entries, self.scales)
             )
             values = None if fill is None else fill(weights)
             if not kind.trainable:

@@ -9,7 +9,9 @@ import torch
 
 from fp8_distopt.layout import MIB
 from fp8_distopt.optim.holdings import Holdings
+from fp8_distopt.optim.narrowed import NarrowedWeights
 from fp8_distopt.optim.reducer import sent_bytes
+from fp8_distopt.optim.weights import ForeignWeights
 
 
 class MemoryReport(TypedDict):
@@ -43,12 +45,16 @@ def _held(holdings: Holdings, other_tables: Sequence[torch.Tensor]) -> dict[str,
     tables += [table for shard in shards for table in (shard.owners, shard.places)]
     every = (*weights, *holdings.frozen)
     tables += [table for w in every if w.table for table in (w.table.matrices, w.table.tile_matrix)]
+    foreign = [w for w in every if isinstance(w, ForeignWeights)]
+    tables += [witness for w in foreign if w.watch for witness in w.watch.witnesses]
+    copies = [copy for w in foreign for fp8 in w.foreign for copy in fp8.copies()]
     scales = [*holdings.scales.tensors(), *(shard.state_scales for shard in shards)]
     scales += [buffer for w in every for buffer in (w.e8m0, w.cache_e8m0)]
+    narrowed = sum(w.exact.nbytes + w.wire.nbytes for w in weights if isinstance(w, NarrowedWeights))
     return {
-        "weights": sum(w.buffer.nbytes for w in weights),
+        "weights": sum(w.buffer.nbytes for w in weights) + narrowed,
         "frozen_weights": sum(w.buffer.nbytes for w in holdings.frozen),
-        "transposes": sum(w.cache.nbytes for w in every),
+        "transposes": sum(w.cache.nbytes for w in every) + sum(copy.nbytes for copy in copies),
         "gradients": sum((b.shard.grad if b.grads is None else b.grads).nbytes for b in buckets),
         "masters": sum(shard.master.nbytes for shard in shards if shard.master is not shard.weight),
         "moments": sum(shard.exp_avg.nbytes + shard.exp_avg_sq.nbytes for shard in shards),

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 
+from fp8_distopt.fp8.foreign import ForeignScaling
 from fp8_distopt.kernels import formats
 from fp8_distopt.kernels.interface import Shard
 from fp8_distopt.kernels.reference import state
@@ -98,7 +99,11 @@ def describe_scaling(recipe: Recipe | None) -> dict[str, Any] | None:
     if recipe is None:
         return None
     block = recipe.weight_block and list(recipe.weight_block)
-    return {"format": recipe.weight.name, "block": block, "delayed": isinstance(recipe, DelayedScaling)}
+    scaling = {"format": recipe.weight.name, "block": block, "delayed": isinstance(recipe, DelayedScaling)}
+    if isinstance(recipe, ForeignScaling) and not recipe.is_like_ours:
+        rule = {"power_of_two": recipe.power_of_two, "least_amax": recipe.least_amax}
+        return scaling | rule | {"delayed": recipe.dictated}
+    return scaling
 
 
 def stored_parts(shard: Shard, chunks: slice) -> Parts:

@@ -9,6 +9,7 @@ import torch
 
 from fp8_distopt.comm.agreement import first_difference
 from fp8_distopt.comm.host import Host
+from fp8_distopt.fp8.lookup import foreign_storage_of
 from fp8_distopt.fp8.weight import Fp8Weight
 from fp8_distopt.tensors import host_bytes
 
@@ -24,6 +25,8 @@ def _hash(weight: torch.Tensor) -> int:
     tensors: list[torch.Tensor | None] = [weight]
     if isinstance(weight, Fp8Weight):
         tensors = [weight.codes, weight.scale, weight.transposed_codes, weight.transposed_scale]
+    elif (fp8 := foreign_storage_of(weight)) is not None:
+        tensors = [fp8.data, fp8.scale]  # a rank that has run no backward may lack the transpose
     value = 0
     for tensor in tensors:
         if tensor is not None:

@@ -9,7 +9,6 @@ import torch
 
 from fp8_distopt.comm.agreement import together
 from fp8_distopt.fp8.storage import Fp8Storage
-from fp8_distopt.fp8.weight import Fp8Weight
 from fp8_distopt.kernels import reference
 from fp8_distopt.kernels.interface import Shard
 from fp8_distopt.layout import CHUNK, BucketPlan
@@ -52,8 +51,8 @@ def restore(engine: Engine, saved_of: Callable[[Entry], Saved]) -> None:
             saved = saved_of(entry)
             steps[entry.index] = saved.step
             _write_own_share(engine, entry, saved)
-            if isinstance(entry.param, Fp8Weight) and saved.has("master"):
-                fp8_extras[entry, entry.param.fp8] = _read_fp8_extras(entry, saved)
+            if entry.fp8 is not None and saved.has("master"):
+                fp8_extras[entry, entry.fp8] = _read_fp8_extras(entry, saved)
     engine.held.steps.copy_(torch.tensor(steps))
     # One for all, because a collective may hold on to its buffer for a while after it has ended.
     largest = max((fp8.data.numel() for _, fp8 in fp8_extras if fp8.master and fp8.master.sharded), default=0)
@@ -126,6 +125,8 @@ def _cast_anew(
     values = fp8.master.read()
     if fp8.master.sharded:
         values = join(engine.mesh.shards, values, fp8.master.span, fp8.data.numel(), scratch)
+    if entry.foreign is not None and scale is not None:  # the library's history has this amax already
+        return entry.foreign.cast_with(values.view(fp8.data.shape), scale)
     fp8.cast_from(values.view(fp8.data.shape))
     # A delayed scale, or one that a write from outside has set, is not what the master alone would give.
     if scale is None or torch.equal(scale := scale.to(engine.device).view(fp8.scale.shape), fp8.scale):

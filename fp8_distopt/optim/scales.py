@@ -12,6 +12,7 @@ from fp8_distopt.fp8.storage import ACTIVATION_SLOT, DELAYED_SLOTS, WEIGHT_SLOT
 from fp8_distopt.kernels.formats import GRANULE
 from fp8_distopt.kernels.interface import ScaleTable
 from fp8_distopt.optim.catalog import Entry
+from fp8_distopt.optim.foreign import ScaleRules
 from fp8_distopt.recipes import FP32_INF_BITS, DelayedScaling, scale_from_amax
 
 _UNSEEN = -1  # below the bits of every magnitude
@@ -53,6 +54,9 @@ class Scales:
             torch.zeros_like(self.values),
             torch.full_like(self._max_exponents, _UNSEEN),
         )
+        foreign = [(fp8, span) for index, span in self.spans.items() if (fp8 := entries[index].foreign)]
+        ruled = [(fp8, span) for fp8, span in foreign if not fp8.recipe.is_like_ours]
+        self._rules = ScaleRules(ruled, self.values) if ruled else None
         self.histories: list[_History] = []
         self._rows: dict[int, tuple[_History, int]] = {}
         for delay, indices in delayed.items():
@@ -61,6 +65,7 @@ class Scales:
 
     def tensors(self) -> list[torch.Tensor]:
         kept = [tensor for history in self.histories for tensor in (history.slots, history.amax_bits)]
+        kept += self._rules.tensors() if self._rules else []
         return [self.values, self._max_exponents, *self.table, *kept]
 
     def forget_inputs(self, index: int) -> None:
@@ -88,6 +93,8 @@ class Scales:
 
     def before_adam(self) -> None:
         torch.reciprocal(self.values, out=self.table.multipliers)
+        if self._rules:
+            self._rules.propose(self.table)
 
     def after_adam(self, world: Transport) -> None:
         """Collective. Sets the new scales, and leaves multipliers only where a scale has moved."""
@@ -95,10 +102,13 @@ class Scales:
         world.all_reduce(amax_bits, "max")  # as integers, NaN wins
         for history in self.histories:
             history.advance(amax_bits)
-        scales = scale_from_amax(amax_bits.view(torch.float32), self._max_exponents)
-        scales = torch.where(amax_bits == _UNSEEN, self.values, scales)
-        self.table.multipliers.copy_(torch.where(scales != self.values, scales.reciprocal(), 0.0))
-        self.values.copy_(scales)
+        if self._rules:
+            scales = self._rules.choose(amax_bits, self._max_exponents)
+        else:
+            scales = scale_from_amax(amax_bits.view(torch.float32), self._max_exponents)
+        seen, used, wanted = amax_bits != _UNSEEN, self.table.multipliers, scales.reciprocal()
+        used.copy_(torch.where(seen & (wanted != used), wanted, 0.0))
+        self.values.copy_(torch.where(seen, scales, self.values))
         amax_bits.fill_(_UNSEEN)
 
 

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 from fp8_distopt.comm.transport import Transport
-from fp8_distopt.fp8.weight import Fp8Weight
 from fp8_distopt.kernels.reference.state import adopt_outside_writes, decode
 from fp8_distopt.optim import parts
 from fp8_distopt.optim.catalog import Entry
@@ -36,12 +35,10 @@ def own_pieces(engine: Engine, entry: Entry) -> dict[str, Piece]:
 
 
 def replicated_parts(engine: Engine, entry: Entry) -> Parts:
-    if not isinstance(entry.param, Fp8Weight):
+    if entry.fp8 is None:
         return {}
     history = engine.held.scales.history_of(entry.index)
-    return {parts.FP8_SCALE: entry.param.fp8.scale} | (
-        {} if history is None else {parts.AMAX_HISTORY: history}
-    )
+    return {parts.FP8_SCALE: entry.fp8.scale} | ({} if history is None else {parts.AMAX_HISTORY: history})
 
 
 def facts(entry: Entry, step: int) -> dict[str, Any]:

@@ -9,6 +9,7 @@ import torch
 
 from fp8_distopt.comm.host import Host
 from fp8_distopt.comm.transport import Transport
+from fp8_distopt.fp8.lookup import foreign_storage_of
 from fp8_distopt.fp8.master import round_to_int16
 from fp8_distopt.fp8.storage import Fp8Storage
 from fp8_distopt.fp8.weight import Fp8Weight
@@ -16,6 +17,7 @@ from fp8_distopt.kernels import reference
 from fp8_distopt.kernels.interface import Kernels, Matrix, MatrixTable, Quantized
 from fp8_distopt.layout import BucketPlan
 from fp8_distopt.optim.catalog import Entry, Kind
+from fp8_distopt.optim.foreign import WriteWatch
 from fp8_distopt.optim.scales import Scales
 from fp8_distopt.recipes import MX_BLOCK, DelayedScaling, scale_values, to_e8m0
 from fp8_distopt.tensors import is_same_view
@@ -67,7 +69,7 @@ class Fp8Weights(PlainWeights):
     def __init__(self, plan: BucketPlan, entries: Sequence[Entry], scales: Scales) -> None:
         super().__init__(plan, entries)
         self._scales, self._is_mx = scales, self.kind.block == MX_BLOCK
-        self.storages = [cast(Fp8Weight, entry.param).fp8 for entry, _ in self.members]
+        self.storages = [cast(Fp8Storage, entry.fp8) for entry, _ in self.members]
         if self.kind.own_scales:
             self.e8m0 = self.buffer.new_zeros(plan.numel // MX_BLOCK.columns)
         else:
@@ -101,6 +103,7 @@ class Fp8Weights(PlainWeights):
             self._inherit_sharded_masters(masters, transport, host)
             for placement in self.plan.placements if self.kind.formats.master == torch.int16 else ():
                 masters[placement.span] = round_to_int16(masters[placement.span])
+        self._agree_on_scales(transport)
         for fp8, matrix, (entry, placement) in zip(self.storages, self._matrices, self.members, strict=True):
             self._move_in(fp8, matrix, entry)
             fp8.cast_from(entry.view(masters[placement.span]))
@@ -120,6 +123,9 @@ class Fp8Weights(PlainWeights):
             kernels.requantize(self._buffers(cached=True), self.table, self.kind.fp8_format)
         elif self.table is not None:
             kernels.transpose(self.buffer, self.cache, self.table)
+
+    def _agree_on_scales(self, transport: Transport) -> None:
+        """Ours follow from the masters."""
 
     def _buffers(self, cached: bool) -> Quantized:
         scales, cache_scales = (self.e8m0, self.cache_e8m0) if self._is_mx else (None, None)
@@ -164,11 +170,65 @@ class Fp8Weights(PlainWeights):
                 weight.copy_(torch.where(codes[0] == codes[1], joined, weight))
 
 
+class ForeignWeights(Fp8Weights):
+    """Another library's tensors are pointed at the bucket, and are told of every change."""
+
+    def __init__(self, plan: BucketPlan, entries: Sequence[Entry], scales: Scales) -> None:
+        super().__init__(plan, entries, scales)
+        self.foreign = [entry.foreign for entry, _ in self.members if entry.foreign is not None]
+        self.watch: WriteWatch | None = None
+
+    def pack(self, transport: Transport, host: Host) -> torch.Tensor:
+        masters = super().pack(transport, host)
+        if self.kind.trainable:
+            own = self.plan.shard(transport.rank % self.plan.ranks)
+            self.watch = WriteWatch(self.foreign, self.buffer[own])
+            for fp8 in self.foreign:
+                fp8.note_master()
+        return masters
+
+    def refresh_cache(self, kernels: Kernels) -> None:
+        super().refresh_cache(kernels)
+        for fp8 in self.foreign:
+            fp8.publish()
+        if self.watch is not None:
+            self.watch.remember()
+
+    def reclaim_moved(self) -> None:
+        """Also adopts what has been written to the weights."""
+        for entry, _ in self.members:
+            entry.require_unchanged()
+        if self.watch is not None:
+            self.watch.follow_writes()
+
+    def _agree_on_scales(self, transport: Transport) -> None:
+        """A dictated scale outlives a cast, so all ranks take the first one's."""
+        dictated = [(e.index, e.foreign) for e, _ in self.members if e.foreign and e.foreign.recipe.dictated]
+        for index, fp8 in dictated:
+            self._scales.values[self._scales.spans[index]] = fp8.scale
+        if dictated:
+            transport.broadcast(self._scales.values[self._slots])
+
+
+def weights_for(plan: BucketPlan, entries: Sequence[Entry], scales: Scales) -> PlainWeights:
+    kind = cast(Kind, plan.kind)
+    if kind.fp8_format is None:
+        return PlainWeights(plan, entries)
+    return (ForeignWeights if kind.foreign else Fp8Weights)(plan, entries, scales)
+
+
 def broadcast_in_place(tensor: torch.Tensor, transport: Transport) -> None:
     if isinstance(tensor, Fp8Weight):
         values = tensor.fp8.whole_values().float()
         transport.broadcast(values)
         tensor.copy_(values)
+    elif (fp8 := foreign_storage_of(tensor)) is not None:
+        fp8.read_back()
+        for part in (fp8.data, fp8.scale):
+            transport.broadcast(part)
+        if fp8.transposed is not None:
+            fp8.transposed.copy_(fp8.data.t())
+        fp8.publish()
     elif tensor.numel():
         values = tensor.contiguous()
         transport.broadcast(values)
