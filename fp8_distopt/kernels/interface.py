@@ -12,12 +12,13 @@ from fp8_distopt.recipes import MX_BLOCK, Block, Fp8Format
 
 # The columns of the coefficient table, which has one row per parameter. With g the summed gradient:
 #   g *= GRAD_SCALE
+#   g += p * L2, unless L2 is 0: an infinite weight would make that NaN
 #   m += (g - m) * MIX1
 #   v = v * BETA2 + (g * MIX2) * g
 #   p = p * DECAY - (m * STEP_SIZE) / (sqrt(v) * DENOM_SCALE + EPS)
 # A parameter whose ACTIVE is 0 is left alone.
-ACTIVE, GRAD_SCALE, MIX1, BETA2, MIX2, DECAY, STEP_SIZE, DENOM_SCALE, EPS = range(9)
-COEFFICIENTS = 9
+ACTIVE, GRAD_SCALE, MIX1, BETA2, MIX2, DECAY, STEP_SIZE, DENOM_SCALE, EPS, L2 = range(10)
+COEFFICIENTS = 10
 
 TILE = 128
 

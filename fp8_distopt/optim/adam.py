@@ -102,7 +102,7 @@ class DistributedAdam(torch.optim.Optimizer):
             check_replicas_every,
         )
 
-        self._built = engine = Engine(self.param_groups, model, process_group, options)
+        self._built = engine = self._make_engine(model, process_group, options)
         weakref.finalize(self, engine.release, "it was dropped, or the program is ending")
         self._check_replicas_every, self._steps_taken = check_replicas_every, 0
         self.max_grad_norm = max_grad_norm
@@ -251,7 +251,7 @@ class DistributedAdam(torch.optim.Optimizer):
             shallow_copy = dict(state_dict)
             state_dict = pre_hook(self, shallow_copy) or shallow_copy
         with torch.no_grad():
-            state_dicts.load_state_dict(engine, self.param_groups, state_dict)
+            self._load(state_dict)
         for post_hook in self._optimizer_load_state_dict_post_hooks.values():
             post_hook(self)
 
@@ -259,6 +259,14 @@ class DistributedAdam(torch.optim.Optimizer):
         raise UsageError(
             "A DistributedAdam cannot be pickled or copied. Copy the model and build another for it."
         )
+
+    def _make_engine(
+        self, model: nn.Module | None, process_group: dist.ProcessGroup | None, options: Options
+    ) -> Engine:
+        return Engine(self.param_groups, model, process_group, options)
+
+    def _load(self, state_dict: Mapping[str, Any]) -> None:
+        state_dicts.load_state_dict(self._engine, self.param_groups, state_dict)
 
     def _hooked_state_dict(self, make: Callable[[Engine, state_dicts.Groups], Any]) -> dict[str, Any]:
         for pre_hook in self._optimizer_state_dict_pre_hooks.values():

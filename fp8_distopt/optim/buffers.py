@@ -9,6 +9,7 @@ from fp8_distopt.kernels.formats import MASTER, STATE_SCALES
 from fp8_distopt.kernels.interface import Shard
 from fp8_distopt.layout import CHUNK
 from fp8_distopt.optim.fence import StreamFence
+from fp8_distopt.optim.narrowed import NarrowedWeights
 from fp8_distopt.optim.weights import Fp8Weights, PlainWeights
 
 
@@ -27,6 +28,8 @@ class Bucket:
         self.grads = None if shard_grads else weights.buffer.new_zeros(plan.numel, dtype=self.formats.grad)
 
         formats, weight = self.formats, self._own_chunks(weights.buffer)
+        if isinstance(weights, NarrowedWeights):
+            weight = weights.exact.view(-1, CHUNK)
 
         def zeros(dtype: torch.dtype) -> torch.Tensor:
             return torch.zeros_like(weight, dtype=dtype)

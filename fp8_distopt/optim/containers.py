@@ -37,7 +37,7 @@ class ParamGroup(dict[str, Any]):
             self["precision"]
         ):
             raise UsageError("A group's precision is fixed at construction. Build a new optimizer.")
-        if any(key in changes for key in HYPERPARAMETERS):
+        if any(key in changes for key in (*HYPERPARAMETERS, "bias_correction")):
             self._on_change(dict(self.items()) | changes)
         super().update(changes)
 

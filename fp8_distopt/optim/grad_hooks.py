@@ -37,6 +37,8 @@ class GradHooks:
     ) -> None:
         self._entries = {entry.index: entry for entry in entries}
         self._grads, self._params, self._captures, self.loss_scale = grads, params, captures, loss_scale
+        self._loose = [entry for entry in entries if entry.kind.section.loose]
+        entries = [entry for entry in entries if not entry.kind.section.loose]
         self._sentinels = {entry.index: GradSentinel(entry, self) for entry in entries}
         self._marked: set[int] = set()  # parameters whose .grad was set to the sentinel
         self._spent: set[int] = set()  # had a gradient in the last step, which has not been cleared since
@@ -69,9 +71,28 @@ class GradHooks:
 
     def hand_over(self) -> tuple[set[int], set[int], set[int]]:
         """Collective. Leaves the sums in the shards. Returns what was used, zeroed and spent."""
-        self.reconcile()
+        self.collect()
         self._backwards.clear()
         return self._grads.finish(), self._zeroed, self._spent
+
+    def sum_so_far(self) -> None:
+        """Collective. Leaves the sums in the shards, and consumes nothing."""
+        self.collect()
+        self._grads.sum_so_far()
+        self._mark_all_once_sent()
+
+    def send_within(self, indices: set[int]) -> None:
+        self.reconcile()
+        self._grads.send_within(indices)
+        self._mark_all_once_sent()
+
+    def collect(self) -> None:
+        """As `reconcile`, and moves loose gradients into their buckets."""
+        self.reconcile()
+        for entry in self._loose:
+            if (grad := entry.param.grad) is not None:
+                self._write(entry, grad)
+                entry.param.grad = None
 
     def take_over(
         self,
@@ -85,6 +106,8 @@ class GradHooks:
             entry = self._entries[index]
             if (assigned := entry.param.grad) is not None:
                 self._write(entry, assigned)
+                if entry.kind.section.loose:
+                    entry.param.grad = None
             elif (carried := gradient_of(entry)) is not None:
                 self._grads.write(index, carried)
             self._mark(index)
@@ -115,9 +138,10 @@ class GradHooks:
 
     def reconcile(self) -> None:
         """Follows what the program did to `.grad`: None discards a gradient, and a tensor replaces it."""
-        for index, entry in self._entries.items():
+        for index, sentinel in self._sentinels.items():
+            entry = self._entries[index]
             grad = entry.param.grad
-            if grad is not (self._sentinels[index] if index in self._marked else None):
+            if grad is not (sentinel if index in self._marked else None):
                 self._grads.discard([index])
                 for indices in (self._marked, self._spent, self._zeroed):
                     indices.discard(index)
@@ -128,7 +152,7 @@ class GradHooks:
 
     def direct_target(self, index: int) -> Destination | None:
         """For a matmul that writes the gradient itself. None if autograd or a hook has to see it."""
-        if index not in self._entries:  # unfrozen, and without a bucket until the next step
+        if index not in self._sentinels:  # loose; or unfrozen, and without a bucket until the next step
             return None
         param = self._entries[index].param
         if (
@@ -162,7 +186,7 @@ class GradHooks:
 
     def _mark_all_once_sent(self) -> None:
         """Other ranks may now send any parameter's gradient, which model.zero_grad() must discard too."""
-        if self._grads.has_sent and len(self._marked) < len(self._entries):
+        if self._grads.has_sent and len(self._marked) < len(self._sentinels):
             for index in self._entries:
                 self._mark(index)
 
@@ -178,7 +202,7 @@ class GradHooks:
             self._grads.write(entry.index, grad)
 
     def _mark(self, index: int) -> None:
-        if index not in self._marked:
+        if index not in self._marked and index in self._sentinels:
             self._entries[index].require_unchanged()
             self._entries[index].param.grad = self._sentinels[index]
             self._marked.add(index)

@@ -96,6 +96,10 @@ class GradStore:
         self.wait()
         self._zero_unwritten()
 
+    def keep_sum(self, rounds: int) -> None:
+        """Undoes a `reset` after `settle`, so that later gradients add to the sum."""
+        self._writes, self._rounds = Counter(self.bucket.members.keys()), rounds
+
     def discard(self, index: int) -> None:
         self._writes.pop(index, None)
 
@@ -169,6 +173,9 @@ class ShardedGradStore(GradStore):
     def settle(self) -> None:
         self.wait()
         self._zero_unsummed()
+
+    def keep_sum(self, rounds: int) -> None:
+        self._summed, self._rounds = set(self.bucket.members), rounds
 
     def discard(self, index: int) -> None:
         super().discard(index)

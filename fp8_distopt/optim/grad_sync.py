@@ -46,6 +46,8 @@ class Call(Enum):
     """What a rank has come to a vote for."""
 
     STEP = "step()"
+    SUM = "grad_sync(), grad_norm() or clip_grad_norm()"
+    LAST_NORM = "grad_norm() with no backward since the last step"
     REGROUP = "add_param_group(), or the step() after unfreezing a parameter"
     FULL_STATE = "full_state()"
     FULL_STATE_DICT = "full_state_dict()"
@@ -56,6 +58,7 @@ class Call(Enum):
 
 
 _CALLS = list(Call)
+_SUMMING = (Call.STEP, Call.SUM)
 
 
 class Phase(Enum):
@@ -131,9 +134,12 @@ class GradSync:
         self._communicate, self._overlap = held.sharing.scatters, overlap
         self._sends_early = self._communicate and not all(slot.held_back for slot in self._slots)
         self._round: _Round | None = None
-        self._rounds = 0
+        self._rounds = self._last_rounds = 0
         self._last_discard = self._discards = 0  # a round count, and a hash of all such since the last step
         self._alone = False  # other ranks have not joined this one's last round
+        self._summed_early = False  # since the last step, on every rank
+        self._replicas_alike = False  # each holds that whole sum, of which only one may count again
+        self.version = 0  # grows when this rank's gradients change
         self.used: set[int] = set()
         self.paused = False
         self.capturable = True  # a backward ends with its stream waiting for what it sent
@@ -151,6 +157,7 @@ class GradSync:
         """Where the parameter's next gradient goes."""
         slot = self._slot_of[index]
         self.used.add(index)
+        self.version += 1
         closed = self._alone or (self._round is not None and slot.number < self._round.closed)
         if closed and not slot.held_back:
             return self._late_target(slot, index)
@@ -193,6 +200,21 @@ class GradSync:
             self._begin_round()
             self.end_round()
 
+    def send_within(self, indices: set[int]) -> None:
+        """Collective. A round of only the unsent buckets whose parameters are all among these."""
+        self.end_round()
+        wanted = [
+            slot.phase is not Phase.SENT and not slot.held_back and slot.store.bucket.unfrozen() <= indices
+            for slot in self._slots
+        ]
+        if any(wanted) and self._communicate and not self._alone:
+            self._host.announce(self._ballot(Call.STEP, wanted))
+            self._run_round(wanted)
+
+    def wait(self) -> None:
+        for slot in self._slots:
+            slot.store.wait()
+
     def end_round(self) -> None:
         if self._round is not None:
             self._send_up_to(self._round, len(self._slots))
@@ -203,8 +225,8 @@ class GradSync:
         if self._captures.has_step:  # a replay may come next, and finds the buckets as they are
             self.settle()
         # On a stream, waiting costs the host nothing, and no capture could wait for earlier work.
-        for slot in self._slots if self.capturable and devices.supports_graphs(self._device) else ():
-            slot.store.wait()
+        if self.capturable and devices.supports_graphs(self._device):
+            self.wait()
 
     def discard(self, indices: Iterable[int]) -> None:
         self.end_round()  # one that a failed backward left open; the other ranks count on its collectives
@@ -215,6 +237,7 @@ class GradSync:
                 self._discards = hash((self._discards, self._rounds)) % 2**62
             if index in self.used:
                 self._held.scales.forget_inputs(index)
+                self.version += 1
             self.used.discard(index)
             slot.store.discard(index)
             slot.late.pop(index, None)
@@ -237,16 +260,30 @@ class GradSync:
         if disagreement not in (None, _UNEVEN_DISCARDS):  # that one is for the next step to report
             raise RankMismatchError(disagreement)
 
-    def finish(self) -> set[int]:
+    def finish(self, call: Call = Call.STEP) -> set[int]:
         """Collective. Leaves the sums in the shards, starts afresh, and returns what this rank used."""
         self.end_round()
-        disagreement = self._run_remaining_rounds(Call.STEP)
+        disagreement = self._run_remaining_rounds(call)
+        summed_early, self._summed_early = self._summed_early, False
         used = self._start_afresh()
         if disagreement:
             raise RankMismatchError(disagreement)
         if self._replicas.transport.size > 1:
-            sum_over_replicas(self._held.buckets, self._replicas, self._held.steps)
+            if not summed_early or self._host.maximum([not self._replicas_alike])[0]:
+                self._leave_sum_to_first_replica()
+                sum_over_replicas(self._held.buckets, self._replicas, self._held.steps)
+            self._replicas_alike = False
         return used
+
+    def sum_so_far(self) -> None:
+        """Collective. Leaves the sums in the shards, where later gradients add to them."""
+        self.used = self.finish(Call.SUM)
+        rounds = self._last_rounds + 1
+        for slot in self._slots:
+            slot.store.keep_sum(rounds)
+            slot.phase, slot.shared = Phase.SENT, True
+        self._rounds, self._summed_early = rounds, True
+        self._replicas_alike = self._replicas.transport.size > 1
 
     def settle(self) -> None:
         """Waits for what was sent, and zeroes the parameters that got no gradient."""
@@ -259,6 +296,7 @@ class GradSync:
         used, self.used = self.used, set()
         for slot in self._slots:
             slot.reset()
+        self._last_rounds = self._rounds
         self._rounds = self._last_discard = self._discards = 0
         return used
 
@@ -286,29 +324,39 @@ class GradSync:
         return Destination(slot.late[index], slot.late[index].add_ if add else None)
 
     def _run_remaining_rounds(self, call: Call) -> str | None:
-        """Returns what the ranks did differently. Only a step asks for rounds; other calls just join them."""
-        asks = call is Call.STEP and self._communicate
+        """Returns what the ranks did differently. Only a step or a sum asks for rounds; others join them."""
+        asks = call in _SUMMING and self._communicate
         while True:
             unsent = [asks and (slot.phase is Phase.LOCAL or bool(slot.late)) for slot in self._slots]
             result = self._host.maximum(self._ballot(call, unsent))
             discards, negated_discards, order, negated_order, last, negated_first, *wanted = result
             if not any(wanted):
                 break
-            self._rounds += 1
-            for slot, send in zip(self._slots, wanted, strict=True):
-                if send:
-                    self._send(slot)
+            self._run_round(wanted)
         if order != -negated_order:
             raise RankMismatchError(_SHARED_GROUP)  # at once: the mismatched collectives may never end
         if last != -negated_first:
             some, others = _CALLS[last], _CALLS[-negated_first]
-            if others is Call.STEP:  # those ranks drop their shards of the sum, so the rest must too
+            if others in _SUMMING:  # those ranks drop their shards of the sum, so the rest must too
                 self._start_afresh()
             return (
                 f"Some ranks called {some.value}, while others called {others.value}. "
                 "Both are collective: make the same calls on every rank."
             )
         return _UNEVEN_DISCARDS if discards != -negated_discards else None
+
+    def _run_round(self, wanted: Sequence[int]) -> None:
+        self._rounds += 1
+        for slot, send in zip(self._slots, wanted, strict=True):
+            if send:
+                self._send(slot)
+
+    def _leave_sum_to_first_replica(self) -> None:
+        if self._replicas_alike and self._replicas.transport.rank:
+            for bucket in self._held.buckets:
+                bucket.grad_fence.enter()
+                bucket.shard.grad.zero_()
+        self._replicas_alike = False
 
     def _ballot(self, call: Call, wanted: Sequence[bool]) -> list[int]:
         order, number = self._transport.order_digest(), _CALLS.index(call)
@@ -328,6 +376,7 @@ class GradSync:
         slot.phase, slot.shared = Phase.SENT, True
 
     def _open(self, slot: _Slot) -> None:
+        self._leave_sum_to_first_replica()
         slot.store.open(was_sent=slot.phase is Phase.SENT)
         slot.phase = Phase.LOCAL
         while slot.late:

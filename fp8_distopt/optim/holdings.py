@@ -63,7 +63,9 @@ class Holdings:
             kind = entries[plan.placements[0].index].kind
             weights = (
                 NarrowedWeights(plan, entries, sharing.rank)
-                if kind.trainable and not kind.fp8_format and loses_bits(kind.dtype, kind.section.gather_dtype)
+                if kind.trainable
+                and not kind.fp8_format
+                and loses_bits(kind.dtype, kind.section.gather_dtype)
                 else weights_for(plan, entries, self.scales)
             )
             values = None if fill is None else fill(weights)

@@ -86,6 +86,7 @@ def read_group(group: Mapping[str, Any], device: torch.device | None) -> list[fl
     if not isinstance(betas, Sequence) or isinstance(betas, str) or len(betas) != 2:
         raise ConfigError(f"betas={betas!r} is not a pair. Pass two numbers, such as (0.9, 0.999).")
     beta1, beta2 = (_number(f"betas[{i}]", beta, below=1.0) for i, beta in enumerate(betas))
+    corrected = group.get("bias_correction", True)  # a key of Apex's groups
     on_device = isinstance(lr, torch.Tensor) and lr.numel() == 1 and lr.device == device
     return [
         lr if on_device else _number("lr", lr),
@@ -94,8 +95,8 @@ def read_group(group: Mapping[str, Any], device: torch.device | None) -> list[fl
         1 - beta1,
         beta2,
         1 - beta2,
-        math.log(beta1) if beta1 else -math.inf,
-        math.log(beta2) if beta2 else -math.inf,
+        math.log(beta1) if beta1 and corrected else -math.inf,
+        math.log(beta2) if beta2 and corrected else -math.inf,
     ]
 
 

@@ -19,6 +19,9 @@ class LossScale:
         self.inverse = inverse
         self._flags.append(found_inf)
 
+    def report_to(self, found_inf: torch.Tensor) -> None:
+        self._flags.append(found_inf)
+
     def factor(self, grad_scale: torch.Tensor | None) -> torch.Tensor | None:
         """The scaler sets `grad_scale` on the optimizer, unless its `unscale_()` was called."""
         if grad_scale is None:

@@ -5,12 +5,19 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
+
+from fp8_distopt.precision import Precision
+
 
 class Section(NamedTuple):
     """Only parameters of one section share a bucket."""
 
     name: str = ""
     held_back: bool = False  # its gradients stay whole on this rank until the sum is asked for
+    loose: bool = False  # they even stay in `param.grad`, as ordinary tensors, until then
+    precision: Precision | None = None  # in place of its groups'
+    gather_dtype: torch.dtype | None = None  # its weights keep only the bits that this dtype carries
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ from fp8_distopt.kernels.interface import Kernels
 from fp8_distopt.optim.buffers import Bucket
 from fp8_distopt.optim.capture import Captures
 from fp8_distopt.optim.catalog import Entry
+from fp8_distopt.optim.narrowed import NarrowedWeights
 
 
 class ParamSync:
@@ -51,6 +52,8 @@ class ParamSync:
             self.wait_for_all()
 
     def start(self, bucket: Bucket) -> None:
+        if isinstance(bucket.weights, NarrowedWeights):
+            bucket.weights.publish()
         self._gathering[bucket] = []
         self._queue.append(bucket)
         if self._overlaps(bucket):

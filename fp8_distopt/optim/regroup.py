@@ -35,6 +35,11 @@ def regroup(engine: Engine, groups: Sequence[dict[str, Any]], waking: Collection
             "The optimizer has new parameters to train, which moves the buffers that a CUDA graph holds. "
             "Add or unfreeze parameters, and take one step, before the capture."
         )
+    if engine.pinned:
+        raise UsageError(
+            "The optimizer has new parameters to train, which moves the buffers that main_grad and "
+            "grad_buffer_view() show. Build a new optimizer, and load this one's state_dict() into it."
+        )
     roster = engine.check_roster(groups, {id(entry.param) for entry in (*engine.trained, *waking)})
     engine.settle_weights()
     used, zeroed, spent = engine.hooks.hand_over()

@@ -24,7 +24,7 @@ from fp8_distopt.tensors import contiguous_strides
 
 FORMAT = 1
 # AdamW drops this key, but carries "master" along unchanged. So without the key a master is stale.
-_OWN = "fp8_distopt"
+OWN_KEY = "fp8_distopt"
 _SHARD = "shard "
 _ANY_LAYOUT = "To move state between layouts, use save_checkpoint() or full_state_dict()."
 
@@ -49,7 +49,7 @@ def local_state_dict(engine: Engine, groups: Groups) -> dict[str, Any]:
         record["start"] = engine.held.home_of(entry.index)[1].param_start
         record["parts"] = _on_host(own | state.replicated_parts(engine, entry))
         states[entry.index] = {label: record}
-    return {"state": states, "param_groups": _packed(groups), _OWN: _counters(engine)}
+    return {"state": states, "param_groups": _packed(groups), OWN_KEY: _counters(engine)}
 
 
 def full_state_dict(engine: Engine, groups: Groups) -> dict[str, Any]:
@@ -64,7 +64,7 @@ def full_state_dict(engine: Engine, groups: Groups) -> dict[str, Any]:
             extras = _on_host(state.replicated_parts(engine, entry))
             fp8[entry.index] = {"scaling": parts.describe_scaling(entry.recipe), "parts": extras}
     packed = [FIXED_OPTIONS | group for group in _packed(groups)]
-    return {"state": states, "param_groups": packed, _OWN: _counters(engine) | {"fp8": fp8}}
+    return {"state": states, "param_groups": packed, OWN_KEY: _counters(engine) | {"fp8": fp8}}
 
 
 def load_state_dict(engine: Engine, groups: Groups, state_dict: Mapping[str, Any]) -> None:
@@ -72,7 +72,7 @@ def load_state_dict(engine: Engine, groups: Groups, state_dict: Mapping[str, Any
     host = engine.mesh.host
     with together(host):
         records, settings = _unpack(engine, groups, state_dict)
-        own = state_dict.get(_OWN, {})
+        own = state_dict.get(OWN_KEY, {})
         saved = {entry.index: _read(entry, records[entry.index], own) for entry in engine.entries}
     lines = [f"'{entry.name}' at step {saved[entry.index].step}" for entry in engine.entries]
     lines += [f"state for '{entry.name}'" for entry in engine.entries if records[entry.index]]
@@ -111,7 +111,7 @@ def _unpack(
             "This is no optimizer's state dict: it lacks 'state' or 'param_groups'. "
             "Pass what state_dict() or full_state_dict() returned. A folder loads with load_checkpoint()."
         )
-    if (version := state_dict.get(_OWN, {}).get("format", FORMAT)) != FORMAT:
+    if (version := state_dict.get(OWN_KEY, {}).get("format", FORMAT)) != FORMAT:
         raise ConfigError(f"The state dict has format {version}, which is newer. Upgrade fp8_distopt.")
     saved_groups = state_dict["param_groups"]
     theirs, ours = ([len(group["params"]) for group in side] for side in (saved_groups, groups))

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from fp8_distopt.comm.mesh import Mesh
+from fp8_distopt.comm.transport import Transport
 from fp8_distopt.kernels import interface as columns
 from fp8_distopt.kernels.interface import Kernels
 from fp8_distopt.optim import hyper
@@ -47,6 +48,7 @@ class Update:
         }
         self._squares_of = squares.split([len(bucket.shard.owners) for bucket in buckets]) if buckets else ()
 
+        self.decoupled = True  # if not, the decay joins the gradient, as in torch's Adam
         self.max_norm = squares.new_full((), math.inf)
         self.grad_norm = squares.new_zeros(())
         self.skipped_steps = squares.new_zeros((), dtype=torch.int64)
@@ -62,13 +64,24 @@ class Update:
         self.skipped_steps.fill_(counters.get("skipped_steps", 0))
         self.grad_norm.copy_(torch.tensor(counters.get("grad_norm", 0.0), dtype=torch.float64))
 
-    def prepare(self, used: set[int], hyper_table: torch.Tensor, unscale: torch.Tensor | None = None) -> None:
-        """Collective. Takes the norm, decides whether to skip, and works out the coefficients."""
+    @property
+    def squares_sum(self) -> torch.Tensor:
+        """Of the last step's gradients as summed, before any factor."""
+        return self._totals.select(0, 0)
+
+    def prepare(
+        self,
+        used: set[int],
+        hyper_table: torch.Tensor,
+        unscale: torch.Tensor | None = None,
+        job: Transport | None = None,
+    ) -> None:
+        """Collective. Takes the norm, decides whether to skip, and works out the coefficients.
+
+        `job` reaches the ranks that hold the rest of the model. They all skip together.
+        """
         squares = self.measure()
-        squares_sum, used_anywhere = (
-            self._totals.select(0, 0),
-            self._totals.narrow(0, 1, len(self._held.steps)),
-        )
+        squares_sum, used_anywhere = self.squares_sum, self._totals.narrow(0, 1, len(self._held.steps))
         if self._counts_in_norm:
             squares_sum.copy_(squares.sum())
         else:
@@ -80,6 +93,10 @@ class Update:
         self.grad_norm.copy_(squares_sum.sqrt() / ranks)
         if unscale is not None:
             self.grad_norm.mul_(unscale)
+        if job is not None:
+            poison = self.grad_norm * 0  # NaN unless the norm is finite
+            job.all_reduce(poison, "sum")
+            self.grad_norm.add_(poison)
         finite = self.grad_norm < math.inf
         active = (used_anywhere > 0) & finite
         self.skipped_steps.add_(~finite)
@@ -134,16 +151,18 @@ class Update:
     ) -> None:
         h = hyper_table.index_select(0, self._group).unbind(1)
         step = self._held.steps.clamp(min=1)
+        decay, none = h[hyper.WEIGHT_DECAY], torch.zeros_like(h[hyper.WEIGHT_DECAY])
         values = {
             columns.ACTIVE: active.to(grad_scale.dtype),
             columns.GRAD_SCALE: grad_scale.expand(len(step)),
             columns.MIX1: h[hyper.MIX1],
             columns.BETA2: h[hyper.BETA2],
             columns.MIX2: h[hyper.MIX2],
-            columns.DECAY: 1 - h[hyper.LR] * h[hyper.WEIGHT_DECAY],
+            columns.DECAY: 1 - h[hyper.LR] * (decay if self.decoupled else none),
             columns.STEP_SIZE: h[hyper.LR] / -torch.expm1(h[hyper.LOG_BETA1] * step),
             columns.DENOM_SCALE: torch.rsqrt(-torch.expm1(h[hyper.LOG_BETA2] * step)),
             columns.EPS: h[hyper.EPS],
+            columns.L2: none if self.decoupled else decay,
         }
         table = torch.stack([values[column] for column in range(columns.COEFFICIENTS)], dim=1)
         for coefficients in self._coefficients.values():

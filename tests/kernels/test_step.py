@@ -69,6 +69,7 @@ def make_coefficients(shard, lr=LR):
         columns.STEP_SIZE: lr / (1 - BETAS[0] ** STEP),
         columns.DENOM_SCALE: 1 / math.sqrt(1 - BETAS[1] ** STEP),
         columns.EPS: EPS,
+        columns.L2: 0,
     }
     dtype = torch.promote_types(shard.grad.dtype, torch.float32)
     return shard.grad.new_tensor([[row[column] for column in sorted(row)]] * 4, dtype=dtype)
@@ -107,6 +108,24 @@ def test_adam_is_adamw_and_leaves_inactive_parameters_alone(kernels, device, sto
         assert table.amax_bits[1] == -1
     else:
         assert_same_bits(shard.weight, shard.master.to(stored))
+
+
+def test_l2_decay_is_adams(kernels, device):
+    shard = make_shard(torch.float32, torch.randn(len(OWNERS), CHUNK), OWNERS, device)
+    shard.master[0, 0] = -math.inf  # of parameter 2, which has no decay
+    before, coefficients = copy_of(shard), make_coefficients(shard)
+    coefficients[:, columns.DECAY], coefficients[3, columns.L2] = 1, DECAY
+    run_adam(kernels, shard, coefficients)
+
+    for chosen, decay in ((shard.owners == 3, DECAY), (shard.owners != 3, 0)):
+        param = before.master[chosen]
+        param.grad = before.grad[chosen] / 2
+        adam = torch.optim.Adam([param], LR, BETAS, EPS, decay)
+        moments = {key: getattr(before, key)[chosen] for key in ("exp_avg", "exp_avg_sq")}
+        adam.state[param] = {"step": torch.tensor(STEP - 1.0), **moments}
+        adam.step()
+        for key, expected in {"master": param, **moments}.items():
+            torch.testing.assert_close(getattr(shard, key)[chosen], expected, rtol=1e-6, atol=1e-6)
 
 
 def as_chunks(values):

@@ -41,13 +41,15 @@ def _row(table: Array, param: int) -> tuple[Any, ...]:
         table[param, columns.STEP_SIZE],
         table[param, columns.DENOM_SCALE],
         table[param, columns.EPS],
+        table[param, columns.L2],
     )
 
 
 @inline
 def _update(g: Any, p: Any, m: Any, v: Any, row: tuple[Any, ...]) -> tuple[Any, Any, Any]:
-    grad_scale, mix1, beta2, mix2, decay, step_size, denom_scale, eps = row
+    grad_scale, mix1, beta2, mix2, decay, step_size, denom_scale, eps, l2 = row
     g = g * grad_scale
+    g = g + p * l2 if l2 != 0 else g
     m = m + (g - m) * mix1
     v = v * beta2 + (g * mix2) * g
     return p * decay - (m * step_size) / (np.sqrt(v) * denom_scale + eps), m, v

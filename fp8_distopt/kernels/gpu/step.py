@@ -29,6 +29,7 @@ DECAY = tl.constexpr(interface.DECAY)
 STEP_SIZE = tl.constexpr(interface.STEP_SIZE)
 DENOM_SCALE = tl.constexpr(interface.DENOM_SCALE)
 EPS = tl.constexpr(interface.EPS)
+L2 = tl.constexpr(interface.L2)
 STATE_SCALES = tl.constexpr(formats.STATE_SCALES)
 MASTER = tl.constexpr(formats.MASTER)
 EXP_AVG = tl.constexpr(formats.EXP_AVG)
@@ -94,6 +95,8 @@ def adam(
         known = tl.load(amax_bits + slot, mask=inside, other=0, cache_modifier=".cg")
 
     g = g * tl.load(row + GRAD_SCALE)
+    l2 = tl.load(row + L2)
+    g = tl.where(l2 != 0, g + old * l2, g)
     m = m + (g - m) * tl.load(row + MIX1)
     v = v * tl.load(row + BETA2) + (g * tl.load(row + MIX2)) * g
     numerator = m * tl.load(row + STEP_SIZE)

@@ -24,6 +24,7 @@ def adam(shard: Shard, coefficients: torch.Tensor, steps: torch.Tensor, table: S
     old, exp_avg, exp_avg_sq = state.decode(shard)
 
     grad = shard.grad * c[columns.GRAD_SCALE]
+    grad = torch.where(c[columns.L2] != 0, grad + old * c[columns.L2], grad)
     exp_avg = exp_avg + (grad - exp_avg) * c[columns.MIX1]
     exp_avg_sq = exp_avg_sq * c[columns.BETA2] + (grad * c[columns.MIX2]) * grad
     denominator = exp_avg_sq.sqrt() * c[columns.DENOM_SCALE] + c[columns.EPS]

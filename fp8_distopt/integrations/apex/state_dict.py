@@ -1,0 +1,72 @@
+"""Apex's state dict format 2, to and from the whole state in AdamW's format."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from fp8_distopt.errors import ConfigError
+from fp8_distopt.optim import state_dicts
+from fp8_distopt.optim.engine import Engine
+from fp8_distopt.optim.hyper import FIXED_OPTIONS
+from fp8_distopt.optim.state_dicts import OWN_KEY, Groups
+
+FORMAT = 2
+_QUANTITIES = {"param": "master", "exp_avg": "exp_avg", "exp_avg_sq": "exp_avg_sq"}
+_NOT_APEX = {"precision", *FIXED_OPTIONS}
+
+
+def require_format(number: object) -> None:
+    if number == 1:
+        raise ConfigError(
+            "Apex's state dict format 1 is not supported: it holds each rank's pickled buckets. To convert "
+            "one, load it with Apex's own class, on the ranks and with the options that saved it, and save "
+            "what state_dict(state_dict_format=2) returns."
+        )
+    if number != FORMAT:
+        raise ConfigError(f"State dict format {number!r} is unknown. Use format {FORMAT}.")
+
+
+def write(engine: Engine, groups: Groups) -> dict[str, Any]:
+    """Collective."""
+    whole = state_dicts.full_state_dict(engine, groups)
+    state: dict[Any, Any] = {"step": int(engine.held.steps.max())}
+    for entry in engine.entries:
+        if (record := whole["state"].pop(entry.index, None)) is None:  # Apex lists frozen parameters too
+            values = entry.param.detach().to(torch.promote_types(entry.param.dtype, torch.float32), copy=True)
+            record = {"master": values.cpu()}
+            record |= {name: torch.zeros_like(record["master"]) for name in ("exp_avg", "exp_avg_sq")}
+        state[entry.index] = {theirs: record[ours].contiguous() for theirs, ours in _QUANTITIES.items()}
+    saved_groups = [
+        {key: value for key, value in group.items() if key not in _NOT_APEX} | {"lr": float(group["lr"])}
+        for group in whole["param_groups"]
+    ]
+    # FP8 scales and amax histories, under a key that Apex ignores.
+    own = {OWN_KEY: whole[OWN_KEY]} if whole[OWN_KEY]["fp8"] else {}
+    return {"state": state, "param_groups": saved_groups, "format": FORMAT, **own}
+
+
+def read(engine: Engine, saved: Mapping[str, Any]) -> dict[str, Any]:
+    """The same tensors, as `state_dicts.load_state_dict` takes them."""
+    state = saved.get("state") if isinstance(saved, Mapping) else None
+    if isinstance(saved, Mapping):
+        pickled = "gathered_states" in saved or "buckets" in saved or "buckets" in (state or ())
+        require_format(saved.get("format", 1 if pickled else FORMAT))
+    if not isinstance(state, Mapping) or "step" not in state or "param_groups" not in saved:
+        raise ConfigError(
+            "This is not Apex's format 2: it lacks 'param_groups', or 'step' under 'state'. "
+            "Pass what a DistributedFusedAdam's state_dict() returned."
+        )
+    keys = [key for group in saved["param_groups"] for key in group["params"]]
+    records = {}
+    for key, entry in zip(keys, engine.entries, strict=False):  # the loader compares the counts
+        if missing := [name for name in _QUANTITIES if name not in state.get(key, ())]:
+            raise ConfigError(f"The state of '{entry.name}' has no {missing[0]!r}. Load a whole state dict.")
+        # A frozen parameter needs state only if it was once trained.
+        if entry.kind.trainable or entry.param.requires_grad or state[key]["exp_avg_sq"].any():
+            records[key] = {ours: state[key][theirs] for theirs, ours in _QUANTITIES.items()}
+            records[key]["step"] = state["step"]
+    own = saved.get(OWN_KEY, {"format": state_dicts.FORMAT})
+    return {"state": records, "param_groups": saved["param_groups"], OWN_KEY: own}

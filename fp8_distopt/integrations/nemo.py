@@ -1,0 +1,191 @@
+"""In place of NeMo 1.x's `nemo.core.optim.distributed_adam`. It needs neither NeMo nor Apex."""
+
+from __future__ import annotations
+
+import os
+import sys
+import warnings
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.optim.optimizer import ParamsT
+
+from fp8_distopt import devices
+from fp8_distopt.comm.native import NativeTransport
+from fp8_distopt.errors import ConfigError, UsageError
+from fp8_distopt.integrations.apex import DistributedFusedAdam, options
+from fp8_distopt.optim.marks import Section
+from fp8_distopt.optim.state_dicts import OWN_KEY
+from fp8_distopt.precision import Precision
+
+_DTYPE_NAMES = {
+    torch.float32: ("32", "32-true", "fp32", "float", "float32"),
+    torch.float16: ("16", "16-mixed", "16-true", "fp16", "half", "float16"),
+    torch.bfloat16: ("bf16", "bf16-mixed", "bf16-true", "bfloat16"),
+    torch.float64: ("64", "fp64", "double", "float64"),
+    torch.uint8: ("uint8", "byte"),
+    torch.int8: ("int8", "char"),
+    torch.int16: ("int16", "short"),
+    torch.int32: ("int32", "int"),
+    torch.int64: ("int64", "long"),
+}
+
+
+class MegatronDistributedFusedAdam(DistributedFusedAdam):
+    """`DistributedFusedAdam` for a model that is split over ranks. Norms and skipped steps span the job.
+
+    Args:
+        disable_distributed_parameters: Every rank holds all the state.
+        distribute_within_nodes: Each node holds all the state.
+        lock_timeout: Changes nothing, since no lock is taken.
+        kwargs: Apex's. Dtypes may be given by name, as in a NeMo config.
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        disable_distributed_parameters: bool = False,
+        distribute_within_nodes: bool = False,
+        lock_timeout: float | None = None,
+        **kwargs: Any,
+    ) -> None:
+        # If it was never imported, it has no groups.
+        parallel_state = sys.modules.get("megatron.core.parallel_state")
+        if "process_group" not in kwargs and parallel_state and parallel_state.is_initialized():
+            kwargs["process_group"] = parallel_state.get_data_parallel_group(with_context_parallel=True)
+        for name in ("dtype", "grad_sync_dtype", "param_sync_dtype"):
+            if kwargs.get(name) is not None:
+                kwargs[name] = _dtype(name, kwargs[name])
+        if "betas" in kwargs and isinstance(kwargs["betas"], Iterable):  # may be OmegaConf's list
+            kwargs["betas"] = tuple(kwargs["betas"])
+        self._unsharded, self._within_nodes = disable_distributed_parameters, distribute_within_nodes
+        if dist.is_initialized() and (world := dist.group.WORLD) is not None:
+            self._job = NativeTransport(world)
+        super().__init__(params, **kwargs)
+
+    def parameters(self, with_fp32_optim_params: bool = False) -> Iterator[torch.Tensor]:
+        """All of them. Early NeMo versions kept some in a second optimizer."""
+        return super().parameters()
+
+    def zero_grad(self, set_to_none: bool = False) -> None:
+        for entry in self._engine.trained:
+            if _delays(entry.param) != (entry.kind.section.held_back, entry.kind.section.loose):
+                if self._engine.pinned:
+                    raise UsageError(
+                        f"The _disable_* marks of '{entry.name}' changed after its main_grad was placed. "
+                        "Set them before the first zero_grad()."
+                    )
+                self._sections_changed = True
+        super().zero_grad(set_to_none)
+        for entry in self._engine.trained if self.contiguous_grad_buffer else ():
+            if entry.index not in self._viewed:
+                vars(entry.param)["main_grad"] = self.grad_buffer_view(entry.param)
+
+    def try_grad_sync(self, params: Iterable[torch.Tensor]) -> None:
+        """Collective. Starts the reduction of buckets whose parameters have all been passed in this step."""
+        own = self._engine.entry_of
+        self._start_sum([param for param in params if id(param) in own])
+
+    def _finish_bucket_grad_sync(self) -> None:
+        """Waits for the reductions in flight, and starts none."""
+        self._engine.grads.wait()
+
+    def _try_start_bucket_param_sync(self, params: Iterable[torch.Tensor] | None = None) -> None:
+        """Gathers start in one order. Without `params`, the next one is in flight already."""
+        if params is not None:
+            self._engine.params.launch_all()
+
+    def _finish_bucket_param_sync(self) -> None:
+        self._engine.params.finish_launched()
+
+    def sharded_state_dict(
+        self, model_sharded_state_dict: Any, optimizer_state_dict: dict[str, Any] | None = None
+    ) -> dict[str, Any]:
+        """Collective. The state dict for `megatron.core.dist_checkpointing`, under NeMo's keys."""
+        from megatron.core.dist_checkpointing import mapping
+        from megatron.core.dist_checkpointing.dict_utils import nested_values
+        from megatron.core.dist_checkpointing.optimizer import make_sharded_optimizer_tensor
+
+        from fp8_distopt.integrations.megatron.linear import parameter_behind
+
+        saved = self.state_dict() if optimizer_state_dict is None else optimizer_state_dict
+        templates = {
+            id(parameter_behind(value.data)): value
+            for value in nested_values(model_sharded_state_dict)
+            if isinstance(value, mapping.ShardedTensor | mapping.ShardedTensorFactory)
+            and value.data is not None
+        }
+        state: dict[Any, Any] = {"step": saved["state"]["step"]}
+        for entry in self._engine.entries:
+            if (template := templates.get(id(entry.param))) is None:
+                raise ConfigError(
+                    f"'{entry.name}' is not in the model's sharded state dict. Pass that of the whole model, "
+                    "made from its parameters themselves."
+                )
+            state[entry.index] = {
+                name: make_sharded_optimizer_tensor(
+                    template, values, "optimizer.state." + ("fp32_param" if name == "param" else name)
+                )
+                for name, values in saved["state"][entry.index].items()
+            }
+        local = mapping.LocalNonpersistentObject  # each rank numbers its own parameters
+        groups = [group | {"params": local(group["params"])} for group in saved["param_groups"]]
+        rest = {key: value for key, value in saved.items() if key != OWN_KEY}
+        return rest | {"state": state, "param_groups": groups}
+
+    def _shard_size(self, *groups: dist.ProcessGroup | None) -> int:
+        if self._unsharded:
+            return 1
+        if self._within_nodes and dist.is_initialized():
+            per_node = int(os.environ.get("LOCAL_WORLD_SIZE", 0)) or devices.device_count("cuda")
+            ranks = dist.get_process_group_ranks(groups[0] or dist.group.WORLD)
+            counts = set(Counter(rank // per_node for rank in ranks).values()) if per_node else set()
+            if len(counts) == 1:
+                return counts.pop()
+            warnings.warn(
+                "distribute_within_nodes is off: the nodes do not hold equal numbers of data-parallel ranks, "
+                "or LOCAL_WORLD_SIZE does not tell.",
+                stacklevel=4,
+            )
+        return options.shard_size(*groups)
+
+    def _present_groups(self) -> None:
+        super()._present_groups()
+        self._engine.fusion.remove()  # fused layers add to the main_grad that `zero_grad` sets
+
+    def _section_of(self, param: torch.Tensor) -> Section:
+        if not getattr(param, "allreduce", True):
+            raise ConfigError(
+                "A parameter is marked allreduce=False, for expert parallelism, which this class does not "
+                "support. Use fp8_distopt.integrations.megatron."
+            )
+        section = super()._section_of(param)
+        precision = section.precision or Precision()
+        name, (held_back, loose) = section.name, _delays(param)
+        if getattr(param, "_with_fp32_optimizer", False):
+            precision = replace(precision, grad="fp32", wire="fp32")
+        if held_back:
+            # NeMo sums these with copies on other ranks. Stochastic rounding would pull the copies apart, and
+            # so would other cuts: a tied embedding stays out of the norm layers' bucket.
+            name = "tied" if param.dim() > 1 else ""
+            precision = Precision(master="fp32" if precision.master == "fp32" else "remainder")
+        return Section(name, held_back, loose, precision, section.gather_dtype)
+
+
+def _delays(param: torch.Tensor) -> tuple[bool, bool]:
+    """Whether its gradient is held back, and whether it is loose."""
+    loose = bool(getattr(param, "_disable_greedy_grad_copy", False))
+    return loose or bool(getattr(param, "_disable_overlap_grad_sync", False)), loose
+
+
+def _dtype(option: str, value: object) -> torch.dtype:
+    if isinstance(value, torch.dtype):
+        return value
+    for dtype, names in _DTYPE_NAMES.items():
+        if str(value).strip().lower().removeprefix("torch.") in names:
+            return dtype
+    raise ConfigError(f"{option}={value!r} names no dtype. Pass one such as 'fp32', 'bf16' or 'fp16'.")
