@@ -16,8 +16,9 @@ COPY constraints.txt ./
 RUN python -m pip install --no-cache-dir --constraint constraints.txt \
     --index-url https://download.pytorch.org/whl/cpu torch
 COPY pyproject.toml ./
-COPY .ci/install_dependencies.py .ci/
-RUN python .ci/install_dependencies.py --no-cache-dir --constraint constraints.txt
+COPY .ci/install_dependencies.py .ci/install_transformer_engine.py .ci/
+RUN python .ci/install_dependencies.py --no-cache-dir --constraint constraints.txt \
+    && PIP_NO_CACHE_DIR=1 python .ci/install_transformer_engine.py
 
 COPY . .
 RUN python -m pip install --no-cache-dir --no-deps --no-build-isolation -e . \

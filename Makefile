@@ -68,7 +68,8 @@ $(INSTALLED): pyproject.toml constraints.txt | $(RUN_PYTHON)
 	$(RUN_PYTHON) -m pip install --quiet -c constraints.txt -e .
 	touch $@
 
-$(DEV_INSTALLED): pyproject.toml constraints.txt | $(RUN_PYTHON)
+$(DEV_INSTALLED): pyproject.toml constraints.txt .ci/install_transformer_engine.py | $(RUN_PYTHON)
 	$(RUN_PYTHON) -m pip install --quiet -c constraints.txt -e '.[dev]'
+	$(RUN_PYTHON) .ci/install_transformer_engine.py
 	touch $@ $(INSTALLED)
 endif
