@@ -11,7 +11,7 @@ import torch.nn.functional as F
 
 from fp8_distopt.fp8.storage import Fp8Storage
 from fp8_distopt.kernels import reference
-from fp8_distopt.recipes import MX_BLOCK, BlockwiseScaling, Recipe, scale_from_amax
+from fp8_distopt.recipes import MX_BLOCK, Block, BlockwiseScaling, Recipe, scale_from_amax
 
 _LARGEST_MULTIPLIER = 2.0**126
 # The library multiplies by the reciprocal of a scale, and ours of that may differ in its last bit.
@@ -110,12 +110,11 @@ class ForeignStorage(Fp8Storage, ABC):
         return super().whole_values()
 
     def cast_from(self, values: torch.Tensor) -> None:
-        recipe, block = self.recipe, self.recipe.weight_block
+        recipe = self.recipe
         if recipe.is_like_ours:
             super().cast_from(values)
             return self.publish()
-        sizes = values.float().abs()
-        amax = sizes.amax() if block is None else F.max_pool2d(sizes[None], tuple(block), ceil_mode=True)[0]
+        amax = _amax(values.float().abs(), recipe.weight_block)
         top = torch.full_like(amax, 0 if recipe.power_of_two else recipe.weight.max_value)
         scale = foreign_scale(amax.clamp(min=recipe.least_amax), recipe.weight.max_exponent, top)
         if recipe.dictated:  # the present scale stays, unless the values have outgrown it
@@ -132,14 +131,20 @@ class ForeignStorage(Fp8Storage, ABC):
         self.publish()
 
     def _reconciled(self, master: torch.Tensor, span: slice) -> torch.Tensor:
-        fmt, codes, scales = (
-            self.recipe.weight,
-            self.data.view(-1)[span],
-            self.element_scales(self.scale)[span],
-        )
+        recipe, fmt = self.recipe, self.recipe.weight
+        codes, scales = self.data.view(-1)[span], self.element_scales(self.scale)[span]
         weight = codes.view(fmt.dtype).float() * scales
         below, above = (reference.encode(master / scales * (1 + s), fmt) == codes for s in (-_SLACK, _SLACK))
         fits = below | above
+        # A block of zeros has an arbitrary scale, under which small masters would fit. Only a scale that
+        # does not follow the amax can have rounded a whole block away.
+        if not (recipe.dictated or recipe.least_amax) or not bool(fits.all()):
+            largest = _amax((self.data & 0x7F).float(), recipe.weight_block)
+            fits &= self.element_scales(largest)[span] > 0
         # Where most got new values, as in a load, the rest fit by chance.
-        replaced = int((~fits & (weight != 0)).sum()) * 2 > len(codes) or not bool(weight.any())
-        return weight if replaced and not bool(fits.all()) else torch.where(fits, master, weight)
+        replaced = int((~fits & (weight != 0)).sum()) * 2 > len(codes)
+        return weight if replaced else torch.where(fits, master, weight)
+
+
+def _amax(sizes: torch.Tensor, block: Block | None) -> torch.Tensor:
+    return sizes.amax() if block is None else F.max_pool2d(sizes[None], tuple(block), ceil_mode=True)[0]

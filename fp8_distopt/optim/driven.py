@@ -173,9 +173,8 @@ class Driven:
                 name: piece.get() for name, piece in state.own_pieces(engine, entry).items() if name in kept
             }
             for quantity, values in given.items():
-                flat = values.new_empty(
-                    values.numel(), dtype=torch.promote_types(values.dtype, torch.float32)
-                )
+                dtype = torch.promote_types(values.dtype, torch.float32)
+                flat = torch.empty(values.numel(), dtype=dtype, device=values.device)  # values may be FP8
                 entry.view(flat).copy_(values)
                 own[quantity] = flat[fragment.in_param]
             return parts.Saved.of(own, fragment.param_start, **state.facts(entry, step))
