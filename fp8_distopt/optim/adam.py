@@ -236,9 +236,15 @@ class DistributedAdam(torch.optim.Optimizer):
         """This rank's shard of the state, copied to the CPU. It loads only where that shard belongs."""
         return self._hooked_state_dict(state_dicts.local_state_dict)
 
-    def full_state_dict(self) -> dict[str, Any]:
-        """Collective. The whole state on the CPU, in `torch.optim.AdamW`'s format plus masters."""
+    def full_state_dict(self, *, keep: bool = True) -> dict[str, Any]:
+        """Collective. The whole state on the CPU, in `torch.optim.AdamW`'s format plus masters.
+
+        A rank that passes `keep=False` only hands over its shard, and gets an empty dict.
+        """
         self._engine.hooks.meet(Call.FULL_STATE_DICT)
+        if not keep:
+            with torch.no_grad():
+                return state_dicts.full_state_dict(self._engine, self.param_groups, keep=False)
         return self._hooked_state_dict(state_dicts.full_state_dict)
 
     @torch._disable_dynamo

@@ -52,17 +52,21 @@ def local_state_dict(engine: Engine, groups: Groups) -> dict[str, Any]:
     return {"state": states, "param_groups": _packed(groups), OWN_KEY: _counters(engine)}
 
 
-def full_state_dict(engine: Engine, groups: Groups) -> dict[str, Any]:
+def full_state_dict(engine: Engine, groups: Groups, keep: bool = True) -> dict[str, Any]:
     """Collective."""
     engine.settle_weights()
     states, fp8 = {}, {}
     for entry in engine.trained:
         whole = state.full_state(engine, entry)
+        if not keep:
+            continue
         step = whole.pop("step").to("cpu", torch.float64)  # FP32, as in AdamW, stops counting at 2^24
         states[entry.index] = {"step": step.float() if step < 2**24 else step, **_on_host(whole)}
         if entry.recipe is not None:
             extras = _on_host(state.replicated_parts(engine, entry))
             fp8[entry.index] = {"scaling": parts.describe_scaling(entry.recipe), "parts": extras}
+    if not keep:
+        return {}
     packed = [FIXED_OPTIONS | group for group in _packed(groups)]
     return {"state": states, "param_groups": packed, OWN_KEY: _counters(engine) | {"fp8": fp8}}
 
