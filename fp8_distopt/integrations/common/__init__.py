@@ -1,0 +1,1 @@
+"""What the adapters for Accelerate, the transformers Trainer and Lightning share."""

@@ -1,0 +1,44 @@
+"""Turns a save that only rank 0 has called into an error, where it would hang."""
+
+from __future__ import annotations
+
+import time
+from numbers import Real
+from typing import Any
+
+import torch.distributed as dist
+
+from fp8_distopt.errors import ConfigError, UsageError
+
+SAVE_TIMEOUT = 60.0
+_ARRIVALS = "fp8_distopt/ranks waiting to save"
+
+
+def checked_timeout(seconds: Any) -> float:
+    if isinstance(seconds, bool) or not isinstance(seconds, Real) or not float(seconds) > 0:
+        raise ConfigError(f"save_timeout={seconds!r} is impossible. Pass a number of seconds above 0.")
+    return float(seconds)
+
+
+def await_other_ranks(call: str, seconds: float) -> None:
+    """Raises on rank 0 unless all others come in time.
+
+    Scripts written for DDP often save on rank 0 alone, while the others wait in a barrier that no collective
+    of ours would ever meet. The job's store counts the arrivals, because a timeout there breaks nothing.
+    """
+    if not dist.is_initialized() or (others := dist.get_world_size() - 1) == 0:
+        return
+    store = dist.distributed_c10d._get_default_store()
+    if dist.get_rank() != 0:
+        store.add(_ARRIVALS, 1)
+        return
+    deadline = time.monotonic() + seconds
+    while (arrived := store.add(_ARRIVALS, 0)) < others:
+        if time.monotonic() > deadline:
+            raise UsageError(
+                f"Rank 0 called {call}, but {others - arrived} of the other ranks did not within "
+                f"{seconds:g} s. Each holds a part of the optimizer's state, so call it on every rank; only "
+                "one of them writes. If they are merely slow, pass a longer save_timeout."
+            )
+        time.sleep(0.01)
+    store.add(_ARRIVALS, -others)

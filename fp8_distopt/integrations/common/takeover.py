@@ -1,0 +1,107 @@
+"""Turns the AdamW that a script has built into a `DistributedAdam`."""
+
+from __future__ import annotations
+
+import inspect
+import weakref
+from collections.abc import Mapping
+from typing import Any, cast
+
+import torch
+from torch import nn
+
+from fp8_distopt.errors import ConfigError
+from fp8_distopt.optim.adam import DistributedAdam
+from fp8_distopt.optim.clipped import ClippedAdam
+from fp8_distopt.optim.hyper import HYPERPARAMETERS, IDLE_OPTIONS
+
+# The framework decides these, and clips by a setting of its own.
+_NOT_OPTIONS = ("model", "process_group", "max_grad_norm")
+
+
+def checked_options(options: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Checks the names now. The optimizer checks the values when it is built."""
+    if options is None:
+        return {}
+    if not isinstance(options, Mapping):
+        raise ConfigError(
+            f"optimizer_options={options!r} is not a dict. Pass one like {{'precision': 'compact'}}."
+        )
+    keywords = inspect.signature(DistributedAdam).parameters.values()
+    known = [key.name for key in keywords if key.kind is key.KEYWORD_ONLY and key.name not in _NOT_OPTIONS]
+    for name in options:
+        if name not in known:
+            raise ConfigError(
+                f"optimizer_options cannot hold {name!r}. Choose from: {', '.join(known)}. "
+                "Set the learning rate, the decay and the clipping where you set them for AdamW."
+            )
+    return dict(options)
+
+
+def take_over(
+    optimizer: torch.optim.Optimizer, model: nn.Module | None, options: Mapping[str, Any]
+) -> ClippedAdam:
+    """Collective. Works in place, so schedulers and the script's own references stay valid."""
+    if isinstance(optimizer, ClippedAdam):
+        return optimizer
+    step = vars(optimizer).get("step")
+    if step is not None and not hasattr(step, "_wrapped_by_lr_sched"):
+        raise ConfigError("The optimizer's step() has been replaced. Use register_step_post_hook() instead.")
+    if type(optimizer) is not DistributedAdam:
+        _rebuild(optimizer, model, options)
+    elif options:
+        raise ConfigError(
+            f"The optimizer is a DistributedAdam already, so optimizer_options={dict(options)} cannot "
+            "apply. Pass those to its constructor, or build a torch.optim.AdamW instead."
+        )
+    optimizer.__class__ = ClippedAdam
+    if step is not None:
+        _tell_schedulers_of_steps(optimizer)
+    return cast(ClippedAdam, optimizer)
+
+
+def _rebuild(optimizer: torch.optim.Optimizer, model: nn.Module | None, options: Mapping[str, Any]) -> None:
+    groups = _adamw_groups(optimizer)
+    settings = {key: optimizer.defaults[key] for key in HYPERPARAMETERS}
+    state = optimizer.state_dict() if optimizer.state else None
+    plain_class, before = type(optimizer), vars(optimizer)
+    optimizer.__class__, optimizer.__dict__ = ClippedAdam, {}
+    try:
+        ClippedAdam.__init__(cast(ClippedAdam, optimizer), groups, model=model, **settings, **options)
+    except BaseException:
+        optimizer.__class__, optimizer.__dict__ = plain_class, before
+        raise
+    if state is not None:
+        optimizer.load_state_dict(state)
+    replaced = {"step", *vars(optimizer)}
+    vars(optimizer).update({k: v for k, v in before.items() if k.endswith("_hooks") or k not in replaced})
+
+
+def _adamw_groups(optimizer: torch.optim.Optimizer) -> list[dict[str, Any]]:
+    kind = type(optimizer)
+    if kind not in (torch.optim.AdamW, torch.optim.Adam):  # a subclass may have other arithmetic
+        raise ConfigError(
+            f"The optimizer is a {kind.__module__}.{kind.__name__}, which DistributedAdam cannot stand in "
+            "for. Use torch.optim.AdamW, or the framework's own classes in place of this adapter."
+        )
+    groups = []
+    for group in optimizer.param_groups:
+        if group["weight_decay"] and not group["decoupled_weight_decay"]:
+            raise ConfigError(
+                "torch.optim.Adam adds its weight decay to the gradient, which DistributedAdam does not. "
+                "Use torch.optim.AdamW, or weight_decay=0."
+            )
+        groups.append({k: v for k, v in group.items() if k not in (*IDLE_OPTIONS, "decoupled_weight_decay")})
+    return groups
+
+
+def _tell_schedulers_of_steps(optimizer: torch.optim.Optimizer) -> None:
+    """Leaves the two marks by which torch's schedulers check that they step after their optimizer."""
+    reference = weakref.ref(optimizer)
+
+    def step(*args: Any, **kwargs: Any) -> Any:
+        vars(reference())["_opt_called"] = True
+        return ClippedAdam.step(cast(ClippedAdam, reference()), *args, **kwargs)
+
+    vars(step)["_wrapped_by_lr_sched"] = True
+    vars(optimizer)["step"] = step

@@ -1,0 +1,149 @@
+"""A Lightning strategy that trains with `DistributedAdam` where `"ddp"` would use DDP and AdamW."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+
+from fp8_distopt import ownership
+from fp8_distopt.errors import ConfigError
+from fp8_distopt.fp8.convert import convert_to_fp8
+from fp8_distopt.integrations.common import saving, versions
+from fp8_distopt.integrations.common.broadcast import broadcast_model
+from fp8_distopt.integrations.common.takeover import checked_options, take_over
+from fp8_distopt.optim.clipped import ClippedAdam
+
+versions.require("lightning", (2, 6), extra="lightning")
+
+from lightning.pytorch import LightningModule, Trainer  # noqa: E402
+from lightning.pytorch.core.optimizer import LightningOptimizer  # noqa: E402
+from lightning.pytorch.strategies import DDPStrategy  # noqa: E402
+from lightning.pytorch.trainer.states import TrainerFn  # noqa: E402
+
+__all__ = ["DistributedAdamStrategy", "convert_to_fp8", "grad_norm"]
+
+_PROCESS_OPTIONS = (
+    "accelerator",
+    "parallel_devices",
+    "cluster_environment",
+    "checkpoint_io",
+    "precision_plugin",
+    "process_group_backend",
+    "timeout",
+    "start_method",
+)
+# These change how DDP works, but not what it computes.
+_IDLE_DDP_OPTIONS = ("find_unused_parameters", "static_graph", "gradient_as_bucket_view")
+
+
+class DistributedAdamStrategy(DDPStrategy):
+    """Leaves the module unwrapped, and turns each `torch.optim.AdamW` it configures into a `DistributedAdam`.
+
+    Args:
+        optimizer_options: Keywords for `DistributedAdam`, such as `precision` and `shard_grads`.
+        save_timeout: Seconds that rank 0 waits for the others to call `save_checkpoint()` too.
+        kwargs: `DDPStrategy`'s arguments for starting and connecting the processes.
+    """
+
+    def __init__(
+        self,
+        *,
+        optimizer_options: Mapping[str, Any] | None = None,
+        save_timeout: float = saving.SAVE_TIMEOUT,
+        **kwargs: Any,
+    ) -> None:
+        for name in kwargs:
+            if name not in (*_PROCESS_OPTIONS, *_IDLE_DDP_OPTIONS):
+                raise ConfigError(
+                    f"DistributedAdamStrategy does not take {name}=: it uses no DDP wrapper. "
+                    "DistributedAdam's own keywords go in optimizer_options."
+                )
+        super().__init__(**kwargs)
+        self._optimizer_options = checked_options(optimizer_options)
+        self._save_timeout = saving.checked_timeout(save_timeout)
+
+    def setup(self, trainer: Trainer) -> None:
+        if trainer.state.fn == TrainerFn.FITTING:
+            super().setup(trainer)
+            # The module calls its precision plugin directly, which offers no hook for this.
+            self.precision_plugin.clip_gradients = _clip_gradients
+        else:  # DDPStrategy would broadcast with DDP's own routine, which cannot read FP8 weights
+            self.accelerator.setup(trainer)
+            self.precision_plugin.convert_module(self.model)
+            self.model_to_device()
+            self.setup_precision_plugin()
+        broadcast_model(self.model, self.root_device)
+
+    def configure_ddp(self) -> None:
+        """The optimizer reduces the gradients."""
+
+    def setup_optimizers(self, trainer: Trainer) -> None:
+        super().setup_optimizers(trainer)
+        # Assigned again, because Lightning's wrappers derive from each optimizer's class.
+        self.optimizers = [
+            take_over(o, self.lightning_module, self._optimizer_options) for o in self.optimizers
+        ]
+
+    @contextmanager
+    def block_backward_sync(self) -> Iterator[None]:
+        with ExitStack() as pauses:
+            for optimizer in self.optimizers:
+                pauses.enter_context(optimizer.no_sync())
+            yield
+
+    def optimizer_state(self, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+        saving.await_other_ranks("trainer.save_checkpoint()", self._save_timeout)
+        return _unwrapped(optimizer).full_state_dict(keep=self.is_global_zero)
+
+    def teardown(self) -> None:
+        """Unlike DDP's, leaves a trained module on its device: its weights lie in the optimizer's buckets."""
+        vars(self.precision_plugin).pop("clip_gradients", None)
+        module = self.lightning_module
+        if module is None:
+            return super().teardown()
+        if self._layer_sync and module._trainer is not None and module._trainer.state.fn == TrainerFn.FITTING:
+            self.model = self._layer_sync.revert(self.model)
+        if all(ownership.owner_of(param) is None for param in module.parameters()):
+            module.cpu()
+        for part in (self.cluster_environment, self.precision_plugin, self.accelerator, self.checkpoint_io):
+            part.teardown()
+
+
+def grad_norm(module: LightningModule, norm_type: float | str, group_separator: str = "/") -> dict[str, Any]:
+    """Collective. Stands in for `lightning.pytorch.utilities.grad_norm`, which would read `param.grad`."""
+    if float(norm_type) != 2:
+        raise ConfigError(f"DistributedAdam cannot measure with norm_type={norm_type!r}. Use the 2-norm.")
+    trainer = getattr(module, "_trainer", None)
+    if trainer is None or not isinstance(trainer.strategy, DistributedAdamStrategy):
+        raise ConfigError("grad_norm() takes the LightningModule that a DistributedAdamStrategy is training.")
+    scaler = getattr(trainer.precision_plugin, "scaler", None)
+    scale = None if scaler is None else scaler.scale(torch.ones((), device=module.device))
+    norm_of: dict[int, torch.Tensor] = {}
+    for optimizer in trainer.optimizers:
+        params = (param for group in optimizer.param_groups for param in group["params"])
+        norm_of.update(zip(map(id, params), optimizer.gradient_norms(scale), strict=True))
+    norms = {
+        f"grad_2.0_norm{group_separator}{name}": norm_of[id(param)]
+        for name, param in module.named_parameters()
+        if id(param) in norm_of and param.grad is not None
+    }
+    if norms:
+        norms["grad_2.0_norm_total"] = torch.stack(list(norms.values())).norm()
+    return norms
+
+
+def _clip_gradients(
+    optimizer: torch.optim.Optimizer, clip_val: float = 0.0, gradient_clip_algorithm: str = "norm"
+) -> None:
+    if clip_val <= 0:
+        return
+    if gradient_clip_algorithm != "norm":
+        raise ConfigError("DistributedAdam cannot clip by value. Pass gradient_clip_algorithm='norm'.")
+    _unwrapped(optimizer).clip_next_step(clip_val)
+
+
+def _unwrapped(optimizer: Any) -> ClippedAdam:
+    return optimizer.optimizer if isinstance(optimizer, LightningOptimizer) else optimizer

@@ -1,0 +1,79 @@
+"""A transformers `Trainer` that trains with `DistributedAdam` where the stock one would use DDP and AdamW."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fp8_distopt.errors import ConfigError
+from fp8_distopt.fp8.convert import convert_to_fp8
+from fp8_distopt.integrations.common import saving, versions
+
+versions.require("transformers", (5, 27), extra="trainer")
+versions.require("accelerate", (1, 16), extra="trainer")
+
+import transformers  # noqa: E402
+from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME  # noqa: E402
+
+from fp8_distopt.integrations.accelerate import Accelerator  # noqa: E402
+
+__all__ = ["Seq2SeqTrainer", "Trainer", "convert_to_fp8"]
+
+
+class Trainer(transformers.Trainer):
+    """Builds AdamW from its arguments as usual, and has our `Accelerator` take it over.
+
+    Args:
+        optimizer_options: Keywords for `DistributedAdam`, such as `precision` and `shard_grads`.
+        save_timeout: Seconds that rank 0 waits for the others to save a checkpoint too.
+    """
+
+    def __init__(
+        self,
+        *args: Any,
+        optimizer_options: Mapping[str, Any] | None = None,
+        save_timeout: float = saving.SAVE_TIMEOUT,
+        **kwargs: Any,
+    ) -> None:
+        self._accelerator_options = (optimizer_options, save_timeout)
+        super().__init__(*args, **kwargs)
+        if self.args.n_gpu > 1:
+            raise ConfigError(
+                f"One process sees {self.args.n_gpu} GPUs, so the Trainer would use nn.DataParallel. "
+                "Launch one process for each with torchrun, or set CUDA_VISIBLE_DEVICES to one of them."
+            )
+        if self.is_model_parallel or self.is_distributed_loading_by_transformers:
+            raise ConfigError(
+                "The model is split over devices, but DistributedAdam needs all of it on each rank. "
+                "Load it without device_map, tp_plan or distributed_config."
+            )
+        if self.args.enable_jit_checkpoint and self.args.world_size > 1:
+            raise ConfigError(
+                "With enable_jit_checkpoint each rank would save at a step of its own, but the optimizer's "
+                "shards must be saved together. Turn it off, and set save_steps."
+            )
+
+    def create_accelerator_and_postprocess(self) -> None:
+        super().create_accelerator_and_postprocess()
+        Accelerator.adopt(self.accelerator, *self._accelerator_options)
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        with self.accelerator.whole_states("Trainer's checkpoint saving", self.args.should_save):
+            super()._save_optimizer_and_scheduler(output_dir)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        """The stock method would put the whole state on every device."""
+        if checkpoint is None or not all(
+            Path(checkpoint, f).is_file() for f in (OPTIMIZER_NAME, SCHEDULER_NAME)
+        ):
+            return super()._load_optimizer_and_scheduler(checkpoint)
+        state = torch.load(Path(checkpoint, OPTIMIZER_NAME), "cpu", weights_only=True, mmap=True)
+        self.optimizer.load_state_dict(state)
+        self.lr_scheduler.load_state_dict(torch.load(Path(checkpoint, SCHEDULER_NAME), weights_only=True))
+
+
+class Seq2SeqTrainer(Trainer, transformers.Seq2SeqTrainer):
+    """Any other subclass of the stock `Trainer` combines with ours in the same way."""

@@ -1,0 +1,78 @@
+"""A `DistributedAdam` for frameworks that measure and clip the gradients in calls before `step()`."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from functools import partial
+
+import torch
+
+from fp8_distopt.errors import ConfigError, UsageError
+from fp8_distopt.optim.adam import DistributedAdam
+from fp8_distopt.optim.catalog import Entry
+from fp8_distopt.optim.grad_sync import Call
+from fp8_distopt.optim.regroup import regroup
+from fp8_distopt.optim.update import clip_factor
+
+
+class ClippedAdam(DistributedAdam):
+    """A clip is only noted. The step applies it, along with `max_grad_norm`, and then forgets it."""
+
+    _limit = math.inf
+
+    def clip_next_step(self, max_norm: float) -> None:
+        """Holds for the gradients at hand, and ends when they are consumed or discarded."""
+        if isinstance(max_norm, bool) or not max_norm > 0:
+            raise ConfigError(f"max_norm={max_norm!r} is impossible. Pass a number above 0.")
+        self._limit = min(self._limit, float(max_norm))
+        self._engine.hooks.admit = partial(ClippedAdam._admit, weakref.proxy(self))
+
+    @torch.no_grad()
+    def gradient_norms(self, loss_scale: torch.Tensor | None = None) -> torch.Tensor:
+        """Collective. Each parameter's, in the groups' order: rank-averaged, unscaled, and clipped so far.
+
+        `loss_scale` is that of a GradScaler, for when its `unscale_()` has not been called.
+        """
+        engine = self._engine
+        if waking := engine.waking():
+            engine.hooks.meet(Call.REGROUP)
+            regroup(engine, self.param_groups, waking)
+        engine.hooks.collect()
+        if not (engine.grads.used or engine.grads.has_sent) and any(
+            entry.param.grad is not None for entry in engine.trained
+        ):
+            raise UsageError(
+                "step() has consumed the gradients. Measure or clip them before it, or read "
+                "optimizer.grad_norm after it."
+            )
+        engine.hooks.sum_so_far()
+        squares = engine.update.measure()
+        sums = squares.new_zeros(len(engine.entries))
+        if engine.buckets and engine.mesh.replicas.rank == 0:
+            sums.index_add_(0, torch.cat([bucket.shard.owners for bucket in engine.buckets]), squares)
+        engine.mesh.world.all_reduce(sums, "sum")
+        norms = sums.sqrt() / engine.mesh.world.size
+        if (inverse := engine.loss_scale.inverse) is not None:
+            norms *= inverse
+        elif loss_scale is not None:
+            norms /= loss_scale
+        return norms if self._limit == math.inf else norms * clip_factor(norms.norm(), self._limit)
+
+    @torch._disable_dynamo
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        super().zero_grad(set_to_none)
+        self._limit = math.inf
+
+    def _follow_the_program(self) -> None:
+        super()._follow_the_program()
+        limit, self._limit = min(self._limit, self.max_grad_norm or math.inf), math.inf
+        self._engine.update.max_norm.fill_(min(limit, torch.finfo(torch.float32).max))
+
+    def _admit(self, entry: Entry) -> None:
+        if self._limit != math.inf and self._built.grads.used:
+            raise UsageError(
+                f"A gradient of '{entry.name}' arrived after the gradients had been clipped. Clip only "
+                "after the last backward of a step: in Accelerate, under `if accelerator.sync_gradients`."
+            )
+        self._limit = math.inf  # model.zero_grad() has discarded what any clip was for

@@ -1,0 +1,84 @@
+"""Runs a framework on the reused ranks, and leaves nothing of it behind."""
+
+import contextlib
+import functools
+import os
+import sys
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+from fp8_distopt.optim.grad_store import GradStore
+
+OPTIONS = {"kernels": "torch", "bucket_cap_mb": 0.002}
+# A larger eps keeps Adam from turning the rounding of a tiny gradient into a whole step.
+ADAMW = {"lr": 1e-2, "eps": 1e-4, "betas": (0.8, 0.95)}
+CLIP = 0.05
+
+
+def launched(function):
+    """With the variables that torchrun would have set."""
+
+    @functools.wraps(function)
+    def wrapper(**arguments):
+        rank, size = str(dist.get_rank()), str(dist.get_world_size())
+        variables = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
+        variables |= {"OMP_NUM_THREADS": "1", "FP8_DISTOPT_KERNELS": "torch"}
+        try:
+            with mock.patch.dict(os.environ, variables):
+                return function(**arguments)
+        finally:
+            reset_accelerate()
+
+    return wrapper
+
+
+def reset_accelerate():
+    if state := sys.modules.get("accelerate.state"):
+        state.AcceleratorState._reset_state(reset_partial_state=True)
+        state.GradientState._reset_state()
+
+
+def make_layers(seed):
+    torch.manual_seed(seed)
+    return nn.Sequential(nn.Linear(16, 32), nn.LayerNorm(32), nn.GELU(), nn.Linear(32, 16))
+
+
+def make_groups(model):
+    matrices, vectors = ([p for p in model.parameters() if p.dim() == dim] for dim in (2, 1))
+    return [{"params": matrices, "weight_decay": 0.1}, {"params": vectors, "weight_decay": 0.0, "lr": 3e-2}]
+
+
+def make_loader(rows=80):
+    """On two ranks, five batches each: the epoch's last step accumulates fewer than the others."""
+    inputs = torch.randn(rows, 16, generator=torch.Generator().manual_seed(1))
+    return DataLoader(TensorDataset(inputs, inputs.flip(1).sin()), batch_size=8)
+
+
+@contextlib.contextmanager
+def counted_reductions():
+    """Yields a function that says how often each bucket was reduce-scattered."""
+    with mock.patch.object(GradStore, "send", autospec=True, side_effect=GradStore.send) as send:
+        yield lambda: send.call_count / len({id(call.args[0]) for call in send.call_args_list})
+
+
+def assert_same_run(ours, stock, tolerance=1e-4):
+    """Each has "norms", "weights" and the saved "optimizer", whose moments show a wrong constant factor."""
+    close = functools.partial(torch.testing.assert_close, rtol=tolerance)
+    assert min(stock["norms"]) > CLIP, "the clipping must be active"
+    close(torch.tensor(ours["norms"]), torch.tensor(stock["norms"][-len(ours["norms"]) :]), atol=0)
+    close(ours["weights"], stock["weights"], atol=tolerance / 10)
+    assert ours["optimizer"]["state"].keys() == stock["optimizer"]["state"].keys()
+    for index, expected in stock["optimizer"]["state"].items():
+        for key, value in expected.items():
+            close(ours["optimizer"]["state"][index][key], value, atol=tolerance * float(value.abs().max()))
+    for group, expected in zip(*(run["optimizer"]["param_groups"] for run in (ours, stock)), strict=True):
+        assert all(group[key] == expected[key] for key in ("lr", "betas", "eps", "weight_decay"))
+
+
+def assert_identical(run, other):
+    torch.testing.assert_close(run["weights"], other["weights"], rtol=0, atol=0)
+    torch.testing.assert_close(run["optimizer"]["state"], other["optimizer"]["state"], rtol=0, atol=0)
