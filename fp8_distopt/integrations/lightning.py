@@ -48,6 +48,9 @@ class DistributedAdamStrategy(DDPStrategy):
         kwargs: `DDPStrategy`'s arguments for starting and connecting the processes.
     """
 
+    model: LightningModule
+    optimizers: list[Any]
+
     def __init__(
         self,
         *,
@@ -100,7 +103,7 @@ class DistributedAdamStrategy(DDPStrategy):
 
     def teardown(self) -> None:
         """Unlike DDP's, leaves a trained module on its device: its weights lie in the optimizer's buckets."""
-        vars(self.precision_plugin).pop("clip_gradients", None)
+        self.precision_plugin.__dict__.pop("clip_gradients", None)
         module = self.lightning_module
         if module is None:
             return super().teardown()

@@ -70,6 +70,7 @@ class Trainer(transformers.Trainer):
             Path(checkpoint, f).is_file() for f in (OPTIMIZER_NAME, SCHEDULER_NAME)
         ):
             return super()._load_optimizer_and_scheduler(checkpoint)
+        assert self.optimizer is not None and self.lr_scheduler is not None
         state = torch.load(Path(checkpoint, OPTIMIZER_NAME), "cpu", weights_only=True, mmap=True)
         self.optimizer.load_state_dict(state)
         self.lr_scheduler.load_state_dict(torch.load(Path(checkpoint, SCHEDULER_NAME), weights_only=True))
