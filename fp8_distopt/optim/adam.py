@@ -102,7 +102,7 @@ class DistributedAdam(torch.optim.Optimizer):
             check_replicas_every,
         )
 
-        self._built = engine = Engine(self.param_groups, model, process_group, options)
+        self._built = engine = self._make_engine(model, process_group, options)
         weakref.finalize(self, engine.release, "it was dropped, or the program is ending")
         self._check_replicas_every, self._steps_taken = check_replicas_every, 0
         self.max_grad_norm = max_grad_norm
@@ -236,9 +236,15 @@ class DistributedAdam(torch.optim.Optimizer):
         """This rank's shard of the state, copied to the CPU. It loads only where that shard belongs."""
         return self._hooked_state_dict(state_dicts.local_state_dict)
 
-    def full_state_dict(self) -> dict[str, Any]:
-        """Collective. The whole state on the CPU, in `torch.optim.AdamW`'s format plus masters."""
+    def full_state_dict(self, *, keep: bool = True) -> dict[str, Any]:
+        """Collective. The whole state on the CPU, in `torch.optim.AdamW`'s format plus masters.
+
+        A rank that passes `keep=False` only hands over its shard, and gets an empty dict.
+        """
         self._engine.hooks.meet(Call.FULL_STATE_DICT)
+        if not keep:
+            with torch.no_grad():
+                return state_dicts.full_state_dict(self._engine, self.param_groups, keep=False)
         return self._hooked_state_dict(state_dicts.full_state_dict)
 
     @torch._disable_dynamo
@@ -251,7 +257,7 @@ class DistributedAdam(torch.optim.Optimizer):
             shallow_copy = dict(state_dict)
             state_dict = pre_hook(self, shallow_copy) or shallow_copy
         with torch.no_grad():
-            state_dicts.load_state_dict(engine, self.param_groups, state_dict)
+            self._load(state_dict)
         for post_hook in self._optimizer_load_state_dict_post_hooks.values():
             post_hook(self)
 
@@ -259,6 +265,14 @@ class DistributedAdam(torch.optim.Optimizer):
         raise UsageError(
             "A DistributedAdam cannot be pickled or copied. Copy the model and build another for it."
         )
+
+    def _make_engine(
+        self, model: nn.Module | None, process_group: dist.ProcessGroup | None, options: Options
+    ) -> Engine:
+        return Engine(self.param_groups, model, process_group, options)
+
+    def _load(self, state_dict: Mapping[str, Any]) -> None:
+        state_dicts.load_state_dict(self._engine, self.param_groups, state_dict)
 
     def _hooked_state_dict(self, make: Callable[[Engine, state_dicts.Groups], Any]) -> dict[str, Any]:
         for pre_hook in self._optimizer_state_dict_pre_hooks.values():

@@ -74,6 +74,7 @@ class Driven:
         owners = torch.cat([bucket.shard.owners for bucket in engine.buckets])
         self._chunk_counts = torch.tensor(counted, device=engine.device).index_select(0, owners)
         self._counted_numel = sum(engine.held.home_of(i)[1].numel for i, yes in enumerate(counted) if yes)
+        engine.fusion.remove()  # here main_grad is there all along
         self._show_main_grads()
 
     @property
@@ -182,9 +183,8 @@ class Driven:
             if engine.held.scales.history_of(entry.index) is not None:
                 own |= scaling
             for quantity, values in given.items():
-                flat = values.new_empty(
-                    values.numel(), dtype=torch.promote_types(values.dtype, torch.float32)
-                )
+                dtype = torch.promote_types(values.dtype, torch.float32)
+                flat = torch.empty(values.numel(), dtype=dtype, device=values.device)  # values may be FP8
                 entry.view(flat).copy_(values)
                 own[quantity] = flat[fragment.in_param]
             return parts.Saved.of(own, fragment.param_start, **state.facts(entry, step))
