@@ -14,6 +14,7 @@ from torch import nn
 from fp8_distopt.checkpoint.inventory import Inventory, begin, failures_named, folder_path, take_inventory
 from fp8_distopt.checkpoint.manifest import MODEL_OBJECTS, extra_key, part_key
 from fp8_distopt.checkpoint.matching import match_names, match_settings
+from fp8_distopt.checkpoint.pickles import made_harmless
 from fp8_distopt.checkpoint.reader import CheckpointReader
 from fp8_distopt.checkpoint.save import finish_background_saves
 from fp8_distopt.checkpoint.values import from_json
@@ -49,6 +50,7 @@ def load_checkpoint(folder: str | os.PathLike[str], model: nn.Module, optimizer:
         reader.read_as(host.rank, host.size)
         inventory, objects = take_inventory(model, engine), reader.value(MODEL_OBJECTS)
         names = match_names(inventory, reader.manifest, objects)
+        objects = {n: made_harmless(model, key, objects[n]) for n, (key, _) in inventory.objects.items()}
         settings = match_settings(inventory, reader.manifest, names, optimizer.param_groups)
         reader.require_files(range(host.rank, len(reader.manifest.file_bytes), host.size))
         extra = _own_extra(reader, host)

@@ -1,6 +1,8 @@
 import io
 import os
+import pickle
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -59,6 +61,29 @@ def test_a_resumed_run_has_the_same_bits(name, tmp_path):
         oracle.assert_same_snapshots(snapshot(model, optimizer), saved)
         train(model, optimizer, range(2, 4))
         oracle.assert_same_snapshots(snapshot(model, optimizer), expected)
+
+
+@on_ranks(2)
+def test_a_layers_extra_state_cannot_run_code(tmp_path):
+    class MakesAFolder:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    class HidesInAStorage:
+        def __reduce__(self):
+            torch.save(MakesAFolder(), inner := io.BytesIO())
+            return torch.storage._load_from_bytes, (inner.getvalue(),)
+
+    trust_extra_state()
+    model = Model("delayed")
+    optimizer = build(model)
+    for payload in (MakesAFolder(), HidesInAStorage()):
+        state = torch.frombuffer(bytearray(pickle.dumps(payload)), dtype=torch.uint8)
+        with mock.patch.object(model.up, "get_extra_state", return_value=state):
+            fd.save_checkpoint(tmp_path / "c", model, optimizer)
+        with pytest.raises(fd.CheckpointError, match=r"up._extra_state.*never runs code"):
+            fd.load_checkpoint(tmp_path / "c", model, optimizer)
+    assert not (tmp_path / "ran").exists()
 
 
 @on_ranks(2)
