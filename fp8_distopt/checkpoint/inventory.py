@@ -31,7 +31,9 @@ class Item:
 
     @property
     def is_buffer(self) -> bool:
-        return self.entry is None and not isinstance(self.tensor, nn.Parameter | Fp8Weight)
+        return (
+            self.entry is None and not isinstance(self.tensor, nn.Parameter) and not storage_of(self.tensor)
+        )
 
     @property
     def has_state(self) -> bool:
