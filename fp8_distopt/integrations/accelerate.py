@@ -17,6 +17,7 @@ from fp8_distopt.integrations.common import saving, versions
 from fp8_distopt.integrations.common.broadcast import broadcast_model
 from fp8_distopt.integrations.common.takeover import checked_options, take_over
 from fp8_distopt.optim.clipped import ClippedAdam
+from fp8_distopt.optim.model_hooks import narrow_storages
 
 versions.require("accelerate", (1, 16), extra="accelerate")
 
@@ -30,6 +31,7 @@ class PreparedAdam(AcceleratedOptimizer):
     """What `prepare()` returns. The `DistributedAdam` is its `optimizer`."""
 
     optimizer: ClippedAdam
+    model: nn.Module | None  # which holds it weakly, though it may be a list of several made just for it
     gathered: dict[str, Any] | None = None  # the whole state, while it is being saved
 
     def state_dict(self) -> dict[str, Any]:
@@ -82,7 +84,12 @@ class Accelerator(accelerate.Accelerator):
     ) -> nn.Module:
         prepared = super().prepare_model(model, device_placement, evaluation_mode=True)  # which skips DDP
         if not evaluation_mode:
-            broadcast_model(model, self.device)
+            keeps_own_buffers = self.ddp_handler is not None and not self.ddp_handler.broadcast_buffers
+            broadcast_model(model, self.device, keeps_own_buffers)
+            # Accelerate saves one of the tensors that share a storage, whichever optimizer packs them.
+            for module in model.modules():
+                if module._parameters and narrow_storages not in module._state_dict_hooks.values():
+                    module.register_state_dict_post_hook(narrow_storages)
             self._unchecked = True
         return prepared
 
@@ -90,9 +97,10 @@ class Accelerator(accelerate.Accelerator):
         self, optimizer: torch.optim.Optimizer, device_placement: Any = None
     ) -> PreparedAdam:
         if not isinstance(optimizer, PreparedAdam):
-            adam = take_over(optimizer, self._model_of(optimizer), self._optimizer_options)
+            adam = take_over(optimizer, model := self._model_of(optimizer), self._optimizer_options)
             # Placing it would save and load a shard that is on the device already.
             optimizer = PreparedAdam(adam, device_placement=False, scaler=self.scaler)
+            optimizer.model = model
         if optimizer not in self._optimizers:
             self._optimizers.append(optimizer)
         return optimizer

@@ -11,6 +11,7 @@ import torch
 from fp8_distopt import ownership
 from fp8_distopt.errors import ConfigError
 from fp8_distopt.fp8.convert import convert_to_fp8
+from fp8_distopt.fp8.lookup import storage_of
 from fp8_distopt.integrations.common import saving, versions
 from fp8_distopt.integrations.common.broadcast import broadcast_model
 from fp8_distopt.integrations.common.takeover import checked_options, take_over
@@ -19,6 +20,7 @@ from fp8_distopt.optim.clipped import ClippedAdam
 versions.require("lightning", (2, 6), extra="lightning")
 
 from lightning.pytorch import LightningModule, Trainer  # noqa: E402
+from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging  # noqa: E402
 from lightning.pytorch.core.optimizer import LightningOptimizer  # noqa: E402
 from lightning.pytorch.strategies import DDPStrategy  # noqa: E402
 from lightning.pytorch.trainer.states import TrainerFn  # noqa: E402
@@ -70,6 +72,7 @@ class DistributedAdamStrategy(DDPStrategy):
 
     def setup(self, trainer: Trainer) -> None:
         if trainer.state.fn == TrainerFn.FITTING:
+            self._refuse_what_would_differ(trainer)
             super().setup(trainer)
             # The module calls its precision plugin directly, which offers no hook for this.
             self.precision_plugin.clip_gradients = _clip_gradients
@@ -89,6 +92,15 @@ class DistributedAdamStrategy(DDPStrategy):
         self.optimizers = [
             take_over(o, self.lightning_module, self._optimizer_options) for o in self.optimizers
         ]
+        self._groups = [optimizer.param_groups for optimizer in self.optimizers]
+
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        """A fine-tuning callback resumes by assigning `param_groups`, with the groups that it had added."""
+        for optimizer, own in zip(self.optimizers, self._groups, strict=True):
+            assigned, optimizer.param_groups = optimizer.param_groups, own
+            for group in assigned[len(own) :]:
+                optimizer.add_param_group(group)
+        super().load_optimizer_state_dict(checkpoint)
 
     @contextmanager
     def block_backward_sync(self) -> Iterator[None]:
@@ -114,6 +126,21 @@ class DistributedAdamStrategy(DDPStrategy):
         for part in (self.cluster_environment, self.precision_plugin, self.accelerator, self.checkpoint_io):
             part.teardown()
 
+    def _refuse_what_would_differ(self, trainer: Trainer) -> None:
+        plugin = type(self.precision_plugin)
+        if not plugin.clip_gradients.__module__.startswith("lightning."):
+            raise ConfigError(
+                f"{plugin.__name__}.clip_gradients() would never run, because DistributedAdam clips by "
+                "itself. Remove it, and set gradient_clip_val."
+            )
+        has_fp8 = any(storage_of(param) is not None for param in self.model.parameters())
+        for callback in trainer.callbacks if has_fp8 else ():
+            if isinstance(callback, WeightAveraging | StochasticWeightAveraging):
+                raise ConfigError(
+                    f"{type(callback).__name__} would keep its average in FP8, where small steps round "
+                    "away. Remove it, or leave convert_to_fp8() out."
+                )
+
 
 def grad_norm(module: LightningModule, norm_type: float | str, group_separator: str = "/") -> dict[str, Any]:
     """Collective. Stands in for `lightning.pytorch.utilities.grad_norm`, which would read `param.grad`."""
@@ -125,7 +152,8 @@ def grad_norm(module: LightningModule, norm_type: float | str, group_separator: 
     scaler = getattr(trainer.precision_plugin, "scaler", None)
     scale = None if scaler is None else scaler.scale(torch.ones((), device=module.device))
     norm_of: dict[int, torch.Tensor] = {}
-    for optimizer in trainer.optimizers:
+    # One that has stepped has nothing to measure, which is an error only if all have.
+    for optimizer in [o for o in trainer.optimizers if not o.has_spent_gradients()] or trainer.optimizers:
         params = (param for group in optimizer.param_groups for param in group["params"])
         norm_of.update(zip(map(id, params), optimizer.gradient_norms(scale), strict=True))
     norms = {

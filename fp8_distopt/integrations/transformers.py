@@ -10,6 +10,7 @@ import torch
 
 from fp8_distopt.errors import ConfigError
 from fp8_distopt.fp8.convert import convert_to_fp8
+from fp8_distopt.fp8.weight import Fp8Weight
 from fp8_distopt.integrations.common import saving, versions
 
 versions.require("transformers", (5, 27), extra="trainer")
@@ -50,6 +51,13 @@ class Trainer(transformers.Trainer):
                 "The model is split over devices, but DistributedAdam needs all of it on each rank. "
                 "Load it without device_map, tp_plan or distributed_config."
             )
+        for flag, dtype in (("bf16_full_eval", torch.bfloat16), ("fp16_full_eval", torch.float16)):
+            weights = self.model.parameters() if getattr(self.args, flag) and self.model else ()
+            if any(isinstance(weight, Fp8Weight) and weight.dtype != dtype for weight in weights):
+                raise ConfigError(
+                    f"{flag} would convert FP8 weights that the optimizer holds. Turn it off, or load the "
+                    f"model in {dtype}."
+                )
         if self.args.enable_jit_checkpoint and self.args.world_size > 1:
             raise ConfigError(
                 "With enable_jit_checkpoint each rank would save at a step of its own, but the optimizer's "

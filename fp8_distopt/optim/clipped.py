@@ -28,6 +28,13 @@ class ClippedAdam(DistributedAdam):
         self._limit = min(self._limit, float(max_norm))
         self._engine.hooks.admit = partial(ClippedAdam._admit, weakref.proxy(self))
 
+    def has_spent_gradients(self) -> bool:
+        """Whether a step has consumed them, and neither a backward nor `zero_grad()` has followed."""
+        engine = self._engine
+        engine.hooks.collect()
+        is_empty = not (engine.grads.used or engine.grads.has_sent)
+        return is_empty and any(entry.param.grad is not None for entry in engine.trained)
+
     @torch.no_grad()
     def gradient_norms(self, loss_scale: torch.Tensor | None = None) -> torch.Tensor:
         """Collective. Each parameter's, in the groups' order: rank-averaged, unscaled, and clipped so far.
@@ -38,10 +45,7 @@ class ClippedAdam(DistributedAdam):
         if waking := engine.waking():
             engine.hooks.meet(Call.REGROUP)
             regroup(engine, self.param_groups, waking)
-        engine.hooks.collect()
-        if not (engine.grads.used or engine.grads.has_sent) and any(
-            entry.param.grad is not None for entry in engine.trained
-        ):
+        if self.has_spent_gradients():
             raise UsageError(
                 "step() has consumed the gradients. Measure or clip them before it, or read "
                 "optimizer.grad_norm after it."

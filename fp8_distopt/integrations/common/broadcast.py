@@ -2,26 +2,40 @@
 
 from __future__ import annotations
 
+import zlib
+
 import torch
 import torch.distributed as dist
 from torch import nn
 
 from fp8_distopt import ownership
-from fp8_distopt.errors import RankMismatchError
+from fp8_distopt.errors import ConfigError, RankMismatchError
 from fp8_distopt.fp8.weight import Fp8Weight
+from fp8_distopt.tensors import host_bytes
 
 
 @torch.no_grad()
-def broadcast_model(model: nn.Module, device: torch.device) -> None:
+def broadcast_model(model: nn.Module, device: torch.device, keeps_own_buffers: bool = False) -> None:
     """Collective. Leaves out the parameters that a `DistributedAdam` keeps alike already."""
     if not dist.is_initialized() or dist.get_world_size() == 1:
         return
+    if getattr(model, "_ddp_params_and_buffers_to_ignore", None):
+        raise ConfigError(
+            "_ddp_params_and_buffers_to_ignore is not supported: every rank gets the first one's tensors. "
+            "Keep those that differ by rank outside the prepared model."
+        )
+    if keeps_own_buffers:
+        lines = [f"'{name}' with hash {zlib.crc32(host_bytes(t)):08x}" for name, t in model.named_buffers()]
+        _require_same(lines, "broadcast_buffers=False needs equal buffers here: fill them after prepare().")
     tensors = {
         name: tensor
         for name, tensor in (*model.named_parameters(), *model.named_buffers())
         if ownership.owner_of(tensor) is None and tensor.device.type == device.type
     }
-    _require_same([f"'{name}' ({t.dtype}, shape {tuple(t.shape)})" for name, t in tensors.items()])
+    _require_same(
+        [f"'{name}' ({t.dtype}, shape {tuple(t.shape)})" for name, t in tensors.items()],
+        "Build the same model on every rank.",
+    )
     for tensor in tensors.values():
         values = (tensor.dequantize() if isinstance(tensor, Fp8Weight) else tensor).contiguous()
         if values.numel():
@@ -30,12 +44,10 @@ def broadcast_model(model: nn.Module, device: torch.device) -> None:
             tensor.copy_(values)
 
 
-def _require_same(lines: list[str]) -> None:
+def _require_same(lines: list[str], mend: str) -> None:
     every: list[list[str]] = [[] for _ in range(dist.get_world_size())]
     dist.all_gather_object(every, lines)
     for rank, theirs in enumerate(every):
         for first, other in zip([*every[0], "nothing more"], [*theirs, "nothing more"], strict=False):
             if first != other:
-                raise RankMismatchError(
-                    f"Rank 0 has {first}, where rank {rank} has {other}. Build the same model on every rank."
-                )
+                raise RankMismatchError(f"Rank 0 has {first}, where rank {rank} has {other}. {mend}")

@@ -271,3 +271,57 @@ def refuse():
 
 def test_what_would_differ_from_ddp_is_refused_by_name(ranks):
     ranks.run(2, refuse)
+
+
+@launched
+def save_every_weight(folder):
+    from safetensors.torch import load_file
+
+    def two_models_and_an_unfrozen_layer(model):
+        other = nn.Linear(3, 3).requires_grad_(False)
+        params = [*model.parameters(), *other.parameters()]
+        _, _, optimizer = accelerator.prepare(model, other, torch.optim.AdamW(params))
+        other.requires_grad_(True)
+        return optimizer
+
+    def an_optimizer_without_its_model(model):
+        own = fd.DistributedAdam(model.parameters(), kernels="torch")
+        return accelerator.prepare(model, own)[1]
+
+    for prepare in (two_models_and_an_unfrozen_layer, an_optimizer_without_its_model):
+        accelerator, model = make_accelerator(), support.make_layers(seed=0)
+        if prepare is an_optimizer_without_its_model:
+            accelerator = type(accelerator)(cpu=True)
+        optimizer = prepare(model)
+        backward(accelerator, model)
+        optimizer.step()
+        accelerator.save_model(model, folder)
+        accelerator.wait_for_everyone()
+        torch.testing.assert_close(
+            load_file(folder / "model.safetensors"), model.state_dict(), rtol=0, atol=0
+        )
+        accelerator.wait_for_everyone()
+
+
+def test_weights_that_share_a_bucket_are_not_taken_for_tied(ranks, tmp_path):
+    ranks.run(2, save_every_weight, folder=tmp_path)
+
+
+@launched
+def keep_tensors_by_rank():
+    import accelerate.utils
+
+    handler = accelerate.utils.DistributedDataParallelKwargs(broadcast_buffers=False)
+    accelerator = make_accelerator(kwargs_handlers=[handler])
+    accelerator.prepare(nn.BatchNorm1d(2))
+    model = nn.BatchNorm1d(2)
+    model.running_mean += dist.get_rank()
+    with pytest.raises(fd.RankMismatchError, match=r"running_mean.*broadcast_buffers=False"):
+        accelerator.prepare(model)
+    model._ddp_params_and_buffers_to_ignore = ["weight"]
+    with pytest.raises(fd.ConfigError, match="_ddp_params_and_buffers_to_ignore"):
+        make_accelerator().prepare(model)
+
+
+def test_tensors_that_ddp_would_leave_to_each_rank_are_not_overwritten(ranks):
+    ranks.run(2, keep_tensors_by_rank)

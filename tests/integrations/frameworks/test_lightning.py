@@ -210,3 +210,59 @@ def refuse(folder):
 
 def test_what_would_differ_from_ddp_or_hang_is_refused_by_name(ranks, tmp_path):
     ranks.run(2, refuse, folder=tmp_path)
+
+
+@launched
+def use_callbacks_and_two_optimizers(folder):
+    import lightning
+    from lightning.pytorch import callbacks
+
+    from fp8_distopt.integrations.lightning import grad_norm
+
+    class Tuned(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            torch.manual_seed(0)
+            self.backbone, self.head = nn.Linear(16, 16), nn.Linear(16, 16)
+
+        def training_step(self, batch):
+            return (self.head(self.backbone(batch[0])) - 1).square().mean()
+
+        def configure_optimizers(self):
+            return torch.optim.AdamW(self.head.parameters(), **ADAMW)
+
+    results = []
+    for ours in (False, True):
+        for epochs, resume in ((2, None), (3, folder / f"{ours}.ckpt")):
+            trainer = make_trainer(ours, folder, max_epochs=epochs, callbacks=callbacks.BackboneFinetuning(1))
+            trainer.fit(module := Tuned(), support.make_loader(), ckpt_path=resume)
+            trainer.save_checkpoint(folder / f"{ours}.ckpt")
+        results.append(module.state_dict())
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)
+
+    trainer = make_trainer(True, folder, callbacks=callbacks.EMAWeightAveraging())
+    with pytest.raises(fd.ConfigError, match="EMAWeightAveraging would keep its average in FP8"):
+        trainer.fit(fd.convert_to_fp8(Tuned()), support.make_loader())
+
+    class Adversarial(Tuned):
+        def training_step(self, batch):
+            for optimizer, name in zip(self.optimizers(), ("backbone", "head"), strict=True):
+                optimizer.zero_grad()
+                self.manual_backward(self.get_submodule(name)(batch[0]).sum())
+                assert grad_norm(self, 2)[f"grad_2.0_norm/{name}.bias"] == 4 * len(batch[0])
+                optimizer.step()
+
+        def configure_optimizers(self):
+            return [torch.optim.AdamW(part.parameters()) for part in (self.backbone, self.head)]
+
+    module = Adversarial()
+    module.automatic_optimization = False
+    trainer = make_trainer(
+        True, folder / "two", max_epochs=1, accumulate_grad_batches=1, gradient_clip_val=None
+    )
+    trainer.fit(module, support.make_loader())
+    assert trainer.global_step > 2
+
+
+def test_fine_tuning_resumes_averaging_in_fp8_is_refused_and_two_optimizers_log(ranks, tmp_path):
+    ranks.run(1, use_callbacks_and_two_optimizers, folder=tmp_path)

@@ -139,6 +139,8 @@ def test_an_fp8_model_learns_resumes_and_is_saved_by_rank_0_alone(ranks, tmp_pat
 
 @launched
 def refuse(folder):
+    with pytest.raises(fd.ConfigError, match="bf16_full_eval would convert FP8 weights"):
+        make_trainer(True, folder, fp8=True, bf16_full_eval=True)
     import transformers
 
     with pytest.raises(fd.ConfigError, match="SGD"):
