@@ -96,11 +96,18 @@ class ForeignStorage(Fp8Storage, ABC):
 
     def follow_writes(self) -> None:
         """Where the master no longer rounds to the weight, the weight's value replaces it."""
+        old_scale = self.scale.clone()
         self.read_back()
-        if self.master is not None and self.master.values.numel():
-            master = self.master.read()
-            if not torch.equal(kept := self._reconciled(master, self.master.span), master):
-                self.master.write(kept)
+        if self.master is None or not self.master.values.numel():
+            return
+        master, span = self.master.read(), self.master.span
+        if not self.recipe.dictated and not torch.equal(self.scale, old_scale):
+            # A small factor on the whole weight changes only its scale, and most masters would still fit.
+            scaled = master * self.element_scales(self.scale / old_scale)[span]
+            if torch.equal(self._reconciled(scaled, span), scaled):
+                return self.master.write(scaled)
+        if not torch.equal(kept := self._reconciled(master, span), master):
+            self.master.write(kept)
 
     def whole_values(self) -> torch.Tensor:
         self.follow_writes()

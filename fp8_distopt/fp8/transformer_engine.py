@@ -266,12 +266,19 @@ def withdraw_main_grad(param: torch.Tensor) -> None:
         vars(param).pop(name, None)
 
 
-def fusion_obstacle(param: torch.Tensor) -> str | None:
-    """Why the running backward may not add into a bucket, as the rest of a sentence about the weight."""
+def mark_obstacle(param: torch.Tensor) -> str | None:
+    """Why a parameter's gradients would be lost, as the rest of a sentence about it."""
     if getattr(param, "skip_backward_post_hook", False):
         return "has delay_wgrad_compute, so its gradient would come after its bucket has left. Turn that off."
     if getattr(param, "overwrite_main_grad", False):
         return "has overwrite_main_grad, which would erase earlier gradients. Remove that attribute."
+    return None
+
+
+def fusion_obstacle(param: torch.Tensor) -> str | None:
+    """Why the running backward may not add into a bucket, as the rest of a sentence about the weight."""
+    if obstacle := mark_obstacle(param):
+        return obstacle
     if getattr(sys.modules.get(f"{_PACKAGE}.pytorch.graph"), "is_graph_capturing", bool)():
         return (
             "is being captured by make_graphed_callables, whose replays would not report its gradient. "

@@ -17,6 +17,7 @@ from torch.optim.optimizer import ParamsT
 from fp8_distopt import devices
 from fp8_distopt.comm.native import NativeTransport
 from fp8_distopt.errors import ConfigError, UsageError
+from fp8_distopt.fp8.transformer_engine import mark_obstacle
 from fp8_distopt.integrations.apex import DistributedFusedAdam, options
 from fp8_distopt.optim.marks import Section
 from fp8_distopt.optim.state_dicts import OWN_KEY
@@ -82,7 +83,9 @@ class MegatronDistributedFusedAdam(DistributedFusedAdam):
                 self._sections_changed = True
         super().zero_grad(set_to_none)
         for entry in self._engine.trained if self.contiguous_grad_buffer else ():
-            if entry.index not in self._viewed:
+            if problem := mark_obstacle(entry.param):
+                raise UsageError(f"'{entry.name}' {problem}")
+            if entry.index not in self._viewed or "main_grad" not in vars(entry.param):
                 vars(entry.param)["main_grad"] = self.grad_buffer_view(entry.param)
 
     def try_grad_sync(self, params: Iterable[torch.Tensor]) -> None:
@@ -126,9 +129,11 @@ class MegatronDistributedFusedAdam(DistributedFusedAdam):
                     f"'{entry.name}' is not in the model's sharded state dict. Pass that of the whole model, "
                     "made from its parameters themselves."
                 )
+            # NeMo renames the master, except that of a gated MLP, whose template is a factory.
+            renamed = {"param": "fp32_param"} if isinstance(template, mapping.ShardedTensor) else {}
             state[entry.index] = {
                 name: make_sharded_optimizer_tensor(
-                    template, values, "optimizer.state." + ("fp32_param" if name == "param" else name)
+                    template, values, f"optimizer.state.{renamed.get(name, name)}"
                 )
                 for name, values in saved["state"][entry.index].items()
             }
@@ -155,7 +160,8 @@ class MegatronDistributedFusedAdam(DistributedFusedAdam):
 
     def _present_groups(self) -> None:
         super()._present_groups()
-        self._engine.fusion.remove()  # fused layers add to the main_grad that `zero_grad` sets
+        if self.contiguous_grad_buffer:
+            self._engine.fusion.remove()  # fused layers add to the main_grad that `zero_grad` sets
 
     def _section_of(self, param: torch.Tensor) -> Section:
         if not getattr(param, "allreduce", True):

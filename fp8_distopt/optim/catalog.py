@@ -15,6 +15,7 @@ from fp8_distopt.fp8.foreign import ForeignStorage
 from fp8_distopt.fp8.lookup import foreign_obstacle, foreign_storage_of
 from fp8_distopt.fp8.storage import Fp8Storage
 from fp8_distopt.fp8.weight import Fp8Weight
+from fp8_distopt.fp8.transformer_engine import mark_obstacle
 from fp8_distopt.optim.marks import Section
 from fp8_distopt.precision import Formats, resolve_precision
 from fp8_distopt.recipes import MX_BLOCK, Block, Fp8Format, Recipe
@@ -155,7 +156,7 @@ def _problem(entry: Entry, first: Entry, seen: set[int]) -> str | None:
         return "is listed twice. List each parameter once."
     if nn.parameter.is_lazy(param) or param.is_meta:
         return "has no values yet. Initialize or load the model before building the optimizer."
-    if obstacle := foreign_obstacle(param):
+    if obstacle := foreign_obstacle(param) or (mark_obstacle(param) if entry.kind.trainable else None):
         return obstacle
     if entry.fp8 is None and not is_ordinary(param):
         return (

@@ -27,6 +27,7 @@ class ClippedAdam(DistributedAdam):
             raise ConfigError(f"max_norm={max_norm!r} is impossible. Pass a number above 0.")
         self._limit = min(self._limit, float(max_norm))
         self._engine.hooks.admit = partial(ClippedAdam._admit, weakref.proxy(self))
+        self._engine.hooks.on_cleared = partial(setattr, weakref.proxy(self), "_limit", math.inf)
 
     def has_spent_gradients(self) -> bool:
         """Whether a step has consumed them, and neither a backward nor `zero_grad()` has followed."""
@@ -70,6 +71,8 @@ class ClippedAdam(DistributedAdam):
 
     def _follow_the_program(self) -> None:
         super()._follow_the_program()
+        if self._limit != math.inf:
+            self._engine.hooks.reconcile()
         limit, self._limit = min(self._limit, self.max_grad_norm or math.inf), math.inf
         self._engine.update.max_norm.fill_(min(limit, torch.finfo(torch.float32).max))
 

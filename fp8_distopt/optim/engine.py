@@ -149,10 +149,10 @@ class Engine:
     def rebuild(self, roster: Roster) -> None:
         """Collective. New buckets, with the same weights and counters but no state."""
         counters, max_norm, paused = self.update.counters(), self.update.max_norm, self.grads.paused
-        admit = self.hooks.admit
+        admit, on_cleared = self.hooks.admit, self.hooks.on_cleared
         self._take_apart()
         self._build(roster)
-        self.hooks.admit = admit
+        self.hooks.admit, self.hooks.on_cleared = admit, on_cleared
         self.update.restore_counters(counters)
         self.update.max_norm.copy_(max_norm)
         self.grads.paused = paused

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 from functools import partial
 
@@ -35,6 +36,12 @@ def _main_grad(entry: Entry, hooks: GradHooks) -> torch.Tensor:
         raise UsageError(f"'{entry.name}' {problem}")
     if (target := hooks.direct_target(entry.index)) is None:  # this backward is not for the weight
         return torch.zeros(param.shape, dtype=torch.float32, device=param.device)
+    if target.add is not None and target.tensor.dtype == torch.bfloat16:
+        warnings.warn(
+            "fuse_wgrad_accumulation adds into BF16 gradients without stochastic rounding, which loses small "
+            "terms over many micro-batches. Turn it off, or hold the gradients in FP32.",
+            stacklevel=1,
+        )
     return target.tensor if target.add is not None else target.tensor.zero_()
 
 

@@ -45,6 +45,7 @@ class GradHooks:
         self._zeroed: set[int] = set()  # as in torch, a gradient of zeros still makes an update
         self._backwards: set[int] = set()  # autograd's ids of the running backwards that were noticed
         self._accumulator_hooks: dict[int, RemovableHandle] = {}
+        self.on_cleared: Callable[[], None] = lambda: None  # every `.grad` was set to None or replaced
         self.admit: Callable[[Entry], None] = lambda entry: None  # may refuse a gradient, by raising
         self._take = torch.compiler.disable(self._take_gradient)
         hook = torch.compiler.disable(self._hook_accumulator)
@@ -138,6 +139,7 @@ class GradHooks:
 
     def reconcile(self) -> None:
         """Follows what the program did to `.grad`: None discards a gradient, and a tensor replaces it."""
+        had_gradients, assigned = bool(self._grads.used), []
         for index, sentinel in self._sentinels.items():
             entry = self._entries[index]
             grad = entry.param.grad
@@ -146,9 +148,13 @@ class GradHooks:
                 for indices in (self._marked, self._spent, self._zeroed):
                     indices.discard(index)
                 if grad is not None:
-                    self._write(entry, grad)
-                    if self._captures.active:
-                        self._captures.keep(grad)
+                    assigned.append((entry, grad))
+        if had_gradients and not self._grads.used and not self._marked:
+            self.on_cleared()
+        for entry, grad in assigned:
+            self._write(entry, grad)
+            if self._captures.active:
+                self._captures.keep(grad)
 
     def direct_target(self, index: int) -> Destination | None:
         """For a matmul that writes the gradient itself. None if autograd or a hook has to see it."""

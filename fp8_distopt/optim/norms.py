@@ -15,7 +15,7 @@ _MASKS_KEPT = 1024
 class Norms:
     """Norms are of the plain sums, and are remembered until the gradients change. Scaling touches none.
 
-    With `job`, a norm covers all its ranks, and None stands for the last choice if there was one.
+    None stands for the last choice of parameters, if there was one. With `job`, a norm covers all its ranks.
     """
 
     def __init__(self, engine: Engine, job: Transport | None) -> None:
@@ -79,9 +79,7 @@ class Norms:
         if self._job is not None:
             total = total.float()  # ranks with other parameters may not have FP64 ones
         (self._job or engine.mesh.world).all_reduce(total, "sum")
-        self._known[chosen] = total.sqrt()
-        if self._job is not None:
-            self._known[None] = self._known[chosen]
+        self._known[chosen] = self._known[None] = total.sqrt()
         return self._known[chosen]
 
     def _mask(self, chosen: frozenset[int]) -> torch.Tensor:

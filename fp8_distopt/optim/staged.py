@@ -116,6 +116,7 @@ class StagedAdam(DistributedAdam):
         engine.hooks.admit = partial(StagedAdam._admit, weakref.proxy(self))
         engine.grads.paused = not self.overlap_grad_sync
         self._norms = Norms(engine, self._job)
+        engine.hooks.on_cleared = self._norms.forget
         return engine
 
     def _wanted_sections(self) -> dict[int, Section]:

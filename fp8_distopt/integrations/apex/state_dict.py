@@ -35,7 +35,8 @@ def write(engine: Engine, groups: Groups) -> dict[str, Any]:
     state: dict[Any, Any] = {"step": int(engine.held.steps.max())}
     for entry in engine.entries:
         if (record := whole["state"].pop(entry.index, None)) is None:  # Apex lists frozen parameters too
-            values = entry.param.detach().to(torch.promote_types(entry.param.dtype, torch.float32), copy=True)
+            values = entry.param.detach() if entry.fp8 is None else entry.fp8.dequantize(torch.float32)
+            values = values.to(torch.promote_types(values.dtype, torch.float32), copy=True)
             record = {"master": values.cpu()}
             record |= {name: torch.zeros_like(record["master"]) for name in ("exp_avg", "exp_avg_sq")}
         state[entry.index] = {theirs: record[ours].contiguous() for theirs, ours in _QUANTITIES.items()}
@@ -51,6 +52,8 @@ def write(engine: Engine, groups: Groups) -> dict[str, Any]:
 def read(engine: Engine, saved: Mapping[str, Any]) -> dict[str, Any]:
     """The same tensors, as `state_dicts.load_state_dict` takes them."""
     state = saved.get("state") if isinstance(saved, Mapping) else None
+    if isinstance(state, Mapping) and OWN_KEY in saved and "format" not in saved:  # from full_state_dict()
+        return dict(saved)
     if isinstance(saved, Mapping):
         pickled = "gathered_states" in saved or "buckets" in saved or "buckets" in (state or ())
         require_format(saved.get("format", 1 if pickled else FORMAT))

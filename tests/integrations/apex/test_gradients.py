@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch.nn.utils import clip_grad_norm_
 
 import fp8_distopt as fd
+from fp8_distopt.integrations.apex import DistributedFusedAdam
 from tests import oracle
 from tests.integrations.apex.twins import Twins, build
 from tests.models import loss_of, mlp
@@ -37,6 +38,7 @@ def measure_between_backwards(shard_size, **options):
         optimizer.grad_sync()
         twins.backward(optimizer.no_sync)
         close(optimizer.grad_norm(twins.params[1:3]), norm_of(twins.masters[1:3]))
+        close(optimizer.grad_norm(force=True), norm_of(twins.masters))
         close(optimizer.clip_grad_norm(0.1), clip_grad_norm_(twins.masters, 0.1))
         close(optimizer.grad_norm(force=True), norm_of(twins.masters))
         optimizer.step()
@@ -157,3 +159,15 @@ def test_misuse_is_named():
     optimizer.grad_buffer_view(first)
     with pytest.raises(fd.UsageError, match="moves the buffers"):
         optimizer.add_param_group({"params": [torch.nn.Parameter(torch.ones(1))]})
+
+
+def test_a_clip_takes_the_last_norm_as_in_apex_and_ends_with_its_gradients():
+    model = torch.nn.ParameterList([torch.zeros(4), torch.zeros(9)])
+    optimizer = DistributedFusedAdam(model.parameters(), kernels="torch")
+    sum(param.sum() for param in model).backward()
+    assert optimizer.grad_norm([model[0]]) == optimizer.clip_grad_norm(1e-3) == 2
+    model.zero_grad()
+    model[0].grad = torch.ones(4)
+    optimizer.step()
+    optimizer.load_state_dict(optimizer.full_state_dict())
+    torch.testing.assert_close(optimizer.full_state(model[0])["exp_avg"], torch.full((4,), 0.1))

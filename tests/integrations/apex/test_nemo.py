@@ -188,8 +188,9 @@ def test_a_megatron_gpt_follows_adamw_and_resumes(ranks, tmp_path, size, layout)
 
 
 @pytest.mark.integration
-def test_the_example_learns():
-    script = Path(__file__).parents[3] / "examples" / "with_apex.py"
+@pytest.mark.parametrize("name", ["with_apex.py", "with_nemo.py"])
+def test_the_example_learns(name):
+    script = Path(__file__).parents[3] / "examples" / name
     environment = os.environ | {"FP8_DISTOPT_KERNELS": "torch"}
     output = subprocess.check_output([*torchrun(2), script], text=True, env=environment)
     losses = [float(line.split()[3]) for line in output.splitlines()]

@@ -65,7 +65,9 @@ def test_fusion_that_would_lose_a_gradient_is_refused():
             model(0).backward()
         optimizer.zero_grad()
 
-    refused("delay_wgrad_compute", Model("current", fuse=True, delay_wgrad_compute=True))
+    for fuse in (False, True):  # without fusion, it would skip a bias that has our .grad
+        with pytest.raises(fd.ConfigError, match="delay_wgrad_compute"):
+            build(Model("current", fuse=fuse, delay_wgrad_compute=True))
     refused("'up.weight' has a hook", Model("current", fuse=True), lambda w: w.register_hook(print))
     refused(
         "overwrite_main_grad", Model("current", fuse=True), lambda w: setattr(w, "overwrite_main_grad", 1)

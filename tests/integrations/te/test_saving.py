@@ -10,6 +10,7 @@ from torch import nn
 
 import fp8_distopt as fd
 from fp8_distopt.checkpoint.export import export_tensors
+from fp8_distopt.integrations.apex import DistributedFusedAdam
 from tests import oracle
 from tests.integrations.te import support
 from tests.integrations.te.support import RECIPES, Model, build, on_ranks, snapshot, train, values
@@ -103,3 +104,24 @@ def test_state_moves_between_recipes_and_to_our_own_weights():
         assert torch.equal(optimizer.full_state(model.up.weight)["master"], master)
         support.assert_current(model, optimizer)
         torch.testing.assert_close(values(model.up.weight), master, rtol=0.07, atol=1e-3)
+
+
+@on_ranks(2)
+def test_a_small_factor_on_a_weight_is_not_undone():
+    model = Model("current")
+    optimizer = build(model)
+    train(model, optimizer, range(2))
+    master = optimizer.full_state(model.up.weight)["master"]
+    with torch.no_grad():
+        model.up.weight.mul_(0.98)
+    optimizer.param_groups[0]["lr"] = 0.0
+    train(model, optimizer, [2])
+    torch.testing.assert_close(optimizer.full_state(model.up.weight)["master"], master * 0.98)
+
+
+@on_ranks(1)
+def test_apexs_state_dict_has_a_plain_copy_of_a_frozen_weight():
+    model = Model("current")
+    model.up.weight.requires_grad_(False)
+    saved = DistributedFusedAdam(model.parameters()).state_dict()["state"][0]["param"]
+    assert type(saved) is torch.Tensor and torch.equal(saved, values(model.up.weight))
