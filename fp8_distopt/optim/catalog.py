@@ -14,8 +14,8 @@ from fp8_distopt.errors import ConfigError, UsageError
 from fp8_distopt.fp8.foreign import ForeignStorage
 from fp8_distopt.fp8.lookup import foreign_obstacle, foreign_storage_of
 from fp8_distopt.fp8.storage import Fp8Storage
-from fp8_distopt.fp8.weight import Fp8Weight
 from fp8_distopt.fp8.transformer_engine import mark_obstacle
+from fp8_distopt.fp8.weight import Fp8Weight
 from fp8_distopt.optim.marks import Section
 from fp8_distopt.precision import Formats, resolve_precision
 from fp8_distopt.recipes import MX_BLOCK, Block, Fp8Format, Recipe
