@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     timing = parser.add_argument_group(", ".join([*_TIMED, "growth"])).add_argument
     timing("--device", help="such as cpu or cuda:1 (default: the first GPU, or else the CPU)")
-    timing("--rounds", type=int, help="timed turns per contender (default: 15)")
+    timing("--rounds", type=int, help="timed turns per contender (default: 15; for growth, 3)")
     timing("--threads", type=int, help="CPU threads (default: torch's)")
     timing(
         "--millions",
@@ -46,6 +46,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     converges = args.benchmark == "convergence"
     defaults = _CONVERGENCE_DEFAULTS if converges else _TIMING_DEFAULTS
+    if args.benchmark == "growth":
+        defaults = defaults | {"rounds": 3}
     for option in (*_TIMING_DEFAULTS, *_CONVERGENCE_DEFAULTS):
         value = getattr(args, option)
         if value is None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import statistics
 import tempfile
 import time
@@ -64,6 +65,7 @@ def one_rank_of(ranks: int) -> Iterator[None]:
 
 def run(device: torch.device, millions: float | None, rounds: int) -> str:
     def seconds(phase: Callable[[], object]) -> float:
+        gc.collect()  # or a full collection that an earlier phase has made due would land in this one
         start = time.perf_counter()
         phase()
         devices.synchronize(device)
