@@ -62,6 +62,7 @@ def make_trainer(ours, folder, options=None, strategy=None, **arguments):
     saver = lightning.pytorch.callbacks.ModelCheckpoint(folder, "{epoch}", save_top_k=-1)
     settings = {"max_epochs": 2, "accumulate_grad_batches": 2, "gradient_clip_val": CLIP, "callbacks": saver}
     settings |= {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+    settings |= {"default_root_dir": folder}
     return lightning.Trainer(
         accelerator="cpu",
         devices=dist.get_world_size(),
