@@ -40,6 +40,8 @@ def hidden(folder: Path) -> Path:
 
 
 def remove(folder: Path) -> None:
+    if folder.is_symlink():  # what it points to is the user's
+        return folder.unlink()
     shutil.rmtree(hidden(folder), ignore_errors=True)
     shutil.rmtree(folder.rename(hidden(folder)))
 

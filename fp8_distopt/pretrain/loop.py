@@ -98,7 +98,7 @@ def _train_and_save(
                 return Signals(stop) if stop and progress.step < config.steps else None
             save_is_due |= config.save_interval > 0 and progress.step % config.save_interval == 0
             # Saves from inside a streak would push out the checkpoints from before the trouble.
-            if save_is_due and not progress.non_finite_streak:
+            if save_is_due and progress.looks_sound():
                 saver.save(progress, background=True)
                 save_is_due = False
     except DivergedError:
@@ -130,7 +130,10 @@ def _steps(workload: Workload, config: AnyConfig, progress: Progress) -> Iterato
         yield StepMetrics(step, loss, lr, grad_norm, skipped, tokens_per_second, val_loss)
         if reason := _divergence(progress, config):
             workload.wait_for_params()
-            raise DivergedError(f"{reason}; lower lr (now {config.lr:g}) or raise warmup_steps")
+            raise DivergedError(
+                f"{reason}; lower lr (now {config.lr:g}) or raise warmup_steps, "
+                "and rename any checkpoint from after the trouble began"
+            )
 
 
 def _divergence(progress: Progress, config: AnyConfig) -> str | None:

@@ -1,5 +1,6 @@
 """What a checkpoint holds besides the model and the optimizer."""
 
+import math
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -16,6 +17,9 @@ class Progress:
     step: int = 0
     non_finite_streak: int = 0
     val_loss: float | None = None  # of this step, if it validated
+
+    def looks_sound(self) -> bool:
+        return not self.non_finite_streak and math.isfinite(self.val_loss or 0.0)
 
 
 def pack(progress: Progress, run: Description, device: torch.device) -> dict[str, Any]:

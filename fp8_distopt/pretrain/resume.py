@@ -36,6 +36,7 @@ def begin(job: AnyJob, workload: Workload, run: Description, peers: Peers) -> Pr
             changes = workload.find_changes(saved, run)
             if not _continues(job, saved, changes, step, say):
                 break
+            _require_room_for(job, len(steps), changes)
             progress = workload.load(folder)
         except DamagedCheckpointError as error:
             if peers.is_first:
@@ -77,7 +78,9 @@ def _continues(
     job: AnyJob, saved: Description, changes: list[Change], step: int, say: Callable[[str], None]
 ) -> bool:
     """Another job may follow a finished run in its folder, unless it could be meant to extend that run."""
-    obstacles = find_obstacles(changes, job.config.changeable_keys(), step)
+    # With no step left to take, other keys would only relabel the finished run's results.
+    permitted = job.config.changeable_keys() if job.config.steps != step else []
+    obstacles = find_obstacles(changes, permitted, step)
     if not obstacles:
         return True
     could_extend = job.config.steps > step and all(change.can_be_permitted(step) for change in obstacles)
@@ -88,6 +91,17 @@ def _continues(
         )
     say(f"Starting a new run: this job differs from the finished one in {list_changes(obstacles)}")
     return False
+
+
+def _require_room_for(job: AnyJob, count: int, changes: list[Change]) -> None:
+    """Leaving a key out of the command must not remove checkpoints that the run was told to keep."""
+    keep = job.config.keep_checkpoints
+    for change in changes if job.config.save and 0 < keep < count - 1 else ():
+        if change.key.endswith(("keep_checkpoints", "save_top_k")):
+            raise RefusedError(
+                f"{change} would remove {count - keep} of the {count} checkpoints in "
+                f"{Shelf(job.out).folder}; use the earlier value, or remove those that you do not need"
+            )
 
 
 def _announce(job: AnyJob, folder: Path, step: int, saved: Description, changes: list[Change]) -> list[str]:
@@ -114,6 +128,11 @@ def _tidy_for_resume(job: AnyJob, shelf: Shelf, damaged: list[int]) -> None:
 
 
 def _tidy_for_new_run(job: AnyJob, shelf: Shelf) -> None:
+    if shelf.folder.is_symlink() and (not shelf.folder.is_dir() or any(shelf.folder.iterdir())):
+        raise RefusedError(
+            f"{shelf.folder} is a link to a folder that is missing or not empty, so a new run cannot start "
+            "here; mend the link, or name another --out"
+        )
     if archive := output.set_aside_earlier_run(job.out):
         console.say(f"Moved the earlier run to {archive}")
     if job.config.save:

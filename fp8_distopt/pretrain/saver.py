@@ -21,6 +21,7 @@ class Saver:
         self._shelf = Shelf(job.out)
         self._saved_step = resumed_step
         self._pending: tuple[int, PendingSave] | None = None
+        self._may_prune = False
 
     def is_writing(self) -> bool:
         return self._pending is not None and not self._pending[1].done()
@@ -34,7 +35,7 @@ class Saver:
             pending = self._workload.save(self._shelf.path(progress.step), progress, self._run, background)
         except CheckpointError as error:
             raise self._failure(progress.step, error) from error
-        self._pending = progress.step, pending
+        self._pending, self._may_prune = (progress.step, pending), progress.looks_sound()
         if not background:
             self.finish()
 
@@ -48,7 +49,8 @@ class Saver:
         except CheckpointError as error:
             raise self._failure(step, error) from error
         self._saved_step = step
-        self._peers.ask_first(lambda: self._shelf.prune(self._job.config.keep_checkpoints))
+        if self._may_prune:
+            self._peers.ask_first(lambda: self._shelf.prune(self._job.config.keep_checkpoints))
 
     def _failure(self, step: int, error: CheckpointError) -> JointError:
         then = f"resumes from step {self._saved_step}" if self._saved_step else "starts from the beginning"

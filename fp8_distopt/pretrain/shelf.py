@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 from fp8_distopt.checkpoint.folder import remove, remove_leftovers
+from fp8_distopt.pretrain.console import complain
 from fp8_distopt.pretrain.output import CHECKPOINTS_FOLDER
 
 _NAME = re.compile(r"step-([1-9][0-9]*)")
@@ -28,7 +29,10 @@ class Shelf:
 
     def prune(self, keep: int) -> None:
         for step in self.steps()[keep:] if keep else []:
-            remove(self.path(step))
+            try:
+                remove(self.path(step))
+            except OSError as error:  # no reason to end a run
+                complain(f"WARNING: cannot remove {self.path(step)}: {error}")
 
     def set_aside_damaged(self, step: int) -> Path:
         """Out of the way of pruning, and of the save that will take this step's name."""

@@ -62,13 +62,39 @@ def unfinished(finished):
     return finished
 
 
-def test_only_the_newest_checkpoints_are_kept(whole, unfinished):
+def test_only_the_newest_checkpoints_are_kept(whole, unfinished, capsys):
     assert saved_steps(whole) == [4, 6, 8]
     shutil.copytree(unfinished / "checkpoints" / "step-4", unfinished / "checkpoints" / "best")
     assert train(unfinished, "keep_checkpoints=0", "save_interval=1") == 0
     assert saved_steps(unfinished) == [4, 6, 7, 8]
+    assert train(unfinished, "keep_checkpoints=1", "steps=9") == 2
+    assert "would remove 3 of the 4 checkpoints" in capsys.readouterr().err
+
+    shelf = unfinished / "checkpoints"
+    shutil.rmtree(shelf / "step-4")
+    shutil.rmtree(shelf / "step-6")
+    (shelf / "step-7").symlink_to((shelf / "step-7").rename(unfinished / "moved"))
     assert train(unfinished, "keep_checkpoints=1", "steps=9") == 0
-    assert sorted(path.name for path in (unfinished / "checkpoints").iterdir()) == ["best", "step-9"]
+    assert sorted(path.name for path in shelf.iterdir()) == ["best", "step-9"]
+    assert (unfinished / "moved" / "fp8_distopt.json").exists()
+
+
+def test_a_step_that_ruins_the_weights_does_not_replace_the_last_good_checkpoint(finished):
+    ruin = ["steps=60", "lr=1e30", "may_change=lr", "save_interval=1", "val_interval=1"]
+    assert train(finished, *ruin) == 1
+    assert saved_steps(finished) == [4, 6, 8]
+
+
+def test_a_finished_run_is_not_relabelled(whole, finished):
+    assert train(finished, "lr=0.01", "may_change=lr") == 0
+    assert column(finished, "loss") != column(whole, "loss") == column(finished / "earlier-1", "loss")
+
+
+def test_a_dangling_link_to_the_checkpoints_is_not_taken_for_none(finished):
+    shutil.rmtree(finished / "checkpoints")
+    (finished / "checkpoints").symlink_to(finished / "not-mounted")
+    assert train(finished) == 2
+    assert len(read_metrics(finished)) == 8
 
 
 def test_each_step_has_one_row_and_the_plot_has_them_all(whole, unfinished):
