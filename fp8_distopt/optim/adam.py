@@ -130,11 +130,12 @@ class DistributedAdam(torch.optim.Optimizer):
         engine.loss_scale.forget()
         if set_to_none:
             engine.hooks.discard_all()
-        for entry in engine.stateless if set_to_none else engine.entries:
-            if set_to_none:
+            for entry in engine.stateless:
                 entry.param.grad = None
-            elif entry.param.grad is not None:
-                entry.param.grad.detach().zero_()
+        else:
+            for entry in engine.entries:
+                if entry.param.grad is not None:
+                    entry.param.grad.detach().zero_()
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -183,10 +184,7 @@ class DistributedAdam(torch.optim.Optimizer):
             )
         if not entry.kind.trainable:
             raise UsageError(f"'{entry.name}' is frozen or an integer, so it has no optimizer state.")
-        engine.hooks.meet(Call.FULL_STATE)
-        engine.params.wait_for(entry.index)
-        engine.held.home_of(entry.index)[0].weights.reclaim_moved()
-        return state.full_state(engine, entry)
+        return state.gather_one(engine, entry)
 
     @torch.no_grad()
     def check_replicas(self) -> None:
@@ -307,9 +305,7 @@ class DistributedAdam(torch.optim.Optimizer):
         engine.settle_weights()
         engine.warn_of_strays()
         self._require_untouched_containers()
-        if waking := engine.waking():
-            engine.hooks.meet(Call.REGROUP)
-            regroup(engine, self.param_groups, waking)
+        self._take_in_unfrozen()
         self._steps_taken += 1
         if (every := self._check_replicas_every) and (
             self._steps_taken % every == 0 or engine.captures.active
@@ -317,6 +313,13 @@ class DistributedAdam(torch.optim.Optimizer):
             self.check_replicas()
         engine.captures.note_step()
         engine.hyper.refresh(self.param_groups)
+
+    def _take_in_unfrozen(self) -> None:
+        """Collective, if a parameter without state now trains."""
+        engine = self._engine
+        if waking := engine.waking():
+            engine.hooks.meet(Call.REGROUP)
+            regroup(engine, self.param_groups, waking)
 
     def _unscale(self) -> torch.Tensor | None:
         """The factor that a GradScaler asks for. It sets two attributes for the length of its call."""

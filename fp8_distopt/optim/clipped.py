@@ -11,8 +11,6 @@ import torch
 from fp8_distopt.errors import ConfigError, UsageError
 from fp8_distopt.optim.adam import DistributedAdam
 from fp8_distopt.optim.catalog import Entry
-from fp8_distopt.optim.grad_sync import Call
-from fp8_distopt.optim.regroup import regroup
 from fp8_distopt.optim.update import clip_factor
 
 
@@ -43,9 +41,7 @@ class ClippedAdam(DistributedAdam):
         `loss_scale` is that of a GradScaler, for when its `unscale_()` has not been called.
         """
         engine = self._engine
-        if waking := engine.waking():
-            engine.hooks.meet(Call.REGROUP)
-            regroup(engine, self.param_groups, waking)
+        self._take_in_unfrozen()
         if self.has_spent_gradients():
             raise UsageError(
                 "step() has consumed the gradients. Measure or clip them before it, or read "

@@ -146,12 +146,7 @@ class Driven:
 
     def gather_state(self, param: torch.Tensor) -> dict[str, torch.Tensor]:
         """Collective."""
-        engine = self.engine
-        entry = engine.entry_of[id(param)]
-        engine.hooks.meet(Call.FULL_STATE)
-        engine.params.wait_for(entry.index)
-        engine.held.home_of(entry.index)[0].weights.reclaim_moved()
-        return state.full_state(engine, entry)
+        return state.gather_one(self.engine, self.engine.entry_of[id(param)])
 
     def scaling_state(self, param: torch.Tensor) -> dict[str, torch.Tensor]:
         """What the master does not tell under delayed scaling, copied to the host. Otherwise empty."""

@@ -184,9 +184,7 @@ class StagedAdam(DistributedAdam):
         """Collective, unless it is known. With every factor so far."""
         engine = self._engine
         self._fix_layout()
-        if waking := engine.waking():
-            engine.hooks.meet(Call.REGROUP)
-            regroup(engine, self.param_groups, waking)
+        self._take_in_unfrozen()
         chosen = None if params is None else frozenset(entry.index for entry in self._entries_of(params))
         norm = self._norms.of(chosen, force) * self._factor() / engine.mesh.world.size
         return norm if engine.loss_scale.inverse is None else norm * engine.loss_scale.inverse

@@ -12,6 +12,7 @@ from fp8_distopt.kernels.reference.state import adopt_outside_writes, decode
 from fp8_distopt.optim import parts
 from fp8_distopt.optim.catalog import Entry
 from fp8_distopt.optim.engine import Engine
+from fp8_distopt.optim.grad_sync import Call
 from fp8_distopt.optim.parts import Parts, Piece
 
 
@@ -45,6 +46,14 @@ def facts(entry: Entry, step: int) -> dict[str, Any]:
     """The fields of a `Saved`, but for its parts."""
     scaling = parts.describe_scaling(entry.recipe)
     return {"shape": tuple(entry.param.shape), "strides": entry.strides, "step": step, "scaling": scaling}
+
+
+def gather_one(engine: Engine, entry: Entry) -> dict[str, torch.Tensor]:
+    """Collective. `full_state` as a call of its own, which settles only that parameter's bucket."""
+    engine.hooks.meet(Call.FULL_STATE)
+    engine.params.wait_for(entry.index)
+    engine.held.home_of(entry.index)[0].weights.reclaim_moved()
+    return full_state(engine, entry)
 
 
 def full_state(engine: Engine, entry: Entry) -> dict[str, torch.Tensor]:
