@@ -17,7 +17,7 @@ endif
 
 PYTEST = $(RUN_PYTHON) -m pytest --junitxml=reports/$@.xml -o junit_suite_name=$@
 
-.PHONY: demo doctor bench test test-cpu test-integration test-gpu lint lint-ci lint-dockerfile lint-jenkinsfile
+.PHONY: demo doctor bench test test-cpu test-integration test-gpu test-xla lint lint-ci lint-dockerfile lint-jenkinsfile
 
 demo: $(INSTALLED)
 	$(CLI) train --nproc 2 --out runs/demo
@@ -31,7 +31,7 @@ bench: $(INSTALLED)
 test: $(DEV_INSTALLED)
 	$(PYTEST) $(PYTEST_ARGS)
 
-# Every test belongs to exactly one of these three.
+# Each of those tests belongs to exactly one of these three.
 test-cpu: $(DEV_INSTALLED)
 	$(PYTEST) -m 'not gpu and not integration' $(PYTEST_ARGS)
 
@@ -40,6 +40,17 @@ test-integration: $(DEV_INSTALLED)
 
 test-gpu: $(DEV_INSTALLED)
 	$(PYTEST) -m gpu $(PYTEST_ARGS)
+
+# torch_xla needs an older torch and 7 GB, so it has an environment of its own.
+XLA_VENV ?= .venv-xla
+
+test-xla: $(XLA_VENV)/.installed
+	$(XLA_VENV)/bin/python -m pytest --junitxml=reports/$@.xml -o junit_suite_name=$@ tests/xla $(PYTEST_ARGS)
+
+$(XLA_VENV)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(XLA_VENV)
+	$(XLA_VENV)/bin/python -m pip install --quiet -e '.[xla]' 'torch_xla==2.9.0' pytest pytest-timeout
+	touch $@
 
 lint: $(DEV_INSTALLED)
 	$(BIN)ruff check .

@@ -6,18 +6,22 @@ import platform
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
 
 from fp8_distopt.errors import ConfigError
-from fp8_distopt.recipes import Block
 
 T = TypeVar("T")
 
 _ADA = (8, 9)
 _HOPPER = (9, 0)
 _BLACKWELL = (10, 0)
+
+
+class Block(Protocol):
+    @property
+    def scale_dtype(self) -> torch.dtype: ...
 
 
 def default_device(local_rank: int = 0) -> torch.device:
@@ -85,7 +89,17 @@ def synchronize(device: torch.device) -> None:
 
 
 def collective_backend(device: torch.device) -> str:
-    return "nccl" if device.type == "cuda" else "gloo"
+    return {"cuda": "nccl", "xpu": "xccl"}.get(device.type, "gloo")
+
+
+def stages_collectives(device: torch.device) -> bool:
+    """Whether its tensors must be copied to the host to travel."""
+    return device.type == "mps"
+
+
+def bitcast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """`tensor.view(dtype)`, for reading only: on some devices it is a copy."""
+    return tensor.view(dtype)
 
 
 def default_kernels(device: torch.device) -> str:
@@ -109,11 +123,14 @@ def compute_capability(device: torch.device) -> tuple[int, int] | None:
 
 def fp8_matmul_obstacle(device: torch.device) -> str | None:
     """Why FP8 operands must be decoded before they are multiplied. None if they need not be."""
+    if device.type == "xpu":
+        offered = torch._C._dispatch_has_kernel_for_dispatch_key("aten::_scaled_mm", "XPU")
+        return None if offered else f"torch {torch.__version__} has no FP8 matmul for xpu"
     capability = compute_capability(device)
     if capability is None:
         if device.type == "cuda" and torch.version.hip is not None:
             return "FP8 matmuls are not used on ROCm, where gfx942 would read the bytes as its fnuz formats"
-        return f"FP8 matmuls are used on NVIDIA GPUs only, not on {device.type}"
+        return f"FP8 matmuls are used on NVIDIA and Intel GPUs only, not on {device.type}"
     if capability < _ADA:
         major, minor = capability
         return f"FP8 matmuls need compute capability 8.9 or more, and this GPU has {major}.{minor}"
@@ -124,6 +141,8 @@ def fp8_matmul_obstacle(device: torch.device) -> str | None:
 
 def block_matmul_obstacle(device: torch.device, block: Block) -> str | None:
     """The same for block scales, on a device that has FP8 matmuls."""
+    if device.type == "xpu":
+        return "FP8 matmuls with block scales are not used on xpu"
     major = (compute_capability(device) or (0, 0))[0]
     if block.scale_dtype == torch.uint8:
         return None if major >= _BLACKWELL[0] else "MXFP8 matmuls need compute capability 10.0 or more"

@@ -13,14 +13,20 @@ from fp8_distopt.comm.host import GlooHost, LoneHost, open_private_gloo
 from fp8_distopt.comm.mesh import Mesh
 from fp8_distopt.comm.native import NativeTransport
 from fp8_distopt.comm.sends import SendTransport
+from fp8_distopt.comm.staged import StagedTransport
 from fp8_distopt.comm.transport import LocalTransport, Transport
 from fp8_distopt.errors import ConfigError
 
 
 def connect(group: dist.ProcessGroup | None, device: torch.device, transport: str | Transport) -> Mesh:
-    """Collective. "native" takes the back end's own collectives, even on gloo or on one rank."""
-    if not isinstance(transport, Transport) and transport not in ("auto", "native"):
-        raise ConfigError(f"Unknown transport={transport!r}. Use 'auto', 'native' or a Transport object.")
+    """Collective. "native" takes the back end's own collectives, even on gloo or on one rank.
+
+    "staged" copies every buffer to the host, even from a device that has collectives.
+    """
+    if not isinstance(transport, Transport) and transport not in ("auto", "native", "staged"):
+        raise ConfigError(
+            f"Unknown transport={transport!r}. Use 'auto', 'native', 'staged' or a Transport object."
+        )
     group = _resolve_group(group)
     # Nobody would answer on behalf of the other ranks of a fake group.
     has_peers = group is not None and group.size() > 1 and dist.get_backend(group) != "fake"
@@ -28,10 +34,12 @@ def connect(group: dist.ProcessGroup | None, device: torch.device, transport: st
 
     if isinstance(transport, Transport):
         chosen = transport
-    elif transport == "auto" and (group is None or group.size() == 1):
+    elif transport != "native" and (group is None or group.size() == 1):
         chosen = LocalTransport()
     elif group is None:
         raise ConfigError("transport='native' needs a process group. Call init_process_group() first.")
+    elif gloo is not None and (transport == "staged" or devices.stages_collectives(device)):
+        chosen = StagedTransport(SendTransport(gloo))
     elif transport == "auto" and gloo is not None and devices.is_host(device):
         chosen = SendTransport(gloo)
     else:

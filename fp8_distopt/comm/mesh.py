@@ -9,6 +9,7 @@ import torch.distributed as dist
 from fp8_distopt.comm.host import Host, open_private_gloo, timeout_of
 from fp8_distopt.comm.native import NativeTransport
 from fp8_distopt.comm.sends import SendTransport
+from fp8_distopt.comm.staged import StagedTransport
 from fp8_distopt.comm.transport import LocalTransport, Transport
 from fp8_distopt.errors import ConfigError
 
@@ -54,6 +55,8 @@ class Mesh:
             return LocalTransport()
         if isinstance(self.world, SendTransport):
             return SendTransport(open_private_gloo(group, own))
+        if isinstance(self.world, StagedTransport):
+            return StagedTransport(SendTransport(open_private_gloo(group, own)))
         known = _subgroups.setdefault(group, {})
         if own not in known:
             # If the group is only a part of the job, the other ranks cannot be asked to join the calls.

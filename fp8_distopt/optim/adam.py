@@ -47,7 +47,7 @@ class DistributedAdam(torch.optim.Optimizer):
         overlap_grad_sync: Reduce-scatter each bucket during backward, as soon as it is full.
         overlap_param_sync: Let the all-gather outlast `step()`. Needs `model`.
         kernels: A kernel back end, or "auto" for the device's fastest.
-        transport: "auto", "native" for the back end's own collectives, or a `Transport`.
+        transport: "auto", "native" for the back end's own, "staged" through the host, or a `Transport`.
         check_replicas_every: Call `check_replicas()` before every so many steps.
         adamw_options: AdamW's other keywords. Those that would change its arithmetic are refused.
     """

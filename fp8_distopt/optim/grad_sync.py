@@ -99,7 +99,7 @@ class _Patience:
     """
 
     def __init__(self, host: Host, device: torch.device) -> None:
-        self._host, self._blocks = host, devices.is_host(device)
+        self._host, self._blocks = host, devices.is_host(device) or devices.stages_collectives(device)
         self.lost = False
 
     def __call__(self, work: Work | None = None) -> bool:

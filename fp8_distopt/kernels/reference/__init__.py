@@ -1,12 +1,14 @@
 """The kernels in plain torch operations: the oracle for the others, and the path for any device."""
 
-from fp8_distopt.kernels.reference.casts import dequantize, encode, quantize, requantize, spread, transpose
+from fp8_distopt.kernels.reference.casts import dequantize, quantize, requantize, spread, transpose
+from fp8_distopt.kernels.reference.codec import decode, encode
 from fp8_distopt.kernels.reference.gradients import accumulate, encode_wire, sum_wire
 from fp8_distopt.kernels.reference.step import adam, recast, sum_squares
 
 __all__ = [
     "accumulate",
     "adam",
+    "decode",
     "dequantize",
     "encode",
     "encode_wire",

@@ -4,18 +4,15 @@ from __future__ import annotations
 
 import torch
 
+from fp8_distopt.devices import bitcast
 from fp8_distopt.kernels.interface import Delay, MatrixTable, Quantized
+from fp8_distopt.kernels.reference.codec import decode, encode
 from fp8_distopt.recipes import MX_BLOCK, Block, Fp8Format, scale_from_amax, scale_values, to_e8m0
-
-
-def encode(scaled: torch.Tensor, fmt: Fp8Format) -> torch.Tensor:
-    """The bytes of FP32 values. torch's casts disagree about overflow, so this clamps first."""
-    return scaled.clamp(-fmt.max_value, fmt.max_value).to(fmt.dtype).view(torch.uint8)
 
 
 def magnitude_bits(values: torch.Tensor) -> torch.Tensor:
     """Orders like the magnitude, with NaN on top."""
-    return values.view(torch.int32) & 0x7FFFFFFF
+    return bitcast(values, torch.int32) & 0x7FFFFFFF
 
 
 def spread(scale: torch.Tensor, block: Block | None, shape: torch.Size) -> torch.Tensor:
@@ -76,7 +73,7 @@ def _cast_blocks(x: torch.Tensor, fmt: Fp8Format, block: Block) -> tuple[torch.T
 def dequantize(
     data: torch.Tensor, scale: torch.Tensor, fmt: Fp8Format, dtype: torch.dtype, block: Block | None = None
 ) -> torch.Tensor:
-    return (data.view(fmt.dtype).float() * spread(scale, block, data.shape)).to(dtype)
+    return (decode(data, fmt) * spread(scale, block, data.shape)).to(dtype)
 
 
 def transpose(data: torch.Tensor, cache: torch.Tensor, table: MatrixTable) -> None:

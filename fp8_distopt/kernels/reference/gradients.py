@@ -7,7 +7,7 @@ import torch
 from fp8_distopt.kernels.formats import fp8_wire_parts
 from fp8_distopt.kernels.interface import Dice
 from fp8_distopt.kernels.reference import noise
-from fp8_distopt.kernels.reference.casts import encode
+from fp8_distopt.kernels.reference.codec import decode, encode
 from fp8_distopt.kernels.reference.state import round_to_bf16
 from fp8_distopt.layout import CHUNK
 from fp8_distopt.recipes import E4M3, scale_from_amax
@@ -41,5 +41,5 @@ def sum_wire(
             total += row.view(-1, CHUNK)
         else:
             codes, scales = fp8_wire_parts(row, len(own))
-            total += codes.view(E4M3.dtype).float() * scales.unsqueeze(1)
+            total += decode(codes, E4M3) * scales.unsqueeze(1)
     out.copy_(round_to_bf16(total, noise.for_chunks(dice)) if out.dtype == torch.bfloat16 else total)

@@ -9,7 +9,8 @@ from fp8_distopt.kernels import interface as columns
 from fp8_distopt.kernels.formats import GRANULE
 from fp8_distopt.kernels.interface import Dice, ScaleTable, Shard
 from fp8_distopt.kernels.reference import noise, state
-from fp8_distopt.kernels.reference.casts import encode, magnitude_bits
+from fp8_distopt.kernels.reference.casts import magnitude_bits
+from fp8_distopt.kernels.reference.codec import encode
 from fp8_distopt.layout import CHUNK
 from fp8_distopt.recipes import scale_from_amax, to_e8m0
 
