@@ -1,19 +1,33 @@
+import contextlib
+import gc
 import os
 
 import pytest
 import torch
 
-from tests.ranks import RankPool
-
 # Triton reads this when it is first imported. With a GPU its kernels run there, in the tests marked gpu.
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
+# The models are tiny and the cores are all in use, so a team of threads would only wait for its slowest.
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
+
+from tests import compile_once  # noqa: E402
+from tests.ranks import RankPool  # noqa: E402  (its server keeps the environment that it finds now)
 
 
 def pytest_sessionstart():
+    compile_once.install()
+    # A gloo thread that wakes would preempt the holder of its lock, and then spin. All children inherit this.
+    with contextlib.suppress(AttributeError, OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     required = int(os.environ.get("FP8_DISTOPT_REQUIRE_GPUS", 0))
     if torch.cuda.device_count() < required:
         pytest.exit(f"FP8_DISTOPT_REQUIRE_GPUS={required}, but torch sees {torch.cuda.device_count()}", 1)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # so that a full collection does not walk every imported module
 
 
 def pytest_runtest_setup(item):

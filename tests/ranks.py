@@ -17,6 +17,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from tests import warm
+
 TIMEOUT_SECONDS = 150
 
 
@@ -60,11 +62,9 @@ class RankPool:
 
     def run(self, size, function, backend="gloo", **arguments):
         """Calls a module-level function on `size` ranks, and returns what each returned."""
-        context = multiprocessing.get_context("spawn")
         while len(self._workers) < size:
-            ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(len(self._workers), theirs), daemon=True)
-            process.start()
+            ours, theirs = multiprocessing.Pipe()
+            process = warm.start(_serve, len(self._workers), theirs, daemon=True)
             theirs.close()
             self._workers.append((process, ours))
         if (size, backend) != self._group:

@@ -19,4 +19,6 @@ def device(back_end):
 
 @pytest.fixture
 def kernels(back_end, device):
-    return select_kernels(back_end.removesuffix(":cuda"), device)
+    torch.set_num_threads(2 if back_end == "numba" else 1)  # so that a race in a loop can show
+    yield select_kernels(back_end.removesuffix(":cuda"), device)
+    torch.set_num_threads(1)

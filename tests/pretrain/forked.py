@@ -1,7 +1,6 @@
 """The command in real processes that start in milliseconds, forked from a server that has imported torch."""
 
 import contextlib
-import multiprocessing
 import os
 import signal
 import subprocess
@@ -13,11 +12,10 @@ import torch
 
 from fp8_distopt.cli import main
 from fp8_distopt.pretrain import supervisor
+from tests import warm
 from tests.pretrain.runs import TIMEOUT, TINY, children_of, free_port, rows_written, wait_until
 
 QUICK = [*TINY, "kernels=torch"]
-_PRELOADED = ["pytest", "torch._dynamo", "matplotlib.backends.backend_agg", "pydoc_data.topics"]
-_PRELOADED += [f"fp8_distopt.pretrain.{module}" for module in ("launch", "loop", "plot")]
 
 
 def _run(arguments, environment, prepare, logs):
@@ -36,17 +34,12 @@ class Forked:
     """Leads a process group, as a shell's job does. `prepare` runs first, and the ranks inherit its work."""
 
     def __init__(self, *arguments, environment=None, prepare=None):
-        context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(_PRELOADED)
         self._folder = tempfile.TemporaryDirectory()
         self._logs = Path(self._folder.name)
         for name in ("stdout", "stderr"):
             (self._logs / name).touch()
         self._arguments = list(map(str, arguments))
-        self._process = context.Process(
-            target=_run, args=(self._arguments, environment or {}, prepare, self._logs)
-        )
-        self._process.start()
+        self._process = warm.start(_run, self._arguments, environment or {}, prepare, self._logs)
         self.pid = self._process.pid
         wait_until(lambda: os.getpgid(self.pid) == self.pid, pause=0.001)
 

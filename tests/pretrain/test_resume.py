@@ -35,17 +35,8 @@ def cut_back(out, step):
         (out / name).unlink(missing_ok=True)
 
 
-@pytest.fixture(scope="module", autouse=True)
-def one_thread():
-    """On a busy machine, a team of threads makes a model this small many times slower."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
-
-
 @pytest.fixture(scope="module")
-def whole(tmp_path_factory, one_thread):
+def whole(tmp_path_factory):
     out = tmp_path_factory.mktemp("whole")
     assert train(out) == 0
     return out

@@ -308,3 +308,6 @@ def _writing_from_threads():
 def digest(*tensors):
     raw = (tensor.detach().reshape(-1).clone().view(torch.uint8).numpy().tobytes() for tensor in tensors)
     return hashlib.sha256(b"".join(raw)).hexdigest()
+
+
+gc.freeze()  # so that each job's collection does not walk all of Megatron
