@@ -10,6 +10,7 @@ from typing import Any, Protocol, TypeVar
 
 import torch
 
+from fp8_distopt import xla
 from fp8_distopt.errors import ConfigError
 
 T = TypeVar("T")
@@ -25,10 +26,36 @@ class Block(Protocol):
 
 
 def default_device(local_rank: int = 0) -> torch.device:
-    return torch.device("cuda", local_rank) if torch.cuda.is_available() else torch.device("cpu")
+    """A GPU that has float8 dtypes, or else the CPU."""
+    kind = next((kind for kind in ("cuda", "xpu") if device_count(kind)), None)
+    return torch.device(kind, local_rank) if kind else torch.device("cpu")
+
+
+def best_kind() -> str:
+    """Of all that can train here. XLA's CPU device is for checks, and is never the best."""
+    for kind in ("cuda", "xpu", "mps"):
+        if device_count(kind):
+            return kind
+    return "xla" if xla.is_installed() and xla.hardware() != "CPU" else "cpu"
+
+
+def for_rank(kind: str, local_rank: int) -> torch.device:
+    """Asking does not claim the device, so a launcher may ask for its ranks."""
+    if kind == "cpu":
+        return torch.device(kind)
+    is_shared = kind == "mps" or (kind == "xla" and xla.hardware() == "CPU")
+    available = device_count(kind)
+    if not available or (local_rank >= available and not is_shared):
+        raise ConfigError(
+            f"{local_rank + 1} rank(s) need a {kind} device each, but this machine has {available}; "
+            + ("start fewer ranks, or set device=cpu" if available else "set device=cpu")
+        )
+    return torch.device(kind, 0 if kind in ("mps", "xla") else local_rank)  # a process sees one XLA device
 
 
 def device_count(device_type: str) -> int:
+    if device_type == "xla":
+        return xla.device_count() if xla.is_installed() else 0
     module = getattr(torch, device_type, None)
     return module.device_count() if module is not None and module.is_available() else 0
 
@@ -60,6 +87,8 @@ def describe(device: torch.device) -> str:
     if is_host(device):
         capability = torch.backends.cpu.get_cpu_capability()
         return f"CPU ({platform.machine()}, {capability}), {torch.get_num_threads()} thread(s)"
+    if is_traced(device):
+        return f"XLA's {xla.hardware()} device"
     name = torch.get_device_module(device).get_device_name(device) if _has_streams(device) else str(device)
     generation = compute_capability(device)
     return f"{name} (compute capability {generation[0]}.{generation[1]})" if generation else name
@@ -73,9 +102,24 @@ def free_bytes(device: torch.device) -> int | None:
     return module.mem_get_info(device)[0]
 
 
-def activate(device: torch.device) -> None:
+def activate(device: torch.device, local_rank: int = 0, local_ranks: int = 1) -> None:
     if _has_streams(device):
         torch.accelerator.set_device_index(device)
+    elif is_traced(device) and xla.hardware() != "CPU" and local_ranks > 1:
+        xla.take_chip(local_rank, local_ranks)
+
+
+def random_state(device: torch.device) -> Any:
+    if is_traced(device):
+        return xla.library().core.xla_model.get_rng_state(device)
+    return torch.get_device_module(device).get_rng_state(device)
+
+
+def set_random_state(state: Any, device: torch.device) -> None:
+    if is_traced(device):
+        xla.library().core.xla_model.set_rng_state(state, device)
+    else:
+        torch.get_device_module(device).set_rng_state(state, device)
 
 
 def made_current(device: torch.device) -> AbstractContextManager[Any]:
@@ -86,20 +130,48 @@ def made_current(device: torch.device) -> AbstractContextManager[Any]:
 def synchronize(device: torch.device) -> None:
     if _has_streams(device):
         torch.accelerator.synchronize(device)
+    elif is_traced(device):
+        xla.run_pending(device, wait=True)
+    elif device.type == "mps" and device_count("mps"):
+        torch.mps.synchronize()
 
 
 def collective_backend(device: torch.device) -> str:
+    """Of the process group. On XLA that only lets the ranks agree, and the runtime carries the tensors."""
     return {"cuda": "nccl", "xpu": "xccl"}.get(device.type, "gloo")
 
 
 def stages_collectives(device: torch.device) -> bool:
-    """Whether its tensors must be copied to the host to travel."""
-    return device.type == "mps"
+    """Whether its tensors must be copied to the host to reach another process.
+
+    On XLA that is so unless the processes are replicas of one runtime, which its CPU device cannot make.
+    """
+    return device.type == "mps" or (is_traced(device) and xla.replica(device).replicas == 1)
 
 
-def bitcast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """`tensor.view(dtype)`, for reading only: on some devices it is a copy."""
-    return tensor.view(dtype)
+def describe_collectives(device: torch.device) -> str:
+    if stages_collectives(device):
+        return "staged through the host and gloo"
+    return "XLA's own" if is_traced(device) else collective_backend(device)
+
+
+def has_pointers(device: torch.device) -> bool:
+    """Whether a storage can be sliced. On MPS its address is a Metal object's, and XLA has none."""
+    return device.type not in ("mps", "xla")
+
+
+def is_traced(device: torch.device) -> bool:
+    """Whether its operations are recorded, to be compiled and run later.
+
+    Such tensors have no addresses: views alias only within one dtype, and tell neither strides nor offsets.
+    """
+    return device.type == "xla"
+
+
+def run_traced(device: torch.device) -> None:
+    """Ends a traced program. One that ends at the same place each time is compiled once."""
+    if is_traced(device):
+        xla.run_pending(device)
 
 
 def default_kernels(device: torch.device) -> str:
@@ -149,6 +221,10 @@ def block_matmul_obstacle(device: torch.device, block: Block) -> str | None:
     if major != _HOPPER[0] or _cuda_version() < (12, 9) or torch.__version__ < "2.11":
         return "Blockwise FP8 matmuls need compute capability 9.0, CUDA 12.9 or later and torch 2.11 or later"
     return None
+
+
+def matmul_obstacle(device: torch.device, block: Block | None) -> str | None:
+    return fp8_matmul_obstacle(device) or (block_matmul_obstacle(device, block) if block else None)
 
 
 def _cuda_version() -> tuple[int, ...]:

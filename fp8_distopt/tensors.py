@@ -7,6 +7,8 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import nn
 
+from fp8_distopt import devices
+
 
 def is_ordinary(tensor: torch.Tensor) -> bool:
     """Whether the tensor's memory is simply its elements."""
@@ -32,6 +34,16 @@ def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(torch.empty(shape, device="meta").stride())
 
 
+def with_strides(flat: torch.Tensor, shape: Sequence[int], strides: Sequence[int]) -> torch.Tensor:
+    """A dense view. XLA has no strides, and its `as_strided` would read from the start of the storage."""
+    return flat.view(shape) if devices.is_traced(flat.device) else flat.as_strided(shape, strides)
+
+
+def in_memory_order(dense: torch.Tensor) -> torch.Tensor:
+    """A flat view."""
+    return dense.view(-1) if dense.is_contiguous() else dense.as_strided((dense.numel(),), (1,))
+
+
 def host_bytes(tensor: torch.Tensor) -> memoryview:
     """Of the elements in their logical order. It is the tensor's own memory, if that is such a run."""
     flat = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
@@ -49,7 +61,7 @@ def overlapping_pairs(tensors: Sequence[torch.Tensor]) -> Iterator[tuple[int, in
     extents = sorted(
         (tensor.untyped_storage()._cdata, int(tensor.storage_offset()) * tensor.itemsize, position)
         for position, tensor in enumerate(tensors)
-        if is_ordinary(tensor) and tensor.numel() and is_dense(tensor)
+        if is_ordinary(tensor) and tensor.numel() and is_dense(tensor) and _tells_its_place(tensor)
     )
     reach, reacher = (0, 0), 0  # the furthest (storage, byte) so far, and the tensor that ends there
     for storage, start, position in extents:
@@ -57,3 +69,7 @@ def overlapping_pairs(tensors: Sequence[torch.Tensor]) -> Iterator[tuple[int, in
             yield reacher, position
         if (end := (storage, start + tensors[position].nbytes)) > reach:
             reach, reacher = end, position
+
+
+def _tells_its_place(tensor: torch.Tensor) -> bool:
+    return not devices.is_traced(tensor.device) or tensor.nbytes == tensor.untyped_storage().nbytes()

@@ -1,1 +1,98 @@
-"""The calls into torch_xla, which is imported only once an XLA tensor has been seen or asked for."""
+"""The calls into torch_xla, which is imported only once an XLA device has been seen or asked for."""
+
+from __future__ import annotations
+
+import importlib.util
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+
+from fp8_distopt.errors import ConfigError
+
+_TYPE_NAMES = {
+    torch.uint8: "u8",
+    torch.int8: "s8",
+    torch.int16: "s16",
+    torch.int32: "s32",
+    torch.int64: "s64",
+    torch.float16: "f16",
+    torch.bfloat16: "bf16",
+    torch.float32: "f32",
+    torch.float64: "f64",
+}
+
+
+class Replica(NamedTuple):
+    """One device among those that XLA's collectives join."""
+
+    ordinal: int
+    replicas: int
+    processes: int
+
+
+def is_installed() -> bool:
+    return importlib.util.find_spec("torch_xla") is not None
+
+
+@cache
+def library() -> Any:
+    if not is_installed():
+        raise ConfigError("XLA devices need torch_xla. Install the xla extra: pip install '.[xla]'.")
+    import torch_xla.core.xla_model
+    import torch_xla.core.xla_op_registry
+    import torch_xla.runtime
+
+    return torch_xla
+
+
+def hardware() -> str:
+    """Such as "TPU" or "CPU". Asking does not start the runtime, which would claim the chips."""
+    return library().runtime.device_type() or "CPU"
+
+
+def device_count() -> int:
+    """That processes of this machine can take, one each."""
+    return library()._internal.tpu.num_available_chips() if hardware() == "TPU" else 1
+
+
+def take_chip(local_rank: int, local_ranks: int) -> None:
+    """Makes this process one replica of a machine's TPU. It has to come before any use of the device."""
+    from torch_xla._internal import pjrt
+
+    pjrt.initialize_multiprocess(local_rank, local_ranks)
+
+
+def replica(device: torch.device) -> Replica:
+    xla = library()
+    if xla.runtime.is_spmd():
+        raise ConfigError(
+            "XLA's SPMD mode shards tensors itself, and has no collectives to call. Leave use_spmd() out, "
+            "and start one replica per device with torch_xla.launch()."
+        )
+    # runtime.world_size() keeps its first answer, which is 1 if it came before the replicas were set up.
+    count = max(xla._XLAC._xla_get_replication_devices_count(), 1)
+    return Replica(xla._XLAC._xla_get_device_ordinal(str(device)), count, xla.runtime.process_count())
+
+
+def run_pending(device: torch.device, wait: bool = False) -> None:
+    """Compiles and starts all that has been traced on the device, as one program."""
+    xlac = library()._XLAC
+    # The CPU device's collectives deadlock if programs queue up behind them.
+    xlac._xla_step_marker(str(device), [], wait=wait or hardware() == "CPU", reset_scope=False)
+    xlac._set_all_reduce_token(str(device), None)
+
+
+def bitcast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """`view(dtype)` would fall back to the host. XLA's own has a last dimension for the narrower dtype."""
+    if dtype == tensor.dtype:
+        return tensor
+    if dtype.itemsize > tensor.itemsize:
+        tensor = tensor.unflatten(-1, (-1, dtype.itemsize // tensor.itemsize))
+    result = _bitcast_operator()(tensor, to=_TYPE_NAMES[dtype])
+    return result.flatten(-2) if dtype.itemsize < tensor.itemsize else result
+
+
+@cache
+def _bitcast_operator() -> Any:
+    return library().core.xla_op_registry.register("bitcast", lambda operand, to: operand.bitcast(to))

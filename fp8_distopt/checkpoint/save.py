@@ -7,7 +7,7 @@ import logging
 import os
 import threading
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -49,7 +49,7 @@ class PendingSave:
         """Returns once the checkpoint is complete, or raises why it is not."""
         if not self.done():
             self._thread.join()
-        if self in _unawaited:
+        with suppress(ValueError):  # XLA's replicas may be threads, which wait for each other's too
             _unawaited.remove(self)
         if self._error is not None:
             raise self._error

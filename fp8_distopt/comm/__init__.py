@@ -8,12 +8,13 @@ import warnings
 import torch
 import torch.distributed as dist
 
-from fp8_distopt import devices
+from fp8_distopt import devices, xla
 from fp8_distopt.comm.host import GlooHost, LoneHost, open_private_gloo
 from fp8_distopt.comm.mesh import Mesh
 from fp8_distopt.comm.native import NativeTransport
 from fp8_distopt.comm.sends import SendTransport
 from fp8_distopt.comm.staged import StagedTransport
+from fp8_distopt.comm.traced import XlaTransport, open_gloo_between_threads
 from fp8_distopt.comm.transport import LocalTransport, Transport
 from fp8_distopt.errors import ConfigError
 
@@ -27,36 +28,44 @@ def connect(group: dist.ProcessGroup | None, device: torch.device, transport: st
         raise ConfigError(
             f"Unknown transport={transport!r}. Use 'auto', 'native', 'staged' or a Transport object."
         )
-    group = _resolve_group(group)
-    # Nobody would answer on behalf of the other ranks of a fake group.
-    has_peers = group is not None and group.size() > 1 and dist.get_backend(group) != "fake"
-    gloo = open_private_gloo(group, range(group.size())) if group is not None and has_peers else None
+    replica = xla.replica(device) if devices.is_traced(device) else xla.Replica(0, 1, 1)
+    group = _resolve_group(group, replica)
+    if group is None:
+        gloo = open_gloo_between_threads(replica) if replica.replicas > 1 else None
+    else:  # nobody would answer on behalf of the other ranks of a fake group
+        has_peers = group.size() > 1 and dist.get_backend(group) != "fake"
+        gloo = open_private_gloo(group, range(group.size())) if has_peers else None
+    host = LoneHost() if gloo is None else GlooHost(gloo)
 
     if isinstance(transport, Transport):
-        chosen = transport
+        return Mesh(transport, host, None)
+    chosen: Transport
+    if gloo is not None and replica.replicas > 1 and transport != "staged":
+        chosen = XlaTransport.among(host, replica)
+    elif gloo is not None and (transport == "staged" or devices.stages_collectives(device)):
+        chosen = StagedTransport(SendTransport(gloo))
+    elif gloo is not None and transport == "auto" and devices.is_host(device):
+        chosen = SendTransport(gloo)
     elif transport != "native" and (group is None or group.size() == 1):
         chosen = LocalTransport()
     elif group is None:
         raise ConfigError("transport='native' needs a process group. Call init_process_group() first.")
-    elif gloo is not None and (transport == "staged" or devices.stages_collectives(device)):
-        chosen = StagedTransport(SendTransport(gloo))
-    elif transport == "auto" and gloo is not None and devices.is_host(device):
-        chosen = SendTransport(gloo)
     else:
         chosen = NativeTransport(group)
-    host = LoneHost() if gloo is None else GlooHost(gloo)
-    return Mesh(chosen, host, None if chosen is transport else group)
+    return Mesh(chosen, host, group)
 
 
-def _resolve_group(group: dist.ProcessGroup | None) -> dist.ProcessGroup | None:
+def _resolve_group(group: dist.ProcessGroup | None, replica: xla.Replica) -> dist.ProcessGroup | None:
     if group is not None and not isinstance(group, dist.ProcessGroup):
         raise ConfigError(
             f"process_group={group!r} is not a process group that this rank belongs to. "
             "Build the optimizer only on the group's members."
         )
+    if group is None and replica.replicas > 1 and replica.processes == 1:
+        return None  # the replicas are threads, and a default group would count only their process
     if group is None and dist.is_initialized():
         return dist.group.WORLD
-    if group is None and os.environ.get("WORLD_SIZE", "1") != "1":
+    if group is None and replica.replicas == 1 and os.environ.get("WORLD_SIZE", "1") != "1":
         warnings.warn(
             "WORLD_SIZE is set but there is no process group, so this rank trains alone. "
             "Call torch.distributed.init_process_group() before building the optimizer.",

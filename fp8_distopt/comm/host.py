@@ -38,6 +38,8 @@ def message_tag(lane: Lane, number: int) -> int:
 
 
 def timeout_of(group: dist.ProcessGroup) -> timedelta:
+    if not group._device_types:  # a group written in Python, as XLA's is
+        return getattr(group, "timeout", dist.default_pg_timeout)
     options = getattr(group._get_backend(group._device_types[0]), "options", None)
     return getattr(options, "_timeout", dist.default_pg_timeout)
 

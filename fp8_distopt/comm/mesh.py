@@ -10,6 +10,7 @@ from fp8_distopt.comm.host import Host, open_private_gloo, timeout_of
 from fp8_distopt.comm.native import NativeTransport
 from fp8_distopt.comm.sends import SendTransport
 from fp8_distopt.comm.staged import StagedTransport
+from fp8_distopt.comm.traced import XlaTransport
 from fp8_distopt.comm.transport import LocalTransport, Transport
 from fp8_distopt.errors import ConfigError
 
@@ -33,7 +34,7 @@ class Mesh:
         if shard_size is None or shard_size == size:
             return
         require_divides(shard_size, size)
-        if self._group is None:
+        if self._group is None and not isinstance(self.world, XlaTransport):
             raise ConfigError(
                 "shard_size cannot divide a Transport object's ranks. Leave one of the two out."
             )
@@ -49,10 +50,13 @@ class Mesh:
         for transport in {id(t): t for t in (self.world, self.shards, self.replicas)}.values():
             transport.close()
 
-    def _open(self, group: dist.ProcessGroup, parts: list[range]) -> Transport:
-        own = next(part for part in parts if group.rank() in part)
+    def _open(self, group: dist.ProcessGroup | None, parts: list[range]) -> Transport:
+        own = next(part for part in parts if self.world.rank in part)
         if len(own) == 1:
             return LocalTransport()
+        if isinstance(self.world, XlaTransport):
+            return self.world.split(parts)
+        assert group is not None
         if isinstance(self.world, SendTransport):
             return SendTransport(open_private_gloo(group, own))
         if isinstance(self.world, StagedTransport):

@@ -165,6 +165,8 @@ class Fp8Weight(Hollow):
         return _run_on_dense_values(func, args, kwargs)
 
     def _view_of(self, whole: torch.Tensor) -> torch.Tensor:
+        if self.shape == whole.shape and self.is_contiguous() and whole.is_contiguous():
+            return whole.view(self.shape)  # XLA's as_strided is a gather
         return whole.as_strided(self.shape, self.stride(), self.storage_offset())
 
 

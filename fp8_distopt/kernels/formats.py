@@ -45,7 +45,12 @@ def fp8_wire_bytes(chunks: int) -> int:
     return chunks * CHUNK + -(-chunks // 4) * 16
 
 
+def fp8_wire_spans(row: torch.Tensor, chunks: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """The codes [chunks, CHUNK] of a shard on the wire, and the bytes of its scales."""
+    return row.narrow(0, 0, chunks * CHUNK).view(chunks, CHUNK), row.narrow(0, chunks * CHUNK, 4 * chunks)
+
+
 def fp8_wire_parts(row: torch.Tensor, chunks: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """The codes [chunks, CHUNK] and the scales [chunks] of a shard on the wire."""
-    scales = row.narrow(0, chunks * CHUNK, 4 * chunks).view(torch.float32)
-    return row.narrow(0, 0, chunks * CHUNK).view(chunks, CHUNK), scales
+    """The same, with the scales [chunks] in FP32."""
+    codes, scale_bytes = fp8_wire_spans(row, chunks)
+    return codes, scale_bytes.view(torch.float32)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -21,7 +22,7 @@ from fp8_distopt.optim import state, state_dicts
 from fp8_distopt.optim.containers import NoState, ParamGroup, require_same_members
 from fp8_distopt.optim.engine import Engine, Options
 from fp8_distopt.optim.grad_sync import Call
-from fp8_distopt.optim.hyper import FIXED_OPTIONS, IDLE_OPTIONS, positive_or_none, read_group
+from fp8_distopt.optim.hyper import FIXED_OPTIONS, IDLE_OPTIONS, positive_or_none, read_group, write_number
 from fp8_distopt.optim.memory import MemoryReport, memory_report
 from fp8_distopt.optim.regroup import regroup
 from fp8_distopt.optim.replicas import differing_weight
@@ -168,7 +169,7 @@ class DistributedAdam(torch.optim.Optimizer):
     @max_grad_norm.setter
     def max_grad_norm(self, value: float | None) -> None:
         self._max_grad_norm = positive_or_none("max_grad_norm", value)
-        self._engine.update.max_norm.fill_(min(self._max_grad_norm or math.inf, _LARGEST_NORM))
+        write_number(self._engine.update.max_norm, min(self._max_grad_norm or math.inf, _LARGEST_NORM))
 
     def wait_for_params(self) -> None:
         """Ends any gather in flight. Only a reference to a weight kept across `step()` needs this."""
@@ -260,6 +261,11 @@ class DistributedAdam(torch.optim.Optimizer):
             post_hook(self)
 
     def __getstate__(self) -> dict[str, Any]:
+        if sys._getframe(1).f_globals.get("__name__", "").startswith("torch_xla."):
+            raise UsageError(
+                "torch_xla would reduce the gradients a second time. Call optimizer.step() in place of "
+                "xm.optimizer_step(optimizer)."
+            )
         raise UsageError(
             "A DistributedAdam cannot be pickled or copied. Copy the model and build another for it."
         )

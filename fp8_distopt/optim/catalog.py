@@ -19,7 +19,7 @@ from fp8_distopt.fp8.weight import Fp8Weight
 from fp8_distopt.optim.marks import Section
 from fp8_distopt.precision import Formats, resolve_precision
 from fp8_distopt.recipes import MX_BLOCK, Block, Fp8Format, Recipe
-from fp8_distopt.tensors import contiguous_strides, is_dense, is_ordinary, overlapping_pairs
+from fp8_distopt.tensors import contiguous_strides, is_dense, is_ordinary, overlapping_pairs, with_strides
 
 TRAINABLE_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
@@ -76,7 +76,7 @@ class Entry:
 
     def view(self, flat: torch.Tensor) -> torch.Tensor:
         """`flat`, which has one element for each of the parameter's, in the parameter's shape."""
-        return flat.as_strided(self.param.shape, self.strides)
+        return with_strides(flat, self.param.shape, self.strides)
 
 
 def list_entries(

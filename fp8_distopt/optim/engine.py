@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from fp8_distopt import comm, ownership
+from fp8_distopt import comm, devices, ownership
 from fp8_distopt.comm.agreement import first_difference
 from fp8_distopt.comm.transport import LocalTransport, Transport
 from fp8_distopt.errors import ConfigError, RankMismatchError, UsageError
@@ -184,6 +184,7 @@ class Engine:
                 self.update.run(bucket)
             self.params.start(bucket)
         self.params.end_step()
+        devices.run_traced(self.device)
         # Makes autograd refuse a graph from before this step, as it does after any optimizer's.
         torch.autograd.graph.increment_version([entry.param for entry in self.trained])
 
@@ -250,8 +251,10 @@ class Engine:
             held.buckets, mesh.shards, self.kernels, self.captures, options.gather_one_ahead
         )
         self.grads = GradSync(held, mesh, self.kernels, self.captures, options.overlap_grad_sync)
-        self._attach(self._model(), overlap=options.overlap_param_sync and scatters)
+        may_overlap = scatters and not devices.is_traced(self.device)
+        self._attach(self._model(), overlap=options.overlap_param_sync and may_overlap)
         ownership.claim(params, self)
+        devices.run_traced(self.device)
 
     def _take_apart(self, alone: bool = False) -> None:
         current = True

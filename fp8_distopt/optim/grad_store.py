@@ -17,6 +17,7 @@ from fp8_distopt.kernels.interface import Dice
 from fp8_distopt.optim.buffers import Bucket
 from fp8_distopt.optim.pool import Loan, Pool
 from fp8_distopt.optim.reducer import Reducer
+from fp8_distopt.tensors import in_memory_order
 
 
 class _Rounding(IntEnum):
@@ -132,7 +133,7 @@ class GradStore:
     def _add_stochastically(self, index: int, target: torch.Tensor, noise: int, grad: torch.Tensor) -> None:
         if grad.stride() != target.stride():
             grad = torch.empty_like(target, dtype=grad.dtype).copy_(grad)
-        flat_target, flat_grad = (t.as_strided((t.numel(),), (1,)) for t in (target, grad))
+        flat_target, flat_grad = in_memory_order(target), in_memory_order(grad)
         self._tools.reducer.kernels.accumulate(flat_target, flat_grad, self._tools.steps, index, noise)
 
 
@@ -158,9 +159,9 @@ class ShardedGradStore(GradStore):
         dtype = self.bucket.formats.grad
         nbytes = self.bucket.plan.numel * dtype.itemsize
         self._loan = loan = self._tools.pool.take(nbytes, self._tools.reducer.may_wait)
-        if loan not in self._views_in:
-            self._views_in[loan] = _Views(self.bucket, loan.memory[:nbytes].view(dtype))
-        self._views = self._views_in[loan]
+        self._views = self._views_in.get(loan) or _Views(self.bucket, loan.buffer(nbytes, dtype))
+        if loan.memory is not None:
+            self._views_in[loan] = self._views
 
     def send(self) -> None:
         self._zero_unwritten()

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from fp8_distopt import devices
 from fp8_distopt.errors import ConfigError, UsageError
 from fp8_distopt.optim.capture import Captures
 
@@ -35,6 +36,7 @@ class HyperTable:
         self.table = torch.zeros(groups, COLUMNS, dtype=dtype, device=device)
         self._captures = captures
         self._written: list[list[float | None]] = [[None] * COLUMNS for _ in range(groups)]
+        self._tensor_lrs: dict[int, torch.Tensor] = {}
         self._captured_lrs: dict[int, torch.Tensor] = {}  # what a graph copies into the table on each replay
 
     def assign(self, number: int, group: Mapping[str, Any]) -> None:
@@ -62,8 +64,10 @@ class HyperTable:
             )
 
     def _write(self, number: int, group: Mapping[str, Any]) -> None:
-        written = self._written[number]
-        for column, value in enumerate(read_group(group, self.table.device)):
+        written, row = self._written[number], read_group(group, self.table.device)
+        if devices.is_traced(self.table.device):
+            return self._upload(number, row)
+        for column, value in enumerate(row):
             if isinstance(value, torch.Tensor):
                 self.table.select(0, number).select(0, column).copy_(value.detach().reshape(()))
                 written[column] = None
@@ -75,6 +79,27 @@ class HyperTable:
                     )
                 self.table.select(0, number).select(0, column).fill_(value)
                 written[column] = value
+
+    def _upload(self, number: int, row: Sequence[float | torch.Tensor]) -> None:
+        """The whole table, as data. A write to a part would be traced, and compiled for each new value."""
+        self._tensor_lrs.pop(number, None)
+        if isinstance(lr := row[LR], torch.Tensor):
+            self._tensor_lrs[number] = lr
+        numbers: list[float | None] = [None if isinstance(value, torch.Tensor) else value for value in row]
+        if numbers != self._written[number] or self._tensor_lrs:
+            self._written[number] = numbers
+            rows = [[value or 0.0 for value in written] for written in self._written]
+            self.table.copy_(torch.tensor(rows, dtype=self.table.dtype, device="cpu"))
+            for other, lr in self._tensor_lrs.items():
+                self.table.select(0, other).select(0, LR).copy_(lr.detach().reshape(()))
+
+
+def write_number(target: torch.Tensor, value: float) -> None:
+    """Into a 0-d tensor, without waiting for the device and without a compilation."""
+    if devices.is_traced(target.device):
+        target.copy_(torch.tensor(value, dtype=target.dtype, device="cpu"))
+    else:
+        target.fill_(value)
 
 
 def read_group(group: Mapping[str, Any], device: torch.device | None) -> list[float | torch.Tensor]:

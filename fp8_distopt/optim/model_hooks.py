@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
+from fp8_distopt import devices
 from fp8_distopt.optim.catalog import Entry
 from fp8_distopt.optim.param_sync import ParamSync
 from fp8_distopt.tensors import is_dense, is_ordinary
@@ -121,7 +122,11 @@ def narrow_storages(module: nn.Module, state: dict[str, Any], prefix: str, _meta
     """
     for name in module._parameters:
         saved = state.get(prefix + name)
-        if type(saved) is not torch.Tensor or not is_ordinary(saved):
+        if (
+            type(saved) is not torch.Tensor
+            or not is_ordinary(saved)
+            or not devices.has_pointers(saved.device)
+        ):
             continue
         bucket, start = saved.untyped_storage(), int(saved.storage_offset()) * saved.itemsize
         if saved.nbytes < bucket.nbytes() and is_dense(saved):

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 
+from fp8_distopt.bits import bitcast
 from fp8_distopt.fp8.foreign import ForeignScaling
 from fp8_distopt.kernels import formats
 from fp8_distopt.kernels.interface import Shard
@@ -154,9 +155,9 @@ def encode(quantity: str, values: torch.Tensor, like: Parts) -> Parts:
 
 def _exact_scales(codes: torch.Tensor, scales: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
     """Values that were decoded from this format give their scale back only to within two ulps."""
-    bits = scales.view(torch.int32)
+    bits = bitcast(scales, torch.int32)
     for ulps in (2, -2, 1, -1, 0):
-        candidates = (bits + ulps).view(torch.float32)
+        candidates = bitcast(bits + ulps, torch.float32)
         is_exact = (state.decode_scaled(codes, candidates) == values).all(dim=1, keepdim=True)
         scales = torch.where(is_exact, candidates, scales)
     return scales

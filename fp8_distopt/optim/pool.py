@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import torch
 
+from fp8_distopt import devices
 from fp8_distopt.comm.transport import Work
 from fp8_distopt.optim.fence import StreamFence
 
@@ -20,12 +21,19 @@ MayWait = Callable[[Work], bool]
 
 @dataclass(eq=False)
 class Loan:
-    memory: torch.Tensor  # bytes
+    nbytes: int
+    device: torch.device
+    memory: torch.Tensor | None  # bytes; None where they cannot be viewed in another dtype
     fence: StreamFence
     number: int | None = None  # of the last `take`; None while it is free
     in_flight: tuple[Work, Callable[[], None]] | None = (
         None  # a collective, and what ends it and gives this back
     )
+
+    def buffer(self, nbytes: int, dtype: torch.dtype) -> torch.Tensor:
+        if self.memory is None:
+            return torch.zeros(nbytes // dtype.itemsize, dtype=dtype, device=self.device)
+        return self.memory.narrow(0, 0, nbytes).view(dtype)
 
     def give_back(self) -> None:
         self.fence.enter()
@@ -41,12 +49,12 @@ class Pool:
 
     @property
     def nbytes(self) -> int:
-        return sum(loan.memory.nbytes for loan in self._loans)
+        return sum(loan.nbytes for loan in self._loans)
 
     def take(self, nbytes: int, may_wait: MayWait) -> Loan:
-        fitting = [loan for loan in self._loans if len(loan.memory) >= nbytes]
+        fitting = [loan for loan in self._loans if loan.nbytes >= nbytes]
         # A small bucket may stay open all through backward, and should not keep an embedding's buffer.
-        snug = [loan for loan in fitting if len(loan.memory) <= 2 * len(fitting[0].memory)]
+        snug = [loan for loan in fitting if loan.nbytes <= 2 * fitting[0].nbytes]
         loan = _free_one(snug, may_wait) or _free_one(fitting, may_wait) or self._grow(nbytes)
         loan.fence.enter()
         loan.number = next(self._numbers)
@@ -65,11 +73,13 @@ class Pool:
             stacklevel=1,
         )
         loan = self._allocate(nbytes)
-        self._loans = sorted([*self._loans, loan], key=lambda loan: len(loan.memory))
+        self._loans = sorted([*self._loans, loan], key=lambda loan: loan.nbytes)
         return loan
 
     def _allocate(self, nbytes: int) -> Loan:
-        return Loan(torch.zeros(nbytes, dtype=torch.uint8, device=self._device), StreamFence(self._device))
+        device = self._device
+        memory = None if devices.is_traced(device) else torch.zeros(nbytes, dtype=torch.uint8, device=device)
+        return Loan(nbytes, device, memory, StreamFence(device))
 
 
 def _free_one(loans: list[Loan], may_wait: MayWait) -> Loan | None:

@@ -83,11 +83,11 @@ class Reducer:
             return _Reduction(bucket, self.transport.reduce_scatter(whole), keep, loans)
 
         loans.append(self.wires.take(needed, self.may_wait))
-        halves = loans[-1].memory.narrow(0, 0, needed).view(formats.wire)
+        halves = loans[-1].buffer(needed, formats.wire)
         if formats.wire == formats.grad:
             outgoing, incoming = whole.view(ranks, -1), halves.view(ranks, -1)
         else:
-            outgoing, incoming = halves.view(2, ranks, -1).unbind()
+            outgoing, incoming = (halves.view(2, ranks, -1).select(0, half) for half in range(2))
             if formats.wire == torch.uint8:
                 self.kernels.encode_wire(parts, outgoing, rank)
             else:

@@ -7,6 +7,7 @@ from contextlib import contextmanager, nullcontext
 
 import torch
 
+from fp8_distopt import devices
 from fp8_distopt.comm.agreement import together
 from fp8_distopt.fp8.storage import Fp8Storage
 from fp8_distopt.kernels import reference
@@ -59,13 +60,14 @@ def restore(engine: Engine, saved_of: Callable[[Entry], Saved], communicates: bo
     engine.held.steps.copy_(torch.tensor(steps))
     # One for all, because a collective may hold on to its buffer for a while after it has ended.
     largest = max((fp8.data.numel() for _, fp8 in fp8_extras if fp8.master and fp8.master.sharded), default=0)
-    scratch = torch.empty(largest, dtype=torch.int32, device=engine.device)
+    scratch = torch.empty(largest, dtype=torch.float32, device=engine.device)
     for (entry, fp8), extras in fp8_extras.items():
         _cast_anew(engine, entry, fp8, extras.get(parts.FP8_SCALE), scratch)
         engine.held.scales.restore_history(entry.index, extras.get(parts.AMAX_HISTORY))
     for bucket in engine.buckets:
         engine.params.start(bucket)
     engine.params.wait_for_all()
+    devices.run_traced(engine.device)
     torch.autograd.graph.increment_version([entry.param for entry in engine.trained])
 
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import torch
 
+from fp8_distopt.bits import bitcast
 from fp8_distopt.comm.transport import Transport
 from fp8_distopt.fp8.storage import ACTIVATION_SLOT, DELAYED_SLOTS, WEIGHT_SLOT
 from fp8_distopt.kernels.formats import GRANULE
@@ -78,17 +79,19 @@ class Scales:
         if index not in self._rows:
             return None
         history, row = self._rows[index]
-        return history.amax_bits[row].view(torch.float32)
+        return bitcast(history.amax_bits[row], torch.float32)
 
     def restore_history(self, index: int, amaxes: torch.Tensor | None) -> None:
         """Keeps the newest of a history of any length, and sets the inputs' scales from it."""
-        if (past := self.history_of(index)) is None:
+        if index not in self._rows:
             return
-        past.zero_()
+        history, row = self._rows[index]
+        past = history.amax_bits[row].zero_()
         if amaxes is not None:
             newest = amaxes.view(DELAYED_SLOTS, -1)[:, : past.shape[1]]
-            past[:, : newest.shape[1]] = newest
-        inputs, chosen = self._inputs[index], self._rows[index][0].choose(past[ACTIVATION_SLOT:]).view(-1)
+            past[:, : newest.shape[1]] = bitcast(newest.float(), torch.int32)
+        inputs = self._inputs[index]
+        chosen = bitcast(history.choose(past[ACTIVATION_SLOT:]).view(-1), torch.float32)
         self.values[inputs] = torch.where(chosen > 0, scale_from_amax(chosen, self._max_exponents[inputs]), 0)
 
     def before_adam(self) -> None:
@@ -105,7 +108,7 @@ class Scales:
         if self._rules:
             scales = self._rules.choose(amax_bits, self._max_exponents)
         else:
-            scales = scale_from_amax(amax_bits.view(torch.float32), self._max_exponents)
+            scales = scale_from_amax(bitcast(amax_bits, torch.float32), self._max_exponents)
         seen, used, wanted = amax_bits != _UNSEEN, self.table.multipliers, scales.reciprocal()
         used.copy_(torch.where(seen & (wanted != used), wanted, 0.0))
         self.values.copy_(torch.where(seen, scales, self.values))

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from fp8_distopt.bits import bitcast
 from fp8_distopt.comm.transport import Transport
 from fp8_distopt.kernels.reference.state import adopt_outside_writes, decode
 from fp8_distopt.optim import parts
@@ -72,10 +73,13 @@ def join(
     transport: Transport, own: torch.Tensor, span: slice, total: int, scratch: torch.Tensor | None = None
 ) -> torch.Tensor:
     """Collective. A flat tensor from the stretch that each rank has of it, in `scratch` if that is given."""
-    count = -(-total * own.itemsize // 8) * 2
-    words = (own.new_empty(0, dtype=torch.int32) if scratch is None else scratch).resize_(count).zero_()
-    whole = words.view(own.dtype)[:total]
+    if not total:
+        return own.new_empty(0)
+    per_word = max(4 // own.itemsize, 1)
+    count = -(-total // per_word) * per_word
+    fits = scratch is not None and scratch.dtype == own.dtype and len(scratch) >= count
+    whole = scratch[:count].zero_() if scratch is not None and fits else own.new_zeros(count)
     whole[span] = own
-    if total:  # summed as integers, which keeps every bit of a -0 or a NaN
-        transport.all_reduce(words, "sum")
-    return whole
+    words = bitcast(whole, torch.int32)
+    transport.all_reduce(words, "sum")  # as integers, which keeps every bit of a -0 or a NaN
+    return bitcast(words, own.dtype)[:total]

@@ -60,7 +60,7 @@ def full_state_dict(engine: Engine, groups: Groups, keep: bool = True) -> dict[s
         whole = state.full_state(engine, entry)
         if not keep:
             continue
-        step = whole.pop("step").to("cpu", torch.float64)  # FP32, as in AdamW, stops counting at 2^24
+        step = whole.pop("step").cpu().double()  # FP32, as in AdamW, stops counting at 2^24
         states[entry.index] = {"step": step.float() if step < 2**24 else step, **_on_host(whole)}
         if entry.recipe is not None:
             extras = _on_host(state.replicated_parts(engine, entry))

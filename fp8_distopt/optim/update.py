@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from fp8_distopt import devices
 from fp8_distopt.comm.mesh import Mesh
 from fp8_distopt.comm.transport import Transport
 from fp8_distopt.kernels import interface as columns
@@ -62,7 +63,7 @@ class Update:
 
     def restore_counters(self, counters: Mapping[str, Any]) -> None:
         self.skipped_steps.fill_(counters.get("skipped_steps", 0))
-        self.grad_norm.copy_(torch.tensor(counters.get("grad_norm", 0.0), dtype=torch.float64))
+        self.grad_norm.copy_(torch.tensor(counters.get("grad_norm", 0.0), dtype=self.grad_norm.dtype))
 
     @property
     def squares_sum(self) -> torch.Tensor:
@@ -144,7 +145,8 @@ class Update:
                 start += length
         else:
             on_host = torch.tensor([index in used for index in range(len(flags))], device="cpu")
-            flags.copy_(on_host, non_blocking=True)
+            # MPS would read the host's memory later, when it has been freed.
+            flags.copy_(on_host, non_blocking=devices.has_pointers(flags.device))
 
     def _write_coefficients(
         self, hyper_table: torch.Tensor, active: torch.Tensor, grad_scale: torch.Tensor

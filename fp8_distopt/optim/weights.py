@@ -7,6 +7,7 @@ from typing import cast
 
 import torch
 
+from fp8_distopt.bits import bitcast
 from fp8_distopt.comm.host import Host
 from fp8_distopt.comm.transport import Transport
 from fp8_distopt.fp8.lookup import foreign_storage_of
@@ -155,7 +156,7 @@ class Fp8Weights(PlainWeights):
         bits = torch.full_like(masters, _NO_PIECE, dtype=torch.int32)
         for piece, (_, placement) in zip(pieces, self.members, strict=True):
             if piece is not None:
-                bits[placement.span][piece.span] = piece.read().view(torch.int32)
+                bits[placement.span][piece.span] = bitcast(piece.read(), torch.int32)
         transport.all_reduce(bits, "max")
         flat_scales = torch.cat([scale_values(fp8.scale).reshape(-1) for fp8 in self.storages])
         transport.broadcast(flat_scales)
@@ -165,7 +166,7 @@ class Fp8Weights(PlainWeights):
         ):
             if inherit:
                 scale = fp8.element_scales(scale.view(fp8.scale.shape))
-                weight, joined = masters[placement.span], bits[placement.span].view(torch.float32)
+                weight, joined = masters[placement.span], bitcast(bits[placement.span], torch.float32)
                 codes = [reference.encode(values / scale, fp8.recipe.weight) for values in (weight, joined)]
                 weight.copy_(torch.where(codes[0] == codes[1], joined, weight))
 

@@ -79,12 +79,16 @@ class TrainConfig:
     )
     dtype: str = _setting(
         "auto",
-        "of all that is not FP8; auto is bfloat16 on a GPU",
+        "of all that is not FP8; auto is bfloat16 except on the CPU",
         Role.COURSE,
         choices=("auto", "float32", "bfloat16"),
     )
 
-    device: str = _setting("auto", "auto is cuda where there is one", choices=("auto", "cpu", "cuda"))
+    device: str = _setting(
+        "auto",
+        "auto takes the first of cuda, xpu, mps, a TPU and cpu",
+        choices=("auto", "cpu", "cuda", "xpu", "mps", "xla"),
+    )
     kernels: str = _setting("auto", "the optimizer's kernel back end")
     bucket_cap_mb: float | None = _setting(None, "MiB of gradients per bucket", above=0)
     shard_grads: bool = _setting(False, "keep only each rank's shard of the gradients")

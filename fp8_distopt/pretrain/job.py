@@ -8,7 +8,7 @@ import torch
 from fp8_distopt import devices
 from fp8_distopt.comm.mesh import require_divides
 from fp8_distopt.errors import ConfigError
-from fp8_distopt.kernels import select_kernels
+from fp8_distopt.kernels import resolve_kernels, select_kernels
 from fp8_distopt.precision import resolve_precision
 from fp8_distopt.pretrain.config import TrainConfig
 from fp8_distopt.pretrain.contract import Introduction, Workload
@@ -27,16 +27,8 @@ class Job:
     out: Path
 
     def device(self, local_rank: int) -> torch.device:
-        kind = devices.default_device().type if self.config.device == "auto" else self.config.device
-        if devices.is_host(torch.device(kind)):
-            return torch.device(kind)
-        available = devices.device_count(kind)
-        if local_rank >= available:
-            raise ConfigError(
-                f"{local_rank + 1} rank(s) need a {kind} device each, but this machine has {available}; "
-                + ("start fewer ranks, or set device=cpu" if available else "set device=cpu")
-            )
-        return torch.device(kind, local_rank)
+        asked = self.config.device
+        return devices.for_rank(devices.best_kind() if asked == "auto" else asked, local_rank)
 
     def load_corpus(self) -> Corpus:
         return Corpus.load(self.data, self.config.seq_len)
@@ -48,6 +40,7 @@ class Job:
         lines = [
             f"Text: {corpus.name}, {len(corpus.tokens):,} bytes, the last tenth held out",
             f"GPT: {config.layers} layers of width {config.width}, {setup}",
+            self._describe_device(device, world_size),
         ]
         settings = {**asdict(config), "data": corpus.name, "ranks": world_size}
         title = f"{Path(corpus.name).name}: {setup}"
@@ -71,3 +64,15 @@ class Job:
         self.load_corpus()
         if placement.rank == 0:  # last, so that a refused job leaves no folder behind
             check_writable(self.out)
+
+    def _describe_device(self, device: torch.device, world_size: int) -> str:
+        config = self.config
+        facts = [f"{resolve_kernels(config.kernels, device)} kernels"]
+        if config.fp8:
+            block = resolve_recipe(config.recipe).input_block
+            decoded = str(devices.emulation_dtype(device)).removeprefix("torch.")
+            emulated = devices.matmul_obstacle(device, block) is not None
+            facts.append(f"FP8 matmuls emulated in {decoded}" if emulated else "FP8 matmuls native")
+        if world_size > 1:
+            facts.append(f"collectives: {devices.describe_collectives(device)}")
+        return f"Device: {devices.describe(device)}; {'; '.join(facts)}"

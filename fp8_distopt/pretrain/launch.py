@@ -70,7 +70,8 @@ def _join(job: Job, placement: Placement, work: Work[Job], supervisors_port: int
     timeout = timedelta(seconds=job.config.timeout)
     try:
         device = job.device(placement.local_rank)
-        devices.activate(device)
+        local_ranks = placement.world_size if supervisors_port else os.environ.get("LOCAL_WORLD_SIZE", "1")
+        devices.activate(device, placement.local_rank, int(local_ranks))
         dist.init_process_group(
             devices.collective_backend(device),
             store=dist.TCPStore(_LOOPBACK, supervisors_port, timeout=timeout) if supervisors_port else None,

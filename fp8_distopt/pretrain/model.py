@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from fp8_distopt import devices
+
 _INIT_STD = 0.02
 
 
@@ -66,7 +68,9 @@ def generate(model: GPT, prompt: bytes, length: int, temperature: float, seed: i
     tokens = list(prompt or b"\n")
     start = len(tokens)
     for _ in range(length):
-        logits = model(torch.tensor([tokens[-model.seq_len :]], device=device))[0, -1].float().cpu()
+        context = tokens[-model.seq_len :]
+        padding = [0] * (model.seq_len - len(context)) * devices.is_traced(device)  # one shape compiles once
+        logits = model(torch.tensor([context + padding], device=device)).cpu()[0, len(context) - 1].float()
         # The Gumbel-max trick samples the softmax without dividing by a temperature that may be zero.
         noise = -torch.empty_like(logits).exponential_(generator=generator).log()
         tokens.append(int((logits + temperature * noise).argmax()))

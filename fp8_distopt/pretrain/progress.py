@@ -25,7 +25,7 @@ class Progress:
 def pack(progress: Progress, run: Description, device: torch.device) -> dict[str, Any]:
     random = {"cpu": torch.get_rng_state()}
     if not devices.is_host(device):
-        random[device.type] = torch.get_device_module(device).get_rng_state(device)
+        random[device.type] = devices.random_state(device)
     return {"progress": asdict(progress), "run": run, "random": random}
 
 
@@ -33,5 +33,5 @@ def restore(extra: dict[str, Any], device: torch.device) -> Progress:
     random = extra["random"]
     torch.set_rng_state(random["cpu"])
     if not devices.is_host(device) and device.type in random:
-        torch.get_device_module(device).set_rng_state(random[device.type], device)
+        devices.set_random_state(random[device.type], device)
     return Progress(**extra["progress"])

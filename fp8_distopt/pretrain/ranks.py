@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 
+from fp8_distopt import devices
 from fp8_distopt.errors import ConfigError
 
 
@@ -39,6 +40,8 @@ class Placement:
 def mean_over_ranks(value: torch.Tensor) -> torch.Tensor:
     """In place."""
     if dist.is_initialized():
-        dist.all_reduce(value)
-        value /= dist.get_world_size()
+        devices.run_traced(value.device)  # else reading it would run its part of the program twice
+        reduced = value.cpu() if devices.collective_backend(value.device) == "gloo" else value
+        dist.all_reduce(reduced)
+        value.copy_(reduced.div_(dist.get_world_size()))
     return value

@@ -26,9 +26,10 @@ def resolve_dtype(name: str, device: torch.device) -> torch.dtype:
 
 def build_model(config: TrainConfig, device: torch.device) -> GPT:
     torch.manual_seed(config.seed)
-    with device:
+    with torch.device("cpu") if devices.is_traced(device) else device:  # XLA would compile each initializer
         model = GPT(VOCAB_SIZE, config.seq_len, config.layers, config.width, config.heads)
-    model.to(resolve_dtype(config.dtype, device))
+    model.to(device, resolve_dtype(config.dtype, device))
+    model.head.weight = model.token_embedding.weight  # a move to XLA unties them
     if config.fp8:
         convert_to_fp8(model, recipe=config.recipe, transpose_cache=config.transpose_cache)
     return model
@@ -123,6 +124,7 @@ class Trainer:
         for batch in batches:
             self._load_own_share(batch)
             losses += [next_token_loss(self.model, sequences) for sequences in self.inputs]
+            devices.run_traced(self.inputs.device)
         return mean_over_ranks(torch.stack(losses).mean())
 
     def _load_own_share(self, batch: torch.Tensor) -> None:

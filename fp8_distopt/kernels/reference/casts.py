@@ -4,15 +4,10 @@ from __future__ import annotations
 
 import torch
 
-from fp8_distopt.devices import bitcast
+from fp8_distopt.bits import largest_magnitude, magnitude_bits
 from fp8_distopt.kernels.interface import Delay, MatrixTable, Quantized
 from fp8_distopt.kernels.reference.codec import decode, encode
 from fp8_distopt.recipes import MX_BLOCK, Block, Fp8Format, scale_from_amax, scale_values, to_e8m0
-
-
-def magnitude_bits(values: torch.Tensor) -> torch.Tensor:
-    """Orders like the magnitude, with NaN on top."""
-    return bitcast(values, torch.int32) & 0x7FFFFFFF
 
 
 def spread(scale: torch.Tensor, block: Block | None, shape: torch.Size) -> torch.Tensor:
@@ -50,7 +45,7 @@ def quantize(
 
 
 def _cast_whole(x: torch.Tensor, fmt: Fp8Format, delay: Delay | None) -> tuple[torch.Tensor, torch.Tensor]:
-    amax = x.abs().amax() if x.numel() else x.new_zeros(())
+    amax = largest_magnitude(x, (0, 1)) if x.numel() else x.new_zeros(())
     scale = scale_from_amax(amax, fmt.max_exponent)
     if delay is None:
         return encode(x * scale.reciprocal(), fmt), scale
@@ -63,8 +58,8 @@ def _cast_whole(x: torch.Tensor, fmt: Fp8Format, delay: Delay | None) -> tuple[t
 def _cast_blocks(x: torch.Tensor, fmt: Fp8Format, block: Block) -> tuple[torch.Tensor, torch.Tensor]:
     down, across = block.grid(*x.shape)
     padded = x.new_zeros(down * block.rows, across * block.columns)  # torch 2.9 cannot pad an empty matrix
-    padded.narrow(0, 0, x.shape[0]).narrow(1, 0, x.shape[1]).copy_(x.abs())
-    amax = padded.reshape(down, block.rows, across, block.columns).amax(dim=(1, 3))
+    padded.narrow(0, 0, x.shape[0]).narrow(1, 0, x.shape[1]).copy_(x)
+    amax = largest_magnitude(padded.reshape(down, block.rows, across, block.columns), (1, 3))
     scale = scale_from_amax(amax, fmt.max_exponent)
     codes = encode(x * spread(scale.reciprocal(), block, x.shape), fmt)
     return codes, to_e8m0(scale) if block.scale_dtype == torch.uint8 else scale

@@ -6,7 +6,7 @@ import struct
 
 import torch
 
-from fp8_distopt.devices import bitcast
+from fp8_distopt.bits import bitcast, shift_left, shift_right
 from fp8_distopt.recipes import E5M2, FP32_BIAS, FP32_INF_BITS, FP32_MANTISSA_BITS, Fp8Format
 
 _NAN_CODE = 0x7F
@@ -20,12 +20,13 @@ def encode(scaled: torch.Tensor, fmt: Fp8Format) -> torch.Tensor:
     unclamped = bits & 0x7FFFFFFF
     magnitude = unclamped.clamp(max=_bits_of(fmt.max_value))
     below_half = (1 << dropped - 1) - 1 - (rebias << FP32_MANTISSA_BITS)
-    normal = (magnitude + ((magnitude >> dropped) & 1) + below_half) >> dropped
+    normal = shift_right(magnitude + (shift_right(magnitude, dropped) & 1) + below_half, dropped)
     # Adding a number whose last bit is the format's smallest subnormal makes the hardware do the rounding.
     anchor = _smallest_subnormal(fmt) * 2**FP32_MANTISSA_BITS
     subnormal = bitcast(bitcast(magnitude, torch.float32) + anchor, torch.int32) - _bits_of(anchor)
     code = torch.where(magnitude < (rebias + 1) << FP32_MANTISSA_BITS, subnormal, normal)
-    return (code.masked_fill(unclamped > FP32_INF_BITS, _NAN_CODE) | ((bits >> 24) & 0x80)).to(torch.uint8)
+    sign = shift_right(bits, 24) & 0x80
+    return (code.masked_fill(unclamped > FP32_INF_BITS, _NAN_CODE) | sign).to(torch.uint8)
 
 
 def decode(codes: torch.Tensor, fmt: Fp8Format) -> torch.Tensor:
@@ -33,12 +34,12 @@ def decode(codes: torch.Tensor, fmt: Fp8Format) -> torch.Tensor:
     dropped, rebias = FP32_MANTISSA_BITS - fmt.mantissa_bits, FP32_BIAS - fmt.bias
     byte = codes.int()
     code = byte & 0x7F
-    shifted = code << dropped
+    shifted = shift_left(code, dropped)
     # Not by way of FP32 subnormals, which accelerators flush to zero.
     subnormal = bitcast(code.float() * _smallest_subnormal(fmt), torch.int32)
     bits = torch.where(code < 1 << fmt.mantissa_bits, subnormal, shifted + (rebias << FP32_MANTISSA_BITS))
     bits = torch.where(code >= (_E5M2_INF_CODE if fmt == E5M2 else _NAN_CODE), shifted | FP32_INF_BITS, bits)
-    return bitcast(bits | ((byte >> 7) << 31), torch.float32)
+    return bitcast(bits | shift_left(byte & 0x80, 24), torch.float32)
 
 
 def _smallest_subnormal(fmt: Fp8Format) -> float:

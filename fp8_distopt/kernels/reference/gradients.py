@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import torch
 
-from fp8_distopt.kernels.formats import fp8_wire_parts
+from fp8_distopt.bits import bitcast, largest_magnitude
+from fp8_distopt.kernels.formats import fp8_wire_spans
 from fp8_distopt.kernels.interface import Dice
 from fp8_distopt.kernels.reference import noise
 from fp8_distopt.kernels.reference.codec import decode, encode
@@ -23,10 +24,12 @@ def accumulate(
 
 
 def encode_wire(grads: torch.Tensor, wire: torch.Tensor, rank: int) -> None:
-    for peer, (values, row) in enumerate(zip(grads.unbind(), wire.unbind(), strict=True)):
+    for peer in range(len(wire)):
         if peer != rank:
-            codes, scales = fp8_wire_parts(row, len(values))
-            scales.copy_(scale_from_amax(values.abs().amax(dim=1).float(), E4M3.max_exponent))
+            values = grads.select(0, peer).float()
+            codes, scale_bytes = fp8_wire_spans(wire.select(0, peer), len(values))
+            scales = scale_from_amax(largest_magnitude(values, 1), E4M3.max_exponent)
+            scale_bytes.copy_(bitcast(scales, torch.uint8))
             codes.copy_(encode(values * scales.reciprocal().unsqueeze(1), E4M3))
 
 
@@ -36,10 +39,10 @@ def sum_wire(
     total = out.to(torch.float32, copy=True) if add else torch.zeros_like(out, dtype=torch.float32)
     for peer, row in enumerate(wire.unbind()):
         if peer == rank:
-            total += own
+            total += own.float()
         elif wire.dtype == torch.bfloat16:
-            total += row.view(-1, CHUNK)
+            total += row.view(-1, CHUNK).float()
         else:
-            codes, scales = fp8_wire_parts(row, len(own))
-            total += decode(codes, E4M3) * scales.unsqueeze(1)
+            codes, scale_bytes = fp8_wire_spans(row, len(own))
+            total += decode(codes, E4M3) * bitcast(scale_bytes, torch.float32).unsqueeze(1)
     out.copy_(round_to_bf16(total, noise.for_chunks(dice)) if out.dtype == torch.bfloat16 else total)

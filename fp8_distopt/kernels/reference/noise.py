@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import torch
 
+from fp8_distopt.bits import bitcast, shift_right
 from fp8_distopt.kernels.formats import GOLDEN, MIX_FIRST, MIX_SECOND
 from fp8_distopt.kernels.interface import Dice
 from fp8_distopt.layout import CHUNK
 
 
 def _mix(x: torch.Tensor) -> torch.Tensor:
-    x = (x ^ ((x >> 16) & 0xFFFF)) * MIX_FIRST
-    x = (x ^ ((x >> 15) & 0x1FFFF)) * (MIX_SECOND - 2**32)
-    return x ^ ((x >> 16) & 0xFFFF)
+    x = (x ^ (shift_right(x, 16) & 0xFFFF)) * MIX_FIRST
+    x = (x ^ (shift_right(x, 15) & 0x1FFFF)) * (MIX_SECOND - 2**32)
+    return x ^ (shift_right(x, 16) & 0xFFFF)
 
 
 def for_chunks(dice: Dice, stream: int = 0) -> torch.Tensor:
@@ -23,4 +24,4 @@ def for_chunks(dice: Dice, stream: int = 0) -> torch.Tensor:
 
 def uniform(noise: torch.Tensor) -> torch.Tensor:
     """In [0, 1), from the top 23 bits."""
-    return (((noise >> 9) & 0x7FFFFF) | 0x3F800000).view(torch.float32) - 1
+    return bitcast((shift_right(noise, 9) & 0x7FFFFF) | 0x3F800000, torch.float32) - 1

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import torch
 
+from fp8_distopt.bits import bitcast, largest_magnitude, shift_left, shift_right
 from fp8_distopt.kernels import formats
 from fp8_distopt.kernels.interface import Shard
 from fp8_distopt.kernels.reference.noise import uniform
@@ -44,7 +45,9 @@ def decode_scaled(codes: Tensor, scales: Tensor) -> Tensor:
 
 def adopt_outside_writes(master: Tensor, weight: Tensor) -> Tensor:
     """A 16-bit weight that is no longer its master's cast was written from outside."""
-    return torch.where(master.to(weight.dtype) == weight, master, weight.float())
+    # By way of the bits: XLA would skip a rounding whose result is only compared.
+    cast, seen = (bitcast(tensor, torch.int16).int() for tensor in (master.to(weight.dtype), weight))
+    return torch.where((cast == seen) | (((cast | seen) & 0x7FFF) == 0), master, weight.float())
 
 
 def _extent(chunks: slice, length: int) -> tuple[int, int]:
@@ -53,13 +56,13 @@ def _extent(chunks: slice, length: int) -> tuple[int, int]:
 
 
 def round_to_bf16(values: Tensor, noise: Tensor) -> Tensor:
-    rounded = (values.view(torch.int32) + ((noise >> 16) & 0xFFFF)) >> 16
-    return torch.where(values.isnan(), _BF16_NAN, rounded).to(torch.int16).view(torch.bfloat16)
+    rounded = shift_right(bitcast(values, torch.int32) + (shift_right(noise, 16) & 0xFFFF), 16)
+    return bitcast(torch.where(values.isnan(), _BF16_NAN, rounded).to(torch.int16), torch.bfloat16)
 
 
 def encode_master(values: Tensor, noise: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """The int16 codes of chunks, and their scales [chunks, 1]. Without noise it rounds to nearest."""
-    amax = values.abs().amax(dim=1, keepdim=True)
+    amax = largest_magnitude(values, 1, keepdim=True)
     scale = scale_from_amax(amax, formats.INT16_MAX_EXPONENT, formats.INT16_CARRY)
     scaled = values * scale.reciprocal()
     low = scaled.floor()
@@ -82,9 +85,9 @@ def encode_exp_avg_sq(values: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _normalize(values: Tensor, top: int) -> tuple[Tensor, Tensor]:
-    magnitudes = values.abs()
-    scale = (magnitudes.amax(dim=1, keepdim=True) * (1 / top)).clamp(min=formats.SMALLEST_SCALE)
-    return magnitudes * scale.reciprocal(), scale
+    scale = largest_magnitude(values, 1, keepdim=True) * (1 / top)
+    scale = torch.where(scale < formats.SMALLEST_SCALE, formats.SMALLEST_SCALE, scale)
+    return values.abs() * scale.reciprocal(), scale
 
 
 def _fourth_power(code: Tensor) -> Tensor:
@@ -94,18 +97,19 @@ def _fourth_power(code: Tensor) -> Tensor:
 
 def split(master: Tensor) -> tuple[Tensor, Tensor]:
     """A nearest BF16, and the remainder. Ties go away from zero: to even would need a 17th bit."""
-    bits = torch.where(master.isnan(), _BF16_NAN << 16, master.view(torch.int32))
-    return ((bits + 0x8000) >> 16).to(torch.int16).view(torch.bfloat16), bits.to(torch.int16)
+    bits = torch.where(master.isnan(), _BF16_NAN << 16, bitcast(master, torch.int32))
+    return bitcast(shift_right(bits + 0x8000, 16).to(torch.int16), torch.bfloat16), bits.to(torch.int16)
 
 
 def join(weight: Tensor, remainder: Tensor) -> Tensor:
-    high, low = weight.view(torch.int16).int(), remainder.int()
+    high, low = bitcast(weight, torch.int16).int(), remainder.int()
     # A weight zeroed from outside has nothing to borrow from.
-    return ((high << 16) + torch.where((high & 0x7FFF) == 0, low.clamp(min=0), low)).view(torch.float32)
+    low = torch.where((high & 0x7FFF) == 0, low.clamp(min=0), low)
+    return bitcast(shift_left(high, 16) + low, torch.float32)
 
 
 def step_off_ties(new: Tensor, old: Tensor | None = None) -> Tensor:
     """A new value on a tie which torch rounds down stops one ulp short, so `split` agrees."""
-    bits = new.view(torch.int32)
+    bits = bitcast(new, torch.int32)
     on_tie = (bits & 0x1FFFF) == 0x8000
-    return (bits - (on_tie if old is None else on_tie & (new != old)).int()).view(torch.float32)
+    return bitcast(bits - (on_tie if old is None else on_tie & (new != old)).int(), torch.float32)

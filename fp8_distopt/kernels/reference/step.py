@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import torch
 
+from fp8_distopt.bits import floor_divide, largest_magnitude, magnitude_bits
 from fp8_distopt.kernels import formats
 from fp8_distopt.kernels import interface as columns
 from fp8_distopt.kernels.formats import GRANULE
 from fp8_distopt.kernels.interface import Dice, ScaleTable, Shard
 from fp8_distopt.kernels.reference import noise, state
-from fp8_distopt.kernels.reference.casts import magnitude_bits
 from fp8_distopt.kernels.reference.codec import encode
 from fp8_distopt.layout import CHUNK
 from fp8_distopt.recipes import scale_from_amax, to_e8m0
@@ -40,7 +40,7 @@ def adam(shard: Shard, coefficients: torch.Tensor, steps: torch.Tensor, table: S
 
 def recast(shard: Shard, table: ScaleTable) -> None:
     assert shard.fp8_format is not None
-    multipliers = table.multipliers.take(_slots(shard, table)).unsqueeze(2)
+    multipliers = _multipliers(table, _slots(shard, table)).unsqueeze(2)
     codes = encode(_granules(state.decode(shard)[0]) * multipliers, shard.fp8_format)
     _write_where(multipliers != 0, _granules(shard.weight), codes)
 
@@ -82,14 +82,14 @@ def _cast_fp8(shard: Shard, master: torch.Tensor, active: torch.Tensor, table: S
     assert shard.fp8_format is not None
     if shard.own_scales is not None:
         groups = master.view(*shard.own_scales.shape, -1)
-        scales = scale_from_amax(groups.abs().amax(dim=2), shard.fp8_format.max_exponent)
+        scales = scale_from_amax(largest_magnitude(groups, 2), shard.fp8_format.max_exponent)
         _write_where(active, shard.own_scales, to_e8m0(scales))
         multipliers = scales.reciprocal()
     else:
         groups, slots = _granules(master), _slots(shard, table)
         tops = torch.where(active, magnitude_bits(groups).amax(dim=2), -1)
         table.amax_bits.scatter_reduce_(0, slots.view(-1), tops.view(-1), "amax")
-        multipliers = table.multipliers.take(slots)
+        multipliers = _multipliers(table, slots)
     codes = encode(groups * multipliers.unsqueeze(2), shard.fp8_format)
     _write_where(active, shard.weight, codes.view(-1, CHUNK))
 
@@ -101,8 +101,13 @@ def _slots(shard: Shard, table: ScaleTable) -> torch.Tensor:
     if shard.block is None:
         return first.repeat(1, granules)
     granule = shard.places.unsqueeze(1) * granules + torch.arange(granules, device=first.device)
-    row, per_block = torch.minimum(granule // width, rows - 1), shard.block.columns // GRANULE
+    row, per_block = torch.minimum(floor_divide(granule, width), rows - 1), shard.block.columns // GRANULE
     return first + row // shard.block.rows * -(-width // per_block) + granule % width // per_block
+
+
+def _multipliers(table: ScaleTable, slots: torch.Tensor) -> torch.Tensor:
+    """Not `take`, which MPS lacks."""
+    return table.multipliers.index_select(0, slots.reshape(-1)).view(slots.shape)
 
 
 def _granules(chunks: torch.Tensor) -> torch.Tensor:
