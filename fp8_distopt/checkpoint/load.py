@@ -22,6 +22,7 @@ from fp8_distopt.comm.agreement import first_difference, together
 from fp8_distopt.comm.host import Host
 from fp8_distopt.errors import CheckpointError
 from fp8_distopt.fp8.foreign import ForeignStorage
+from fp8_distopt.fp8.frozen import drop_master_if_frozen
 from fp8_distopt.fp8.lookup import foreign_storage_of
 from fp8_distopt.fp8.weight import Fp8Weight
 from fp8_distopt.optim.adam import DistributedAdam
@@ -117,6 +118,7 @@ def _load_the_rest(
             through_the_model[item.key] = values
         elif isinstance(tensor, Fp8Weight) and tensor.fp8.link is None:
             tensor.fp8.replace(values.to(tensor.device))
+            drop_master_if_frozen(tensor)
         elif (fp8 := foreign_storage_of(tensor)) is not None:
             _cast_foreign(fp8, values.to(tensor.device).contiguous(), saved[name])
         else:

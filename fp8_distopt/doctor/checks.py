@@ -35,22 +35,7 @@ Probe = Callable[[Kernels, torch.device], list[torch.Tensor]]
 
 def run_all(kernels: Kernels, device: torch.device) -> dict[str, str | None]:
     """Each check's failure, or None."""
-    probes: dict[str, tuple[Probe, float]] = {
-        "E4M3 casts": (partial(_casts, E4M3), 0),
-        "E5M2 casts": (partial(_casts, E5M2), 0),
-        "casts of each recipe": (_recipe_casts, 0),
-        "transposes": (_transposes, 0),
-        "gradient norm": (_squares, 1e-5),
-        "Adam, FP8": (partial(_adam, torch.uint8, "full"), 1e-6),
-        "Adam, BF16": (partial(_adam, torch.bfloat16, "full"), 1e-6),
-        "Adam, FP32": (partial(_adam, torch.float32, "full"), 1e-6),
-        "Adam, compact": (partial(_adam, torch.uint8, "compact"), 1e-4),  # an ulp can tip an int16 code
-        "FP8 gradients": (_wire, 0),
-        "FP8 matmul": (partial(_matmul, RECIPES["current"]), 1e-2),
-        "blockwise matmul": (partial(_matmul, RECIPES["blockwise"]), 1e-2),
-        "MXFP8 matmul": (partial(_matmul, RECIPES["mxfp8"]), 1e-2),
-    }
-    return {name: _failure(probe, tolerance, kernels, device) for name, (probe, tolerance) in probes.items()}
+    return {name: _failure(probe, tolerance, kernels, device) for name, (probe, tolerance) in PROBES.items()}
 
 
 def _failure(probe: Probe, tolerance: float, kernels: Kernels, device: torch.device) -> str | None:
@@ -68,8 +53,7 @@ def _random(device: torch.device, *shape: int) -> torch.Tensor:
 
 
 def _casts(fmt: Fp8Format, kernels: Kernels, device: torch.device) -> list[torch.Tensor]:
-    codes = torch.arange(128, dtype=torch.uint8).view(fmt.dtype).float()
-    codes = codes[codes.isfinite()]
+    codes = reference.decode(torch.arange(0x7F if fmt == E4M3 else 0x7C).byte(), fmt)  # the finite ones
     ties = (codes[1:] + codes[:-1]) / 2
     values = torch.cat([codes, ties, ties.nextafter(codes[1:]), ties.nextafter(codes[:-1])])
     matrix = torch.nn.functional.pad(torch.cat([values, -values]), (0, 1024 - 2 * len(values))).view(64, 16)
@@ -150,3 +134,21 @@ def _matmul(recipe: Recipe, kernels: Kernels, device: torch.device) -> list[torc
     product = torch.empty(48, 384, device=device)
     multiplier.multiply_into(grad_columns, x_columns, Destination(product, None))
     return [product, multiplier.multiply(x_rows, weight_rows, torch.bfloat16, fast=True).float()]
+
+
+# Each with the error that it may make, relative to its largest result.
+PROBES: dict[str, tuple[Probe, float]] = {
+    "E4M3 casts": (partial(_casts, E4M3), 0),
+    "E5M2 casts": (partial(_casts, E5M2), 0),
+    "casts of each recipe": (_recipe_casts, 0),
+    "transposes": (_transposes, 0),
+    "gradient norm": (_squares, 1e-5),
+    "Adam, FP8": (partial(_adam, torch.uint8, "full"), 1e-6),
+    "Adam, BF16": (partial(_adam, torch.bfloat16, "full"), 1e-6),
+    "Adam, FP32": (partial(_adam, torch.float32, "full"), 1e-6),
+    "Adam, compact": (partial(_adam, torch.uint8, "compact"), 1e-4),  # an ulp can tip an int16 code
+    "FP8 gradients": (_wire, 0),
+    "FP8 matmul": (partial(_matmul, RECIPES["current"]), 1e-2),
+    "blockwise matmul": (partial(_matmul, RECIPES["blockwise"]), 1e-2),
+    "MXFP8 matmul": (partial(_matmul, RECIPES["mxfp8"]), 1e-2),
+}

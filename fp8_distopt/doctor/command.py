@@ -6,7 +6,7 @@ import argparse
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--device", help="such as cpu or cuda:1 (default: the first GPU, or else the CPU)")
+    parser.add_argument("--device", help="such as cpu, cuda:1, xpu or mps (default: the first GPU, or else the CPU)")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -20,12 +20,14 @@ def run(args: argparse.Namespace) -> int:
     _print_section("This machine", survey.capabilities(device))
     _print_section("Optional packages", survey.optional_packages())
     failures = checks.run_all(kernels, device)
-    title = f"The {resolve_kernels('auto', device)} kernels against the reference on the CPU"
+    back_end = resolve_kernels("auto", device)
+    title = f"The {back_end} kernels against the reference on the CPU"
     _print_section(
         title, {name: f"FAILED: {failure}" if failure else "ok" for name, failure in failures.items()}
     )
     if any(failures.values()):
-        print("Do not train with these kernels. Try FP8_DISTOPT_KERNELS=torch, and report this output.")
+        other = "another device" if back_end == "torch" else "FP8_DISTOPT_KERNELS=torch"
+        print(f"Do not train with these kernels. Try {other}, and report this output.")
         return 1
     return 0
 

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from fp8_distopt import devices
+from fp8_distopt.fp8.matmul import native_obstacle
 from fp8_distopt.kernels import resolve_kernels
 
 _OPTIONAL = (
@@ -23,9 +24,8 @@ _OPTIONAL = (
 
 
 def capabilities(device: torch.device) -> dict[str, str]:
-    kernels, backend = resolve_kernels("auto", device), devices.collective_backend(device)
-    obstacle = devices.fp8_matmul_obstacle(device)
-    emulation = str(devices.emulation_dtype(device)).removeprefix("torch.")
+    kernels, obstacle = resolve_kernels("auto", device), native_obstacle(device)
+    emulation = "float32" if devices.emulation_dtype(device) == torch.float32 else "each layer's dtype"
     interpreted = " (interpreted)" if kernels == "triton" and devices.is_host(device) else ""
     return {
         "software": f"Python {platform.python_version()}, torch {torch.__version__}",
@@ -34,10 +34,15 @@ def capabilities(device: torch.device) -> dict[str, str]:
         "FP8 matmul": f"emulated in {emulation}: {obstacle}" if obstacle else "native",
         "FP8 casts": "native" if devices.casts_fp8_exactly(device) else "emulated, with the same bytes",
         "CUDA graphs": "yes" if devices.supports_graphs(device) else "no",
-        "collectives": backend
-        if dist.is_backend_available(backend)
-        else f"{backend} is missing from this torch",
+        "collectives": _collectives(device),
     }
+
+
+def _collectives(device: torch.device) -> str:
+    backend = devices.collective_backend(device)
+    if not dist.is_backend_available(backend):
+        return f"{backend} is missing from this torch"
+    return f"{backend}, through copies on the CPU" if devices.stages_collectives(device) else backend
 
 
 def optional_packages() -> dict[str, str]:

@@ -12,6 +12,7 @@ from torch._subclasses import FakeTensor
 
 from fp8_distopt import ownership
 from fp8_distopt.errors import ConfigError, UsageError
+from fp8_distopt.fp8.frozen import drop_master_if_frozen
 from fp8_distopt.fp8.matmul import SIZE_MULTIPLE
 from fp8_distopt.fp8.module import NOMINAL_DTYPES, Fp8Layer, become, fp8_class
 from fp8_distopt.fp8.storage import Fp8Storage
@@ -23,31 +24,39 @@ logger = logging.getLogger(__name__)
 
 Model = TypeVar("Model", bound=nn.Module)
 
+_FROZEN = "its weight is frozen"
+
 
 def convert_to_fp8(
     model: Model,
     recipe: str | Recipe = "current",
     filter: Callable[[nn.Module, str], bool] | None = None,
     transpose_cache: bool = True,
+    *,
+    frozen: bool = False,
 ) -> Model:
     """Stores the weights of `model`'s linear layers in FP8, in place, and returns `model`.
 
     Takes `nn.Linear` and Hugging Face's `Conv1D` whose two sizes are multiples of 16. Leaves frozen
     weights, weights tied to an unconverted layer and a Hugging Face output head, and logs why.
     `filter(module, name)` narrows the choice. `transpose_cache=False` saves a byte per weight and
-    transposes in every backward instead.
+    transposes in every backward instead. `frozen=True` takes the frozen weights instead of the trainable
+    ones, as for the base of a model with adapters. They stay frozen, and keep no master.
     """
     _require_module(model)
     resolved = resolve_recipe(recipe)
     if filter is not None and not callable(filter):
         raise ConfigError(f"filter={filter!r} is not a function. Pass one like: lambda module, name: True.")
-    chosen, skipped = _choose_layers(model, filter)
+    if not isinstance(frozen, bool):
+        raise ConfigError(f"frozen={frozen!r} is impossible. Pass True or False, and choose with filter=.")
+    chosen, skipped = _choose_layers(model, filter, frozen)
     convert_layers(chosen, resolved, transpose_cache)
     for name, reason in skipped.items():
         logger.info("Left '%s' out of FP8: %s.", name, reason)
     if not any(isinstance(module, Fp8Layer) for module in model.modules()):
         reasons = "; ".join(sorted(set(skipped.values()))) or "the model has no linear layers"
-        logger.warning("convert_to_fp8 converted no layer: %s.", reasons)
+        mend = " To convert frozen weights, pass frozen=True." if _FROZEN in skipped.values() else ""
+        logger.warning("convert_to_fp8 converted no layer: %s.%s", reasons, mend)
     return model
 
 
@@ -67,7 +76,9 @@ def convert_layers(
         sharers[id(layer.weight)].append(layer)
     for layers in sharers.values():
         plain = layers[0].get_parameter("weight")
-        weight = become(plain, as_parameter(Fp8Storage.quantize(plain, recipe, transpose_cache), plain.dtype))
+        fp8 = Fp8Storage.quantize(plain, recipe, transpose_cache)
+        weight = become(plain, as_parameter(fp8, plain.dtype, plain.requires_grad))
+        drop_master_if_frozen(weight)
         for layer in layers:
             layer.weight = weight
             layer.__class__ = fp8_class(cast(type, type(layer)), mixin)
@@ -98,7 +109,7 @@ def _require_module(model: object) -> None:
 
 
 def _choose_layers(
-    model: nn.Module, filter: Callable[[nn.Module, str], bool] | None
+    model: nn.Module, filter: Callable[[nn.Module, str], bool] | None, frozen: bool
 ) -> tuple[dict[str, nn.Module], dict[str, str]]:
     """The layers to convert, and the reason for each linear layer that is left."""
     heads = {id(_output_head(module)) for module in model.modules()}
@@ -106,7 +117,7 @@ def _choose_layers(
     for name, module in model.named_modules():
         if isinstance(module, Fp8Layer) or _linear_base(module) is None:
             continue
-        if reason := "it is the output head" if id(module) in heads else _obstacle(module):
+        if reason := "it is the output head" if id(module) in heads else _obstacle(module, frozen):
             skipped[name] = reason
         elif filter is not None and not filter(module, name):
             skipped[name] = "the filter excludes it"
@@ -144,20 +155,20 @@ def _output_head(module: nn.Module) -> object:
         return None
 
 
-def _obstacle(layer: nn.Module) -> str | None:
+def _obstacle(layer: nn.Module, frozen: bool) -> str | None:
     base = _linear_base(layer)
     if base is None or type(layer).forward is not base.forward or "forward" in vars(layer):
         return "it has a forward of its own"
-    return weight_obstacle(layer)
+    return weight_obstacle(layer, frozen)
 
 
-def weight_obstacle(layer: nn.Module) -> str | None:
+def weight_obstacle(layer: nn.Module, frozen: bool = False) -> str | None:
     """Why the layer's weight cannot be held in FP8. None if it can."""
     weight = layer._parameters.get("weight")
     if weight is None or type(weight) not in (nn.Parameter, FakeTensor):
         return "its weight is not a plain parameter"
-    if not weight.requires_grad:
-        return "its weight is frozen"
+    if weight.requires_grad == frozen:
+        return "its weight is trainable, and frozen=True takes only frozen ones" if frozen else _FROZEN
     if weight.dtype not in NOMINAL_DTYPES:
         return f"its weight is {weight.dtype}"
     if weight.dim() != 2 or any(size == 0 or size % SIZE_MULTIPLE for size in weight.shape):

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from fp8_distopt.errors import UsageError
+from fp8_distopt.fp8.frozen import drop_master_if_frozen, note_gradient
 from fp8_distopt.fp8.matmul import Multiplier, Operand, summed_multiple
 from fp8_distopt.fp8.storage import ACTIVATION_SLOT, GRADIENT_SLOT, Fp8Storage
 from fp8_distopt.fp8.weight import Fp8Weight
@@ -25,16 +26,15 @@ def fp8_linear(
     autocast = _autocast_dtype(x.device)
     if x.dim() == 0 or x.shape[-1] != inputs:
         raise UsageError(f"This FP8 layer takes {inputs} features, but its input has shape {tuple(x.shape)}.")
-    if x.device != weight.device or (x.dtype != weight.dtype and not (autocast and x.is_floating_point())):
-        raise UsageError(
-            f"The input is {x.dtype} on {x.device}, but the FP8 weight stands for {weight.dtype} on "
-            f"{weight.device}. Convert the input, or use torch.autocast."
-        )
+    dtype = autocast or weight.dtype
+    x = _admit("input", x, weight, autocast)
+    bias = None if bias is None else _admit("bias", bias, weight, autocast)
     fp8, compiling = weight.fp8, torch.compiler.is_compiling()
+    if not compiling and torch.is_grad_enabled():
+        drop_master_if_frozen(weight)
     call = _Call(
-        Multiplier(traceable if compiling else fp8.kernels, fp8.native_matmul),
+        Multiplier(traceable if compiling else fp8.kernels, fp8.native_matmul, dtype),
         fp8.recipe,
-        autocast or x.dtype,
         inputs_first,
         torch.is_grad_enabled() and weight.requires_grad,
         None if compiling else fp8,
@@ -47,6 +47,19 @@ def fp8_linear(
         matrix = F.pad(matrix, (0, 0, 0, padding))
     y = _Fp8Linear.apply(matrix, weight, bias, call, *_parts(weight))
     return (y.narrow(0, 0, rows) if padding else y).view(*x.shape[:-1], outputs)
+
+
+def _admit(role: str, tensor: torch.Tensor, weight: Fp8Weight, autocast: torch.dtype | None) -> torch.Tensor:
+    """By `nn.Linear`'s rules. Autocast converts every floating-point dtype but FP64."""
+    castable = tensor.is_floating_point() and tensor.dtype != torch.float64
+    if tensor.device != weight.device or not (castable if autocast else tensor.dtype == weight.dtype):
+        may_help = castable and tensor.device == weight.device
+        raise UsageError(
+            f"The {role} is {tensor.dtype} on {tensor.device}, but the FP8 weight stands for {weight.dtype} "
+            f"on {weight.device}. Convert the {role}{', or use torch.autocast' if may_help else ''}."
+        )
+    is_float8 = tensor.dtype.itemsize == 1  # which the casts cannot read
+    return tensor.to(autocast) if is_float8 else tensor
 
 
 class _Parts(NamedTuple):
@@ -74,7 +87,6 @@ def _parts(weight: Fp8Weight) -> _Parts:
 class _Call(NamedTuple):
     multiplier: Multiplier
     recipe: Recipe
-    output_dtype: torch.dtype
     inputs_first: bool
     wants_weight_grad: bool
     storage: Fp8Storage | None  # None when compiling, which cannot write to a bucket
@@ -105,17 +117,18 @@ class _Fp8Linear(torch.autograd.Function):
         if delay is not None and delay.amax_bits is not None and call.storage is not None:
             ctx.amax_bits = torch.zeros_like(delay.amax_bits)  # it counts only if a backward follows
             delay = Delay(delay.scale, ctx.amax_bits)
-        rows, columns = multiplier.operands(
-            x, recipe.activation, True, call.wants_weight_grad, recipe.input_block, delay
-        )
-        assert rows is not None
+        with _no_autocast(x.device):
+            rows, columns = multiplier.operands(
+                x, recipe.activation, True, call.wants_weight_grad, recipe.input_block, delay
+            )
+            assert rows is not None
+            y = multiplier.multiply(
+                rows, call.weight(parts, call.inputs_first), multiplier.layer_dtype, bias, fast=True
+            )
         # The weight is saved for its version check. Its bytes stay in place, and need no offloading.
         ctx.save_for_backward(weight, *((None, None) if columns is None else (columns.codes, columns.scale)))
         ctx.call, ctx.input_dtype, ctx.parts = call, x.dtype, tensors
-        with _no_autocast(x.device):
-            y = multiplier.multiply(
-                rows, call.weight(parts, call.inputs_first), call.output_dtype, bias, fast=True
-            )
+        ctx.bias_dtype = None if bias is None else bias.dtype
         # torch 2.11 compiles zero gradients for an output that is also an intermediate result, as after
         # `add_` or a `to` that changes nothing. Inductor drops the copy.
         return y.clone() if call.storage is None else y
@@ -134,13 +147,15 @@ class _Fp8Linear(torch.autograd.Function):
         # No step follows from torch.autograd.grad(y, x), so it must not move the delayed scales.
         if is_probe := wants_x and wants_weight and call.storage is not None and not _reaches_weight(ctx):
             wants_weight, delay = False, delay and Delay(delay.scale, None)
-        rows, columns = multiplier.operands(
-            grad, recipe.gradient, wants_x, wants_weight, recipe.input_block, delay
-        )
         if ctx.amax_bits is not None and parts.delayed_amaxes is not None and not is_probe:
             parts.delayed_amaxes.narrow(0, ACTIVATION_SLOT, 1).clamp_(min=ctx.amax_bits)
-        grad_x = grad_weight = None
+        if wants_weight and call.storage is not None:
+            note_gradient(call.storage)
+        grad_x = grad_weight = grad_bias = None
         with _no_autocast(grad.device):
+            rows, columns = multiplier.operands(
+                grad, recipe.gradient, wants_x, wants_weight, recipe.input_block, delay
+            )
             if wants_x:
                 grad_x = multiplier.multiply(rows, call.weight(parts, not call.inputs_first), ctx.input_dtype)
             if wants_weight:
@@ -150,7 +165,9 @@ class _Fp8Linear(torch.autograd.Function):
                     multiplier.multiply_into(a, b, direct)
                 else:
                     grad_weight = multiplier.multiply(a, b, weight.dtype)
-        return grad_x, grad_weight, grad.sum(0) if wants_bias else None, None, *(None for _ in ctx.parts)
+            if wants_bias:
+                grad_bias = grad.sum(0).to(ctx.bias_dtype)
+        return grad_x, grad_weight, grad_bias, None, *(None for _ in ctx.parts)
 
 
 def _reaches_weight(ctx: Any) -> bool:

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
+from torch.utils._python_dispatch import _disable_current_modes
 
 from fp8_distopt import devices
+from fp8_distopt.kernels import reference
 from fp8_distopt.kernels.interface import Casts, Delay
-from fp8_distopt.recipes import E5M2, MX_COLUMNS, Block, Fp8Format
+from fp8_distopt.recipes import E4M3, E5M2, MX_COLUMNS, Block, Fp8Format
 
 logger = logging.getLogger(__name__)
 
@@ -35,10 +37,18 @@ class Destination(NamedTuple):
     add: Callable[[torch.Tensor], object] | None
 
 
-def multiplies_natively(device: torch.device, block: Block | None = None) -> bool:
+def native_obstacle(device: torch.device, block: Block | None = None) -> str | None:
+    """Why operands with such scales are decoded on this device. None if they are not."""
     obstacle = devices.fp8_matmul_obstacle(device)
     if obstacle is None and block is not None:
         obstacle = devices.block_matmul_obstacle(device, block)
+    if obstacle is None and _needs_trial(device):
+        obstacle = _failed_trial(device)
+    return obstacle
+
+
+def multiplies_natively(device: torch.device, block: Block | None = None) -> bool:
+    obstacle = native_obstacle(device, block)
     if obstacle is not None and not devices.is_host(device) and device.type != "meta":
         _say_once(obstacle)
     return obstacle is None
@@ -46,7 +56,42 @@ def multiplies_natively(device: torch.device, block: Block | None = None) -> boo
 
 @cache
 def _say_once(obstacle: str) -> None:
-    logger.warning("%s. Weights are still stored and sent in FP8, but they are multiplied in BF16.", obstacle)
+    logger.warning("%s. Weights are still stored and sent in FP8, but are decoded for each matmul.", obstacle)
+
+
+def _needs_trial(device: torch.device) -> bool:
+    """Only NVIDIA's GPUs tell by a number what they can do. Fake tensors may name an absent device."""
+    is_present = not devices.is_host(device) and devices.device_count(device.type) > 0
+    return is_present and devices.compute_capability(device) is None
+
+
+@cache
+def _failed_trial(device: torch.device) -> str | None:
+    """Makes each kind of call that a layer does, on a few values, and compares with the CPU's decoding."""
+    try:
+        with _disable_current_modes(), torch.no_grad():
+            for formats in ((E4M3, E4M3), (E5M2, E4M3), (E4M3, E5M2)):
+                for dtype in (torch.float32, torch.bfloat16, torch.float16):
+                    if not _agrees_with_decoding(device, formats, dtype):
+                        return f"The FP8 matmul of {device} gave a wrong {dtype} product in a trial"
+    except RuntimeError as error:
+        return f"The FP8 matmul of {device} failed in a trial ({str(error).partition(chr(10))[0]})"
+    return None
+
+
+def _agrees_with_decoding(device: torch.device, formats: tuple[Fp8Format, ...], dtype: torch.dtype) -> bool:
+    generator, decoded, operands = torch.Generator().manual_seed(0), [], []
+    draw = partial(torch.randn, generator=generator, dtype=torch.float32, device="cpu")
+    for rows, fmt, scale in zip((5, 48), formats, (0.5, 0.125), strict=True):
+        codes = reference.encode(draw(rows, 32), fmt)
+        decoded.append(reference.decode(codes, fmt) * scale)
+        operands.append(Operand(codes.to(device), draw(()).fill_(scale).to(device), fmt))
+    (a, b), multiplier, bias = operands, Multiplier(reference, True), draw(48)
+    product = (decoded[0].unsqueeze(1) * decoded[1]).sum(2)  # not a matmul, which autocast would round
+    written = torch.zeros(5, 48, dtype=dtype, device=device)
+    multiplier.multiply_into(a, b, Destination(written, None))
+    pairs = (written, product), (multiplier.multiply(a, b, dtype, bias.to(device), fast=True), product + bias)
+    return all(torch.allclose(ours.cpu().float(), right, rtol=2**-6, atol=2**-6) for ours, right in pairs)
 
 
 def summed_multiple(block: Block | None) -> int:
@@ -57,6 +102,7 @@ def summed_multiple(block: Block | None) -> int:
 class Multiplier(NamedTuple):
     casts: Casts
     native: bool
+    layer_dtype: torch.dtype = torch.bfloat16  # in which the plain layer would multiply
 
     def operands(
         self,
@@ -83,7 +129,8 @@ class Multiplier(NamedTuple):
         codes, scale, fmt, block = operand
         if block is None or block.rows == block.columns:
             return Operand(codes.t(), scale.t(), fmt, block)
-        _, transposed = self.operands(self._decode(operand), fmt, False, True, block)
+        exact = self._decode(operand, devices.emulation_dtype(codes.device))
+        _, transposed = self.operands(exact, fmt, False, True, block)
         assert transposed is not None
         return transposed
 
@@ -92,7 +139,7 @@ class Multiplier(NamedTuple):
     ) -> torch.Tensor:
         """a @ b.T + bias. `fast` lets the FP8 units keep partial sums in their own, shorter, format."""
         if not self._takes(a, b):
-            left, right = self._decode(a), self._decode(b).t()
+            left, right = self._decode_both(a, b)
             return (left.mm(right) if bias is None else bias.to(left.dtype).addmm(left, right)).to(dtype)
         whole = a.block is None  # cuBLAS has no FP32 bias, and with blocks it need not have any
         fused = bias.to(dtype) if bias is not None and dtype != torch.float32 and whole else None
@@ -100,16 +147,17 @@ class Multiplier(NamedTuple):
         if b.block is not None and b.block.rows > 1 and b.scale.shape[1] % 4:
             product = _multiply_with_padded_scales(*arguments, dtype)
         else:
-            product = torch._scaled_mm(*arguments, bias=fused, out_dtype=dtype, use_fast_accum=fast and whole)
+            fast = fast and whole and a.codes.is_cuda  # XPU has no such mode, and warns on each call
+            product = torch._scaled_mm(*arguments, bias=fused, out_dtype=dtype, use_fast_accum=fast)
         return product.add_(bias) if bias is not None and fused is None else product
 
     def multiply_into(self, a: Operand, b: Operand, destination: Destination) -> None:
         target, add = destination
-        native, emulated = self._takes(a, b), devices.emulation_dtype(target.device)
+        native, emulated = self._takes(a, b), self._decoded_dtype(target.device)
         if native and add is None:
             torch._scaled_mm(*_native_arguments(a, b), out_dtype=target.dtype, out=target)
         elif not native and emulated == target.dtype and (add is None or emulated == torch.float32):
-            target.addmm_(self._decode(a), self._decode(b).t(), beta=int(add is not None))
+            target.addmm_(*self._decode_both(a, b), beta=int(add is not None))
         else:
             (add or target.copy_)(self.multiply(a, b, target.dtype if native else emulated))
 
@@ -117,9 +165,16 @@ class Multiplier(NamedTuple):
         fits = a.codes.numel() > 0 and a.codes.shape[1] % summed_multiple(a.block) == 0
         return self.native and fits and not (a.fmt == E5M2 and b.fmt == E5M2)
 
-    def _decode(self, operand: Operand) -> torch.Tensor:
+    def _decoded_dtype(self, device: torch.device) -> torch.dtype:
+        """A product is rounded to its operands' dtype, so BF16 would cost an FP32 or FP16 layer bits."""
+        return torch.float32 if devices.emulation_dtype(device) == torch.float32 else self.layer_dtype
+
+    def _decode_both(self, a: Operand, b: Operand) -> tuple[torch.Tensor, torch.Tensor]:
+        dtype = self._decoded_dtype(a.codes.device)
+        return self._decode(a, dtype), self._decode(b, dtype).t()
+
+    def _decode(self, operand: Operand, dtype: torch.dtype) -> torch.Tensor:
         codes, scale, fmt, block = operand
-        dtype = devices.emulation_dtype(codes.device)
         if codes.is_contiguous():
             return self.casts.dequantize(codes, scale, fmt, dtype, block)
         return self.casts.dequantize(codes.t(), scale.t(), fmt, dtype, block).t()

@@ -11,6 +11,7 @@ from torch import nn
 
 from fp8_distopt import ownership
 from fp8_distopt.errors import UsageError
+from fp8_distopt.fp8.frozen import drop_master_if_frozen
 from fp8_distopt.fp8.linear import fp8_linear
 from fp8_distopt.fp8.storage import Fp8Storage
 from fp8_distopt.fp8.weight import Fp8Weight, as_parameter
@@ -43,11 +44,14 @@ class Fp8Layer(nn.Module):
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         old = self._parameters.get("weight")
+        had_no_master = isinstance(old, Fp8Weight) and old.fp8.master is None
         super()._load_from_state_dict(*args, **kwargs)
         new = self._parameters.get("weight")
         if isinstance(old, Fp8Weight) and new is not None and not isinstance(new, Fp8Weight):  # assign=True
             fp8 = Fp8Storage.quantize(new, old.fp8.recipe, old.fp8.transposed is not None)
             self._parameters["weight"] = as_parameter(fp8, new.dtype, new.requires_grad)
+        if had_no_master:
+            drop_master_if_frozen(self.weight)
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Fp8Layer:
         """`.to()` and its like, which would otherwise turn the weight into a dense tensor."""
@@ -102,6 +106,8 @@ def _move(weight: Fp8Weight, dtype: torch.dtype, device: torch.device) -> torch.
     if weight.is_meta:
         blank = torch.zeros(weight.shape, dtype=dtype, device=device)
         fp8 = Fp8Storage.quantize(blank, fp8.recipe, fp8.transposed is not None)
+        if weight.fp8.master is None:
+            fp8.master = None
     elif device != weight.device:
         fp8 = fp8.copy_to(device)
     moved = as_parameter(fp8, dtype, weight.requires_grad)

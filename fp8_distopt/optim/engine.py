@@ -18,6 +18,7 @@ from fp8_distopt import comm, devices, ownership
 from fp8_distopt.comm.agreement import first_difference
 from fp8_distopt.comm.transport import LocalTransport, Transport
 from fp8_distopt.errors import ConfigError, RankMismatchError, UsageError
+from fp8_distopt.fp8.frozen import drop_master_if_frozen
 from fp8_distopt.fp8.lookup import storage_of
 from fp8_distopt.fp8.matmul import Destination
 from fp8_distopt.kernels import select_kernels
@@ -120,8 +121,10 @@ class Engine:
             raise
         self.captures, self.loss_scale = Captures(self.device), LossScale()
         self._build(roster)
-        for tensor in self._bystanders(self.entries).values() if mesh.world.size > 1 else ():
-            broadcast_in_place(tensor, mesh.world)
+        for tensor in self._bystanders(self.entries).values():
+            if mesh.world.size > 1:
+                broadcast_in_place(tensor, mesh.world)
+            drop_master_if_frozen(tensor)
         self._maybe_strays = (
             list(model.named_parameters()) if model is not None and mesh.world.size > 1 else []
         )
