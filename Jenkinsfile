@@ -37,6 +37,11 @@ pipeline {
                     steps { sh 'make test-integration' }
                     post { always { junit 'reports/test-integration.xml' } }
                 }
+                stage('Slow') {
+                    options { timeout(time: 45, unit: 'MINUTES') }
+                    steps { sh 'make test-slow' }
+                    post { always { junit 'reports/test-slow.xml' } }
+                }
                 stage('XLA') {
                     options { timeout(time: 45, unit: 'MINUTES') }
                     steps { sh 'make test-xla' }

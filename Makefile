@@ -16,8 +16,10 @@ DEV_INSTALLED := $(VENV)/.dev-installed
 endif
 
 PYTEST = $(RUN_PYTHON) -m pytest --junitxml=reports/$@.xml -o junit_suite_name=$@
+TEST_WORKERS ?= 2
+IN_PARALLEL = -n $(TEST_WORKERS) --dist worksteal
 
-.PHONY: demo doctor bench test test-cpu test-integration test-gpu test-xla lint lint-ci lint-dockerfile lint-jenkinsfile
+.PHONY: demo doctor bench test test-slow test-cpu test-integration test-gpu test-xla lint lint-ci lint-dockerfile lint-jenkinsfile
 
 demo: $(INSTALLED)
 	$(CLI) train --nproc 2 --out runs/demo
@@ -29,14 +31,17 @@ bench: $(INSTALLED)
 	$(CLI) bench
 
 test: $(DEV_INSTALLED)
-	$(PYTEST) $(PYTEST_ARGS)
+	$(PYTEST) $(IN_PARALLEL) -m 'not slow' $(PYTEST_ARGS)
 
-# Each of those tests belongs to exactly one of these three.
+test-slow: $(DEV_INSTALLED)
+	$(PYTEST) $(IN_PARALLEL) -m slow $(PYTEST_ARGS)
+
+# Each test of `make test` belongs to exactly one of these three.
 test-cpu: $(DEV_INSTALLED)
-	$(PYTEST) -m 'not gpu and not integration' $(PYTEST_ARGS)
+	$(PYTEST) $(IN_PARALLEL) -m 'not slow and not gpu and not integration' $(PYTEST_ARGS)
 
 test-integration: $(DEV_INSTALLED)
-	$(PYTEST) -m 'integration and not gpu' $(PYTEST_ARGS)
+	$(PYTEST) $(IN_PARALLEL) -m 'not slow and not gpu and integration' $(PYTEST_ARGS)
 
 test-gpu: $(DEV_INSTALLED)
 	$(PYTEST) -m gpu $(PYTEST_ARGS)

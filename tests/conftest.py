@@ -12,12 +12,12 @@ if not torch.cuda.is_available():
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
 
-from tests import compile_once  # noqa: E402
+from tests import speedups  # noqa: E402
 from tests.ranks import RankPool  # noqa: E402  (its server keeps the environment that it finds now)
 
 
 def pytest_sessionstart():
-    compile_once.install()
+    speedups.install()
     # A gloo thread that wakes would preempt the holder of its lock, and then spin. All children inherit this.
     with contextlib.suppress(AttributeError, OSError):
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))

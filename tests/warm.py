@@ -10,7 +10,7 @@ from unittest import mock
 
 import torch
 
-from tests import compile_once
+from tests import speedups
 
 REPOSITORY = Path(__file__).parents[1]
 _PRELOADED = ["pytest", "torch._dynamo", "torch.distributed.checkpoint", "pydoc_data.topics"]
@@ -40,5 +40,5 @@ def _enter(environment, target, arguments):
     gc.freeze()  # a full collection would walk, and so copy, all that the server has imported
     os.environ.clear()
     os.environ.update(environment)
-    compile_once.install()
+    speedups.install()
     target(*arguments)

@@ -22,3 +22,10 @@ def kernels(back_end, device):
     torch.set_num_threads(2 if back_end == "numba" else 1)  # so that a race in a loop can show
     yield select_kernels(back_end.removesuffix(":cuda"), device)
     torch.set_num_threads(1)
+
+
+@pytest.fixture
+def many_values(back_end, kernels, monkeypatch):
+    """For sweeps of values. Triton's interpreter spends its time per program, however much that holds."""
+    if back_end == "triton":
+        monkeypatch.setitem(kernels._ADAM, "ROWS", 128)

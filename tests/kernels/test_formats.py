@@ -117,6 +117,7 @@ def test_a_bf16_weight_and_its_remainder_are_exactly_fp32():
     assert state.join(*state.split(torch.tensor([math.nan]))).isnan()
 
 
+@pytest.mark.usefixtures("many_values")
 def test_a_remainder_gives_the_step_of_an_fp32_master(kernels, device):
     values = hard_values(torch.bfloat16)
     master = as_chunks(values[(values.abs() > 1e-30) & (values.abs() < 1e30)][::7])

@@ -1,5 +1,4 @@
 import json
-import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -14,26 +13,34 @@ from tests.models import mlp, train
 from tests.oracle import assert_same_snapshots, snapshot
 
 CPU = torch.device("cpu")
+ONE_STEP = """
+import torch, fp8_distopt as fd
+model = fd.convert_to_fp8(torch.nn.Linear(16, 16))
+optimizer = fd.DistributedAdam(model.parameters())
+model(torch.randn(4, 16)).sum().backward()
+optimizer.step()
+"""
 COUNT_COMPILATIONS = """
-import json, torch, fp8_distopt as fd
+import json, sys, numba, torch
 from numba.core import event
 torch.set_num_threads(1)
-with event.install_recorder("numba:compile") as compilations:
-    model = fd.convert_to_fp8(torch.nn.Linear(16, 16))
-    optimizer = fd.DistributedAdam(model.parameters())
-    model(torch.randn(4, 16)).sum().backward()
-    optimizer.step()
-print(json.dumps([len(compilations.buffer), torch.get_num_threads()]))
+counts = []
+for program in sys.argv[1:]:
+    with event.install_recorder("numba:compile") as compilations:
+        exec(program)
+    counts.append(len(compilations.buffer))
+print(json.dumps([*counts, torch.get_num_threads()]))
 """
 
 
-def test_a_second_run_compiles_nothing_and_torch_keeps_its_thread_count(tmp_path):
-    environment = {**os.environ, "NUMBA_CACHE_DIR": str(tmp_path), "FP8_DISTOPT_KERNELS": "numba"}
-    command = [sys.executable, "-c", COUNT_COMPILATIONS]
-    first, second = (json.loads(subprocess.check_output(command, env=environment)) for _ in range(2))
-    assert first[0] > 0
-    assert second[0] == 0
-    assert first[1] == second[1] == 1
+def test_a_second_run_compiles_nothing_and_torch_keeps_its_thread_count(monkeypatch):
+    monkeypatch.setenv("FP8_DISTOPT_KERNELS", "numba")
+    exec(ONE_STEP, {})
+    command = [sys.executable, "-c", COUNT_COMPILATIONS, ONE_STEP, "numba.njit(lambda: 0)()"]
+    second_run, uncached, threads = json.loads(subprocess.check_output(command))
+    assert second_run == 0
+    assert uncached > 0
+    assert threads == 1
 
 
 def test_the_loops_follow_torchs_thread_count_and_give_the_same_bits_on_any():

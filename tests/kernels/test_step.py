@@ -133,6 +133,7 @@ def as_chunks(values):
 
 
 @pytest.mark.parametrize("stored", STORED[:4], ids=lambda stored: getattr(stored, "name", str(stored)))
+@pytest.mark.usefixtures("many_values")
 def test_the_fused_cast_equals_torchs_on_every_code_and_tie(kernels, device, stored):
     dtype = getattr(stored, "dtype", stored)
     beyond = [65519.0, 65520.0, -1e30, 3.4e38] if dtype.itemsize == 2 else []
@@ -145,6 +146,7 @@ def test_the_fused_cast_equals_torchs_on_every_code_and_tie(kernels, device, sto
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.usefixtures("many_values")
 def test_a_16_bit_weight_written_from_outside_replaces_its_master(kernels, device, dtype):
     written = as_chunks(hard_values(dtype)).to(dtype)
     shard = make_shard(dtype, torch.full(written.shape, 1 + 2**-20), [0] * len(written), device)

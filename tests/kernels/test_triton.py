@@ -14,6 +14,7 @@ import fp8_distopt as fd
 from tests.models import Zoo, interpreted
 from tests.oracle import assert_same_bits
 from tests.replay import Recording
+from tests.tiers import slow
 
 pytest.importorskip("triton")
 
@@ -21,7 +22,7 @@ KERNELS = {"sum_squares", "adam", "recast", "transpose", "amax", "cast_and_trans
 KERNELS |= {"cast_blocks", "dequantize_blocks", "requantize", "accumulate", "encode_wire", "sum_wire"}
 
 
-@pytest.mark.parametrize("architecture", ["sm_80", "sm_89", "sm_90", "sm_100", "gfx942"])
+@pytest.mark.parametrize("architecture", ["sm_90", *slow("sm_80", "sm_89", "sm_100", "gfx942")])
 def test_every_kernel_compiles_to_wide_loads_without_spills(architecture):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, "-m", "tests.kernels.ahead_of_time", architecture]

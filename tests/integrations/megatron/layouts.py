@@ -28,6 +28,7 @@ LAYOUTS = {
     "experts-ep2-tp2": Layout(4, {"ep": 2, "tp": 2, "etp": 1}, EXPERTS | {"sequence_parallel": True}),
     "tp2-pp2-dp2": Layout(8, {"tp": 2, "pp": 2}, SEQUENCE),
 }
+BEYOND_TWO_RANKS = [name for name, layout in LAYOUTS.items() if layout.ranks > 2]
 
 
 def largest_gaps(actual, expected):

@@ -6,6 +6,7 @@ import torch
 import fp8_distopt as fd
 from tests import oracle
 from tests.integrations.megatron.layouts import EXPERTS, largest_gaps
+from tests.tiers import slow
 
 pytestmark = pytest.mark.integration
 
@@ -68,7 +69,7 @@ def folders(tmp_path):
     ("first", "second", "options"),
     [
         ((4, {"tp": 2}), (2, {"pp": 2}), {"model": GATED}),
-        ((2, {"ep": 2}), (4, {"ep": 2, "pp": 2}), {"model": EXPERTS, "tied": False}),
+        *slow(((2, {"ep": 2}), (4, {"ep": 2, "pp": 2}), {"model": EXPERTS, "tied": False})),
     ],
     ids=["tp2-dp2-to-pp2", "experts"],
 )

@@ -8,7 +8,8 @@ import torch.distributed as dist
 
 import fp8_distopt as fd
 from tests import oracle
-from tests.integrations.megatron.layouts import LAYOUTS, largest_gaps
+from tests.integrations.megatron.layouts import BEYOND_TWO_RANKS, LAYOUTS, largest_gaps
+from tests.tiers import slow, slow_among
 
 pytestmark = pytest.mark.integration
 
@@ -52,10 +53,11 @@ def assert_learns_with_equal_copies(results, parallel):
         assert sum(tied) == len(results) and min(tied) >= 2
 
 
-@pytest.mark.parametrize("precision", ["full", "compact"])
-@pytest.mark.parametrize("name", LAYOUTS)
-def test_fp8_learns_and_copies_stay_bit_equal(ranks, name, precision):
+@pytest.mark.parametrize("name", slow_among(LAYOUTS, *BEYOND_TWO_RANKS))
+def test_fp8_learns_and_copies_stay_bit_equal(ranks, name):
     size, parallel, model = LAYOUTS[name]
+    # Most get "compact", whose rounding by chance is the likeliest to part the copies.
+    precision = "full" if name in ("tp2", "pp2-interleaved", "experts-ep2-dp4") else "compact"
     results = ranks.run(
         size, train_and_list_copies, parallel=parallel, model=model, fp8={}, precision=precision
     )
@@ -65,9 +67,8 @@ def test_fp8_learns_and_copies_stay_bit_equal(ranks, name, precision):
 @pytest.mark.parametrize(
     ("recipe", "model", "shard_grads"),
     [
-        ("delayed", {"gradient_accumulation_fusion": True}, False),
         ("blockwise", {}, True),
-        ("mxfp8", {}, False),
+        *slow(("delayed", {"gradient_accumulation_fusion": True}, False), ("mxfp8", {}, False)),
     ],
 )
 def test_other_recipes_in_a_pipeline(ranks, recipe, model, shard_grads):

@@ -5,7 +5,8 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from tests.integrations.megatron.layouts import EXPERTS, LAYOUTS, SEQUENCE, largest_gaps
+from tests.integrations.megatron.layouts import BEYOND_TWO_RANKS, EXPERTS, LAYOUTS, SEQUENCE, largest_gaps
+from tests.tiers import slow, slow_among
 
 pytestmark = pytest.mark.integration
 
@@ -34,7 +35,7 @@ def assert_follows(results):
     return actual, expected
 
 
-@pytest.mark.parametrize("name", LAYOUTS)
+@pytest.mark.parametrize("name", slow_among(LAYOUTS, "tp2", "pp2", *BEYOND_TWO_RANKS))
 def test_bf16_follows_megatron(ranks, name):
     size, parallel, model = LAYOUTS[name]
     if "ep" in parallel:  # one BF16 rounding can reroute a token, so sparse routing is compared in FP32
@@ -43,7 +44,7 @@ def test_bf16_follows_megatron(ranks, name):
     assert min(norm for _, _, norm, _ in actual) > 0.5, "clipping was idle"
 
 
-@pytest.mark.parametrize("name", ["tp2", "tp2-sequence", "pp2"])
+@pytest.mark.parametrize("name", [*slow("tp2", "tp2-sequence"), "pp2"])
 def test_a_norm_that_counts_copies_twice_breaks_the_tolerance(ranks, name):
     size, parallel, model = LAYOUTS[name]
     actual, expected = ranks.run(size, both_sides, parallel=parallel, model=model, count_every_copy=True)[0]
@@ -90,14 +91,14 @@ SETTINGS = {
 }
 
 
-@pytest.mark.parametrize("name", SETTINGS)
+@pytest.mark.parametrize("name", slow_among(SETTINGS, "aligned-interleaved-fused", "sharded-fused-pipeline"))
 def test_each_setting_follows_megatron(ranks, name):
     size, parallel, settings = SETTINGS[name]
     assert_follows(ranks.run(size, both_sides, parallel=parallel, steps=5, **settings))
 
 
 @pytest.mark.parametrize(
-    ("parallel", "model"), [({"tp": 2}, {}), ({"ep": 2}, EXPERTS)], ids=["tp2-dp2", "experts-ep2-dp4"]
+    ("parallel", "model"), [*slow(({"tp": 2}, {})), ({"ep": 2}, EXPERTS)], ids=["tp2-dp2", "experts-ep2-dp4"]
 )
 def test_fp32_follows_megatron_closely_and_counts_the_same_zeros(ranks, parallel, model):
     settings = {"model": model | {"params_dtype": torch.float32}, "adam": {"log_num_zeros_in_grad": True}}

@@ -10,6 +10,7 @@ import torch.distributed as dist
 import fp8_distopt as fd
 from tests import oracle
 from tests.integrations.megatron.layouts import EXPERTS
+from tests.tiers import slow
 
 pytestmark = pytest.mark.integration
 
@@ -110,9 +111,12 @@ def with_and_without_overlap(parallel, **options):
         oracle.assert_same_snapshots(snapshot(overlapped), snapshot(plain))
 
 
-def test_overlap_and_evaluation_change_no_bit(ranks):
+@pytest.mark.parametrize(
+    ("size", "parallel"), [(2, {}), *slow((4, {"pp": 2, "vp": 2}))], ids=["data", "interleaved"]
+)
+def test_overlap_and_evaluation_change_no_bit(ranks, size, parallel):
     options = {"model": FUSED, "fp8": {"recipe": "delayed"}, "precision": "compact"}
-    ranks.run(4, with_and_without_overlap, parallel={"pp": 2, "vp": 2}, **options)
+    ranks.run(size, with_and_without_overlap, parallel=parallel, **options)
 
 
 def compare_amaxes():
