@@ -3,66 +3,139 @@
 from __future__ import annotations
 
 import argparse
-import gc
+import os
 from functools import partial
+from pathlib import Path
+from typing import Any
 
 from fp8_distopt.errors import ConfigError
 from fp8_distopt.pretrain.command import path_argument
 from fp8_distopt.pretrain.settings import parse_settings
 
-_TIMED = ("step", "formats", "gpt")
-_TIMING_DEFAULTS = {"device": None, "rounds": 15, "threads": None, "millions": None, "compile": None}
-_CONVERGENCE_DEFAULTS = {"data": None, "out": path_argument("runs/convergence"), "nproc": 2, "seeds": 3}
+_SIZED = ("device", "rounds", "threads", "millions", "compile")
+_TIMED = (*_SIZED, "json", "plot")
+_RACED = ("device", "rounds", "threads", "json", "plot", "peers", "tune")
+# What each benchmark shows, and the options that it takes.
+BENCHMARKS = {
+    "step": ("a whole FP8 step, against fused AdamW and stock operations", _TIMED),
+    "tensors": ("that step in 5,000 tensors", _TIMED),
+    "formats": ("that step under each recipe and preset", _TIMED),
+    "gpt": ("a GPT's iteration on one rank, with and without FP8", _TIMED),
+    "iteration": (
+        "an FP32 iteration on several ranks, against the peers",
+        (*_RACED, "millions", "batch", "nproc"),
+    ),
+    "link": ("the same with FP8 and compact, over a limited link", (*_RACED, "millions", "batch", "gbit")),
+    "overlap": ("how much the overlap hides on that link", (*_RACED[:-2], "millions", "batch", "gbit")),
+    "demo": ("the demo's GPT on several ranks, against the peers", (*_RACED, "nproc")),
+    "memory": ("peak memory, against the peers", (_RACED[0], *_RACED[2:], "millions", "batch", "nproc")),
+    "growth": ("building, stepping, saving and loading, as a model grows", _SIZED),
+    "convergence": ("validation loss under each recipe and preset", ("data", "out", "nproc", "seeds")),
+}
+_BY_DEFAULT = ("step", "formats", "gpt", "iteration")
+_TAKE_KEYS = ("gpt", "demo", "convergence")
+_DEFAULTS: dict[str, Any] = {
+    "tune": True,
+    "batch": 16,
+    "gbit": 1.0,
+    "out": Path("runs/convergence"),
+    "seeds": 3,
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "benchmark", nargs="?", choices=[*_TIMED, "growth", "convergence"], help="(default: the first three)"
+    parser.formatter_class = argparse.RawDescriptionHelpFormatter
+    parser.epilog = "benchmarks:\n" + "\n".join(
+        f"  {name:<13}{text}" for name, (text, _) in BENCHMARKS.items()
     )
     parser.add_argument(
-        "settings", nargs="*", metavar="key=value", help="train's keys, for gpt and convergence"
+        "benchmarks",
+        nargs="?",
+        type=_benchmarks,
+        metavar="BENCHMARK[,...]",
+        help=f"(default: {','.join(_BY_DEFAULT)})",
     )
-    timing = parser.add_argument_group(", ".join([*_TIMED, "growth"])).add_argument
+    parser.add_argument(
+        "settings", nargs="*", metavar="key=value", help=f"train's keys, for {', '.join(_TAKE_KEYS)}"
+    )
+    timing = parser.add_argument_group("measuring").add_argument
     timing("--device", help="such as cpu or cuda:1 (default: the first GPU, or else the CPU)")
     timing("--rounds", type=int, help="timed turns per contender (default: 15; for growth, 3)")
-    timing("--threads", type=int, help="CPU threads (default: torch's)")
+    timing("--threads", type=int, help="CPU threads of each rank (default: torch's, shared among the ranks)")
     timing(
         "--millions",
         type=float,
-        help="parameters (default: 25, or on a GPU 1000 if they fit; for growth's first row, 10)",
+        help="parameters (default: 25; memory: 100; growth's first row: 10; a GPU's step: up to 1000)",
     )
     timing(
         "--compile",
         action=argparse.BooleanOptionalAction,
         help="time torch.compile of the stock step too (default: on a GPU with FP8 units)",
     )
+    timing("--json", type=path_argument, metavar="FILE", help="write every figure and turn to this file")
+    timing("--plot", type=path_argument, metavar="FILE", help="draw the tables in this PNG file")
+    racing = parser.add_argument_group("on several ranks").add_argument
+    racing("--nproc", type=int, metavar="N", help="ranks (default: 2, or 1 where there is one GPU)")
+    racing("--peers", metavar="NAME[,...]", help="such as ddp,fsdp2 (default: all)")
+    racing(
+        "--tune", action=argparse.BooleanOptionalAction, help="try each one's settings first (default: yes)"
+    )
+    racing("--batch", type=int, metavar="N", help="rows per rank through the linears (default: 16)")
+    racing("--gbit", type=float, metavar="RATE", help="the link's Gbit/s, each way (default: 1)")
     convergence = parser.add_argument_group("convergence").add_argument
     convergence("--data", type=path_argument, metavar="PATH", help="a text file (default: Python's manual)")
     convergence("--out", type=path_argument, metavar="DIR", help="for results (default: runs/convergence)")
-    convergence("--nproc", type=int, metavar="N", help="ranks (default: 2)")
     convergence("--seeds", type=int, metavar="N", help="runs of each variant (default: 3)")
 
 
 def run(args: argparse.Namespace) -> int:
-    converges = args.benchmark == "convergence"
-    defaults = _CONVERGENCE_DEFAULTS if converges else _TIMING_DEFAULTS
-    if args.benchmark == "growth":
-        defaults = defaults | {"rounds": 3}
-    for option in (*_TIMING_DEFAULTS, *_CONVERGENCE_DEFAULTS):
-        value = getattr(args, option)
+    names = args.benchmarks or _BY_DEFAULT
+    defaults = _DEFAULTS | {"rounds": 3 if "growth" in names else 15}
+    for option in dict.fromkeys(option for _, options in BENCHMARKS.values() for option in options):
+        value, takers = getattr(args, option), [name for name in BENCHMARKS if option in BENCHMARKS[name][1]]
         if value is None:
             setattr(args, option, defaults.get(option))
-        elif option not in defaults:
-            raise ConfigError(
-                f"--{option} is {'not' if converges else 'only'} for bench convergence. Leave it out."
-            )
+        elif not set(takers) & set(names):
+            raise ConfigError(f"--{option} is only for bench {', '.join(takers)}. Leave it out.")
         elif type(value) in (int, float) and not 0 < value < float("inf"):
             raise ConfigError(f"--{option} {value} is impossible. Pass a number above 0.")
-    if args.settings and args.benchmark not in ("gpt", "convergence"):
+    if args.settings and not set(_TAKE_KEYS) & set(args.benchmarks or ()):
         raise ConfigError(
-            f"unrecognized arguments: {' '.join(args.settings)}; only gpt and convergence take keys"
+            f"unrecognized arguments: {' '.join(args.settings)}; only {', '.join(_TAKE_KEYS)} take keys"
         )
-    return _run_convergence(args) if converges else _run_timed(args)
+    if not 0.001 <= args.gbit <= 1000:
+        raise ConfigError(f"--gbit {args.gbit:g} is out of range. Pass a rate from 0.001 to 1000.")
+    for option in ("json", "plot"):
+        _require_writable(option, getattr(args, option))
+    if "convergence" in names:
+        return _run_convergence(args)
+
+    from fp8_distopt.bench.program import run_benchmarks
+
+    run_benchmarks(names, args)
+    return 0
+
+
+def _benchmarks(text: str) -> list[str]:
+    names = list(dict.fromkeys(text.split(",")))
+    for name in names:
+        if name not in BENCHMARKS:
+            raise argparse.ArgumentTypeError(
+                f"invalid choice: {name!r} (choose from {', '.join(BENCHMARKS)})"
+            )
+        if name in ("growth", "convergence") and len(names) > 1:
+            raise argparse.ArgumentTypeError(f"{name} runs alone")
+    return names
+
+
+def _require_writable(option: str, path: Path | None) -> None:
+    """Now, and not after minutes of measuring."""
+    if path is None:
+        return
+    if os.path.isdir(path) or not os.path.isdir(path.parent):
+        raise ConfigError(f"cannot write --{option} {str(path)!r}. Name a file in a folder that exists.")
+    if not os.access(path if os.path.exists(path) else path.parent, os.W_OK):
+        raise ConfigError(f"cannot write --{option} {str(path)!r}: permission denied. Name another file.")
 
 
 def _run_convergence(args: argparse.Namespace) -> int:
@@ -75,32 +148,4 @@ def _run_convergence(args: argparse.Namespace) -> int:
     from fp8_distopt.pretrain.launch import launch
 
     job = Job(parse_settings(args.settings, convergence.CONFIG), args.data, args.out)
-    return launch(job, args.nproc, partial(convergence.compare, args.seeds))
-
-
-def _run_timed(args: argparse.Namespace) -> int:
-    import torch
-
-    import fp8_distopt.bench.gpt as gpt
-    import fp8_distopt.bench.growth as growth
-    import fp8_distopt.bench.step as step
-    from fp8_distopt import devices
-    from fp8_distopt.kernels import resolve_kernels
-
-    if args.threads:
-        torch.set_num_threads(args.threads)
-    device = devices.default_device() if args.device is None else devices.parse(args.device)
-    devices.activate(device)
-    config = parse_settings(args.settings, gpt.default_config(device))
-    with_compile = devices.fp8_matmul_obstacle(device) is None if args.compile is None else args.compile
-    benchmarks = {
-        "step": partial(step.run, device, args.millions, args.rounds, with_compile),
-        "formats": partial(step.run_formats, device, args.millions, args.rounds),
-        "gpt": partial(gpt.run, device, args.rounds, config),
-        "growth": partial(growth.run, device, args.millions, args.rounds),
-    }
-    print(f"{devices.describe(device)}, {resolve_kernels('auto', device)} kernels, torch {torch.__version__}")
-    for name in [args.benchmark] if args.benchmark else _TIMED:
-        print(f"\n{benchmarks[name]()}", flush=True)
-        gc.collect()
-    return 0
+    return launch(job, args.nproc or 2, partial(convergence.compare, args.seeds))

@@ -11,7 +11,9 @@ import torch
 from torch import nn
 
 from fp8_distopt import devices
-from fp8_distopt.bench.timing import Contender, format_times, time_in_turns
+from fp8_distopt.bench.report import Report, timed_rows
+from fp8_distopt.bench.timing import Contender, time_in_turns
+from fp8_distopt.errors import DistOptError
 from fp8_distopt.pretrain.config import TrainConfig
 from fp8_distopt.pretrain.data import VOCAB_SIZE
 from fp8_distopt.pretrain.model import next_token_loss
@@ -41,7 +43,7 @@ def default_config(device: torch.device) -> TrainConfig:
     return TrainConfig() if free is None else _LARGE if free > _LARGE_NEEDS_BYTES else _MEDIUM
 
 
-def run(device: torch.device, rounds: int, config: TrainConfig) -> str:
+def run(device: torch.device, rounds: int, config: TrainConfig) -> Report:
     batch = torch.randint(VOCAB_SIZE, (config.batch_size, config.seq_len + 1), device=device)
     plain = f"{str(resolve_dtype(config.dtype, device)).removeprefix('torch.')}, AdamW(fused=True)"
     trainer = Trainer(config, device)
@@ -51,11 +53,12 @@ def run(device: torch.device, rounds: int, config: TrainConfig) -> str:
     ]
     seconds = time_in_turns(contenders, device, rounds)
     if skipped := int(trainer.optimizer.skipped_steps):
-        return f"GPT iteration: no figure, because {skipped} non-finite steps skipped their update."
+        raise DistOptError(f"bench gpt has no figure: {skipped} non-finite steps were skipped. Lower lr.")
     tokens = config.batch_size * config.seq_len
-    return (
+    return Report(
         f"GPT iteration: {config.layers} layers of width {config.width}, {tokens} tokens, "
-        f"{config.recipe}, {config.precision}, {rounds} rounds\n"
-        f"{format_times(seconds, baseline=plain)}\n"
-        f"FP8 trains {tokens / statistics.median(seconds[OURS]):,.0f} tokens per second"
+        f"{config.recipe}, {config.precision}, {rounds} rounds",
+        timed_rows(seconds, lambda name: name == OURS),
+        plain,
+        [f"FP8 trains {tokens / statistics.median(seconds[OURS]):,.0f} tokens per second"],
     )

@@ -10,8 +10,9 @@ import torch
 from torch import nn
 
 from fp8_distopt import devices
+from fp8_distopt.bench.report import Report, timed_rows
 from fp8_distopt.bench.stock import MAX_GRAD_NORM, StockStep
-from fp8_distopt.bench.timing import Contender, format_times, time_in_turns
+from fp8_distopt.bench.timing import Contender, time_in_turns
 from fp8_distopt.fp8.convert import convert_to_fp8
 from fp8_distopt.optim.adam import DistributedAdam
 from fp8_distopt.precision import PRESETS
@@ -26,6 +27,8 @@ FORMATS = [("current", preset) for preset in PRESETS] + [(r, "full") for r in RE
 
 # Per parameter: the norm reads 4, Adam reads 16 and writes 13, and the transpose reads 1 and writes 1.
 _BYTES_MOVED = 35
+_BYTES_MOVED_BY_ADAMW = 28
+_TENSORS_PER_MILLION, _SMALL = 200, (64, 80)
 _BYTES_HELD = 56  # by all contenders together
 _BYTES_HELD_BY_ALL_FORMATS = 112
 
@@ -69,15 +72,15 @@ def describe(matrices: Sequence[torch.Tensor], rounds: int) -> str:
     return f"{millions:.1f}M parameters in {len(matrices)} matrices, {rounds} rounds"
 
 
-def run_formats(device: torch.device, millions: float | None, rounds: int) -> str:
+def run_formats(device: torch.device, millions: float | None, rounds: int) -> Report:
     weights, grads = make_matrices(device, millions, _BYTES_HELD_BY_ALL_FORMATS)
     steps = {", ".join(choice): OurStep(weights, grads, *choice) for choice in FORMATS}
     contenders = [Contender(name, step, step.deliver_gradients) for name, step in steps.items()]
-    table = format_times(time_in_turns(contenders, device, rounds), baseline=contenders[0].name)
-    return f"Step by recipe and preset: {describe(grads, rounds)}\n{table}"
+    rows = timed_rows(time_in_turns(contenders, device, rounds), lambda name: True)
+    return Report(f"Step by recipe and preset: {describe(grads, rounds)}", rows, contenders[0].name)
 
 
-def run(device: torch.device, millions: float | None, rounds: int, with_compile: bool) -> str:
+def run(device: torch.device, millions: float | None, rounds: int, with_compile: bool) -> Report:
     weights, grads = make_matrices(device, millions, _BYTES_HELD)
     ours, stock = OurStep(weights, grads), StockStep(weights, grads)
     del weights
@@ -92,17 +95,33 @@ def run(device: torch.device, millions: float | None, rounds: int, with_compile:
     ]
     seconds = time_in_turns(contenders, device, rounds)
     copy_rate = 2 * source.nbytes / statistics.median(seconds.pop(COPY))
-    our_rate = _BYTES_MOVED * source.numel() / statistics.median(seconds[OURS])
-    ours_takes = statistics.median(seconds[OURS])
+    rows = timed_rows(seconds, lambda name: name == OURS)
+    for row in rows:
+        moved = (_BYTES_MOVED_BY_ADAMW if row.name == ADAMW else _BYTES_MOVED) * source.numel()
+        row.bandwidth_share = moved / row.median / copy_rate
+    report = Report(f"Optimizer step: {describe(grads, rounds)}", rows, ADAMW)
     rivals = ", and ".join(
-        f"{statistics.median(seconds[name]) / ours_takes:.2f} times as fast as {name.split(',')[0]}"
+        f"{report[name].median / report[OURS].median:.2f} times as fast as {name.split(',')[0]}"
         for name in (STOCK, COMPILED)
         if name in seconds
     )
-    return (
-        f"Optimizer step: {describe(grads, rounds)}\n"
-        f"{format_times(seconds, baseline=ADAMW)}\n"
-        f"fp8_distopt is {rivals}\n"
-        f"fp8_distopt moves {our_rate / 1e9:,.1f} GB/s, "
-        f"{our_rate / copy_rate:.0%} of a copy's {copy_rate / 1e9:,.1f} GB/s"
-    )
+    report.findings = [
+        f"fp8_distopt is {rivals}",
+        f"Bandwidth: the bytes that a step must move, against a copy's {copy_rate / 1e9:,.1f} GB/s",
+    ]
+    return report
+
+
+def run_tensors(device: torch.device, millions: float | None, rounds: int) -> Report:
+    """About the same parameters, cut into 200 tensors for each million."""
+    weights, grads = make_matrices(device, millions or 25, _BYTES_HELD)
+    count = math.ceil((millions or 25) * _TENSORS_PER_MILLION)
+    small = [[torch.randn(_SMALL, device=device) * std for _ in range(count)] for std in (0.02, 0.01)]
+    ours, theirs = [], []
+    for matrices in ((weights, grads), small):
+        step, stock, shape = OurStep(*matrices), StockStep(*matrices), f"{len(matrices[0]):,} tensors"
+        ours.append(Contender(f"fp8_distopt, {shape}", step, step.deliver_gradients))
+        theirs.append(Contender(f"AdamW(fused=True), {shape}", stock.adamw_only, stock.restore_gradients))
+    rows = timed_rows(time_in_turns(ours + theirs, device, rounds), lambda name: "AdamW" not in name)
+    title = f"Step by tensor count: {describe(grads, rounds)}, and {count * math.prod(_SMALL) / 1e6:.1f}M"
+    return Report(f"{title} in small ones", rows, ours[0].name)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import statistics
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -37,14 +36,3 @@ def time_in_turns(
             if round_number >= WARM_UP_ROUNDS:
                 seconds[contender.name].append(time.perf_counter() - start)
     return seconds
-
-
-def format_times(seconds: dict[str, list[float]], baseline: str) -> str:
-    width = max(map(len, seconds)) + 2
-    lines = [f"{'':<{width}}{'median ms':>10}{'min':>9}{'max':>9}{'ratio':>8}"]
-    for name, times in seconds.items():
-        median = statistics.median(times)
-        ratio = median / statistics.median(seconds[baseline])
-        spread = f"{min(times) * 1e3:>9.2f}{max(times) * 1e3:>9.2f}"
-        lines.append(f"{name:<{width}}{median * 1e3:>10.2f}{spread}{ratio:>8.2f}")
-    return "\n".join(lines)

@@ -1,1 +1,1 @@
-"""Memory and traffic of a job, worked out without running it."""
+"""Memory, traffic and step time of a job, worked out without running it."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 
 from fp8_distopt.errors import ConfigError
+from fp8_distopt.plan import rates
 from fp8_distopt.pretrain import console
 from fp8_distopt.pretrain.command import path_argument
 from fp8_distopt.pretrain.settings import parse_settings
@@ -43,11 +44,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--micro-batches", metavar="N", help="the same as micro_batches=N (default: 1)")
     parser.add_argument("settings", nargs="*", metavar="key=value")
+    rates.add_arguments(parser, _count)
 
 
 def run(args: argparse.Namespace) -> int:
     if args.ranks is not None and not 1 <= args.ranks <= _MOST_RANKS:
         raise ConfigError(f"--ranks must be from 1 to {_MOST_RANKS}, not {args.ranks}")
+    timed = rates.wants_time(args)
     if args.config:
         return _run_nemo_config(args)
     ranks = args.ranks or _DEFAULT_RANKS
@@ -60,6 +63,7 @@ def run(args: argparse.Namespace) -> int:
 
     import fp8_distopt.plan.models as models
     from fp8_distopt.comm.mesh import require_divides
+    from fp8_distopt.plan.step_time import Hardware
     from fp8_distopt.plan.table import format_plan
 
     require_divides(config.shard_size or 1, ranks)
@@ -67,7 +71,9 @@ def run(args: argparse.Namespace) -> int:
         model = models.hugging_face(args.model)
     else:
         model = models.linear_layers(args.params) if args.params else models.trainers_gpt(config)
-    print(format_plan(model, config, ranks))
+    node = (args.node_size or 1, args.node_bandwidth or args.bandwidth, args.latency or 0)
+    hardware = Hardware(args.flops, args.memory_bandwidth, args.bandwidth, *node) if timed else None
+    print(format_plan(model, config, ranks, hardware, args.tokens or 0))
     return 0
 
 

@@ -20,11 +20,14 @@ MEGATRON = {
 
 def estimate(model: nn.Module, config: TrainConfig, ranks: int, device: torch.device) -> MemoryReport:
     """For a model on the meta device. It leaves out gloo's staging and about 100 bytes per tensor."""
+    return memory_report(lay_out(model, config, ranks, device), backwards=config.micro_batches)
+
+
+def lay_out(model: nn.Module, config: TrainConfig, ranks: int, device: torch.device) -> Holdings:
     entries = catalog.list_entries(
         [{"params": list(model.parameters()), "precision": config.precision}], model
     )
     shards = config.shard_size or ranks
     sharing = Sharing(0, shards, ranks // shards, shards > 1, config.shard_grads and shards > 1)
     cap_mb = bucket_cap(config.bucket_cap_mb, device, shards)
-    holdings = Holdings(entries, catalog.arrival_order(entries, model), sharing, cap_mb)
-    return memory_report(holdings, backwards=config.micro_batches)
+    return Holdings(entries, catalog.arrival_order(entries, model), sharing, cap_mb)

@@ -9,8 +9,9 @@ from torch import nn
 
 from fp8_distopt.fp8.convert import convert_to_fp8
 from fp8_distopt.fp8.weight import Fp8Weight
-from fp8_distopt.optim.memory import MemoryReport
-from fp8_distopt.plan.estimate import MEGATRON, estimate
+from fp8_distopt.optim.memory import MemoryReport, memory_report
+from fp8_distopt.plan.estimate import MEGATRON, lay_out
+from fp8_distopt.plan.step_time import Hardware, StepTime, step_time
 from fp8_distopt.precision import PRESETS
 from fp8_distopt.pretrain.config import TrainConfig
 from fp8_distopt.pretrain.trainer import resolve_dtype
@@ -18,7 +19,9 @@ from fp8_distopt.pretrain.trainer import resolve_dtype
 Row = tuple[float, float, float]  # bytes held, of them in pools, and sent
 
 
-def format_plan(model: nn.Module, config: TrainConfig, ranks: int) -> str:
+def format_plan(
+    model: nn.Module, config: TrainConfig, ranks: int, hardware: Hardware | None = None, tokens: int = 0
+) -> str:
     device = torch.device("cuda" if config.device == "auto" else config.device)
     model.to(resolve_dtype(config.dtype, device))
     if config.fp8:
@@ -28,10 +31,14 @@ def format_plan(model: nn.Module, config: TrainConfig, ranks: int) -> str:
     shards = config.shard_size or ranks
 
     rows: dict[str, Row] = {}
+    times: dict[str, StepTime] = {}
     for precision in PRESETS:
         for shard_grads in (False, True) if shards > 1 else (False,):
             choice = dataclasses.replace(config, precision=precision, shard_grads=shard_grads)
-            rows[precision + ", shard_grads" * shard_grads] = row_of(estimate(model, choice, ranks, device))
+            name, holdings = precision + ", shard_grads" * shard_grads, lay_out(model, choice, ranks, device)
+            rows[name] = row_of(memory_report(holdings, backwards=config.micro_batches))
+            if hardware:
+                times[name] = step_time(holdings, hardware, tokens, config.micro_batches)
     for name, (whole, sharded, sent) in MEGATRON.items():
         rows[name] = (count * (whole + sharded / shards), 0, count * sent * (ranks > 1))
 
@@ -39,7 +46,22 @@ def format_plan(model: nn.Module, config: TrainConfig, ranks: int) -> str:
         f"{count:,} parameters, {in_fp8 / count:.1%} of them in FP8, on {ranks} rank(s) "
         f"with the state sharded over {shards}; {config.micro_batches} micro-batch(es) a step"
     )
-    return "\n".join([title, *format_rows(rows, count)])
+    return "\n".join([title, *format_rows(rows, count), *(_format_times(times) if times else [])])
+
+
+def _format_times(times: dict[str, StepTime]) -> list[str]:
+    headings = ("compute", "update", "communication", "of it exposed", "step")
+    return [
+        "",
+        f"{'Estimated ms':<26}" + "".join(f"{heading:>15}" for heading in headings),
+        *(
+            f"{name:<26}" + "".join(f"{seconds * 1e3:>15.1f}" for seconds in (*time, time.total))
+            for name, time in times.items()
+        ),
+        "",
+        "An estimate: 6 operations per parameter and token, an update at the memory's bandwidth, gathers",
+        "that overlap the first forward, and reduce-scatters that overlap their backward, without slowing it.",
+    ]
 
 
 def row_of(report: MemoryReport) -> Row:

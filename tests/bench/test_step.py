@@ -22,7 +22,12 @@ def test_the_contenders_do_the_same_work(rival):
         assert (layer.weight.transposed_codes != stock.transposes[number]).sum() <= 1
 
 
-def test_the_command_prints_a_row_for_each_contender(capsys):
-    assert main(["bench", "--device", "cpu", "--millions", "1", "--rounds", "1"]) == 0
+def test_the_command_prints_a_row_for_each_contender(capsys, monkeypatch):
+    monkeypatch.setenv("FP8_DISTOPT_KERNELS", "torch")
+    assert (
+        main(["bench", "step,tensors,formats,gpt", "--device", "cpu", "--millions", "1", "--rounds", "1"])
+        == 0
+    )
     output = capsys.readouterr().out
     assert all(name in output for name in (step.OURS, step.ADAMW, step.STOCK, gpt.OURS, "current, compact"))
+    assert "fp8_distopt, 200 tensors" in output and "of bandwidth" in output

@@ -1,0 +1,118 @@
+"""Runs the chosen benchmarks one after the other, and hands out their reports."""
+
+from __future__ import annotations
+
+import argparse
+import gc
+import json
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+
+from fp8_distopt import devices
+from fp8_distopt.bench import gpt, growth, step
+from fp8_distopt.bench.contests import Contests
+from fp8_distopt.bench.entrants import PEERS
+from fp8_distopt.bench.entrants.entrant import Entrant
+from fp8_distopt.bench.link import limited_link
+from fp8_distopt.bench.report import Report
+from fp8_distopt.bench.seat import Venue
+from fp8_distopt.errors import ConfigError, DistOptError
+from fp8_distopt.kernels import resolve_kernels
+from fp8_distopt.precision import resolve_precision
+from fp8_distopt.pretrain.config import TrainConfig
+from fp8_distopt.pretrain.settings import parse_settings
+from fp8_distopt.recipes import resolve_recipe
+
+_DEMO_KEYS = ("layers", "width", "heads", "seq_len", "batch_size", "dtype", "recipe", "precision")
+
+
+def run_benchmarks(names: Sequence[str], args: argparse.Namespace) -> None:
+    if args.threads:
+        torch.set_num_threads(args.threads)
+    device = devices.default_device() if args.device is None else devices.parse(args.device)
+    devices.activate(device)
+    config = parse_settings(args.settings, gpt.default_config(device))
+    with_compile = devices.fp8_matmul_obstacle(device) is None if args.compile is None else args.compile
+    venue = _venue(device, args.nproc, args.threads)
+    contests = Contests(
+        venue, _peers(args.peers), args.rounds, args.tune, args.millions, args.batch, args.gbit
+    )
+    if {"link", "overlap"} & set(names):
+        _require_link(venue, args.gbit)
+    benchmarks: dict[str, Callable[[], Report | str]] = {
+        "step": partial(step.run, device, args.millions, args.rounds, with_compile),
+        "tensors": partial(step.run_tensors, device, args.millions, args.rounds),
+        "formats": partial(step.run_formats, device, args.millions, args.rounds),
+        "gpt": partial(gpt.run, device, args.rounds, config),
+        "iteration": contests.iteration,
+        "link": contests.link,
+        "overlap": contests.overlap,
+        "demo": partial(contests.demo, _demo_config(args.settings if "demo" in names else [])),
+        "memory": contests.memory,
+        "growth": partial(growth.run, device, args.millions, args.rounds),
+    }
+    machine = (
+        f"{devices.describe(device)}, {resolve_kernels('auto', device)} kernels, torch {torch.__version__}"
+    )
+    print(machine, flush=True)
+    reports = {}
+    for name in names:
+        report = benchmarks[name]()
+        print(f"\n{report}", flush=True)
+        if isinstance(report, Report):
+            reports[name] = report
+            _save(reports, machine, args)  # so that a later failure loses nothing
+        gc.collect()
+
+
+def _venue(device: torch.device, ranks: int | None, threads: int | None) -> Venue:
+    room = None if devices.is_host(device) else devices.device_count(device.type) - (device.index or 0)
+    ranks = ranks or min(2, room or 2)
+    if room is not None and ranks > room:
+        raise ConfigError(
+            f"{ranks} ranks need a GPU each, but there are {room} from {device} on. Lower --nproc."
+        )
+    return Venue(device, ranks, threads or max(1, torch.get_num_threads() // ranks))
+
+
+def _peers(text: str | None) -> list[Entrant]:
+    keys = list(PEERS) if text is None else list(dict.fromkeys(text.split(",")))
+    for key in keys:
+        if key not in PEERS:
+            raise ConfigError(f"--peers knows no {key!r}. Choose from {', '.join(PEERS)}.")
+    return [PEERS[key] for key in keys]
+
+
+def _require_link(venue: Venue, gigabits: float) -> None:
+    if venue.ranks != 2 or not devices.is_host(venue.device):  # NCCL would go round the link
+        raise ConfigError(
+            "The limited link joins 2 ranks on the CPU. Pass --device cpu, and leave --nproc out."
+        )
+    with limited_link(gigabits):
+        pass
+
+
+def _demo_config(words: Sequence[str]) -> TrainConfig:
+    config = parse_settings(words)
+    for key in (word.partition("=")[0] for word in words):
+        if key not in _DEMO_KEYS:
+            raise ConfigError(f"{key} does not change bench demo; its keys are {', '.join(_DEMO_KEYS)}")
+    resolve_recipe(config.recipe)
+    resolve_precision(config.precision)
+    return config
+
+
+def _save(reports: dict[str, Report], machine: str, args: argparse.Namespace) -> None:
+    try:
+        if args.json:
+            record = {"machine": machine, "benchmarks": {name: r.as_json() for name, r in reports.items()}}
+            args.json.write_text(json.dumps(record, indent=2) + "\n")
+        if args.plot:
+            from fp8_distopt.bench.plot import bar_charts
+            from fp8_distopt.pretrain.plot import save_figure
+
+            save_figure(bar_charts(list(reports.values()), machine), args.plot)
+    except OSError as error:
+        raise DistOptError(f"cannot write the results: {error}") from None

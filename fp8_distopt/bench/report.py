@@ -1,0 +1,104 @@
+"""A benchmark's figures, as a table and as JSON."""
+
+from __future__ import annotations
+
+import dataclasses
+import statistics
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass
+class Row:
+    """One contender. Bytes are those of the rank with the most, and None where they were not measured."""
+
+    name: str
+    seconds: list[float] = field(default_factory=list)
+    is_ours: bool = False
+    peak_bytes: int | None = None
+    sent_bytes: float | None = None  # per iteration
+    bandwidth_share: float | None = None
+    loss_error: float | None = None  # from plain AdamW's losses, as a share of how far those fell
+    settings: str = ""
+    tried: dict[str, float | str] = field(default_factory=dict)  # each setting's figure, or why it failed
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.seconds)
+
+    @property
+    def quartiles(self) -> tuple[float, float]:
+        if len(self.seconds) < 2:
+            return self.median, self.median
+        low, _, high = statistics.quantiles(self.seconds, method="inclusive")
+        return low, high
+
+    @property
+    def figure(self) -> float:
+        """What the row is ranked by: its time, or its memory if it was not timed."""
+        return self.median if self.seconds else self.peak_bytes or 0
+
+
+@dataclass
+class Report:
+    title: str
+    rows: list[Row]
+    baseline: str  # the row that ratios refer to
+    findings: list[str] = field(default_factory=list)
+    absent: dict[str, str] = field(default_factory=dict)  # why each has no row
+
+    def __getitem__(self, name: str) -> Row:
+        return {row.name: row for row in self.rows}[name]
+
+    def ratio(self, row: Row) -> float:
+        return row.figure / self[self.baseline].figure
+
+    def as_json(self) -> dict[str, Any]:
+        record = dataclasses.asdict(self)
+        for fields, row in zip(record["rows"], self.rows, strict=True):
+            fields |= {"median_seconds": row.median if row.seconds else None, "ratio": self.ratio(row)}
+        return record
+
+    def __str__(self) -> str:
+        def timed(cell: Callable[[Row], str]) -> list[str]:
+            return [cell(row) if row.seconds else "" for row in self.rows]
+
+        def measured(name: str, form: str, unit: float = 1) -> list[str]:
+            values = (getattr(row, name) for row in self.rows)
+            return ["" if value is None else format(value / unit, form) for value in values]
+
+        columns = {
+            "median ms": timed(lambda row: f"{row.median * 1e3:.2f}"),
+            "middle half": timed(lambda row: "-".join(f"{each * 1e3:.1f}" for each in row.quartiles)),
+            "min": timed(lambda row: f"{min(row.seconds) * 1e3:.1f}"),
+            "max": timed(lambda row: f"{max(row.seconds) * 1e3:.1f}"),
+            "ratio": [f"{self.ratio(row):.2f}" for row in self.rows],
+            "peak MB": measured("peak_bytes", ",.0f", 1e6),
+            "sent MB": measured("sent_bytes", ",.1f", 1e6),
+            "of bandwidth": measured("bandwidth_share", ".0%"),
+            "loss error": measured("loss_error", ".2%"),
+        }
+        table = [["", *(row.name for row in self.rows)]]
+        table += [[heading, *cells] for heading, cells in columns.items() if any(cells)]
+        names, *figures = ([(cell, max(map(len, column))) for cell in column] for column in table)
+        lines = [
+            name.ljust(width) + "".join(cell.rjust(room + 2) for cell, room in cells)
+            for (name, width), *cells in zip(names, *figures, strict=True)
+        ]
+        settings = {row.name: row.settings + _among(row) for row in self.rows if row.settings}
+        listed = [*_listed("Settings", settings), *_listed("No figure", self.absent)]
+        return "\n".join([self.title, *lines, *self.findings, *listed])
+
+
+def timed_rows(seconds: Mapping[str, list[float]], is_ours: Callable[[str], bool]) -> list[Row]:
+    return [Row(name, times, is_ours(name)) for name, times in seconds.items()]
+
+
+def _among(row: Row) -> str:
+    ran = sum(not isinstance(figure, str) for figure in row.tried.values())
+    return f" (best of {ran})" if ran > 1 else ""
+
+
+def _listed(heading: str, texts: Mapping[str, str]) -> list[str]:
+    return [f"{heading}:", *(f"  {name}: {text}" for name, text in texts.items())] if texts else []

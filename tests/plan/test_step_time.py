@@ -1,0 +1,80 @@
+import pytest
+
+from fp8_distopt.cli import main
+
+# 1B parameters and 1,000 tokens: 2 s of forward and 4 s of backward.
+JOB = ["plan", "--params", "1B", "--tokens", "1000", "--flops", "1T", "--memory-bandwidth", "100GB"]
+
+
+def times(capsys, *words):
+    assert main([*JOB, "bucket_cap_mb=40", *words]) == 0
+    _, *lines = capsys.readouterr().out.partition("Estimated ms")[2].splitlines()
+    keys = ("compute", "update", "communication", "exposed", "step")
+    seconds = ([float(cell) / 1e3 for cell in line[26:].split()] for line in lines[:-3])
+    return {
+        line[:26].strip(): dict(zip(keys, row, strict=True))
+        for line, row in zip(lines, seconds, strict=False)
+    }
+
+
+def about(value):
+    return pytest.approx(value, rel=0.03)
+
+
+def test_a_slow_network_sets_the_pace(capsys):
+    rows = times(capsys, "--ranks", "2", "--bandwidth", "800Mbit")
+    # Each rank sends half of 4 GB of gradients and of 1 GB of weights, at 0.1 GB/s.
+    assert rows["full"]["communication"] == about(25)
+    assert rows["full"]["compute"] == about(6)
+    assert rows["full"]["update"] == about((33 / 2 + 2) / 100)
+    assert rows["full"]["step"] == about(25.2)
+    assert rows["compact"]["communication"] == about(10)
+
+
+def test_a_fast_network_hides_behind_the_compute(capsys):
+    row = times(capsys, "--ranks", "2", "--bandwidth", "2.5 GB/s")["full"]
+    assert row["communication"] == about(1) and 0 < row["exposed"] < 0.03
+
+
+def test_sharded_gradients_travel_in_every_micro_batch(capsys):
+    rows = times(capsys, "--ranks", "2", "--bandwidth", "1GB", "micro_batches=4")
+    assert rows["full"]["communication"] == about(2.5)
+    assert rows["full, shard_grads"]["communication"] == about(8.5)
+    assert rows["full"]["exposed"] == about(1.02)  # 2 s of gradients, against the last 1 s of backward
+
+
+def test_rings_share_a_nodes_ports_and_an_all_to_all_does_not(capsys):
+    cluster = ["--ranks", "16", "--bandwidth", "1GB", "--node-size", "8", "--node-bandwidth", "1TB"]
+    rows = times(capsys, *cluster)
+    assert rows["full"]["communication"] == about(5 * 15 / 16 / 8)
+    assert rows["compact"]["communication"] == about(1 / 2 + 15 / 16 / 8)
+    # Only the shards' gradients leave the node: half of 0.5 GB to be summed, and half again when summed.
+    assert times(capsys, *cluster, "shard_size=8")["full"]["communication"] == about(0.5)
+
+
+def test_latency_counts_for_each_peer(capsys):
+    few, many = (
+        times(capsys, "--ranks", ranks, "--bandwidth", "1PB", "--latency", "1ms", "bucket_cap_mb=1e6")["full"]
+        for ranks in ("2", "8")
+    )
+    assert (few["communication"], many["communication"]) == (0.002, 0.014)
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        *(
+            ([*JOB, f"--bandwidth={rate}"], "400Gbit")
+            for rate in ("400", "400Gb", "0GB", "-1GB", "nanGB", "")
+        ),
+        (JOB, "needs --bandwidth too"),
+        (["plan", "--latency", "5us"], "--flops, --tokens"),
+        ([*JOB, "--bandwidth", "1GB", "--node-size", "8"], "--node-bandwidth"),
+        ([*JOB, "--bandwidth", "1GB", "--tokens", "0"], "--tokens"),
+        (["plan", "--config", "job.yaml", "--bandwidth", "1GB"], "--params"),
+    ],
+)
+def test_a_bad_rate_gets_one_line(capsys, words, cause):
+    assert main(words) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert cause in line
