@@ -28,7 +28,7 @@ def _lock(folder, name):
 
 
 def _compile_in_turns(loop, signature, compile=Dispatcher.compile):
-    """Of the processes that need one variant of a loop, the first compiles it and the others read the cache."""
+    """Of the processes that need one variant of a loop, one compiles it and the others read the cache."""
     if (folder := loop.stats.cache_path) is None:
         return compile(loop, signature)
     with _lock(folder, f"{loop.__name__}-{zlib.crc32(str(signature).encode())}"):

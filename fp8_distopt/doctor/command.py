@@ -6,7 +6,9 @@ import argparse
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--device", help="such as cpu, cuda:1, xpu or mps (default: the first GPU, or else the CPU)")
+    parser.add_argument(
+        "--device", help="such as cpu, cuda:1, xpu or mps (default: the first GPU, or else the CPU)"
+    )
 
 
 def run(args: argparse.Namespace) -> int:

@@ -59,7 +59,9 @@ def known_failures():
                 continue
             for key, value in zip(node.value.keys, node.value.values, strict=True):
                 name = key.value.removeprefix("nn.functional.").replace(".", "_")
-                failures[name] = {getattr(torch, e.attr) for e in value.elts} if hasattr(value, "elts") else None
+                failures[name] = (
+                    {getattr(torch, e.attr) for e in value.elts} if hasattr(value, "elts") else None
+                )
     return failures
 
 

@@ -80,7 +80,10 @@ def _leaves_out_unwritten(real, *args, out=None, **kwargs):
     [
         (None, None),
         (_refuses, "(could not create a primitive descriptor)"),
-        *((f, "gave a wrong") for f in (_ignores_a_scale, _misreads_e5m2, _drops_the_bias, _leaves_out_unwritten)),
+        *(
+            (f, "gave a wrong")
+            for f in (_ignores_a_scale, _misreads_e5m2, _drops_the_bias, _leaves_out_unwritten)
+        ),
     ],
 )
 def test_an_fp8_matmul_that_fails_its_trial_is_not_used(monkeypatch, caplog, fault, said):

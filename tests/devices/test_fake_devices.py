@@ -100,7 +100,9 @@ def check_onednn_rules(
     assert a.shape[1] % 16 == 0 and b.shape[1] % 16 == 0 and a.shape[1] == b.shape[0]
     assert {a.dtype, b.dtype} <= {torch.float8_e4m3fn, torch.float8_e5m2}
     assert all(scale.dtype == torch.float32 and scale.numel() == 1 for scale in (scale_a, scale_b))
-    assert bias is None or (bias.shape == b.shape[1:] and bias.is_floating_point() and bias.itemsize in (2, 4))
+    assert bias is None or (
+        bias.shape == b.shape[1:] and bias.is_floating_point() and bias.itemsize in (2, 4)
+    )
     assert out is None or (out.shape == (a.shape[0], b.shape[1]) and out.dtype == out_dtype)
     assert scale_result is None and not fast
 

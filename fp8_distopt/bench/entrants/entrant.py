@@ -39,7 +39,7 @@ class Entrant:
         if self.needs_gpu and devices.is_host(device):
             return "needs a GPU"
         try:
-            found = self.package is None or importlib.util.find_spec(self.package)
+            found = self.package is None or importlib.util.find_spec(self.package) is not None
         except ImportError:
             found = False
         return None if found else f"{self.package} is not installed"

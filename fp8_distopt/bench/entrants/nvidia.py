@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from fp8_distopt.bench.entrants.entrant import Entrant, Training
+from fp8_distopt.bench.entrants.entrant import Entrant, Settings, Training
 from fp8_distopt.bench.tasks import MAX_GRAD_NORM, WEIGHT_DECAY, Task
 
 _APEX = "apex.contrib.optimizers.distributed_fused_adam"
@@ -69,13 +69,13 @@ def _apex(task: Task, device: torch.device, **options: Any) -> Training:
     return Training(iterate)
 
 
-_MEGATRON_FAST = [
+_MEGATRON_FAST: list[Settings] = [
     {"overlap_grad_reduce": True, "overlap_param_gather": False, "bucket_size": 2**21},
     {"overlap_grad_reduce": True, "overlap_param_gather": True, "bucket_size": 2**21},
     {"overlap_grad_reduce": True, "overlap_param_gather": False, "bucket_size": 2**23},
     {"overlap_grad_reduce": False, "overlap_param_gather": False},
 ]
-_APEX_FAST = [
+_APEX_FAST: list[Settings] = [
     {"bucket_cap_mb": size, "overlap_param_sync": overlap} for size in (100, 25) for overlap in (True, False)
 ]
 MEGATRON = Entrant(

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from fp8_distopt.bench.entrants.entrant import Entrant, Training
+from fp8_distopt.bench.entrants.entrant import Entrant, Settings, Training
 from fp8_distopt.bench.tasks import MAX_GRAD_NORM, WEIGHT_DECAY, Task
 
 
@@ -95,12 +95,12 @@ def _fsdp2(
 
 
 _VIEW = {"gradient_as_bucket_view": True}
-_DDP_FAST = [
+_DDP_FAST: list[Settings] = [
     *({**_VIEW, "bucket_cap_mb": size} for size in (8, 4, 25, 100)),
     {**_VIEW, "bucket_cap_mb": 8, "static_graph": True},
     {"gradient_as_bucket_view": False},
 ]
-_DDP_LEAN = [_VIEW, {**_VIEW, "bucket_cap_mb": 4}]
+_DDP_LEAN: list[Settings] = [_VIEW, {**_VIEW, "bucket_cap_mb": 4}]
 _FSDP2_FAST = [
     *({"layers_per_group": count, "reshard_after_forward": False} for count in (1, 4, 0)),
     {"layers_per_group": 1, "reshard_after_forward": True},
