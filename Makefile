@@ -22,7 +22,7 @@ IN_PARALLEL = -n $(TEST_WORKERS) --dist worksteal
 .PHONY: demo doctor bench test test-slow test-cpu test-integration test-gpu test-xla lint lint-ci lint-dockerfile lint-jenkinsfile
 
 demo: $(INSTALLED)
-	$(CLI) train --nproc 2 --out runs/demo
+	$(CLI) train --max-nproc 2 --out runs/demo
 
 doctor: $(INSTALLED)
 	$(CLI) doctor

@@ -1,14 +1,17 @@
 import json
 import os
+import re
 from dataclasses import fields
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
+from fp8_distopt import devices
 from fp8_distopt.cli import COMMANDS, main
 from fp8_distopt.pretrain import launch
 from fp8_distopt.pretrain.config import TrainConfig
-from tests.pretrain.runs import TINY, run_python
+from tests.pretrain.runs import REPOSITORY, TINY, run_python
 
 
 @pytest.fixture
@@ -38,6 +41,9 @@ def refusal(tmp_path, monkeypatch, capsys):
         ("trian", "invalid choice: 'trian'"),
         ("train --nproc 0", "--nproc must be at least 1"),
         ("train --nproc two", "--nproc"),
+        ("train --max-nproc 0", "--max-nproc must be at least 1"),
+        ("train --max-nproc 2 --nproc 2", "not allowed with"),
+        ("train --max-nproc 2 --config job.yaml", "give --nproc N"),
         ("train --nproc 5 device=cpu", "use a multiple of 5"),
         ("train --nproc 4096 device=cuda", "set device=cpu"),
         ("train --steps -1", "steps must be at least 1"),
@@ -76,6 +82,20 @@ def test_a_launchers_environment_must_make_sense(refusal, monkeypatch):
     monkeypatch.setenv("RANK", "1")
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
     assert "--nproc 4 contradicts" in refusal("train --nproc 4")
+
+
+@pytest.mark.parametrize(
+    ("machine", "ranks"), [({}, 2), ({"cuda": 1}, 1), ({"cuda": 8}, 2), ({"xpu": 1}, 1), ({"mps": 1}, 1)]
+)
+def test_the_demo_starts_as_many_ranks_as_fit(monkeypatch, machine, ranks):
+    makefile = (REPOSITORY / "Makefile").read_text()
+    (command,) = re.findall(r"^demo:.*\n\t\$\(CLI\) (.*)", makefile, re.MULTILINE)
+    monkeypatch.setattr(devices, "device_count", lambda kind: machine.get(kind, 0))
+    with mock.patch.object(launch, "launch") as launched:
+        main(command.split())
+    job, nproc, _ = launched.call_args.args
+    assert nproc == ranks
+    assert job.device(nproc - 1).type == next(iter(machine), "cpu")
 
 
 def test_flags_and_keys_mix_in_any_order(tmp_path):

@@ -6,9 +6,7 @@ import argparse
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--device", help="such as cpu, cuda:1, xpu or mps (default: the first GPU, or else the CPU)"
-    )
+    parser.add_argument("--device", help="such as cpu, cuda:1, xpu or mps (default: the one train takes)")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -16,7 +14,7 @@ def run(args: argparse.Namespace) -> int:
     from fp8_distopt.doctor import checks, survey
     from fp8_distopt.kernels import resolve_kernels, select_kernels
 
-    device = devices.default_device() if args.device is None else devices.parse(args.device)
+    device = devices.for_rank(devices.best_kind(), 0) if args.device is None else devices.parse(args.device)
     devices.activate(device)
     kernels = select_kernels("auto", device)
     _print_section("This machine", survey.capabilities(device))

@@ -42,7 +42,9 @@ def _collectives(device: torch.device) -> str:
     backend = devices.collective_backend(device)
     if not dist.is_backend_available(backend):
         return f"{backend} is missing from this torch"
-    return f"{backend}, through copies on the CPU" if devices.stages_collectives(device) else backend
+    if devices.stages_collectives(device):
+        return f"{backend}, through copies on the CPU"
+    return devices.describe_collectives(device)
 
 
 def optional_packages() -> dict[str, str]:

@@ -1,12 +1,18 @@
 """The `train` command. Imports no torch until the settings are read, so help and typos answer at once."""
 
+from __future__ import annotations
+
 import argparse
 import os
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from fp8_distopt.errors import ConfigError
 from fp8_distopt.pretrain import signals
 from fp8_distopt.pretrain.settings import describe_settings, parse_settings
+
+if TYPE_CHECKING:
+    from fp8_distopt.pretrain.contract import AnyJob
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,7 +24,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="YAML",
         help="train megatron-core's GPT from this NeMo config; the keys are then NeMo's, like model.fp8=true",
     )
-    parser.add_argument("--nproc", type=int, metavar="N", help="ranks to start on this machine (default: 1)")
+    ranks = parser.add_mutually_exclusive_group()
+    ranks.add_argument("--nproc", type=int, metavar="N", help="ranks to start on this machine (default: 1)")
+    ranks.add_argument("--max-nproc", type=int, metavar="N", help="the same, but at most one for each GPU")
     parser.add_argument("--steps", metavar="N", help="the same as steps=N")
     parser.add_argument(
         "--data", type=path_argument, metavar="PATH", help="a text file (default: Python's manual)"
@@ -40,33 +48,40 @@ def run(args: argparse.Namespace) -> int:
         if any(setting.startswith("steps=") for setting in settings):
             raise ConfigError("--steps and steps= are the same setting; give only one")
         settings.append(f"steps={args.steps}")
-    if args.nproc is not None and args.nproc < 1:
-        raise ConfigError(f"--nproc must be at least 1, not {args.nproc}")
-    if args.config:
-        return _run_nemo_config(args, settings)
-    config = parse_settings(settings)
+    for flag, count in (("--nproc", args.nproc), ("--max-nproc", args.max_nproc)):
+        if count is not None and count < 1:
+            raise ConfigError(f"{flag} must be at least 1, not {count}")
 
     with signals.watching():  # importing torch takes seconds
-        from fp8_distopt.pretrain.job import Job
+        job, nproc = (_nemo_job if args.config else _built_in_job)(args, settings)
+
         from fp8_distopt.pretrain.launch import launch
         from fp8_distopt.pretrain.loop import train
 
-        return launch(Job(config, args.data, args.out), args.nproc, train)
+        return launch(job, nproc, train)
 
 
-def _run_nemo_config(args: argparse.Namespace, settings: list[str]) -> int:
+def _built_in_job(args: argparse.Namespace, settings: list[str]) -> tuple[AnyJob, int | None]:
+    config = parse_settings(settings)
+
+    from fp8_distopt.pretrain.job import Job
+
+    job = Job(config, args.data, args.out)
+    return job, job.ranks_up_to(args.max_nproc) if args.max_nproc else args.nproc
+
+
+def _nemo_job(args: argparse.Namespace, settings: list[str]) -> tuple[AnyJob, int | None]:
+    if args.max_nproc:
+        raise ConfigError("--config takes no --max-nproc, as its parallel sizes must fit; give --nproc N")
     # Megatron orders its collectives and matmuls through a single queue. CUDA reads this as it starts.
     os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
-    with signals.watching():
-        from fp8_distopt.pretrain.launch import launch
-        from fp8_distopt.pretrain.loop import train
-        from fp8_distopt.pretrain.nemo.config import read_config
-        from fp8_distopt.pretrain.nemo.job import NemoJob
-        from fp8_distopt.pretrain.ranks import Placement
 
-        job = NemoJob(read_config(args.config, settings, args.data), args.out)
-        nproc = args.nproc or (None if Placement.from_environment() else job.ranks_to_start())
-        return launch(job, nproc, train)
+    from fp8_distopt.pretrain.nemo.config import read_config
+    from fp8_distopt.pretrain.nemo.job import NemoJob
+    from fp8_distopt.pretrain.ranks import Placement
+
+    job = NemoJob(read_config(args.config, settings, args.data), args.out)
+    return job, args.nproc or (None if Placement.from_environment() else job.ranks_to_start())
 
 
 def path_argument(text: str) -> Path:

@@ -30,6 +30,13 @@ class Job:
         asked = self.config.device
         return devices.for_rank(devices.best_kind() if asked == "auto" else asked, local_rank)
 
+    def ranks_up_to(self, most: int) -> int:
+        """Only the CPU is worth sharing. A TPU gets one rank, since more would have to take all its chips."""
+        device = self.device(0)
+        if devices.is_host(device):
+            return most
+        return 1 if devices.is_traced(device) else min(most, devices.device_count(device.type))
+
     def load_corpus(self) -> Corpus:
         return Corpus.load(self.data, self.config.seq_len)
 

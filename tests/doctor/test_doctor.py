@@ -1,7 +1,9 @@
 import pytest
 import torch
 
+from fp8_distopt import devices
 from fp8_distopt.cli import main
+from fp8_distopt.doctor import checks
 from fp8_distopt.kernels import cpu
 from fp8_distopt.kernels.interface import Kernels
 from tests.models import BACK_ENDS
@@ -24,6 +26,14 @@ def test_any_broken_kernel_fails(monkeypatch, capsys, kernel):
     monkeypatch.setattr(cpu, kernel, lambda *args, **kwargs: None)
     assert main(["doctor", "--device", "cpu"]) == 1
     assert "FAILED" in capsys.readouterr().out
+
+
+def test_it_checks_the_device_that_train_would_take(monkeypatch, capsys):
+    monkeypatch.delenv("FP8_DISTOPT_KERNELS", raising=False)
+    monkeypatch.setattr(devices, "device_count", lambda kind: int(kind == "mps"))
+    monkeypatch.setattr(checks, "run_all", lambda kernels, device: {f"on {device}": None})
+    assert main(["doctor"]) == 0
+    assert "on mps:0" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("device", ["gpu", "cuda:99"])
