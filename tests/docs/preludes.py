@@ -1,0 +1,256 @@
+"""What the manual's Python blocks start from, and what must hold after them.
+
+A prelude fills the block's namespace, yields while the block runs, and then checks what it left there.
+"""
+
+import os
+import runpy
+from types import SimpleNamespace
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import fp8_distopt as fd
+from tests.docs.pages import REPOSITORY
+from tests.integrations.frameworks.support import reset_accelerate
+from tests.pretrain.runs import free_port
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.head = nn.Linear(32, 64), nn.Linear(64, 32)
+
+    def forward(self, batch):
+        return SimpleNamespace(loss=(self.head(self.body(batch).tanh()) - batch).square().mean())
+
+
+def loader():
+    return torch.randn(3, 16, 32, generator=torch.Generator().manual_seed(dist.get_rank()))
+
+
+def in_fp8(model):
+    return [name for name, param in model.named_parameters() if isinstance(param, fd.Fp8Weight)]
+
+
+def assert_trains(model, optimizer, loss=None):
+    """One step moves the master of every trainable parameter."""
+    trainable = [param for param in model.parameters() if param.requires_grad]
+    before = [optimizer.full_state(param)["master"] for param in trainable]
+    (loss() if loss else model(loader()[0]).loss).backward()
+    optimizer.step()
+    for param, master in zip(trainable, before, strict=True):
+        assert not torch.equal(optimizer.full_state(param)["master"], master)
+
+
+def trained(names):
+    model = fd.convert_to_fp8(Model())
+    optimizer = fd.DistributedAdam(model.parameters(), model=model)
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    assert_trains(model, optimizer)
+    scheduler.step()
+    names.update(fd=fd, torch=torch, model=model, optimizer=optimizer, scheduler=scheduler)
+
+
+def readme(names):
+    names.update(model=Model(), device="cpu", loader=loader())
+    yield
+    model = Model()
+    optimizer = fd.DistributedAdam(model.parameters())
+    fd.load_checkpoint("run/step-100", model, optimizer)
+    assert optimizer.full_state(model.body.weight)["step"] == 3
+    assert in_fp8(names["model"]) == ["body.weight", "head.weight"]
+
+
+def under_torchrun(names):
+    port = [free_port()]
+    dist.broadcast_object_list(port)
+    rank, size = str(dist.get_rank()), str(dist.get_world_size())
+    os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=size)
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port[0]))
+    dist.destroy_process_group()
+    yield
+    assert names["step"] == 40 and names["loss"] < 0.2
+    assert os.path.exists("runs/start/fp8_distopt.json")
+
+
+def builds_an_optimizer(names):
+    names.update(fd=fd, model=Model())
+    yield
+    assert_trains(names["model"], names["optimizer"])
+
+
+def converted(names):
+    names.update(fd=fd, model=fd.convert_to_fp8(Model()))
+    yield
+    assert_trains(names["model"], names["optimizer"])
+
+
+def converts(names):
+    names.update(fd=fd, model=Model())
+    yield
+    assert in_fp8(names["model"]) == ["body.weight"]
+
+
+def adapters(names):
+    def add_adapters(model):
+        model.requires_grad_(False)
+        model.head = nn.Sequential(model.head, nn.Linear(32, 32))
+        return model
+
+    names.update(fd=fd, model=Model(), add_adapters=add_adapters)
+    yield
+    assert in_fp8(names["model"]) == ["body.weight", "head.0.weight"]
+    assert_trains(names["model"], names["optimizer"])
+
+
+def saves_and_loads(names):
+    trained(names)
+    yield
+    assert names["extra"]["step"] == 100
+
+
+def saves_for_adamw(names):
+    trained(names)
+    names["rank"] = dist.get_rank()
+    yield
+    assert bool(names["state"]) == (dist.get_rank() == 0)
+    dist.barrier()
+    saved, model = torch.load("state.pt"), Model()
+    adamw = torch.optim.AdamW(model.parameters())
+    model.load_state_dict(saved["model"])
+    adamw.load_state_dict(saved["optimizer"])
+    assert adamw.state[model.body.weight]["exp_avg"].any()
+
+
+def own_trainer(names):
+    yield
+    assert names["loss"].shape == () and names["loss"].isfinite()
+
+
+def accelerate(names):
+    names["model"] = Model()
+    yield
+    adamw = torch.optim.AdamW(names["model"].parameters())
+    model, optimizer = names["accelerator"].prepare(names["model"], adamw)
+    assert_trains(model, optimizer.optimizer)
+    reset_accelerate()
+
+
+def hugging_face_trainer(names):
+    import transformers
+
+    config = transformers.GPT2Config(vocab_size=32, n_embd=32, n_layer=1, n_head=2, n_positions=8)
+    rows = [{"input_ids": row, "labels": row} for row in torch.randint(32, (8, 8))]
+    arguments = transformers.TrainingArguments("out", max_steps=1, use_cpu=True, save_strategy="no")
+    names.update(model=transformers.GPT2LMHeadModel(config), arguments=arguments, data=rows)
+    yield
+    names["trainer"].train()
+    assert names["trainer"].optimizer.optimizer.full_state(next(names["model"].parameters()))["step"] == 1
+    reset_accelerate()
+
+
+def lightning_trainer(names):
+    import lightning
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.model = Model()
+
+        def training_step(self, batch):
+            self.trainer.should_stop = True
+            return self.model(batch).loss
+
+        def configure_optimizers(self):
+            return torch.optim.AdamW(self.parameters())
+
+    names.update(lightning=lightning, model=Module())
+    yield
+    names["trainer"].fit(names["model"], torch.utils.data.DataLoader(loader(), batch_size=None))
+    assert names["trainer"].optimizers[0].full_state(next(names["model"].parameters()))["step"] == 1
+
+
+def megatron_chunk():
+    from megatron.core import parallel_state, tensor_parallel
+
+    example = SimpleNamespace(**runpy.run_path(REPOSITORY / "examples" / "megatron_gpt.py"))
+    if not parallel_state.is_initialized():
+        example.run_on_cpu()
+        parallel_state.initialize_model_parallel()
+        tensor_parallel.model_parallel_cuda_manual_seed(0)
+    config = example.TransformerConfig(
+        num_layers=3, hidden_size=32, num_attention_heads=2, use_cpu_initialization=True
+    )
+    return example, config, example.GPTModel(config, example.get_gpt_layer_local_spec(), 64, 16)
+
+
+def megatron_install(names):
+    yield
+    from megatron.core import distributed
+
+    assert distributed.DistributedDataParallel.__module__.startswith("fp8_distopt.")
+
+
+def megatron_loop(names):
+    example, config, chunk = megatron_chunk()
+    names.update(config=config, chunks=[chunk], ddp_config=example.DistributedDataParallelConfig())
+    names["optimizer_config"] = example.OptimizerConfig(lr=1e-3)
+    yield
+    (model,) = names["chunks"]
+    model.zero_grad_buffer()
+    example.forward_step(example.batches(), model)[0].mean().backward()
+    example.finalize_model_grads([model])
+    stepped, norm, _ = names["optimizer"].step()
+    assert stepped and norm > 0
+
+
+def megatron_conversion(names):
+    names["chunk"] = megatron_chunk()[2]
+    yield
+    assert {name.split(".")[2] for name in in_fp8(names["chunk"])} == {"1"}
+
+
+def transformer_engine(names):
+    """Its own Python code, with a stand-in for its CUDA kernels."""
+    from tests.integrations.te import stand_in, support
+
+    te, recipe = stand_in.load(), support.recipe_named("current")
+    names.update(fd=fd, torch=torch, te=te, recipe=recipe)
+    yield
+
+    def loss():
+        with te.autocast(recipe=recipe):
+            return names["model"](torch.randn(16, 1024, dtype=torch.bfloat16)).float().square().mean()
+
+    assert_trains(names["model"], names["optimizer"], loss)
+
+
+# These run on two ranks.
+OF_THE_PACKAGE = {
+    "README.md#fp8_distopt": readme,
+    "start.md#getting-started": under_torchrun,
+    "apex.md#apex-and-nemo-1x": builds_an_optimizer,
+    "checkpoints.md#checkpoints": saves_and_loads,
+    "checkpoints.md#state-dicts": saves_for_adamw,
+    "fp8.md#converting-a-model": converts,
+    "fp8.md#adapters-over-a-frozen-base": adapters,
+    "migrating.md#coming-from-ms-amp-or-deepspeed": builds_an_optimizer,
+    "precision.md#presets": converted,
+    "training.md#from-python": own_trainer,
+}
+# These run on one, because each rank would spend seconds on imports.
+WITH_FRAMEWORKS = {
+    "frameworks.md#accelerate": accelerate,
+    "frameworks.md#trainer": hugging_face_trainer,
+    "frameworks.md#lightning": lightning_trainer,
+    "megatron.md#switching-over": megatron_install,
+    "megatron.md#switching-over/2": megatron_loop,
+    "megatron.md#fp8-weights": megatron_conversion,
+    "transformer_engine.md#transformer-engine": transformer_engine,
+}
+# These are only compiled.
+CANNOT_RUN = {
+    "gpu.md#cuda-graphs": "CUDA graphs need a GPU",
+}

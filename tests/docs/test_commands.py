@@ -1,0 +1,148 @@
+"""Runs the manual's cheap commands, and checks the others as far as their arguments."""
+
+import argparse
+import importlib.util
+import json
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+from torch import nn
+from torch.distributed import run as torchrun
+
+import fp8_distopt as fd
+from fp8_distopt import cli
+from fp8_distopt.pretrain.job import Job
+from fp8_distopt.pretrain.ranks import Placement
+from tests.docs.pages import PAGES, REPOSITORY, blocks_in, spans
+
+MAKEFILE = (REPOSITORY / "Makefile").read_text()
+TARGETS = re.search(r"^\.PHONY:(.*)", MAKEFILE, re.MULTILINE)[1].split()
+LLAMA = {"model_type": "llama", "hidden_size": 128, "num_attention_heads": 4, "num_hidden_layers": 1}
+NEMO_CONFIG = REPOSITORY / "tests" / "pretrain" / "nemo" / "launcher_style.yaml"
+
+
+def commands_in(code):
+    lines = code.replace("\\\n", " ").splitlines()
+    return [words for line in lines if (words := shlex.split(line, comments=True))]
+
+
+def case(block, *arguments):
+    marks = [pytest.mark.integration] if re.search("--model|--config", str(arguments)) else []
+    return pytest.param(*arguments, id=block.name, marks=marks)
+
+
+@pytest.fixture(autouse=True)
+def _a_readers_folder(tmp_path, monkeypatch):
+    """With the files that the commands name. Training and measuring end once their arguments are accepted."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("FP8_DISTOPT_KERNELS", "torch")
+    monkeypatch.setenv("CUDA_DEVICE_MAX_CONNECTIONS", "1")  # so that what train --config sets is undone
+    monkeypatch.setattr("fp8_distopt.pretrain.launch.launch", check_job)
+    monkeypatch.setattr("fp8_distopt.bench.program.run_benchmarks", lambda *_: None)
+    Path("examples").symlink_to(REPOSITORY / "examples")
+    for folder in ("docs", "path/to"):
+        Path(folder).mkdir(parents=True)
+    Path("path/to/config.json").write_text(json.dumps(LLAMA))
+    for name in ("README.md", "book.txt", "tinyshakespeare.txt"):
+        shutil.copy(REPOSITORY / "README.md", name)
+    shutil.copy("examples/nemo/tiny.yaml", "job.yaml")
+    shutil.copy(NEMO_CONFIG, "gpt3_126m.yaml")  # in the style of NeMo's own
+
+
+def check_job(job, nproc, work):
+    if isinstance(job, Job) and job.config.device in ("auto", "cpu"):
+        job.check(Placement(world_size=nproc or 1))
+    return 0
+
+
+def check(words):
+    while re.match(r"[A-Z_]+=", words[0]):
+        words = words[1:]
+    program = Path(words[0]).name
+    assert program in PROGRAMS, f"nothing checks the commands of {program}"
+    PROGRAMS[program](words[1:])
+
+
+def fp8_distopt(arguments):
+    if arguments[0] == "export":
+        model = fd.convert_to_fp8(nn.Linear(16, 16))
+        fd.save_checkpoint(arguments[1], model, fd.DistributedAdam(model.parameters()))
+    if arguments[0] == "doctor" and "--device" in arguments:  # one that this machine may lack
+        cli._parse(arguments)
+    else:
+        assert cli.main(arguments) == 0
+
+
+def make(arguments):
+    for word in arguments:
+        variable, equals, _ = word.partition("=")
+        assert f"$({variable})" in MAKEFILE if equals else word in TARGETS, word
+
+
+def python(arguments):
+    if arguments[:2] == ["-m", "fp8_distopt"]:
+        fp8_distopt(arguments[2:])
+    elif arguments[0] == "-m":
+        assert importlib.util.find_spec(arguments[1])
+    elif "/" in arguments[0]:  # the rest are the reader's own scripts
+        source = (REPOSITORY / arguments[0]).read_text()
+        assert [flag for flag in arguments if flag.startswith("--") and f'"{flag}"' not in source] == []
+
+
+def launcher(arguments):
+    parsed = torchrun.get_args_parser().parse_args(arguments)
+    python(["-m"] * parsed.module + [parsed.training_script, *parsed.training_script_args])
+
+
+def pip(arguments):
+    project = (REPOSITORY / "pyproject.toml").read_text()
+    for extras in re.findall(r"\.\[(.*?)\]", " ".join(arguments)):
+        assert all(f"\n{extra} = [" in project for extra in extras.split(","))
+
+
+def docker(arguments):
+    """Without Docker, only what the project defines can be checked."""
+    parser = argparse.ArgumentParser(allow_abbrev=False)
+    parser.add_argument("--target", default="gpu")
+    parser.add_argument("--build-arg", default="")
+    parsed, dockerfile = parser.parse_known_args(arguments)[0], (REPOSITORY / "Dockerfile").read_text()
+    assert f" AS {parsed.target}\n" in dockerfile
+    assert f"ARG {parsed.build_arg.partition('=')[0]}" in dockerfile
+    if "make" in arguments:
+        make(arguments[arguments.index("make") + 1 :])
+
+
+PROGRAMS = {"fp8-distopt": fp8_distopt, "torchrun": launcher}
+PROGRAMS |= {program.__name__: program for program in (make, python, pip, docker)}
+
+
+@pytest.mark.parametrize("words", [case(b, words) for b in blocks_in("sh") for words in commands_in(b.code)])
+def test_a_command_is_accepted(words):
+    check(words)
+
+
+@pytest.mark.parametrize("code", [case(block, block.code) for block in blocks_in("console")])
+def test_a_command_prints_what_is_shown(code, capsys):
+    command, _, shown = code.replace("\\\n", " ").removeprefix("$ ").partition("\n")
+    check(shlex.split(command))
+    printed = capsys.readouterr().out
+    assert re.fullmatch(".*".join(map(re.escape, shown.split("...\n"))), printed, re.DOTALL), printed
+
+
+def test_commands_in_prose_name_real_targets_and_flags(capsys):
+    helps = {}
+    for name in cli.COMMANDS:
+        with pytest.raises(SystemExit):
+            cli.main([name, "--help"])
+        helps[name] = capsys.readouterr().out
+    for page in PAGES.values():
+        for program, *arguments in filter(None, map(str.split, spans(page.prose))):
+            if program == "make":
+                make(arguments)
+            elif program == "fp8-distopt" and arguments:
+                assert arguments[0] in helps, page.name
+                for flag in (word for word in arguments if word.startswith("--")):
+                    assert re.search(rf"{flag}\b", helps[arguments[0]]), (page.name, flag)
