@@ -126,8 +126,7 @@ class Accelerator(accelerate.Accelerator):
             raise ConfigError(f"DistributedAdam cannot clip with norm_type={norm_type!r}. Use the 2-norm.")
         optimizer = self._optimizer_of([parameters] if isinstance(parameters, torch.Tensor) else parameters)
         # No unscale_(): the script may have called it, and otherwise the step unscales.
-        scale = None if self.scaler is None else self.scaler.scale(torch.ones((), device=self.device))
-        norm = optimizer.gradient_norms(scale).norm()
+        norm = optimizer.gradient_norms(self.scaler).norm()
         optimizer.clip_next_step(max_norm)
         return norm
 

@@ -150,12 +150,11 @@ def grad_norm(module: LightningModule, norm_type: float | str, group_separator: 
     if trainer is None or not isinstance(trainer.strategy, DistributedAdamStrategy):
         raise ConfigError("grad_norm() takes the LightningModule that a DistributedAdamStrategy is training.")
     scaler = getattr(trainer.precision_plugin, "scaler", None)
-    scale = None if scaler is None else scaler.scale(torch.ones((), device=module.device))
     norm_of: dict[int, torch.Tensor] = {}
     # One that has stepped has nothing to measure, which is an error only if all have.
     for optimizer in [o for o in trainer.optimizers if not o.has_spent_gradients()] or trainer.optimizers:
         params = (param for group in optimizer.param_groups for param in group["params"])
-        norm_of.update(zip(map(id, params), optimizer.gradient_norms(scale), strict=True))
+        norm_of.update(zip(map(id, params), optimizer.gradient_norms(scaler), strict=True))
     norms = {
         f"grad_2.0_norm{group_separator}{name}": norm_of[id(param)]
         for name, param in module.named_parameters()

@@ -8,9 +8,10 @@ from functools import partial
 
 import torch
 
-from fp8_distopt.errors import ConfigError, UsageError
+from fp8_distopt.errors import UsageError
 from fp8_distopt.optim.adam import DistributedAdam
 from fp8_distopt.optim.catalog import Entry
+from fp8_distopt.optim.norms import check_max_norm, chunk_owners
 from fp8_distopt.optim.update import clip_factor
 
 
@@ -21,8 +22,7 @@ class ClippedAdam(DistributedAdam):
 
     def clip_next_step(self, max_norm: float) -> None:
         """Holds for the gradients at hand, and ends when they are consumed or discarded."""
-        if isinstance(max_norm, bool) or not max_norm > 0:
-            raise ConfigError(f"max_norm={max_norm!r} is impossible. Pass a number above 0.")
+        check_max_norm(max_norm)
         self._limit = min(self._limit, float(max_norm))
         self._engine.hooks.admit = partial(ClippedAdam._admit, weakref.proxy(self))
         self._engine.hooks.on_cleared = partial(setattr, weakref.proxy(self), "_limit", math.inf)
@@ -35,10 +35,10 @@ class ClippedAdam(DistributedAdam):
         return is_empty and any(entry.param.grad is not None for entry in engine.trained)
 
     @torch.no_grad()
-    def gradient_norms(self, loss_scale: torch.Tensor | None = None) -> torch.Tensor:
+    def gradient_norms(self, scaler: torch.amp.GradScaler | None = None) -> torch.Tensor:
         """Collective. Each parameter's, in the groups' order: rank-averaged, unscaled, and clipped so far.
 
-        `loss_scale` is that of a GradScaler, for when its `unscale_()` has not been called.
+        `scaler` tells the loss scale, for when its `unscale_()` has not been called.
         """
         engine = self._engine
         self._take_in_unfrozen()
@@ -51,13 +51,13 @@ class ClippedAdam(DistributedAdam):
         squares = engine.update.measure()
         sums = squares.new_zeros(len(engine.entries))
         if engine.buckets and engine.mesh.replicas.rank == 0:
-            sums.index_add_(0, torch.cat([bucket.shard.owners for bucket in engine.buckets]), squares)
+            sums.index_add_(0, chunk_owners(engine), squares)
         engine.mesh.world.all_reduce(sums, "sum")
         norms = sums.sqrt() / engine.mesh.world.size
         if (inverse := engine.loss_scale.inverse) is not None:
             norms *= inverse
-        elif loss_scale is not None:
-            norms /= loss_scale
+        elif scaler is not None:
+            norms /= scaler.scale(torch.ones((), device=engine.device))
         return norms if self._limit == math.inf else norms * clip_factor(norms.norm(), self._limit)
 
     @torch._disable_dynamo

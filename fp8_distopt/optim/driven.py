@@ -21,6 +21,7 @@ from fp8_distopt.optim.engine import Engine, Options
 from fp8_distopt.optim.grad_sync import Call
 from fp8_distopt.optim.marks import Marks, Section
 from fp8_distopt.optim.memory import MemoryReport, memory_report
+from fp8_distopt.optim.norms import chunk_owners
 from fp8_distopt.optim.restore import overwriting, restore
 from fp8_distopt.precision import Precision
 
@@ -71,8 +72,7 @@ class Driven:
         self._fused = [entry.index for entry in engine.entries if self._marks[id(entry.param)].fused]
         first_copy = engine.mesh.replicas.rank == 0
         counted = [first_copy and self._marks[id(entry.param)].in_norm for entry in engine.entries]
-        owners = torch.cat([bucket.shard.owners for bucket in engine.buckets])
-        self._chunk_counts = torch.tensor(counted, device=engine.device).index_select(0, owners)
+        self._chunk_counts = torch.tensor(counted, device=engine.device).index_select(0, chunk_owners(engine))
         self._counted_numel = sum(engine.held.home_of(i)[1].numel for i, yes in enumerate(counted) if yes)
         engine.fusion.remove()  # here main_grad is there all along
         self._show_main_grads()
@@ -151,9 +151,7 @@ class Driven:
     def scaling_state(self, param: torch.Tensor) -> dict[str, torch.Tensor]:
         """What the master does not tell under delayed scaling, copied to the host. Otherwise empty."""
         found = state.replicated_parts(self.engine, self.engine.entry_of[id(param)])
-        return {
-            name: part.to("cpu", copy=True) for name, part in found.items() if parts.AMAX_HISTORY in found
-        }
+        return parts.on_host(found) if parts.AMAX_HISTORY in found else {}
 
     def check_values(self, values_of: ValuesOf) -> None:
         for entry in self.engine.entries:

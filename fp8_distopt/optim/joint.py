@@ -71,19 +71,7 @@ class JointAdam:
             part.load(values_of, self.steps)
 
     def memory_report(self) -> MemoryReport:
-        held: Counter[str] = Counter()
-        sent: Counter[str] = Counter()
-        reports = [part.memory_report() for part in self.parts]
-        for report in reports:
-            held.update(report["held"])
-            sent.update(report["sent"])
-        return MemoryReport(
-            held=dict(held),
-            held_total=held.total(),
-            sent=dict(sent),
-            sent_total=sent.total(),
-            parameters=sum(report["parameters"] for report in reports),
-        )
+        return summed_reports([part.memory_report() for part in self.parts])
 
     @torch.no_grad()
     def _total(self, share_of: Callable[[Driven], torch.Tensor], dtype: torch.dtype) -> torch.Tensor:
@@ -97,3 +85,19 @@ class JointAdam:
         for group in self._job:
             dist.all_reduce(total, group=group)
         return total
+
+
+def summed_reports(reports: Sequence[MemoryReport]) -> MemoryReport:
+    """Of all the parts on one rank."""
+    held: Counter[str] = Counter()
+    sent: Counter[str] = Counter()
+    for report in reports:
+        held.update(report["held"])
+        sent.update(report["sent"])
+    return MemoryReport(
+        held=dict(held),
+        held_total=held.total(),
+        sent=dict(sent),
+        sent_total=sent.total(),
+        parameters=sum(report["parameters"] for report in reports),
+    )

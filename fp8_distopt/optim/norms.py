@@ -5,11 +5,22 @@ from __future__ import annotations
 import torch
 
 from fp8_distopt.comm.transport import Transport
+from fp8_distopt.errors import ConfigError
 from fp8_distopt.optim.engine import Engine
 from fp8_distopt.optim.grad_sync import Call
 
 Chosen = frozenset[int] | None  # parameters' indices, or all
 _MASKS_KEPT = 1024
+
+
+def chunk_owners(engine: Engine) -> torch.Tensor:
+    """The parameter's index for each sum that `Update.measure` returns. There must be a bucket."""
+    return torch.cat([bucket.shard.owners for bucket in engine.buckets])
+
+
+def check_max_norm(max_norm: float) -> None:
+    if isinstance(max_norm, bool) or not max_norm > 0:
+        raise ConfigError(f"max_norm={max_norm!r} is impossible. Pass a number above 0.")
 
 
 class Norms:
@@ -73,8 +84,7 @@ class Norms:
             engine.update.measure()
         squares = engine.held.squares
         if chosen is not None and engine.buckets:
-            owners = torch.cat([bucket.shard.owners for bucket in engine.buckets])
-            squares = torch.where(self._mask(chosen).index_select(0, owners), squares, 0)
+            squares = torch.where(self._mask(chosen).index_select(0, chunk_owners(engine)), squares, 0)
         total = squares.sum() if engine.mesh.replicas.rank == 0 else squares.new_zeros(())
         if self._job is not None:
             total = total.float()  # ranks with other parameters may not have FP64 ones

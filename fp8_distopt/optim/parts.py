@@ -120,6 +120,10 @@ def stored_parts(shard: Shard, chunks: slice) -> Parts:
     return parts
 
 
+def on_host(parts: Parts) -> Parts:
+    return {name: part.to("cpu", copy=True) for name, part in parts.items()}
+
+
 def in_chunks(flat: Parts) -> Parts:
     return {
         name: part.view(-1, 1) if _is_scales(name) else F.pad(part, (0, -len(part) % CHUNK)).view(-1, CHUNK)

@@ -13,7 +13,7 @@ from fp8_distopt.fp8.weight import Fp8Weight
 from fp8_distopt.optim import state
 from fp8_distopt.optim.catalog import Entry
 from fp8_distopt.optim.engine import Engine
-from fp8_distopt.optim.parts import Parts, Saved
+from fp8_distopt.optim.parts import Parts, Saved, on_host
 from fp8_distopt.optim.restore import overwriting, restore
 
 
@@ -84,7 +84,7 @@ def _carry(engine: Engine, entry: Entry, has_gradient: bool) -> _Carried:
     pieces, amaxes = state.own_pieces(engine, entry), _input_amaxes(entry)
     return _Carried(
         {name: (to_host(piece.get()), piece.span, piece.total) for name, piece in pieces.items()},
-        {name: to_host(part) for name, part in state.replicated_parts(engine, entry).items()},
+        on_host(state.replicated_parts(engine, entry)),
         (to_host(bucket.shard.grad.view(-1)[fragment.in_shard]), fragment.in_param) if has_gradient else None,
         None if amaxes is None else to_host(amaxes),
     )

@@ -16,13 +16,13 @@ from torch import nn
 from torch.amp.grad_scaler import OptState
 
 from fp8_distopt.comm.transport import Transport
-from fp8_distopt.errors import ConfigError, UsageError
+from fp8_distopt.errors import UsageError
 from fp8_distopt.optim.adam import DistributedAdam
 from fp8_distopt.optim.catalog import Entry
 from fp8_distopt.optim.engine import Engine, Options
 from fp8_distopt.optim.grad_sync import Call
 from fp8_distopt.optim.marks import Section
-from fp8_distopt.optim.norms import Norms
+from fp8_distopt.optim.norms import Norms, check_max_norm
 from fp8_distopt.optim.regroup import regroup
 from fp8_distopt.optim.update import clip_factor
 
@@ -191,8 +191,7 @@ class StagedAdam(DistributedAdam):
 
     def _clip(self, max_norm: float, params: Iterable[torch.Tensor] | None) -> torch.Tensor:
         """Scales all gradients by what the norm of `params` asks for, and returns that norm."""
-        if isinstance(max_norm, bool) or not max_norm > 0:
-            raise ConfigError(f"max_norm={max_norm!r} is impossible. Pass a number above 0.")
+        check_max_norm(max_norm)
         norm = self._norm_of(params)
         self._norms.scale(clip_factor(norm, max_norm))
         return norm

@@ -17,7 +17,7 @@ from fp8_distopt.optim.catalog import Entry
 from fp8_distopt.optim.engine import Engine
 from fp8_distopt.optim.groups import load_settings, loadable_settings, saved_settings
 from fp8_distopt.optim.hyper import FIXED_OPTIONS
-from fp8_distopt.optim.parts import Parts, Saved
+from fp8_distopt.optim.parts import Saved, on_host
 from fp8_distopt.optim.regroup import regroup
 from fp8_distopt.optim.restore import needs, overwriting, restore
 from fp8_distopt.tensors import contiguous_strides
@@ -47,7 +47,7 @@ def local_state_dict(engine: Engine, groups: Groups) -> dict[str, Any]:
         own = {name: piece.get() for name, piece in state.own_pieces(engine, entry).items()}
         record = state.facts(entry, steps[entry.index])
         record["start"] = engine.held.home_of(entry.index)[1].param_start
-        record["parts"] = _on_host(own | state.replicated_parts(engine, entry))
+        record["parts"] = on_host(own | state.replicated_parts(engine, entry))
         states[entry.index] = {label: record}
     return {"state": states, "param_groups": _packed(groups), OWN_KEY: _counters(engine)}
 
@@ -61,9 +61,9 @@ def full_state_dict(engine: Engine, groups: Groups, keep: bool = True) -> dict[s
         if not keep:
             continue
         step = whole.pop("step").cpu().double()  # FP32, as in AdamW, stops counting at 2^24
-        states[entry.index] = {"step": step.float() if step < 2**24 else step, **_on_host(whole)}
+        states[entry.index] = {"step": step.float() if step < 2**24 else step, **on_host(whole)}
         if entry.recipe is not None:
-            extras = _on_host(state.replicated_parts(engine, entry))
+            extras = on_host(state.replicated_parts(engine, entry))
             fp8[entry.index] = {"scaling": parts.describe_scaling(entry.recipe), "parts": extras}
     if not keep:
         return {}
@@ -91,10 +91,6 @@ def load_state_dict(engine: Engine, groups: Groups, state_dict: Mapping[str, Any
         restore(engine, lambda entry: saved[entry.index])
         engine.update.restore_counters(own)
         load_settings(groups, settings)
-
-
-def _on_host(tensors: Parts) -> Parts:
-    return {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
 
 
 def _packed(groups: Groups) -> list[dict[str, Any]]:
