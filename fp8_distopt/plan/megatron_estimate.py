@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -11,6 +10,7 @@ from torch import nn
 from fp8_distopt.layout import MIB
 from fp8_distopt.optim import catalog
 from fp8_distopt.optim.holdings import Holdings, Sharing, bucket_cap
+from fp8_distopt.optim.joint import summed_reports
 from fp8_distopt.optim.marks import Section
 from fp8_distopt.optim.memory import MemoryReport, memory_report
 from fp8_distopt.pretrain.nemo.config import NemoConfig
@@ -20,17 +20,12 @@ def estimate(
     chunks: Sequence[nn.Module], config: NemoConfig, ranks: int, device: torch.device
 ) -> MemoryReport:
     """It leaves out gloo's staging and about 100 bytes per tensor."""
-    held: Counter[str] = Counter()
-    sent: Counter[str] = Counter()
-    for chunk, repeats in Counter(chunks).items():
-        for holdings in _holdings(chunk, config, ranks, device):
-            report = memory_report(holdings, backwards=config.micro_batches(ranks))
-            held.update({kind: size * repeats for kind, size in report["held"].items()})
-            sent.update({kind: size * repeats for kind, size in report["sent"].items()})
-    count = sum(param.numel() for chunk in chunks for param in chunk.parameters())
-    return MemoryReport(
-        held=dict(held), held_total=held.total(), sent=dict(sent), sent_total=sent.total(), parameters=count
-    )
+    backwards = config.micro_batches(ranks)
+    reports = {  # most chunks are one and the same
+        chunk: [memory_report(held, backwards=backwards) for held in _holdings(chunk, config, ranks, device)]
+        for chunk in set(chunks)
+    }
+    return summed_reports([report for chunk in chunks for report in reports[chunk]])
 
 
 def sharers(config: NemoConfig, ranks: int, name: str) -> int:

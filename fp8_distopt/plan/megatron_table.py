@@ -7,15 +7,12 @@ from dataclasses import replace
 from functools import cache, partial
 
 import torch
-from torch import nn
 
 from fp8_distopt.errors import ConfigError
-from fp8_distopt.fp8.weight import Fp8Weight
 from fp8_distopt.optim.memory import MemoryReport
-from fp8_distopt.plan.estimate import MEGATRON
 from fp8_distopt.plan.megatron_estimate import estimate, sharers
 from fp8_distopt.plan.megatron_gpt import build_chunk, stage_contents
-from fp8_distopt.plan.table import Row, format_rows, row_of, unit_for
+from fp8_distopt.plan.rows import count_in_fp8, format_rows, megatrons_rows, row_of, unit_for, variants
 from fp8_distopt.precision import PRESETS
 from fp8_distopt.pretrain.nemo.config import NemoConfig
 from fp8_distopt.pretrain.nemo.shape import padded_vocab_size, parameter_count
@@ -42,14 +39,14 @@ def format_plan(config: NemoConfig, vocab_size: int, ranks: int) -> str:
     chunks, count = stages[fullest], reports[fullest]["parameters"]
 
     rows = {"as configured": row_of(reports[fullest])}
-    can_shard = parallel.data(ranks) * parallel.context > config.state_copies(ranks)
-    for name, shard_grads in itertools.product(PRESETS, (False, True) if can_shard else (False,)):
-        optim = replace(config.optim, precision=PRESETS[name], shard_grads=shard_grads)
-        report = estimate(chunks, replace(config, optim=optim), ranks, device)
-        rows[name + ", shard_grads" * shard_grads] = row_of(report)
-    rows |= _megatrons_rows(chunks, config, ranks)
+    copies = config.state_copies(ranks)
+    for name, preset, shard_grads in variants(can_shard=parallel.data(ranks) * parallel.context > copies):
+        optim = replace(config.optim, precision=PRESETS[preset], shard_grads=shard_grads)
+        rows[name] = row_of(estimate(chunks, replace(config, optim=optim), ranks, device))
+    named = [pair for chunk in chunks for pair in chunk.named_parameters()]
+    rows |= megatrons_rows([(param.numel(), sharers(config, ranks, name)) for name, param in named], copies)
 
-    in_fp8 = sum(p.numel() for chunk in chunks for p in chunk.parameters() if isinstance(p, Fp8Weight))
+    in_fp8 = count_in_fp8(param for _, param in named)
     whose = f"A rank of {_name(fullest)}, the fullest," if parallel.pipeline > 1 else "A rank"
     lines = [
         f"{parameter_count(config.shape, vocab_size):,} parameters with a vocabulary of {vocab_size:,}, on "
@@ -68,23 +65,6 @@ def _alike_stages(config: NemoConfig) -> list[tuple[int, int]]:
     stages = range(config.parallel.pipeline)
     runs = (list(run) for _, run in itertools.groupby(stages, partial(stage_contents, config)))
     return [(run[0], run[-1]) for run in runs]
-
-
-def _megatrons_rows(chunks: list[nn.Module], config: NemoConfig, ranks: int) -> dict[str, Row]:
-    copies = config.state_copies(ranks)
-    sizes = [
-        (param.numel(), sharers(config, ranks, name))
-        for chunk in chunks
-        for name, param in chunk.named_parameters()
-    ]
-    return {
-        name: (
-            sum(size * (whole + sharded * copies / among) for size, among in sizes),
-            0,
-            sum(size * sent for size, among in sizes if among > 1),
-        )
-        for name, (whole, sharded, sent) in MEGATRON.items()
-    }
 
 
 def _format_stages(reports: dict[tuple[int, int], MemoryReport]) -> list[str]:

@@ -6,8 +6,9 @@ import torch
 
 import fp8_distopt as fd
 from fp8_distopt.cli import main
+from fp8_distopt.optim.memory import memory_report
 from fp8_distopt.plan import models
-from fp8_distopt.plan.estimate import estimate
+from fp8_distopt.plan.estimate import lay_out
 from fp8_distopt.pretrain.config import TrainConfig
 from fp8_distopt.pretrain.trainer import build_model, build_optimizer, run_iteration
 from tests.optim.test_memory import bytes_since, live_storages
@@ -21,7 +22,7 @@ LLAMA |= {"num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": 1000
 def compare_with_a_run(**settings):
     config = TrainConfig(width=48, seq_len=8, bucket_cap_mb=0.02, kernels="torch", **settings)
     shapes = fd.convert_to_fp8(models.trainers_gpt(config), config.recipe, None, config.transpose_cache)
-    plan = estimate(shapes, config, rank_count(), CPU)
+    plan = memory_report(lay_out(shapes, config, rank_count(), CPU))
     before = live_storages()
     model = build_model(config, CPU)
     optimizer = build_optimizer(config, model)
