@@ -52,9 +52,8 @@ def write_safetensors(path: Path, tensors: dict[str, torch.Tensor], metadata: di
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             draft.touch()
-            mode = (
-                draft.stat().st_mode
-            )  # some versions of safetensors make files that only the owner can read
+            # Some versions of safetensors make files that only the owner can read.
+            mode = draft.stat().st_mode
             save_file(tensors, draft, metadata)
             draft.chmod(mode)
             draft.replace(path)

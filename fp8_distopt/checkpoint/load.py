@@ -11,12 +11,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from fp8_distopt.checkpoint.inventory import Inventory, begin, failures_named, folder_path, take_inventory
+from fp8_distopt.checkpoint.background import finish_background_saves
+from fp8_distopt.checkpoint.calls import begin, failures_named, folder_path
+from fp8_distopt.checkpoint.inventory import Inventory, take_inventory
 from fp8_distopt.checkpoint.manifest import MODEL_OBJECTS, extra_key, part_key
 from fp8_distopt.checkpoint.matching import match_names, match_settings
 from fp8_distopt.checkpoint.pickles import made_harmless
 from fp8_distopt.checkpoint.reader import CheckpointReader
-from fp8_distopt.checkpoint.save import finish_background_saves
 from fp8_distopt.checkpoint.values import from_json
 from fp8_distopt.comm.agreement import first_difference, together
 from fp8_distopt.comm.host import Host

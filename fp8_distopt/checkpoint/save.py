@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 import json
-import logging
 import os
-import threading
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,8 +13,9 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from fp8_distopt.checkpoint.background import PendingSave, finish_background_saves
+from fp8_distopt.checkpoint.calls import begin, failures_named, folder_path
 from fp8_distopt.checkpoint.folder import Draft, hidden
-from fp8_distopt.checkpoint.inventory import begin, failures_named, folder_path
 from fp8_distopt.checkpoint.manifest import Array, Manifest, Stretch, data_file
 from fp8_distopt.checkpoint.snapshot import Snapshot, take_snapshot
 from fp8_distopt.checkpoint.writer import write_pieces
@@ -26,55 +24,6 @@ from fp8_distopt.comm.host import Host
 from fp8_distopt.errors import CheckpointError
 from fp8_distopt.optim.adam import DistributedAdam
 from fp8_distopt.optim.grad_sync import Call
-
-logger = logging.getLogger(__name__)
-
-
-class PendingSave:
-    """A save that may still be writing. Python waits for it before it exits."""
-
-    def __init__(self, write: Callable[[], None] | None = None) -> None:
-        self._error: Exception | None = None
-        self._thread = threading.Thread(
-            target=self._run, args=(write,), name="fp8_distopt-save", daemon=False
-        )
-        if write is not None:
-            _unawaited.append(self)
-            self._thread.start()
-
-    def done(self) -> bool:
-        return not self._thread.is_alive()
-
-    def wait(self) -> None:
-        """Returns once the checkpoint is complete, or raises why it is not."""
-        if not self.done():
-            self._thread.join()
-        with suppress(ValueError):  # XLA's replicas may be threads, which wait for each other's too
-            _unawaited.remove(self)
-        if self._error is not None:
-            raise self._error
-
-    def _run(self, write: Callable[[], None]) -> None:
-        try:
-            write()
-        except Exception as error:
-            logger.error("A background save failed. %s", error)
-            # Its traceback would keep the copy of the state alive.
-            self._error = CheckpointError(str(error))
-
-
-_unawaited: list[PendingSave] = []
-
-
-def finish_background_saves() -> CheckpointError | None:
-    """Returns a failure that no `wait()` has reported."""
-    failure = None
-    for pending in list(_unawaited):
-        try:
-            pending.wait()
-        except CheckpointError as error:
-            failure = CheckpointError(f"An earlier background save failed. {error}")
-    return failure
 
 
 @torch.no_grad()

@@ -7,7 +7,7 @@ from typing import Any
 from fp8_distopt.errors import ConfigError
 
 FP8_SIZE_MULTIPLE = 16
-_FLOAT32_MAX = 3.4e38
+FLOAT32_MAX = 3.4e38
 
 
 class Role(Enum):
@@ -117,7 +117,7 @@ class TrainConfig:
             name, value = setting.name, getattr(self, setting.name)
             if value is None:
                 continue
-            if isinstance(value, float) and not abs(value) <= _FLOAT32_MAX:  # NaN too
+            if isinstance(value, float) and not abs(value) <= FLOAT32_MAX:  # NaN too
                 raise ConfigError(f"{name} must be a finite number in float32, not {value}")
             for relation, bound in setting.metadata["bounds"].items():
                 if not _RELATIONS[relation](value, bound):

@@ -11,7 +11,7 @@ import torch
 from fp8_distopt.pretrain.config import TrainConfig
 
 if TYPE_CHECKING:
-    from fp8_distopt.checkpoint.save import PendingSave
+    from fp8_distopt.checkpoint.background import PendingSave
     from fp8_distopt.optim.memory import MemoryReport
     from fp8_distopt.pretrain.changes import Change, Description
     from fp8_distopt.pretrain.nemo.config import NemoConfig
@@ -28,6 +28,11 @@ class Introduction:
     settings: dict[str, Any]
     entropy: float | None  # of the data's unigrams, where that is known
     unit: str
+
+
+def describe_setup(recipe: str | None, world_size: int, device: torch.device) -> str:
+    weights = f"FP8 weights ({recipe} scaling)" if recipe else "no FP8"
+    return f"{weights}, {world_size} {device.type} rank{'s' if world_size > 1 else ''}"
 
 
 class Outcome(NamedTuple):

@@ -11,7 +11,7 @@ from fp8_distopt.errors import ConfigError
 from fp8_distopt.kernels import resolve_kernels, select_kernels
 from fp8_distopt.precision import resolve_precision
 from fp8_distopt.pretrain.config import TrainConfig
-from fp8_distopt.pretrain.contract import Introduction, Workload
+from fp8_distopt.pretrain.contract import Introduction, Workload, describe_setup
 from fp8_distopt.pretrain.data import Corpus
 from fp8_distopt.pretrain.output import check_writable
 from fp8_distopt.pretrain.ranks import Placement
@@ -42,8 +42,7 @@ class Job:
 
     def introduce(self, corpus: Corpus, world_size: int, device: torch.device) -> Introduction:
         config = self.config
-        weights = f"FP8 weights ({config.recipe} scaling)" if config.fp8 else "no FP8"
-        setup = f"{weights}, {world_size} {device.type} rank{'s' if world_size > 1 else ''}"
+        setup = describe_setup(config.recipe if config.fp8 else None, world_size, device)
         lines = [
             f"Text: {corpus.name}, {len(corpus.tokens):,} bytes, the last tenth held out",
             f"GPT: {config.layers} layers of width {config.width}, {setup}",

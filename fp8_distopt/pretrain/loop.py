@@ -10,9 +10,7 @@ from signal import Signals
 import torch
 
 from fp8_distopt.pretrain import console, signals
-from fp8_distopt.pretrain.config import TrainConfig
 from fp8_distopt.pretrain.contract import AnyConfig, AnyJob, Workload
-from fp8_distopt.pretrain.data import Corpus
 from fp8_distopt.pretrain.endings import DivergedError, JointError, RefusedError, StoppedError
 from fp8_distopt.pretrain.lock import locked, read_mark
 from fp8_distopt.pretrain.metrics import StepMetrics
@@ -24,8 +22,6 @@ from fp8_distopt.pretrain.resume import begin
 from fp8_distopt.pretrain.saver import Saver
 from fp8_distopt.pretrain.schedule import learning_rate
 from fp8_distopt.pretrain.shelf import Shelf
-from fp8_distopt.pretrain.trainer import Trainer
-from fp8_distopt.pretrain.workload import ByteWorkload
 
 MAX_NON_FINITE_STREAK = 20
 
@@ -83,7 +79,7 @@ def _train_and_save(
     """Returns the signal that stopped the run early, whichever rank it reached."""
     save_is_due = False
     try:
-        for metrics in _steps(workload, config, progress):
+        for metrics in run_steps(workload, config, progress):
             if report:
                 report.record(metrics)
             stop, writing, late = peers.maximum(
@@ -107,14 +103,7 @@ def _train_and_save(
     return None
 
 
-def run_steps(
-    trainer: Trainer, corpus: Corpus, config: TrainConfig, progress: Progress | None = None
-) -> Iterator[StepMetrics]:
-    """The built-in GPT's steps, with no files."""
-    return _steps(ByteWorkload(trainer, corpus, config), config, progress or Progress())
-
-
-def _steps(workload: Workload, config: AnyConfig, progress: Progress) -> Iterator[StepMetrics]:
+def run_steps(workload: Workload, config: AnyConfig, progress: Progress) -> Iterator[StepMetrics]:
     """Train, advancing `progress` and yielding after each step. All ranks see the same losses and skips."""
     for step in range(progress.step + 1, config.steps + 1):
         started = time.perf_counter()

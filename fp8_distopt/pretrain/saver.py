@@ -1,6 +1,6 @@
 """Saving a run while it trains."""
 
-from fp8_distopt.checkpoint.save import PendingSave
+from fp8_distopt.checkpoint.background import PendingSave
 from fp8_distopt.errors import CheckpointError
 from fp8_distopt.pretrain import metrics
 from fp8_distopt.pretrain.changes import Description

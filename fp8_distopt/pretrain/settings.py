@@ -11,8 +11,8 @@ from fp8_distopt.pretrain.config import TrainConfig
 
 _SETTINGS = {setting.name: setting for setting in fields(TrainConfig)}
 _FLAGS = ("nproc", "data", "out")
-_BOOLEANS = {"true": True, "yes": True, "on": True, "1": True}
-_BOOLEANS |= {"false": False, "no": False, "off": False, "0": False}
+BOOLEANS = {"true": True, "yes": True, "on": True, "1": True}
+BOOLEANS |= {"false": False, "no": False, "off": False, "0": False}
 
 
 def _read_int(text: str) -> int:
@@ -29,7 +29,7 @@ _READERS: dict[Any, tuple[Callable[[str], Any], str]] = {
     int: (_read_int, "a whole number"),
     float: (float, "a number"),
     float | None: (lambda text: None if text == "auto" else float(text), "a number or auto"),
-    bool: (lambda text: _BOOLEANS[text.lower()], "true or false"),
+    bool: (lambda text: BOOLEANS[text.lower()], "true or false"),
     str: (str, "text"),
 }
 

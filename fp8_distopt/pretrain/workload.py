@@ -3,9 +3,10 @@
 import os
 from pathlib import Path
 
+from fp8_distopt.checkpoint.background import PendingSave
 from fp8_distopt.checkpoint.load import load_checkpoint
 from fp8_distopt.checkpoint.reader import read_extra
-from fp8_distopt.checkpoint.save import PendingSave, save_checkpoint
+from fp8_distopt.checkpoint.save import save_checkpoint
 from fp8_distopt.optim.memory import MemoryReport
 from fp8_distopt.pretrain.changes import Change, Description, describe_run, find_changes
 from fp8_distopt.pretrain.config import TrainConfig

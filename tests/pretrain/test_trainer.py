@@ -8,14 +8,20 @@ from fp8_distopt.pretrain.data import Corpus
 from fp8_distopt.pretrain.endings import DivergedError
 from fp8_distopt.pretrain.loop import run_steps
 from fp8_distopt.pretrain.model import generate, next_token_loss
+from fp8_distopt.pretrain.progress import Progress
 from fp8_distopt.pretrain.schedule import learning_rate
 from fp8_distopt.pretrain.settings import parse_settings
 from fp8_distopt.pretrain.trainer import Trainer, build_model, run_iteration
+from fp8_distopt.pretrain.workload import ByteWorkload
 from tests.pretrain.runs import TINY
 
 CPU = torch.device("cpu")
 CONFIG = parse_settings(TINY)
 CORPUS = Corpus.load(None, CONFIG.seq_len)
+
+
+def steps_of(trainer, config):
+    return run_steps(ByteWorkload(trainer, CORPUS, config), config, Progress())
 
 
 def test_the_model_cannot_see_later_tokens():
@@ -49,7 +55,7 @@ def test_without_fp8_the_run_follows_a_plain_adamw_loop(micro_batches):
     groups = [{"params": [p], "weight_decay": 2.0 if p.ndim == 2 else 0.0} for p in model.parameters()]
     optimizer = torch.optim.AdamW(groups, betas=(config.beta1, config.beta2))
 
-    for metrics in run_steps(Trainer(config, CPU), CORPUS, config):
+    for metrics in steps_of(Trainer(config, CPU), config):
         loss = next_token_loss(model, CORPUS.training_batch(config.seed, metrics.step, config.batch_size))
         loss.backward()
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), config.max_grad_norm)
@@ -66,7 +72,7 @@ def test_without_fp8_the_run_follows_a_plain_adamw_loop(micro_batches):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_fp8_training_beats_the_unigram_entropy(dtype):
     config = replace(CONFIG, dtype=dtype, steps=150, lr=1e-2, batch_size=16, val_batches=16, val_interval=0)
-    *_, last = run_steps(Trainer(config, CPU), CORPUS, config)
+    *_, last = steps_of(Trainer(config, CPU), config)
     assert last.val_loss < CORPUS.unigram_entropy() - 0.3
 
 
@@ -97,7 +103,7 @@ def test_only_an_unbroken_streak_of_non_finite_steps_stops_the_run():
 
     trainer.model.register_forward_hook(spoil_all_but_step_20)
     with pytest.raises(DivergedError, match=r"at step 40: .* 20 steps in a row"):
-        for metrics in run_steps(trainer, CORPUS, config):
+        for metrics in steps_of(trainer, config):
             rows.append(metrics)
     assert [row.skipped for row in rows] == [True] * 19 + [False] + [True] * 20
 
@@ -105,4 +111,4 @@ def test_only_an_unbroken_streak_of_non_finite_steps_stops_the_run():
 def test_a_run_that_ends_on_a_broken_model_fails():
     config = replace(CONFIG, steps=5, lr=1e30)
     with pytest.raises(DivergedError, match="final validation loss is not finite"):
-        list(run_steps(Trainer(config, CPU), CORPUS, config))
+        list(steps_of(Trainer(config, CPU), config))

@@ -3,10 +3,8 @@
 `run.json` adds the trainer's own state, and each file's checksum.
 """
 
-import io
 import json
 import os
-import pickle
 import shutil
 import warnings
 import zlib
@@ -15,7 +13,6 @@ from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from typing import Any, TypeVar
 
-import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from megatron.core import dist_checkpointing, parallel_state
@@ -23,6 +20,7 @@ from megatron.core.dist_checkpointing.strategies import torch as torch_dist
 
 from fp8_distopt.checkpoint.folder import hidden
 from fp8_distopt.errors import CheckpointError, DamagedCheckpointError
+from fp8_distopt.pretrain.nemo.pickles import require_plain_data
 from fp8_distopt.pretrain.nemo.trainer import MegatronTrainer
 from fp8_distopt.pretrain.output import MEGATRON_RUN_FILE as RUN_FILE
 
@@ -32,16 +30,6 @@ _LAYOUT = {
     "distrib_optim_sharding_type": "fully_reshardable",
     "singleton_local_shards": False,
     "chained_optim_avoid_prefix": True,
-}
-_METADATA_FILE = ".metadata"
-_METADATA_CLASSES = {
-    "torch.distributed.checkpoint.metadata": {
-        *("Metadata", "MetadataIndex", "StorageMeta", "TensorProperties", "_MEM_FORMAT_ENCODING"),
-        *("TensorStorageMetadata", "BytesStorageMetadata", "ChunkStorageMetadata"),
-    },
-    "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
-    "torch.serialization": {"_get_layout"},
-    "torch": {"Size", "float32", "bfloat16", "int32", "int64", "uint8"},
 }
 
 
@@ -69,7 +57,7 @@ def save(folder: Path, trainer: MegatronTrainer, extra: dict[str, Any]) -> None:
                 state, str(draft), _InProcessSave("torch_dist", 1), content_metadata=metadata
             )
         names = _together(lambda: sorted(os.listdir(draft)) if is_first else [])[0]
-        checksums = _together(lambda: {name: _checksum(draft / name, sync=True) for name in _share(names)})
+        checksums = _together(lambda: {name: _checksum(draft / name, sync=True) for name in names[_share()]})
         _together(lambda: commit(checksums) if is_first else None)
     except CheckpointError:
         if is_first:
@@ -81,7 +69,7 @@ def load(folder: Path, trainer: MegatronTrainer) -> dict[str, Any]:
     """Collective. Nothing is changed until every file has passed its checks."""
     run = _together(lambda: _read_run(folder))[0]
     _together(lambda: _verify(folder, run["files"]))
-    _together(lambda: _require_plain_data(folder, run["files"]))
+    _together(lambda: require_plain_data(folder, run["files"], _share()))
     state, _ = _sharded_state(trainer, run["metadata"], is_loading=True)
     with _own_errors():
         loaded = dist_checkpointing.load(state, str(folder))
@@ -108,13 +96,6 @@ class _InProcessSave(torch_dist.TorchDistSaveShardedStrategy):
 class _Writer(dcp.FileSystemWriter):
     def storage_meta(self) -> None:
         """It would put the draft's path into the metadata, as a pickled object."""
-
-
-class _MetadataUnpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        if name not in _METADATA_CLASSES.get(module, ()):
-            raise pickle.UnpicklingError(f"it names {module}.{name}")
-        return super().find_class(module, name)
 
 
 def _named_chunks(trainer: MegatronTrainer) -> dict[str, Any]:
@@ -151,34 +132,14 @@ def _read_run(folder: Path) -> dict[str, Any]:
 
 
 def _verify(folder: Path, files: dict[str, int]) -> None:
-    for name in _share(sorted(files)):
+    for name in sorted(files)[_share()]:
         if not (folder / name).is_file() or _checksum(folder / name) != files[name]:
             raise DamagedCheckpointError(f"'{folder / name}' is missing, or is not as it was written.")
 
 
-def _require_plain_data(folder: Path, files: dict[str, int]) -> None:
-    """The format's index and its Python objects are pickles, which torch would load whatever they name."""
-    try:
-        with (folder / _METADATA_FILE).open("rb") as file:
-            metadata = _MetadataUnpickler(file).load()
-        if (folder / "common.pt").exists():
-            torch.load(folder / "common.pt", map_location="cpu", weights_only=True)
-        for index, place in _share(list(metadata.storage_data.items())):
-            if place.relative_path not in files or getattr(place, "transform_descriptors", None):
-                raise pickle.UnpicklingError(f"it points to {place.relative_path!r}")
-            if not isinstance(metadata.state_dict_metadata[index.fqn], dcp.TensorStorageMetadata):
-                with (folder / place.relative_path).open("rb") as file:
-                    file.seek(place.offset)
-                    torch.load(io.BytesIO(file.read(place.length)), map_location="cpu", weights_only=True)
-    except (pickle.UnpicklingError, AttributeError, KeyError, EOFError, RuntimeError) as error:
-        reason = str(error).partition("\n")[0][:120]
-        raise CheckpointError(
-            f"'{folder}' holds more than plain data, so it is not loaded: {reason}"
-        ) from None
-
-
-def _share(items: list[T]) -> list[T]:
-    return items[dist.get_rank() :: dist.get_world_size()]
+def _share() -> slice:
+    """This rank's part of a list that all ranks have."""
+    return slice(dist.get_rank(), None, dist.get_world_size())
 
 
 def _checksum(path: Path, sync: bool = False) -> int:

@@ -16,7 +16,7 @@ from fp8_distopt import devices
 from fp8_distopt.errors import ConfigError
 from fp8_distopt.integrations import megatron
 from fp8_distopt.kernels import select_kernels
-from fp8_distopt.pretrain.contract import Introduction, Workload
+from fp8_distopt.pretrain.contract import Introduction, Workload, describe_setup
 from fp8_distopt.pretrain.nemo.config import NemoConfig
 from fp8_distopt.pretrain.nemo.shape import parameter_count
 from fp8_distopt.pretrain.nemo.supply import Supply, load_supply
@@ -79,8 +79,7 @@ class NemoJob:
     def introduce(self, corpus: Supply, world_size: int, device: torch.device) -> Introduction:
         config, text = self.config, corpus.corpus
         shape, count = config.shape, parameter_count(config.shape, corpus.vocab_size)
-        weights = f"FP8 weights ({config.fp8.name} scaling)" if config.fp8 else "no FP8"
-        setup = f"{weights}, {world_size} {device.type} rank{'s' if world_size > 1 else ''}"
+        setup = describe_setup(config.fp8.name if config.fp8 else None, world_size, device)
         size = f", {len(text.tokens):,} tokens, the last tenth held out" if text else ""
         lines = config.remarks()
         if config.device == "cuda" and devices.is_host(device):

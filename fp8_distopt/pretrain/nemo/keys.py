@@ -8,17 +8,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from fp8_distopt.errors import ConfigError
+from fp8_distopt.pretrain.config import FLOAT32_MAX
 from fp8_distopt.pretrain.nemo import catalog
 from fp8_distopt.pretrain.nemo.catalog import covers
 from fp8_distopt.pretrain.nemo.document import Document, UnresolvedError, as_number
+from fp8_distopt.pretrain.settings import BOOLEANS
 
 REQUIRED: Any = object()
 
-_BOOLEANS = {"true": True, "yes": True, "on": True, "1": True}
-_BOOLEANS |= {"false": False, "no": False, "off": False, "0": False}
 _SECTIONS = ("model", "trainer", "exp_manager", "fp8_distopt")
 _WITHOUT_SHAPES = ("trainer", "model.data", "model.optim")
-_FLOAT32_MAX = 3.4e38
 
 
 @dataclass(frozen=True)
@@ -45,7 +44,7 @@ class Keys:
             raise ConfigError(f"the config has no {key}; give {key}=...")
         return default if value is None else value
 
-    def number(self, key: str, default: Any = REQUIRED, least: float = 0, below: float = _FLOAT32_MAX) -> Any:
+    def number(self, key: str, default: Any = REQUIRED, least: float = 0, below: float = FLOAT32_MAX) -> Any:
         value = self.value(key, default)
         return self.keep(key, None if value is None else checked_number(key, value, least, below))
 
@@ -57,7 +56,7 @@ class Keys:
 
     def flag(self, key: str, default: bool = False) -> bool:
         value = self.value(key, default)
-        if (flag := _BOOLEANS.get(str(value).strip().lower())) is None:
+        if (flag := BOOLEANS.get(str(value).strip().lower())) is None:
             raise ConfigError(f"{key} must be true or false, not {value!r}")
         return self.keep(key, flag)
 
@@ -147,7 +146,7 @@ class Keys:
         return f"did you mean {matches[0]}? If not, {removal}" if matches else removal
 
 
-def checked_number(key: str, value: Any, least: float = 0, below: float = _FLOAT32_MAX) -> Any:
+def checked_number(key: str, value: Any, least: float = 0, below: float = FLOAT32_MAX) -> Any:
     number = as_number(value)
     if number is None or (isinstance(number, float) and not math.isfinite(number)):
         raise ConfigError(f"{key} must be a number, not {value!r}")
@@ -161,7 +160,7 @@ def checked_number(key: str, value: Any, least: float = 0, below: float = _FLOAT
 def _same(value: Any, allowed: Any) -> bool:
     text = str(value).strip().lower()
     if isinstance(allowed, bool):
-        return _BOOLEANS.get(text) is allowed
+        return BOOLEANS.get(text) is allowed
     return as_number(value) == allowed if isinstance(allowed, int) else text == str(allowed)
 
 

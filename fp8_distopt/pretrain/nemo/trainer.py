@@ -14,6 +14,7 @@ from megatron.core.optimizer import OptimizerConfig
 from megatron.core.pipeline_parallel import get_forward_backward_func
 
 from fp8_distopt.integrations import megatron
+from fp8_distopt.pretrain.contract import Outcome
 from fp8_distopt.pretrain.nemo.batches import Batch, Batches
 from fp8_distopt.pretrain.nemo.config import NemoConfig
 from fp8_distopt.pretrain.nemo.model import build_chunks, seed_generators
@@ -45,8 +46,7 @@ class MegatronTrainer:
         rows = np.arange(config.batch_size).reshape(self._micro_batches, -1, config.micro_batch_size)
         self._rows: list[int] = rows[:, parallel_state.get_data_parallel_rank()].flatten().tolist()
 
-    def step(self, step: int, lr: float) -> tuple[float, float, bool]:
-        """The global batch's mean loss, the gradient norm, and whether the step was skipped."""
+    def step(self, step: int, lr: float) -> Outcome:
         # Dropout then depends on the step alone, and a resumed run needs no generator's state.
         place = parallel_state.get_pipeline_model_parallel_rank(), parallel_state.get_data_parallel_rank()
         seed_generators(int(np.random.default_rng([step, self._config.seed, *place]).integers(2**62)))
@@ -62,7 +62,7 @@ class MegatronTrainer:
         # Before the step: behind it, this would queue after the gathers that the next forward overlaps.
         dist.all_reduce(totals)
         stepped, grad_norm, _ = self.optimizer.step()
-        return _mean(totals), math.nan if grad_norm is None else grad_norm, not stepped
+        return Outcome(_mean(totals), math.nan if grad_norm is None else grad_norm, not stepped)
 
     @torch.no_grad()
     def validate(self) -> float:

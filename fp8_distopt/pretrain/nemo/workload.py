@@ -7,8 +7,8 @@ from pathlib import Path
 
 import torch
 
+from fp8_distopt.checkpoint.background import PendingSave
 from fp8_distopt.checkpoint.folder import is_complete
-from fp8_distopt.checkpoint.save import PendingSave
 from fp8_distopt.errors import ConfigError
 from fp8_distopt.optim.memory import MemoryReport
 from fp8_distopt.pretrain.changes import Change, Description
@@ -46,7 +46,7 @@ class MegatronWorkload:
         self._surroundings = surroundings.pop_all()
 
     def step(self, step: int, lr: float) -> Outcome:
-        return Outcome(*self.trainer.step(step, lr))
+        return self.trainer.step(step, lr)
 
     def validate(self) -> float:
         return self.trainer.validate()

@@ -1,0 +1,51 @@
+"""A `torch_dist` checkpoint's index and Python objects are pickles, which torch would load unchecked."""
+
+import io
+import pickle
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+
+from fp8_distopt.errors import CheckpointError
+
+_METADATA_FILE = ".metadata"
+_METADATA_CLASSES = {
+    "torch.distributed.checkpoint.metadata": {
+        *("Metadata", "MetadataIndex", "StorageMeta", "TensorProperties", "_MEM_FORMAT_ENCODING"),
+        *("TensorStorageMetadata", "BytesStorageMetadata", "ChunkStorageMetadata"),
+    },
+    "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
+    "torch.serialization": {"_get_layout"},
+    "torch": {"Size", "float32", "bfloat16", "int32", "int64", "uint8"},
+}
+
+
+def require_plain_data(folder: Path, files: Collection[str], share: slice) -> None:
+    """Checks the index, and this rank's `share` of its entries."""
+    try:
+        with (folder / _METADATA_FILE).open("rb") as file:
+            metadata = _MetadataUnpickler(file).load()
+        if (folder / "common.pt").exists():
+            torch.load(folder / "common.pt", map_location="cpu", weights_only=True)
+        for index, place in list(metadata.storage_data.items())[share]:
+            if place.relative_path not in files or getattr(place, "transform_descriptors", None):
+                raise pickle.UnpicklingError(f"it points to {place.relative_path!r}")
+            if not isinstance(metadata.state_dict_metadata[index.fqn], dcp.TensorStorageMetadata):
+                with (folder / place.relative_path).open("rb") as file:
+                    file.seek(place.offset)
+                    torch.load(io.BytesIO(file.read(place.length)), map_location="cpu", weights_only=True)
+    except (pickle.UnpicklingError, AttributeError, KeyError, EOFError, RuntimeError) as error:
+        reason = str(error).partition("\n")[0][:120]
+        raise CheckpointError(
+            f"'{folder}' holds more than plain data, so it is not loaded: {reason}"
+        ) from None
+
+
+class _MetadataUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if name not in _METADATA_CLASSES.get(module, ()):
+            raise pickle.UnpicklingError(f"it names {module}.{name}")
+        return super().find_class(module, name)
