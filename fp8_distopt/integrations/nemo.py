@@ -110,18 +110,12 @@ class MegatronDistributedFusedAdam(DistributedFusedAdam):
     ) -> dict[str, Any]:
         """Collective. The state dict for `megatron.core.dist_checkpointing`, under NeMo's keys."""
         from megatron.core.dist_checkpointing import mapping
-        from megatron.core.dist_checkpointing.dict_utils import nested_values
         from megatron.core.dist_checkpointing.optimizer import make_sharded_optimizer_tensor
 
-        from fp8_distopt.integrations.megatron.linear import parameter_behind
+        from fp8_distopt.integrations.megatron.linear import templates_by_parameter
 
         saved = self.state_dict() if optimizer_state_dict is None else optimizer_state_dict
-        templates = {
-            id(parameter_behind(value.data)): value
-            for value in nested_values(model_sharded_state_dict)
-            if isinstance(value, mapping.ShardedTensor | mapping.ShardedTensorFactory)
-            and value.data is not None
-        }
+        templates = templates_by_parameter(model_sharded_state_dict)
         state: dict[Any, Any] = {"step": saved["state"]["step"]}
         for entry in self._engine.entries:
             if (template := templates.get(id(entry.param))) is None:

@@ -8,12 +8,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
-from megatron.core.dist_checkpointing.dict_utils import nested_values
-from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
+from megatron.core.dist_checkpointing.mapping import ShardedTensor
 
 from fp8_distopt.errors import ConfigError, UsageError
 from fp8_distopt.integrations.megatron.histories import loaded_histories, sharded_histories
-from fp8_distopt.integrations.megatron.linear import parameter_behind
+from fp8_distopt.integrations.megatron.linear import templates_by_parameter
 from fp8_distopt.integrations.megatron.roles import is_expert
 from fp8_distopt.optim.groups import loadable_settings
 from fp8_distopt.optim.joint import JointAdam
@@ -54,11 +53,7 @@ def sharded_state_dict(
     else:
         metadata[_LAYOUT_KEY] = LAYOUT  # the training loops save this dict, and load by it
     only_first_keeps = not is_loading and metadata.get("distrib_optim_fully_reshardable_mem_efficient")
-    templates = {
-        id(parameter_behind(value.data)): value
-        for value in nested_values(model_state)
-        if isinstance(value, ShardedTensor | ShardedTensorFactory) and value.data is not None
-    }
+    templates = templates_by_parameter(model_state)
     links, sections = _links(optimizer), {}
     for number, link in enumerate(links):
         prefixed = len(links) > 1 and not metadata.get("chained_optim_avoid_prefix")

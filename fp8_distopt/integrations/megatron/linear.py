@@ -10,6 +10,8 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from megatron.core import tensor_parallel
+from megatron.core.dist_checkpointing.dict_utils import nested_values
+from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -56,9 +58,13 @@ class Fp8ParallelLayer(Fp8Layer):
         return state
 
 
-def parameter_behind(data: torch.Tensor) -> torch.Tensor:
-    """The parameter that a tensor in a sharded state dict stands for."""
-    return _weight_behind.get(data, data)
+def templates_by_parameter(model_state: Any) -> dict[int, Any]:
+    """The entries of a model's sharded state dict, by the id of the parameter that each stands for."""
+    return {
+        id(_weight_behind.get(value.data, value.data)): value
+        for value in nested_values(model_state)
+        if isinstance(value, ShardedTensor | ShardedTensorFactory) and value.data is not None
+    }
 
 
 def convert_to_fp8(

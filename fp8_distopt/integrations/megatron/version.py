@@ -12,8 +12,8 @@ _MEND = "Install fp8-distopt's megatron extra, or: pip install 'megatron-core>=0
 
 
 @cache
-def require_megatron() -> tuple[int, int]:
-    """Imports megatron-core, and returns its major and minor version."""
+def require_megatron() -> None:
+    """Imports megatron-core, and checks its version."""
     try:
         with warnings.catch_warnings():
             # A dozen notes on its own deprecations, and on fused kernels that this package replaces.
@@ -23,10 +23,8 @@ def require_megatron() -> tuple[int, int]:
         if (error.name or "").partition(".")[0] != "megatron":
             raise
         raise ConfigError(f"megatron-core is not installed. {_MEND}") from None
-    version = (package_info.MAJOR, package_info.MINOR)
-    if not OLDEST <= version <= NEWEST:
+    if not OLDEST <= (package_info.MAJOR, package_info.MINOR) <= NEWEST:
         raise ConfigError(
             f"megatron-core {package_info.__version__} is not supported, as its optimizer's contract changes "
             f"between releases. {_MEND}"
         )
-    return version

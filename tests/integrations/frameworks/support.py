@@ -82,3 +82,16 @@ def assert_same_run(ours, stock, tolerance=1e-4):
 def assert_identical(run, other):
     torch.testing.assert_close(run["weights"], other["weights"], rtol=0, atol=0)
     torch.testing.assert_close(run["optimizer"]["state"], other["optimizer"]["state"], rtol=0, atol=0)
+
+
+def assert_resumes(train, folder, saved, ours, stock):
+    """Ours resumes exactly, and each side resumes from the other. `saved` names a run's checkpoint."""
+    assert_identical(train(True, folder / "resumed", resume=folder / "ours" / saved), ours)
+    assert_same_run(train(True, folder / "switched", resume=folder / "stock" / saved), stock)
+    assert_same_run(train(False, folder / "back", resume=folder / "ours" / saved), stock)
+
+
+@launched
+def resume_alone(train, folder, saved):
+    runs = (train(n == "ours", folder / f"{n}-alone", resume=folder / n / saved) for n in ("ours", "stock"))
+    assert_same_run(*runs)

@@ -1,4 +1,5 @@
 import warnings
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -64,6 +65,9 @@ def train(ours, folder, epochs=(0, 1), resume=None, fp8=False, options=None, pre
     }
 
 
+train_second_epoch = partial(train, epochs=[1])
+
+
 @launched
 def follow_adamw(folder):
     stock = train(False, folder / "stock")
@@ -72,25 +76,14 @@ def follow_adamw(folder):
         ours = train(True, folder / "ours")
     assert reductions() == len(ours["norms"]) == 6
     support.assert_same_run(ours, stock)
-    support.assert_identical(train(True, folder / "resumed", [1], folder / "ours" / "0"), ours)
-    support.assert_same_run(train(True, folder / "switched", [1], folder / "stock" / "0"), stock)
-    support.assert_same_run(train(False, folder / "back", [1], folder / "ours" / "0"), stock)
+    support.assert_resumes(train_second_epoch, folder, "0", ours, stock)
     for options in ({"shard_grads": True}, {"shard_size": 1}):
         support.assert_same_run(train(True, folder / "sharded", options=options), stock)
 
 
-@launched
-def resume_alone(folder):
-    runs = (
-        train(name == "ours", folder / f"{name}-alone", [1], folder / name / "0")
-        for name in ("ours", "stock")
-    )
-    support.assert_same_run(*runs)
-
-
 def test_it_follows_stock_accelerate_across_resumes_and_rank_counts(ranks, tmp_path):
     ranks.run(2, follow_adamw, folder=tmp_path)
-    ranks.run(1, resume_alone, folder=tmp_path)
+    ranks.run(1, support.resume_alone, train=train_second_epoch, folder=tmp_path, saved="0")
 
 
 @launched

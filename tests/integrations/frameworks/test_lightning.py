@@ -100,22 +100,12 @@ def follow_adamw(folder):
     support.assert_same_run(ours, stock)
     torch.testing.assert_close(ours["every norm"], stock["every norm"], rtol=1e-4, atol=0)
     assert ours["validation"] == pytest.approx(stock["validation"], rel=1e-4)
-    support.assert_identical(train(True, folder / "resumed", folder / "ours" / "epoch=0.ckpt"), ours)
-    support.assert_same_run(train(True, folder / "switched", folder / "stock" / "epoch=0.ckpt"), stock)
-    support.assert_same_run(train(False, folder / "back", folder / "ours" / "epoch=0.ckpt"), stock)
-
-
-@launched
-def resume_alone(folder):
-    names = ("ours", "stock")
-    support.assert_same_run(
-        *(train(n == "ours", folder / f"{n}-1", folder / n / "epoch=0.ckpt") for n in names)
-    )
+    support.assert_resumes(train, folder, "epoch=0.ckpt", ours, stock)
 
 
 def test_it_follows_ddp_across_resumes_and_rank_counts(ranks, tmp_path):
     ranks.run(2, follow_adamw, folder=tmp_path)
-    ranks.run(1, resume_alone, folder=tmp_path)
+    ranks.run(1, support.resume_alone, train=train, folder=tmp_path, saved="epoch=0.ckpt")
 
 
 @launched

@@ -71,22 +71,12 @@ def follow_adamw(folder):
     assert reductions() == 6
     support.assert_same_run(ours, stock)
     assert ours["losses"] == pytest.approx(stock["losses"], rel=1e-4)
-    support.assert_identical(train(True, folder / "resumed", folder / "ours" / "checkpoint-3"), ours)
-    support.assert_same_run(train(True, folder / "switched", folder / "stock" / "checkpoint-3"), stock)
-    support.assert_same_run(train(False, folder / "back", folder / "ours" / "checkpoint-3"), stock)
-
-
-@launched
-def resume_alone(folder):
-    names = ("ours", "stock")
-    support.assert_same_run(
-        *(train(n == "ours", folder / f"{n}-1", folder / n / "checkpoint-3") for n in names)
-    )
+    support.assert_resumes(train, folder, "checkpoint-3", ours, stock)
 
 
 def test_it_follows_the_stock_trainer_across_resumes_and_rank_counts(ranks, tmp_path):
     ranks.run(2, follow_adamw, folder=tmp_path)
-    ranks.run(1, resume_alone, folder=tmp_path)
+    ranks.run(1, support.resume_alone, train=train, folder=tmp_path, saved="checkpoint-3")
 
 
 @launched
