@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import threading
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -21,6 +22,8 @@ _TYPE_NAMES = {
     torch.float32: "f32",
     torch.float64: "f64",
 }
+
+_compiling = threading.Lock()
 
 
 class Replica(NamedTuple):
@@ -81,6 +84,20 @@ def run_pending(device: torch.device, wait: bool = False) -> None:
     # The CPU device's collectives deadlock if programs queue up behind them.
     xlac._xla_step_marker(str(device), [], wait=wait or hardware() == "CPU", reset_scope=False)
     xlac._set_all_reduce_token(str(device), None)
+
+
+def run_collective(device: torch.device) -> None:
+    """`run_pending`, for a program that all replicas have traced alike.
+
+    On the CPU device a collective with no channel meets only its own executable. So the first thread to come
+    compiles it, and the others find it in the cache.
+    """
+    xlac = library()._XLAC
+    with _compiling:
+        xlac._xla_step_marker(str(device), [], wait=False, reset_scope=False)
+    run_pending(device)
+    if hardware() == "CPU":
+        xlac._xla_wait_device_ops(xlac._xla_real_devices([str(device)]))
 
 
 def bitcast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

@@ -118,5 +118,5 @@ def _run_alone(collective: Callable[[torch.Tensor], torch.Tensor], operand: torc
     operand = operand.clone()  # a view is traced only when it is read, which would be in the next program
     xla.run_pending(operand.device)
     result = collective(operand)
-    xla.run_pending(operand.device)
+    xla.run_collective(operand.device)
     return result

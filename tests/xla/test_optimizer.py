@@ -9,6 +9,7 @@ import torch_xla.core.xla_model as xm
 from torch import nn
 
 import fp8_distopt as fd
+from fp8_distopt.comm.traced import XlaTransport
 from fp8_distopt.pretrain.config import TrainConfig
 from fp8_distopt.pretrain.data import Corpus
 from fp8_distopt.pretrain.model import next_token_loss
@@ -210,3 +211,18 @@ def test_the_linear_has_nn_linears_dtypes_and_the_cpus_values(dtype, autocast):
     assert [tensor.dtype for tensor in ours] == [tensor.dtype for tensor in plain]
     for actual, expected in zip(ours, run("cpu", True), strict=True):
         torch.testing.assert_close(actual, expected, rtol=2e-2, atol=2e-2)
+
+
+def test_replicas_that_reach_a_new_collective_together_meet_in_it():
+    together = threading.Barrier(2)
+
+    def run(rank, device):
+        transport, sums = XlaTransport([[0, 1]], rank), []
+        for length in range(1001, 1011):
+            values = torch.full((length,), rank + 1.0).to(device)
+            together.wait()
+            transport.all_reduce(values, "sum")
+            sums.append(values)
+        return torch.cat(sums)
+
+    assert all(sums.eq(3).all() for sums in on_replicas(2, run))
