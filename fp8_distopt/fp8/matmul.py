@@ -28,6 +28,7 @@ class Operand(NamedTuple):
     scale: torch.Tensor
     fmt: Fp8Format
     block: Block | None = None
+    decoded: torch.Tensor | None = None  # kept where two emulated matmuls share it
 
 
 class Destination(NamedTuple):
@@ -121,14 +122,16 @@ class Multiplier(NamedTuple):
             x, fmt, data=by_rows or shared, transposed=by_columns and not shared, block=block, delay=delay
         )
         rows = None if codes is None or scale is None else Operand(codes, scale, fmt, block)
+        if rows is not None and shared:
+            rows = rows._replace(decoded=self._decode(rows, self._decoded_dtype(x.device)))
         if transposed is not None and transposed_scale is not None:
             return rows, Operand(transposed, transposed_scale, fmt, block)
         return rows, self.transpose(rows) if by_columns and rows is not None else None
 
     def transpose(self, operand: Operand) -> Operand:
-        codes, scale, fmt, block = operand
+        codes, scale, fmt, block, decoded = operand
         if block is None or block.rows == block.columns:
-            return Operand(codes.t(), scale.t(), fmt, block)
+            return Operand(codes.t(), scale.t(), fmt, block, None if decoded is None else decoded.t())
         exact = self._decode(operand, devices.emulation_dtype(codes.device))
         _, transposed = self.operands(exact, fmt, False, True, block)
         assert transposed is not None
@@ -174,7 +177,9 @@ class Multiplier(NamedTuple):
         return self._decode(a, dtype), self._decode(b, dtype).t()
 
     def _decode(self, operand: Operand, dtype: torch.dtype) -> torch.Tensor:
-        codes, scale, fmt, block = operand
+        codes, scale, fmt, block, decoded = operand
+        if decoded is not None:
+            return decoded
         if codes.is_contiguous():
             return self.casts.dequantize(codes, scale, fmt, dtype, block)
         return self.casts.dequantize(codes.t(), scale.t(), fmt, dtype, block).t()

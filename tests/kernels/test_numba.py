@@ -84,3 +84,20 @@ def test_training_runs_on_a_thread_other_than_the_first():
     models = [fd.convert_to_fp8(mlp()) for _ in range(2)]
     with ThreadPoolExecutor(2) as pool:
         assert_same_snapshots(*pool.map(run, models))
+
+
+DECODE_EVERY_CODE = """
+import torch
+from fp8_distopt.kernels import cpu
+from fp8_distopt.recipes import E4M3, E5M2
+codes = torch.arange(256, dtype=torch.uint8).view(16, 16)
+for fmt in (E4M3, E5M2):
+    values = cpu.dequantize(codes, torch.ones(()), fmt, torch.float32)
+    torch.testing.assert_close(values, codes.view(fmt.dtype).float(), rtol=0, atol=0, equal_nan=True)
+"""
+
+
+def test_a_processor_that_cannot_widen_fp16_decodes_the_same(monkeypatch, tmp_path):
+    monkeypatch.setenv("NUMBA_CPU_NAME", "generic")
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
+    subprocess.run([sys.executable, "-c", DECODE_EVERY_CODE], check=True)

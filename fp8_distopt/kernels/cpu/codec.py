@@ -10,9 +10,11 @@ from functools import cache
 from typing import Any
 
 import numpy as np
+from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 from numpy import float32 as f32
+from numpy import uint16 as u16
 from numpy import uint32 as u32
 
 from fp8_distopt.kernels.cpu.runtime import by_dtype, inline
@@ -24,9 +26,9 @@ from fp8_distopt.recipes import (
     Fp8Format,
 )
 
-# Mantissa bits dropped, difference of the exponent biases, FP32 bits of the largest value, its code,
-# the code of infinity (0xFF, which no magnitude has, if there is none), and the largest exponent.
-Description = tuple[u32, u32, u32, u32, u32, u32]
+# Mantissa bits dropped, difference of the exponent biases, FP32 bits of the largest value, the last code
+# that is not NaN, the factor from a code to FP16's bits, the largest exponent, and FP16's bias as a factor.
+Description = tuple[u32, u32, u32, u16, u16, u32, f32]
 
 MAGNITUDE = 0x7FFFFFFF
 QUIET_NAN_BITS = 0x7FC00000
@@ -37,8 +39,9 @@ def describe(fmt: Fp8Format) -> Description:
     dropped, rebias = FP32_MANTISSA_BITS - fmt.mantissa_bits, FP32_BIAS - fmt.bias
     top_bits = int(np.array(fmt.max_value, f32).view(u32))
     top_code = (top_bits - (rebias << FP32_MANTISSA_BITS)) >> dropped
-    infinity = top_code + 1 if top_code + 1 < 0x7F else 0xFF
-    return u32(dropped), u32(rebias), u32(top_bits), u32(top_code), u32(infinity), u32(fmt.max_exponent)
+    last = u16(min(top_code + 1, 0x7E))  # infinity, if there is one
+    to_half, from_half = u16(2 ** (10 - fmt.mantissa_bits)), f32(2 ** (15 - fmt.bias))
+    return u32(dropped), u32(rebias), u32(top_bits), last, to_half, u32(fmt.max_exponent), from_half
 
 
 def _bitcast(source: Any, target: Any) -> Any:
@@ -51,19 +54,16 @@ def _bitcast(source: Any, target: Any) -> Any:
     return intrinsic(typed)
 
 
-def _shift(instruction: str) -> Any:
-    """LLVM cannot narrow a 64-bit shift by a variable amount, so these stay 32 bits wide from the start."""
+def _typed_shift_right(_context: Any, value: Any, amount: Any) -> Any:
+    """LLVM cannot narrow a 64-bit shift by a variable amount, so this is 32 bits wide from the start."""
 
-    def typed(_context: Any, value: Any, amount: Any) -> Any:
-        def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
-            return getattr(builder, instruction)(*arguments)
+    def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        return builder.lshr(*arguments)
 
-        return types.uint32(types.uint32, types.uint32), generate
-
-    return intrinsic(typed)
+    return types.uint32(types.uint32, types.uint32), generate
 
 
-_left, _right = _shift("shl"), _shift("lshr")
+_right = intrinsic(_typed_shift_right)
 to_bits = _bitcast(types.float32, types.uint32)
 from_bits = _bitcast(types.uint32, types.float32)
 
@@ -91,22 +91,35 @@ def scale_from_amax(amax_bits: u32, fmt: Description) -> f32:
 
 @inline
 def _narrow(magnitude: u32, dropped: u32, rebias: u32) -> u32:
-    odd = u32(_right(magnitude, dropped) & u32(1))
-    offset = u32(u32(u32(1) << u32(dropped - u32(1))) - u32(1) - u32(rebias << u32(23)))
-    normal = _right(u32(magnitude + offset + odd), dropped)
-    # Adding a number whose last bit is the format's smallest subnormal makes the FPU do the rounding.
-    anchor = u32(u32(rebias + dropped + u32(1)) << u32(23))
-    subnormal = u32(to_bits(from_bits(magnitude) + from_bits(anchor)) - anchor)
-    return subnormal if magnitude < u32(u32(rebias + u32(1)) << u32(23)) else normal
-
-
-@inline
-def _widen(code: u32, dropped: u32, rebias: u32) -> u32:
-    # Subnormals are built from normal numbers: FP32 subnormals take a slow path in the CPU.
-    shifted = _left(code, dropped)
+    """Adding a number whose last bit is worth the format's makes the FPU round, subnormals included."""
     smallest_normal = u32(u32(rebias + u32(1)) << u32(23))
+    exponent = max(u32(magnitude & u32(FP32_INF_BITS)), smallest_normal)
+    anchor = u32(exponent + u32(dropped << u32(23)))
+    steps = u32(to_bits(from_bits(magnitude) + from_bits(anchor)) - anchor)
+    return u32(steps + _right(u32(exponent - smallest_normal), dropped))
+
+
+def _widen_half_in_software(half: u16) -> f32:
+    # Subnormals are built from normal numbers: FP32 subnormals take a slow path in the CPU.
+    shifted, smallest_normal = u32(u32(u32(half) & u32(0x7FFF)) << u32(13)), u32(113 << 23)
     subnormal = to_bits(from_bits(u32(shifted + smallest_normal)) - from_bits(smallest_normal))
-    return subnormal if shifted < u32(1 << 23) else u32(shifted + u32(rebias << u32(23)))
+    bits = subnormal if shifted < u32(1 << 23) else u32(shifted + u32(112 << 23))
+    bits = u32(shifted | u32(FP32_INF_BITS)) if shifted >= u32(31 << 23) else bits
+    return from_bits(u32(bits | u32(u32(u32(half) & u32(0x8000)) << u32(16))))
+
+
+def _typed_widen_half(_context: Any, half: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        triple, _, features = context.codegen().magic_tuple()
+        if "+f16c" in features or triple.startswith(("aarch64", "arm64")):
+            return builder.fpext(builder.bitcast(arguments[0], ir.HalfType()), ir.FloatType())
+        # LLVM would call a function of the C runtime, which Numba does not link.
+        return context.compile_internal(builder, _widen_half_in_software, signature, arguments)
+
+    return types.float32(types.uint16), generate
+
+
+decode_fp16 = intrinsic(_typed_widen_half)
 
 
 @inline
@@ -119,10 +132,10 @@ def encode_fp8(value: f32, fmt: Description) -> np.uint8:
 
 @inline
 def decode_fp8(byte: np.uint8, fmt: Description) -> f32:
-    code = u32(u32(byte) & u32(0x7F))
-    bits = u32(QUIET_NAN_BITS) if code > fmt[3] else _widen(code, fmt[0], fmt[1])
-    bits = u32(FP32_INF_BITS) if code == fmt[4] else bits
-    return from_bits(u32(bits | u32(u32(u32(byte) & u32(0x80)) << u32(24))))
+    """Shifted into place, a code is an FP16 number with another bias, which one instruction widens."""
+    code = u16(u16(byte) & u16(0x7F))
+    half = u16(0x7E00) if code > fmt[3] else u16(code * fmt[4])
+    return decode_fp16(u16(half | u16(u16(u16(byte) & u16(0x80)) << u16(8)))) * fmt[6]
 
 
 @inline
@@ -143,14 +156,6 @@ def encode_fp16(value: f32) -> np.uint16:
     code = _narrow(min(magnitude, u32(0x47800000)), u32(13), u32(112))  # 2^16 encodes as infinity
     code = u32(0x7E00) if magnitude > u32(FP32_INF_BITS) else code
     return np.uint16(code | u32(u32(to_bits(value) >> u32(16)) & u32(0x8000)))
-
-
-@inline
-def decode_fp16(half: np.uint16) -> f32:
-    code = u32(u32(half) & u32(0x7FFF))
-    special = u32(u32(code << u32(13)) | u32(FP32_INF_BITS))
-    bits = special if code >= u32(0x7C00) else _widen(code, u32(13), u32(112))
-    return from_bits(u32(bits | u32(u32(u32(half) & u32(0x8000)) << u32(16))))
 
 
 @inline

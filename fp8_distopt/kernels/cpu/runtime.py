@@ -23,6 +23,9 @@ _HELPER |= {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}  # Python neve
 
 # Numba's fallback thread pool aborts the process if two threads enter it at once.
 _pool_lock = threading.Lock()
+_this_thread = threading.local()
+
+CACHE_LINE = 64
 
 
 def inline(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -75,45 +78,54 @@ def _typed_use_widest_vectors(_context: Any) -> Any:
 use_widest_vectors = intrinsic(_typed_use_widest_vectors)
 
 
-def _typed_scratch(_context: Any, like: Any) -> Any:
-    dtype = getattr(like, "dtype", like)
+def on_the_stack(size: int) -> Any:
+    """Gives that many elements, in the dtype of an array or a number. Nothing can alias them."""
 
-    def generate(context: Any, builder: Any, _signature: Any, _arguments: Any) -> Any:
-        memory = cgutils.alloca_once(builder, context.get_data_type(dtype), size=CHUNK)
-        memory.align = 64
-        return memory
+    def typed(_context: Any, like: Any) -> Any:
+        dtype = getattr(like, "dtype", like)
 
-    return numba.types.CPointer(dtype)(like), generate
+        def generate(context: Any, builder: Any, _signature: Any, _arguments: Any) -> Any:
+            memory = cgutils.alloca_once(builder, context.get_data_type(dtype), size=size)
+            memory.align = CACHE_LINE
+            return memory
+
+        return numba.types.CPointer(dtype)(like), generate
+
+    return intrinsic(typed)
 
 
-# One chunk on the stack, in the dtype of an array or a number. The compiler knows that nothing aliases it.
-scratch = intrinsic(_typed_scratch)
+scratch = on_the_stack(CHUNK)
 
 
-def _typed_prefetch(_context: Any, array: Any, chunk: Any) -> Any:
+def address_of(context: Any, builder: Any, kind: Any, memory: Any, element: Any) -> Any:
+    """For an intrinsic: in a contiguous array, or on the stack."""
+    if isinstance(kind, numba.types.Array):
+        memory = context.make_array(kind)(context, builder, memory).data
+    return builder.gep(memory, [element])
+
+
+def prefetcher(count: int) -> Any:
+    """Asks for that many elements of a contiguous array, from a flat index on. Its end may be passed."""
+
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        data = context.make_array(signature.args[0])(context, builder, arguments[0]).data
-        word, address = ir.IntType(32), ir.IntType(8).as_pointer()
-        kind = ir.FunctionType(ir.VoidType(), [address, word, word, word])
+        (array, start), word, pointer = arguments, ir.IntType(32), ir.IntType(8).as_pointer()
+        kind = ir.FunctionType(ir.VoidType(), [pointer, word, word, word])
         function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        for element in range(0, CHUNK, 512 // array.dtype.bitwidth):
-            offset = builder.add(
-                builder.mul(arguments[1], arguments[1].type(CHUNK)), arguments[1].type(element)
+        for ahead in range(0, count, 8 * CACHE_LINE // signature.args[0].dtype.bitwidth):
+            line = address_of(
+                context, builder, signature.args[0], array, builder.add(start, start.type(ahead))
             )
-            builder.call(
-                function, [builder.bitcast(builder.gep(data, [offset]), address), word(0), word(2), word(1)]
-            )
+            builder.call(function, [builder.bitcast(line, pointer), word(0), word(2), word(1)])
 
-    return numba.types.void(array, numba.types.int64), generate
-
-
-# Asks for one chunk of a contiguous array. One beyond its end does no harm.
-prefetch = intrinsic(_typed_prefetch)
+    return intrinsic(lambda _context, array, start: (numba.types.void(array, numba.types.int64), generate))
 
 
 def launch(loop: Callable[..., None], *arguments: object) -> None:
     with _pool_lock:
-        numba.set_num_threads(min(torch.get_num_threads(), _pool_size()))
+        # Numba's count is per thread, and setting it takes as long as a small cast.
+        if getattr(_this_thread, "threads", None) != (threads := torch.get_num_threads()):
+            numba.set_num_threads(min(threads, _pool_size()))
+            _this_thread.threads = threads
         loop(*arguments)
 
 

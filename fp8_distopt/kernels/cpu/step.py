@@ -10,18 +10,20 @@ from numba import prange
 from fp8_distopt.kernels import formats
 from fp8_distopt.kernels import interface as columns
 from fp8_distopt.kernels.cpu import codec, noise, state, weights
-from fp8_distopt.kernels.cpu.runtime import inline, kernel, prefetch, scratch, use_widest_vectors
+from fp8_distopt.kernels.cpu.runtime import inline, kernel, prefetcher, scratch, use_widest_vectors
 from fp8_distopt.kernels.cpu.weights import GRANULES
 from fp8_distopt.kernels.formats import GRANULE
 from fp8_distopt.layout import CHUNK
 
 Array = np.ndarray
+_prefetch = prefetcher(CHUNK)
 
 
 @kernel(fastmath={"reassoc"})
 def sum_squares(grad: Array, out: Array) -> None:
     for chunk in prange(grad.shape[0]):
         use_widest_vectors()
+        _prefetch(grad, (chunk + 2) * CHUNK)
         total = out.dtype.type(0)
         for i in range(CHUNK):
             value = codec.read(grad, (chunk, i))
@@ -71,7 +73,14 @@ def _adam_chunk(c: Any, owner: int, place: int, table: Array, steps: Array, arra
         state.stage(m, c, i, new_m, exp_avg)
         state.stage(v, c, i, new_v, exp_avg_sq)
     # The passes that follow touch little memory, and would leave it idle.
-    prefetch(g, c + 1), prefetch(p, c + 1), prefetch(m, c + 1), prefetch(v, c + 1), prefetch(weight, c + 1)
+    ahead = (c + 1) * CHUNK
+    (
+        _prefetch(g, ahead),
+        _prefetch(p, ahead),
+        _prefetch(m, ahead),
+        _prefetch(v, ahead),
+        _prefetch(weight, ahead),
+    )
     state.commit(m, scales, c, new_m, noise.seed(steps, owner, place, 0, formats.EXP_AVG))
     state.commit(v, scales, c, new_v, noise.seed(steps, owner, place, 0, formats.EXP_AVG_SQ))
     seed = noise.seed(steps, owner, place, 0, formats.MASTER)
