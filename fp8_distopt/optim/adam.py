@@ -303,7 +303,7 @@ class DistributedAdam(torch.optim.Optimizer):
         for group in self.param_groups:
             if isinstance(group, ParamGroup):
                 group.follow_given()
-        require_same_members(self.param_groups, len(self._engine.hyper.table), self._engine.entries)
+        require_same_members(self.param_groups, self._engine.members)
 
     def _follow_the_program(self) -> None:
         """Takes in what was done to the parameters and to this object since the last step."""

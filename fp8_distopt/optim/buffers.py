@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import torch
 
+from fp8_distopt import host_memory
 from fp8_distopt.fp8.master import MasterPiece
 from fp8_distopt.kernels.formats import MASTER, STATE_SCALES
 from fp8_distopt.kernels.interface import Shard
@@ -16,23 +17,24 @@ from fp8_distopt.optim.weights import Fp8Weights, PlainWeights
 class Bucket:
     """Nothing here is allocated or moved after construction. `grads` is None if only their shard is held."""
 
-    def __init__(self, weights: PlainWeights, rank: int, shard_grads: bool) -> None:
+    def __init__(self, weights: PlainWeights, number: int, rank: int, shard_grads: bool) -> None:
         plan, kind, device = weights.plan, weights.kind, weights.buffer.device
         assert kind.formats is not None
         self.plan, self.weights, self.rank, self.formats = plan, weights, rank, kind.formats
-        self.agrees = (
-            kind.fp8_format is not None and not kind.own_scales
-        )  # on its scales, with the other ranks
+        self.number = number
+        self.agrees = kind.fp8_format is not None and not kind.own_scales  # on scales, with other ranks
         self.members = {entry.index: (entry, placement) for entry, placement in weights.members}
         self.grad_fence, self.weight_fence = StreamFence(device), StreamFence(device)
-        self.grads = None if shard_grads else weights.buffer.new_zeros(plan.numel, dtype=self.formats.grad)
+        self.grads = (
+            None if shard_grads else host_memory.zeros(plan.numel, dtype=self.formats.grad, device=device)
+        )
 
         formats, weight = self.formats, self._own_chunks(weights.buffer)
         if isinstance(weights, NarrowedWeights):
             weight = weights.exact.view(-1, CHUNK)
 
         def zeros(dtype: torch.dtype) -> torch.Tensor:
-            return torch.zeros_like(weight, dtype=dtype)
+            return host_memory.zeros(*weight.shape, dtype=dtype, device=device)
 
         self._scaled_master = formats.master == torch.int16 and kind.fp8_format is not None
         scaled = self._scaled_master or formats.exp_avg.itemsize == 1 or formats.exp_avg_sq.itemsize == 1

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
@@ -72,9 +73,13 @@ class NoState(dict[Any, Any]):
     update = refuse  # type: ignore[assignment]
 
 
-def require_same_members(groups: Sequence[Mapping[str, Any]], count: int, entries: Sequence[Entry]) -> None:
-    members = [(number, id(param)) for number, group in enumerate(groups) for param in group["params"]]
-    if len(groups) != count or members != [(entry.group, id(entry.param)) for entry in entries]:
+def _are_same(some: Sequence[object], others: Sequence[object]) -> bool:
+    return all(map(operator.is_, some, others))
+
+
+def require_same_members(groups: Sequence[Mapping[str, Any]], members: Sequence[Sequence[object]]) -> None:
+    lists = [group["params"] for group in groups]
+    if list(map(len, lists)) != list(map(len, members)) or not all(map(_are_same, lists, members)):
         raise UsageError(
             "The parameters in param_groups were edited. Add some with add_param_group(), stop training one "
             "with requires_grad_(False), or build a new optimizer."

@@ -189,7 +189,7 @@ class Engine:
         self.params.end_step()
         devices.run_traced(self.device)
         # Makes autograd refuse a graph from before this step, as it does after any optimizer's.
-        torch.autograd.graph.increment_version([entry.param for entry in self.trained])
+        torch.autograd.graph.increment_version(self._trained_params)
 
     def waking(self) -> list[Entry]:
         """Parameters without state that AdamW would now update."""
@@ -238,6 +238,10 @@ class Engine:
         self.entries, params = entries, [entry.param for entry in entries]
         self.trained = [entry for entry in entries if entry.kind.trainable]
         self.stateless = [entry for entry in entries if not entry.kind.trainable]
+        self.members: list[list[torch.Tensor]] = [[] for _ in range(roster.groups)]
+        for entry in entries:
+            self.members[entry.group].append(entry.param)
+        self._trained_params = [entry.param for entry in self.trained]
         self.entry_of = {id(entry.param): entry for entry in entries}
         ownership.release_owners(params, "a newer optimizer took over its parameters")
         scatters = not isinstance(mesh.shards, LocalTransport)

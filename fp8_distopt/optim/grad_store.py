@@ -16,6 +16,7 @@ from fp8_distopt.kernels.formats import salt
 from fp8_distopt.kernels.interface import Dice
 from fp8_distopt.optim.buffers import Bucket
 from fp8_distopt.optim.pool import Loan, Pool
+from fp8_distopt.optim.ranges import phase
 from fp8_distopt.optim.reducer import Reducer
 from fp8_distopt.tensors import in_memory_order
 
@@ -116,7 +117,8 @@ class GradStore:
     def _start(self, add: bool, loan: Loan | None = None) -> None:
         shard, tools = self.bucket.shard, self._tools
         dice = Dice(shard.owners, shard.places, tools.steps, salt(_Rounding.SUM, self._rounds))
-        self._work = tools.reducer.start(self.bucket, self._whole.flat, shard.grad, add, dice, loan)
+        with phase("reduce-scatter", self.bucket.number):
+            self._work = tools.reducer.start(self.bucket, self._whole.flat, shard.grad, add, dice, loan)
         self._rounds += 1
 
     def _zero_unwritten(self) -> None:

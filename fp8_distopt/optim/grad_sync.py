@@ -8,8 +8,6 @@ A bucket that is held back leaves only in those last rounds.
 
 from __future__ import annotations
 
-import logging
-import threading
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -17,20 +15,17 @@ from enum import Enum, auto
 import torch
 
 from fp8_distopt import devices
-from fp8_distopt.comm.host import Host
 from fp8_distopt.comm.mesh import Mesh
-from fp8_distopt.comm.transport import TimedWork, Work
 from fp8_distopt.errors import RankMismatchError, UsageError
 from fp8_distopt.fp8.matmul import Destination
 from fp8_distopt.kernels.interface import Kernels
 from fp8_distopt.optim.capture import Captures
 from fp8_distopt.optim.grad_store import GradStore, ShardedGradStore, Tools, sum_over_replicas
 from fp8_distopt.optim.holdings import Holdings
+from fp8_distopt.optim.patience import Patience, reminding
+from fp8_distopt.optim.ranges import phase
 from fp8_distopt.optim.reducer import Reducer
 
-logger = logging.getLogger(__name__)
-
-PATIENCE_SECONDS = 20.0
 _UNEVEN_DISCARDS = (
     "The ranks cleared their gradients after different numbers of backward calls, so this step would mix "
     "kept and cleared gradients. It was dropped. Run a backward that only some ranks make, and whose "
@@ -92,36 +87,12 @@ class _Round:
     sent: int = 0
 
 
-class _Patience:
-    """Whether to wait for a round, and so for ranks that may be waiting for this one.
-
-    Waiting on a stream never blocks the host.
-    """
-
-    def __init__(self, host: Host, device: torch.device) -> None:
-        self._host, self._blocks = host, devices.is_host(device) or devices.stages_collectives(device)
-        self.lost = False
-
-    def __call__(self, work: Work | None = None) -> bool:
-        if self._blocks:
-            was_lost = self.lost
-            ends_within = work.ends_within if isinstance(work, TimedWork) else self._host.answered
-            self.lost = not ends_within(0 if was_lost else PATIENCE_SECONDS)
-            if self.lost and not was_lost:
-                logger.warning(
-                    "Other ranks have not caught up with a backward after %g s. Gradients are kept aside "
-                    "until they do, or until step(), which takes memory and may change the order of sums.",
-                    PATIENCE_SECONDS,
-                )
-        return not self.lost
-
-
 class GradSync:
     def __init__(
         self, held: Holdings, mesh: Mesh, kernels: Kernels, captures: Captures, overlap: bool
     ) -> None:
         self._held, self._device = held, held.steps.device
-        self._patience = _Patience(mesh.host, self._device)
+        self._patience = Patience(mesh.host, self._device)
         tools = Tools(
             Reducer(mesh.shards, kernels, held.wires, self._patience), held.pool, held.steps, mesh.world.rank
         )
@@ -251,14 +222,8 @@ class GradSync:
         if self._host.size == 1:
             return
         self.end_round()
-        message = "%s has waited %g s for the other ranks. Every rank must call it."
-        reminder = threading.Timer(PATIENCE_SECONDS, logger.warning, (message, call.value, PATIENCE_SECONDS))
-        reminder.daemon = True
-        reminder.start()
-        try:
+        with reminding(call.value):
             disagreement = self._run_remaining_rounds(call)
-        finally:
-            reminder.cancel()
         if disagreement not in (None, _UNEVEN_DISCARDS):  # that one is for the next step to report
             raise RankMismatchError(disagreement)
 
@@ -273,7 +238,8 @@ class GradSync:
         if self._replicas.transport.size > 1:
             if not summed_early or self._host.maximum([not self._replicas_alike])[0]:
                 self._leave_sum_to_first_replica()
-                sum_over_replicas(self._held.buckets, self._replicas, self._held.steps)
+                with phase("sum over replicas"):
+                    sum_over_replicas(self._held.buckets, self._replicas, self._held.steps)
             self._replicas_alike = False
         return used
 
@@ -330,7 +296,8 @@ class GradSync:
         asks = call in _SUMMING and self._communicate
         while True:
             unsent = [asks and (slot.phase is Phase.LOCAL or bool(slot.late)) for slot in self._slots]
-            result = self._host.maximum(self._ballot(call, unsent))
+            with phase("vote"):
+                result = self._host.maximum(self._ballot(call, unsent))
             discards, negated_discards, order, negated_order, last, negated_first, *wanted = result
             if not any(wanted):
                 break

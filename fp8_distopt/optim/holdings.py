@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from fp8_distopt import devices, layout
+from fp8_distopt import devices, host_memory, layout
 from fp8_distopt.optim.buffers import Bucket
 from fp8_distopt.optim.catalog import Entry
 from fp8_distopt.optim.narrowed import NarrowedWeights, loses_bits
@@ -69,13 +69,15 @@ class Holdings:
                 else weights_for(plan, entries, self.scales)
             )
             values = None if fill is None else fill(weights)
+            host_memory.release_freed(device, weights.buffer.nbytes)
             if not kind.trainable:
                 self.frozen.append(weights)
                 continue
             shard_grads = sharing.shard_grads and not kind.section.held_back
-            self.buckets.append(Bucket(weights, sharing.rank, shard_grads))
+            self.buckets.append(Bucket(weights, len(self.buckets), sharing.rank, shard_grads))
             if values is not None:
                 self.buckets[-1].start_masters(values)
+            del values  # before the next bucket's are made
 
         self._homes = {index: bucket for bucket in self.buckets for index in bucket.members}
         sharded = [bucket for bucket in self.buckets if bucket.grads is None]

@@ -128,8 +128,6 @@ def narrow_storages(module: nn.Module, state: dict[str, Any], prefix: str, _meta
             or not devices.has_pointers(saved.device)
         ):
             continue
-        if not devices.has_pointers(saved.device):
-            continue
         bucket, start = saved.untyped_storage(), int(saved.storage_offset()) * saved.itemsize
         if saved.nbytes < bucket.nbytes() and is_dense(saved):
             own = _narrowed.setdefault(

@@ -21,6 +21,7 @@ from fp8_distopt.optim.buffers import Bucket
 from fp8_distopt.optim.capture import Captures
 from fp8_distopt.optim.catalog import Entry
 from fp8_distopt.optim.narrowed import NarrowedWeights
+from fp8_distopt.optim.ranges import phase
 
 
 class ParamSync:
@@ -116,9 +117,11 @@ class ParamSync:
         self._launch_ahead()
 
     def _complete(self, bucket: Bucket) -> None:
-        for work in self._gathering.pop(bucket):
-            work.wait()
-        bucket.weights.refresh_cache(self._kernels)
+        with phase("wait for weights", bucket.number):
+            for work in self._gathering.pop(bucket):
+                work.wait()
+        with phase("transpose", bucket.number):
+            bucket.weights.refresh_cache(self._kernels)
 
     def _overlaps(self, bucket: Bucket) -> bool:
         return bucket in self._may_overlap and not self.blocking
@@ -129,4 +132,5 @@ class ParamSync:
 
     def _launch_next(self) -> None:
         bucket = self._queue.popleft()
-        self._gathering[bucket] = [self._transport.all_gather(part) for part in bucket.weights.gathered()]
+        with phase("all-gather", bucket.number):
+            self._gathering[bucket] = [self._transport.all_gather(part) for part in bucket.weights.gathered()]

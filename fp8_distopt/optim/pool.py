@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import torch
 
-from fp8_distopt import devices
+from fp8_distopt import devices, host_memory
 from fp8_distopt.comm.transport import Work
 from fp8_distopt.optim.fence import StreamFence
 
@@ -26,9 +26,7 @@ class Loan:
     memory: torch.Tensor | None  # bytes; None where they cannot be viewed in another dtype
     fence: StreamFence
     number: int | None = None  # of the last `take`; None while it is free
-    in_flight: tuple[Work, Callable[[], None]] | None = (
-        None  # a collective, and what ends it and gives this back
-    )
+    in_flight: tuple[Work, Callable[[], None]] | None = None  # a collective, and what ends it and the loan
 
     def buffer(self, nbytes: int, dtype: torch.dtype) -> torch.Tensor:
         if self.memory is None:
@@ -78,7 +76,9 @@ class Pool:
 
     def _allocate(self, nbytes: int) -> Loan:
         device = self._device
-        memory = None if devices.is_traced(device) else torch.zeros(nbytes, dtype=torch.uint8, device=device)
+        memory = (
+            None if devices.is_traced(device) else host_memory.zeros(nbytes, dtype=torch.uint8, device=device)
+        )
         return Loan(nbytes, device, memory, StreamFence(device))
 
 

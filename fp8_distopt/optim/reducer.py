@@ -17,6 +17,7 @@ from fp8_distopt.kernels.interface import Dice, Kernels
 from fp8_distopt.layout import CHUNK
 from fp8_distopt.optim.buffers import Bucket
 from fp8_distopt.optim.pool import Loan, MayWait, Pool
+from fp8_distopt.optim.ranges import phase
 from fp8_distopt.precision import Formats
 
 
@@ -49,8 +50,9 @@ class _Reduction:
             return
         (bucket, work, finish, loans), self._pending = self._pending, None
         bucket.grad_fence.enter()
-        work.wait()
-        finish()
+        with phase("wait for gradients", bucket.number):
+            work.wait()
+            finish()
         for loan in loans:
             loan.give_back()
 

@@ -18,6 +18,7 @@ from fp8_distopt.optim import hyper
 from fp8_distopt.optim.buffers import Bucket
 from fp8_distopt.optim.capture import Captures
 from fp8_distopt.optim.holdings import Holdings
+from fp8_distopt.optim.ranges import phase
 from fp8_distopt.optim.weights import Fp8Weights
 
 _CLIP_EPS = 1e-6  # as in torch.nn.utils.clip_grad_norm_
@@ -88,7 +89,8 @@ class Update:
         else:
             squares_sum.zero_()
         self._write_flags(used_anywhere, used)
-        self._world.all_reduce(self._totals, "sum")
+        with phase("all-reduce the norm"):
+            self._world.all_reduce(self._totals, "sum")
 
         ranks = self._world.size
         self.grad_norm.copy_(squares_sum.sqrt() / ranks)
@@ -107,7 +109,8 @@ class Update:
     def measure(self) -> torch.Tensor:
         """The sum of squares of each chunk of this rank's shards."""
         for bucket, squares in zip(self._held.buckets, self._squares_of, strict=True):
-            self._kernels.sum_squares(bucket.shard.grad, squares)
+            with phase("norm", bucket.number):
+                self._kernels.sum_squares(bucket.shard.grad, squares)
         return self._held.squares
 
     def advance(self, hyper_table: torch.Tensor, active: torch.Tensor, grad_scale: torch.Tensor) -> None:
@@ -117,7 +120,8 @@ class Update:
 
     def run(self, bucket: Bucket) -> None:
         coefficients = self._coefficients[bucket.formats.arithmetic]
-        self._kernels.adam(bucket.shard, coefficients, self._held.steps, self._held.scales.table)
+        with phase("adam", bucket.number):
+            self._kernels.adam(bucket.shard, coefficients, self._held.steps, self._held.scales.table)
 
     def run_fp8(self) -> None:
         """Collective. Adam casts with the old scales; only weights whose scale then moves are cast again."""
@@ -127,11 +131,13 @@ class Update:
         for _, weights in self._agreeing:
             weights.read_scales()
         scales.before_adam()
-        for bucket, _ in self._agreeing:
+        for bucket, _ in reversed(self._agreeing):  # the norm has left the last gradients in the cache
             self.run(bucket)
-        scales.after_adam(self._world)
+        with phase("agree on scales"):
+            scales.after_adam(self._world)
         for bucket, weights in self._agreeing:
-            self._kernels.recast(bucket.shard, scales.table)
+            with phase("recast", bucket.number):
+                self._kernels.recast(bucket.shard, scales.table)
             weights.write_scales()
 
     def _write_flags(self, flags: torch.Tensor, used: set[int]) -> None:

@@ -7,6 +7,7 @@ from typing import cast
 
 import torch
 
+from fp8_distopt import host_memory
 from fp8_distopt.bits import bitcast
 from fp8_distopt.comm.host import Host
 from fp8_distopt.comm.transport import Transport
@@ -33,7 +34,7 @@ class PlainWeights:
         self.plan = plan
         self.kind = cast(Kind, plan.kind)
         self.members = [(entries[placement.index], placement) for placement in plan.placements]
-        self.buffer = torch.zeros(plan.numel, dtype=self.kind.dtype, device=entries[0].param.device)
+        self.buffer = host_memory.zeros(plan.numel, dtype=self.kind.dtype, device=entries[0].param.device)
         self.cache = self.e8m0 = self.cache_e8m0 = self.buffer.new_empty(0, dtype=torch.uint8)
         self.table: MatrixTable | None = None
         self._views = [entry.view(self.buffer[placement.span]) for entry, placement in self.members]
@@ -89,14 +90,15 @@ class Fp8Weights(PlainWeights):
             self._matrices.append(Matrix(at.offset, cached, rows, columns, scale_offset, cached_scales))
             cached += 0 if fp8.transposed is None else at.numel
             cached_scales += 0 if fp8.transposed_scale is None else fp8.transposed_scale.numel()
-        self.cache, self.cache_e8m0 = self.buffer.new_empty(cached), self.buffer.new_empty(cached_scales)
+        self.cache = host_memory.zeros(cached, dtype=torch.uint8, device=self.buffer.device)
+        self.cache_e8m0 = self.buffer.new_empty(cached_scales)
         listed = [
             m for m, fp8 in zip(self._matrices, self.storages, strict=True) if fp8.transposed is not None
         ]
         self.table = MatrixTable.build(listed, self.buffer.device) if listed else None
 
     def pack(self, transport: Transport, host: Host) -> torch.Tensor:
-        masters = self.buffer.new_zeros(self.plan.numel, dtype=torch.float32)
+        masters = host_memory.zeros(self.plan.numel, dtype=torch.float32, device=self.buffer.device)
         for fp8, (entry, placement) in zip(self.storages, self.members, strict=True):
             entry.view(masters[placement.span]).copy_(fp8.whole_values())
         transport.broadcast(masters)

@@ -10,7 +10,6 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fp8_distopt as fd
-from fp8_distopt.optim import grad_sync
 from tests.models import BACK_ENDS, TINY_BUCKETS, batch, loss_of, mlp, train
 from tests.oracle import Oracle, assert_same_snapshots, rank, rank_count, snapshot
 
@@ -156,7 +155,7 @@ def test_ranks_that_clear_differently_all_get_an_error_and_can_go_on(ranks):
 
 def run_ahead():
     model, oracle, optimizer = build()
-    with mock.patch.object(grad_sync, "PATIENCE_SECONDS", 0.2):
+    with mock.patch("fp8_distopt.optim.patience.PATIENCE_SECONDS", 0.2):
         for counts in [(4, 1), (0, 3), (1, 1)]:
             for micro in range(counts[rank()]):
                 oracle.observe(loss_of(model, micro)).backward()

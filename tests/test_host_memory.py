@@ -1,0 +1,60 @@
+import gc
+import io
+import os
+import sys
+
+import pytest
+import torch
+from torch import nn
+
+import fp8_distopt as fd
+from fp8_distopt import host_memory
+from fp8_distopt.bench.meters import bytes_held
+from tests import warm
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="other systems use torch's allocator")
+CPU = torch.device("cpu")
+
+
+def test_a_large_buffer_is_aligned_zeros_and_goes_back_to_the_system():
+    before = bytes_held(CPU)
+    buffer = host_memory.zeros(2**12, 2**12 + 1, dtype=torch.bfloat16, device=CPU)
+    assert buffer.shape == (2**12, 2**12 + 1) and buffer.data_ptr() % host_memory.HUGE_PAGE == 0
+    view = buffer[-1]
+    del buffer
+    gc.collect()
+    assert not view.any() and bytes_held(CPU) - before > 2**24
+    held = bytes_held(CPU)
+    del view
+    assert held - bytes_held(CPU) > 2**24
+
+
+def write_in_a_child():
+    buffer = host_memory.zeros(2**22, dtype=torch.uint8, device=CPU)
+    if not (child := os.fork()):
+        buffer.numpy()[:] = 1
+        os._exit(0)
+    os.waitpid(child, 0)
+    sys.exit(int(buffer.max()))
+
+
+def test_a_forked_worker_cannot_write_to_its_parents_buffer():
+    process = warm.start(write_in_a_child)
+    process.join()
+    assert process.exitcode == 0
+
+
+def test_weights_in_such_a_buffer_train_save_and_outlive_their_optimizer():
+    ours, theirs = (nn.Sequential(nn.Linear(1024, 1024), nn.Linear(1024, 8)) for _ in range(2))
+    theirs.load_state_dict(ours.state_dict())
+    x = torch.randn(2, 1024)
+    for model, kind in ((ours, fd.DistributedAdam), (theirs, torch.optim.AdamW)):
+        optimizer = kind(model.parameters())
+        model(x).sum().backward()
+        optimizer.step()
+    del optimizer
+    gc.collect()
+    torch.save(ours.state_dict(), file := io.BytesIO())
+    file.seek(0)
+    torch.testing.assert_close(torch.load(file), theirs.state_dict())
+    torch.testing.assert_close(ours.share_memory().state_dict(), theirs.state_dict())
