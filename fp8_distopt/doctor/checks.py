@@ -140,7 +140,7 @@ def _matmul(recipe: Recipe, kernels: Kernels, device: torch.device) -> list[torc
 PROBES: dict[str, tuple[Probe, float]] = {
     "E4M3 casts": (partial(_casts, E4M3), 0),
     "E5M2 casts": (partial(_casts, E5M2), 0),
-    "casts of each recipe": (_recipe_casts, 0),
+    "each recipe's casts": (_recipe_casts, 0),
     "transposes": (_transposes, 0),
     "gradient norm": (_squares, 1e-5),
     "Adam, FP8": (partial(_adam, torch.uint8, "full"), 1e-6),
