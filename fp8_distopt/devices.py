@@ -25,10 +25,10 @@ class Block(Protocol):
     def scale_dtype(self) -> torch.dtype: ...
 
 
-def default_device(local_rank: int = 0) -> torch.device:
+def default_device() -> torch.device:
     """A GPU that has float8 dtypes, or else the CPU."""
     kind = next((kind for kind in ("cuda", "xpu") if device_count(kind)), None)
-    return torch.device(kind, local_rank) if kind else torch.device("cpu")
+    return torch.device(kind, 0) if kind else torch.device("cpu")
 
 
 def best_kind() -> str:
@@ -174,6 +174,11 @@ def run_traced(device: torch.device) -> None:
         xla.run_pending(device)
 
 
+def in_dispatch(device: torch.device, run: Callable[[], T], arguments: object) -> T:
+    """Runs the body of a `__torch_dispatch__` that makes or writes to views on the device."""
+    return xla.with_working_views(run, arguments) if is_traced(device) else run()
+
+
 def default_kernels(device: torch.device) -> str:
     return {"cpu": "numba", "cuda": "triton", "xpu": "triton"}.get(device.type, "torch")
 
@@ -221,10 +226,6 @@ def block_matmul_obstacle(device: torch.device, block: Block) -> str | None:
     if major != _HOPPER[0] or _cuda_version() < (12, 9) or torch.__version__ < "2.11":
         return "Blockwise FP8 matmuls need compute capability 9.0, CUDA 12.9 or later and torch 2.11 or later"
     return None
-
-
-def matmul_obstacle(device: torch.device, block: Block | None) -> str | None:
-    return fp8_matmul_obstacle(device) or (block_matmul_obstacle(device, block) if block else None)
 
 
 def _cuda_version() -> tuple[int, ...]:

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import importlib.util
 import threading
+from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils._pytree import tree_leaves, tree_map
 
 from fp8_distopt.errors import ConfigError
 
@@ -98,6 +100,27 @@ def run_collective(device: torch.device) -> None:
     run_pending(device)
     if hardware() == "CPU":
         xlac._xla_wait_device_ops(xlac._xla_real_devices([str(device)]))
+
+
+def with_working_views(run: Callable[[], Any], arguments: object) -> Any:
+    """For a `__torch_dispatch__`, where torch has turned off the layer that makes XLA's views alias.
+
+    If that layer has unwrapped the `arguments`, it will wrap the results too.
+    """
+    unwrapped = any(
+        type(leaf) is torch.Tensor and leaf.device.type == "xla" and not torch._is_functional_tensor(leaf)
+        for leaf in tree_leaves(arguments)
+    )
+    with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.Functionalize, False):
+        result = run()
+        return tree_map(_unwrap, result) if unwrapped else result
+
+
+def _unwrap(value: Any) -> Any:
+    if not isinstance(value, torch.Tensor) or not torch._is_functional_tensor(value):
+        return value
+    torch._sync(value)
+    return torch._from_functional_tensor(value)
 
 
 def bitcast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

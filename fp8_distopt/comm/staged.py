@@ -8,7 +8,7 @@ from functools import partial
 import torch
 
 from fp8_distopt.comm.sends import SendTransport
-from fp8_distopt.comm.transport import Reduction, TimedWork, Work, as_bytes
+from fp8_distopt.comm.transport import Reduction, TimedWork, Work
 
 HOST_BUFFERS = 4
 PATIENCE_SECONDS = 20.0
@@ -42,6 +42,7 @@ class StagedTransport:
     """Only the caller's thread touches the device, and only bytes that travel are copied.
 
     A few host buffers are used in turn. When all are taken, the oldest collective is ended first.
+    The device's tensors keep their dtype: on XLA a view in another one is a copy.
     """
 
     def __init__(self, inner: SendTransport) -> None:
@@ -62,14 +63,14 @@ class StagedTransport:
         return self._track(memory, work, lambda: own.add_(summed.to(own.device)))
 
     def all_gather(self, buffer: torch.Tensor) -> Work:
-        memory, shards = self._take(buffer.nbytes), self._byte_rows(buffer)
+        memory, shards = self._take(buffer.nbytes), buffer.view(self.size, -1)
         staged = _shaped_like(memory, shards)
         staged.select(0, self.rank).copy_(shards.select(0, self.rank))
         work = self._inner.all_gather(staged)
         return self._track(memory, work, partial(self._copy_peers_rows, shards, staged))
 
     def all_to_all(self, outgoing: torch.Tensor, incoming: torch.Tensor) -> Work:
-        outgoing, incoming = self._byte_rows(outgoing), self._byte_rows(incoming)
+        outgoing, incoming = outgoing.view(self.size, -1), incoming.view(self.size, -1)
         memory = self._take(outgoing.nbytes + incoming.nbytes)
         leaving, arriving = _shaped_like(memory, outgoing), _shaped_like(memory, incoming, outgoing.nbytes)
         self._copy_peers_rows(leaving, outgoing)
@@ -82,11 +83,12 @@ class StagedTransport:
         tensor.copy_(staged)
 
     def broadcast(self, tensor: torch.Tensor) -> None:
-        raw = as_bytes(tensor)
-        staged = raw.to("cpu", copy=True) if self.rank == 0 else torch.empty_like(raw, device="cpu")
+        staged = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+        if self.rank == 0:
+            staged.copy_(tensor)
         self._inner.broadcast(staged)
         if self.rank != 0:
-            raw.copy_(staged)
+            tensor.copy_(staged)
 
     def order_digest(self) -> int:
         return self._inner.order_digest()
@@ -124,9 +126,6 @@ class StagedTransport:
     def _track(self, memory: torch.Tensor, work: Work, copy_back: Callable[[], object]) -> Work:
         self._transfers.append(_Transfer(memory, work, copy_back))
         return self._transfers[-1]
-
-    def _byte_rows(self, buffer: torch.Tensor) -> torch.Tensor:
-        return as_bytes(buffer).view(self.size, -1)
 
     def _copy_peers_rows(self, target: torch.Tensor, source: torch.Tensor) -> None:
         for start, count in ((0, self.rank), (self.rank + 1, self.size - self.rank - 1)):

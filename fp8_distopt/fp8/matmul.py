@@ -95,6 +95,11 @@ def _agrees_with_decoding(device: torch.device, formats: tuple[Fp8Format, ...], 
     return all(torch.allclose(ours.cpu().float(), right, rtol=2**-6, atol=2**-6) for ours, right in pairs)
 
 
+def decoded_dtype(device: torch.device, layer_dtype: torch.dtype) -> torch.dtype:
+    """A product is rounded to its operands' dtype, so BF16 would cost an FP32 or FP16 layer bits."""
+    return torch.float32 if devices.is_host(device) else layer_dtype
+
+
 def summed_multiple(block: Block | None) -> int:
     """Of the summed size, on the FP8 units."""
     return MX_COLUMNS if block is not None and block.columns == MX_COLUMNS else SIZE_MULTIPLE
@@ -123,7 +128,7 @@ class Multiplier(NamedTuple):
         )
         rows = None if codes is None or scale is None else Operand(codes, scale, fmt, block)
         if rows is not None and shared:
-            rows = rows._replace(decoded=self._decode(rows, self._decoded_dtype(x.device)))
+            rows = rows._replace(decoded=self._decode(rows, decoded_dtype(x.device, self.layer_dtype)))
         if transposed is not None and transposed_scale is not None:
             return rows, Operand(transposed, transposed_scale, fmt, block)
         return rows, self.transpose(rows) if by_columns and rows is not None else None
@@ -156,10 +161,11 @@ class Multiplier(NamedTuple):
 
     def multiply_into(self, a: Operand, b: Operand, destination: Destination) -> None:
         target, add = destination
-        native, emulated = self._takes(a, b), self._decoded_dtype(target.device)
+        native, emulated = self._takes(a, b), decoded_dtype(target.device, self.layer_dtype)
+        in_place = not native and not devices.is_traced(target.device)  # XLA has no addmm with beta=0
         if native and add is None:
             torch._scaled_mm(*_native_arguments(a, b), out_dtype=target.dtype, out=target)
-        elif not native and emulated == target.dtype and (add is None or emulated == torch.float32):
+        elif in_place and emulated == target.dtype and (add is None or emulated == torch.float32):
             target.addmm_(*self._decode_both(a, b), beta=int(add is not None))
         else:
             (add or target.copy_)(self.multiply(a, b, target.dtype if native else emulated))
@@ -168,12 +174,8 @@ class Multiplier(NamedTuple):
         fits = a.codes.numel() > 0 and a.codes.shape[1] % summed_multiple(a.block) == 0
         return self.native and fits and not (a.fmt == E5M2 and b.fmt == E5M2)
 
-    def _decoded_dtype(self, device: torch.device) -> torch.dtype:
-        """A product is rounded to its operands' dtype, so BF16 would cost an FP32 or FP16 layer bits."""
-        return torch.float32 if devices.emulation_dtype(device) == torch.float32 else self.layer_dtype
-
     def _decode_both(self, a: Operand, b: Operand) -> tuple[torch.Tensor, torch.Tensor]:
-        dtype = self._decoded_dtype(a.codes.device)
+        dtype = decoded_dtype(a.codes.device, self.layer_dtype)
         return self._decode(a, dtype), self._decode(b, dtype).t()
 
     def _decode(self, operand: Operand, dtype: torch.dtype) -> torch.Tensor:

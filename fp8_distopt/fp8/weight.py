@@ -5,12 +5,14 @@ from __future__ import annotations
 import copy
 from collections.abc import Iterator
 from contextlib import ExitStack
+from functools import partial
 from typing import Any, cast
 
 import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from fp8_distopt import devices
 from fp8_distopt.errors import UsageError
 from fp8_distopt.fp8.hollow import Hollow
 from fp8_distopt.fp8.storage import Fp8Storage
@@ -162,11 +164,12 @@ class Fp8Weight(Hollow):
             # Under inference_mode, ops that only may alias, such as `to` and `reshape`, arrive whole.
             result = func.decompose(*args, **kwargs)
             return _view(func, args, kwargs) if result is NotImplemented else result
-        return _run_on_dense_values(func, args, kwargs)
+        device = next(leaf.device for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Fp8Weight))
+        return devices.in_dispatch(device, partial(_run_on_dense_values, func, args, kwargs), (args, kwargs))
 
     def _view_of(self, whole: torch.Tensor) -> torch.Tensor:
-        if self.shape == whole.shape and self.is_contiguous() and whole.is_contiguous():
-            return whole.view(self.shape)  # XLA's as_strided is a gather
+        if self.is_contiguous() and devices.is_traced(whole.device):  # XLA's as_strided is a gather
+            return whole.view(-1).narrow(0, int(self.storage_offset()), self.numel()).view(self.shape)
         return whole.as_strided(self.shape, self.stride(), self.storage_offset())
 
 
@@ -207,6 +210,11 @@ def _run_on_dense_values(func: Any, args: Any, kwargs: Any) -> Any:
 
     with ExitStack() as edits:
         for weight in written:
+            if devices.is_traced(weight.device) and not weight.is_contiguous():
+                raise UsageError(
+                    "XLA cannot write through a strided view of an FP8 weight. Change weight.dequantize(), "
+                    "and write it back with weight.copy_()."
+                )
             if weight.fp8 not in wholes:
                 wholes[weight.fp8] = edits.enter_context(weight.fp8.editing(weight.dtype, relative))
         dense_args, dense_kwargs = tree_map_only(Fp8Weight, dense, (args, kwargs))

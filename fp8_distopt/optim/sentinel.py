@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import torch
 from torch.utils._pytree import tree_leaves
 
+from fp8_distopt import devices
 from fp8_distopt.errors import UsageError
 from fp8_distopt.fp8.hollow import Hollow
 from fp8_distopt.optim.catalog import Entry
@@ -66,7 +67,7 @@ class GradSentinel(Hollow):
         if func is aten._to_copy.default and not keeper.holds(entry.index):
             return GradSentinel(entry, keeper, like=func(entry.param.new_empty(0), **kwargs))
         if func is aten.zero_.default:
-            keeper.zero(entry.index)
+            devices.in_dispatch(first.device, lambda: keeper.zero(entry.index), ())
             return first
         if func is aten._foreach_zero_.default:
             for tensor in args[0]:

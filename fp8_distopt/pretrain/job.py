@@ -8,6 +8,7 @@ import torch
 from fp8_distopt import devices
 from fp8_distopt.comm.mesh import require_divides
 from fp8_distopt.errors import ConfigError
+from fp8_distopt.fp8.matmul import decoded_dtype, native_obstacle
 from fp8_distopt.kernels import resolve_kernels, select_kernels
 from fp8_distopt.precision import resolve_precision
 from fp8_distopt.pretrain.config import TrainConfig
@@ -15,7 +16,7 @@ from fp8_distopt.pretrain.contract import Introduction, Workload, describe_setup
 from fp8_distopt.pretrain.data import Corpus
 from fp8_distopt.pretrain.output import check_writable
 from fp8_distopt.pretrain.ranks import Placement
-from fp8_distopt.pretrain.trainer import Trainer
+from fp8_distopt.pretrain.trainer import Trainer, resolve_dtype
 from fp8_distopt.pretrain.workload import ByteWorkload
 from fp8_distopt.recipes import resolve_recipe
 
@@ -76,8 +77,8 @@ class Job:
         facts = [f"{resolve_kernels(config.kernels, device)} kernels"]
         if config.fp8:
             block = resolve_recipe(config.recipe).input_block
-            decoded = str(devices.emulation_dtype(device)).removeprefix("torch.")
-            emulated = devices.matmul_obstacle(device, block) is not None
+            decoded = str(decoded_dtype(device, resolve_dtype(config.dtype, device))).removeprefix("torch.")
+            emulated = native_obstacle(device, block) is not None
             facts.append(f"FP8 matmuls emulated in {decoded}" if emulated else "FP8 matmuls native")
         if world_size > 1:
             facts.append(f"collectives: {devices.describe_collectives(device)}")

@@ -35,7 +35,7 @@ def test_train_follows_the_cpus_run_and_resumes_there(tmp_path):
         return said, [row["loss"] for row in rows]
 
     said, losses = train("xla", "--nproc", 2, "device=xla", "steps=12")
-    assert "XLA's CPU device; torch kernels; FP8 matmuls emulated in bfloat16; collectives: staged" in said
+    assert "XLA's CPU device; torch kernels; FP8 matmuls emulated in float32; collectives: staged" in said
     said, expected = train("cpu", "steps=12")
     assert "1 cpu rank" in said  # auto passes over XLA's CPU device
     assert losses == pytest.approx(expected, rel=5e-3) and losses[-1] < losses[0] - 0.5
