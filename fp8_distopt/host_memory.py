@@ -11,38 +11,73 @@ import ctypes
 import math
 import mmap
 import sys
+import weakref
+from collections import deque
 from collections.abc import Callable
 from functools import cache
 
+import numpy as np
 import torch
 from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 from fp8_distopt import devices
 
 HUGE_PAGE = 2**21
+_LARGEST_SPARE = 2**26
+_spares: deque[np.ndarray] = deque(maxlen=2)
 
 
 def zeros(*shape: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     """`torch.zeros`, on any device."""
     nbytes = math.prod(shape) * dtype.itemsize
-    if nbytes < HUGE_PAGE or not _is_mappable(device):
+    if nbytes < HUGE_PAGE or not _is_mappable(device) or (memory := _map(nbytes)) is None:
         return torch.zeros(shape, dtype=dtype, device=device)
-    try:
-        # Private, so that a forked worker does not share it. What the alignment leaves over is never touched.
-        memory = mmap.mmap(-1, nbytes + HUGE_PAGE, mmap.MAP_PRIVATE)
-    except OSError:
-        return torch.zeros(shape, dtype=dtype, device=device)
-    start = -ctypes.addressof(ctypes.c_char.from_buffer(memory)) % HUGE_PAGE
-    with contextlib.suppress(OSError, AttributeError):
-        memory.madvise(mmap.MADV_HUGEPAGE, start, nbytes)
     # Written now, so that a lack of memory shows at construction and not in some later step.
-    return torch.frombuffer(memory, dtype=dtype, count=math.prod(shape), offset=start).view(shape).zero_()
+    return _tensor_over(memory, shape, dtype).zero_()
+
+
+def transient(*shape: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """`torch.empty`, for what each layer makes and drops. The next layer gets the same pages.
+
+    In the heap, small tensors that outlive it would cut up its place, and the next would need a new one.
+    """
+    nbytes = math.prod(shape) * dtype.itemsize
+    if HUGE_PAGE <= nbytes <= _LARGEST_SPARE and _is_mappable(device):
+        try:
+            memory: np.ndarray | None = _spares.pop()
+        except IndexError:
+            memory = None
+        if memory is None or len(memory) < nbytes:
+            memory = _map(nbytes)
+        if memory is not None:
+            lent = memory[:nbytes]
+            weakref.finalize(lent, _spares.append, memory).atexit = False
+            return _tensor_over(lent, shape, dtype)
+    return torch.empty(shape, dtype=dtype, device=device)
 
 
 def release_freed(device: torch.device, nbytes: int) -> None:
     """After that many bytes of tensors were dropped. It walks the heap, so it is not for every step."""
     if nbytes >= HUGE_PAGE and _is_mappable(device) and (trim := _malloc_trim()) is not None:
         trim(ctypes.c_size_t(0))
+
+
+def _map(nbytes: int) -> np.ndarray | None:
+    try:
+        # Private, so that a forked worker does not share it. What the alignment leaves over is never touched.
+        mapping = mmap.mmap(-1, nbytes + HUGE_PAGE, mmap.MAP_PRIVATE)
+    except OSError:
+        return None
+    memory = np.frombuffer(mapping, np.uint8)
+    start = -memory.ctypes.data % HUGE_PAGE
+    with contextlib.suppress(OSError, AttributeError):
+        mapping.madvise(mmap.MADV_HUGEPAGE, start, nbytes)
+    return memory[start : start + nbytes]
+
+
+def _tensor_over(memory: np.ndarray, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    """Its storage keeps `memory` alive. It is no view, so autograd treats it as a new tensor."""
+    return torch.frombuffer(memory, dtype=dtype).resize_(shape)
 
 
 def _is_mappable(device: torch.device) -> bool:

@@ -58,3 +58,14 @@ def test_weights_in_such_a_buffer_train_save_and_outlive_their_optimizer():
     file.seek(0)
     torch.testing.assert_close(torch.load(file), theirs.state_dict())
     torch.testing.assert_close(ours.share_memory().state_dict(), theirs.state_dict())
+
+
+def test_transient_memory_is_lent_again_only_when_its_last_view_is_gone():
+    def take():
+        return host_memory.transient(1024, 1024, dtype=torch.float32, device=CPU)
+
+    row = take().fill_(1)[0].numpy()
+    address, others = row.ctypes.data, [take().fill_(2) for _ in range(3)]
+    assert (row == 1).all() and len({address, *(other.data_ptr() for other in others)}) == 4
+    del row
+    assert take().data_ptr() == address

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import _disable_current_modes
 
-from fp8_distopt import devices
+from fp8_distopt import devices, host_memory
 from fp8_distopt.kernels import reference
 from fp8_distopt.kernels.interface import Casts, Delay
 from fp8_distopt.recipes import E4M3, E5M2, MX_COLUMNS, Block, Fp8Format
@@ -167,6 +167,9 @@ class Multiplier(NamedTuple):
             torch._scaled_mm(*_native_arguments(a, b), out_dtype=target.dtype, out=target)
         elif in_place and emulated == target.dtype and (add is None or emulated == torch.float32):
             target.addmm_(*self._decode_both(a, b), beta=int(add is not None))
+        elif in_place:
+            product = host_memory.transient(*target.shape, dtype=emulated, device=target.device)
+            (add or target.copy_)(torch.mm(*self._decode_both(a, b), out=product))
         else:
             (add or target.copy_)(self.multiply(a, b, target.dtype if native else emulated))
 

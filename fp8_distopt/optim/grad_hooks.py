@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import operator
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -40,6 +42,7 @@ class GradHooks:
         self._loose = [entry for entry in entries if entry.kind.section.loose]
         entries = [entry for entry in entries if not entry.kind.section.loose]
         self._sentinels = {entry.index: GradSentinel(entry, self) for entry in entries}
+        self._hooked = [entry.param for entry in entries]
         self._marked: set[int] = set()  # parameters whose .grad was set to the sentinel
         self._spent: set[int] = set()  # had a gradient in the last step, which has not been cleared since
         self._zeroed: set[int] = set()  # as in torch, a gradient of zeros still makes an update
@@ -139,6 +142,8 @@ class GradHooks:
 
     def reconcile(self) -> None:
         """Follows what the program did to `.grad`: None discards a gradient, and a tensor replaces it."""
+        if self._all_as_left():
+            return
         had_gradients, assigned = bool(self._grads.used), []
         for index, sentinel in self._sentinels.items():
             entry = self._entries[index]
@@ -171,6 +176,13 @@ class GradHooks:
         self.admit(self._entries[index])
         self._mark(index)
         return self._grads.target(index)
+
+    def _all_as_left(self) -> bool:
+        """The two common cases, in one pass that stays out of the interpreter."""
+        if 0 < len(self._marked) < len(self._hooked):
+            return False
+        left = self._sentinels.values() if self._marked else itertools.repeat(None)
+        return all(map(operator.is_, map(operator.attrgetter("grad"), self._hooked), left))
 
     def _hook_accumulator(self, index: int, _grad: torch.Tensor | None) -> None:
         # Tensor hooks also fire for torch.autograd.grad(), but the accumulator's own hooks do not.

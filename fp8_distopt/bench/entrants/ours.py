@@ -18,7 +18,7 @@ def ours(name: str, recipe: str | None = None, tuned: bool = True, **options: An
     fast = [{}, *({"bucket_cap_mb": size} for size in (4, 8, 32) if tuned)]
     rounds = recipe is not None or options.get("precision", "full") != "full"
     return Entrant(
-        name, partial(_build, recipe=recipe, **options), fast, [{}], rounds, compiles=True, is_ours=True
+        name, partial(_build, recipe=recipe, **options), fast, fast[:2], rounds, compiles=True, is_ours=True
     )
 
 

@@ -7,6 +7,7 @@ from functools import lru_cache
 import numpy as np
 import torch
 
+from fp8_distopt import host_memory
 from fp8_distopt.kernels.cpu import casts, codec, gradients, step, tiles
 from fp8_distopt.kernels.cpu.runtime import launch
 from fp8_distopt.kernels.cpu.weights import GRANULES
@@ -40,6 +41,8 @@ def adam(shard: Shard, coefficients: torch.Tensor, steps: torch.Tensor, table: S
 
 def recast(shard: Shard, table: ScaleTable) -> None:
     arrays = _arrays(shard.owners, shard.places, shard.master, shard.state_scales, shard.weight, *table[:2])
+    if not arrays[-1].any():  # no scale has moved; the empty launch keeps compiling to the first step
+        arrays[0] = arrays[0][:0]
     launch(step.recast, *arrays, tuple(shard.block or (0, 0)), codec.describe(shard.fp8_format))
 
 
@@ -88,7 +91,7 @@ def quantize(
 def dequantize(
     data: torch.Tensor, scale: torch.Tensor, fmt: Fp8Format, dtype: torch.dtype, block: Block | None = None
 ) -> torch.Tensor:
-    values = data.new_empty(data.shape, dtype=torch.float32)
+    values = host_memory.transient(*data.shape, dtype=torch.float32, device=data.device)
     if block is None:
         flat = (data.numpy().reshape(-1), values.numpy().reshape(-1))
         launch(casts.dequantize, *flat, np.float32(scale.item()), codec.describe(fmt))

@@ -25,7 +25,7 @@ _HELPER |= {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}  # Python neve
 _pool_lock = threading.Lock()
 _this_thread = threading.local()
 
-CACHE_LINE = 64
+_CACHE_LINE = 64
 
 
 def inline(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -86,7 +86,7 @@ def on_the_stack(size: int) -> Any:
 
         def generate(context: Any, builder: Any, _signature: Any, _arguments: Any) -> Any:
             memory = cgutils.alloca_once(builder, context.get_data_type(dtype), size=size)
-            memory.align = CACHE_LINE
+            memory.align = _CACHE_LINE
             return memory
 
         return numba.types.CPointer(dtype)(like), generate
@@ -97,13 +97,6 @@ def on_the_stack(size: int) -> Any:
 scratch = on_the_stack(CHUNK)
 
 
-def address_of(context: Any, builder: Any, kind: Any, memory: Any, element: Any) -> Any:
-    """For an intrinsic: in a contiguous array, or on the stack."""
-    if isinstance(kind, numba.types.Array):
-        memory = context.make_array(kind)(context, builder, memory).data
-    return builder.gep(memory, [element])
-
-
 def prefetcher(count: int) -> Any:
     """Asks for that many elements of a contiguous array, from a flat index on. Its end may be passed."""
 
@@ -111,10 +104,9 @@ def prefetcher(count: int) -> Any:
         (array, start), word, pointer = arguments, ir.IntType(32), ir.IntType(8).as_pointer()
         kind = ir.FunctionType(ir.VoidType(), [pointer, word, word, word])
         function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        for ahead in range(0, count, 8 * CACHE_LINE // signature.args[0].dtype.bitwidth):
-            line = address_of(
-                context, builder, signature.args[0], array, builder.add(start, start.type(ahead))
-            )
+        data = context.make_array(signature.args[0])(context, builder, array).data
+        for ahead in range(0, count, 8 * _CACHE_LINE // signature.args[0].dtype.bitwidth):
+            line = builder.gep(data, [builder.add(start, start.type(ahead))])
             builder.call(function, [builder.bitcast(line, pointer), word(0), word(2), word(1)])
 
     return intrinsic(lambda _context, array, start: (numba.types.void(array, numba.types.int64), generate))

@@ -21,14 +21,16 @@ _prefetch = prefetcher(CHUNK)
 
 @kernel(fastmath={"reassoc"})
 def sum_squares(grad: Array, out: Array) -> None:
-    for chunk in prange(grad.shape[0]):
+    """A thread reads two distant runs in turn, because one alone does not keep the memory busy."""
+    half = (grad.shape[0] + 1) // 2
+    for first in prange(half):
         use_widest_vectors()
-        _prefetch(grad, (chunk + 2) * CHUNK)
-        total = out.dtype.type(0)
-        for i in range(CHUNK):
-            value = codec.read(grad, (chunk, i))
-            total += value * value
-        out[chunk] = total
+        for chunk in range(np.int64(first), grad.shape[0], half):
+            total = out.dtype.type(0)
+            for i in range(CHUNK):
+                value = codec.read(grad, (np.uint64(chunk), i))
+                total += value * value
+            out[chunk] = total
 
 
 @inline
@@ -72,15 +74,9 @@ def _adam_chunk(c: Any, owner: int, place: int, table: Array, steps: Array, arra
         weights.stage_master(weight, p, c, i, new_p, master, old)
         state.stage(m, c, i, new_m, exp_avg)
         state.stage(v, c, i, new_v, exp_avg_sq)
-    # The passes that follow touch little memory, and would leave it idle.
-    ahead = (c + 1) * CHUNK
-    (
-        _prefetch(g, ahead),
-        _prefetch(p, ahead),
-        _prefetch(m, ahead),
-        _prefetch(v, ahead),
-        _prefetch(weight, ahead),
-    )
+    if m.itemsize < 4:  # its passes touch little memory, and would leave it idle
+        ahead = (c + 1) * CHUNK
+        _prefetch(g, ahead), _prefetch(p, ahead), _prefetch(m, ahead), _prefetch(v, ahead)
     state.commit(m, scales, c, new_m, noise.seed(steps, owner, place, 0, formats.EXP_AVG))
     state.commit(v, scales, c, new_v, noise.seed(steps, owner, place, 0, formats.EXP_AVG_SQ))
     seed = noise.seed(steps, owner, place, 0, formats.MASTER)
@@ -125,7 +121,8 @@ def raise_amaxes(
             if block[0]:
                 weights.find_slots(slots, geometry, owners[c], places[c], block)
             for group in range(tops.shape[1]):
-                amax_bits[slots[group]] = max(amax_bits[slots[group]], tops[c, group])
+                if tops[c, group] > amax_bits[slots[group]]:
+                    amax_bits[slots[group]] = tops[c, group]
 
 
 @inline

@@ -9,22 +9,27 @@ from llvmlite import ir
 from numba import prange, types
 from numba.extending import intrinsic
 
-from fp8_distopt.kernels.cpu.runtime import address_of, inline, kernel, on_the_stack, prefetcher
+from fp8_distopt.kernels.cpu.runtime import inline, kernel, on_the_stack, prefetcher
 from fp8_distopt.kernels.interface import TILE
 
 BLOCK = 16
+_prefetch, _tile_on_the_stack = prefetcher(BLOCK * BLOCK), on_the_stack(TILE * TILE)
+
+
+def _address(context: Any, builder: Any, kind: Any, memory: Any, offset: Any, length: int) -> Any:
+    """Of that many bytes as one vector, in an array or on the stack."""
+    if isinstance(kind, types.Array):
+        memory = context.make_array(kind)(context, builder, memory).data
+    return builder.bitcast(builder.gep(memory, [offset]), ir.VectorType(ir.IntType(8), length).as_pointer())
 
 
 def _generate_block(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
     """LLVM's generic shuffles, which become SSE unpacks on x86 and NEON zips on Arm."""
-    row_type = ir.VectorType(ir.IntType(8), BLOCK)
 
     def row_address(first_argument: int, row: int) -> Any:
         array, start, stride = arguments[first_argument : first_argument + 3]
         offset = builder.add(start, builder.mul(stride, stride.type(row)))
-        return builder.bitcast(
-            address_of(context, builder, signature.args[first_argument], array, offset), row_type.as_pointer()
-        )
+        return _address(context, builder, signature.args[first_argument], array, offset, BLOCK)
 
     def interleave(left: Any, right: Any, first: int) -> Any:
         lanes = [first + lane // 2 + BLOCK * (lane % 2) for lane in range(BLOCK)]
@@ -44,29 +49,27 @@ def _typed_block(
     return types.void(source, types.int64, types.int64, target, types.int64, types.int64), _generate_block
 
 
-_transpose_block = intrinsic(_typed_block)
+def _typed_row(_context: Any, source: Any, start: Any, target: Any, target_start: Any) -> Any:
+    def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> None:
+        row = builder.load(_address(context, builder, source, arguments[0], arguments[1], TILE), align=1)
+        builder.store(row, _address(context, builder, target, arguments[2], arguments[3], TILE), align=1)
+
+    return types.void(source, types.int64, target, types.int64), generate
 
 
-_tile_on_the_stack, _prefetch_row = on_the_stack(TILE * TILE), prefetcher(TILE)
+_transpose_block, _copy_row = intrinsic(_typed_block), intrinsic(_typed_row)
 
 
 @inline
-def _transpose_tile(data: Any, source: int, cache: Any, target: int, shape: Any, size: Any) -> None:
+def _whole_tile(data: Any, source: int, columns: int, cache: Any, target: int, rows: int, ahead: int) -> None:
     """By way of the stack: rows that lie a power of two apart would evict each other half used."""
-    (rows, columns), (height, width), tile = shape, size, _tile_on_the_stack(data)
-    for row in range(0, height, BLOCK):
-        for line in range(row, row + BLOCK):
-            _prefetch_row(data, source + line * columns + TILE)
-            _prefetch_row(cache, target + line * rows)
-        for column in range(0, width, BLOCK):
+    tile = _tile_on_the_stack(data)
+    for row in range(0, TILE, BLOCK):
+        for column in range(0, TILE, BLOCK):
+            _prefetch(data, ahead + row * TILE + column * BLOCK)
             _transpose_block(data, source + row * columns + column, columns, tile, column * TILE + row, TILE)
-    for column in range(width):
-        if height == TILE:
-            for row in range(TILE):
-                cache[np.uint64(target + column * rows + row)] = tile[column * TILE + row]
-        else:
-            for row in range(height):
-                cache[np.uint64(target + column * rows + row)] = tile[column * TILE + row]
+    for column in range(TILE):
+        _copy_row(tile, column * TILE, cache, target + column * rows)
 
 
 @kernel()
@@ -75,6 +78,13 @@ def transpose(data: np.ndarray, cache: np.ndarray, matrices: np.ndarray, tile_ma
         first_tile, offset, cache_offset, rows, columns, _, _ = matrices[tile_matrix[tile]]
         tile_row, tile_column = divmod(np.int64(tile) - first_tile, (columns + TILE - 1) // TILE)
         top, left = tile_row * TILE, tile_column * TILE
-        size = min(TILE, rows - top), min(TILE, columns - left)
-        source, target = offset + top * columns + left, cache_offset + left * rows + top
-        _transpose_tile(data, source, cache, target, (rows, columns), size)
+        if top + TILE <= rows and left + TILE <= columns:
+            source, target = offset + top * columns + left, cache_offset + left * rows + top
+            # The processor cannot foresee a tile's rows. So the next band is fetched, in memory's order.
+            ahead = offset + (top + TILE) * columns + left * TILE
+            _whole_tile(data, source, columns, cache, target, rows, ahead)
+        else:
+            for column in range(left, min(left + TILE, columns), BLOCK):
+                for row in range(top, min(top + TILE, rows), BLOCK):
+                    source, target = offset + row * columns + column, cache_offset + column * rows + row
+                    _transpose_block(data, source, columns, cache, target, rows)
