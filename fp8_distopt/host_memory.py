@@ -12,7 +12,6 @@ import math
 import mmap
 import sys
 import weakref
-from collections import deque
 from collections.abc import Callable
 from functools import cache
 
@@ -23,8 +22,8 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode
 from fp8_distopt import devices
 
 HUGE_PAGE = 2**21
-_LARGEST_SPARE = 2**26
-_spares: deque[np.ndarray] = deque(maxlen=2)
+_SMALLEST_SPARE, _SPARE_BYTES = 2**18, 2**25  # the second is for all spares together
+_spares: dict[int, np.ndarray] = {}  # by id, oldest first. No lock, since a finalizer can run at any time.
 
 
 def zeros(*shape: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
@@ -42,16 +41,11 @@ def transient(*shape: int, dtype: torch.dtype, device: torch.device) -> torch.Te
     In the heap, small tensors that outlive it would cut up its place, and the next would need a new one.
     """
     nbytes = math.prod(shape) * dtype.itemsize
-    if HUGE_PAGE <= nbytes <= _LARGEST_SPARE and _is_mappable(device):
-        try:
-            memory: np.ndarray | None = _spares.pop()
-        except IndexError:
-            memory = None
-        if memory is None or len(memory) < nbytes:
-            memory = _map(nbytes)
-        if memory is not None:
-            lent = memory[:nbytes]
-            weakref.finalize(lent, _spares.append, memory).atexit = False
+    if _SMALLEST_SPARE <= nbytes <= _SPARE_BYTES and _is_mappable(device):
+        memory = _take_spare(nbytes)
+        if memory is not None or (memory := _map(nbytes)) is not None:
+            lent = memory[:]
+            weakref.finalize(lent, _keep_spare, memory).atexit = False
             return _tensor_over(lent, shape, dtype)
     return torch.empty(shape, dtype=dtype, device=device)
 
@@ -60,6 +54,21 @@ def release_freed(device: torch.device, nbytes: int) -> None:
     """After that many bytes of tensors were dropped. It walks the heap, so it is not for every step."""
     if nbytes >= HUGE_PAGE and _is_mappable(device) and (trim := _malloc_trim()) is not None:
         trim(ctypes.c_size_t(0))
+
+
+def _take_spare(nbytes: int) -> np.ndarray | None:
+    """Of that very size, so that a tensor which is kept after all holds no more than it needs."""
+    for key, memory in reversed(_spares.copy().items()):
+        if len(memory) == nbytes and (taken := _spares.pop(key, None)) is not None:
+            return taken
+    return None
+
+
+def _keep_spare(memory: np.ndarray) -> None:
+    _spares[id(memory)], total = memory, 0
+    for key, spare in reversed(_spares.copy().items()):
+        if (total := total + len(spare)) > _SPARE_BYTES:
+            _spares.pop(key, None)
 
 
 def _map(nbytes: int) -> np.ndarray | None:

@@ -69,3 +69,10 @@ def test_transient_memory_is_lent_again_only_when_its_last_view_is_gone():
     assert (row == 1).all() and len({address, *(other.data_ptr() for other in others)}) == 4
     del row
     assert take().data_ptr() == address
+
+
+def test_spare_memory_is_bounded():
+    before = bytes_held(CPU)
+    for rows in range(1024, 1064):
+        host_memory.transient(rows, 1024, dtype=torch.float32, device=CPU).zero_()
+    assert bytes_held(CPU) - before < 2**26

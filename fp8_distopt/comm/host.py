@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import itertools
+import os
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, wait
+from contextlib import contextmanager
 from datetime import timedelta
 from enum import IntEnum
 from functools import partial
@@ -31,6 +33,7 @@ class Lane(IntEnum):
     REDUCE = 1
     GATHER = 2
     BACKGROUND = 3
+    SMALL = 4
 
 
 def message_tag(lane: Lane, number: int) -> int:
@@ -52,7 +55,23 @@ def open_private_gloo(group: dist.ProcessGroup, members: range) -> Gloo:
     number = _channels_opened[group] = _channels_opened.get(group, 0) + 1
     prefix = f"fp8_distopt/{number}/{members[0]}"
     store = dist.PrefixStore(prefix, dist.distributed_c10d._get_process_group_store(group))
-    return dist.ProcessGroupGloo(store, members.index(group.rank()), len(members), timeout_of(group))
+    with _new_threads_never_preempt():
+        return dist.ProcessGroupGloo(store, members.index(group.rank()), len(members), timeout_of(group))
+
+
+@contextmanager
+def _new_threads_never_preempt() -> Iterator[None]:
+    """On a busy core, gloo's thread would preempt the sender that holds its lock, and then spin on it."""
+    try:
+        if changed := os.sched_getscheduler(0) == os.SCHED_OTHER:  # 0 is this thread, and new ones inherit
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    except (AttributeError, OSError):
+        changed = False
+    try:
+        yield
+    finally:
+        if changed:
+            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
 
 
 class Host(Protocol):

@@ -10,10 +10,13 @@ from functools import partial
 
 import torch
 
+from fp8_distopt import host_memory
 from fp8_distopt.comm.host import Gloo, Lane, message_tag
 from fp8_distopt.comm.native import REDUCE_OPS
 from fp8_distopt.comm.transport import Reduction, Work, as_bytes
 from fp8_distopt.comm.worker import Worker
+
+_FEW_RANKS, _FEW_BYTES = 8, 2**16
 
 
 @dataclass
@@ -47,6 +50,7 @@ class SendTransport:
         self._peers = [(self.rank + distance) % self.size for distance in range(1, self.size)]
         self._reductions = itertools.count()
         self._gathers = itertools.count()
+        self._small = itertools.count()
         self._staging = torch.empty(0, dtype=torch.uint8, device="cpu")
         self._worker = Worker("fp8_distopt-reduce")
 
@@ -65,7 +69,14 @@ class SendTransport:
         return _Background(self._worker.submit(lambda: self._swap(rows[0], rows[1], tag).wait()))
 
     def all_reduce(self, tensor: torch.Tensor, reduction: Reduction) -> None:
-        self._gloo.allreduce([tensor], REDUCE_OPS[reduction]).wait()
+        if self.size > _FEW_RANKS or tensor.nbytes > _FEW_BYTES:
+            self._gloo.allreduce([tensor], REDUCE_OPS[reduction]).wait()
+            return
+        # One hop, where gloo's ring takes several. All ranks reduce the same rows, and so get the same bits.
+        rows = tensor.reshape(1, -1).repeat(self.size, 1)
+        raw, tag = as_bytes(rows).view(self.size, -1), message_tag(Lane.SMALL, next(self._small))
+        self._swap(raw[self.rank].expand_as(raw), raw, tag).wait()
+        tensor.copy_((rows.sum(0) if reduction == "sum" else rows.amax(0)).view(tensor.shape))
 
     def broadcast(self, tensor: torch.Tensor) -> None:
         self._gloo.broadcast(as_bytes(tensor), 0).wait()
@@ -88,7 +99,7 @@ class SendTransport:
         own = shards[self.rank]
         needed = len(self._peers) * own.nbytes
         if self._staging.numel() < needed:
-            self._staging = self._staging.new_empty(needed)
+            self._staging = host_memory.zeros(needed, dtype=torch.uint8, device=own.device)
         arrivals = self._staging[:needed].view(own.dtype).view(len(self._peers), own.numel())
         receives = [
             self._gloo.recv([arrival], peer, tag)

@@ -97,7 +97,7 @@ def dequantize(
         launch(casts.dequantize, *flat, np.float32(scale.item()), codec.describe(fmt))
     else:
         launch(casts.dequantize_blocks, *_arrays(data, scale, values), tuple(block), codec.describe(fmt))
-    return values.to(dtype)
+    return values if dtype == torch.float32 else values.to(dtype)
 
 
 def accumulate(
