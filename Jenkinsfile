@@ -4,7 +4,7 @@ pipeline {
 
     options {
         // Includes waiting for nodes and building the images.
-        timeout(time: 4, unit: 'HOURS')
+        timeout(time: 5, unit: 'HOURS')
         buildDiscarder(logRotator(numToKeepStr: '50'))
     }
 

@@ -14,7 +14,7 @@ from fp8_distopt.errors import ConfigError, DistOptError
 COMMANDS = {
     "train": ("fp8_distopt.pretrain.command", "pretrain a GPT with FP8 weights"),
     "export": ("fp8_distopt.checkpoint.command", "turn a checkpoint into a safetensors file"),
-    "plan": ("fp8_distopt.plan.command", "work out memory and traffic per rank, without running"),
+    "plan": ("fp8_distopt.plan.command", "work out memory, traffic and step time, without running"),
     "doctor": ("fp8_distopt.doctor.command", "show what this machine can do, and check its kernels"),
     "bench": ("fp8_distopt.bench.command", "time the optimizer on this machine"),
 }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import platform
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -12,6 +13,8 @@ import torch
 
 from fp8_distopt import xla
 from fp8_distopt.errors import ConfigError
+
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -36,7 +39,11 @@ def best_kind() -> str:
     for kind in ("cuda", "xpu", "mps"):
         if device_count(kind):
             return kind
-    return "xla" if xla.is_installed() and xla.hardware() != "CPU" else "cpu"
+    try:
+        return "xla" if xla.is_installed() and xla.hardware() != "CPU" else "cpu"
+    except ConfigError as error:
+        logger.warning("%s Using the CPU.", error)
+        return "cpu"
 
 
 def for_rank(kind: str, local_rank: int) -> torch.device:
@@ -172,6 +179,14 @@ def run_traced(device: torch.device) -> None:
     """Ends a traced program. One that ends at the same place each time is compiled once."""
     if is_traced(device):
         xla.run_pending(device)
+
+
+def require_supported_mode(device: torch.device, stepping: bool = False) -> None:
+    """Refuses the ways of running XLA in which weights would silently stand still."""
+    if is_traced(device):
+        xla.require_plain_mode()
+        if stepping:
+            xla.require_no_dynamo()
 
 
 def in_dispatch(device: torch.device, run: Callable[[], T], arguments: object) -> T:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import os
 import threading
 from collections.abc import Callable
 from functools import cache
@@ -11,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
-from fp8_distopt.errors import ConfigError
+from fp8_distopt.errors import ConfigError, UsageError
 
 _TYPE_NAMES = {
     torch.uint8: "u8",
@@ -25,6 +26,12 @@ _TYPE_NAMES = {
     torch.float64: "f64",
 }
 
+_ROUNDS_MASTERS = ("XLA holds FP32 masters in BF16", ", and use model.bfloat16() or autocast")
+_SWITCHES = {
+    "XLA_DISABLE_FUNCTIONALIZATION": ("XLA's views do not alias, so no write would reach a weight", ""),
+    "XLA_USE_BF16": _ROUNDS_MASTERS,
+    "XLA_DOWNCAST_BF16": _ROUNDS_MASTERS,
+}
 _compiling = threading.Lock()
 
 
@@ -44,10 +51,14 @@ def is_installed() -> bool:
 def library() -> Any:
     if not is_installed():
         raise ConfigError("XLA devices need torch_xla. Install the xla extra: pip install '.[xla]'.")
-    import torch_xla.core.xla_model
-    import torch_xla.core.xla_op_registry
-    import torch_xla.runtime
-
+    try:
+        import torch_xla.core.xla_model
+        import torch_xla.core.xla_op_registry
+        import torch_xla.runtime
+    except ImportError as error:
+        raise ConfigError(
+            f"torch_xla cannot be imported ({error}). Install its release for torch {torch.__version__}."
+        ) from error
     return torch_xla
 
 
@@ -66,6 +77,21 @@ def take_chip(local_rank: int, local_ranks: int) -> None:
     from torch_xla._internal import pjrt
 
     pjrt.initialize_multiprocess(local_rank, local_ranks)
+
+
+def require_plain_mode() -> None:
+    for name, (harm, mend) in _SWITCHES.items():
+        if os.environ.get(name, "0").lower() not in ("", "0", "false"):
+            raise ConfigError(f"With {name} set, {harm}. Unset it{mend}.")
+
+
+def require_no_dynamo() -> None:
+    """Its bridge takes a parameter's bucket for a constant, so a compiled forward would miss every step."""
+    if library()._XLAC._xla_counter_value("DynamoExtractCompiledGraph"):
+        raise UsageError(
+            "torch.compile(backend='openxla') would go on reading the weights from before this step. "
+            "Leave it out: XLA compiles the model all the same, and torch_xla.compile() works too."
+        )
 
 
 def replica(device: torch.device) -> Replica:

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from fp8_distopt.errors import UsageError
-from fp8_distopt.fp8.frozen import drop_master_if_frozen, note_gradient
+from fp8_distopt.fp8.frozen import drop_master_if_frozen
 from fp8_distopt.fp8.matmul import Multiplier, Operand, summed_multiple
 from fp8_distopt.fp8.storage import ACTIVATION_SLOT, GRADIENT_SLOT, Fp8Storage
 from fp8_distopt.fp8.weight import Fp8Weight
@@ -149,8 +149,6 @@ class _Fp8Linear(torch.autograd.Function):
             wants_weight, delay = False, delay and Delay(delay.scale, None)
         if ctx.amax_bits is not None and parts.delayed_amaxes is not None and not is_probe:
             parts.delayed_amaxes.narrow(0, ACTIVATION_SLOT, 1).clamp_(min=ctx.amax_bits)
-        if wants_weight and call.storage is not None:
-            note_gradient(call.storage)
         grad_x = grad_weight = grad_bias = None
         with _no_autocast(grad.device):
             rows, columns = multiplier.operands(

@@ -19,6 +19,7 @@ class MasterPiece:
     start: int = 0
     sharded: bool = False
     scales: torch.Tensor | None = None
+    learned: bool = False  # holds updates, and not only the values that were converted or loaded
 
     @property
     def span(self) -> slice:

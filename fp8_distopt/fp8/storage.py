@@ -11,6 +11,7 @@ from typing import Any, Protocol, cast
 
 import torch
 
+from fp8_distopt import devices
 from fp8_distopt.errors import UsageError
 from fp8_distopt.fp8.master import MasterPiece, round_within
 from fp8_distopt.fp8.matmul import Destination, multiplies_natively
@@ -58,6 +59,7 @@ class Fp8Storage:
     link: OptimizerLink | None = None
 
     def __post_init__(self) -> None:
+        devices.require_supported_mode(self.data.device)
         self.native_matmul = multiplies_natively(self.data.device, self.recipe.input_block)
         if self.delayed_scales is None:
             self.forget_delayed_scales()
@@ -123,10 +125,10 @@ class Fp8Storage:
         """Sets the bytes, the scale and the cache in place."""
         self._overwrite(_cast(self.kernels, values, self.recipe, self.transposed is not None))
 
-    def replace(self, values: torch.Tensor) -> None:
+    def replace(self, values: torch.Tensor, learned: bool = False) -> None:
         """Makes contiguous `values` the master of a weight that no optimizer holds."""
         self.cast_from(values)
-        self.master = MasterPiece(values.view(-1))
+        self.master = MasterPiece(values.view(-1), learned=learned)
 
     def _tensors(self) -> _Tensors:
         return self.data, self.scale, self.transposed, self.transposed_scale
@@ -156,10 +158,13 @@ class Fp8Storage:
         self._exports = [export for export in self._exports if export[0]() is not None]
 
     @contextmanager
-    def editing(self, dtype: torch.dtype, relative: bool = False) -> Iterator[torch.Tensor]:
+    def editing(
+        self, dtype: torch.dtype, relative: bool = False, loads: bool = False
+    ) -> Iterator[torch.Tensor]:
         """Dense values to change in place. The changes reach the bytes and the master.
 
         A `relative` change, such as a decay, moves the master by the same amount instead of replacing it.
+        One that `loads` only copies values in.
         """
         if not relative:
             self._exports.clear()  # this may be the load that follows a change to a state dict
@@ -170,7 +175,8 @@ class Fp8Storage:
         yield after
         if self.link is None:
             self._copied_under = lambda: None
-            self.replace(torch.where(after == before, known, after))
+            learned = not loads or (self.master is not None and self.master.learned)
+            self.replace(torch.where(after == before, known, after), learned)
         elif not torch.equal(after, before):
             self._adopt(before, after, relative)
 

@@ -199,6 +199,7 @@ def _run_on_dense_values(func: Any, args: Any, kwargs: Any) -> Any:
     written = list(_written_weights(func, args, kwargs))
     wholes: dict[Fp8Storage, torch.Tensor] = {}
     relative = func.overloadpacket.__name__.removeprefix("_foreach_") in _RELATIVE_WRITES
+    loads = func is aten.copy_.default
     originals: dict[int, Fp8Weight] = {}
 
     def dense(weight: Fp8Weight) -> torch.Tensor:
@@ -216,7 +217,7 @@ def _run_on_dense_values(func: Any, args: Any, kwargs: Any) -> Any:
                     "and write it back with weight.copy_()."
                 )
             if weight.fp8 not in wholes:
-                wholes[weight.fp8] = edits.enter_context(weight.fp8.editing(weight.dtype, relative))
+                wholes[weight.fp8] = edits.enter_context(weight.fp8.editing(weight.dtype, relative, loads))
         dense_args, dense_kwargs = tree_map_only(Fp8Weight, dense, (args, kwargs))
         result = func(*dense_args, **dense_kwargs)
     return tree_map_only(torch.Tensor, lambda out: originals.get(id(out), out), result) if written else result

@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim.optimizer import ParamsT
 
+from fp8_distopt import devices
 from fp8_distopt.comm.agreement import together
 from fp8_distopt.comm.transport import Transport
 from fp8_distopt.errors import ConfigError, RankMismatchError, UsageError
@@ -308,6 +309,7 @@ class DistributedAdam(torch.optim.Optimizer):
     def _follow_the_program(self) -> None:
         """Takes in what was done to the parameters and to this object since the last step."""
         engine = self._engine
+        devices.require_supported_mode(engine.device, stepping=True)
         engine.settle_weights()
         engine.warn_of_strays()
         self._require_untouched_containers()

@@ -68,7 +68,7 @@ class Bucket:
                 at = self.plan.fragment(placement, self.rank)
                 scales = shard.state_scales[at.chunks, MASTER : MASTER + 1] if self._scaled_master else None
                 piece = shard.master.view(-1)[at.in_shard]
-                fp8.master = MasterPiece(piece, at.param_start, self.plan.ranks > 1, scales)
+                fp8.master = MasterPiece(piece, at.param_start, self.plan.ranks > 1, scales, learned=True)
                 fp8.master.write(own[at.chunks])
         elif shard.master.is_floating_point():
             shard.master.copy_(own)

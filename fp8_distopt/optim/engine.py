@@ -107,6 +107,7 @@ class Engine:
         self.layouts = 0  # how many it has had
         self.pinned = False  # the program holds views of the gradients
         self.device = next(param for group in groups for param in group["params"]).device
+        devices.require_supported_mode(self.device)
         self.mesh = mesh = comm.connect(process_group, self.device, options.transport)
         self._model = weakref.ref(model) if model is not None else lambda: None
         self._options, self._shard_size = options, options.shard_size or mesh.world.size

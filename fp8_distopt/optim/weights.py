@@ -12,7 +12,7 @@ from fp8_distopt.bits import bitcast
 from fp8_distopt.comm.host import Host
 from fp8_distopt.comm.transport import Transport
 from fp8_distopt.fp8.lookup import foreign_storage_of
-from fp8_distopt.fp8.master import round_to_int16
+from fp8_distopt.fp8.master import MasterPiece, round_to_int16
 from fp8_distopt.fp8.storage import Fp8Storage
 from fp8_distopt.fp8.weight import Fp8Weight
 from fp8_distopt.kernels import reference
@@ -108,8 +108,11 @@ class Fp8Weights(PlainWeights):
                 masters[placement.span] = round_to_int16(masters[placement.span])
         self._agree_on_scales(transport)
         for fp8, matrix, (entry, placement) in zip(self.storages, self._matrices, self.members, strict=True):
+            earlier = fp8.master
             self._move_in(fp8, matrix, entry)
             fp8.cast_from(entry.view(masters[placement.span]))
+            if not self.kind.trainable and not self.kind.foreign and earlier is not None and earlier.learned:
+                fp8.master = _kept_while_frozen(earlier, masters[placement.span])
         return masters
 
     def read_scales(self) -> None:
@@ -213,6 +216,11 @@ class ForeignWeights(Fp8Weights):
             transport.broadcast(self._scales.values[self._slots])
 
 
+def _kept_while_frozen(earlier: MasterPiece, agreed: torch.Tensor) -> MasterPiece:
+    """For when the weight trains again. A copy, since a view would keep the earlier bucket alive."""
+    return earlier.copy_to(agreed.device) if earlier.sharded else MasterPiece(agreed.clone(), learned=True)
+
+
 def weights_for(plan: BucketPlan, entries: Sequence[Entry], scales: Scales) -> PlainWeights:
     kind = cast(Kind, plan.kind)
     if kind.fp8_format is None:
@@ -222,9 +230,10 @@ def weights_for(plan: BucketPlan, entries: Sequence[Entry], scales: Scales) -> P
 
 def broadcast_in_place(tensor: torch.Tensor, transport: Transport) -> None:
     if isinstance(tensor, Fp8Weight):
-        values = tensor.fp8.whole_values().float()
+        master, values = tensor.fp8.master, tensor.fp8.whole_values().float()
         transport.broadcast(values)
-        tensor.copy_(values)
+        if master is None or not master.sharded or not torch.equal(values, tensor.fp8.whole_values()):
+            tensor.copy_(values)  # which would cost a sharded master its low bits
     elif (fp8 := foreign_storage_of(tensor)) is not None:
         fp8.read_back()
         for part in (fp8.data, fp8.scale):

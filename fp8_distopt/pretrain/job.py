@@ -79,6 +79,8 @@ class Job:
             block = resolve_recipe(config.recipe).input_block
             decoded = str(decoded_dtype(device, resolve_dtype(config.dtype, device))).removeprefix("torch.")
             emulated = native_obstacle(device, block) is not None
+            if not devices.casts_fp8_exactly(device) or not facts[0].startswith("triton"):
+                facts.append("FP8 casts in software")
             facts.append(f"FP8 matmuls emulated in {decoded}" if emulated else "FP8 matmuls native")
         if world_size > 1:
             facts.append(f"collectives: {devices.describe_collectives(device)}")

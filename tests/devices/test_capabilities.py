@@ -4,8 +4,9 @@ from unittest import mock
 import pytest
 import torch
 
-from fp8_distopt import devices
+from fp8_distopt import comm, devices
 from fp8_distopt.fp8 import matmul
+from fp8_distopt.optim.model_hooks import narrow_storages
 from tests.fp8.test_linear import check_three_matmuls
 
 GPU = torch.device("cuda", 0)
@@ -103,3 +104,30 @@ def test_an_fp8_matmul_that_fails_its_trial_is_not_used(monkeypatch, caplog, fau
     check_three_matmuls(torch.nn.Linear(32, 48), (16,))
     assert scaled_mm.call_count == (0 if fault else 3)
     assert [said in message for message in caplog.messages] == [True] * (fault is not None)
+
+
+def transport_of(kind):
+    mesh = comm.connect(None, torch.device(kind), "auto")
+    mesh.close()
+    return type(mesh.world).__name__
+
+
+@pytest.mark.parametrize(("kind", "expected"), [("mps", "StagedTransport"), ("xpu", "NativeTransport")])
+def test_a_device_gets_its_transport_by_itself(ranks, kind, expected):
+    assert ranks.run(2, transport_of, kind=kind) == [expected] * 2
+
+
+def test_a_state_dict_slices_no_storage_on_mps():
+    module, saved = torch.nn.LayerNorm(4), torch.zeros(8)[2:6]
+    for kind, storage_bytes in (("cpu", 16), ("mps", 32)):
+        state = {"weight": saved}
+        with mock.patch.object(torch.Tensor, "device", torch.device(kind)):
+            narrow_storages(module, state, "", None)
+        assert state["weight"].untyped_storage().nbytes() == storage_bytes
+
+
+def test_a_torch_xla_that_cannot_be_imported_leaves_the_cpu(monkeypatch, tmp_path, caplog):
+    (tmp_path / "torch_xla.py").write_text("raise ImportError('undefined symbol')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(devices, "device_count", lambda kind: 0)
+    assert devices.best_kind() == "cpu" and "undefined symbol" in caplog.text

@@ -163,11 +163,39 @@ def test_loading_a_frozen_base_brings_no_master_back(way):
     assert_same_snapshots(model.state_dict(), fd.convert_to_fp8(source, frozen=True).state_dict())
 
 
-def test_a_weight_that_another_optimizer_trains_keeps_its_master_while_it_is_frozen():
-    layer, x = fd.convert_to_fp8(nn.Linear(16, 16)), torch.randn(4, 16)
-    layer(x).sum().backward()
-    layer.requires_grad_(False)(x)
-    assert masters_of(layer)
+@pytest.mark.parametrize("way", ["moving average", "AdamW", "fused AdamW"])
+def test_small_updates_add_up_across_frozen_forwards(way):
+    layer, x = fd.convert_to_fp8(nn.Linear(16, 16, bias=False)), torch.ones(1, 16)
+    first = layer.weight.fp8.whole_values().clone()
+    optimizer = torch.optim.AdamW(layer.parameters(), 1e-4, weight_decay=0, fused=way == "fused AdamW")
+    for _ in range(20):
+        if way == "moving average":
+            layer.weight.data.sub_(1e-4)
+        else:
+            nn.functional.linear(x, layer.requires_grad_().weight).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        layer.requires_grad_(False)(x)
+    torch.testing.assert_close(layer.weight.fp8.whole_values(), first - 2e-3)
+
+
+def alternate(given):
+    torch.manual_seed(0)
+    model = fd.convert_to_fp8(nn.ModuleList(nn.Linear(32, 32, bias=False) for _ in range(2)))
+    first = model[0].weight.fp8.whole_values().clone()
+    for phase in range(5):
+        model.requires_grad_(False)[phase % 2].requires_grad_()
+        params = (model if given == "all" else model[phase % 2]).parameters()
+        optimizer = fd.DistributedAdam(params, 1e-4, weight_decay=0, model=model, kernels="torch")
+        sum(layer(torch.ones(1, 32)).sum() for layer in model).backward()
+        optimizer.step()
+    torch.testing.assert_close(optimizer.full_state(model[0].weight)["master"], first - 3e-4)
+
+
+@pytest.mark.parametrize("given", ["all", "trainable"])
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_trained_weight_keeps_its_master_through_a_phase_in_which_it_is_frozen(ranks, size, given):
+    ranks.run(size, alternate, given=given)
 
 
 class Packed(torch.Tensor):

@@ -35,9 +35,22 @@ def test_train_follows_the_cpus_run_and_resumes_there(tmp_path):
         return said, [row["loss"] for row in rows]
 
     said, losses = train("xla", "--nproc", 2, "device=xla", "steps=12")
-    assert "XLA's CPU device; torch kernels; FP8 matmuls emulated in float32; collectives: staged" in said
+    assert "FP8 casts in software; FP8 matmuls emulated in float32; collectives: staged" in said
     said, expected = train("cpu", "steps=12")
     assert "1 cpu rank" in said  # auto passes over XLA's CPU device
     assert losses == pytest.approx(expected, rel=5e-3) and losses[-1] < losses[0] - 0.5
     _, resumed = train("xla", "device=cpu", "steps=14")
     assert resumed[:12] == losses and len(resumed) == 14 and resumed[-1] < losses[0] - 0.5
+
+
+COMPILED = """
+import pytest, torch, torch_xla, fp8_distopt as fd
+model = torch.nn.Linear(4, 4).to(torch_xla.device())
+optimizer = fd.DistributedAdam(model.parameters())
+torch.compile(model, backend="openxla")(torch.ones(2, 4, device=model.weight.device)).sum().backward()
+print(pytest.raises(fd.UsageError, optimizer.step).value)
+"""
+
+
+def test_dynamos_bridge_is_refused():
+    assert "openxla" in python("-c", COMPILED, devices=1)

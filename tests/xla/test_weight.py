@@ -50,3 +50,12 @@ def test_reads_and_writes_give_the_cpus_values(name, held):
 def test_a_strided_write_is_refused():
     with torch.no_grad(), pytest.raises(fd.UsageError, match="strided view"):
         layer_on(torch_xla.device()).weight[:, 0].zero_()
+
+
+@pytest.mark.parametrize("switch", ["XLA_DISABLE_FUNCTIONALIZATION", "XLA_USE_BF16", "XLA_DOWNCAST_BF16"])
+def test_switches_that_would_lose_writes_or_bits_are_refused(monkeypatch, switch):
+    layer = nn.Linear(16, 16).to(torch_xla.device())
+    monkeypatch.setenv(switch, "1")
+    for build in (fd.convert_to_fp8, lambda layer: fd.DistributedAdam(layer.parameters())):
+        with pytest.raises(fd.ConfigError, match=switch):
+            build(layer)
