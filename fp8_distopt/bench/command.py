@@ -20,7 +20,7 @@ BENCHMARKS = {
     "step": ("a whole FP8 step, against fused AdamW and stock operations", _TIMED),
     "tensors": ("that step in 5,000 tensors", _TIMED),
     "formats": ("that step under each recipe and preset", _TIMED),
-    "gpt": ("a GPT's iteration on one rank, with and without FP8", _TIMED),
+    "gpt": ("a GPT's iteration on one rank, with and without FP8", _RACED[:5]),
     "iteration": (
         "an FP32 iteration on several ranks, against the peers",
         (*_RACED, "millions", "batch", "nproc"),
@@ -34,6 +34,7 @@ BENCHMARKS = {
 }
 _BY_DEFAULT = ("step", "formats", "gpt", "iteration")
 _TAKE_KEYS = ("gpt", "demo", "convergence")
+_MOST_THREADS = 4096
 _DEFAULTS: dict[str, Any] = {
     "tune": True,
     "batch": 16,
@@ -107,6 +108,10 @@ def run(args: argparse.Namespace) -> int:
         raise ConfigError(f"--gbit {args.gbit:g} is out of range. Pass a rate from 0.001 to 1000.")
     for option in ("json", "plot"):
         _require_writable(option, getattr(args, option))
+    if args.plot and args.plot.suffix.lower() != ".png":
+        raise ConfigError(f"--plot {str(args.plot)!r} would hold a PNG picture. End its name in .png.")
+    if (args.threads or 0) > _MOST_THREADS:
+        raise ConfigError(f"--threads {args.threads} is out of range. Pass {_MOST_THREADS} or fewer.")
     if "convergence" in names:
         return _run_convergence(args)
 

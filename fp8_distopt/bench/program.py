@@ -26,6 +26,7 @@ from fp8_distopt.pretrain.settings import parse_settings
 from fp8_distopt.recipes import resolve_recipe
 
 _DEMO_KEYS = ("layers", "width", "heads", "seq_len", "batch_size", "dtype", "recipe", "precision")
+_GPT_KEYS = (*_DEMO_KEYS, "lr", "kernels", "bucket_cap_mb", "transpose_cache")
 
 
 def run_benchmarks(names: Sequence[str], args: argparse.Namespace) -> None:
@@ -33,7 +34,7 @@ def run_benchmarks(names: Sequence[str], args: argparse.Namespace) -> None:
         torch.set_num_threads(args.threads)
     device = devices.default_device() if args.device is None else devices.parse(args.device)
     devices.activate(device)
-    config = parse_settings(args.settings, gpt.default_config(device))
+    config = _gpt_config(args.settings, gpt.default_config(device), _GPT_KEYS)
     with_compile = devices.fp8_matmul_obstacle(device) is None if args.compile is None else args.compile
     venue = _venue(device, args.nproc, args.threads)
     contests = Contests(
@@ -49,7 +50,9 @@ def run_benchmarks(names: Sequence[str], args: argparse.Namespace) -> None:
         "iteration": contests.iteration,
         "link": contests.link,
         "overlap": contests.overlap,
-        "demo": partial(contests.demo, _demo_config(args.settings if "demo" in names else [])),
+        "demo": partial(
+            contests.demo, _gpt_config(args.settings * ("demo" in names), TrainConfig(), _DEMO_KEYS)
+        ),
         "memory": contests.memory,
         "growth": partial(growth.run, device, args.millions, args.rounds),
     }
@@ -94,11 +97,11 @@ def _require_link(venue: Venue, gigabits: float) -> None:
         pass
 
 
-def _demo_config(words: Sequence[str]) -> TrainConfig:
-    config = parse_settings(words)
+def _gpt_config(words: Sequence[str], defaults: TrainConfig, keys: Sequence[str]) -> TrainConfig:
+    config = parse_settings(words, defaults)
     for key in (word.partition("=")[0] for word in words):
-        if key not in _DEMO_KEYS:
-            raise ConfigError(f"{key} does not change bench demo; its keys are {', '.join(_DEMO_KEYS)}")
+        if key not in keys:
+            raise ConfigError(f"{key} does not belong to this benchmark; its keys are {', '.join(keys)}")
     resolve_recipe(config.recipe)
     resolve_precision(config.precision)
     return config

@@ -117,6 +117,8 @@ def _load_the_rest(
         values, tensor = saved[name].whole("master"), item.tensor
         if item.key is not None:
             through_the_model[item.key] = values
+        elif isinstance(tensor, Fp8Weight) and _is_lone_master(saved[name]):
+            tensor.fp8.replace(values.to(tensor.device), learned=True)
         elif isinstance(tensor, Fp8Weight) and tensor.fp8.link is None:
             tensor.fp8.replace(values.to(tensor.device))
             drop_master_if_frozen(tensor)
@@ -125,6 +127,11 @@ def _load_the_rest(
         else:
             tensor.copy_(values)
     model.load_state_dict(through_the_model, strict=False)
+
+
+def _is_lone_master(saved: Saved) -> bool:
+    """Of an FP8 weight that changes without this optimizer, or is frozen only for a while."""
+    return saved.scaling is not None and saved.dtypes == {"value": torch.float32}
 
 
 def _cast_foreign(fp8: ForeignStorage, values: torch.Tensor, saved: Saved) -> None:

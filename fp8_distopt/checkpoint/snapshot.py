@@ -140,7 +140,8 @@ def _value(item: Item) -> Piece:
     if not isinstance(tensor, Fp8Weight):
         return _whole(tensor)
     fp8, everything = tensor.fp8, slice(0, tensor.numel())
-    if fp8.link is None and fp8.master is not None and not fp8.master.sharded and tensor.requires_grad:
+    master, trains_elsewhere = fp8.master, fp8.link is None and tensor.requires_grad
+    if master is not None and not master.sharded and (master.learned or trains_elsewhere):
         return Piece(everything, tensor.numel(), torch.float32, lambda: fp8.whole_values().float())
     # BF16 holds every FP8 value times a power of two.
     return Piece(everything, tensor.numel(), torch.bfloat16, partial(fp8.dequantize, torch.bfloat16))

@@ -164,7 +164,7 @@ class Fp8Storage:
         """Dense values to change in place. The changes reach the bytes and the master.
 
         A `relative` change, such as a decay, moves the master by the same amount instead of replacing it.
-        One that `loads` only copies values in.
+        One that `loads` only puts values in, as an initialization does.
         """
         if not relative:
             self._exports.clear()  # this may be the load that follows a change to a state dict

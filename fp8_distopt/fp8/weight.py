@@ -20,6 +20,7 @@ from fp8_distopt.recipes import Recipe
 
 aten = torch.ops.aten
 _RELATIVE_WRITES = {"add_", "sub_", "mul_", "div_", "addcmul_", "addcdiv_", "addmm_", "lerp_"}
+_LOADS = {"copy_", "fill_", "zero_", "uniform_", "normal_"}
 # The weight's properties, and the fields of its storage that they show.
 _INNER_TENSORS = {"codes": "data", "transposed_codes": "transposed"} | {
     name: name for name in ("scale", "transposed_scale", "delayed_scales", "delayed_amaxes")
@@ -198,8 +199,8 @@ def _view(func: Any, args: Any, kwargs: Any) -> Any:
 def _run_on_dense_values(func: Any, args: Any, kwargs: Any) -> Any:
     written = list(_written_weights(func, args, kwargs))
     wholes: dict[Fp8Storage, torch.Tensor] = {}
-    relative = func.overloadpacket.__name__.removeprefix("_foreach_") in _RELATIVE_WRITES
-    loads = func is aten.copy_.default
+    name = func.overloadpacket.__name__.removeprefix("_foreach_")
+    relative, loads = name in _RELATIVE_WRITES, name in _LOADS
     originals: dict[int, Fp8Weight] = {}
 
     def dense(weight: Fp8Weight) -> torch.Tensor:

@@ -67,8 +67,18 @@ def run(args: argparse.Namespace) -> int:
     from fp8_distopt.plan.table import format_plan
 
     require_divides(config.shard_size or 1, ranks)
+    shards, node_size = config.shard_size or ranks, args.node_size or 1
+    if shards < ranks and node_size < ranks and shards % node_size and node_size % shards:
+        raise ConfigError(
+            f"with shard_size={shards}, some shard groups would straddle nodes of {node_size}, which the "
+            "estimate does not cover; make one a multiple of the other"
+        )
     if args.model:
         model = models.hugging_face(args.model)
+        if timed and any("expert" in name for name, _ in model.named_parameters()):
+            console.complain(
+                "warning: the estimate sends each token through every expert, so compute is too high"
+            )
     else:
         model = models.linear_layers(args.params) if args.params else models.trainers_gpt(config)
     node = (args.node_size or 1, args.node_bandwidth or args.bandwidth, args.latency or 0)

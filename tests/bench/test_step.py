@@ -31,3 +31,17 @@ def test_the_command_prints_a_row_for_each_contender(capsys, monkeypatch):
     output = capsys.readouterr().out
     assert all(name in output for name in (step.OURS, step.ADAMW, step.STOCK, gpt.OURS, "current, compact"))
     assert "fp8_distopt, 200 tensors" in output and "of bandwidth" in output
+
+
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        (["fp8=false"], "does not belong"),
+        (["--millions", "5"], "is only for"),
+        (["--plot", "a.svg"], ".png"),
+        (["--threads", "99999999999"], "out of range"),
+    ],
+)
+def test_what_would_mislabel_a_result_is_refused(capsys, words, said):
+    assert main(["bench", "gpt", *words]) != 0
+    assert said in capsys.readouterr().err

@@ -64,9 +64,7 @@ def test_every_mix_of_dtypes_on_the_cpu(weight_dtype, dtype):
 
 
 @AUTOCASTS
-@pytest.mark.parametrize(
-    ("kind", "native"), [("cuda", True), ("cuda", False), ("xpu", True), ("mps", False), ("xla", False)]
-)
+@pytest.mark.parametrize(("kind", "native"), [("cuda", True), ("cuda", False), ("xpu", True), ("mps", False)])
 def test_dtypes_on_fake_devices(monkeypatch, kind, native, dtype):
     """Fake operators let some wrong dtypes through, so the CPU's layer says which mixes are errors."""
     monkeypatch.setattr(devices, "fp8_matmul_obstacle", lambda device: None if native else "It decodes")

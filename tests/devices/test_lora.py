@@ -157,7 +157,9 @@ def test_loading_a_frozen_base_brings_no_master_back(way):
     with torch.device("cpu" if way == "in place" else "meta"):
         model = adapted("frozen first")
     if way == "to_empty":
-        model.to_empty(device="cpu")
+        for weight in model.to_empty(device="cpu").parameters():
+            nn.init.uniform_(weight)
+        loss_of(model, 0)
     model.load_state_dict(copy.deepcopy(source.state_dict()), assign=way == "assigned")
     assert not masters_of(model)
     assert_same_snapshots(model.state_dict(), fd.convert_to_fp8(source, frozen=True).state_dict())
@@ -177,6 +179,21 @@ def test_small_updates_add_up_across_frozen_forwards(way):
             optimizer.zero_grad()
         layer.requires_grad_(False)(x)
     torch.testing.assert_close(layer.weight.fp8.whole_values(), first - 2e-3)
+
+
+@pytest.mark.parametrize("given", ["all", "trainable"])
+def test_a_checkpoint_keeps_a_moving_averages_master(tmp_path, given):
+    def start():
+        model = fd.convert_to_fp8(nn.ModuleList(nn.Linear(16, 16, bias=False) for _ in range(2)))
+        model[0].requires_grad_(False).weight.sub_(1e-4)
+        return model, fd.DistributedAdam((model if given == "all" else model[1]).parameters(), model=model)
+
+    (saved, first), (loaded, second) = start(), start()
+    fd.save_checkpoint(tmp_path / "a", saved, first)
+    fd.load_checkpoint(tmp_path / "a", loaded, second)
+    loaded[0](torch.ones(1, 16))
+    assert torch.equal(loaded[0].weight.fp8.master.read(), saved[0].weight.fp8.master.read())
+    assert torch.equal(loaded[0].weight.codes, saved[0].weight.codes)
 
 
 def alternate(given):

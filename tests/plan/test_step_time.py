@@ -70,6 +70,10 @@ def test_latency_counts_for_each_peer(capsys):
         (JOB, "needs --bandwidth too"),
         (["plan", "--latency", "5us"], "--flops, --tokens"),
         ([*JOB, "--bandwidth", "1GB", "--node-size", "8"], "--node-bandwidth"),
+        (
+            [*JOB, "--bandwidth=1GB", "--node-size=8", "--node-bandwidth=1TB", "--ranks=24", "shard_size=6"],
+            "straddle",
+        ),
         ([*JOB, "--bandwidth", "1GB", "--tokens", "0"], "--tokens"),
         (["plan", "--config", "job.yaml", "--bandwidth", "1GB"], "--params"),
     ],

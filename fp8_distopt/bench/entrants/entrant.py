@@ -42,7 +42,8 @@ class Entrant:
             found = self.package is None or importlib.util.find_spec(self.package) is not None
         except ImportError:
             found = False
-        return None if found else f"{self.package} is not installed"
+        mend = "; see the bench extra" if self.package in ("torchao", "deepspeed", "megatron.core") else ""
+        return None if found else f"{self.package} is not installed{mend}"
 
 
 def describe(settings: Settings) -> str:
