@@ -127,7 +127,13 @@ def test_a_non_finite_gradient_on_one_replica_changes_nothing(precision):
 def test_a_gpt_learns_with_no_fallback_and_no_compilation_after_warm_up():
     config = TrainConfig(layers=1, width=32, heads=2, seq_len=16, batch_size=16, fp8=False)
     template, corpus = build_model(config, torch.device("cpu")), Corpus.load(None, config.seq_len)
+    batches = [corpus.training_batch(0, step, config.batch_size) for step in range(60)]
     meeting = threading.Barrier(2)
+
+    def schedule(optimizer, step):
+        if step % 3:  # neither a new value nor the lack of one may be compiled
+            optimizer.param_groups[0]["lr"] = 1e-2 * (1 - step / 80)
+        optimizer.max_grad_norm = 1 + step / 100
 
     def train(rank, device):
         model = copy.deepcopy(template).to(device)
@@ -135,12 +141,9 @@ def test_a_gpt_learns_with_no_fallback_and_no_compilation_after_warm_up():
         model, optimizer = build(model, device, bucket_cap_mb=None)
         assert isinstance(model.blocks[0].qkv.weight, fd.Fp8Weight)
         losses, counts = [], []
-        for step in range(60):
-            if step % 3:  # neither a new value nor the lack of one may be compiled
-                optimizer.param_groups[0]["lr"] = 1e-2 * (1 - step / 80)
-            optimizer.max_grad_norm = 1 + step / 100
-            batch = corpus.training_batch(0, step, config.batch_size).chunk(2)[rank]
-            loss = next_token_loss(model, batch.to(device))
+        for step, batch in enumerate(batches):
+            schedule(optimizer, step)
+            loss = next_token_loss(model, batch.chunk(2)[rank].to(device))
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()
@@ -150,10 +153,23 @@ def test_a_gpt_learns_with_no_fallback_and_no_compilation_after_warm_up():
             meeting.wait()
         return losses, counts
 
-    for losses, counts in on_replicas(2, train):
-        assert losses[0] > 5.4 and sum(losses[-5:]) / 5 < corpus.unigram_entropy()
+    losses, counts_by_replica = zip(*on_replicas(2, train), strict=True)
+    for counts in counts_by_replica:
         assert counts[2] == counts[-1]
         assert counts[0][1:] == counts[-1][1:]
+
+    adamw, expected = torch.optim.AdamW(template.parameters(), lr=1e-2), []
+    for step, batch in enumerate(batches):
+        schedule(adamw, step)
+        loss = next_token_loss(template, batch)
+        loss.backward()
+        nn.utils.clip_grad_norm_(template.parameters(), adamw.max_grad_norm)
+        adamw.step()
+        adamw.zero_grad()
+        expected.append(loss.item())
+    by_ten_steps = torch.tensor(losses).mean(0).view(-1, 10).mean(1)
+    assert by_ten_steps[-1] < losses[0][0] - 2
+    torch.testing.assert_close(by_ten_steps, torch.tensor(expected).view(-1, 10).mean(1), rtol=0, atol=0.03)
 
 
 def test_habits_of_ordinary_loops():
