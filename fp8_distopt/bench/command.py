@@ -12,24 +12,28 @@ from fp8_distopt.errors import ConfigError
 from fp8_distopt.pretrain.command import path_argument
 from fp8_distopt.pretrain.settings import parse_settings
 
-_SIZED = ("device", "rounds", "threads", "millions", "compile")
-_TIMED = (*_SIZED, "json", "plot")
-_RACED = ("device", "rounds", "threads", "json", "plot", "peers", "tune")
+_REPORTED = ("device", "threads", "json", "plot")
+_TIMED = (*_REPORTED, "rounds")
+_PEERS = ("peers", "tune")
+_LINEARS = ("millions", "batch")
 # What each benchmark shows, and the options that it takes.
 BENCHMARKS = {
-    "step": ("a whole FP8 step, against fused AdamW and stock operations", _TIMED),
-    "tensors": ("that step in 5,000 tensors", _TIMED),
-    "formats": ("that step under each recipe and preset", _TIMED),
-    "gpt": ("a GPT's iteration on one rank, with and without FP8", _RACED[:5]),
+    "step": ("a whole FP8 step, against fused AdamW and stock operations", (*_TIMED, "millions", "compile")),
+    "tensors": ("that step in 5,000 tensors", (*_TIMED, "millions")),
+    "formats": ("that step under each recipe and preset", (*_TIMED, "millions")),
+    "gpt": ("a GPT's iteration on one rank, with and without FP8", _TIMED),
     "iteration": (
         "an FP32 iteration on several ranks, against the peers",
-        (*_RACED, "millions", "batch", "nproc"),
+        (*_TIMED, *_PEERS, *_LINEARS, "nproc"),
     ),
-    "link": ("the same with FP8 and compact, over a limited link", (*_RACED, "millions", "batch", "gbit")),
-    "overlap": ("how much the overlap hides on that link", (*_RACED[:-2], "millions", "batch", "gbit")),
-    "demo": ("the demo's GPT on several ranks, against the peers", (*_RACED, "nproc")),
-    "memory": ("peak memory, against the peers", (_RACED[0], *_RACED[2:], "millions", "batch", "nproc")),
-    "growth": ("building, stepping, saving and loading, as a model grows", _SIZED),
+    "link": ("the same with FP8 and compact, over a limited link", (*_TIMED, *_PEERS, *_LINEARS, "gbit")),
+    "overlap": ("how much the overlap hides on that link", (*_TIMED, *_LINEARS, "gbit")),
+    "demo": ("the demo's GPT on several ranks, against the peers", (*_TIMED, *_PEERS, "nproc")),
+    "memory": ("peak memory, against the peers", (*_REPORTED, *_PEERS, *_LINEARS, "nproc")),
+    "growth": (
+        "building, stepping, saving and loading, as a model grows",
+        ("device", "threads", "rounds", "millions"),
+    ),
     "convergence": ("validation loss under each recipe and preset", ("data", "out", "nproc", "seeds")),
 }
 _BY_DEFAULT = ("step", "formats", "gpt", "iteration")

@@ -38,6 +38,7 @@ def test_the_command_prints_a_row_for_each_contender(capsys, monkeypatch):
     [
         (["fp8=false"], "does not belong"),
         (["--millions", "5"], "is only for"),
+        (["--compile"], "is only for bench step. "),
         (["--plot", "a.svg"], ".png"),
         (["--threads", "99999999999"], "out of range"),
     ],
