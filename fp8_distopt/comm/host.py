@@ -56,7 +56,14 @@ def open_private_gloo(group: dist.ProcessGroup, members: range) -> Gloo:
     prefix = f"fp8_distopt/{number}/{members[0]}"
     store = dist.PrefixStore(prefix, dist.distributed_c10d._get_process_group_store(group))
     with _new_threads_never_preempt():
-        return dist.ProcessGroupGloo(store, members.index(group.rank()), len(members), timeout_of(group))
+        return join_gloo(store, members.index(group.rank()), len(members), timeout_of(group))
+
+
+def join_gloo(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Gloo:
+    """Returns once all have joined: a rank that closed sooner would fail those that still connect."""
+    gloo: Gloo = dist.ProcessGroupGloo(store, rank, size, timeout)
+    gloo.barrier().wait()
+    return gloo
 
 
 @contextmanager

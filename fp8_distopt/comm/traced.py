@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from fp8_distopt import xla
 from fp8_distopt.bits import bitcast
-from fp8_distopt.comm.host import Gloo, Host
+from fp8_distopt.comm.host import Gloo, Host, join_gloo
 from fp8_distopt.comm.transport import Done, Reduction, Work
 from fp8_distopt.errors import ConfigError
 
@@ -34,7 +34,7 @@ def open_gloo_between_threads(replica: xla.Replica) -> Gloo:
             "Call torch.distributed.init_process_group('gloo', init_method='xla://') first."
         )
     store = dist.PrefixStore(str(next(_channels_opened[replica.ordinal])), _threads_store)
-    return dist.ProcessGroupGloo(store, replica.ordinal, replica.replicas, dist.default_pg_timeout)
+    return join_gloo(store, replica.ordinal, replica.replicas, dist.default_pg_timeout)
 
 
 class XlaTransport:
