@@ -7,7 +7,6 @@ from typing import ClassVar, NamedTuple
 
 import torch
 
-from fp8_distopt.bits import bitcast, magnitude_bits, shift_left, shift_right
 from fp8_distopt.errors import ConfigError
 
 FP32_MANTISSA_BITS = 23
@@ -141,27 +140,3 @@ def resolve_recipe(recipe: str | Recipe) -> Recipe:
     if isinstance(recipe, str) and recipe in RECIPES:
         return RECIPES[recipe]
     raise ConfigError(f"Unknown recipe {recipe!r}. Choose from: {', '.join(RECIPES)}.")
-
-
-def scale_from_amax(
-    amax: torch.Tensor, max_exponent: int | torch.Tensor, carry: int = CARRY_ABOVE_TOP_MANTISSA
-) -> torch.Tensor:
-    """The smallest power of two that brings the FP32 `amax` within a format's range.
-
-    Zero gets 1. A non-finite amax gets NaN, which survives the saturating cast that would hide an Inf.
-    """
-    bits = magnitude_bits(amax)
-    exponent = shift_right(bits.clamp(max=FP32_INF_BITS) + carry, FP32_MANTISSA_BITS)
-    scale = scale_values((exponent - max_exponent).clamp(1, 2 * FP32_BIAS))
-    return torch.where(bits >= FP32_INF_BITS, torch.nan, torch.where(bits == 0, 1.0, scale))
-
-
-def to_e8m0(scale: torch.Tensor) -> torch.Tensor:
-    return shift_right(bitcast(scale, torch.int32), FP32_MANTISSA_BITS).to(torch.uint8)
-
-
-def scale_values(scale: torch.Tensor) -> torch.Tensor:
-    """In FP32. E8M0's NaN becomes Inf, but every code under such a scale is NaN."""
-    if scale.is_floating_point():
-        return scale
-    return bitcast(shift_left(scale.int(), FP32_MANTISSA_BITS), torch.float32)

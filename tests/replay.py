@@ -12,7 +12,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from fp8_distopt import devices
+from fp8_distopt.runtime import devices
 
 aten = torch.ops.aten
 HOST_READS = {

@@ -7,10 +7,10 @@ from unittest import mock
 
 import pytest
 
-from fp8_distopt import devices
 from fp8_distopt.cli import COMMANDS, main
 from fp8_distopt.pretrain import launch
 from fp8_distopt.pretrain.config import TrainConfig
+from fp8_distopt.runtime import devices
 from tests.pretrain.runs import REPOSITORY, TINY, run_python
 
 

@@ -11,7 +11,6 @@ from typing import TypeVar
 
 from tqdm import tqdm
 
-from fp8_distopt import devices
 from fp8_distopt.bench.entrants.entrant import Entrant, Settings, describe
 from fp8_distopt.bench.oracle import STEPS, DifferentWorkError, Oracle
 from fp8_distopt.bench.report import Row
@@ -19,6 +18,7 @@ from fp8_distopt.bench.seat import Turn, Venue
 from fp8_distopt.bench.tasks import Task
 from fp8_distopt.bench.team import Team, TeamError
 from fp8_distopt.errors import DistOptError
+from fp8_distopt.runtime import devices
 
 Item = TypeVar("Item")
 Number = TypeVar("Number", int, float)

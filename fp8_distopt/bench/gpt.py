@@ -10,7 +10,6 @@ from functools import partial
 import torch
 from torch import nn
 
-from fp8_distopt import devices
 from fp8_distopt.bench.report import Report, timed_rows
 from fp8_distopt.bench.timing import Contender, time_in_turns
 from fp8_distopt.errors import DistOptError
@@ -18,6 +17,7 @@ from fp8_distopt.pretrain.config import TrainConfig
 from fp8_distopt.pretrain.data import VOCAB_SIZE
 from fp8_distopt.pretrain.model import next_token_loss
 from fp8_distopt.pretrain.trainer import Trainer, build_model, resolve_dtype
+from fp8_distopt.runtime import devices
 
 OURS = "FP8, fp8_distopt"
 _LARGE = TrainConfig(layers=4, width=4096, heads=32, seq_len=2048, batch_size=8, lr=1e-4)

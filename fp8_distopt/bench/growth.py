@@ -14,11 +14,11 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from fp8_distopt import devices
 from fp8_distopt.checkpoint.load import load_checkpoint
 from fp8_distopt.checkpoint.save import save_checkpoint
 from fp8_distopt.fp8.convert import convert_to_fp8
 from fp8_distopt.optim.adam import DistributedAdam
+from fp8_distopt.runtime import devices
 
 PHASES = ("build", "step", "save", "load")
 MANY_RANKS = 1024

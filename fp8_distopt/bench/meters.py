@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from fp8_distopt import devices
+from fp8_distopt.runtime import devices
 
 
 def bytes_held(device: torch.device, peak: bool = False) -> int | None:

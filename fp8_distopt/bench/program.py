@@ -10,7 +10,6 @@ from functools import partial
 
 import torch
 
-from fp8_distopt import devices
 from fp8_distopt.bench import gpt, growth, step
 from fp8_distopt.bench.contests import Contests
 from fp8_distopt.bench.entrants import PEERS
@@ -24,6 +23,7 @@ from fp8_distopt.precision import resolve_precision
 from fp8_distopt.pretrain.config import TrainConfig
 from fp8_distopt.pretrain.settings import parse_settings
 from fp8_distopt.recipes import resolve_recipe
+from fp8_distopt.runtime import devices
 
 _DEMO_KEYS = ("layers", "width", "heads", "seq_len", "batch_size", "dtype", "recipe", "precision")
 _GPT_KEYS = (*_DEMO_KEYS, "lr", "kernels", "bucket_cap_mb", "transpose_cache")

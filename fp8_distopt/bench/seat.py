@@ -16,11 +16,11 @@ import torch
 import torch.distributed as dist
 from tqdm import tqdm
 
-from fp8_distopt import devices
 from fp8_distopt.bench import link, meters
 from fp8_distopt.bench.entrants.entrant import Entrant, Settings, Training
 from fp8_distopt.bench.tasks import Task
 from fp8_distopt.errors import DistOptError
+from fp8_distopt.runtime import devices
 
 TIMEOUT = timedelta(minutes=10)  # a peer may compile for minutes
 

@@ -9,7 +9,6 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 
-from fp8_distopt import devices
 from fp8_distopt.bench.report import Report, timed_rows
 from fp8_distopt.bench.stock import MAX_GRAD_NORM, StockStep
 from fp8_distopt.bench.timing import Contender, time_in_turns
@@ -17,6 +16,7 @@ from fp8_distopt.fp8.convert import convert_to_fp8
 from fp8_distopt.optim.adam import DistributedAdam
 from fp8_distopt.precision import PRESETS
 from fp8_distopt.recipes import RECIPES
+from fp8_distopt.runtime import devices
 
 OURS = "fp8_distopt, whole FP8 step"
 ADAMW = "AdamW(fused=True), FP32 only"

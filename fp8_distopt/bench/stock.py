@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from fp8_distopt.recipes import E4M3, scale_from_amax
+from fp8_distopt.kernels.scales import scale_from_amax
+from fp8_distopt.recipes import E4M3
 
 MAX_GRAD_NORM = 1.0
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
-from fp8_distopt import devices
+from fp8_distopt.runtime import devices
 
 WARM_UP_ROUNDS = 3
 

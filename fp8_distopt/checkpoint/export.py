@@ -15,8 +15,9 @@ from fp8_distopt.checkpoint.reader import CheckpointReader
 from fp8_distopt.checkpoint.values import dtype_named
 from fp8_distopt.errors import CheckpointError, ConfigError
 from fp8_distopt.kernels import reference
+from fp8_distopt.kernels.scales import scale_values
 from fp8_distopt.optim.parts import FP8_SCALE, Saved
-from fp8_distopt.recipes import FORMATS, Block, scale_values
+from fp8_distopt.recipes import FORMATS, Block
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp8": None}
 

@@ -12,7 +12,7 @@ from fp8_distopt.errors import ConfigError
 from fp8_distopt.fp8.lookup import storage_of
 from fp8_distopt.optim.catalog import Entry
 from fp8_distopt.optim.engine import Engine
-from fp8_distopt.tensors import is_ordinary
+from fp8_distopt.runtime.tensors import is_ordinary
 
 
 @dataclass(frozen=True)

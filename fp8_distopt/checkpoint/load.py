@@ -19,8 +19,8 @@ from fp8_distopt.checkpoint.matching import match_names, match_settings
 from fp8_distopt.checkpoint.pickles import made_harmless
 from fp8_distopt.checkpoint.reader import CheckpointReader
 from fp8_distopt.checkpoint.values import from_json
-from fp8_distopt.comm.agreement import first_difference, together
-from fp8_distopt.comm.host import Host
+from fp8_distopt.comm.agreement import fail_together, first_difference
+from fp8_distopt.comm.control import ControlGroup
 from fp8_distopt.errors import CheckpointError
 from fp8_distopt.fp8.foreign import ForeignStorage
 from fp8_distopt.fp8.frozen import drop_master_if_frozen
@@ -43,54 +43,54 @@ def load_checkpoint(folder: str | os.PathLike[str], model: nn.Module, optimizer:
     any is used, so an error leaves both as they were.
     """
     engine = begin(Call.LOAD, optimizer)
-    host, action = engine.mesh.host, f"Loading '{folder}' failed"
-    with together(host), failures_named(action):
+    control, action = engine.mesh.control, f"Loading '{folder}' failed"
+    with fail_together(control), failures_named(action):
         if failure := finish_background_saves():
             raise failure
         optimizer._require_untouched_containers()
         reader = CheckpointReader(folder_path(folder))
-        reader.read_as(host.rank, host.size)
+        reader.read_as(control.rank, control.size)
         inventory, objects = take_inventory(model, engine), reader.value(MODEL_OBJECTS)
         names = match_names(inventory, reader.manifest, objects)
         objects = {n: made_harmless(model, key, objects[n]) for n, (key, _) in inventory.objects.items()}
         settings = match_settings(inventory, reader.manifest, names, optimizer.param_groups)
-        reader.require_files(range(host.rank, len(reader.manifest.file_bytes), host.size))
-        extra = _own_extra(reader, host)
-    if difference := first_difference(host, [f"save {reader.manifest.token} in its folder"]):
+        reader.require_files(range(control.rank, len(reader.manifest.file_bytes), control.size))
+        extra = _own_extra(reader, control)
+    if difference := first_difference(control, [f"save {reader.manifest.token} in its folder"]):
         raise CheckpointError(f"{difference} Give every rank the same checkpoint.")
 
     saved = {name: reader.saved(saved_name) for name, saved_name in names.items()}
     stateless = ((item.entry, saved[name]) for name, item in inventory.tensors.items() if not item.has_state)
     if waking := [entry for entry, state in stateless if entry is not None and state.has("exp_avg")]:
-        with together(host), failures_named(action):  # which part this rank needs is not known yet
-            keys = list(reader.manifest.arrays)[host.rank :: host.size]
+        with fail_together(control), failures_named(action):  # which part this rank needs is not known yet
+            keys = list(reader.manifest.arrays)[control.rank :: control.size]
             reader.verify(dict.fromkeys(keys, slice(None)))
         regroup(engine, optimizer.param_groups, waking)
         inventory = take_inventory(model, engine)
-    with together(host), failures_named(action):
+    with fail_together(control), failures_named(action):
         reader.verify(_needs(engine, inventory, saved, names))
 
     by_entry = {item.entry: saved[name] for name, item in inventory.tensors.items()}
     action += " halfway, so build the model and the optimizer anew"
     with overwriting(engine), failures_named(action):
         restore(engine, by_entry.__getitem__)
-        with together(host), failures_named(action):
+        with fail_together(control), failures_named(action):
             _load_the_rest(model, inventory, saved, objects)
         engine.update.restore_counters(from_json(reader.manifest.counters))
         load_settings(optimizer.param_groups, settings)
     return extra
 
 
-def _own_extra(reader: CheckpointReader, host: Host) -> Any:
+def _own_extra(reader: CheckpointReader, control: ControlGroup) -> Any:
     ranks = len(reader.manifest.file_bytes)
     others = [rank for rank in range(1, ranks) if extra_key(rank) in reader.manifest.arrays]
-    if ranks != host.size and others:
+    if ranks != control.size and others:
         warnings.warn(
             f"The {ranks} ranks that saved '{reader.folder}' had different values of extra. "
-            f"With {host.size} now, each gets the first one's.",
+            f"With {control.size} now, each gets the first one's.",
             stacklevel=4,
         )
-    return reader.value(extra_key(host.rank if ranks == host.size and host.rank in others else 0))
+    return reader.value(extra_key(control.rank if ranks == control.size and control.rank in others else 0))
 
 
 def _needs(

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from fp8_distopt.errors import CheckpointError
-from fp8_distopt.tensors import host_bytes
+from fp8_distopt.runtime.tensors import host_bytes
 
 _LIBRARY = "transformer_engine"
 _RECIPES = f"{_LIBRARY}.common.recipe"

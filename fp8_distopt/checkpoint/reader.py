@@ -40,7 +40,7 @@ from fp8_distopt.checkpoint.manifest import (
 from fp8_distopt.checkpoint.values import dtype_named, from_json
 from fp8_distopt.errors import CheckpointError
 from fp8_distopt.optim.parts import Parts, Saved
-from fp8_distopt.tensors import host_bytes
+from fp8_distopt.runtime.tensors import host_bytes
 
 
 class CheckpointReader(StorageReader):

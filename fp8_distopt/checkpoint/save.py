@@ -19,8 +19,8 @@ from fp8_distopt.checkpoint.folder import Draft, hidden
 from fp8_distopt.checkpoint.manifest import Array, Manifest, Stretch, data_file
 from fp8_distopt.checkpoint.snapshot import Snapshot, take_snapshot
 from fp8_distopt.checkpoint.writer import write_pieces
-from fp8_distopt.comm.agreement import together
-from fp8_distopt.comm.host import Host
+from fp8_distopt.comm.agreement import fail_together
+from fp8_distopt.comm.control import ControlGroup
 from fp8_distopt.errors import CheckpointError
 from fp8_distopt.optim.adam import DistributedAdam
 from fp8_distopt.optim.grad_sync import Call
@@ -41,9 +41,9 @@ def save_checkpoint(
     this rank's share is copied to host memory and written while training goes on.
     """
     engine = begin(Call.SAVE, optimizer)
-    host = engine.mesh.host
-    background = not host.maximum([not background])[0]  # one rank may have been told to stop
-    with together(host):
+    control = engine.mesh.control
+    background = not control.all_reduce_max([not background])[0]  # one rank may have been told to stop
+    with fail_together(control):
         path = folder_path(folder)
         # A save that blocks can make up for an earlier one, and reports its own failure.
         if (failure := finish_background_saves()) and background:
@@ -52,30 +52,32 @@ def save_checkpoint(
     snapshot = take_snapshot(model, engine, optimizer.param_groups, extra, copy=background)
     saved_by = [dist.get_rank(), dist.get_world_size()] if dist.is_initialized() else [0, 1]
     if background:
-        return PendingSave(partial(_write, host.in_background(), path, snapshot, saved_by))
-    _write(host, path, snapshot, saved_by)
+        return PendingSave(partial(_write, control.for_background_thread(), path, snapshot, saved_by))
+    _write(control, path, snapshot, saved_by)
     return PendingSave()
 
 
-def _write(host: Host, folder: Path, snapshot: Snapshot, saved_by: list[int]) -> None:
+def _write(control: ControlGroup, folder: Path, snapshot: Snapshot, saved_by: list[int]) -> None:
     named = partial(failures_named, f"Saving '{folder}' failed, and earlier checkpoints are as they were")
     with named(), ExitStack() as cleanup:
         draft = None
-        with together(host), named():
-            if host.rank == 0:
+        with fail_together(control), named():
+            if control.rank == 0:
                 draft = Draft(folder, saved_by)
                 cleanup.callback(draft.close)
-        token, is_new = json.loads(host.text_of(0, json.dumps(draft and [draft.token, draft.is_new])))
+        token, is_new = json.loads(
+            control.broadcast_text(0, json.dumps(draft and [draft.token, draft.is_new]))
+        )
         work = hidden(folder) if is_new else folder
-        with together(host), named():
+        with fail_together(control), named():
             if not (work / data_file(0, token)).exists():
                 raise CheckpointError(
                     f"'{folder}' is not the folder that the first rank is saving into. "
                     "Give every rank the same path, on a file system that all of them share."
                 )
-            written = write_pieces(work / data_file(host.rank, token), host.rank, snapshot.pieces)
-        reports = host.collect(json.dumps(written))
-        with together(host), named():
+            written = write_pieces(work / data_file(control.rank, token), control.rank, snapshot.pieces)
+        reports = control.gather_text(json.dumps(written))
+        with fail_together(control), named():
             if draft is not None:
                 draft.commit(_manifest(token, saved_by, snapshot, reports))
 

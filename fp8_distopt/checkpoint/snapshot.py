@@ -16,8 +16,8 @@ from torch import nn
 from fp8_distopt.checkpoint.inventory import Inventory, Item, take_inventory
 from fp8_distopt.checkpoint.manifest import EXTRA, MODEL_OBJECTS, Record, extra_key, own_key, part_key
 from fp8_distopt.checkpoint.values import dtype_name, to_json
-from fp8_distopt.comm.agreement import first_difference, together
-from fp8_distopt.comm.host import Host
+from fp8_distopt.comm.agreement import fail_together, first_difference
+from fp8_distopt.comm.control import ControlGroup
 from fp8_distopt.errors import RankMismatchError
 from fp8_distopt.fp8.lookup import foreign_storage_of, storage_of
 from fp8_distopt.fp8.weight import Fp8Weight
@@ -26,7 +26,7 @@ from fp8_distopt.optim.engine import Engine
 from fp8_distopt.optim.groups import saved_settings
 from fp8_distopt.optim.parts import FP8_SCALE, Piece, describe_scaling
 from fp8_distopt.optim.replicas import differing_weight
-from fp8_distopt.tensors import contiguous_strides, host_bytes
+from fp8_distopt.runtime.tensors import contiguous_strides, host_bytes
 
 
 @dataclass(frozen=True)
@@ -41,8 +41,8 @@ def take_snapshot(
     model: nn.Module, engine: Engine, groups: Sequence[dict[str, Any]], extra: Any, copy: bool
 ) -> Snapshot:
     """Collective. Without `copy`, its pieces are the live state."""
-    host = engine.mesh.host
-    with together(host):
+    control = engine.mesh.control
+    with fail_together(control):
         inventory = take_inventory(model, engine)
         settings = to_json([saved_settings(group) for group in groups], "param_groups")
         objects = _encoded({name: value for name, (_, value) in inventory.objects.items()}, "state_dict()")
@@ -50,13 +50,13 @@ def take_snapshot(
     _require_replicated(engine, inventory)
     personal = {part_key(n, "value"): item.tensor for n, item in inventory.tensors.items() if item.is_buffer}
     personal |= {MODEL_OBJECTS: objects, EXTRA: own_extra}
-    differing = _differing_from_first(host, personal)
+    differing = _differing_from_first(control, personal)
 
-    with together(host):
+    with fail_together(control):
         tensors, pieces = _list_tensors(engine, inventory)
-        if host.rank == 0:
+        if control.rank == 0:
             pieces |= {extra_key(0): _whole(own_extra), MODEL_OBJECTS: _whole(objects)}
-        pieces |= {own_key(key, host.rank): _whole(personal[key]) for key in differing}
+        pieces |= {own_key(key, control.rank): _whole(personal[key]) for key in differing}
         if copy:
             pieces = {key: piece._replace(get=_copied(piece)) for key, piece in pieces.items()}
     return Snapshot(settings, to_json(engine.update.counters(), "the counters"), tensors, pieces)
@@ -67,21 +67,21 @@ def _encoded(value: Any, where: str) -> torch.Tensor:
     return torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
 
 
-def _differing_from_first(host: Host, tensors: dict[str, torch.Tensor]) -> list[str]:
+def _differing_from_first(control: ControlGroup, tensors: dict[str, torch.Tensor]) -> list[str]:
     """Collective."""
-    if host.size == 1:
+    if control.size == 1:
         return []
     ours = [int.from_bytes(hashlib.sha256(host_bytes(t)).digest()[:7], "big") for t in tensors.values()]
-    firsts = host.maximum([digest * (host.rank == 0) for digest in ours])
+    firsts = control.all_reduce_max([digest * (control.rank == 0) for digest in ours])
     return [key for key, digest, first in zip(tensors, ours, firsts, strict=True) if digest != first]
 
 
 def _require_replicated(engine: Engine, inventory: Inventory) -> None:
     """One rank writes a parameter that has no state here, and all will load it."""
-    items, host = inventory.tensors.items(), engine.mesh.host
+    items, control = inventory.tensors.items(), engine.mesh.control
     lines = [f"'{name}' of shape {tuple(item.tensor.shape)}" for name, item in items]
     outside = [(n, i.tensor) for n, i in items if i.entry is None and isinstance(i.tensor, nn.Parameter)]
-    if difference := first_difference(host, lines) or differing_weight(host, outside):
+    if difference := first_difference(control, lines) or differing_weight(control, outside):
         raise RankMismatchError(
             f"{difference} A checkpoint holds one copy of the model, so pass only the part that is the same "
             "on all of this optimizer's ranks, and save the rest with its own optimizer."
@@ -90,7 +90,7 @@ def _require_replicated(engine: Engine, inventory: Inventory) -> None:
 
 def _list_tensors(engine: Engine, inventory: Inventory) -> tuple[dict[str, Record], dict[str, Piece]]:
     steps, mesh = engine.held.steps.tolist(), engine.mesh
-    loads = [(0, rank) for rank in range(mesh.host.size)]
+    loads = [(0, rank) for rank in range(mesh.control.size)]
     tensors, pieces = {}, dict[str, Piece]()
     for name, item in inventory.tensors.items():
         tensor, entry = item.tensor, item.entry
@@ -106,7 +106,7 @@ def _list_tensors(engine: Engine, inventory: Inventory) -> tuple[dict[str, Recor
             if isinstance(tensor, nn.Parameter):
                 load, writer = loads[0]
                 heapq.heapreplace(loads, (load + piece.total * piece.dtype.itemsize, writer))
-            if writer == mesh.host.rank:
+            if writer == mesh.control.rank:
                 pieces[part_key(name, part)] = piece
         tensors[name] = Record(
             shape=list(tensor.shape),

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from fp8_distopt.errors import ConfigError
-from fp8_distopt.tensors import host_bytes, is_ordinary
+from fp8_distopt.runtime.tensors import host_bytes, is_ordinary
 
 _SEQUENCES: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset, "Size": torch.Size}
 _MAPPINGS: dict[str, Any] = {"dict": dict, "OrderedDict": OrderedDict, "Counter": Counter}

@@ -19,7 +19,7 @@ from fp8_distopt.checkpoint import driver
 from fp8_distopt.checkpoint.manifest import BLOCK_BYTES, CRC_DIGITS, Array, Stretch
 from fp8_distopt.checkpoint.values import dtype_name
 from fp8_distopt.optim.parts import Piece
-from fp8_distopt.tensors import host_bytes
+from fp8_distopt.runtime.tensors import host_bytes
 
 
 def write_pieces(path: Path, rank: int, pieces: Mapping[str, Piece]) -> tuple[int, dict[str, Array]]:

@@ -8,8 +8,7 @@ import warnings
 import torch
 import torch.distributed as dist
 
-from fp8_distopt import devices, xla
-from fp8_distopt.comm.host import GlooHost, LoneHost, open_private_gloo
+from fp8_distopt.comm.control import GlooControlGroup, LocalControlGroup, open_private_gloo
 from fp8_distopt.comm.mesh import Mesh
 from fp8_distopt.comm.native import NativeTransport
 from fp8_distopt.comm.sends import SendTransport
@@ -17,6 +16,7 @@ from fp8_distopt.comm.staged import StagedTransport
 from fp8_distopt.comm.traced import XlaTransport, open_gloo_between_threads
 from fp8_distopt.comm.transport import LocalTransport, Transport
 from fp8_distopt.errors import ConfigError
+from fp8_distopt.runtime import devices, xla
 
 
 def connect(group: dist.ProcessGroup | None, device: torch.device, transport: str | Transport) -> Mesh:
@@ -35,13 +35,13 @@ def connect(group: dist.ProcessGroup | None, device: torch.device, transport: st
     else:  # nobody would answer on behalf of the other ranks of a fake group
         has_peers = group.size() > 1 and dist.get_backend(group) != "fake"
         gloo = open_private_gloo(group, range(group.size())) if has_peers else None
-    host = LoneHost() if gloo is None else GlooHost(gloo)
+    control = LocalControlGroup() if gloo is None else GlooControlGroup(gloo)
 
     if isinstance(transport, Transport):
-        return Mesh(transport, host, None)
+        return Mesh(transport, control, None)
     chosen: Transport
     if gloo is not None and replica.replicas > 1 and transport != "staged":
-        chosen = XlaTransport.among(host, replica)
+        chosen = XlaTransport.among(control, replica)
     elif gloo is not None and (transport == "staged" or devices.stages_collectives(device)):
         chosen = StagedTransport(SendTransport(gloo))
     elif gloo is not None and transport == "auto" and devices.is_host(device):
@@ -52,7 +52,7 @@ def connect(group: dist.ProcessGroup | None, device: torch.device, transport: st
         raise ConfigError("transport='native' needs a process group. Call init_process_group() first.")
     else:
         chosen = NativeTransport(group)
-    return Mesh(chosen, host, group)
+    return Mesh(chosen, control, group)
 
 
 def _resolve_group(group: dist.ProcessGroup | None, replica: xla.Replica) -> dist.ProcessGroup | None:

@@ -6,7 +6,7 @@ import weakref
 
 import torch.distributed as dist
 
-from fp8_distopt.comm.host import Host, open_private_gloo, timeout_of
+from fp8_distopt.comm.control import ControlGroup, open_private_gloo, timeout_of
 from fp8_distopt.comm.native import NativeTransport
 from fp8_distopt.comm.sends import SendTransport
 from fp8_distopt.comm.staged import StagedTransport
@@ -23,8 +23,8 @@ _subgroups: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[range, dist.Proces
 class Mesh:
     """One row, until it is `split`. `group` is None if the transport is the caller's own."""
 
-    def __init__(self, world: Transport, host: Host, group: dist.ProcessGroup | None) -> None:
-        self.world, self.host, self._group = world, host, group
+    def __init__(self, world: Transport, control: ControlGroup, group: dist.ProcessGroup | None) -> None:
+        self.world, self.control, self._group = world, control, group
         self.shards: Transport = world
         self.replicas: Transport = LocalTransport()
 
@@ -46,7 +46,7 @@ class Mesh:
         return self.shards.staging_bytes() + self.replicas.staging_bytes()
 
     def close(self) -> None:
-        self.host.close()
+        self.control.close()
         for transport in {id(t): t for t in (self.world, self.shards, self.replicas)}.values():
             transport.close()
 

@@ -10,11 +10,11 @@ from functools import partial
 
 import torch
 
-from fp8_distopt import host_memory
-from fp8_distopt.comm.host import Gloo, Lane, message_tag
+from fp8_distopt.comm.control import Gloo, Tag, message_tag
 from fp8_distopt.comm.native import REDUCE_OPS
 from fp8_distopt.comm.transport import Reduction, Work, as_bytes
 from fp8_distopt.comm.worker import Worker
+from fp8_distopt.runtime import host_memory
 
 _FEW_RANKS, _FEW_BYTES = 8, 2**16
 
@@ -55,16 +55,16 @@ class SendTransport:
         self._worker = Worker("fp8_distopt-reduce")
 
     def reduce_scatter(self, buffer: torch.Tensor) -> Work:
-        tag = message_tag(Lane.REDUCE, next(self._reductions))
+        tag = message_tag(Tag.REDUCE, next(self._reductions))
         return _Background(self._worker.submit(partial(self._reduce, buffer.view(self.size, -1), tag)))
 
     def all_gather(self, buffer: torch.Tensor) -> Work:
         shards = as_bytes(buffer).view(self.size, -1)
-        tag = message_tag(Lane.GATHER, next(self._gathers))
+        tag = message_tag(Tag.GATHER, next(self._gathers))
         return self._swap(shards[self.rank].expand_as(shards), shards, tag)
 
     def all_to_all(self, outgoing: torch.Tensor, incoming: torch.Tensor) -> Work:
-        tag = message_tag(Lane.REDUCE, next(self._reductions))
+        tag = message_tag(Tag.REDUCE, next(self._reductions))
         rows = [as_bytes(buffer).view(self.size, -1) for buffer in (outgoing, incoming)]
         return _Background(self._worker.submit(lambda: self._swap(rows[0], rows[1], tag).wait()))
 
@@ -74,7 +74,7 @@ class SendTransport:
             return
         # One hop, where gloo's ring takes several. All ranks reduce the same rows, and so get the same bits.
         rows = tensor.reshape(1, -1).repeat(self.size, 1)
-        raw, tag = as_bytes(rows).view(self.size, -1), message_tag(Lane.SMALL, next(self._small))
+        raw, tag = as_bytes(rows).view(self.size, -1), message_tag(Tag.SMALL, next(self._small))
         self._swap(raw[self.rank].expand_as(raw), raw, tag).wait()
         tensor.copy_((rows.sum(0) if reduction == "sum" else rows.amax(0)).view(tensor.shape))
 

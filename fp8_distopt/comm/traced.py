@@ -13,11 +13,11 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 import torch.distributed as dist
 
-from fp8_distopt import xla
-from fp8_distopt.bits import bitcast
-from fp8_distopt.comm.host import Gloo, Host, join_gloo
+from fp8_distopt.comm.control import ControlGroup, Gloo, join_gloo
 from fp8_distopt.comm.transport import Done, Reduction, Work
 from fp8_distopt.errors import ConfigError
+from fp8_distopt.runtime import xla
+from fp8_distopt.runtime.bits import bitcast
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _CHANNEL = {"channel_id": 1, "use_global_device_ids": True}
@@ -46,9 +46,11 @@ class XlaTransport:
         self.rank, self.size = own.index(ordinal), len(own)
 
     @classmethod
-    def among(cls, host: Host, replica: xla.Replica) -> XlaTransport:
+    def among(cls, control: ControlGroup, replica: xla.Replica) -> XlaTransport:
         """Collective. A TPU's ordinals follow its wiring, which need not be the order of the ranks."""
-        ordinals = host.maximum([replica.ordinal * (rank == host.rank) for rank in range(host.size)])
+        ordinals = control.all_reduce_max(
+            [replica.ordinal * (rank == control.rank) for rank in range(control.size)]
+        )
         if sorted(ordinals) != list(range(replica.replicas)):
             raise ConfigError(
                 f"XLA's collectives join all {replica.replicas} replicas, but the process group holds "

@@ -13,11 +13,11 @@ from fp8_distopt.kernels.formats import STATE_SCALES, fp8_wire_bytes
 from fp8_distopt.kernels.interface import (
     COEFFICIENTS,
     Delay,
-    Dice,
     Kernels,
     Matrix,
     MatrixTable,
     Quantized,
+    RoundingSeed,
     ScaleTable,
     Shard,
 )
@@ -89,10 +89,10 @@ def _squares(kernels: Kernels, device: torch.device) -> list[torch.Tensor]:
     return [sums]
 
 
-def _dice(device: torch.device) -> Dice:
+def _seed(device: torch.device) -> RoundingSeed:
     owners = torch.tensor(_OWNERS, dtype=torch.int32, device=device)
     places = torch.arange(len(_OWNERS), dtype=torch.int32, device=device)
-    return Dice(owners, places, torch.tensor([3, 5], device=device), 7)
+    return RoundingSeed(owners, places, torch.tensor([3, 5], device=device), 7)
 
 
 def _adam(stored: torch.dtype, preset: str, kernels: Kernels, device: torch.device) -> list[torch.Tensor]:
@@ -101,7 +101,7 @@ def _adam(stored: torch.dtype, preset: str, kernels: Kernels, device: torch.devi
     master = (master * 16).to(formats.master)
     moments = (exp_avg * 16).to(formats.exp_avg), (root.square() * 8).to(formats.exp_avg_sq)
     weight = torch.zeros_like(master, dtype=stored) if fmt else master.to(stored)
-    owners, places, steps, _ = _dice(device)
+    owners, places, steps, _ = _seed(device)
     scales = grad.new_full((len(_OWNERS), STATE_SCALES), 2.0**-8)
     shard = Shard(owners, places, grad.to(formats.grad), master, *moments, scales, weight, fmt)
     geometry = owners.new_tensor([[0, 1, 1], [1, 1, 1]])
@@ -117,8 +117,8 @@ def _wire(kernels: Kernels, device: torch.device) -> list[torch.Tensor]:
     grads = _random(device, 3, len(_OWNERS), CHUNK).bfloat16()
     wire = grads.new_zeros(3, fp8_wire_bytes(len(_OWNERS)), dtype=torch.uint8)
     kernels.encode_wire(grads, wire, 1)
-    kernels.sum_wire(wire, grads[1], 1, grads[1], False, _dice(device))
-    kernels.accumulate(grads[0].view(-1), grads[2].view(-1), _dice(device).steps, 1, 7)
+    kernels.sum_wire(wire, grads[1], 1, grads[1], False, _seed(device))
+    kernels.accumulate(grads[0].view(-1), grads[2].view(-1), _seed(device).steps, 1, 7)
     return [wire, grads]
 
 

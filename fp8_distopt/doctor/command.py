@@ -10,9 +10,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from fp8_distopt import devices
     from fp8_distopt.doctor import checks, survey
     from fp8_distopt.kernels import resolve_kernels, select_kernels
+    from fp8_distopt.runtime import devices
 
     device = devices.for_rank(devices.best_kind(), 0) if args.device is None else devices.parse(args.device)
     devices.activate(device)

@@ -8,9 +8,9 @@ import platform
 import torch
 import torch.distributed as dist
 
-from fp8_distopt import devices
 from fp8_distopt.fp8.matmul import native_obstacle
 from fp8_distopt.kernels import resolve_kernels
+from fp8_distopt.runtime import devices
 
 _OPTIONAL = (
     "triton",

@@ -18,7 +18,7 @@ from fp8_distopt.fp8.module import NOMINAL_DTYPES, Fp8Layer, become, fp8_class
 from fp8_distopt.fp8.storage import Fp8Storage
 from fp8_distopt.fp8.weight import Fp8Weight, as_parameter
 from fp8_distopt.recipes import Recipe, resolve_recipe
-from fp8_distopt.tensors import overlapping_pairs
+from fp8_distopt.runtime.tensors import overlapping_pairs
 
 logger = logging.getLogger(__name__)
 

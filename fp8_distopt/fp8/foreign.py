@@ -11,7 +11,8 @@ import torch.nn.functional as F
 
 from fp8_distopt.fp8.storage import Fp8Storage
 from fp8_distopt.kernels import reference
-from fp8_distopt.recipes import MX_BLOCK, Block, BlockwiseScaling, Recipe, scale_from_amax
+from fp8_distopt.kernels.scales import scale_from_amax
+from fp8_distopt.recipes import MX_BLOCK, Block, BlockwiseScaling, Recipe
 
 _LARGEST_MULTIPLIER = 2.0**126
 # The library multiplies by the reciprocal of a scale, and ours of that may differ in its last bit.

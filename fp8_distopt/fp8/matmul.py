@@ -11,10 +11,10 @@ import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import _disable_current_modes
 
-from fp8_distopt import devices, host_memory
 from fp8_distopt.kernels import reference
 from fp8_distopt.kernels.interface import Casts, Delay
 from fp8_distopt.recipes import E4M3, E5M2, MX_COLUMNS, Block, Fp8Format
+from fp8_distopt.runtime import devices, host_memory
 
 logger = logging.getLogger(__name__)
 

@@ -11,13 +11,13 @@ from typing import Any, Protocol, cast
 
 import torch
 
-from fp8_distopt import devices
 from fp8_distopt.errors import UsageError
 from fp8_distopt.fp8.master import MasterPiece, round_within
 from fp8_distopt.fp8.matmul import Destination, multiplies_natively
 from fp8_distopt.kernels import reference, select_kernels
 from fp8_distopt.kernels.interface import Kernels
 from fp8_distopt.recipes import MX_BLOCK, DelayedScaling, Recipe
+from fp8_distopt.runtime import devices
 
 _SUSPICIOUS_REPLACEMENTS = 5
 

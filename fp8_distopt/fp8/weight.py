@@ -12,11 +12,11 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from fp8_distopt import devices
 from fp8_distopt.errors import UsageError
-from fp8_distopt.fp8.hollow import Hollow
 from fp8_distopt.fp8.storage import Fp8Storage
+from fp8_distopt.fp8.wrapper_tensor import WrapperTensor
 from fp8_distopt.recipes import Recipe
+from fp8_distopt.runtime import devices
 
 aten = torch.ops.aten
 _RELATIVE_WRITES = {"add_", "sub_", "mul_", "div_", "addcmul_", "addcdiv_", "addmm_", "lerp_"}
@@ -27,7 +27,7 @@ _INNER_TENSORS = {"codes": "data", "transposed_codes": "transposed"} | {
 }
 
 
-class Fp8Weight(Hollow):
+class Fp8Weight(WrapperTensor):
     """A matrix in FP8, or a view of one.
 
     Reads see the dequantized values. Writes, through views too, reach the bytes and the master. The

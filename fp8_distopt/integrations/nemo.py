@@ -14,7 +14,6 @@ import torch
 import torch.distributed as dist
 from torch.optim.optimizer import ParamsT
 
-from fp8_distopt import devices
 from fp8_distopt.comm.native import NativeTransport
 from fp8_distopt.errors import ConfigError, UsageError
 from fp8_distopt.fp8.transformer_engine import mark_obstacle
@@ -22,6 +21,7 @@ from fp8_distopt.integrations.apex import DistributedFusedAdam, options
 from fp8_distopt.optim.marks import Section
 from fp8_distopt.optim.state_dicts import OWN_KEY
 from fp8_distopt.precision import Precision
+from fp8_distopt.runtime import devices
 
 _DTYPE_NAMES = {
     torch.float32: ("32", "32-true", "fp32", "float", "float32"),

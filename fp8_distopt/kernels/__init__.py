@@ -10,9 +10,9 @@ from typing import cast
 
 import torch
 
-from fp8_distopt import devices
 from fp8_distopt.errors import ConfigError
 from fp8_distopt.kernels.interface import Kernels
+from fp8_distopt.runtime import devices
 
 logger = logging.getLogger(__name__)
 

@@ -48,7 +48,7 @@ class ScaleTable(NamedTuple):
     amax_bits: torch.Tensor  # int32 [slots]
 
 
-class Dice(NamedTuple):
+class RoundingSeed(NamedTuple):
     """What the stochastic rounding of some chunks is seeded from."""
 
     owners: torch.Tensor
@@ -196,7 +196,13 @@ class Kernels(Casts, Protocol):
         """[ranks, chunks, CHUNK] gradients to [ranks, fp8_wire_bytes], but for the shard of `rank`."""
 
     def sum_wire(
-        self, wire: torch.Tensor, own: torch.Tensor, rank: int, out: torch.Tensor, add: bool, dice: Dice
+        self,
+        wire: torch.Tensor,
+        own: torch.Tensor,
+        rank: int,
+        out: torch.Tensor,
+        add: bool,
+        seed: RoundingSeed,
     ) -> None:
         """Sums the rows of an FP8 or BF16 wire in FP32 and in order, with `own` in place of row `rank`.
 

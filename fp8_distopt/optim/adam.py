@@ -15,8 +15,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim.optimizer import ParamsT
 
-from fp8_distopt import devices
-from fp8_distopt.comm.agreement import together
+from fp8_distopt.comm.agreement import fail_together
 from fp8_distopt.comm.transport import Transport
 from fp8_distopt.errors import ConfigError, RankMismatchError, UsageError
 from fp8_distopt.optim import state, state_dicts
@@ -28,6 +27,7 @@ from fp8_distopt.optim.memory import MemoryReport, memory_report
 from fp8_distopt.optim.regroup import regroup
 from fp8_distopt.optim.replicas import differing_weight
 from fp8_distopt.precision import Precision, resolve_precision
+from fp8_distopt.runtime import devices
 
 _LARGEST_NORM = torch.finfo(torch.float32).max
 
@@ -199,7 +199,7 @@ class DistributedAdam(torch.optim.Optimizer):
             )
         engine.hooks.meet(Call.CHECK_REPLICAS)
         engine.params.wait_for_all()
-        if difference := differing_weight(engine.mesh.host, ((e.name, e.param) for e in engine.entries)):
+        if difference := differing_weight(engine.mesh.control, ((e.name, e.param) for e in engine.entries)):
             raise RankMismatchError(
                 f"The replicas differ. {difference} Make every write to a weight on all ranks alike. "
                 "If nothing wrote to it, suspect that rank's hardware, and resume from a checkpoint."
@@ -221,7 +221,7 @@ class DistributedAdam(torch.optim.Optimizer):
         self._require_untouched_containers()
         count = len(self.param_groups)
         try:
-            with together(engine.mesh.host):
+            with fail_together(engine.mesh.control):
                 super().add_param_group(param_group)
                 read_group(param_group, device=None)
                 resolve_precision(param_group["precision"])

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import torch
 
-from fp8_distopt import host_memory
 from fp8_distopt.fp8.master import MasterPiece
 from fp8_distopt.kernels.formats import MASTER, STATE_SCALES
 from fp8_distopt.kernels.interface import Shard
 from fp8_distopt.layout import CHUNK
-from fp8_distopt.optim.fence import StreamFence
 from fp8_distopt.optim.narrowed import NarrowedWeights
 from fp8_distopt.optim.weights import Fp8Weights, PlainWeights
+from fp8_distopt.runtime import host_memory
+from fp8_distopt.runtime.streams import StreamFence
 
 
 class Bucket:

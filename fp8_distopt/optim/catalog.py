@@ -19,7 +19,13 @@ from fp8_distopt.fp8.weight import Fp8Weight
 from fp8_distopt.optim.marks import Section
 from fp8_distopt.precision import Formats, resolve_precision
 from fp8_distopt.recipes import MX_BLOCK, Block, Fp8Format, Recipe
-from fp8_distopt.tensors import contiguous_strides, is_dense, is_ordinary, overlapping_pairs, with_strides
+from fp8_distopt.runtime.tensors import (
+    contiguous_strides,
+    is_dense,
+    is_ordinary,
+    overlapping_pairs,
+    with_strides,
+)
 
 TRAINABLE_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 

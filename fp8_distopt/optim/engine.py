@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from fp8_distopt import comm, devices, ownership
+from fp8_distopt import comm, ownership
 from fp8_distopt.comm.agreement import first_difference
 from fp8_distopt.comm.transport import LocalTransport, Transport
 from fp8_distopt.errors import ConfigError, RankMismatchError, UsageError
@@ -24,7 +24,6 @@ from fp8_distopt.fp8.matmul import Destination
 from fp8_distopt.kernels import select_kernels
 from fp8_distopt.kernels.interface import Kernels
 from fp8_distopt.optim import catalog
-from fp8_distopt.optim.capture import Captures
 from fp8_distopt.optim.catalog import Entry
 from fp8_distopt.optim.fusion import Fusion
 from fp8_distopt.optim.grad_hooks import GradHooks
@@ -38,7 +37,9 @@ from fp8_distopt.optim.param_sync import ParamSync
 from fp8_distopt.optim.update import Update
 from fp8_distopt.optim.weights import broadcast_in_place
 from fp8_distopt.precision import resolve_precision
-from fp8_distopt.tensors import is_ordinary
+from fp8_distopt.runtime import devices
+from fp8_distopt.runtime.graphs import GraphState
+from fp8_distopt.runtime.tensors import is_ordinary
 
 
 @dataclass(frozen=True)
@@ -120,7 +121,7 @@ class Engine:
         except Exception:
             mesh.close()
             raise
-        self.captures, self.loss_scale = Captures(self.device), LossScale()
+        self.captures, self.loss_scale = GraphState(self.device), LossScale()
         self._build(roster)
         for tensor in self._bystanders(self.entries).values():
             if mesh.world.size > 1:
@@ -143,7 +144,7 @@ class Engine:
         lines += map(catalog.describe, entries)
         lines += [f"'{n}' ({t.dtype}, shape {tuple(t.shape)})" for n, t in self._bystanders(entries).items()]
         lines += [f"'{entries[index].name}' next in the model's order" for index in reversed(order)]
-        if difference := first_difference(self.mesh.host, lines):
+        if difference := first_difference(self.mesh.control, lines):
             raise RankMismatchError(
                 f"{difference} Build the same model and the same optimizer on every rank of the group."
             )
@@ -250,7 +251,11 @@ class Engine:
             mesh.shards.rank, self._shard_size, mesh.replicas.size, scatters, options.shard_grads and scatters
         )
         self.held = held = Holdings(
-            entries, roster.order, sharing, self._cap_mb, lambda weights: weights.pack(mesh.world, mesh.host)
+            entries,
+            roster.order,
+            sharing,
+            self._cap_mb,
+            lambda weights: weights.pack(mesh.world, mesh.control),
         )
         self.buckets = held.buckets
         self.update = Update(held, mesh, self.kernels, self.captures)

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 import torch
 
-from fp8_distopt import devices
 from fp8_distopt.fp8.foreign import ForeignStorage, foreign_scale
 from fp8_distopt.kernels.interface import ScaleTable
+from fp8_distopt.runtime import devices
 
 
 class ScaleRules:

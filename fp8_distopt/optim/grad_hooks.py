@@ -14,12 +14,12 @@ from torch.utils.hooks import RemovableHandle
 
 from fp8_distopt.errors import UsageError
 from fp8_distopt.fp8.matmul import Destination
-from fp8_distopt.optim.capture import Captures
 from fp8_distopt.optim.catalog import Entry
 from fp8_distopt.optim.grad_sync import Call, GradSync
 from fp8_distopt.optim.loss_scale import LossScale
 from fp8_distopt.optim.param_sync import ParamSync
 from fp8_distopt.optim.sentinel import GradSentinel
+from fp8_distopt.runtime.graphs import GraphState
 
 
 class GradHooks:
@@ -34,7 +34,7 @@ class GradHooks:
         entries: Sequence[Entry],
         grads: GradSync,
         params: ParamSync,
-        captures: Captures,
+        captures: GraphState,
         loss_scale: LossScale,
     ) -> None:
         self._entries = {entry.index: entry for entry in entries}

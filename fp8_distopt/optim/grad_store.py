@@ -13,12 +13,12 @@ import torch
 from fp8_distopt.comm.transport import Work
 from fp8_distopt.fp8.matmul import Destination
 from fp8_distopt.kernels.formats import salt
-from fp8_distopt.kernels.interface import Dice
+from fp8_distopt.kernels.interface import RoundingSeed
 from fp8_distopt.optim.buffers import Bucket
 from fp8_distopt.optim.pool import Loan, Pool
-from fp8_distopt.optim.ranges import phase
 from fp8_distopt.optim.reducer import Reducer
-from fp8_distopt.tensors import in_memory_order
+from fp8_distopt.runtime.profiler import phase
+from fp8_distopt.runtime.tensors import in_memory_order
 
 
 class _Rounding(IntEnum):
@@ -116,9 +116,9 @@ class GradStore:
 
     def _start(self, add: bool, loan: Loan | None = None) -> None:
         shard, tools = self.bucket.shard, self._tools
-        dice = Dice(shard.owners, shard.places, tools.steps, salt(_Rounding.SUM, self._rounds))
+        seed = RoundingSeed(shard.owners, shard.places, tools.steps, salt(_Rounding.SUM, self._rounds))
         with phase("reduce-scatter", self.bucket.number):
-            self._work = tools.reducer.start(self.bucket, self._whole.flat, shard.grad, add, dice, loan)
+            self._work = tools.reducer.start(self.bucket, self._whole.flat, shard.grad, add, seed, loan)
         self._rounds += 1
 
     def _zero_unwritten(self) -> None:
@@ -210,8 +210,8 @@ def sum_over_replicas(buckets: Iterable[Bucket], reducer: Reducer, steps: torch.
             tensor.chunk(transport.size)[transport.rank]
             for tensor in (shard.grad, shard.owners, shard.places)
         )
-        dice = Dice(owners, places, steps, salt(_Rounding.REPLICAS))
-        reductions.append((reducer.start(bucket, shard.grad.view(-1), out, False, dice), shard.grad))
+        seed = RoundingSeed(owners, places, steps, salt(_Rounding.REPLICAS))
+        reductions.append((reducer.start(bucket, shard.grad.view(-1), out, False, seed), shard.grad))
     gathers = []
     for reduction, grad in reductions:
         reduction.wait()

@@ -14,17 +14,17 @@ from enum import Enum, auto
 
 import torch
 
-from fp8_distopt import devices
 from fp8_distopt.comm.mesh import Mesh
 from fp8_distopt.errors import RankMismatchError, UsageError
 from fp8_distopt.fp8.matmul import Destination
 from fp8_distopt.kernels.interface import Kernels
-from fp8_distopt.optim.capture import Captures
 from fp8_distopt.optim.grad_store import GradStore, ShardedGradStore, Tools, sum_over_replicas
 from fp8_distopt.optim.holdings import Holdings
 from fp8_distopt.optim.patience import Patience, reminding
-from fp8_distopt.optim.ranges import phase
 from fp8_distopt.optim.reducer import Reducer
+from fp8_distopt.runtime import devices
+from fp8_distopt.runtime.graphs import GraphState
+from fp8_distopt.runtime.profiler import phase
 
 _UNEVEN_DISCARDS = (
     "The ranks cleared their gradients after different numbers of backward calls, so this step would mix "
@@ -89,10 +89,10 @@ class _Round:
 
 class GradSync:
     def __init__(
-        self, held: Holdings, mesh: Mesh, kernels: Kernels, captures: Captures, overlap: bool
+        self, held: Holdings, mesh: Mesh, kernels: Kernels, captures: GraphState, overlap: bool
     ) -> None:
         self._held, self._device = held, held.steps.device
-        self._patience = Patience(mesh.host, self._device)
+        self._patience = Patience(mesh.control, self._device)
         tools = Tools(
             Reducer(mesh.shards, kernels, held.wires, self._patience), held.pool, held.steps, mesh.world.rank
         )
@@ -102,7 +102,7 @@ class GradSync:
             for number, bucket in enumerate(held.buckets)
         ]
         self._slot_of = {index: slot for slot in self._slots for index in slot.store.bucket.members}
-        self._transport, self._host, self._captures = mesh.shards, mesh.host, captures
+        self._transport, self._control, self._captures = mesh.shards, mesh.control, captures
         self._communicate, self._overlap = held.sharing.scatters, overlap
         self._sends_early = self._communicate and not all(slot.held_back for slot in self._slots)
         self._round: _Round | None = None
@@ -181,7 +181,7 @@ class GradSync:
             for slot in self._slots
         ]
         if any(wanted) and self._communicate and not self._alone:
-            self._host.announce(self._ballot(Call.STEP, wanted))
+            self._control.start_all_reduce_max(self._ballot(Call.STEP, wanted))
             self._run_round(wanted)
 
     def wait(self) -> None:
@@ -219,7 +219,7 @@ class GradSync:
 
     def meet(self, call: Call) -> None:
         """Collective. Raises on every rank, unless all have come for the same call."""
-        if self._host.size == 1:
+        if self._control.size == 1:
             return
         self.end_round()
         with reminding(call.value):
@@ -236,7 +236,7 @@ class GradSync:
         if disagreement:
             raise RankMismatchError(disagreement)
         if self._replicas.transport.size > 1:
-            if not summed_early or self._host.maximum([not self._replicas_alike])[0]:
+            if not summed_early or self._control.all_reduce_max([not self._replicas_alike])[0]:
                 self._leave_sum_to_first_replica()
                 with phase("sum over replicas"):
                     sum_over_replicas(self._held.buckets, self._replicas, self._held.steps)
@@ -259,7 +259,9 @@ class GradSync:
             slot.store.settle()
 
     def _begin_round(self) -> _Round:
-        self._host.announce(self._ballot(Call.STEP, [not slot.held_back for slot in self._slots]))
+        self._control.start_all_reduce_max(
+            self._ballot(Call.STEP, [not slot.held_back for slot in self._slots])
+        )
         self._round = _Round([set() if s.held_back else s.store.bucket.unfrozen() for s in self._slots])
         self._rounds += 1
         return self._round
@@ -297,7 +299,7 @@ class GradSync:
         while True:
             unsent = [asks and (slot.phase is Phase.LOCAL or bool(slot.late)) for slot in self._slots]
             with phase("vote"):
-                result = self._host.maximum(self._ballot(call, unsent))
+                result = self._control.all_reduce_max(self._ballot(call, unsent))
             discards, negated_discards, order, negated_order, last, negated_first, *wanted = result
             if not any(wanted):
                 break

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from fp8_distopt import devices, host_memory, layout
+from fp8_distopt import layout
 from fp8_distopt.optim.buffers import Bucket
 from fp8_distopt.optim.catalog import Entry
 from fp8_distopt.optim.narrowed import NarrowedWeights, loses_bits
@@ -15,6 +15,7 @@ from fp8_distopt.optim.pool import Pool
 from fp8_distopt.optim.reducer import wire_buffer_bytes
 from fp8_distopt.optim.scales import Scales
 from fp8_distopt.optim.weights import PlainWeights, weights_for
+from fp8_distopt.runtime import devices, host_memory
 
 
 @dataclass(frozen=True)

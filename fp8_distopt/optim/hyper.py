@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from fp8_distopt import devices
 from fp8_distopt.errors import ConfigError, UsageError
-from fp8_distopt.optim.capture import Captures
+from fp8_distopt.runtime import devices
+from fp8_distopt.runtime.graphs import GraphState
 
 # The table's columns. 1 - beta and log(beta) are taken in FP64: from an FP32 beta they would lose 4 digits.
 LR, WEIGHT_DECAY, EPS, MIX1, BETA2, MIX2, LOG_BETA1, LOG_BETA2 = range(8)
@@ -32,7 +32,7 @@ FIXED_OPTIONS = {
 class HyperTable:
     """One row per group. Written by `fill_`, since a copy from the host would wait for the device."""
 
-    def __init__(self, groups: int, dtype: torch.dtype, device: torch.device, captures: Captures) -> None:
+    def __init__(self, groups: int, dtype: torch.dtype, device: torch.device, captures: GraphState) -> None:
         self.table = torch.zeros(groups, COLUMNS, dtype=dtype, device=device)
         self._captures = captures
         self._written: list[list[float | None]] = [[None] * COLUMNS for _ in range(groups)]

@@ -11,10 +11,10 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from fp8_distopt import devices
 from fp8_distopt.optim.catalog import Entry
 from fp8_distopt.optim.param_sync import ParamSync
-from fp8_distopt.tensors import is_dense, is_ordinary
+from fp8_distopt.runtime import devices
+from fp8_distopt.runtime.tensors import is_dense, is_ordinary
 
 _overlapping: weakref.WeakSet[ParamSync] = weakref.WeakSet()
 # Tied weights share one narrowed storage, so that they are saved once.

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
-from fp8_distopt.comm.host import Host
+from fp8_distopt.comm.control import ControlGroup
 from fp8_distopt.comm.transport import Transport
 from fp8_distopt.kernels.interface import Kernels
 from fp8_distopt.layout import BucketPlan
@@ -31,8 +31,8 @@ class NarrowedWeights(PlainWeights):
         self.exact = torch.zeros_like(self.buffer[self._own])  # what the kernels take for the weights
         self.wire = torch.zeros_like(self.buffer, dtype=self.kind.section.gather_dtype)
 
-    def pack(self, transport: Transport, host: Host) -> torch.Tensor:
-        values = super().pack(transport, host).clone()
+    def pack(self, transport: Transport, control: ControlGroup) -> torch.Tensor:
+        values = super().pack(transport, control).clone()
         self.exact.copy_(values[self._own])
         _narrow(values, self.wire)
         _widen(self.wire, self.buffer)

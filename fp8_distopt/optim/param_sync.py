@@ -18,10 +18,10 @@ from fp8_distopt.comm.transport import Transport, Work
 from fp8_distopt.errors import UsageError
 from fp8_distopt.kernels.interface import Kernels
 from fp8_distopt.optim.buffers import Bucket
-from fp8_distopt.optim.capture import Captures
 from fp8_distopt.optim.catalog import Entry
 from fp8_distopt.optim.narrowed import NarrowedWeights
-from fp8_distopt.optim.ranges import phase
+from fp8_distopt.runtime.graphs import GraphState
+from fp8_distopt.runtime.profiler import phase
 
 
 class ParamSync:
@@ -30,7 +30,7 @@ class ParamSync:
         buckets: Sequence[Bucket],
         transport: Transport,
         kernels: Kernels,
-        captures: Captures,
+        captures: GraphState,
         one_ahead: bool = False,
     ) -> None:
         self._transport, self._kernels, self._captures = transport, kernels, captures

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 
-from fp8_distopt.bits import bitcast
 from fp8_distopt.fp8.foreign import ForeignScaling
 from fp8_distopt.kernels import formats
 from fp8_distopt.kernels.interface import Shard
 from fp8_distopt.kernels.reference import state
 from fp8_distopt.layout import CHUNK
 from fp8_distopt.recipes import DelayedScaling, Recipe
+from fp8_distopt.runtime.bits import bitcast
 
 Parts = dict[str, torch.Tensor]
 

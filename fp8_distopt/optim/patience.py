@@ -9,9 +9,9 @@ from contextlib import contextmanager
 
 import torch
 
-from fp8_distopt import devices
-from fp8_distopt.comm.host import Host
+from fp8_distopt.comm.control import ControlGroup
 from fp8_distopt.comm.transport import TimedWork, Work
+from fp8_distopt.runtime import devices
 
 logger = logging.getLogger(__name__)
 
@@ -24,14 +24,14 @@ class Patience:
     Waiting on a stream never blocks the host.
     """
 
-    def __init__(self, host: Host, device: torch.device) -> None:
-        self._host, self._blocks = host, devices.is_host(device) or devices.stages_collectives(device)
+    def __init__(self, control: ControlGroup, device: torch.device) -> None:
+        self._control, self._blocks = control, devices.is_host(device) or devices.stages_collectives(device)
         self.lost = False
 
     def __call__(self, work: Work | None = None) -> bool:
         if self._blocks:
             was_lost = self.lost
-            ends_within = work.ends_within if isinstance(work, TimedWork) else self._host.answered
+            ends_within = work.ends_within if isinstance(work, TimedWork) else self._control.wait_for_pending
             self.lost = not ends_within(0 if was_lost else PATIENCE_SECONDS)
             if self.lost and not was_lost:
                 logger.warning(

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 
 import torch
 
-from fp8_distopt import devices, host_memory
 from fp8_distopt.comm.transport import Work
-from fp8_distopt.optim.fence import StreamFence
+from fp8_distopt.runtime import devices, host_memory
+from fp8_distopt.runtime.streams import StreamFence
 
 POOL_SIZE = 4
 

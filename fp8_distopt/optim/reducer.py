@@ -13,12 +13,12 @@ import torch
 
 from fp8_distopt.comm.transport import Transport, Work
 from fp8_distopt.kernels.formats import fp8_wire_bytes
-from fp8_distopt.kernels.interface import Dice, Kernels
+from fp8_distopt.kernels.interface import Kernels, RoundingSeed
 from fp8_distopt.layout import CHUNK
 from fp8_distopt.optim.buffers import Bucket
 from fp8_distopt.optim.pool import Loan, MayWait, Pool
-from fp8_distopt.optim.ranges import phase
 from fp8_distopt.precision import Formats
+from fp8_distopt.runtime.profiler import phase
 
 
 def sent_bytes(formats: Formats, numel: int, ranks: int) -> int:
@@ -70,7 +70,7 @@ class Reducer:
         whole: torch.Tensor,
         out: torch.Tensor,
         add: bool,
-        dice: Dice,
+        seed: RoundingSeed,
         loan: Loan | None = None,
     ) -> Work:
         """The sum of this rank's part of `whole` reaches `out`, which may be that very part.
@@ -96,5 +96,5 @@ class Reducer:
                 outgoing.copy_(whole.view(ranks, -1))
         work = self.transport.all_to_all(outgoing, incoming)
         return _Reduction(
-            bucket, work, lambda: self.kernels.sum_wire(incoming, own, rank, out, add, dice), loans
+            bucket, work, lambda: self.kernels.sum_wire(incoming, own, rank, out, add, seed), loans
         )

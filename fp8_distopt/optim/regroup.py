@@ -43,7 +43,7 @@ def regroup(engine: Engine, groups: Sequence[dict[str, Any]], waking: Collection
     roster = engine.check_roster(groups, {id(entry.param) for entry in (*engine.trained, *waking)})
     engine.settle_weights()
     used, zeroed, spent = engine.hooks.hand_over()
-    anywhere = engine.mesh.host.maximum([entry.index in used for entry in engine.entries])
+    anywhere = engine.mesh.control.all_reduce_max([entry.index in used for entry in engine.entries])
     carried = {entry.index: _carry(engine, entry, bool(anywhere[entry.index])) for entry in engine.trained}
     steps = engine.held.steps.tolist()
 

@@ -8,17 +8,17 @@ from collections.abc import Iterable
 import torch
 
 from fp8_distopt.comm.agreement import first_difference
-from fp8_distopt.comm.host import Host
+from fp8_distopt.comm.control import ControlGroup
 from fp8_distopt.fp8.lookup import foreign_storage_of
 from fp8_distopt.fp8.weight import Fp8Weight
-from fp8_distopt.tensors import host_bytes
+from fp8_distopt.runtime.tensors import host_bytes
 
 
-def differing_weight(host: Host, named: Iterable[tuple[str, torch.Tensor]]) -> str | None:
+def differing_weight(control: ControlGroup, named: Iterable[tuple[str, torch.Tensor]]) -> str | None:
     """Collective. Names the first weight whose bits differ between two ranks."""
-    if host.size == 1:
+    if control.size == 1:
         return None
-    return first_difference(host, [f"'{name}' with hash {_hash(weight):08x}" for name, weight in named])
+    return first_difference(control, [f"'{name}' with hash {_hash(weight):08x}" for name, weight in named])
 
 
 def _hash(weight: torch.Tensor) -> int:

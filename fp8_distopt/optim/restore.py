@@ -7,18 +7,18 @@ from contextlib import contextmanager, nullcontext
 
 import torch
 
-from fp8_distopt import devices
-from fp8_distopt.comm.agreement import together
+from fp8_distopt.comm.agreement import fail_together
 from fp8_distopt.fp8.storage import Fp8Storage
 from fp8_distopt.kernels import reference
 from fp8_distopt.kernels.interface import Shard
+from fp8_distopt.kernels.scales import scale_values
 from fp8_distopt.layout import CHUNK, BucketPlan
 from fp8_distopt.optim import parts
 from fp8_distopt.optim.catalog import Entry
 from fp8_distopt.optim.engine import Engine
 from fp8_distopt.optim.parts import QUANTITIES, Parts, Saved
 from fp8_distopt.optim.state import join
-from fp8_distopt.recipes import scale_values
+from fp8_distopt.runtime import devices
 
 # A conversion has about this many temporaries alive, which together should not pass one bucket.
 _SLABS_PER_BUCKET = 16
@@ -50,7 +50,7 @@ def restore(engine: Engine, saved_of: Callable[[Entry], Saved], communicates: bo
     """
     engine.settle_weights()
     steps, fp8_extras = [0] * len(engine.entries), {}
-    with nullcontext() if communicates else together(engine.mesh.host):
+    with nullcontext() if communicates else fail_together(engine.mesh.control):
         for entry in engine.trained:
             saved = saved_of(entry)
             steps[entry.index] = saved.step

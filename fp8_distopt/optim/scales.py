@@ -7,14 +7,15 @@ from collections.abc import Sequence
 
 import torch
 
-from fp8_distopt.bits import bitcast
 from fp8_distopt.comm.transport import Transport
 from fp8_distopt.fp8.storage import ACTIVATION_SLOT, DELAYED_SLOTS, WEIGHT_SLOT
 from fp8_distopt.kernels.formats import GRANULE
 from fp8_distopt.kernels.interface import ScaleTable
+from fp8_distopt.kernels.scales import scale_from_amax
 from fp8_distopt.optim.catalog import Entry
 from fp8_distopt.optim.foreign import ScaleRules
-from fp8_distopt.recipes import FP32_INF_BITS, DelayedScaling, scale_from_amax
+from fp8_distopt.recipes import FP32_INF_BITS, DelayedScaling
+from fp8_distopt.runtime.bits import bitcast
 
 _UNSEEN = -1  # below the bits of every magnitude
 _ALIGNMENT = 4  # 16 bytes, which cuBLAS and Inductor expect of a tensor

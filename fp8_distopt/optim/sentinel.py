@@ -7,11 +7,11 @@ from typing import Any, Protocol
 import torch
 from torch.utils._pytree import tree_leaves
 
-from fp8_distopt import devices
 from fp8_distopt.errors import UsageError
-from fp8_distopt.fp8.hollow import Hollow
+from fp8_distopt.fp8.wrapper_tensor import WrapperTensor
 from fp8_distopt.optim.catalog import Entry
 from fp8_distopt.optim.loss_scale import LossScale
+from fp8_distopt.runtime import devices
 
 aten = torch.ops.aten
 
@@ -25,7 +25,7 @@ class Keeper(Protocol):
         """False once a step has consumed the gradient."""
 
 
-class GradSentinel(Hollow):
+class GradSentinel(WrapperTensor):
     """Has no storage. It can be zeroed, or unscaled by a GradScaler; any other use is an error."""
 
     @staticmethod

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-from fp8_distopt.bits import bitcast
 from fp8_distopt.comm.transport import Transport
 from fp8_distopt.kernels.reference.state import adopt_outside_writes, decode
 from fp8_distopt.optim import parts
@@ -15,6 +14,7 @@ from fp8_distopt.optim.catalog import Entry
 from fp8_distopt.optim.engine import Engine
 from fp8_distopt.optim.grad_sync import Call
 from fp8_distopt.optim.parts import Parts, Piece
+from fp8_distopt.runtime.bits import bitcast
 
 
 def own_pieces(engine: Engine, entry: Entry) -> dict[str, Piece]:

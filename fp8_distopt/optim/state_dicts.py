@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from fp8_distopt.comm.agreement import first_difference, together
+from fp8_distopt.comm.agreement import fail_together, first_difference
 from fp8_distopt.errors import ConfigError, RankMismatchError
 from fp8_distopt.optim import parts, state
 from fp8_distopt.optim.catalog import Entry
@@ -20,7 +20,7 @@ from fp8_distopt.optim.hyper import FIXED_OPTIONS
 from fp8_distopt.optim.parts import Saved, on_host
 from fp8_distopt.optim.regroup import regroup
 from fp8_distopt.optim.restore import needs, overwriting, restore
-from fp8_distopt.tensors import contiguous_strides
+from fp8_distopt.runtime.tensors import contiguous_strides
 
 FORMAT = 1
 # AdamW drops this key, but carries "master" along unchanged. So without the key a master is stale.
@@ -73,18 +73,18 @@ def full_state_dict(engine: Engine, groups: Groups, keep: bool = True) -> dict[s
 
 def load_state_dict(engine: Engine, groups: Groups, state_dict: Mapping[str, Any]) -> None:
     """Collective. Everything is checked before anything is written."""
-    host = engine.mesh.host
-    with together(host):
+    control = engine.mesh.control
+    with fail_together(control):
         records, settings = _unpack(engine, groups, state_dict)
         own = state_dict.get(OWN_KEY, {})
         saved = {entry.index: _read(entry, records[entry.index], own) for entry in engine.entries}
     lines = [f"'{entry.name}' at step {saved[entry.index].step}" for entry in engine.entries]
     lines += [f"state for '{entry.name}'" for entry in engine.entries if records[entry.index]]
-    if difference := first_difference(host, lines):
+    if difference := first_difference(control, lines):
         raise RankMismatchError(f"{difference} Give every rank its part of one and the same saved state.")
     if waking := [entry for entry in engine.entries if records[entry.index] and not entry.kind.trainable]:
         regroup(engine, groups, waking)
-    with together(host):
+    with fail_together(control):
         for entry in engine.trained:
             _require_own_shard(engine, entry, records[entry.index], saved[entry.index])
     with overwriting(engine):

@@ -9,17 +9,17 @@ from typing import Any
 
 import torch
 
-from fp8_distopt import devices
 from fp8_distopt.comm.mesh import Mesh
 from fp8_distopt.comm.transport import Transport
 from fp8_distopt.kernels import interface as columns
 from fp8_distopt.kernels.interface import Kernels
 from fp8_distopt.optim import hyper
 from fp8_distopt.optim.buffers import Bucket
-from fp8_distopt.optim.capture import Captures
 from fp8_distopt.optim.holdings import Holdings
-from fp8_distopt.optim.ranges import phase
 from fp8_distopt.optim.weights import Fp8Weights
+from fp8_distopt.runtime import devices
+from fp8_distopt.runtime.graphs import GraphState
+from fp8_distopt.runtime.profiler import phase
 
 _CLIP_EPS = 1e-6  # as in torch.nn.utils.clip_grad_norm_
 
@@ -31,7 +31,7 @@ def clip_factor(norm: torch.Tensor, max_norm: float | torch.Tensor) -> torch.Ten
 class Update:
     """Tensors named per parameter have one element for each entry, frozen ones included."""
 
-    def __init__(self, held: Holdings, mesh: Mesh, kernels: Kernels, captures: Captures) -> None:
+    def __init__(self, held: Holdings, mesh: Mesh, kernels: Kernels, captures: GraphState) -> None:
         entries, buckets, squares = held.entries, held.buckets, held.squares
         self._held, self._world, self._kernels, self._captures = held, mesh.world, kernels, captures
         self._counts_in_norm = mesh.replicas.rank == 0

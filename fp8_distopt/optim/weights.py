@@ -7,9 +7,7 @@ from typing import cast
 
 import torch
 
-from fp8_distopt import host_memory
-from fp8_distopt.bits import bitcast
-from fp8_distopt.comm.host import Host
+from fp8_distopt.comm.control import ControlGroup
 from fp8_distopt.comm.transport import Transport
 from fp8_distopt.fp8.lookup import foreign_storage_of
 from fp8_distopt.fp8.master import MasterPiece, round_to_int16
@@ -17,12 +15,15 @@ from fp8_distopt.fp8.storage import Fp8Storage
 from fp8_distopt.fp8.weight import Fp8Weight
 from fp8_distopt.kernels import reference
 from fp8_distopt.kernels.interface import Kernels, Matrix, MatrixTable, Quantized
+from fp8_distopt.kernels.scales import scale_values, to_e8m0
 from fp8_distopt.layout import BucketPlan
 from fp8_distopt.optim.catalog import Entry, Kind
 from fp8_distopt.optim.foreign import WriteWatch
 from fp8_distopt.optim.scales import Scales
-from fp8_distopt.recipes import MX_BLOCK, DelayedScaling, scale_values, to_e8m0
-from fp8_distopt.tensors import is_same_view
+from fp8_distopt.recipes import MX_BLOCK, DelayedScaling
+from fp8_distopt.runtime import host_memory
+from fp8_distopt.runtime.bits import bitcast
+from fp8_distopt.runtime.tensors import is_same_view
 
 _NO_PIECE = torch.iinfo(torch.int32).min
 
@@ -39,7 +40,7 @@ class PlainWeights:
         self.table: MatrixTable | None = None
         self._views = [entry.view(self.buffer[placement.span]) for entry, placement in self.members]
 
-    def pack(self, transport: Transport, host: Host) -> torch.Tensor:
+    def pack(self, transport: Transport, control: ControlGroup) -> torch.Tensor:
         """Collective. Moves the parameters in, with the first rank's values, and returns those, flat."""
         for (entry, _), view in zip(self.members, self._views, strict=True):
             view.copy_(entry.param)
@@ -97,13 +98,13 @@ class Fp8Weights(PlainWeights):
         ]
         self.table = MatrixTable.build(listed, self.buffer.device) if listed else None
 
-    def pack(self, transport: Transport, host: Host) -> torch.Tensor:
+    def pack(self, transport: Transport, control: ControlGroup) -> torch.Tensor:
         masters = host_memory.zeros(self.plan.numel, dtype=torch.float32, device=self.buffer.device)
         for fp8, (entry, placement) in zip(self.storages, self.members, strict=True):
             entry.view(masters[placement.span]).copy_(fp8.whole_values())
         transport.broadcast(masters)
         if self.kind.formats is not None:
-            self._inherit_sharded_masters(masters, transport, host)
+            self._inherit_sharded_masters(masters, transport, control)
             for placement in self.plan.placements if self.kind.formats.master == torch.int16 else ():
                 masters[placement.span] = round_to_int16(masters[placement.span])
         self._agree_on_scales(transport)
@@ -152,10 +153,12 @@ class Fp8Weights(PlainWeights):
     def reclaim_moved(self) -> None:
         """An FP8 weight refuses to move while an optimizer holds it."""
 
-    def _inherit_sharded_masters(self, masters: torch.Tensor, transport: Transport, host: Host) -> None:
+    def _inherit_sharded_masters(
+        self, masters: torch.Tensor, transport: Transport, control: ControlGroup
+    ) -> None:
         """Joins the pieces that an earlier optimizer left, where they still round to the weight."""
         pieces = [fp8.master if fp8.master and fp8.master.sharded else None for fp8 in self.storages]
-        inherits = host.maximum([transport.rank == 0 and piece is not None for piece in pieces])
+        inherits = control.all_reduce_max([transport.rank == 0 and piece is not None for piece in pieces])
         if not any(inherits):
             return
         bits = torch.full_like(masters, _NO_PIECE, dtype=torch.int32)
@@ -184,8 +187,8 @@ class ForeignWeights(Fp8Weights):
         self.foreign = [entry.foreign for entry, _ in self.members if entry.foreign is not None]
         self.watch: WriteWatch | None = None
 
-    def pack(self, transport: Transport, host: Host) -> torch.Tensor:
-        masters = super().pack(transport, host)
+    def pack(self, transport: Transport, control: ControlGroup) -> torch.Tensor:
+        masters = super().pack(transport, control)
         if self.kind.trainable:
             own = self.plan.shard(transport.rank % self.plan.ranks)
             self.watch = WriteWatch(self.foreign, self.buffer[own])

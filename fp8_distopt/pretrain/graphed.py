@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import torch
 
-from fp8_distopt import devices
 from fp8_distopt.optim.adam import DistributedAdam
+from fp8_distopt.runtime import devices
 
 # They compile the kernels and open the communicators, which a capture cannot do. They are real steps.
 EAGER_ITERATIONS = 3

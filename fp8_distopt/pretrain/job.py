@@ -5,7 +5,6 @@ from pathlib import Path
 
 import torch
 
-from fp8_distopt import devices
 from fp8_distopt.comm.mesh import require_divides
 from fp8_distopt.errors import ConfigError
 from fp8_distopt.fp8.matmul import decoded_dtype, native_obstacle
@@ -19,6 +18,7 @@ from fp8_distopt.pretrain.ranks import Placement
 from fp8_distopt.pretrain.trainer import Trainer, resolve_dtype
 from fp8_distopt.pretrain.workload import ByteWorkload
 from fp8_distopt.recipes import resolve_recipe
+from fp8_distopt.runtime import devices
 
 
 @dataclass(frozen=True)

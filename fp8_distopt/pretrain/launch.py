@@ -12,7 +12,6 @@ from typing import NoReturn, TypeVar
 import torch
 import torch.distributed as dist
 
-from fp8_distopt import devices
 from fp8_distopt.errors import ConfigError, DistOptError
 from fp8_distopt.pretrain import signals
 from fp8_distopt.pretrain.console import complain, end_progress_line
@@ -20,6 +19,7 @@ from fp8_distopt.pretrain.contract import AnyJob
 from fp8_distopt.pretrain.endings import JointError, StoppedError
 from fp8_distopt.pretrain.ranks import Placement
 from fp8_distopt.pretrain.supervisor import supervise
+from fp8_distopt.runtime import devices
 
 _LOOPBACK = "127.0.0.1"
 # Gloo raises plain RuntimeErrors, which begin with a place in its source.

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from fp8_distopt import devices
+from fp8_distopt.runtime import devices
 
 _INIT_STD = 0.02
 

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from fp8_distopt.comm.host import GlooHost, Host, LoneHost, open_private_gloo
+from fp8_distopt.comm.control import ControlGroup, GlooControlGroup, LocalControlGroup, open_private_gloo
 from fp8_distopt.errors import DistOptError
 from fp8_distopt.pretrain.endings import JointError, RefusedError
 from fp8_distopt.pretrain.ranks import Placement
@@ -20,13 +20,13 @@ class Peers:
     def __init__(self) -> None:
         placement = Placement.from_process_group()
         self.is_first = placement.rank == 0
-        self._host: Host = LoneHost()
+        self._control: ControlGroup = LocalControlGroup()
         if placement.world_size > 1:
             assert dist.group.WORLD is not None
-            self._host = GlooHost(open_private_gloo(dist.group.WORLD, range(placement.world_size)))
+            self._control = GlooControlGroup(open_private_gloo(dist.group.WORLD, range(placement.world_size)))
 
     def maximum(self, *values: int) -> list[int]:
-        return self._host.maximum(values)
+        return self._control.all_reduce_max(values)
 
     def agree_on(self, number: int) -> bool:
         return sum(self.maximum(number, -number)) == 0
@@ -39,10 +39,10 @@ class Peers:
                 answer = {"result": action()}
             except (DistOptError, OSError) as error:
                 answer = {"error": str(error), "refused": isinstance(error, RefusedError)}
-        answer = json.loads(self._host.text_of(0, json.dumps(answer)))
+        answer = json.loads(self._control.broadcast_text(0, json.dumps(answer)))
         if "error" in answer:
             raise (RefusedError if answer["refused"] else JointError)(answer["error"])
         return answer["result"]
 
     def close(self) -> None:
-        self._host.close()
+        self._control.close()

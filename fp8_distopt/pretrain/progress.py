@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from fp8_distopt import devices
 from fp8_distopt.pretrain.changes import Description
+from fp8_distopt.runtime import devices
 
 
 @dataclass

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 
-from fp8_distopt import devices
 from fp8_distopt.errors import ConfigError
+from fp8_distopt.runtime import devices
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from fp8_distopt import devices
 from fp8_distopt.fp8.convert import convert_to_fp8
 from fp8_distopt.optim.adam import DistributedAdam
 from fp8_distopt.pretrain.config import TrainConfig
@@ -16,6 +15,7 @@ from fp8_distopt.pretrain.data import VOCAB_SIZE
 from fp8_distopt.pretrain.graphed import GraphedIteration
 from fp8_distopt.pretrain.model import GPT, next_token_loss
 from fp8_distopt.pretrain.ranks import Placement, mean_over_ranks
+from fp8_distopt.runtime import devices
 
 
 def resolve_dtype(name: str, device: torch.device) -> torch.dtype:

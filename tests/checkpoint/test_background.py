@@ -13,8 +13,8 @@ import torch
 import torch.distributed as dist
 
 import fp8_distopt as fd
-from fp8_distopt import devices
 from fp8_distopt.checkpoint import save
+from fp8_distopt.runtime import devices
 from tests.models import batch, build, train
 from tests.oracle import assert_same_snapshots, rank, snapshot
 from tests.replay import graphs_on

@@ -13,7 +13,7 @@ CPU = torch.device("cpu")
 def exercise(choice):
     rank, size = dist.get_rank(), dist.get_world_size()
     mesh = connect(None, CPU, choice)
-    transport, host = mesh.world, mesh.host
+    transport, control = mesh.world, mesh.control
     assert isinstance(transport, SendTransport if choice == "auto" else NativeTransport)
 
     def data(of_rank, numel):
@@ -42,9 +42,9 @@ def exercise(choice):
     transport.all_to_all(outgoing, incoming).wait()
     assert all(incoming[peer].tolist() == [10 * peer + rank] * 5 for peer in range(size) if peer != rank)
 
-    host.announce([rank])
-    assert host.maximum([rank, -rank, rank == 1]) == [size - 1, 0, 1]
-    assert host.text_of(size - 1, f"ränk {rank}") == f"ränk {size - 1}"
+    control.start_all_reduce_max([rank])
+    assert control.all_reduce_max([rank, -rank, rank == 1]) == [size - 1, 0, 1]
+    assert control.broadcast_text(size - 1, f"ränk {rank}") == f"ränk {size - 1}"
     mesh.close()
 
 

@@ -11,7 +11,7 @@ import yaml
 from torch._guards import active_fake_mode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fp8_distopt.fp8.hollow import Hollow
+from fp8_distopt.fp8.wrapper_tensor import WrapperTensor
 
 TORCH = Path(torch.__file__).parent
 _PYTHON_NAMES = {"Byte": "uint8", "Char": "int8", "ComplexHalf": "chalf", "ComplexFloat": "cfloat"}
@@ -114,7 +114,7 @@ class OnlyWhatMpsHas(TorchDispatchMode):
         kwargs = kwargs or {}
         if func.namespace in ("prim", "profiler"):
             return func(*args, **kwargs)
-        if any(issubclass(kind, Hollow) for kind in types):
+        if any(issubclass(kind, WrapperTensor) for kind in types):
             return NotImplemented  # the subclass runs first, and its operators come here
         used, run = {tensor.dtype for tensor in _tensors((*args, *kwargs.values()))}, func
         if (func, frozenset(used)) not in self.passed:

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import fp8_distopt as fd
-from fp8_distopt import devices
+from fp8_distopt.runtime import devices
 from tests.devices.fakes import faked, gradients
 from tests.fp8.test_linear import check_three_matmuls
 

@@ -4,9 +4,10 @@ from unittest import mock
 import pytest
 import torch
 
-from fp8_distopt import comm, devices
+from fp8_distopt import comm
 from fp8_distopt.fp8 import matmul
 from fp8_distopt.optim.model_hooks import narrow_storages
+from fp8_distopt.runtime import devices
 from tests.fp8.test_linear import check_three_matmuls
 
 GPU = torch.device("cuda", 0)

@@ -12,12 +12,12 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fp8_distopt as fd
-from fp8_distopt import devices
 from fp8_distopt.comm.sends import SendTransport
 from fp8_distopt.comm.staged import StagedTransport
 from fp8_distopt.doctor import checks, survey
 from fp8_distopt.kernels import select_kernels
-from fp8_distopt.tensors import is_dense
+from fp8_distopt.runtime import devices
+from fp8_distopt.runtime.tensors import is_dense
 from tests.devices.fakes import backward, faked
 from tests.devices.mps_rules import OnlyWhatMpsHas
 from tests.replay import tensors_in

@@ -1,11 +1,11 @@
 import pytest
 import torch
 
-from fp8_distopt import devices
 from fp8_distopt.cli import main
 from fp8_distopt.doctor import checks
 from fp8_distopt.kernels import cpu
 from fp8_distopt.kernels.interface import Kernels
+from fp8_distopt.runtime import devices
 from tests.models import BACK_ENDS
 
 

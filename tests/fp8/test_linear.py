@@ -7,8 +7,8 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 import fp8_distopt as fd
-from fp8_distopt import devices
 from fp8_distopt.fp8.matmul import _tiled
+from fp8_distopt.runtime import devices
 from tests.models import BACK_ENDS, batch, loss_of, mlp
 from tests.oracle import Oracle, rounded_to_fp8
 

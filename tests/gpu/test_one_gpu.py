@@ -8,12 +8,12 @@ import torch
 from torch import nn
 
 import fp8_distopt as fd
-from fp8_distopt import devices
 from fp8_distopt.cli import main
 from fp8_distopt.kernels import select_kernels
 from fp8_distopt.kernels.interface import Matrix, MatrixTable, Shard
 from fp8_distopt.layout import CHUNK
 from fp8_distopt.recipes import E4M3, RECIPES
+from fp8_distopt.runtime import devices
 from tests.fp8.test_linear import WIDE_LAYERS, Conv1D, check_three_matmuls, train_under_inductor
 from tests.kernels.test_step import make_coefficients, make_table, run_adam
 from tests.optim.test_graphs import FORMATS, SCOPES, compare_trainers, compare_with_eager

@@ -16,13 +16,13 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
-from fp8_distopt import devices
 from fp8_distopt.kernels import gpu
 from fp8_distopt.kernels.formats import fp8_wire_bytes
-from fp8_distopt.kernels.interface import Delay, Dice, Matrix, MatrixTable, Quantized
+from fp8_distopt.kernels.interface import Delay, Matrix, MatrixTable, Quantized, RoundingSeed
 from fp8_distopt.layout import CHUNK
 from fp8_distopt.precision import PRESETS
 from fp8_distopt.recipes import E4M3, E5M2, MX_BLOCK, Block
+from fp8_distopt.runtime import devices
 from tests.kernels.test_step import STORED, make_coefficients, make_shard, make_table, run_adam
 
 CPU = torch.device("cpu")
@@ -47,14 +47,14 @@ def make_every_launch():
         )
 
     grads, steps = torch.zeros(3, 37, CHUNK, dtype=torch.bfloat16), torch.zeros(4, dtype=torch.int64)
-    wire, dice = (
+    wire, seed = (
         torch.zeros(3, fp8_wire_bytes(37), dtype=torch.uint8),
-        Dice(shard.owners, shard.places, steps, 5),
+        RoundingSeed(shard.owners, shard.places, steps, 5),
     )
     gpu.accumulate(grads.view(-1), grads.view(-1), steps, 1, 5)
     gpu.encode_wire(grads, wire, 1)
-    gpu.sum_wire(wire, grads[0], 1, grads[0], False, dice)
-    gpu.sum_wire(grads.view(3, -1), grads[0].float(), 1, grads[0].float(), True, dice)
+    gpu.sum_wire(wire, grads[0], 1, grads[0], False, seed)
+    gpu.sum_wire(grads.view(3, -1), grads[0].float(), 1, grads[0].float(), True, seed)
 
     data, table = torch.zeros(256, 256, dtype=torch.uint8), MatrixTable.build([Matrix(0, 0, 64, 64)], CPU)
     gpu.transpose(data, data, table)

@@ -5,7 +5,7 @@ import torch
 
 from fp8_distopt.kernels import reference
 from fp8_distopt.kernels.formats import fp8_wire_bytes
-from fp8_distopt.kernels.interface import Dice
+from fp8_distopt.kernels.interface import RoundingSeed
 from fp8_distopt.layout import CHUNK
 from tests.kernels.test_casts import uneven
 from tests.oracle import assert_same_bits, rounded_to_fp8
@@ -15,7 +15,7 @@ RANKS, CHUNKS, RANK = 3, 11, 1
 
 def make_dice(device):
     places = torch.arange(CHUNKS, dtype=torch.int32, device=device)
-    return Dice(places // 4, places, torch.tensor([5, 6, 7], device=device), 12345)
+    return RoundingSeed(places // 4, places, torch.tensor([5, 6, 7], device=device), 12345)
 
 
 def send_and_sum(kernels, grads, wire_dtype, out, add):

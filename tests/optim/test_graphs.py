@@ -10,10 +10,10 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import fp8_distopt as fd
-from fp8_distopt import devices
 from fp8_distopt.optim.update import Update
 from fp8_distopt.pretrain.config import TrainConfig
 from fp8_distopt.pretrain.trainer import Trainer
+from fp8_distopt.runtime import devices
 from tests.models import TINY_BUCKETS, batch, interpreted, loss_of, mlp, train
 from tests.oracle import assert_same_bits, assert_same_snapshots, rank, snapshot
 from tests.replay import CaptureError, capture, graphs_on

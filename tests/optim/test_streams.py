@@ -8,9 +8,9 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fp8_distopt as fd
-from fp8_distopt import devices
 from fp8_distopt.comm.native import NativeTransport
-from fp8_distopt.optim.fence import StreamFence
+from fp8_distopt.runtime import devices
+from fp8_distopt.runtime.streams import StreamFence
 from tests.replay import tensors_in
 
 

@@ -3,12 +3,12 @@
 import pytest
 import torch
 
-from fp8_distopt import bits
 from fp8_distopt.kernels import reference
 from fp8_distopt.kernels.formats import fp8_wire_bytes
-from fp8_distopt.kernels.interface import Delay, Dice
+from fp8_distopt.kernels.interface import Delay, RoundingSeed
 from fp8_distopt.kernels.reference import noise, state
 from fp8_distopt.recipes import E4M3, E5M2, MX_BLOCK, Block
+from fp8_distopt.runtime import bits
 from tests.kernels.test_codec import assert_decodes_like_torch, formats, hard_floats, torchs_codes
 from tests.oracle import assert_same_bits
 from tests.xla.replicas import fallbacks, on_replicas
@@ -69,13 +69,13 @@ def test_a_delayed_scale_does_not_hide_an_infinity():
 
 def test_noise_remainders_and_the_wire():
     def run(values, grads, owners, steps):
-        dice = Dice(owners, owners * 1000, steps, 2**31 - 2)
+        seed = RoundingSeed(owners, owners * 1000, steps, 2**31 - 2)
         wire = grads.new_zeros(2, fp8_wire_bytes(3), dtype=torch.uint8)
         reference.encode_wire(grads, wire, 0)
         summed = torch.zeros_like(grads[0])
-        reference.sum_wire(wire, grads[0], 0, summed, False, dice)
+        reference.sum_wire(wire, grads[0], 0, summed, False, seed)
         weight, remainder = state.split(state.step_off_ties(values))
-        return noise.for_chunks(dice, 2), summed, weight, remainder, state.join(weight, remainder)
+        return noise.for_chunks(seed, 2), summed, weight, remainder, state.join(weight, remainder)
 
     grads = torch.randn(2, 3, 256).bfloat16()
     grads[1, 1, 7] = torch.inf

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fp8_distopt import devices
+from fp8_distopt.runtime import devices
 
 Settings = Mapping[str, Any]
 

@@ -13,7 +13,7 @@ from torch import nn
 from torch.amp.grad_scaler import OptState
 from torch.optim.optimizer import ParamsT
 
-from fp8_distopt.comm.agreement import together
+from fp8_distopt.comm.agreement import fail_together
 from fp8_distopt.errors import UsageError
 from fp8_distopt.integrations.apex import options
 from fp8_distopt.integrations.apex import state_dict as format_2
@@ -232,7 +232,7 @@ class DistributedFusedAdam(StagedAdam):
 
     def _load(self, state_dict: Mapping[str, Any]) -> None:
         self._fix_layout()
-        with together(self._engine.mesh.host):
+        with fail_together(self._engine.mesh.control):
             whole = format_2.read(self._engine, state_dict)
         super()._load(whole)
 

@@ -11,7 +11,7 @@ from torch import nn
 from fp8_distopt import ownership
 from fp8_distopt.errors import ConfigError, RankMismatchError
 from fp8_distopt.fp8.weight import Fp8Weight
-from fp8_distopt.tensors import host_bytes
+from fp8_distopt.runtime.tensors import host_bytes
 
 
 @torch.no_grad()

@@ -11,7 +11,6 @@ from megatron.core import optimizer as megatron_optimizer
 from megatron.core import parallel_state
 from megatron.core.process_groups_config import ProcessGroupCollection
 
-from fp8_distopt import devices
 from fp8_distopt.errors import ConfigError
 from fp8_distopt.integrations.megatron import options
 from fp8_distopt.integrations.megatron.optimizer import MegatronOptimizer
@@ -23,6 +22,7 @@ from fp8_distopt.optim.engine import Options
 from fp8_distopt.optim.hyper import positive_or_none, read_group
 from fp8_distopt.optim.joint import JointAdam
 from fp8_distopt.precision import Precision, resolve_precision
+from fp8_distopt.runtime import devices
 
 
 def get_megatron_optimizer(

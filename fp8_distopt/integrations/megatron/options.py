@@ -11,10 +11,10 @@ import torch
 from megatron.core.distributed import DistributedDataParallelConfig
 from megatron.core.optimizer import OptimizerConfig
 
-from fp8_distopt import devices
 from fp8_distopt.errors import ConfigError
 from fp8_distopt.precision import Precision
 from fp8_distopt.recipes import E4M3, E5M2, RECIPES, DelayedScaling, Recipe
+from fp8_distopt.runtime import devices
 
 # Patterns of the fields that may have any value. docs/megatron.md says what each does here.
 _FREE_OPTIMIZER_FIELDS = """

@@ -14,7 +14,6 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.tensor_parallel import ColumnParallelLinear
 from torch import nn
 
-from fp8_distopt import devices
 from fp8_distopt.comm.native import NativeTransport
 from fp8_distopt.errors import ConfigError, UsageError
 from fp8_distopt.integrations.megatron import options
@@ -22,6 +21,7 @@ from fp8_distopt.integrations.megatron.linear import follow_fp8_settings
 from fp8_distopt.integrations.megatron.roles import is_expert
 from fp8_distopt.optim.driven import Driven, Stage
 from fp8_distopt.optim.weights import broadcast_in_place
+from fp8_distopt.runtime import devices
 
 
 class DistributedDataParallel(MegatronDDP):

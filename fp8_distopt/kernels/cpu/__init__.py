@@ -7,13 +7,21 @@ from functools import lru_cache
 import numpy as np
 import torch
 
-from fp8_distopt import host_memory
 from fp8_distopt.kernels.cpu import casts, codec, gradients, step, tiles
 from fp8_distopt.kernels.cpu.runtime import launch
 from fp8_distopt.kernels.cpu.weights import GRANULES
 from fp8_distopt.kernels.formats import fp8_wire_parts
-from fp8_distopt.kernels.interface import Delay, Dice, Matrix, MatrixTable, Quantized, ScaleTable, Shard
+from fp8_distopt.kernels.interface import (
+    Delay,
+    Matrix,
+    MatrixTable,
+    Quantized,
+    RoundingSeed,
+    ScaleTable,
+    Shard,
+)
 from fp8_distopt.recipes import E4M3, MX_BLOCK, Block, Fp8Format
+from fp8_distopt.runtime import host_memory
 
 _TRAVELS_AS = {torch.bfloat16: torch.uint16, torch.float16: torch.int16}
 _BAND = 2**19  # values that are decoded at a time, and stay in the processor's cache
@@ -113,10 +121,10 @@ def encode_wire(grads: torch.Tensor, wire: torch.Tensor, rank: int) -> None:
 
 
 def sum_wire(
-    wire: torch.Tensor, own: torch.Tensor, rank: int, out: torch.Tensor, add: bool, dice: Dice
+    wire: torch.Tensor, own: torch.Tensor, rank: int, out: torch.Tensor, add: bool, seed: RoundingSeed
 ) -> None:
     arrays = _arrays(wire, wire.view(torch.float32), own)
-    launch(gradients.sum_wire, *arrays, rank, *_arrays(out), add, *_arrays(*dice[:3]), dice.salt)
+    launch(gradients.sum_wire, *arrays, rank, *_arrays(out), add, *_arrays(*seed[:3]), seed.salt)
 
 
 def _arrays(*tensors: torch.Tensor) -> list[np.ndarray]:

@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from fp8_distopt import devices
 from fp8_distopt.kernels.gpu import casts, gradients, step
-from fp8_distopt.kernels.interface import TILE, Delay, Dice, MatrixTable, Quantized, ScaleTable, Shard
+from fp8_distopt.kernels.interface import TILE, Delay, MatrixTable, Quantized, RoundingSeed, ScaleTable, Shard
 from fp8_distopt.layout import CHUNK
 from fp8_distopt.recipes import E4M3, Block, Fp8Format
+from fp8_distopt.runtime import devices
 
 # Fused multiply-adds would round differently from the other back ends, and memory is the limit anyway.
 COMPILER_OPTIONS = {"enable_fp_fusion": False}
@@ -145,9 +145,9 @@ def encode_wire(grads: torch.Tensor, wire: torch.Tensor, rank: int) -> None:
 
 
 def sum_wire(
-    wire: torch.Tensor, own: torch.Tensor, rank: int, out: torch.Tensor, add: bool, dice: Dice
+    wire: torch.Tensor, own: torch.Tensor, rank: int, out: torch.Tensor, add: bool, seed: RoundingSeed
 ) -> None:
-    arguments = (wire, own, out, *dice[:3], wire.shape[1], len(own), rank, dice.salt)
+    arguments = (wire, own, out, *seed[:3], wire.shape[1], len(own), rank, seed.salt)
     launch(
         gradients.sum_wire, _cover(len(own), _GRADS["ROWS"]), *arguments, RANKS=len(wire), ADD=add, **_GRADS
     )

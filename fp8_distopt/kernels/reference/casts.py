@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import torch
 
-from fp8_distopt.bits import largest_magnitude, magnitude_bits
 from fp8_distopt.kernels.interface import Delay, MatrixTable, Quantized
 from fp8_distopt.kernels.reference.codec import decode, encode
-from fp8_distopt.recipes import MX_BLOCK, Block, Fp8Format, scale_from_amax, scale_values, to_e8m0
+from fp8_distopt.kernels.scales import scale_from_amax, scale_values, to_e8m0
+from fp8_distopt.recipes import MX_BLOCK, Block, Fp8Format
+from fp8_distopt.runtime.bits import largest_magnitude, magnitude_bits
 
 
 def spread(scale: torch.Tensor, block: Block | None, shape: torch.Size) -> torch.Tensor:

@@ -6,8 +6,8 @@ import struct
 
 import torch
 
-from fp8_distopt.bits import bitcast, shift_left, shift_right
 from fp8_distopt.recipes import E5M2, FP32_BIAS, FP32_INF_BITS, FP32_MANTISSA_BITS, Fp8Format
+from fp8_distopt.runtime.bits import bitcast, shift_left, shift_right
 
 _NAN_CODE = 0x7F
 _E5M2_INF_CODE = 0x7C

@@ -4,21 +4,22 @@ from __future__ import annotations
 
 import torch
 
-from fp8_distopt.bits import bitcast, largest_magnitude
 from fp8_distopt.kernels.formats import fp8_wire_spans
-from fp8_distopt.kernels.interface import Dice
+from fp8_distopt.kernels.interface import RoundingSeed
 from fp8_distopt.kernels.reference import noise
 from fp8_distopt.kernels.reference.codec import decode, encode
 from fp8_distopt.kernels.reference.state import round_to_bf16
+from fp8_distopt.kernels.scales import scale_from_amax
 from fp8_distopt.layout import CHUNK
-from fp8_distopt.recipes import E4M3, scale_from_amax
+from fp8_distopt.recipes import E4M3
+from fp8_distopt.runtime.bits import bitcast, largest_magnitude
 
 
 def accumulate(
     target: torch.Tensor, addend: torch.Tensor, steps: torch.Tensor, owner: int, salt: int
 ) -> None:
     places = torch.arange(-(-len(target) // CHUNK), dtype=torch.int32, device=target.device)
-    bits = noise.for_chunks(Dice(torch.full_like(places, owner), places, steps, salt))
+    bits = noise.for_chunks(RoundingSeed(torch.full_like(places, owner), places, steps, salt))
     bits = bits.view(-1).narrow(0, 0, len(target))
     target.copy_(round_to_bf16(target.float() + addend.float(), bits))
 
@@ -34,7 +35,7 @@ def encode_wire(grads: torch.Tensor, wire: torch.Tensor, rank: int) -> None:
 
 
 def sum_wire(
-    wire: torch.Tensor, own: torch.Tensor, rank: int, out: torch.Tensor, add: bool, dice: Dice
+    wire: torch.Tensor, own: torch.Tensor, rank: int, out: torch.Tensor, add: bool, seed: RoundingSeed
 ) -> None:
     total = out.to(torch.float32, copy=True) if add else torch.zeros_like(out, dtype=torch.float32)
     for peer, row in enumerate(wire.unbind()):
@@ -45,4 +46,4 @@ def sum_wire(
         else:
             codes, scale_bytes = fp8_wire_spans(row, len(own))
             total += decode(codes, E4M3) * bitcast(scale_bytes, torch.float32).unsqueeze(1)
-    out.copy_(round_to_bf16(total, noise.for_chunks(dice)) if out.dtype == torch.bfloat16 else total)
+    out.copy_(round_to_bf16(total, noise.for_chunks(seed)) if out.dtype == torch.bfloat16 else total)

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import torch
 
-from fp8_distopt.bits import bitcast, shift_right
 from fp8_distopt.kernels.formats import GOLDEN, MIX_FIRST, MIX_SECOND
-from fp8_distopt.kernels.interface import Dice
+from fp8_distopt.kernels.interface import RoundingSeed
 from fp8_distopt.layout import CHUNK
+from fp8_distopt.runtime.bits import bitcast, shift_right
 
 
 def _mix(x: torch.Tensor) -> torch.Tensor:
@@ -16,8 +16,8 @@ def _mix(x: torch.Tensor) -> torch.Tensor:
     return x ^ (shift_right(x, 16) & 0xFFFF)
 
 
-def for_chunks(dice: Dice, stream: int = 0) -> torch.Tensor:
-    owners, places, steps, salt = dice
+def for_chunks(seed: RoundingSeed, stream: int = 0) -> torch.Tensor:
+    owners, places, steps, salt = seed
     seeds = _mix(_mix(_mix(steps.index_select(0, owners).int() + salt) + owners) + 3 * places + stream)
     return seeds.unsqueeze(1) + torch.arange(CHUNK, dtype=torch.int32, device=places.device) * GOLDEN
 

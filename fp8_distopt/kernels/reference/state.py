@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import torch
 
-from fp8_distopt.bits import bitcast, largest_magnitude, shift_left, shift_right
 from fp8_distopt.kernels import formats
 from fp8_distopt.kernels.interface import Shard
 from fp8_distopt.kernels.reference.noise import uniform
-from fp8_distopt.recipes import scale_from_amax
+from fp8_distopt.kernels.scales import scale_from_amax
+from fp8_distopt.runtime.bits import bitcast, largest_magnitude, shift_left, shift_right
 
 Tensor = torch.Tensor
 _BF16_NAN = 0x7FC0

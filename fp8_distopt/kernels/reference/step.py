@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import torch
 
-from fp8_distopt.bits import floor_divide, largest_magnitude, magnitude_bits
 from fp8_distopt.kernels import formats
 from fp8_distopt.kernels import interface as columns
 from fp8_distopt.kernels.formats import GRANULE
-from fp8_distopt.kernels.interface import Dice, ScaleTable, Shard
+from fp8_distopt.kernels.interface import RoundingSeed, ScaleTable, Shard
 from fp8_distopt.kernels.reference import noise, state
 from fp8_distopt.kernels.reference.codec import encode
+from fp8_distopt.kernels.scales import scale_from_amax, to_e8m0
 from fp8_distopt.layout import CHUNK
-from fp8_distopt.recipes import scale_from_amax, to_e8m0
+from fp8_distopt.runtime.bits import floor_divide, largest_magnitude, magnitude_bits
 
 
 def sum_squares(grad: torch.Tensor, out: torch.Tensor) -> None:
@@ -31,7 +31,7 @@ def adam(shard: Shard, coefficients: torch.Tensor, steps: torch.Tensor, table: S
     denominator = exp_avg_sq.sqrt() * c[columns.DENOM_SCALE] + c[columns.EPS]
     master = old * c[columns.DECAY] - (exp_avg * c[columns.STEP_SIZE]) / denominator
 
-    writer = _Writer(shard, active, Dice(shard.owners, shard.places, steps, 0))
+    writer = _Writer(shard, active, RoundingSeed(shard.owners, shard.places, steps, 0))
     writer.write_moments(exp_avg, exp_avg_sq)
     master = writer.write_master(master, old)
     if shard.fp8_format is not None:
@@ -46,8 +46,8 @@ def recast(shard: Shard, table: ScaleTable) -> None:
 
 
 class _Writer:
-    def __init__(self, shard: Shard, active: torch.Tensor, dice: Dice) -> None:
-        self._shard, self._active, self._dice = shard, active, dice
+    def __init__(self, shard: Shard, active: torch.Tensor, seed: RoundingSeed) -> None:
+        self._shard, self._active, self._seed = shard, active, seed
 
     def write_moments(self, exp_avg: torch.Tensor, exp_avg_sq: torch.Tensor) -> None:
         shard = self._shard
@@ -56,9 +56,9 @@ class _Writer:
             (shard.exp_avg_sq, exp_avg_sq, state.encode_exp_avg_sq, formats.EXP_AVG_SQ),
         ):
             if target.dtype == torch.bfloat16:
-                values = state.round_to_bf16(values, noise.for_chunks(self._dice, column))
+                values = state.round_to_bf16(values, noise.for_chunks(self._seed, column))
             elif not target.is_floating_point():
-                values, scale = encode_scaled(values, noise.for_chunks(self._dice, column))
+                values, scale = encode_scaled(values, noise.for_chunks(self._seed, column))
                 _write_where(self._active, shard.state_scales.narrow(1, column, 1), scale)
             _write_where(self._active, target, values)
 
@@ -71,7 +71,7 @@ class _Writer:
                 weight, stored = state.split(state.step_off_ties(master, old))
             _write_where(self._active, shard.weight, weight)
         elif shard.master.dtype == torch.int16:
-            stored, scale = state.encode_master(master, noise.for_chunks(self._dice, formats.MASTER))
+            stored, scale = state.encode_master(master, noise.for_chunks(self._seed, formats.MASTER))
             _write_where(self._active, shard.state_scales.narrow(1, formats.MASTER, 1), scale)
             master = stored * scale
         _write_where(self._active, shard.master, stored)

@@ -12,7 +12,6 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from fp8_distopt import devices
 from fp8_distopt.errors import ConfigError
 from fp8_distopt.integrations import megatron
 from fp8_distopt.kernels import select_kernels
@@ -22,6 +21,7 @@ from fp8_distopt.pretrain.nemo.shape import parameter_count
 from fp8_distopt.pretrain.nemo.supply import Supply, load_supply
 from fp8_distopt.pretrain.output import check_writable
 from fp8_distopt.pretrain.ranks import Placement
+from fp8_distopt.runtime import devices
 
 # Megatron warns of norms that this model does not use, and torch of the names by which Megatron calls it.
 _NOISE = ("Apex is not installed", r"`torch\.distributed\.\w+` is deprecated")

@@ -17,11 +17,11 @@ from megatron.core.transformer.transformer_config import TransformerConfig
 from megatron.core.utils import init_method_normal
 from torch import nn
 
-from fp8_distopt import devices
 from fp8_distopt.errors import ConfigError
 from fp8_distopt.integrations import megatron
 from fp8_distopt.pretrain.nemo import layers
 from fp8_distopt.pretrain.nemo.config import NemoConfig
+from fp8_distopt.runtime import devices
 
 _ACTIVATIONS: dict[str, Callable[..., torch.Tensor]] = {
     "gelu": F.gelu,

@@ -9,7 +9,7 @@ import torch
 from fp8_distopt.errors import UsageError
 
 
-class Hollow(torch.Tensor):
+class WrapperTensor(torch.Tensor):
     """Turns ways around the dispatcher, which would follow a null pointer, into errors."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from fp8_distopt import devices
+from fp8_distopt.runtime import devices
 
 
 class StreamFence:

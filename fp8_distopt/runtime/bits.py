@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import torch
 
-from fp8_distopt import devices, xla
+from fp8_distopt.runtime import devices, xla
 
 
 def bitcast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

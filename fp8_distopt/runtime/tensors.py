@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import nn
 
-from fp8_distopt import devices
+from fp8_distopt.runtime import devices
 
 
 def is_ordinary(tensor: torch.Tensor) -> bool:

@@ -11,8 +11,8 @@ from typing import Any, Protocol, TypeVar
 
 import torch
 
-from fp8_distopt import xla
 from fp8_distopt.errors import ConfigError
+from fp8_distopt.runtime import xla
 
 logger = logging.getLogger(__name__)
 

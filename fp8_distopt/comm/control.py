@@ -26,18 +26,18 @@ _channels_opened: weakref.WeakKeyDictionary[dist.ProcessGroup, int] = weakref.We
 _BACKGROUND_TIMEOUTS = 10
 
 
-class Lane(IntEnum):
+class Tag(IntEnum):
     """Messages pair up in order within a lane, however the lanes interleave on each rank."""
 
-    VOTE = 0
+    CONTROL = 0
     REDUCE = 1
     GATHER = 2
     BACKGROUND = 3
     SMALL = 4
 
 
-def message_tag(lane: Lane, number: int) -> int:
-    return number % 2**28 * len(Lane) + lane
+def message_tag(kind: Tag, number: int) -> int:
+    return number % 2**28 * len(Tag) + kind
 
 
 def timeout_of(group: dist.ProcessGroup) -> timedelta:
@@ -81,91 +81,91 @@ def _new_threads_never_preempt() -> Iterator[None]:
             os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
 
 
-class Host(Protocol):
+class ControlGroup(Protocol):
     rank: int
     size: int
 
-    def maximum(self, values: Sequence[int]) -> list[int]:
+    def all_reduce_max(self, values: Sequence[int]) -> list[int]:
         """The elementwise maximum over the ranks."""
 
-    def announce(self, values: Sequence[int]) -> None:
-        """Takes part in a `maximum` without waiting for its result."""
+    def start_all_reduce_max(self, values: Sequence[int]) -> None:
+        """Takes part in a `all_reduce_max` without waiting for its result."""
 
-    def answered(self, seconds: float) -> bool:
+    def wait_for_pending(self, seconds: float) -> bool:
         """Whether every rank takes part in all that this one announced, within that time."""
 
-    def text_of(self, rank: int, text: str) -> str:
+    def broadcast_text(self, rank: int, text: str) -> str:
         """The text that `rank` passed."""
 
-    def collect(self, text: str) -> list[str]:
+    def gather_text(self, text: str) -> list[str]:
         """Every rank's text on the first rank, and nothing on the others."""
 
-    def in_background(self) -> Host:
+    def for_background_thread(self) -> ControlGroup:
         """The same ranks, for one other thread. It outlives `close`."""
 
     def close(self) -> None: ...
 
 
-class LoneHost:
+class LocalControlGroup:
     """A rank with nobody to disagree with."""
 
     rank = 0
     size = 1
 
-    def maximum(self, values: Sequence[int]) -> list[int]:
+    def all_reduce_max(self, values: Sequence[int]) -> list[int]:
         return list(values)
 
-    def announce(self, values: Sequence[int]) -> None:
+    def start_all_reduce_max(self, values: Sequence[int]) -> None:
         pass
 
-    def answered(self, seconds: float) -> bool:
+    def wait_for_pending(self, seconds: float) -> bool:
         return True
 
-    def text_of(self, rank: int, text: str) -> str:
+    def broadcast_text(self, rank: int, text: str) -> str:
         return text
 
-    def collect(self, text: str) -> list[str]:
+    def gather_text(self, text: str) -> list[str]:
         return [text]
 
-    def in_background(self) -> Host:
+    def for_background_thread(self) -> ControlGroup:
         return self
 
     def close(self) -> None:
         pass
 
 
-class GlooHost:
-    def __init__(self, gloo: Gloo, lane: Lane = Lane.VOTE) -> None:
+class GlooControlGroup:
+    def __init__(self, gloo: Gloo, kind: Tag = Tag.CONTROL) -> None:
         self._gloo, self.rank, self.size = gloo, gloo.rank(), gloo.size()
-        self._timeout = gloo.options._timeout * (_BACKGROUND_TIMEOUTS if lane is Lane.BACKGROUND else 1)
-        self._tags = map(partial(message_tag, lane), itertools.count())
+        self._timeout = gloo.options._timeout * (_BACKGROUND_TIMEOUTS if kind is Tag.BACKGROUND else 1)
+        self._tags = map(partial(message_tag, kind), itertools.count())
         self._announced: list[Future[list[int]]] = []
         self._worker: Worker | None = None
-        self._background: Host | None = None
+        self._background: ControlGroup | None = None
 
-    def maximum(self, values: Sequence[int]) -> list[int]:
+    def all_reduce_max(self, values: Sequence[int]) -> list[int]:
         while self._announced:
             self._announced.pop(0).result()
         with _disable_current_modes():  # these are Python's values, not part of a traced or faked step
             return self._spread(values)
 
-    def announce(self, values: Sequence[int]) -> None:
+    def start_all_reduce_max(self, values: Sequence[int]) -> None:
         while self._announced and self._announced[0].done():
             self._announced.pop(0).result()
         self._worker = self._worker or Worker("fp8_distopt-vote")
         self._announced.append(self._worker.submit(partial(self._spread, values)))
 
-    def answered(self, seconds: float) -> bool:
+    def wait_for_pending(self, seconds: float) -> bool:
         return not wait(self._announced[-1:], seconds).not_done
 
-    def text_of(self, rank: int, text: str) -> str:
+    def broadcast_text(self, rank: int, text: str) -> str:
         encoded = text.encode(errors="surrogatepass") if self.rank == rank else b""
-        (length,) = self.maximum([len(encoded)])
-        return bytes(self.maximum(encoded.ljust(length, b"\0"))).decode(errors="surrogatepass")
+        (length,) = self.all_reduce_max([len(encoded)])
+        return bytes(self.all_reduce_max(encoded.ljust(length, b"\0"))).decode(errors="surrogatepass")
 
-    def collect(self, text: str) -> list[str]:
+    def gather_text(self, text: str) -> list[str]:
         encoded = text.encode(errors="surrogatepass")
-        lengths = self.maximum([len(encoded) * (rank == self.rank) for rank in range(self.size)])
+        lengths = self.all_reduce_max([len(encoded) * (rank == self.rank) for rank in range(self.size)])
         tag, texts = next(self._tags), [text]
         if self.rank:  # one byte more, since a tensor cannot be made of none
             message = torch.frombuffer(bytearray(encoded + b" "), dtype=torch.uint8)
@@ -177,8 +177,8 @@ class GlooHost:
             texts.append(buffer[:-1].decode(errors="surrogatepass"))
         return texts
 
-    def in_background(self) -> Host:
-        self._background = self._background or GlooHost(self._gloo, Lane.BACKGROUND)
+    def for_background_thread(self) -> ControlGroup:
+        self._background = self._background or GlooControlGroup(self._gloo, Tag.BACKGROUND)
         return self._background
 
     def close(self) -> None:

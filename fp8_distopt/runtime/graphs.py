@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import torch
 
-from fp8_distopt import devices
 from fp8_distopt.errors import UsageError
+from fp8_distopt.runtime import devices
 
 
-class Captures:
+class GraphState:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._gradients_await_a_step = False

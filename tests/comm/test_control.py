@@ -5,7 +5,7 @@ from unittest import mock
 
 import torch.distributed as dist
 
-from fp8_distopt.comm.host import open_private_gloo
+from fp8_distopt.comm.control import open_private_gloo
 
 
 def finds_the_slow_rank_connected(marker):

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 import fp8_distopt as fd
-from fp8_distopt import host_memory
 from fp8_distopt.bench.meters import bytes_held
+from fp8_distopt.runtime import host_memory
 from tests import warm
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="other systems use torch's allocator")

@@ -19,7 +19,7 @@ import numpy as np
 import torch
 from torch.utils._python_dispatch import _get_current_dispatch_mode
 
-from fp8_distopt import devices
+from fp8_distopt.runtime import devices
 
 HUGE_PAGE = 2**21
 _SMALLEST_SPARE, _SPARE_BYTES = 2**18, 2**25  # the second is for all spares together

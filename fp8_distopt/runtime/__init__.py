@@ -1,0 +1,1 @@
+"""What depends on the host, the device or the version of torch."""
