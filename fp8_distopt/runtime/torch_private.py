@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.autograd import Variable, profiler
 from torch.utils import _python_dispatch, _pytree
@@ -22,6 +23,8 @@ no_dispatch_modes = _python_dispatch._disable_current_modes
 tree_leaves = _pytree.tree_leaves
 make_wrapper_tensor = torch.Tensor._make_wrapper_subclass
 
+foreach_copy_ = torch._foreach_copy_
+foreach_norm = torch._foreach_norm
 foreach_zero_ = torch._foreach_zero_
 foreach_maximum_ = torch._foreach_maximum_
 FOREACH_ZERO_OP = torch.ops.aten._foreach_zero_.default
@@ -73,3 +76,15 @@ def scaler_state(scaler: torch.amp.GradScaler, optimizer: torch.optim.Optimizer)
 def scaler_scale(scaler: torch.amp.GradScaler) -> torch.Tensor | None:
     """The loss scale on the device, or None before the first `scaler.scale()`."""
     return scaler._scale
+
+
+def default_store() -> dist.Store:
+    """Return the store of the default process group."""
+    return dist.distributed_c10d._get_default_store()
+
+
+def fake_store() -> dist.Store:
+    """Register the "fake" backend, whose collectives do nothing, and return a store to initialize it with."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    return FakeStore()
