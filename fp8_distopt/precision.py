@@ -1,8 +1,10 @@
-"""How gradients and optimizer state are stored and sent."""
+"""The number formats in which gradients and optimizer state are stored and sent."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
+from enum import Enum
 
 import torch
 
@@ -15,22 +17,53 @@ _CHOICES = {
     "exp_avg": ("fp32", "bf16", "int8"),
     "exp_avg_sq": ("fp32", "bf16", "int8"),
 }
-_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "int8": torch.int8, "fp8": torch.uint8}
+
+
+class Format(Enum):
+    """A number format, and the dtype that holds it. `kernels/formats.py` defines the scaled ones."""
+
+    FP64 = "fp64", torch.float64
+    FP32 = "fp32", torch.float32
+    BF16 = "bf16", torch.bfloat16
+    FP16 = "fp16", torch.float16
+    FP8 = "fp8", torch.uint8
+    REMAINDER = "remainder", torch.int16  # the 16 bits that extend a BF16 weight to its FP32 master
+    SCALED_INT16 = "int16", torch.int16
+    SCALED_INT8 = "int8", torch.int8
+    SCALED_UINT8 = "uint8", torch.uint8
+
+    def __init__(self, _label: str, dtype: torch.dtype) -> None:
+        self.dtype = dtype
+
+    @property
+    def scaled(self) -> bool:
+        """Whether it needs one FP32 scale per chunk."""
+        return self in SCALED_FORMATS.values()
+
+
+FLOAT_FORMATS = {fmt.dtype: fmt for fmt in (Format.FP32, Format.BF16, Format.FP16, Format.FP64)}
+SCALED_FORMATS = {fmt.dtype: fmt for fmt in (Format.SCALED_INT16, Format.SCALED_INT8, Format.SCALED_UINT8)}
+_NAMED = {fmt.value[0]: fmt for fmt in Format}
 
 
 @dataclass(frozen=True)
 class Formats:
-    """What a `Precision` comes to for weights of one dtype. The kernels tell formats by these dtypes."""
+    """The format of each buffer of a bucket. `state` has one for each slot of the update rule."""
 
-    grad: torch.dtype
-    wire: torch.dtype  # uint8 is E4M3
-    master: torch.dtype  # int16 is a remainder under a BF16 weight, and scaled under an FP8 one
-    exp_avg: torch.dtype
-    exp_avg_sq: torch.dtype
+    weight: Format
+    grad: Format
+    wire: Format
+    master: Format
+    state: tuple[Format, ...]
 
     @property
     def arithmetic(self) -> torch.dtype:
-        return torch.float64 if self.master == torch.float64 else torch.float32
+        return torch.float64 if self.master is Format.FP64 else torch.float32
+
+    @property
+    def has_16_bit_copy(self) -> bool:
+        """Whether the weight is a 16-bit cast of a separate FP32 master."""
+        return self.weight in (Format.BF16, Format.FP16) and self.master is Format.FP32
 
 
 @dataclass(frozen=True)
@@ -42,7 +75,7 @@ class Precision:
         wire: Gradients as sent: "fp32", "bf16" or "fp8".
         master: "fp32"; "remainder", which holds a BF16 weight's FP32 master as the weight plus 16 bits;
             or "int16", which does that too and holds an FP8 weight's master in scaled 16-bit integers.
-        exp_avg, exp_avg_sq: The moments: "fp32", "bf16" or "int8".
+        exp_avg, exp_avg_sq: First and second moments: "fp32", "bf16" or "int8".
     """
 
     grad: str = "fp32"
@@ -61,18 +94,25 @@ class Precision:
                 "Gradients held in BF16 have no FP32 bits to send. Pass wire='bf16', which also sums in FP32."
             )
 
-    def formats(self, stored: torch.dtype) -> Formats:
-        """For weights stored as `stored`, where uint8 is FP8. FP64 parameters lose no bits."""
-        if stored == torch.float64:
-            return Formats(stored, stored, stored, stored, stored)
-        short = {"remainder": [torch.bfloat16], "int16": [torch.bfloat16, torch.uint8]}.get(self.master, [])
-        return Formats(
-            _DTYPES[self.grad],
-            _DTYPES[self.wire],
-            torch.int16 if stored in short else torch.float32,
-            _DTYPES[self.exp_avg],
-            torch.uint8 if self.exp_avg_sq == "int8" else _DTYPES[self.exp_avg_sq],
-        )
+    def formats(self, weight: Format, moments: Sequence[int] = (1, 2)) -> Formats:
+        """Choose the formats for weights stored as `weight`. FP64 weights keep everything in FP64.
+
+        `moments` has a 1 for each state slot that is signed, and a 2 for each that is never negative.
+        """
+        if weight is Format.FP64:
+            return Formats(weight, weight, weight, weight, (weight,) * len(moments))
+        master = Format.FP32
+        if weight is Format.BF16 and self.master != "fp32":
+            master = Format.REMAINDER
+        elif weight is Format.FP8 and self.master == "int16":
+            master = Format.SCALED_INT16
+        names = {1: self.exp_avg, 2: self.exp_avg_sq.replace("int8", "uint8")}
+        state = tuple(_NAMED[names[moment]] for moment in moments)
+        return Formats(weight, _NAMED[self.grad], _NAMED[self.wire], master, state)
+
+    def grad_bytes(self, dtype: torch.dtype) -> int:
+        """Return the size of one held gradient element for a parameter of `dtype`."""
+        return self.formats(FLOAT_FORMATS.get(dtype, Format.FP32)).grad.dtype.itemsize
 
 
 PRESETS = {

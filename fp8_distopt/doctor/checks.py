@@ -23,7 +23,7 @@ from fp8_distopt.kernels.interface import (
 )
 from fp8_distopt.kernels.reference.state import decode
 from fp8_distopt.layout import CHUNK
-from fp8_distopt.precision import PRESETS
+from fp8_distopt.precision import FLOAT_FORMATS, PRESETS, Format
 from fp8_distopt.recipes import E4M3, E5M2, MX_BLOCK, RECIPES, Fp8Format, Recipe
 
 _CPU = torch.device("cpu")
@@ -96,14 +96,15 @@ def _seed(device: torch.device) -> RoundingSeed:
 
 
 def _adam(stored: torch.dtype, preset: str, kernels: Kernels, device: torch.device) -> list[torch.Tensor]:
-    formats, fmt = PRESETS[preset].formats(stored), E4M3 if stored == torch.uint8 else None
+    fmt = E4M3 if stored == torch.uint8 else None
+    formats = PRESETS[preset].formats(Format.FP8 if fmt else FLOAT_FORMATS[stored])
     grad, master, exp_avg, root = _random(device, 4, len(_OWNERS), CHUNK)
-    master = (master * 16).to(formats.master)
-    moments = (exp_avg * 16).to(formats.exp_avg), (root.square() * 8).to(formats.exp_avg_sq)
+    master = (master * 16).to(formats.master.dtype)
+    moments = (exp_avg * 16).to(formats.state[0].dtype), (root.square() * 8).to(formats.state[1].dtype)
     weight = torch.zeros_like(master, dtype=stored) if fmt else master.to(stored)
     owners, places, steps, _ = _seed(device)
     scales = grad.new_full((len(_OWNERS), STATE_SCALES), 2.0**-8)
-    shard = Shard(owners, places, grad.to(formats.grad), master, *moments, scales, weight, fmt)
+    shard = Shard(formats, owners, places, grad.to(formats.grad.dtype), master, moments, scales, weight, fmt)
     geometry = owners.new_tensor([[0, 1, 1], [1, 1, 1]])
     table = ScaleTable(geometry, grad.new_tensor([0.5, 0.25]), owners.new_zeros(2))
     kernels.adam(shard, _random(device, 2, COEFFICIENTS).abs().clamp(0.1, 0.9), steps, table)

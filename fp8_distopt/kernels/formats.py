@@ -13,7 +13,7 @@ import torch
 
 from fp8_distopt.layout import CHUNK
 
-# The columns of a shard's `state_scales`.
+# The columns of a shard's `state_scales` under Adam.
 MASTER, EXP_AVG, EXP_AVG_SQ = range(3)
 STATE_SCALES = 3
 

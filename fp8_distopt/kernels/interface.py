@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
+from fp8_distopt.precision import Formats
 from fp8_distopt.recipes import MX_BLOCK, Block, Fp8Format
 
 # The columns of the coefficient table, which has one row per parameter. With g the summed gradient:
@@ -16,7 +17,7 @@ from fp8_distopt.recipes import MX_BLOCK, Block, Fp8Format
 #   m += (g - m) * MIX1
 #   v = v * BETA2 + (g * MIX2) * g
 #   p = p * DECAY - (m * STEP_SIZE) / (sqrt(v) * DENOM_SCALE + EPS)
-# A parameter whose ACTIVE is 0 is left alone.
+# A parameter whose ACTIVE is 0 is left alone. The tables of all update rules start with the first two.
 ACTIVE, GRAD_SCALE, MIX1, BETA2, MIX2, DECAY, STEP_SIZE, DENOM_SCALE, EPS, L2 = range(10)
 COEFFICIENTS = 10
 
@@ -25,15 +26,15 @@ TILE = 128
 
 @dataclass(frozen=True)
 class Shard:
-    """One rank's part of a bucket, as [chunks, CHUNK]. The dtypes are those of a `Formats`."""
+    """One rank's part of a bucket, as [chunks, CHUNK]."""
 
+    formats: Formats
     owners: torch.Tensor  # int32 [chunks]: the parameter of each chunk
     places: torch.Tensor  # int32 [chunks]: how many chunks of its parameter come before it
     grad: torch.Tensor
     master: torch.Tensor  # the very tensor `weight`, if that is FP32 or FP64
-    exp_avg: torch.Tensor
-    exp_avg_sq: torch.Tensor
-    state_scales: torch.Tensor  # FP32 [chunks, STATE_SCALES], or empty if no format is scaled
+    state: tuple[torch.Tensor, ...]  # one for each slot of the update rule
+    state_scales: torch.Tensor  # FP32 [chunks, 1 + slots], the master's first; no rows if nothing is scaled
     weight: torch.Tensor  # uint8, if FP8
     fp8_format: Fp8Format | None = None
     block: Block | None = None

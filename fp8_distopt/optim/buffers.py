@@ -26,7 +26,9 @@ class Bucket:
         self.members = {entry.index: (entry, placement) for entry, placement in weights.members}
         self.grad_fence, self.weight_fence = StreamFence(device), StreamFence(device)
         self.grads = (
-            None if shard_grads else host_memory.zeros(plan.numel, dtype=self.formats.grad, device=device)
+            None
+            if shard_grads
+            else host_memory.zeros(plan.numel, dtype=self.formats.grad.dtype, device=device)
         )
 
         formats, weight = self.formats, self._own_chunks(weights.buffer)
@@ -36,8 +38,8 @@ class Bucket:
         def zeros(dtype: torch.dtype) -> torch.Tensor:
             return host_memory.zeros(*weight.shape, dtype=dtype, device=device)
 
-        self._scaled_master = formats.master == torch.int16 and kind.fp8_format is not None
-        scaled = self._scaled_master or formats.exp_avg.itemsize == 1 or formats.exp_avg_sq.itemsize == 1
+        self._scaled_master = formats.master.scaled
+        scaled = self._scaled_master or any(fmt.scaled for fmt in formats.state)
         runs = torch.tensor(plan.chunk_runs(rank), dtype=torch.int32, device=device)
         owners, starts = (
             column.repeat_interleave(runs.select(1, 2), output_size=len(weight))
@@ -47,12 +49,12 @@ class Bucket:
             weights.e8m0.view(plan.ranks, len(weight), -1).select(0, rank) if kind.own_scales else None
         )
         self.shard = Shard(
+            formats=formats,
             owners=owners,
             places=torch.arange(len(weight), dtype=torch.int32, device=device) - starts,
-            grad=zeros(formats.grad) if self.grads is None else self._own_chunks(self.grads),
-            master=weight if kind.dtype == formats.master else zeros(formats.master),
-            exp_avg=zeros(formats.exp_avg),
-            exp_avg_sq=zeros(formats.exp_avg_sq),
+            grad=zeros(formats.grad.dtype) if self.grads is None else self._own_chunks(self.grads),
+            master=weight if formats.weight is formats.master else zeros(formats.master.dtype),
+            state=tuple(zeros(fmt.dtype) for fmt in formats.state),
             state_scales=weight.new_ones(len(weight) * scaled, STATE_SCALES, dtype=torch.float32),
             weight=weight,
             fp8_format=kind.fp8_format,

@@ -17,7 +17,7 @@ from fp8_distopt.fp8.storage import Fp8Storage
 from fp8_distopt.fp8.transformer_engine import mark_obstacle
 from fp8_distopt.fp8.weight import Fp8Weight
 from fp8_distopt.optim.marks import Section
-from fp8_distopt.precision import Formats, resolve_precision
+from fp8_distopt.precision import FLOAT_FORMATS, Format, Formats, resolve_precision
 from fp8_distopt.recipes import MX_BLOCK, Block, Fp8Format, Recipe
 from fp8_distopt.runtime.tensors import (
     contiguous_strides,
@@ -148,7 +148,13 @@ def _kind(
 ) -> Kind:
     fp8 = param.fp8 if isinstance(param, Fp8Weight) else foreign
     stored = param.dtype if fp8 is None else torch.uint8
-    formats = resolve_precision(group["precision"]).formats(stored) if trainable else None
+    formats = (
+        resolve_precision(group["precision"]).formats(
+            Format.FP8 if fp8 else FLOAT_FORMATS.get(stored, Format.FP32)
+        )
+        if trainable
+        else None
+    )
     if fp8 is None:
         return Kind(stored, formats)
     recipe = fp8.recipe

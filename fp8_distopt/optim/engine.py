@@ -86,9 +86,9 @@ class Roster:
 
 def _in_own_precision(entry: Entry) -> Entry:
     kind = entry.kind
-    if kind.section.precision is None or not kind.trainable:
+    if kind.section.precision is None or kind.formats is None:
         return entry
-    return replace(entry, kind=replace(kind, formats=kind.section.precision.formats(kind.dtype)))
+    return replace(entry, kind=replace(kind, formats=kind.section.precision.formats(kind.formats.weight)))
 
 
 class Engine:

@@ -126,7 +126,7 @@ class GradStore:
             self._whole.flat.zero_()
             return
         # A pool's buffer has held other buckets, and the FP8 wire spreads a NaN over its whole chunk.
-        spoiled = self.bucket.grads is None or self.bucket.formats.wire == torch.uint8
+        spoiled = self.bucket.grads is None or self.bucket.formats.wire.dtype == torch.uint8
         stale = list(self._whole.padding) if spoiled else []
         if len(self._writes) < len(self._whole.of):
             stale += [view for index, view in self._whole.of.items() if index not in self._writes]
@@ -158,7 +158,7 @@ class ShardedGradStore(GradStore):
         self.wait()
         if self._loan is not None:
             return
-        dtype = self.bucket.formats.grad
+        dtype = self.bucket.formats.grad.dtype
         nbytes = self.bucket.plan.numel * dtype.itemsize
         self._loan = loan = self._tools.pool.take(nbytes, self._tools.reducer.may_wait)
         self._views = self._views_in.get(loan) or _Views(self.bucket, loan.buffer(nbytes, dtype))

@@ -48,7 +48,9 @@ class Holdings:
         device = entries[0].param.device
         self.entries, self.sharing = entries, sharing
         specs = [
-            layout.ParamSpec(e.param.numel(), e.kind, e.kind.formats.grad.itemsize if e.kind.formats else 4)
+            layout.ParamSpec(
+                e.param.numel(), e.kind, e.kind.formats.grad.dtype.itemsize if e.kind.formats else 4
+            )
             for e in entries
         ]
         trainable, frozen = (
@@ -82,7 +84,9 @@ class Holdings:
 
         self._homes = {index: bucket for bucket in self.buckets for index in bucket.members}
         sharded = [bucket for bucket in self.buckets if bucket.grads is None]
-        self.pool = Pool((bucket.plan.numel * bucket.formats.grad.itemsize for bucket in sharded), device)
+        self.pool = Pool(
+            (bucket.plan.numel * bucket.formats.grad.dtype.itemsize for bucket in sharded), device
+        )
         self.wires = Pool(map(self._wire_need, self.buckets), device)
         self.steps = torch.zeros(len(entries), dtype=torch.int64, device=device)
         has_fp64 = any(bucket.formats.arithmetic == torch.float64 for bucket in self.buckets)

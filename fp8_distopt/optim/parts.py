@@ -15,6 +15,7 @@ from fp8_distopt.kernels import formats
 from fp8_distopt.kernels.interface import Shard
 from fp8_distopt.kernels.reference import state
 from fp8_distopt.layout import CHUNK
+from fp8_distopt.precision import SCALED_FORMATS
 from fp8_distopt.recipes import DelayedScaling, Recipe
 from fp8_distopt.runtime.bits import bitcast
 
@@ -109,7 +110,7 @@ def describe_scaling(recipe: Recipe | None) -> dict[str, Any] | None:
 
 def stored_parts(shard: Shard, chunks: slice) -> Parts:
     """Views of a shard, with one row per chunk."""
-    parts = {"exp_avg": shard.exp_avg[chunks], "exp_avg_sq": shard.exp_avg_sq[chunks]}
+    parts = {"exp_avg": shard.state[0][chunks], "exp_avg_sq": shard.state[1][chunks]}
     if shard.master.dtype == torch.int16 and shard.fp8_format is None:
         parts |= {"weight": shard.weight[chunks], "remainder": shard.master[chunks]}
     else:
@@ -137,7 +138,7 @@ def decode(quantity: str, parts: Parts) -> torch.Tensor:
         return state.join(parts["weight"], parts["remainder"])
     values = parts["value"] if "value" in parts else parts[quantity]
     if (scales := parts.get(f"{quantity}_scales")) is not None:
-        return state.decode_scaled(values, scales)
+        return state.decode_scaled(SCALED_FORMATS[values.dtype], values, scales)
     return values.to(torch.promote_types(values.dtype, torch.float32))
 
 
@@ -148,12 +149,11 @@ def encode(quantity: str, values: torch.Tensor, like: Parts) -> Parts:
         return {"weight": weight, "remainder": remainder}
     if like[quantity].is_floating_point():
         return {quantity: values.to(like[quantity].dtype)}
-    encoder = {
-        "master": state.encode_master,
-        "exp_avg": state.encode_exp_avg,
-        "exp_avg_sq": state.encode_exp_avg_sq,
-    }[quantity]
-    codes, scales = encoder(values.float(), values.new_full((), _TO_NEAREST, dtype=torch.int32))
+    codes, scales = state.encode_scaled(
+        SCALED_FORMATS[like[quantity].dtype],
+        values.float(),
+        values.new_full((), _TO_NEAREST, dtype=torch.int32),
+    )
     return {quantity: codes, f"{quantity}_scales": _exact_scales(codes, scales, values)}
 
 
@@ -162,7 +162,9 @@ def _exact_scales(codes: torch.Tensor, scales: torch.Tensor, values: torch.Tenso
     bits = bitcast(scales, torch.int32)
     for ulps in (2, -2, 1, -1, 0):
         candidates = bitcast(bits + ulps, torch.float32)
-        is_exact = (state.decode_scaled(codes, candidates) == values).all(dim=1, keepdim=True)
+        is_exact = (state.decode_scaled(SCALED_FORMATS[codes.dtype], codes, candidates) == values).all(
+            dim=1, keepdim=True
+        )
         scales = torch.where(is_exact, candidates, scales)
     return scales
 

@@ -22,16 +22,16 @@ from fp8_distopt.runtime.profiler import phase
 
 
 def sent_bytes(formats: Formats, numel: int, ranks: int) -> int:
-    if formats.wire == torch.uint8:
+    if formats.wire.dtype == torch.uint8:
         return ranks * fp8_wire_bytes(numel // ranks // CHUNK)
-    return numel * formats.wire.itemsize
+    return numel * formats.wire.dtype.itemsize
 
 
 def wire_buffer_bytes(formats: Formats, numel: int, ranks: int) -> int:
     """Room for what arrives, and for what leaves unless that is the gradients as they are held."""
-    if formats.wire.itemsize > 2:
+    if formats.wire.dtype.itemsize > 2:
         return 0
-    return sent_bytes(formats, numel, ranks) * (1 if formats.wire == formats.grad else 2)
+    return sent_bytes(formats, numel, ranks) * (1 if formats.wire.dtype == formats.grad.dtype else 2)
 
 
 class _Reduction:
@@ -85,12 +85,12 @@ class Reducer:
             return _Reduction(bucket, self.transport.reduce_scatter(whole), keep, loans)
 
         loans.append(self.wires.take(needed, self.may_wait))
-        halves = loans[-1].buffer(needed, formats.wire)
-        if formats.wire == formats.grad:
+        halves = loans[-1].buffer(needed, formats.wire.dtype)
+        if formats.wire.dtype == formats.grad.dtype:
             outgoing, incoming = whole.view(ranks, -1), halves.view(ranks, -1)
         else:
             outgoing, incoming = (halves.view(2, ranks, -1).select(0, half) for half in range(2))
-            if formats.wire == torch.uint8:
+            if formats.wire.dtype == torch.uint8:
                 self.kernels.encode_wire(parts, outgoing, rank)
             else:
                 outgoing.copy_(whole.view(ranks, -1))

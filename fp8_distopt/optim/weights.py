@@ -105,7 +105,7 @@ class Fp8Weights(PlainWeights):
         transport.broadcast(masters)
         if self.kind.formats is not None:
             self._inherit_sharded_masters(masters, transport, control)
-            for placement in self.plan.placements if self.kind.formats.master == torch.int16 else ():
+            for placement in self.plan.placements if self.kind.formats.master.scaled else ():
                 masters[placement.span] = round_to_int16(masters[placement.span])
         self._agree_on_scales(transport)
         for fp8, matrix, (entry, placement) in zip(self.storages, self._matrices, self.members, strict=True):

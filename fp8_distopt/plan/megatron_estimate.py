@@ -47,7 +47,7 @@ def _holdings(chunk: nn.Module, config: NemoConfig, ranks: int, device: torch.de
         sharing = Sharing(0, shards, copies, shards > 1, optim.shard_grads and shards > 1)
         given_mb = optim.bucket_cap_mb
         if optim.bucket_elements:
-            sizes = (optim.precision.formats(param.dtype).grad.itemsize for param in chunk.parameters())
+            sizes = (optim.precision.grad_bytes(param.dtype) for param in chunk.parameters())
             given_mb = optim.bucket_elements * min(sizes) / MIB
         cap_mb = bucket_cap(given_mb, device, shards)
         yield Holdings(entries, catalog.arrival_order(entries, chunk), sharing, cap_mb)

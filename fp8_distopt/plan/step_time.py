@@ -37,7 +37,7 @@ def step_time(holdings: Holdings, hardware: Hardware, tokens: int, micro_batches
     report, sharing, buckets = memory_report(holdings, backwards=1), holdings.sharing, holdings.buckets
     sent, count = report["sent"], len(buckets)
     forward = 2 * report["parameters"] * tokens / micro_batches / hardware.flops
-    by_ring = all(bucket.formats.wire.itemsize > 2 for bucket in buckets)
+    by_ring = all(bucket.formats.wire.dtype.itemsize > 2 for bucket in buckets)
 
     gather = _collective(sent["weights"], count, sharing.shards, 1, hardware, by_ring=True)
     scatter = _collective(sent["gradients"], count, sharing.shards, 1, hardware, by_ring)
@@ -50,7 +50,7 @@ def step_time(holdings: Holdings, hardware: Hardware, tokens: int, micro_batches
     exposed = _left_over(gather, forward, count) + rounds * _left_over(scatter, 2 * forward, count)
 
     # The norm and Adam read the gradients. Adam reads and writes the state, and writes the weights.
-    state = sum(b.shard.master.nbytes + b.shard.exp_avg.nbytes + b.shard.exp_avg_sq.nbytes for b in buckets)
+    state = sum(tensor.nbytes for b in buckets for tensor in (b.shard.master, *b.shard.state))
     weights = sum(b.shard.weight.nbytes for b in buckets if b.shard.weight is not b.shard.master)
     moved = 2 * shard_grads + 2 * state + weights + 2 * report["held"]["transposes"]
     return StepTime(

@@ -12,6 +12,7 @@ from fp8_distopt.cli import main
 from fp8_distopt.kernels import select_kernels
 from fp8_distopt.kernels.interface import Matrix, MatrixTable, Shard
 from fp8_distopt.layout import CHUNK
+from fp8_distopt.precision import Format
 from fp8_distopt.recipes import E4M3, RECIPES
 from fp8_distopt.runtime import devices
 from tests.fp8.test_linear import WIDE_LAYERS, Conv1D, check_three_matmuls, train_under_inductor
@@ -124,7 +125,8 @@ def test_offsets_pass_two_to_the_31():
     grad, master, exp_avg, exp_avg_sq = (torch.zeros(chunks, CHUNK, device=GPU) for _ in range(4))
     weight = torch.zeros(chunks, CHUNK, dtype=torch.uint8, device=GPU)
     places = torch.arange(chunks, dtype=torch.int32, device=GPU)
-    shard = Shard(places * 0, places, grad, master, exp_avg, exp_avg_sq, grad.new_empty(0, 3), weight, E4M3)
+    formats, state = fd.Precision().formats(Format.FP8), (exp_avg, exp_avg_sq)
+    shard = Shard(formats, places * 0, places, grad, master, state, grad.new_empty(0, 3), weight, E4M3)
     grad[-1, 1] = 3
     squares, table = torch.zeros(chunks, device=GPU), make_table(GPU)
     kernels.sum_squares(grad, squares)

@@ -26,6 +26,7 @@ from tests.kernels.test_step import (
     make_shard,
     make_table,
     run_adam,
+    tensor_of,
 )
 from tests.oracle import assert_same_bits, expected_block_cast, per_element, scales_in_fp32
 
@@ -62,15 +63,15 @@ def test_each_value_lands_beside_adamws_without_bias(kernels, device, stored, pr
     adamw.step()
     dtypes = [
         shard.master.dtype if shard.fp8_format else torch.float32,
-        shard.exp_avg.dtype,
-        shard.exp_avg_sq.dtype,
+        shard.state[0].dtype,
+        shard.state[1].dtype,
     ]
     for dtype, actual, exact in zip(dtypes, state.decode(shard), (param, *moments), strict=True):
         error = (actual[active] - exact) / (spacing(dtype, exact) + 2e-6)
         assert error.abs().max() <= 1
         assert dtype == torch.float32 or (error * exact.sign()).mean().abs() < 0.02
     for key in ("master", "exp_avg", "exp_avg_sq", "state_scales", "weight"):
-        assert_same_bits(getattr(shard, key)[~active], getattr(before, key)[~active])
+        assert_same_bits(tensor_of(shard, key)[~active], tensor_of(before, key)[~active])
     master = state.decode(shard)[0][active]
     cast = (
         (master * 64).clamp(-448, 448).to(E4M3.dtype).view(torch.uint8)
@@ -88,7 +89,7 @@ def test_every_back_end_rounds_with_the_same_noise(kernels, device, stored, pres
         shards.append(make_shard(stored, torch.randn(len(OWNERS), CHUNK), OWNERS, place, PRESETS[preset]))
         run_adam(back_end, shards[-1], make_coefficients(shards[-1]))
     for key in ("exp_avg", "exp_avg_sq"):
-        assert_same_bits(getattr(shards[0], key), getattr(shards[1], key))
+        assert_same_bits(tensor_of(shards[0], key), tensor_of(shards[1], key))
     # torch's own square root on the CPU is sometimes one ulp off, which can tip a rounding.
     ours, theirs = (state.decode(shard)[0].cpu() for shard in shards)
     assert ((ours - theirs).abs() > 1e-6).float().mean() < 0.002
@@ -96,7 +97,7 @@ def test_every_back_end_rounds_with_the_same_noise(kernels, device, stored, pres
 
 def test_a_second_moment_never_rounds_to_zero_and_padding_stays_zero(kernels, device):
     shard = make_shard(E4M3, torch.zeros(2, CHUNK), [0, 0], device, PRESETS["compact"])
-    for tensor in (shard.grad, shard.master, shard.exp_avg, shard.exp_avg_sq):
+    for tensor in (shard.grad, shard.master, shard.state[0], shard.state[1]):
         tensor.zero_()
     shard.grad[0, :2] = torch.tensor([1.0, 1e-12])
     run_adam(kernels, shard, make_coefficients(shard))
@@ -126,7 +127,7 @@ def test_a_remainder_gives_the_step_of_an_fp32_master(kernels, device):
         torch.manual_seed(1)
         shards.append(make_shard(torch.bfloat16, master, [0] * len(master), device, precision))
     short, plain = shards
-    short.grad.copy_(plain.grad), short.exp_avg.copy_(plain.exp_avg), short.exp_avg_sq.copy_(plain.exp_avg_sq)
+    torch._foreach_copy_([short.grad, *short.state], [plain.grad, *plain.state])
     torch._foreach_copy_([short.weight, short.master], state.split(plain.master))
 
     coefficients = make_coefficients(plain, lr=0)

@@ -7,7 +7,7 @@ import torch
 from fp8_distopt.kernels import interface as columns
 from fp8_distopt.kernels.interface import ScaleTable, Shard
 from fp8_distopt.layout import CHUNK
-from fp8_distopt.precision import PRESETS
+from fp8_distopt.precision import FLOAT_FORMATS, PRESETS, Format
 from fp8_distopt.recipes import E4M3, E5M2
 from tests.kernels.test_casts import formats, hard_values
 from tests.oracle import assert_same_bits
@@ -20,16 +20,16 @@ STORED = [E4M3, E5M2, torch.bfloat16, torch.float16, torch.float32, torch.float6
 def make_shard(stored, master, owners, device, precision=PRESETS["full"], **options):
     """Short masters and moments hold random codes."""
     fmt = stored if stored in (E4M3, E5M2) else None
-    formats = precision.formats(torch.uint8 if fmt else stored)
+    formats = precision.formats(Format.FP8 if fmt else FLOAT_FORMATS[stored])
     master = master.to(device, formats.arithmetic, copy=True)
     weight = torch.zeros_like(master, dtype=torch.uint8) if fmt else master.to(stored)
     grad, exp_avg, root = (torch.randn(master.shape).to(master) for _ in range(3))
-    state = [
+    master, *state = [
         values.to(dtype) if dtype.is_floating_point else random_codes(values.shape, dtype).to(device)
         for values, dtype in [
-            (master, formats.master),
-            (exp_avg, formats.exp_avg),
-            (root.square(), formats.exp_avg_sq),
+            (master, formats.master.dtype),
+            (exp_avg, formats.state[0].dtype),
+            (root.square(), formats.state[1].dtype),
         ]
     ]
     scales = master.new_tensor([[2.0**-13, 2.0**-12, 2.0**-30]] * len(master), dtype=torch.float32)
@@ -37,7 +37,18 @@ def make_shard(stored, master, owners, device, precision=PRESETS["full"], **opti
         device, torch.int32
     )
     owners = torch.tensor(owners, dtype=torch.int32, device=device)
-    return Shard(owners, places, grad.to(formats.grad), *state, scales, weight, fmt, **options)
+    return Shard(
+        formats,
+        owners,
+        places,
+        grad.to(formats.grad.dtype),
+        master,
+        tuple(state),
+        scales,
+        weight,
+        fmt,
+        **options,
+    )
 
 
 def random_codes(shape, dtype):
@@ -76,7 +87,13 @@ def make_coefficients(shard, lr=LR):
 
 
 def copy_of(shard):
-    return dataclasses.replace(shard, **{k: v.clone() for k, v in vars(shard).items() if torch.is_tensor(v)})
+    tensors = {k: v.clone() for k, v in vars(shard).items() if torch.is_tensor(v)}
+    return dataclasses.replace(shard, state=tuple(slot.clone() for slot in shard.state), **tensors)
+
+
+def tensor_of(shard, name):
+    """A field of the shard, or one of Adam's moments."""
+    return (vars(shard) | dict(zip(("exp_avg", "exp_avg_sq"), shard.state, strict=True)))[name]
 
 
 @pytest.mark.parametrize("stored", STORED, ids=lambda stored: getattr(stored, "name", str(stored)))
@@ -91,14 +108,14 @@ def test_adam_is_adamw_and_leaves_inactive_parameters_alone(kernels, device, sto
     param = before.master[active]
     param.grad = before.grad[active] / 2
     adamw = torch.optim.AdamW([param], LR, BETAS, EPS, DECAY)
-    moments = {key: getattr(before, key)[active] for key in ("exp_avg", "exp_avg_sq")}
+    moments = {key: tensor_of(before, key)[active] for key in ("exp_avg", "exp_avg_sq")}
     adamw.state[param] = {"step": torch.tensor(STEP - 1.0), **moments}
     adamw.step()
     tolerance = 8 * torch.finfo(param.dtype).eps
     for key, expected in {"master": param, **moments}.items():
-        torch.testing.assert_close(getattr(shard, key)[active], expected, rtol=tolerance, atol=tolerance)
+        torch.testing.assert_close(tensor_of(shard, key)[active], expected, rtol=tolerance, atol=tolerance)
     for key in ("master", "exp_avg", "exp_avg_sq", "weight"):
-        assert_same_bits(getattr(shard, key)[~active], getattr(before, key)[~active])
+        assert_same_bits(tensor_of(shard, key)[~active], tensor_of(before, key)[~active])
 
     if fmt := shard.fp8_format:
         scaled = (shard.master[active] * 64).clamp(-fmt.max_value, fmt.max_value)
@@ -121,11 +138,11 @@ def test_l2_decay_is_adams(kernels, device):
         param = before.master[chosen]
         param.grad = before.grad[chosen] / 2
         adam = torch.optim.Adam([param], LR, BETAS, EPS, decay)
-        moments = {key: getattr(before, key)[chosen] for key in ("exp_avg", "exp_avg_sq")}
+        moments = {key: tensor_of(before, key)[chosen] for key in ("exp_avg", "exp_avg_sq")}
         adam.state[param] = {"step": torch.tensor(STEP - 1.0), **moments}
         adam.step()
         for key, expected in {"master": param, **moments}.items():
-            torch.testing.assert_close(getattr(shard, key)[chosen], expected, rtol=1e-6, atol=1e-6)
+            torch.testing.assert_close(tensor_of(shard, key)[chosen], expected, rtol=1e-6, atol=1e-6)
 
 
 def as_chunks(values):

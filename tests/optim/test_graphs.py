@@ -129,7 +129,7 @@ def test_a_planted_moved_buffer_is_caught(monkeypatch):
     run = Update.run
 
     def move_then_run(self, bucket):
-        bucket.shard = dataclasses.replace(bucket.shard, exp_avg=bucket.shard.exp_avg.clone())
+        bucket.shard = dataclasses.replace(bucket.shard, state=tuple(s.clone() for s in bucket.shard.state))
         run(self, bucket)
 
     monkeypatch.setattr(Update, "run", move_then_run)

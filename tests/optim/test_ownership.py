@@ -152,7 +152,9 @@ def build_and_drop():
     for _ in range(5):
         optimizer = build(model)
         train(model, optimizer, 1)
-        tensors = [t for b in optimizer._engine.buckets for t in (b.grads, b.shard.exp_avg, b.weights.buffer)]
+        tensors = [
+            t for b in optimizer._engine.buckets for t in (b.grads, b.shard.state[0], b.weights.buffer)
+        ]
         generations.append([weakref.ref(tensor.untyped_storage()) for tensor in tensors])
         del optimizer, tensors
     gc.collect()

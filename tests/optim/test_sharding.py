@@ -170,7 +170,7 @@ def drop_with_gradients_in_flight():
     model = mlp()
     _, optimizer = build(model, precision="compact", kernels="torch")
     loss_of(model, 0).backward()
-    states = [weakref.ref(bucket.shard.exp_avg) for bucket in optimizer._engine.buckets]
+    states = [weakref.ref(bucket.shard.state[0]) for bucket in optimizer._engine.buckets]
     gc.disable()
     try:
         del optimizer

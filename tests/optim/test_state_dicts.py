@@ -161,6 +161,7 @@ def test_no_buffer_moves(tmp_path):
     def addresses():
         holders = [bucket.shard for bucket in optimizer._engine.buckets] + [w.fp8 for w in weights]
         flat = [value for holder in holders for value in vars(holder).values()]
+        flat += [slot for bucket in optimizer._engine.buckets for slot in bucket.shard.state]
         return [t.data_ptr() for t in (*flat, lr, model[0].bias) if isinstance(t, torch.Tensor)]
 
     lr = torch.tensor(0.01)

@@ -289,7 +289,7 @@ class DistributedFusedAdam(StagedAdam):
         self._sections_changed = True
         if len(self._chosen) == len(own):
             self._apply_sections()
-            sizes = (b.plan.numel * b.formats.grad.itemsize for b in self._engine.buckets)
+            sizes = (b.plan.numel * b.formats.grad.dtype.itemsize for b in self._engine.buckets)
             options.warn_of_low_utilization(sizes, self._cap_mb * MIB)
 
     def _fix_layout(self) -> None:

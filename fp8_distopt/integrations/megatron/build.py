@@ -134,7 +134,7 @@ def _bucket_cap_mb(ddp_config: Any, members: Sequence[Member]) -> float | None:
         elements = -(-sum(member.param.numel() for member in members) // count)
     if positive_or_none("bucket_size", elements) is None:
         return None
-    return elements * min(m.precision.formats(m.param.dtype).grad.itemsize for m in members) / MIB
+    return elements * min(m.precision.grad_bytes(m.param.dtype) for m in members) / MIB
 
 
 def _require_fusable(members: Sequence[Member]) -> None:

@@ -34,9 +34,7 @@ def sum_squares(grad: torch.Tensor, out: torch.Tensor) -> None:
 
 def adam(shard: Shard, coefficients: torch.Tensor, steps: torch.Tensor, table: ScaleTable) -> None:
     tables = _arrays(shard.owners, shard.places, coefficients)
-    state = _arrays(
-        shard.grad, shard.master, shard.exp_avg, shard.exp_avg_sq, shard.state_scales, shard.weight
-    )
+    state = _arrays(shard.grad, shard.master, *shard.state, shard.state_scales, shard.weight)
     geometry, multipliers, amax_bits = _arrays(*table)
     uses_table = shard.fp8_format is not None and shard.own_scales is None
     tops = np.empty((len(shard.owners) * uses_table, GRANULES if shard.block else 1), np.int32)

@@ -45,7 +45,7 @@ def sum_squares(grad: torch.Tensor, out: torch.Tensor) -> None:
 
 def adam(shard: Shard, coefficients: torch.Tensor, steps: torch.Tensor, table: ScaleTable) -> None:
     chunks = len(shard.owners)
-    state = (shard.grad, shard.master, shard.exp_avg, shard.exp_avg_sq, shard.state_scales)
+    state = (shard.grad, shard.master, *shard.state, shard.state_scales)
     arguments = (shard.owners, shard.places, coefficients, steps, *state, shard.weight, shard.own_scales)
     launch(step.adam, _cover(chunks, _ADAM["ROWS"]), *arguments, *table, chunks, **_scaling(shard), **_ADAM)
 
@@ -58,6 +58,7 @@ def recast(shard: Shard, table: ScaleTable) -> None:
         _cover(chunks, _RECAST["PASSES"] * _RECAST["ROWS"]),
         *arguments,
         chunks,
+        SCALE_COLUMNS=shard.state_scales.shape[1],
         **_scaling(shard),
         **_RECAST,
     )

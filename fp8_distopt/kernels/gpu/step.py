@@ -142,6 +142,7 @@ def recast(
     geometry: tl.tensor,
     multipliers: tl.tensor,
     chunks: int,
+    SCALE_COLUMNS: tl.constexpr,
     PASSES: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
@@ -163,7 +164,7 @@ def recast(
             moved = chunk_amax(own) != 0
             master = tl.load(masters + at, mask=moved, other=0).to(tl.float32)
             if masters.dtype.element_ty == tl.int16:
-                master *= tl.load(state_scales + chunk * STATE_SCALES + MASTER, mask=moved, other=0.0)
+                master *= tl.load(state_scales + chunk * SCALE_COLUMNS + MASTER, mask=moved, other=0.0)
             factor = _spread(own)
             codes = encode_fp8(master * factor, E4M3, HARDWARE)
             if BLOCK_ROWS != 0:  # a mask within the row would make each store a single byte

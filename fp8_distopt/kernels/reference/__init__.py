@@ -3,7 +3,7 @@
 from fp8_distopt.kernels.reference.casts import dequantize, quantize, requantize, spread, transpose
 from fp8_distopt.kernels.reference.codec import decode, encode
 from fp8_distopt.kernels.reference.gradients import accumulate, encode_wire, sum_wire
-from fp8_distopt.kernels.reference.step import adam, recast, sum_squares
+from fp8_distopt.kernels.reference.step import adam, recast, sum_squares, update
 
 __all__ = [
     "accumulate",
@@ -19,4 +19,5 @@ __all__ = [
     "sum_squares",
     "sum_wire",
     "transpose",
+    "update",
 ]

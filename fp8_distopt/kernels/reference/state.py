@@ -8,39 +8,46 @@ from fp8_distopt.kernels import formats
 from fp8_distopt.kernels.interface import Shard
 from fp8_distopt.kernels.reference.noise import uniform
 from fp8_distopt.kernels.scales import scale_from_amax
+from fp8_distopt.precision import Format
 from fp8_distopt.runtime.bits import bitcast, largest_magnitude, shift_left, shift_right
 
 Tensor = torch.Tensor
 _BF16_NAN = 0x7FC0
 
 
-def decode(shard: Shard, chunks: slice = slice(None)) -> tuple[Tensor, Tensor, Tensor]:
-    """The master and both moments of some chunks. A result may be the stored tensor itself."""
-    master, m, v, weight, scales = (
+def decode(shard: Shard, chunks: slice = slice(None)) -> list[Tensor]:
+    """Return the master and each state slot of some chunks. A result may be the stored tensor itself."""
+    weight, scales, *stored = (
         tensor.narrow(0, *_extent(chunks, len(tensor)))
-        for tensor in (shard.master, shard.exp_avg, shard.exp_avg_sq, shard.weight, shard.state_scales)
+        for tensor in (shard.weight, shard.state_scales, shard.master, *shard.state)
     )
-    if master.dtype == torch.int16 and weight.dtype == torch.bfloat16:
+    master, *state = (
+        decode_scaled(fmt, values, scales.narrow(1, column, 1)) if fmt.scaled else values
+        for column, (fmt, values) in enumerate(
+            zip((shard.formats.master, *shard.formats.state), stored, strict=True)
+        )
+    )
+    if shard.formats.master is Format.REMAINDER:
         master = join(weight, master)
-    elif master.dtype == torch.int16:
-        master = decode_scaled(master, scales.narrow(1, formats.MASTER, 1))
-    elif weight.itemsize == 2:
+    elif shard.formats.has_16_bit_copy:
         master = adopt_outside_writes(master, weight)
-    if m.dtype == torch.int8:
-        m = decode_scaled(m, scales.narrow(1, formats.EXP_AVG, 1))
-    if v.dtype == torch.uint8:
-        v = decode_scaled(v, scales.narrow(1, formats.EXP_AVG_SQ, 1))
-    return master, m.to(master.dtype), v.to(master.dtype)
+    return [master, *(values.to(master.dtype) for values in state)]
 
 
-def decode_scaled(codes: Tensor, scales: Tensor) -> Tensor:
-    """The dtype of the codes tells which of the three scaled formats they are."""
+def decode_scaled(fmt: Format, codes: Tensor, scales: Tensor) -> Tensor:
     values = codes.float()
-    if codes.dtype == torch.int8:
+    if fmt is Format.SCALED_INT8:
         values = values * values.abs()
-    elif codes.dtype == torch.uint8:
+    elif fmt is Format.SCALED_UINT8:
         values = _fourth_power(values)
     return values * scales
+
+
+def encode_scaled(fmt: Format, values: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+    """Round chunks stochastically. Returns their codes, and their scales [chunks, 1]."""
+    if fmt is Format.SCALED_INT16:
+        return encode_master(values, noise)
+    return (_encode_int8 if fmt is Format.SCALED_INT8 else _encode_uint8)(values, noise)
 
 
 def adopt_outside_writes(master: Tensor, weight: Tensor) -> Tensor:
@@ -69,14 +76,14 @@ def encode_master(values: Tensor, noise: Tensor | None = None) -> tuple[Tensor, 
     return (low + (scaled - low > (0.5 if noise is None else uniform(noise)))).to(torch.int16), scale
 
 
-def encode_exp_avg(values: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+def _encode_int8(values: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
     scaled, scale = _normalize(values, formats.EXP_AVG_TOP**2)
     low = scaled.sqrt().floor().clamp(max=formats.EXP_AVG_TOP - 1)
     code = low + (scaled - low * low > uniform(noise) * (low + low + 1))
     return torch.where(values < 0, -code, code).to(torch.int8), scale
 
 
-def encode_exp_avg_sq(values: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+def _encode_uint8(values: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
     scaled, scale = _normalize(values, formats.EXP_AVG_SQ_TOP**4)
     low = scaled.sqrt().sqrt().floor().clamp(max=formats.EXP_AVG_SQ_TOP - 1)
     below, above = _fourth_power(low), _fourth_power(low + 1)

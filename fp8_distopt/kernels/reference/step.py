@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+
 import torch
 
 from fp8_distopt.kernels import formats
@@ -12,7 +14,12 @@ from fp8_distopt.kernels.reference import noise, state
 from fp8_distopt.kernels.reference.codec import encode
 from fp8_distopt.kernels.scales import scale_from_amax, to_e8m0
 from fp8_distopt.layout import CHUNK
+from fp8_distopt.precision import Format
 from fp8_distopt.runtime.bits import floor_divide, largest_magnitude, magnitude_bits
+
+Tensors = Sequence[torch.Tensor]
+# (master, gradient, state slots, coefficient columns) -> (new master, *new state slots)
+Formula = Callable[[torch.Tensor, torch.Tensor, Tensors, Tensors], Tensors]
 
 
 def sum_squares(grad: torch.Tensor, out: torch.Tensor) -> None:
@@ -20,21 +27,45 @@ def sum_squares(grad: torch.Tensor, out: torch.Tensor) -> None:
 
 
 def adam(shard: Shard, coefficients: torch.Tensor, steps: torch.Tensor, table: ScaleTable) -> None:
+    update(_adam, shard, coefficients, steps, table)
+
+
+def _adam(master: torch.Tensor, grad: torch.Tensor, moments: Tensors, c: Tensors) -> Tensors:
+    grad = torch.where(c[columns.L2] != 0, grad + master * c[columns.L2], grad)
+    m = moments[0] + (grad - moments[0]) * c[columns.MIX1]
+    v = moments[1] * c[columns.BETA2] + (grad * c[columns.MIX2]) * grad
+    denominator = v.sqrt() * c[columns.DENOM_SCALE] + c[columns.EPS]
+    return master * c[columns.DECAY] - (m * c[columns.STEP_SIZE]) / denominator, m, v
+
+
+def update(
+    formula: Formula, shard: Shard, coefficients: torch.Tensor, steps: torch.Tensor, table: ScaleTable
+) -> None:
+    """Decode a shard, apply `formula`, and store its results and the new weights in their formats."""
     c = coefficients.index_select(0, shard.owners).unsqueeze(2).unbind(1)  # each [chunks, 1]
-    active = c[columns.ACTIVE] != 0
-    old, exp_avg, exp_avg_sq = state.decode(shard)
+    active, seed = c[columns.ACTIVE] != 0, RoundingSeed(shard.owners, shard.places, steps, 0)
+    old, *slots = state.decode(shard)
+    master, *slots = formula(old, shard.grad * c[columns.GRAD_SCALE], slots, c)
 
-    grad = shard.grad * c[columns.GRAD_SCALE]
-    grad = torch.where(c[columns.L2] != 0, grad + old * c[columns.L2], grad)
-    exp_avg = exp_avg + (grad - exp_avg) * c[columns.MIX1]
-    exp_avg_sq = exp_avg_sq * c[columns.BETA2] + (grad * c[columns.MIX2]) * grad
-    denominator = exp_avg_sq.sqrt() * c[columns.DENOM_SCALE] + c[columns.EPS]
-    master = old * c[columns.DECAY] - (exp_avg * c[columns.STEP_SIZE]) / denominator
+    def store(column: int, fmt: Format, target: torch.Tensor, values: torch.Tensor) -> None:
+        if fmt is Format.BF16:
+            values = state.round_to_bf16(values, noise.for_chunks(seed, column))
+        elif fmt.scaled:
+            values, scale = state.encode_scaled(fmt, values, noise.for_chunks(seed, column))
+            _write_where(active, shard.state_scales.narrow(1, column, 1), scale)
+        _write_where(active, target, values)
 
-    writer = _Writer(shard, active, RoundingSeed(shard.owners, shard.places, steps, 0))
-    writer.write_moments(exp_avg, exp_avg_sq)
-    master = writer.write_master(master, old)
+    for column, slot in enumerate(zip(shard.formats.state, shard.state, slots, strict=True), start=1):
+        store(column, *slot)
+    if shard.formats.master is Format.REMAINDER:
+        weight, master = state.split(state.step_off_ties(master, old))
+        _write_where(active, shard.weight, weight)
+    elif shard.formats.has_16_bit_copy:
+        _write_where(active, shard.weight, master.to(shard.weight.dtype))
+    store(formats.MASTER, shard.formats.master, shard.master, master)
     if shard.fp8_format is not None:
+        if shard.formats.master.scaled:  # the weight is the cast of the master as stored
+            master = shard.master * shard.state_scales.narrow(1, formats.MASTER, 1)
         _cast_fp8(shard, master, active, table)
 
 
@@ -43,39 +74,6 @@ def recast(shard: Shard, table: ScaleTable) -> None:
     multipliers = _multipliers(table, _slots(shard, table)).unsqueeze(2)
     codes = encode(_granules(state.decode(shard)[0]) * multipliers, shard.fp8_format)
     _write_where(multipliers != 0, _granules(shard.weight), codes)
-
-
-class _Writer:
-    def __init__(self, shard: Shard, active: torch.Tensor, seed: RoundingSeed) -> None:
-        self._shard, self._active, self._seed = shard, active, seed
-
-    def write_moments(self, exp_avg: torch.Tensor, exp_avg_sq: torch.Tensor) -> None:
-        shard = self._shard
-        for target, values, encode_scaled, column in (
-            (shard.exp_avg, exp_avg, state.encode_exp_avg, formats.EXP_AVG),
-            (shard.exp_avg_sq, exp_avg_sq, state.encode_exp_avg_sq, formats.EXP_AVG_SQ),
-        ):
-            if target.dtype == torch.bfloat16:
-                values = state.round_to_bf16(values, noise.for_chunks(self._seed, column))
-            elif not target.is_floating_point():
-                values, scale = encode_scaled(values, noise.for_chunks(self._seed, column))
-                _write_where(self._active, shard.state_scales.narrow(1, column, 1), scale)
-            _write_where(self._active, target, values)
-
-    def write_master(self, master: torch.Tensor, old: torch.Tensor) -> torch.Tensor:
-        """Writes a 16-bit weight too. Returns the master as stored."""
-        shard, stored = self._shard, master
-        if shard.weight.itemsize == 2:
-            weight = master.to(shard.weight.dtype)
-            if shard.master.dtype == torch.int16:
-                weight, stored = state.split(state.step_off_ties(master, old))
-            _write_where(self._active, shard.weight, weight)
-        elif shard.master.dtype == torch.int16:
-            stored, scale = state.encode_master(master, noise.for_chunks(self._seed, formats.MASTER))
-            _write_where(self._active, shard.state_scales.narrow(1, formats.MASTER, 1), scale)
-            master = stored * scale
-        _write_where(self._active, shard.master, stored)
-        return master
 
 
 def _cast_fp8(shard: Shard, master: torch.Tensor, active: torch.Tensor, table: ScaleTable) -> None:
