@@ -18,7 +18,7 @@ from tests.pretrain.runs import REPOSITORY, TINY, run_python
 def refusal(tmp_path, monkeypatch, capsys):
     """Runs a command that must be refused before any rank starts, and returns its one line."""
     monkeypatch.chdir(tmp_path)
-    for name in ("supervise", "_perform", "_join"):
+    for name in ("supervise", "_run_work", "_join_and_run"):
         monkeypatch.setattr(launch, name, lambda *_, **__: pytest.fail("a rank was started"))
     Path("empty.txt").touch()
     Path("short.txt").write_text("too short")

@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 from fp8_distopt.pretrain.config import TrainConfig
-from fp8_distopt.pretrain.model import GPT
+from fp8_distopt.pretrain.gpt.model import GPT
+from fp8_distopt.pretrain.gpt.trainer import decay_groups
 from fp8_distopt.pretrain.ranks import mean_over_ranks
-from fp8_distopt.pretrain.trainer import decay_groups
 
 
 class MixedPrecisionAdamW:

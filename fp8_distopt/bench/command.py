@@ -10,7 +10,7 @@ from typing import Any
 
 from fp8_distopt.errors import ConfigError
 from fp8_distopt.pretrain.command import path_argument
-from fp8_distopt.pretrain.settings import parse_settings
+from fp8_distopt.pretrain.gpt.settings import parse_settings
 
 _REPORTED = ("device", "threads", "json", "plot")
 _TIMED = (*_REPORTED, "rounds")
@@ -153,8 +153,8 @@ def _run_convergence(args: argparse.Namespace) -> int:
             raise ConfigError(f"bench convergence sets {word.partition('=')[0]} for each run. Leave it out.")
 
     import fp8_distopt.bench.convergence as convergence
-    from fp8_distopt.pretrain.job import Job
+    from fp8_distopt.pretrain.gpt.job import GptJob
     from fp8_distopt.pretrain.launch import launch
 
-    job = Job(parse_settings(args.settings, convergence.CONFIG), args.data, args.out)
+    job = GptJob(parse_settings(args.settings, convergence.CONFIG), args.data, args.out)
     return launch(job, args.nproc or 2, partial(convergence.compare, args.seeds))

@@ -16,12 +16,11 @@ from fp8_distopt.bench.baseline import MixedPrecisionAdamW
 from fp8_distopt.bench.step import FORMATS
 from fp8_distopt.pretrain.config import TrainConfig
 from fp8_distopt.pretrain.data import Corpus
-from fp8_distopt.pretrain.job import Job
-from fp8_distopt.pretrain.output import set_aside_earlier_run
+from fp8_distopt.pretrain.gpt.job import GptJob
+from fp8_distopt.pretrain.gpt.trainer import Trainer, build_optimizer
+from fp8_distopt.pretrain.output import archive_earlier_run
 from fp8_distopt.pretrain.plot import save_figure
 from fp8_distopt.pretrain.ranks import Placement
-from fp8_distopt.pretrain.schedule import learning_rate
-from fp8_distopt.pretrain.trainer import Trainer, build_optimizer
 
 # nanoGPT's settings for characters. Under the demo's faster ones, runs drift apart by several percent.
 _SCHEDULE: dict[str, Any] = {"steps": 660, "lr": 1e-3, "warmup_steps": 100, "beta2": 0.99}
@@ -33,14 +32,14 @@ Curve = dict[int, float]  # validation loss by step
 Results = dict[str, list[Curve]]  # one curve for each seed
 
 
-def compare(seeds: int, job: Job, placement: Placement, device: torch.device) -> None:
+def compare(seeds: int, job: GptJob, placement: Placement, device: torch.device) -> None:
     """Runs on every rank."""
     config, corpus, speaks = job.config, job.load_corpus(), placement.rank == 0
     variants = {BASELINE: dataclasses.replace(config, fp8=False, cuda_graph=False)}
     for recipe, precision in FORMATS:
         variants[f"{recipe}, {precision}"] = dataclasses.replace(config, recipe=recipe, precision=precision)
     if speaks:
-        set_aside_earlier_run(job.out, (RESULTS_FILE, PLOT_FILE))
+        archive_earlier_run(job.out, (RESULTS_FILE, PLOT_FILE))
         tokens = config.steps * config.batch_size * config.seq_len
         print(
             f"Convergence: {config.layers} layers of width {config.width}, {tokens:,} tokens of "
@@ -63,7 +62,7 @@ def _train(config: TrainConfig, corpus: Corpus, device: torch.device) -> Curve:
     trainer = Trainer(config, device, build_optimizer if config.fp8 else MixedPrecisionAdamW)
     validation, curve = corpus.validation_batches(config.val_batches, config.batch_size), {}
     for step in range(1, config.steps + 1):
-        trainer.step(corpus.training_batch(config.seed, step, config.batch_size), learning_rate(config, step))
+        trainer.step(corpus.training_batch(config.seed, step, config.batch_size), config.learning_rate(step))
         if config.validates_after(step):
             curve[step] = trainer.evaluate(validation).item()
     trainer.close()

@@ -15,8 +15,8 @@ from fp8_distopt.bench.timing import Contender, time_in_turns
 from fp8_distopt.errors import DistOptError
 from fp8_distopt.pretrain.config import TrainConfig
 from fp8_distopt.pretrain.data import VOCAB_SIZE
-from fp8_distopt.pretrain.model import next_token_loss
-from fp8_distopt.pretrain.trainer import Trainer, build_model, resolve_dtype
+from fp8_distopt.pretrain.gpt.model import next_token_loss
+from fp8_distopt.pretrain.gpt.trainer import Trainer, build_model, resolve_dtype
 from fp8_distopt.runtime import devices
 
 OURS = "FP8, fp8_distopt"

@@ -21,7 +21,7 @@ from fp8_distopt.errors import ConfigError, DistOptError
 from fp8_distopt.kernels import resolve_kernels
 from fp8_distopt.precision import resolve_precision
 from fp8_distopt.pretrain.config import TrainConfig
-from fp8_distopt.pretrain.settings import parse_settings
+from fp8_distopt.pretrain.gpt.settings import parse_settings
 from fp8_distopt.recipes import resolve_recipe
 from fp8_distopt.runtime import devices
 

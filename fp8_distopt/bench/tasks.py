@@ -13,8 +13,8 @@ from torch import nn
 
 from fp8_distopt.pretrain.config import TrainConfig
 from fp8_distopt.pretrain.data import VOCAB_SIZE
-from fp8_distopt.pretrain.model import next_token_loss
-from fp8_distopt.pretrain.trainer import build_model
+from fp8_distopt.pretrain.gpt.model import next_token_loss
+from fp8_distopt.pretrain.gpt.trainer import build_model
 
 MAX_GRAD_NORM = 1.0
 WEIGHT_DECAY = 0.01

@@ -8,7 +8,7 @@ from fp8_distopt.errors import ConfigError
 from fp8_distopt.plan import rates
 from fp8_distopt.pretrain import console
 from fp8_distopt.pretrain.command import path_argument
-from fp8_distopt.pretrain.settings import parse_settings
+from fp8_distopt.pretrain.gpt.settings import parse_settings
 
 _SUFFIXES = {"k": 1e3, "m": 1e6, "b": 1e9, "g": 1e9, "t": 1e12}
 _MOST_PARAMETERS = 100e12

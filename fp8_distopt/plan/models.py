@@ -11,7 +11,7 @@ from torch import nn
 from fp8_distopt.errors import ConfigError
 from fp8_distopt.pretrain.config import TrainConfig
 from fp8_distopt.pretrain.data import VOCAB_SIZE
-from fp8_distopt.pretrain.model import GPT
+from fp8_distopt.pretrain.gpt.model import GPT
 
 _WIDTH_PER_LAYER = 128  # as in GPT-3 and Llama
 

@@ -13,7 +13,7 @@ from fp8_distopt.plan.estimate import lay_out
 from fp8_distopt.plan.rows import Row, count_in_fp8, format_rows, megatrons_rows, row_of, variants
 from fp8_distopt.plan.step_time import Hardware, StepTime, step_time
 from fp8_distopt.pretrain.config import TrainConfig
-from fp8_distopt.pretrain.trainer import resolve_dtype
+from fp8_distopt.pretrain.gpt.trainer import resolve_dtype
 
 
 def format_plan(

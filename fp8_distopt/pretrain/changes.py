@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from fp8_distopt.pretrain.config import Role, TrainConfig
 from fp8_distopt.pretrain.data import Corpus
-from fp8_distopt.pretrain.settings import format_value
-from fp8_distopt.pretrain.trainer import resolve_dtype
+from fp8_distopt.pretrain.gpt.config import Role, TrainConfig
+from fp8_distopt.pretrain.gpt.settings import format_value
+from fp8_distopt.pretrain.gpt.trainer import resolve_dtype
 
 Description = dict[str, Any]
 

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING
 
 from fp8_distopt.errors import ConfigError
 from fp8_distopt.pretrain import signals
-from fp8_distopt.pretrain.settings import describe_settings, parse_settings
+from fp8_distopt.pretrain.gpt.settings import describe_settings, parse_settings
 
 if TYPE_CHECKING:
-    from fp8_distopt.pretrain.contract import AnyJob
+    from fp8_distopt.pretrain.job import AnyJob
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -64,9 +64,9 @@ def run(args: argparse.Namespace) -> int:
 def _built_in_job(args: argparse.Namespace, settings: list[str]) -> tuple[AnyJob, int | None]:
     config = parse_settings(settings)
 
-    from fp8_distopt.pretrain.job import Job
+    from fp8_distopt.pretrain.gpt.job import GptJob
 
-    job = Job(config, args.data, args.out)
+    job = GptJob(config, args.data, args.out)
     return job, job.ranks_up_to(args.max_nproc) if args.max_nproc else args.nproc
 
 

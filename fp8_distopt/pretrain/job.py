@@ -1,87 +1,90 @@
-"""What a run was asked to do, and the checks that should fail before any rank starts."""
+"""What the launcher and the loop ask of a job: the built-in GPT's, or a NeMo config's."""
 
-from dataclasses import asdict, dataclass
+from __future__ import annotations
+
+from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Union
 
 import torch
 
-from fp8_distopt.comm.mesh import require_divides
-from fp8_distopt.errors import ConfigError
-from fp8_distopt.fp8.matmul import decoded_dtype, native_obstacle
-from fp8_distopt.kernels import resolve_kernels, select_kernels
-from fp8_distopt.precision import resolve_precision
-from fp8_distopt.pretrain.config import TrainConfig
-from fp8_distopt.pretrain.contract import Introduction, Workload, describe_setup
-from fp8_distopt.pretrain.data import Corpus
-from fp8_distopt.pretrain.output import check_writable
-from fp8_distopt.pretrain.ranks import Placement
-from fp8_distopt.pretrain.trainer import Trainer, resolve_dtype
-from fp8_distopt.pretrain.workload import ByteWorkload
-from fp8_distopt.recipes import resolve_recipe
-from fp8_distopt.runtime import devices
+from fp8_distopt.pretrain.gpt.config import TrainConfig
+
+if TYPE_CHECKING:
+    from fp8_distopt.checkpoint.background import PendingSave
+    from fp8_distopt.optim.memory import MemoryReport
+    from fp8_distopt.pretrain.changes import Change, Description
+    from fp8_distopt.pretrain.nemo.config import NemoConfig
+    from fp8_distopt.pretrain.progress import Progress
+    from fp8_distopt.pretrain.ranks import Placement
+
+AnyConfig = Union[TrainConfig, "NemoConfig"]  # reading the second needs an optional package
 
 
 @dataclass(frozen=True)
-class Job:
-    config: TrainConfig
-    data: Path | None
-    out: Path
+class Introduction:
+    title: str  # of the plot
+    lines: list[str]
+    settings: dict[str, Any]
+    entropy: float | None  # of the data's unigrams, where that is known
+    unit: str
 
-    def device(self, local_rank: int) -> torch.device:
-        asked = self.config.device
-        return devices.for_rank(devices.best_kind() if asked == "auto" else asked, local_rank)
 
-    def ranks_up_to(self, most: int) -> int:
-        """Only the CPU is worth sharing. A TPU gets one rank, since more would have to take all its chips."""
-        device = self.device(0)
-        if devices.is_host(device):
-            return most
-        return 1 if devices.is_traced(device) else min(most, devices.device_count(device.type))
+def describe_setup(recipe: str | None, world_size: int, device: torch.device) -> str:
+    weights = f"FP8 weights ({recipe} scaling)" if recipe else "no FP8"
+    return f"{weights}, {world_size} {device.type} rank{'s' if world_size > 1 else ''}"
 
-    def load_corpus(self) -> Corpus:
-        return Corpus.load(self.data, self.config.seq_len)
 
-    def introduce(self, corpus: Corpus, world_size: int, device: torch.device) -> Introduction:
-        config = self.config
-        setup = describe_setup(config.recipe if config.fp8 else None, world_size, device)
-        lines = [
-            f"Text: {corpus.name}, {len(corpus.tokens):,} bytes, the last tenth held out",
-            f"GPT: {config.layers} layers of width {config.width}, {setup}",
-            self._describe_device(device, world_size),
-        ]
-        settings = {**asdict(config), "data": corpus.name, "ranks": world_size}
-        title = f"{Path(corpus.name).name}: {setup}"
-        return Introduction(title, lines, settings, corpus.unigram_entropy(), "byte")
+class Outcome(NamedTuple):
+    """Of one step. The same on every rank."""
 
-    def start(self, corpus: Corpus, device: torch.device) -> Workload:
-        return ByteWorkload(Trainer(self.config, device), corpus, self.config)
+    loss: float
+    grad_norm: float
+    skipped: bool
 
-    def check(self, placement: Placement) -> None:
-        """Raise ConfigError if the job cannot run at this place."""
-        resolve_recipe(self.config.recipe)
-        resolve_precision(self.config.precision)
-        device = self.device(placement.local_rank)
-        select_kernels(self.config.kernels, device)
-        if self.config.cuda_graph and not devices.supports_graphs(device):
-            raise ConfigError(
-                f"cuda_graph=true needs a CUDA device, but this run is on {device}; leave it out"
-            )
-        self.config.micro_batch_size(placement.world_size)
-        require_divides(self.config.shard_size or 1, placement.world_size)
-        self.load_corpus()
-        if placement.rank == 0:  # last, so that a refused job leaves no folder behind
-            check_writable(self.out)
 
-    def _describe_device(self, device: torch.device, world_size: int) -> str:
-        config = self.config
-        facts = [f"{resolve_kernels(config.kernels, device)} kernels"]
-        if config.fp8:
-            block = resolve_recipe(config.recipe).input_block
-            decoded = str(decoded_dtype(device, resolve_dtype(config.dtype, device))).removeprefix("torch.")
-            emulated = native_obstacle(device, block) is not None
-            if not devices.casts_fp8_exactly(device) or not facts[0].startswith("triton"):
-                facts.append("FP8 casts in software")
-            facts.append(f"FP8 matmuls emulated in {decoded}" if emulated else "FP8 matmuls native")
-        if world_size > 1:
-            facts.append(f"collectives: {devices.describe_collectives(device)}")
-        return f"Device: {devices.describe(device)}; {'; '.join(facts)}"
+class Workload(Protocol):
+    """One rank's model, optimizer and data. What moves or measures the model is collective."""
+
+    def step(self, step: int, lr: float) -> Outcome: ...
+
+    def validate(self) -> float: ...
+
+    def is_out_of_time(self) -> bool: ...
+
+    def describe(self, world_size: int) -> Description: ...
+
+    def find_changes(self, saved: Description, run: Description) -> list[Change]: ...
+
+    def save(self, folder: Path, progress: Progress, run: Description, background: bool) -> PendingSave: ...
+
+    def read_run(self, folder: Path) -> Description | None:
+        """None for a checkpoint that this kind of job did not save."""
+
+    def load(self, folder: Path) -> Progress: ...
+
+    def results(self) -> tuple[int, bytes | None, MemoryReport]:
+        """On the first rank alone: the count of skipped steps, a sample, and the memory held."""
+
+    def wait_for_params(self) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class AnyJob(Protocol):
+    @property
+    def config(self) -> AnyConfig: ...
+
+    @property
+    def out(self) -> Path: ...
+
+    def device(self, local_rank: int) -> torch.device: ...
+
+    def check(self, placement: Placement) -> None: ...
+
+    def load_corpus(self) -> Any:
+        """It has a `checksum`, and otherwise only returns to the two methods below."""
+
+    def introduce(self, corpus: Any, world_size: int, device: torch.device) -> Introduction: ...
+
+    def start(self, corpus: Any, device: torch.device) -> Workload: ...

@@ -15,8 +15,8 @@ import torch.distributed as dist
 from fp8_distopt.errors import ConfigError, DistOptError
 from fp8_distopt.pretrain import signals
 from fp8_distopt.pretrain.console import complain, end_progress_line
-from fp8_distopt.pretrain.contract import AnyJob
-from fp8_distopt.pretrain.endings import JointError, StoppedError
+from fp8_distopt.pretrain.errors import JointError, StoppedError
+from fp8_distopt.pretrain.job import AnyJob
 from fp8_distopt.pretrain.ranks import Placement
 from fp8_distopt.pretrain.supervisor import supervise
 from fp8_distopt.runtime import devices
@@ -38,7 +38,7 @@ def launch(job: Job, nproc: int | None, work: Work[Job]) -> int:
                     f"--nproc {nproc} contradicts the launcher that started this rank; leave it out"
                 )
             job.check(placement)
-            return _join(job, placement, work)
+            return _join_and_run(job, placement, work)
 
         nproc = nproc or 1
         job.check(Placement(world_size=nproc, local_rank=nproc - 1))
@@ -46,7 +46,7 @@ def launch(job: Job, nproc: int | None, work: Work[Job]) -> int:
             return _start_ranks(job, nproc, work)
         device = job.device(0)
         devices.activate(device)
-        return _perform(work, job, Placement(), device, supervised=False)
+        return _run_work(work, job, Placement(), device, supervised=False)
 
 
 def _start_ranks(job: Job, nproc: int, work: Work[Job]) -> int:
@@ -63,10 +63,12 @@ def _start_ranks(job: Job, nproc: int, work: Work[Job]) -> int:
 
 
 def _run_own_rank(job: Job, work: Work[Job], nproc: int, port: int, rank: int) -> int:
-    return _join(job, Placement(rank, nproc, rank), work, supervisors_port=port)
+    return _join_and_run(job, Placement(rank, nproc, rank), work, supervisors_port=port)
 
 
-def _join(job: Job, placement: Placement, work: Work[Job], supervisors_port: int | None = None) -> int:
+def _join_and_run(
+    job: Job, placement: Placement, work: Work[Job], supervisors_port: int | None = None
+) -> int:
     timeout = timedelta(seconds=job.config.timeout)
     try:
         device = job.device(placement.local_rank)
@@ -79,7 +81,7 @@ def _join(job: Job, placement: Placement, work: Work[Job], supervisors_port: int
             world_size=placement.world_size,
             timeout=timeout,
         )
-        status = _perform(work, job, placement, device, supervised=supervisors_port is not None)
+        status = _run_work(work, job, placement, device, supervised=supervisors_port is not None)
         # A launcher ends every rank once one has failed, so none leaves before the files are written.
         dist.barrier()
         dist.destroy_process_group()
@@ -88,7 +90,7 @@ def _join(job: Job, placement: Placement, work: Work[Job], supervisors_port: int
     return status
 
 
-def _perform(work: Work[Job], job: Job, placement: Placement, device: torch.device, supervised: bool) -> int:
+def _run_work(work: Work[Job], job: Job, placement: Placement, device: torch.device, supervised: bool) -> int:
     """The status of an end that all ranks reach together."""
     speaks = placement.local_rank == 0
     try:

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from fp8_distopt.pretrain.console import complain
-from fp8_distopt.pretrain.endings import RefusedError
+from fp8_distopt.pretrain.errors import RefusedError
 
 _LOCK_FILE = ".lock"
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)  # as on Lustre mounted without flock

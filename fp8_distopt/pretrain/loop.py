@@ -10,8 +10,8 @@ from signal import Signals
 import torch
 
 from fp8_distopt.pretrain import console, signals
-from fp8_distopt.pretrain.contract import AnyConfig, AnyJob, Workload
-from fp8_distopt.pretrain.endings import DivergedError, JointError, RefusedError, StoppedError
+from fp8_distopt.pretrain.errors import DivergedError, JointError, RefusedError, StoppedError
+from fp8_distopt.pretrain.job import AnyConfig, AnyJob, Workload
 from fp8_distopt.pretrain.lock import locked, read_mark
 from fp8_distopt.pretrain.metrics import StepMetrics
 from fp8_distopt.pretrain.peers import Peers
@@ -20,7 +20,6 @@ from fp8_distopt.pretrain.ranks import Placement
 from fp8_distopt.pretrain.report import Report
 from fp8_distopt.pretrain.resume import begin
 from fp8_distopt.pretrain.saver import Saver
-from fp8_distopt.pretrain.schedule import learning_rate
 from fp8_distopt.pretrain.shelf import Shelf
 
 MAX_NON_FINITE_STREAK = 20
@@ -107,7 +106,7 @@ def run_steps(workload: Workload, config: AnyConfig, progress: Progress) -> Iter
     """Train, advancing `progress` and yielding after each step. All ranks see the same losses and skips."""
     for step in range(progress.step + 1, config.steps + 1):
         started = time.perf_counter()
-        lr = learning_rate(config, step)
+        lr = config.learning_rate(step)
         loss, grad_norm, skipped = workload.step(step, lr)
         tokens_per_second = config.batch_size * config.seq_len / (time.perf_counter() - started)
         val_loss = workload.validate() if config.validates_after(step) else None

@@ -39,7 +39,7 @@ def check_writable(folder: Path) -> None:
         raise ConfigError(f"cannot write to --out {str(folder)!r}: {error.strerror}") from None
 
 
-def set_aside_earlier_run(folder: Path, names: Sequence[str] = _WHOLE_RUN) -> Path | None:
+def archive_earlier_run(folder: Path, names: Sequence[str] = _WHOLE_RUN) -> Path | None:
     """Move an earlier run's results to the first free `earlier-N` in the folder, and return that."""
     results = [folder / name for name in names if _holds_something(folder / name)]
     if not results:

@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from fp8_distopt.comm.control import ControlGroup, GlooControlGroup, LocalControlGroup, open_private_gloo
 from fp8_distopt.errors import DistOptError
-from fp8_distopt.pretrain.endings import JointError, RefusedError
+from fp8_distopt.pretrain.errors import JointError, RefusedError
 from fp8_distopt.pretrain.ranks import Placement
 
 T = TypeVar("T")

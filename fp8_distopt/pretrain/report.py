@@ -14,7 +14,7 @@ from tqdm import tqdm
 from fp8_distopt.optim.memory import MemoryReport, format_memory_report
 from fp8_distopt.pretrain import output
 from fp8_distopt.pretrain.console import Forgiving, complain, printable, say
-from fp8_distopt.pretrain.contract import AnyJob
+from fp8_distopt.pretrain.job import AnyJob
 from fp8_distopt.pretrain.metrics import Row, StepMetrics, append_row, rewind
 
 
@@ -102,7 +102,7 @@ class Report:
         text = output.strict_json(settings, indent=2)
         with suppress(FileNotFoundError):
             if (self._folder / output.SETTINGS_FILE).read_bytes() != text.encode():
-                archive = output.set_aside_earlier_run(self._folder, output.REWRITTEN_FILES)
+                archive = output.archive_earlier_run(self._folder, output.REWRITTEN_FILES)
                 say(f"Moved the earlier settings, and the results under them, to {archive}")
         self._write(output.SETTINGS_FILE, text)
 

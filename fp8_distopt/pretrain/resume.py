@@ -14,11 +14,10 @@ from fp8_distopt.pretrain.changes import (
     find_obstacles,
     list_changes,
 )
-from fp8_distopt.pretrain.contract import AnyJob, Workload
-from fp8_distopt.pretrain.endings import JointError, RefusedError
+from fp8_distopt.pretrain.errors import JointError, RefusedError
+from fp8_distopt.pretrain.job import AnyJob, Workload
 from fp8_distopt.pretrain.peers import Peers
 from fp8_distopt.pretrain.progress import Progress
-from fp8_distopt.pretrain.schedule import learning_rate
 from fp8_distopt.pretrain.shelf import Shelf
 
 _AFRESH = "start afresh with resume=false or another --out"
@@ -114,7 +113,7 @@ def _announce(job: AnyJob, folder: Path, step: int, saved: Description, changes:
     if changes:
         lines.append(f"Changed since that checkpoint: {list_changes(changes)}")
     if saved["steps"] != config.steps:
-        lr = learning_rate(config, step + 1)
+        lr = config.learning_rate(step + 1)
         lines.append(f"The learning rate now follows the schedule for {config.steps} steps, from {lr:.3g}")
     return lines
 
@@ -133,7 +132,7 @@ def _tidy_for_new_run(job: AnyJob, shelf: Shelf) -> None:
             f"{shelf.folder} is a link to a folder that is missing or not empty, so a new run cannot start "
             "here; mend the link, or name another --out"
         )
-    if archive := output.set_aside_earlier_run(job.out):
+    if archive := output.archive_earlier_run(job.out):
         console.say(f"Moved the earlier run to {archive}")
     if job.config.save:
         shelf.prepare()

@@ -4,8 +4,8 @@ from fp8_distopt.checkpoint.background import PendingSave
 from fp8_distopt.errors import CheckpointError
 from fp8_distopt.pretrain import metrics
 from fp8_distopt.pretrain.changes import Description
-from fp8_distopt.pretrain.contract import AnyJob, Workload
-from fp8_distopt.pretrain.endings import JointError
+from fp8_distopt.pretrain.errors import JointError
+from fp8_distopt.pretrain.job import AnyJob, Workload
 from fp8_distopt.pretrain.peers import Peers
 from fp8_distopt.pretrain.progress import Progress
 from fp8_distopt.pretrain.shelf import Shelf

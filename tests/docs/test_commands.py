@@ -14,7 +14,7 @@ from torch.distributed import run as torchrun
 
 import fp8_distopt as fd
 from fp8_distopt import cli
-from fp8_distopt.pretrain.job import Job
+from fp8_distopt.pretrain.gpt.job import GptJob
 from fp8_distopt.pretrain.ranks import Placement
 from tests.docs.pages import PAGES, REPOSITORY, blocks_in, spans
 
@@ -53,7 +53,7 @@ def _a_readers_folder(tmp_path, monkeypatch):
 
 
 def check_job(job, nproc, work):
-    if isinstance(job, Job) and job.config.device in ("auto", "cpu"):
+    if isinstance(job, GptJob) and job.config.device in ("auto", "cpu"):
         job.check(Placement(world_size=nproc or 1))
     return 0
 

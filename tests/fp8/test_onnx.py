@@ -5,7 +5,7 @@ import torch
 
 import fp8_distopt as fd
 from fp8_distopt.pretrain.data import Corpus
-from fp8_distopt.pretrain.settings import parse_settings
+from fp8_distopt.pretrain.gpt.settings import parse_settings
 from fp8_distopt.pretrain.trainer import Trainer
 from tests.pretrain.runs import TINY
 

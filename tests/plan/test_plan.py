@@ -10,7 +10,7 @@ from fp8_distopt.optim.memory import memory_report
 from fp8_distopt.plan import models
 from fp8_distopt.plan.estimate import lay_out
 from fp8_distopt.pretrain.config import TrainConfig
-from fp8_distopt.pretrain.trainer import build_model, build_optimizer, run_iteration
+from fp8_distopt.pretrain.gpt.trainer import build_model, build_optimizer, run_iteration
 from tests.optim.test_memory import bytes_since, live_storages
 from tests.oracle import rank_count
 

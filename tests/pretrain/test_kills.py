@@ -9,7 +9,7 @@ from functools import partial
 
 import pytest
 
-from fp8_distopt.pretrain import loop
+from fp8_distopt.pretrain.config import TrainConfig
 from tests.pretrain.forked import Forked, ranks_by_hand, run_forked
 from tests.pretrain.outcomes import assert_same_run
 from tests.pretrain.runs import is_running, needs_proc, rows_written, saved_steps, wait_until
@@ -21,8 +21,8 @@ LOST = "another rank has died, or gave no answer within timeout="
 
 def hang_before(last_step):
     """However slowly the test reacts, the run is still there to be killed."""
-    learning_rate = loop.learning_rate
-    loop.learning_rate = lambda config, step: (
+    learning_rate = TrainConfig.learning_rate
+    TrainConfig.learning_rate = lambda config, step: (
         learning_rate(config, step) if step < last_step else threading.Event().wait()
     )
 

@@ -7,7 +7,7 @@ import torch
 
 from fp8_distopt.cli import main
 from fp8_distopt.pretrain.config import TrainConfig
-from fp8_distopt.pretrain.job import Job
+from fp8_distopt.pretrain.gpt.job import GptJob
 from fp8_distopt.pretrain.metrics import StepMetrics
 from fp8_distopt.pretrain.report import Report
 from tests.pretrain.runs import TINY, contents, read_metrics, saved_steps
@@ -54,7 +54,7 @@ def test_a_new_run_keeps_every_earlier_result(tmp_path, capsys):
 
 
 def test_a_row_is_strict_json_and_readable_at_once(tmp_path):
-    job = Job(TrainConfig(), None, tmp_path)
+    job = GptJob(TrainConfig(), None, tmp_path)
     report = Report(job, job.load_corpus(), 1, torch.device("cpu"))
     metrics = StepMetrics(1, torch.nan, 0.1, torch.inf, skipped=True, tokens_per_second=1.0)
     report.record(metrics)

@@ -12,7 +12,8 @@ import pytest
 import torch
 
 from fp8_distopt.cli import main
-from fp8_distopt.pretrain import signals, trainer
+from fp8_distopt.pretrain import signals
+from fp8_distopt.pretrain.gpt import trainer
 from fp8_distopt.pretrain.text import read_builtin_text
 from tests.pretrain.forked import QUICK, run_forked
 from tests.pretrain.outcomes import assert_same_run

@@ -8,7 +8,8 @@ from functools import partial
 
 import pytest
 
-from fp8_distopt.pretrain import loop, signals
+from fp8_distopt.pretrain import signals
+from fp8_distopt.pretrain.config import TrainConfig
 from tests.pretrain.forked import Forked, ranks_by_hand, run_forked
 from tests.pretrain.outcomes import assert_same_run
 from tests.pretrain.runs import column, is_running, needs_proc, saved_steps, wait_until
@@ -17,7 +18,7 @@ ENDLESS = ["steps=1000000", "save_interval=0"]
 
 
 def wait_for_a_signal_before(chosen_step):
-    learning_rate = loop.learning_rate
+    learning_rate = TrainConfig.learning_rate
 
     def wait(config, step):
         if step == chosen_step:
@@ -25,7 +26,7 @@ def wait_for_a_signal_before(chosen_step):
             wait_until(signals.received)
         return learning_rate(config, step)
 
-    loop.learning_rate = wait
+    TrainConfig.learning_rate = wait
 
 
 @pytest.mark.parametrize("nproc", [1, 2])

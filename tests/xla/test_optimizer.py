@@ -12,8 +12,8 @@ import fp8_distopt as fd
 from fp8_distopt.comm.traced import XlaTransport
 from fp8_distopt.pretrain.config import TrainConfig
 from fp8_distopt.pretrain.data import Corpus
-from fp8_distopt.pretrain.model import next_token_loss
-from fp8_distopt.pretrain.trainer import build_model
+from fp8_distopt.pretrain.gpt.model import next_token_loss
+from fp8_distopt.pretrain.gpt.trainer import build_model
 from tests.oracle import assert_is_cast_of, assert_same_bits, assert_same_snapshots, snapshot
 from tests.xla.replicas import (
     Small,

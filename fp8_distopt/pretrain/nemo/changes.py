@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from fp8_distopt.pretrain.changes import Change, Description
-from fp8_distopt.pretrain.config import Role
+from fp8_distopt.pretrain.gpt.config import Role
 from fp8_distopt.pretrain.nemo import catalog
 from fp8_distopt.pretrain.nemo.config import NemoConfig
 from fp8_distopt.pretrain.nemo.supply import Supply

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from fp8_distopt.errors import ConfigError
-from fp8_distopt.pretrain.config import FP8_SIZE_MULTIPLE
+from fp8_distopt.pretrain.gpt.config import FP8_SIZE_MULTIPLE
 from fp8_distopt.pretrain.nemo import catalog
 from fp8_distopt.pretrain.nemo.document import Document
 from fp8_distopt.pretrain.nemo.keys import Keys, Refusal
@@ -63,6 +63,9 @@ class NemoConfig:
     @property
     def lr(self) -> float:
         return self.optim.lr
+
+    def learning_rate(self, step: int) -> float:
+        return self.schedule.learning_rate(step)
 
     def validates_after(self, step: int) -> bool:
         return bool(self.val_batches) and (step == self.steps or step % self.val_interval == 0)

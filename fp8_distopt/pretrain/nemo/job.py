@@ -15,7 +15,7 @@ import torch.distributed as dist
 from fp8_distopt.errors import ConfigError
 from fp8_distopt.integrations import megatron
 from fp8_distopt.kernels import select_kernels
-from fp8_distopt.pretrain.contract import Introduction, Workload, describe_setup
+from fp8_distopt.pretrain.job import Introduction, Workload, describe_setup
 from fp8_distopt.pretrain.nemo.config import NemoConfig
 from fp8_distopt.pretrain.nemo.shape import parameter_count
 from fp8_distopt.pretrain.nemo.supply import Supply, load_supply

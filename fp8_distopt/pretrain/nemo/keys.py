@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from fp8_distopt.errors import ConfigError
-from fp8_distopt.pretrain.config import FLOAT32_MAX
+from fp8_distopt.pretrain.gpt.config import FLOAT32_MAX
+from fp8_distopt.pretrain.gpt.settings import BOOLEANS
 from fp8_distopt.pretrain.nemo import catalog
 from fp8_distopt.pretrain.nemo.catalog import covers
 from fp8_distopt.pretrain.nemo.document import Document, UnresolvedError, as_number
-from fp8_distopt.pretrain.settings import BOOLEANS
 
 REQUIRED: Any = object()
 

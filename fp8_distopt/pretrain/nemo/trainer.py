@@ -14,7 +14,7 @@ from megatron.core.optimizer import OptimizerConfig
 from megatron.core.pipeline_parallel import get_forward_backward_func
 
 from fp8_distopt.integrations import megatron
-from fp8_distopt.pretrain.contract import Outcome
+from fp8_distopt.pretrain.job import Outcome
 from fp8_distopt.pretrain.nemo.batches import Batch, Batches
 from fp8_distopt.pretrain.nemo.config import NemoConfig
 from fp8_distopt.pretrain.nemo.model import build_chunks, seed_generators

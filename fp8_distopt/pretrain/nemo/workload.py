@@ -12,8 +12,8 @@ from fp8_distopt.checkpoint.folder import is_complete
 from fp8_distopt.errors import ConfigError
 from fp8_distopt.optim.memory import MemoryReport
 from fp8_distopt.pretrain.changes import Change, Description
-from fp8_distopt.pretrain.contract import Outcome
-from fp8_distopt.pretrain.endings import RefusedError
+from fp8_distopt.pretrain.errors import RefusedError
+from fp8_distopt.pretrain.job import Outcome
 from fp8_distopt.pretrain.nemo import changes, checkpoint
 from fp8_distopt.pretrain.nemo.batches import open_batches
 from fp8_distopt.pretrain.nemo.config import NemoConfig

@@ -12,8 +12,8 @@ import torch
 import torch.distributed as dist
 
 from fp8_distopt.pretrain import loop, signals
-from fp8_distopt.pretrain.endings import JointError
-from fp8_distopt.pretrain.nemo.config import read_config
+from fp8_distopt.pretrain.errors import JointError
+from fp8_distopt.pretrain.nemo.config import NemoConfig, read_config
 from fp8_distopt.pretrain.nemo.job import NemoJob
 from fp8_distopt.pretrain.ranks import Placement
 from tests.pretrain.nemo.samples import REPOSITORY, TINY, model_keys
@@ -60,7 +60,7 @@ def started(out, words, path=TINY, data=TEXT):
 def _train(out, words, path, data, signal_at):
     job, placement = NemoJob(read_config(path, [*SMALL, *words], data), out), Placement.from_process_group()
     job.check(placement)
-    rate, shown, status = loop.learning_rate, io.StringIO(), 0
+    rate, shown, status = NemoConfig.learning_rate, io.StringIO(), 0
 
     def rate_and_signal(config, step):
         if step == signal_at and placement.rank == placement.world_size - 1:
@@ -71,7 +71,7 @@ def _train(out, words, path, data, signal_at):
     with (
         _tidy(),
         signals.watching(),
-        mock.patch.object(loop, "learning_rate", rate_and_signal),
+        mock.patch.object(NemoConfig, "learning_rate", rate_and_signal),
         mock.patch("fp8_distopt.pretrain.plot.save_figure"),  # half a second
         contextlib.redirect_stdout(shown),
         contextlib.redirect_stderr(shown),

@@ -38,7 +38,7 @@ pytestmark = ON_THE_CPU
     ],
 )
 def test_a_job_that_cannot_run_starts_no_rank(tmp_path, monkeypatch, capsys, path, words, message):
-    for name in ("supervise", "_perform", "_join"):
+    for name in ("supervise", "_run_work", "_join_and_run"):
         monkeypatch.setattr(launch, name, lambda *_, **__: pytest.fail("a rank was started"))
     monkeypatch.setenv("CUDA_DEVICE_MAX_CONNECTIONS", "1")  # so that it is put back afterwards
     out = tmp_path / "out"

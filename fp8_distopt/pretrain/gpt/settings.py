@@ -7,7 +7,7 @@ from dataclasses import fields, replace
 from typing import Any
 
 from fp8_distopt.errors import ConfigError
-from fp8_distopt.pretrain.config import TrainConfig
+from fp8_distopt.pretrain.gpt.config import TrainConfig
 
 _SETTINGS = {setting.name: setting for setting in fields(TrainConfig)}
 _FLAGS = ("nproc", "data", "out")

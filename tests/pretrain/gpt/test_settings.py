@@ -4,8 +4,7 @@ import pytest
 
 from fp8_distopt.errors import ConfigError
 from fp8_distopt.pretrain.config import TrainConfig
-from fp8_distopt.pretrain.schedule import learning_rate
-from fp8_distopt.pretrain.settings import format_value, parse_settings
+from fp8_distopt.pretrain.gpt.settings import format_value, parse_settings
 from tests.pretrain.runs import REPOSITORY
 
 
@@ -68,4 +67,4 @@ def test_the_manual_has_every_key_with_its_default():
 )
 def test_learning_rate_warms_up_then_decays(steps, warmup_steps, expected):
     config = TrainConfig(lr=1.0, min_lr_ratio=0.1, steps=steps, warmup_steps=warmup_steps)
-    assert [learning_rate(config, step) for step in range(1, steps + 1)] == pytest.approx(expected)
+    assert [config.learning_rate(step) for step in range(1, steps + 1)] == pytest.approx(expected)

@@ -9,13 +9,13 @@ from fp8_distopt.checkpoint.reader import read_extra
 from fp8_distopt.checkpoint.save import save_checkpoint
 from fp8_distopt.optim.memory import MemoryReport
 from fp8_distopt.pretrain.changes import Change, Description, describe_run, find_changes
-from fp8_distopt.pretrain.config import TrainConfig
-from fp8_distopt.pretrain.contract import Outcome
 from fp8_distopt.pretrain.data import Corpus
-from fp8_distopt.pretrain.model import generate
+from fp8_distopt.pretrain.gpt.config import TrainConfig
+from fp8_distopt.pretrain.gpt.model import generate
+from fp8_distopt.pretrain.gpt.trainer import Trainer
+from fp8_distopt.pretrain.job import Outcome
 from fp8_distopt.pretrain.output import MEGATRON_RUN_FILE
 from fp8_distopt.pretrain.progress import Progress, pack, restore
-from fp8_distopt.pretrain.trainer import Trainer
 
 
 class ByteWorkload:

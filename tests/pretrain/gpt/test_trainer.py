@@ -5,14 +5,13 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fp8_distopt.pretrain.data import Corpus
-from fp8_distopt.pretrain.endings import DivergedError
+from fp8_distopt.pretrain.errors import DivergedError
+from fp8_distopt.pretrain.gpt.model import generate, next_token_loss
+from fp8_distopt.pretrain.gpt.settings import parse_settings
+from fp8_distopt.pretrain.gpt.trainer import Trainer, build_model, run_iteration
+from fp8_distopt.pretrain.gpt.workload import ByteWorkload
 from fp8_distopt.pretrain.loop import run_steps
-from fp8_distopt.pretrain.model import generate, next_token_loss
 from fp8_distopt.pretrain.progress import Progress
-from fp8_distopt.pretrain.schedule import learning_rate
-from fp8_distopt.pretrain.settings import parse_settings
-from fp8_distopt.pretrain.trainer import Trainer, build_model, run_iteration
-from fp8_distopt.pretrain.workload import ByteWorkload
 from tests.pretrain.runs import TINY
 
 CPU = torch.device("cpu")
@@ -60,7 +59,7 @@ def test_without_fp8_the_run_follows_a_plain_adamw_loop(micro_batches):
         loss.backward()
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), config.max_grad_norm)
         for group in optimizer.param_groups:
-            group["lr"] = learning_rate(config, metrics.step)
+            group["lr"] = config.learning_rate(metrics.step)
         optimizer.step()
         optimizer.zero_grad()
         assert (metrics.loss, metrics.grad_norm) == pytest.approx((loss.item(), norm.item()), rel=1e-4)

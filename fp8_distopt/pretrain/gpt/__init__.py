@@ -1,0 +1,1 @@
+"""The built-in trainer: a small byte-level GPT in plain PyTorch."""
