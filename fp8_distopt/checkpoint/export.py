@@ -18,6 +18,7 @@ from fp8_distopt.kernels import reference
 from fp8_distopt.kernels.scales import scale_values
 from fp8_distopt.optim.parts import FP8_SCALE, Saved
 from fp8_distopt.recipes import FORMATS, Block
+from fp8_distopt.runtime.files import atomic_write
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp8": None}
 
@@ -47,19 +48,15 @@ def export_tensors(folder: Path, dtype: str) -> tuple[dict[str, torch.Tensor], d
 
 
 def write_safetensors(path: Path, tensors: dict[str, torch.Tensor], metadata: dict[str, str]) -> None:
-    """The file appears whole or not at all."""
-    draft = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    """Write the file atomically."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            draft.touch()
+        with atomic_write(path, path.with_name(f".{path.name}.{os.getpid()}.partial")) as temporary:
+            temporary.touch()
             # Some versions of safetensors make files that only the owner can read.
-            mode = draft.stat().st_mode
-            save_file(tensors, draft, metadata)
-            draft.chmod(mode)
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
+            mode = temporary.stat().st_mode
+            save_file(tensors, temporary, metadata)
+            temporary.chmod(mode)
     except (OSError, SafetensorError) as error:
         raise CheckpointError(f"Cannot write '{path}': {error}") from error
 

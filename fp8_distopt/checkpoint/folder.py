@@ -1,99 +1,92 @@
-"""A checkpoint's folder, changed so that a kill at any moment leaves a whole checkpoint or none.
+"""Updates of a checkpoint directory that leave a complete checkpoint, or none, if the process is killed.
 
-Each save names its data files by a new token, and one rename of the manifest switches to them. A new folder
-is filled under a hidden name, so that whoever looks for the newest never finds half of one.
+Each save puts a new random token in the names of its data files, so it never overwrites the previous save.
+A save goes through these states:
+
+    open       the directory is locked and the ranks write their data files
+    committed  the manifest has been renamed into place, which switches readers to the new files
+    closed     the unused data files are deleted and the lock is released
+
+A directory that did not exist before is written under a hidden name and renamed at the commit, so that a
+search for the latest checkpoint never finds an incomplete one.
 """
 
 from __future__ import annotations
 
-import contextlib
-import fcntl
-import os
 import secrets
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
 from fp8_distopt.checkpoint.manifest import DATA_FILE, MANIFEST, Manifest, data_file
 from fp8_distopt.errors import CheckpointError
+from fp8_distopt.runtime.files import FileLock, atomic_write, durable_rename, fsync, partial_path
 
 _NEW_MANIFEST = f".{MANIFEST}.new"
 _OWN_FOLDERS = "Give each process group a folder of its own."
-_locking: set[int] = set()
-
-
-def _close_inherited_locks() -> None:
-    """A DataLoader's worker would otherwise hold the lock of a background save for as long as it lives."""
-    while _locking:
-        with contextlib.suppress(OSError):
-            os.close(_locking.pop())
-
-
-os.register_at_fork(after_in_child=_close_inherited_locks)
 
 
 def is_complete(folder: Path) -> bool:
     return (folder / MANIFEST).is_file()
 
 
-def hidden(folder: Path) -> Path:
-    return folder.with_name(f".{folder.name}.partial")
-
-
 def remove(folder: Path) -> None:
-    if folder.is_symlink():  # what it points to is the user's
+    """Delete a checkpoint. It is renamed first, so a kill cannot leave part of it under its own name."""
+    if folder.is_symlink():  # the link's target belongs to the user
         return folder.unlink()
-    shutil.rmtree(hidden(folder), ignore_errors=True)
-    shutil.rmtree(folder.rename(hidden(folder)))
+    shutil.rmtree(partial_path(folder), ignore_errors=True)
+    shutil.rmtree(folder.rename(partial_path(folder)))
 
 
 def remove_leftovers(parent: Path) -> None:
-    """Of saves and removals that were killed. No save into `parent` may be running."""
+    """Delete what killed saves and removals left in `parent`. No save into `parent` may be running."""
     for leftover in parent.glob(".*.partial"):
         shutil.rmtree(leftover, ignore_errors=True)
 
 
-class Draft:
-    """A save in progress, on its first rank. Until `commit`, the folder's checkpoint is as it was."""
+class SaveTransaction:
+    """A save in progress, held by rank 0. The previous checkpoint stays loadable until `commit()`."""
 
     def __init__(self, folder: Path, saved_by: list[int]) -> None:
         if folder.exists() and not folder.is_dir():
             raise CheckpointError(f"'{folder}' is a file. Name a folder for the checkpoint.")
         self._folder, self.is_new, self._committed = folder, not folder.exists(), False
-        self._work, self.token = hidden(folder) if self.is_new else folder, secrets.token_hex(8)
+        self._work, self.token = partial_path(folder) if self.is_new else folder, secrets.token_hex(8)
         self._work.mkdir(parents=True, exist_ok=True)
-        self._descriptor = os.open(self._work, os.O_RDONLY)
-        _locking.add(self._descriptor)
         try:
-            self._lock()
-            self._clear_the_way(saved_by)
-            (self._work / data_file(0, self.token)).touch()  # by this the other ranks know the folder
+            self._lock = FileLock(self._work)
+        except BlockingIOError:
+            raise CheckpointError(f"Another save is writing '{folder}'. {_OWN_FOLDERS}") from None
+        try:
+            self._remove_stale_files(saved_by)
+            # The other ranks look for this file to check that they see the same directory.
+            (self._work / data_file(0, self.token)).touch()
         except BaseException:
-            self._unlock()
+            self._lock.close()
             raise
 
     def commit(self, manifest: Manifest) -> None:
-        with (self._work / _NEW_MANIFEST).open("w", encoding="ascii") as file:
-            file.write(manifest.text())
-            file.flush()
-            os.fsync(file.fileno())
-        _sync_folder(self._work)
-        self._committed = True  # from here on the data files may be the only good ones
-        (self._work / _NEW_MANIFEST).replace(self._work / MANIFEST)
-        _sync_folder(self._work)
+        with atomic_write(self._work / MANIFEST, self._work / _NEW_MANIFEST) as temporary:
+            temporary.write_text(manifest.text(), encoding="ascii")
+            fsync(self._work)  # the data files' names must reach the disk before the manifest does
+            self._committed = True  # from here on, close() must keep the new data files
         if self.is_new:
             self._publish()
-        with contextlib.suppress(OSError):  # the next save tries again
+        with suppress(OSError):  # the next save tries again
             self._remove_data(keep=self.token)
 
     def close(self) -> None:
-        """Gives back the space of a save that failed."""
-        with contextlib.suppress(OSError):
+        """Release the lock, and delete this save's files if it was not committed."""
+        with suppress(OSError):
             if not self._committed:
-                for path in (self._work / _NEW_MANIFEST, *self._work.glob(f"rank-*.{self.token}.bin")):
+                for path in self._data_files():
                     path.unlink(missing_ok=True)
                 if self.is_new:
                     self._work.rmdir()
-        self._unlock()
+        self._lock.close()
+
+    def _data_files(self) -> list[Path]:
+        return list(self._work.glob(f"rank-*.{self.token}.bin"))
 
     def _publish(self) -> None:
         try:
@@ -101,29 +94,16 @@ class Draft:
         except OSError:
             if not self._folder.is_dir():
                 raise
-            # The program has put files of its own there meanwhile, such as a tokenizer's.
-            for path in (*self._work.glob(f"rank-*.{self.token}.bin"), self._work / MANIFEST):
-                path.replace(self._folder / path.name)
-                _sync_folder(self._folder)
+            # The program created the directory during the save, for example for a tokenizer's files.
+            for path in (*self._data_files(), self._work / MANIFEST):
+                durable_rename(path, self._folder / path.name)
             shutil.rmtree(self._work, ignore_errors=True)
         self._work = self._folder
-        _sync_folder(self._folder.parent)
+        fsync(self._folder.parent)
 
-    def _unlock(self) -> None:
-        with contextlib.suppress(OSError):  # closing is not enough if a child has a copy
-            fcntl.flock(self._descriptor, fcntl.LOCK_UN)
-        _locking.discard(self._descriptor)
-        os.close(self._descriptor)
-
-    def _lock(self) -> None:
-        try:
-            fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise CheckpointError(f"Another save is writing '{self._folder}'. {_OWN_FOLDERS}") from None
-        except OSError:  # some network file systems have no locks
-            pass
-
-    def _clear_the_way(self, saved_by: list[int]) -> None:
+    def _remove_stale_files(self, saved_by: list[int]) -> None:
+        """Delete the files of killed saves, and refuse to overwrite another process group's checkpoint."""
+        (self._work / _NEW_MANIFEST).unlink(missing_ok=True)
         if self.is_new:
             (self._work / MANIFEST).unlink(missing_ok=True)
         if not is_complete(self._work):
@@ -140,12 +120,3 @@ class Draft:
         for path in self._work.iterdir():
             if DATA_FILE.fullmatch(path.name) and keep not in path.name:
                 path.unlink(missing_ok=True)
-
-
-def _sync_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        with contextlib.suppress(OSError):  # not every file system can
-            os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -15,7 +15,7 @@ from torch import nn
 
 from fp8_distopt.checkpoint.background import PendingSave, finish_background_saves
 from fp8_distopt.checkpoint.calls import begin, failures_named, folder_path
-from fp8_distopt.checkpoint.folder import Draft, hidden
+from fp8_distopt.checkpoint.folder import SaveTransaction
 from fp8_distopt.checkpoint.manifest import Array, Manifest, Stretch, data_file
 from fp8_distopt.checkpoint.snapshot import Snapshot, take_snapshot
 from fp8_distopt.checkpoint.writer import write_pieces
@@ -24,6 +24,7 @@ from fp8_distopt.comm.control import ControlGroup
 from fp8_distopt.errors import CheckpointError
 from fp8_distopt.optim.adam import DistributedAdam
 from fp8_distopt.optim.grad_sync import Call
+from fp8_distopt.runtime.files import partial_path
 
 
 @torch.no_grad()
@@ -63,12 +64,12 @@ def _write(control: ControlGroup, folder: Path, snapshot: Snapshot, saved_by: li
         draft = None
         with fail_together(control), named():
             if control.rank == 0:
-                draft = Draft(folder, saved_by)
+                draft = SaveTransaction(folder, saved_by)
                 cleanup.callback(draft.close)
         token, is_new = json.loads(
             control.broadcast_text(0, json.dumps(draft and [draft.token, draft.is_new]))
         )
-        work = hidden(folder) if is_new else folder
+        work = partial_path(folder) if is_new else folder
         with fail_together(control), named():
             if not (work / data_file(0, token)).exists():
                 raise CheckpointError(

@@ -312,10 +312,10 @@ def test_ranks_that_disagree_all_get_an_error(ranks, tmp_path):
 
 
 def test_two_saves_at_once_do_not_mix(tmp_path):
-    draft = folders.Draft(tmp_path / "c", [0, 1])
+    other = folders.SaveTransaction(tmp_path / "c", [0, 1])
     with pytest.raises(fd.CheckpointError, match="Another save is writing"):
         fd.save_checkpoint(tmp_path / "c", *build())
-    draft.close()
+    other.close()
 
 
 def test_a_file_that_goes_bad_during_the_load_stops_the_optimizer(tmp_path):

@@ -18,11 +18,11 @@ import torch.distributed.checkpoint as dcp
 from megatron.core import dist_checkpointing, parallel_state
 from megatron.core.dist_checkpointing.strategies import torch as torch_dist
 
-from fp8_distopt.checkpoint.folder import hidden
 from fp8_distopt.errors import CheckpointError, DamagedCheckpointError
 from fp8_distopt.pretrain.nemo.pickles import require_plain_data
 from fp8_distopt.pretrain.nemo.trainer import MegatronTrainer
 from fp8_distopt.pretrain.output import MEGATRON_RUN_FILE as RUN_FILE
+from fp8_distopt.runtime.files import partial_path
 
 T = TypeVar("T")
 
@@ -35,7 +35,7 @@ _LAYOUT = {
 
 def save(folder: Path, trainer: MegatronTrainer, extra: dict[str, Any]) -> None:
     """Collective. The folder gets its name only when it is whole."""
-    draft, is_first = hidden(folder), dist.get_rank() == 0
+    draft, is_first = partial_path(folder), dist.get_rank() == 0
 
     def prepare() -> None:
         shutil.rmtree(draft, ignore_errors=True)
