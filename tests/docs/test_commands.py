@@ -59,7 +59,7 @@ def check_job(job, nproc, work):
 
 
 def check(words):
-    while re.match(r"[A-Z_]+=", words[0]):
+    while re.match(r"[A-Z0-9_]+=", words[0]):
         words = words[1:]
     program = Path(words[0]).name
     assert program in PROGRAMS, f"nothing checks the commands of {program}"
