@@ -1,4 +1,4 @@
-"""Saves that are written while training goes on."""
+"""Asynchronous saves, written by a background thread while training continues."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ logger = logging.getLogger(__name__)
 
 
 class PendingSave:
-    """A save that may still be writing. Python waits for it before it exits."""
+    """A handle to a save that may still be writing. The interpreter waits for it before exiting."""
 
     def __init__(self, write: Callable[[], None] | None = None) -> None:
         self._error: Exception | None = None
@@ -28,10 +28,10 @@ class PendingSave:
         return not self._thread.is_alive()
 
     def wait(self) -> None:
-        """Returns once the checkpoint is complete, or raises why it is not."""
+        """Block until the checkpoint is complete. Raise `CheckpointError` if the save failed."""
         if not self.done():
             self._thread.join()
-        with suppress(ValueError):  # XLA's replicas may be threads, which wait for each other's too
+        with suppress(ValueError):  # XLA replicas can be threads, so another one may have removed it
             _unawaited.remove(self)
         if self._error is not None:
             raise self._error
@@ -41,7 +41,7 @@ class PendingSave:
             write()
         except Exception as error:
             logger.error("A background save failed. %s", error)
-            # Its traceback would keep the copy of the state alive.
+            # Keep only the message: the traceback would keep the host copy of the state alive.
             self._error = CheckpointError(str(error))
 
 
@@ -49,7 +49,7 @@ _unawaited: list[PendingSave] = []
 
 
 def finish_background_saves() -> CheckpointError | None:
-    """Returns a failure that no `wait()` has reported."""
+    """Wait for all background saves. Return the last error that no `wait()` has raised yet."""
     failure = None
     for pending in list(_unawaited):
         try:

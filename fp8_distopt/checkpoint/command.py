@@ -1,4 +1,4 @@
-"""The `export` command. Imports no torch until the arguments are read."""
+"""`fp8-distopt export`. torch is imported only after the arguments are checked, which keeps --help fast."""
 
 import argparse
 from pathlib import Path
@@ -13,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--dtype",
         choices=("fp32", "bf16", "fp8"),
         default="fp32",
-        help="the masters in fp32 or bf16, or the FP8 weights with their scales (default: %(default)s)",
+        help="master weights in fp32 or bf16, or FP8 weights with their scales (default: %(default)s)",
     )
     parser.add_argument("--force", action="store_true", help="replace the file if it exists")
 

@@ -10,9 +10,9 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
-from fp8_distopt.checkpoint.manifest import Record
+from fp8_distopt.checkpoint.manifest import TensorRecord
 from fp8_distopt.checkpoint.reader import CheckpointReader
-from fp8_distopt.checkpoint.values import dtype_named
+from fp8_distopt.checkpoint.values import parse_dtype
 from fp8_distopt.errors import CheckpointError, ConfigError
 from fp8_distopt.kernels import reference
 from fp8_distopt.kernels.scales import scale_values
@@ -38,7 +38,7 @@ def export_tensors(folder: Path, dtype: str) -> tuple[dict[str, torch.Tensor], d
             blocks |= dict.fromkeys((name, *record.aliases), record.scaling["block"])
         else:
             chosen = DTYPES[dtype] if record.is_parameter and values.is_floating_point() else None
-            by_suffix = {"": values.to(chosen or dtype_named(record.dtype))}
+            by_suffix = {"": values.to(chosen or parse_dtype(record.dtype))}
         for suffix, tensor in by_suffix.items():
             if suffix and name + suffix in records:
                 raise ConfigError(f"The model has a '{name}{suffix}' of its own. Export it as fp32 or bf16.")
@@ -61,7 +61,7 @@ def write_safetensors(path: Path, tensors: dict[str, torch.Tensor], metadata: di
         raise CheckpointError(f"Cannot write '{path}': {error}") from error
 
 
-def _cast(master: torch.Tensor, saved: Saved, record: Record) -> tuple[torch.Tensor, torch.Tensor]:
+def _cast(master: torch.Tensor, saved: Saved, record: TensorRecord) -> tuple[torch.Tensor, torch.Tensor]:
     """The very bytes that the model trained with, and their scales in FP32."""
     assert record.scaling is not None
     fmt, block = (

@@ -16,7 +16,7 @@ from fp8_distopt.checkpoint.calls import begin, failures_named, folder_path
 from fp8_distopt.checkpoint.inventory import Inventory, take_inventory
 from fp8_distopt.checkpoint.manifest import MODEL_OBJECTS, extra_key, part_key
 from fp8_distopt.checkpoint.matching import match_names, match_settings
-from fp8_distopt.checkpoint.pickles import made_harmless
+from fp8_distopt.checkpoint.pickles import sanitize_state
 from fp8_distopt.checkpoint.reader import CheckpointReader
 from fp8_distopt.checkpoint.values import from_json
 from fp8_distopt.comm.agreement import fail_together, first_difference
@@ -52,7 +52,7 @@ def load_checkpoint(folder: str | os.PathLike[str], model: nn.Module, optimizer:
         reader.read_as(control.rank, control.size)
         inventory, objects = take_inventory(model, engine), reader.value(MODEL_OBJECTS)
         names = match_names(inventory, reader.manifest, objects)
-        objects = {n: made_harmless(model, key, objects[n]) for n, (key, _) in inventory.objects.items()}
+        objects = {n: sanitize_state(model, key, objects[n]) for n, (key, _) in inventory.objects.items()}
         settings = match_settings(inventory, reader.manifest, names, optimizer.param_groups)
         reader.require_files(range(control.rank, len(reader.manifest.file_bytes), control.size))
         extra = _own_extra(reader, control)

@@ -1,4 +1,4 @@
-"""The one file that says what a checkpoint holds and where. `docs/checkpoints.md` describes it."""
+"""The manifest: a JSON index of a checkpoint's tensors and data files. See `docs/checkpoints.md`."""
 
 from __future__ import annotations
 
@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fp8_distopt.checkpoint.values import dtype_named
+from fp8_distopt.checkpoint.values import parse_dtype
 from fp8_distopt.errors import CheckpointError, DamagedCheckpointError
 
 FORMAT = 1
 MANIFEST = "fp8_distopt.json"
 DATA_FILE = re.compile(r"rank-\d+\.[0-9a-f]{16}\.bin")
-BLOCK_BYTES = 2**20  # each has a checksum, so that a rank need not read a whole piece to trust a part of it
+BLOCK_BYTES = 2**20  # one checksum per block, so that a rank can verify a partial read
 CRC_DIGITS = 8
 MODEL_OBJECTS, EXTRA = "objects", "extra"
 
@@ -28,17 +28,17 @@ def part_key(tensor: str, part: str) -> str:
     return f"{tensor}/{part}"
 
 
-def own_key(key: str, rank: int) -> str:
-    """For a rank's own version of an array, where that differs from the first rank's."""
+def rank_key(key: str, rank: int) -> str:
+    """Return the key of one rank's version of an array, which is saved if it differs from rank 0's."""
     return f"{key}@{rank}"
 
 
 def extra_key(rank: int) -> str:
-    return own_key(EXTRA, rank)
+    return rank_key(EXTRA, rank)
 
 
-class Stretch(NamedTuple):
-    """`length` elements of an array from `start` on, at byte `position` of a rank's file."""
+class Extent(NamedTuple):
+    """A contiguous range of an array's elements, stored at byte `position` of one rank's data file."""
 
     start: int
     length: int
@@ -50,15 +50,15 @@ class Stretch(NamedTuple):
 class Array(NamedTuple):
     dtype: str
     length: int
-    stretches: list[Stretch]
+    extents: list[Extent]
 
     def is_complete(self) -> bool:
-        ends = [0, *(stretch.start + stretch.length for stretch in self.stretches)]
-        return ends == [*(stretch.start for stretch in self.stretches), self.length]
+        ends = [0, *(extent.start + extent.length for extent in self.extents)]
+        return ends == [*(extent.start for extent in self.extents), self.length]
 
 
-class Record(NamedTuple):
-    """A tensor of the model. `group` is None if the optimizer does not hold it."""
+class TensorRecord(NamedTuple):
+    """Metadata of a model tensor. `group` is its param group, or None if the optimizer does not manage it."""
 
     shape: list[int]
     strides: list[int]
@@ -75,10 +75,10 @@ class Record(NamedTuple):
 class Manifest:
     token: str
     file_bytes: list[int]  # by rank
-    saved_by: list[int]  # the group's first rank within the job, and the job's size
-    groups: Any  # as `values.to_json` writes them
+    saved_by: list[int]  # the global rank of the process group's rank 0, and the world size
+    groups: Any  # the param groups, encoded by `values.to_json`
     counters: Any
-    tensors: dict[str, Record]
+    tensors: dict[str, TensorRecord]
     arrays: dict[str, Array]
 
     def text(self) -> str:
@@ -91,7 +91,7 @@ class Manifest:
         try:
             raw = path.read_bytes()
         except (FileNotFoundError, NotADirectoryError):
-            raise _absent(folder) from None
+            raise _missing_manifest_error(folder) from None
         except OSError as error:
             raise CheckpointError(f"Cannot read '{path}': {error.strerror}.") from error
         try:
@@ -109,21 +109,21 @@ class Manifest:
         content = document["content"]
         if document["format"] != FORMAT or document["sha256"] != _digest(content):
             raise damaged(path, "is damaged: its checksum does not match")
-        tensors = {name: Record(**record) for name, record in content["tensors"].items()}
+        tensors = {name: TensorRecord(**record) for name, record in content["tensors"].items()}
         arrays = {
-            key: Array(dtype, length, [Stretch(*stretch) for stretch in stretches])
-            for key, (dtype, length, stretches) in content["arrays"].items()
+            key: Array(dtype, length, [Extent(*extent) for extent in extents])
+            for key, (dtype, length, extents) in content["arrays"].items()
         }
         manifest = cls(**content | {"tensors": tensors, "arrays": arrays})
         for dtype in {r.dtype for r in tensors.values()} | {a.dtype for a in arrays.values()}:
-            dtype_named(dtype)
+            parse_dtype(dtype)
         if not DATA_FILE.fullmatch(data_file(0, manifest.token)):
-            raise ValueError("it names a file that is no part of a checkpoint")
-        if gap := manifest.first_gap():
-            raise ValueError(f"it lacks a part of '{gap}'")
+            raise ValueError("its token is not a valid data file name")
+        if key := manifest.incomplete_key():
+            raise ValueError(f"part of '{key}' is missing")
         return manifest
 
-    def first_gap(self) -> str | None:
+    def incomplete_key(self) -> str | None:
         return next((key for key, array in self.arrays.items() if not array.is_complete()), None)
 
 
@@ -131,14 +131,14 @@ def damaged(path: Path, problem: str) -> DamagedCheckpointError:
     return DamagedCheckpointError(f"'{path}' {problem}. Load an earlier checkpoint, or copy this one again.")
 
 
-def _absent(folder: Path) -> CheckpointError:
+def _missing_manifest_error(folder: Path) -> CheckpointError:
     if not folder.is_dir():
         what = "is a file" if folder.exists() else "does not exist"
         return CheckpointError(f"'{folder}' {what}. Name a folder that save_checkpoint() wrote.")
     inside = [path.parent for depth in ("[!.]*", "*/[!.]*") for path in folder.glob(f"{depth}/{MANIFEST}")]
     if inside:
-        return CheckpointError(f"'{folder}' is no checkpoint. Name one inside it, such as '{max(inside)}'.")
-    return damaged(folder / MANIFEST, "is missing, so this folder is no checkpoint or an incomplete one")
+        return CheckpointError(f"'{folder}' is not a checkpoint. Name one in it, such as '{max(inside)}'.")
+    return damaged(folder / MANIFEST, "is missing, so this folder is incomplete or not a checkpoint")
 
 
 def _dump(value: Any) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 
 from fp8_distopt.checkpoint.inventory import Inventory
 from fp8_distopt.checkpoint.manifest import Manifest
-from fp8_distopt.checkpoint.values import dtype_named, from_json, to_json
+from fp8_distopt.checkpoint.values import from_json, parse_dtype, to_json
 from fp8_distopt.errors import CheckpointError, ConfigError
 from fp8_distopt.optim.groups import loadable_settings
 
@@ -21,7 +21,7 @@ def match_names(inventory: Inventory, manifest: Manifest, objects: Collection[st
         if name not in saved:
             raise _another_model(f"its '{name}' is no tensor")
         record, tensor = manifest.tensors[saved[name]], item.tensor
-        dtype = dtype_named(record.dtype)
+        dtype = parse_dtype(record.dtype)
         if {saved[name], *record.aliases} != {name, *item.aliases}:
             raise _another_model(f"its '{name}' is not tied to the same weights")
         if tuple(record.shape) != tuple(tensor.shape) and not item.may_resize:

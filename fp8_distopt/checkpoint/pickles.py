@@ -1,4 +1,4 @@
-"""Transformer Engine's layers unpickle their extra state, so they get only a pickle that we have made."""
+"""Safe loading of Transformer Engine's extra state, a pickle that its layers load without any check."""
 
 from __future__ import annotations
 
@@ -14,53 +14,53 @@ from torch import nn
 from fp8_distopt.errors import CheckpointError
 from fp8_distopt.runtime.tensors import host_bytes
 
-_LIBRARY = "transformer_engine"
-_RECIPES = f"{_LIBRARY}.common.recipe"
+_TE = "transformer_engine"
+_RECIPES = f"{_TE}.common.recipe"
 
 
-def made_harmless(model: nn.Module, key: str, state: Any) -> Any:
-    """`state` is what a checkpoint has for `key` of the model's state dict."""
-    if not isinstance(state, torch.Tensor) or not state.numel() or not _unpickles(model, key):
+def sanitize_state(model: nn.Module, key: str, state: Any) -> Any:
+    """Return the saved `state` of a state dict key. A pickle is checked against an allowlist and rebuilt."""
+    if not isinstance(state, torch.Tensor) or not state.numel() or not _is_te_state(model, key):
         return state
     try:
-        value = _DataUnpickler(io.BytesIO(host_bytes(state))).load()
+        value = _AllowlistUnpickler(io.BytesIO(host_bytes(state))).load()
     except Exception as error:
         raise CheckpointError(
-            f"'{key}' cannot be loaded as plain data ({error}), and loading never runs code. If that names a "
-            "function of your own recipe, pass it to torch.serialization.add_safe_globals() first."
+            f"'{key}' cannot be loaded as plain data ({error}), and loading never runs code. If that error "
+            "names a function in your own recipe, first pass it to torch.serialization.add_safe_globals()."
         ) from error
     return torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
 
 
-def _unpickles(model: nn.Module, key: str) -> bool:
-    if _LIBRARY not in sys.modules:
+def _is_te_state(model: nn.Module, key: str) -> bool:
+    if _TE not in sys.modules:
         return False
     try:
         owner = model.get_submodule(key.rpartition(".")[0])
-    except AttributeError:  # a hook has renamed the key, so it may be any layer's
+    except AttributeError:  # a state dict hook renamed the key, so its layer is unknown
         return key.endswith("_extra_state")
-    return any(kind.__module__.partition(".")[0] == _LIBRARY for kind in type(owner).__mro__)
+    return any(kind.__module__.partition(".")[0] == _TE for kind in type(owner).__mro__)
 
 
-def _storage_from(raw: bytes) -> Any:
+def _load_storage(raw: bytes) -> Any:
     try:
         return torch.load(io.BytesIO(raw), weights_only=True)
-    except pickle.UnpicklingError:  # torch's text advises turning the check off
+    except pickle.UnpicklingError:  # torch's message suggests disabling the check
         raise pickle.UnpicklingError("a tensor in it holds more than numbers") from None
 
 
-class _DataUnpickler(pickle.Unpickler):
+class _AllowlistUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         known: dict[tuple[str, str], Any] = {
             ("collections", "OrderedDict"): OrderedDict,
             ("torch._utils", "_rebuild_tensor_v2"): torch._utils._rebuild_tensor_v2,
-            ("torch.storage", "_load_from_bytes"): _storage_from,  # torch's own would unpickle anything
+            ("torch.storage", "_load_from_bytes"): _load_storage,  # torch's version runs arbitrary code
         }
         for trusted in filter(callable, torch.serialization.get_safe_globals()):
             known[trusted.__module__, trusted.__qualname__] = trusted
-        for own_name, kind in vars(sys.modules[_RECIPES]).items():
+        for class_name, kind in vars(sys.modules[_RECIPES]).items():
             if isinstance(kind, type) and kind.__module__ == _RECIPES:
-                known[_RECIPES, own_name] = kind
+                known[_RECIPES, class_name] = kind
         if (module, name) not in known:
             raise pickle.UnpicklingError(f"it refers to {module}.{name}")
         return known[module, name]

@@ -1,4 +1,4 @@
-"""Reading any stretch of a checkpoint's arrays, with every byte checked."""
+"""Reading any extent of a checkpoint's arrays, with every byte checked."""
 
 from __future__ import annotations
 
@@ -31,13 +31,13 @@ from fp8_distopt.checkpoint.folder import is_complete
 from fp8_distopt.checkpoint.manifest import (
     BLOCK_BYTES,
     CRC_DIGITS,
+    Extent,
     Manifest,
-    Stretch,
     damaged,
-    own_key,
     part_key,
+    rank_key,
 )
-from fp8_distopt.checkpoint.values import dtype_named, from_json
+from fp8_distopt.checkpoint.values import from_json, parse_dtype
 from fp8_distopt.errors import CheckpointError
 from fp8_distopt.optim.parts import Parts, Saved
 from fp8_distopt.runtime.tensors import host_bytes
@@ -78,7 +78,7 @@ class CheckpointReader(StorageReader):
             key: torch.empty(chunk.sizes, dtype=self._arrays[key].properties.dtype, device="cpu")
             for key, chunk in chunks.items()
         }
-        driver.load(_StretchPlanner(self._items(chunks), tensors), self)
+        driver.load(_ExtentPlanner(self._items(chunks), tensors), self)
         return dict(zip(wanted, tensors.values(), strict=True))
 
     def verify(self, wanted: Mapping[str, slice]) -> None:
@@ -117,11 +117,11 @@ class CheckpointReader(StorageReader):
         self.manifest = Manifest.read(self.folder)
         self._arrays = {
             key: TensorStorageMetadata(
-                TensorProperties(dtype_named(dtype)),
+                TensorProperties(parse_dtype(dtype)),
                 torch.Size([length]),
-                [ChunkStorageMetadata(torch.Size([s.start]), torch.Size([s.length])) for s in stretches],
+                [ChunkStorageMetadata(torch.Size([s.start]), torch.Size([s.length])) for s in extents],
             )
-            for key, (dtype, length, stretches) in self.manifest.arrays.items()
+            for key, (dtype, length, extents) in self.manifest.arrays.items()
         }
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
@@ -143,7 +143,7 @@ class CheckpointReader(StorageReader):
         return is_complete(Path(checkpoint_id))
 
     def _chunks(self, wanted: Mapping[str, slice]) -> dict[str, ChunkStorageMetadata]:
-        keys = (own if (own := own_key(key, self._rank)) in self._arrays else key for key in wanted)
+        keys = (own if (own := rank_key(key, self._rank)) in self._arrays else key for key in wanted)
         return {key: self._chunk(key, span) for key, span in zip(keys, wanted.values(), strict=True)}
 
     def _chunk(self, key: str, span: slice) -> ChunkStorageMetadata:
@@ -179,22 +179,22 @@ class CheckpointReader(StorageReader):
     def _checked_bytes(self, item: ReadItem) -> Iterator[memoryview]:
         key, number = item.storage_index.fqn, item.storage_index.index
         assert number is not None
-        stretch: Stretch = self.manifest.arrays[key].stretches[number]
+        extent: Extent = self.manifest.arrays[key].extents[number]
         width = self._arrays[key].properties.dtype.itemsize
         start = item.storage_offsets[0] * width
-        stop, end = start + item.lengths[0] * width, stretch.length * width
-        with self._open(stretch.rank) as file:
+        stop, end = start + item.lengths[0] * width, extent.length * width
+        with self._open(extent.rank) as file:
             for block in range(start // BLOCK_BYTES, -(-stop // BLOCK_BYTES)):
                 first = block * BLOCK_BYTES
-                raw = os.pread(file.fileno(), min(BLOCK_BYTES, end - first), stretch.position + first)
-                if not stretch.checksums.startswith(f"{zlib.crc32(raw):0{CRC_DIGITS}x}", block * CRC_DIGITS):
+                raw = os.pread(file.fileno(), min(BLOCK_BYTES, end - first), extent.position + first)
+                if not extent.checksums.startswith(f"{zlib.crc32(raw):0{CRC_DIGITS}x}", block * CRC_DIGITS):
                     problem = f"is damaged: the checksum of '{key}' does not match"
-                    raise damaged(self._path(stretch.rank), problem)
+                    raise damaged(self._path(extent.rank), problem)
                 yield memoryview(raw)[max(start - first, 0) : stop - first]
 
 
-class _StretchPlanner(DefaultLoadPlanner):
-    """Fills tensors that each stand for one stretch of their array."""
+class _ExtentPlanner(DefaultLoadPlanner):
+    """Fills tensors that each stand for one extent of their array."""
 
     def __init__(self, items: list[ReadItem], tensors: Parts) -> None:
         super().__init__()

@@ -16,7 +16,7 @@ from torch import nn
 from fp8_distopt.checkpoint.background import PendingSave, finish_background_saves
 from fp8_distopt.checkpoint.calls import begin, failures_named, folder_path
 from fp8_distopt.checkpoint.folder import SaveTransaction
-from fp8_distopt.checkpoint.manifest import Array, Manifest, Stretch, data_file
+from fp8_distopt.checkpoint.manifest import Array, Extent, Manifest, data_file
 from fp8_distopt.checkpoint.snapshot import Snapshot, take_snapshot
 from fp8_distopt.checkpoint.writer import write_pieces
 from fp8_distopt.comm.agreement import fail_together
@@ -87,12 +87,12 @@ def _manifest(token: str, saved_by: list[int], snapshot: Snapshot, reports: list
     sizes, arrays = [], dict[str, Array]()
     for size, written in map(json.loads, reports):
         sizes.append(size)
-        for key, (dtype, length, stretches) in written.items():
-            arrays.setdefault(key, Array(dtype, length, [])).stretches.extend(Stretch(*s) for s in stretches)
+        for key, (dtype, length, extents) in written.items():
+            arrays.setdefault(key, Array(dtype, length, [])).extents.extend(Extent(*s) for s in extents)
     for array in arrays.values():
-        array.stretches.sort()
+        array.extents.sort()
     manifest = Manifest(token, sizes, saved_by, snapshot.groups, snapshot.counters, snapshot.tensors, arrays)
-    if gap := manifest.first_gap():
+    if gap := manifest.incomplete_key():
         raise CheckpointError(
             f"The ranks that took part do not hold all of '{gap}'. Saving needs a real process group."
         )

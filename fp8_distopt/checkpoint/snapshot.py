@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from fp8_distopt.checkpoint.inventory import Inventory, Item, take_inventory
-from fp8_distopt.checkpoint.manifest import EXTRA, MODEL_OBJECTS, Record, extra_key, own_key, part_key
+from fp8_distopt.checkpoint.manifest import EXTRA, MODEL_OBJECTS, TensorRecord, extra_key, part_key, rank_key
 from fp8_distopt.checkpoint.values import dtype_name, to_json
 from fp8_distopt.comm.agreement import fail_together, first_difference
 from fp8_distopt.comm.control import ControlGroup
@@ -33,7 +33,7 @@ from fp8_distopt.runtime.tensors import contiguous_strides, host_bytes
 class Snapshot:
     groups: Any
     counters: Any
-    tensors: dict[str, Record]
+    tensors: dict[str, TensorRecord]
     pieces: dict[str, Piece]
 
 
@@ -56,7 +56,7 @@ def take_snapshot(
         tensors, pieces = _list_tensors(engine, inventory)
         if control.rank == 0:
             pieces |= {extra_key(0): _whole(own_extra), MODEL_OBJECTS: _whole(objects)}
-        pieces |= {own_key(key, control.rank): _whole(personal[key]) for key in differing}
+        pieces |= {rank_key(key, control.rank): _whole(personal[key]) for key in differing}
         if copy:
             pieces = {key: piece._replace(get=_copied(piece)) for key, piece in pieces.items()}
     return Snapshot(settings, to_json(engine.update.counters(), "the counters"), tensors, pieces)
@@ -88,7 +88,7 @@ def _require_replicated(engine: Engine, inventory: Inventory) -> None:
         )
 
 
-def _list_tensors(engine: Engine, inventory: Inventory) -> tuple[dict[str, Record], dict[str, Piece]]:
+def _list_tensors(engine: Engine, inventory: Inventory) -> tuple[dict[str, TensorRecord], dict[str, Piece]]:
     steps, mesh = engine.held.steps.tolist(), engine.mesh
     loads = [(0, rank) for rank in range(mesh.control.size)]
     tensors, pieces = {}, dict[str, Piece]()
@@ -108,7 +108,7 @@ def _list_tensors(engine: Engine, inventory: Inventory) -> tuple[dict[str, Recor
                 heapq.heapreplace(loads, (load + piece.total * piece.dtype.itemsize, writer))
             if writer == mesh.control.rank:
                 pieces[part_key(name, part)] = piece
-        tensors[name] = Record(
+        tensors[name] = TensorRecord(
             shape=list(tensor.shape),
             strides=list(strides),
             dtype=dtype_name(tensor.dtype),

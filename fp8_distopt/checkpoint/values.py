@@ -1,4 +1,4 @@
-"""Python values as JSON, with their types kept. Unlike a pickle, it can name no code."""
+"""A JSON encoding of Python values that keeps their types. Unlike pickle, decoding never runs code."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def dtype_named(name: str) -> torch.dtype:
+def parse_dtype(name: str) -> torch.dtype:
     dtype = vars(torch).get(name)
     if not isinstance(dtype, torch.dtype):
         raise ValueError(f"torch {torch.__version__} has no dtype {name!r}")
@@ -31,7 +31,7 @@ def dtype_named(name: str) -> torch.dtype:
 
 
 def to_json(value: Any, where: str) -> Any:
-    """What JSON lacks becomes {type: content}. `where` names the value in errors."""
+    """Encode `value`, with types that JSON lacks as `{type: content}`. `where` names it in errors."""
     kind = type(value)
     if value is None or kind in (bool, int, str) or (kind is float and math.isfinite(value)):
         return value
@@ -44,16 +44,16 @@ def to_json(value: Any, where: str) -> Any:
     if kind is float:
         return {"float": str(value)}
     if kind is bytes:
-        return {"bytes": _text(value)}
+        return {"bytes": _base64(value)}
     if isinstance(value, Path):
         return {"path": str(value)}
     if kind is torch.dtype:
         return {"dtype": dtype_name(value)}
     if kind in (torch.Tensor, torch.nn.Parameter) and is_ordinary(value):
-        return {"tensor": [dtype_name(value.dtype), list(value.shape), _text(host_bytes(value))]}
+        return {"tensor": [dtype_name(value.dtype), list(value.shape), _base64(host_bytes(value))]}
     if (kind is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind in "biufcSU":
         tag = "ndarray" if kind is np.ndarray else "numpy"
-        return {tag: [value.dtype.str, list(value.shape), _text(value.tobytes())]}
+        return {tag: [value.dtype.str, list(value.shape), _base64(value.tobytes())]}
     raise ConfigError(
         f"{where} is a {kind.__name__}, which cannot be saved, because loading never runs code. Save its "
         "state_dict(), or numbers, text, tensors, arrays, lists, tuples, sets and dicts."
@@ -70,31 +70,31 @@ def from_json(value: Any) -> Any:
         return _SEQUENCES[tag](from_json(content))
     if tag in _MAPPINGS:
         return _MAPPINGS[tag](dict(from_json(content)))
-    return _READERS[tag](content)
+    return _DECODERS[tag](content)
 
 
-def _text(raw: bytes | memoryview) -> str:
+def _base64(raw: bytes | memoryview) -> str:
     return base64.b64encode(raw).decode()
 
 
-def _tensor(content: list[Any]) -> torch.Tensor:
+def _decode_tensor(content: list[Any]) -> torch.Tensor:
     dtype, shape, text = content
-    tensor = torch.empty(shape, dtype=dtype_named(dtype), device="cpu")
+    tensor = torch.empty(shape, dtype=parse_dtype(dtype), device="cpu")
     host_bytes(tensor)[:] = base64.b64decode(text)
     return tensor
 
 
-def _array(content: list[Any]) -> np.ndarray:
+def _decode_array(content: list[Any]) -> np.ndarray:
     dtype, shape, text = content
-    return np.frombuffer(base64.b64decode(text), dtype).reshape(shape).copy()  # it refuses object dtypes
+    return np.frombuffer(base64.b64decode(text), dtype).reshape(shape).copy()  # numpy rejects object dtypes
 
 
-_READERS: dict[str, Callable[[Any], Any]] = {
+_DECODERS: dict[str, Callable[[Any], Any]] = {
     "float": float,
     "bytes": base64.b64decode,
     "path": Path,
-    "dtype": dtype_named,
-    "tensor": _tensor,
-    "ndarray": _array,
-    "numpy": lambda content: _array(content)[()],
+    "dtype": parse_dtype,
+    "tensor": _decode_tensor,
+    "ndarray": _decode_array,
+    "numpy": lambda content: _decode_array(content)[()],
 }

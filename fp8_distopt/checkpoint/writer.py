@@ -1,4 +1,4 @@
-"""One rank's pieces, written end to end into one file."""
+"""Writing one rank's shards into its data file, through torch.distributed.checkpoint."""
 
 from __future__ import annotations
 
@@ -16,19 +16,19 @@ from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
 from fp8_distopt.checkpoint import driver
-from fp8_distopt.checkpoint.manifest import BLOCK_BYTES, CRC_DIGITS, Array, Stretch
+from fp8_distopt.checkpoint.manifest import BLOCK_BYTES, CRC_DIGITS, Array, Extent
 from fp8_distopt.checkpoint.values import dtype_name
 from fp8_distopt.optim.parts import Piece
 from fp8_distopt.runtime.tensors import host_bytes
 
 
 def write_pieces(path: Path, rank: int, pieces: Mapping[str, Piece]) -> tuple[int, dict[str, Array]]:
-    """Returns the file's size, and where it holds what."""
+    """Write the pieces back to back. Return the file's size and the extents written, by array key."""
     writer = _FileWriter(path, rank)
     driver.save(_PiecePlanner(pieces), writer)
     arrays = {key: Array(dtype_name(piece.dtype), piece.total, []) for key, piece in pieces.items()}
     for result in writer.results:
-        arrays[result.index.fqn].stretches.append(result.storage_data)
+        arrays[result.index.fqn].extents.append(result.storage_data)
     return sum(result.size_in_bytes for result in writer.results), arrays
 
 
@@ -37,7 +37,7 @@ class _PiecePlanner(SavePlanner):
         self._pieces = pieces
 
     def set_up_planner(self, state_dict: Any, storage_meta: Any = None, is_coordinator: bool = False) -> None:
-        """The pieces are the state."""
+        """Ignore the state dict: the constructor was given the pieces."""
 
     def create_local_plan(self) -> SavePlan:
         items = []
@@ -51,7 +51,7 @@ class _PiecePlanner(SavePlanner):
         return SavePlan(items)
 
     def create_global_plan(self, all_plans: list[SavePlan]) -> tuple[list[SavePlan], Metadata]:
-        return all_plans, Metadata({})  # the manifest takes its place
+        return all_plans, Metadata({})  # the manifest replaces DCP's metadata
 
     def finish_plan(self, new_plan: SavePlan) -> SavePlan:
         return new_plan
@@ -61,7 +61,7 @@ class _PiecePlanner(SavePlanner):
 
 
 class _FileWriter(StorageWriter):
-    """In place of the stock writer, whose metadata is a pickle and whose files have no checksums."""
+    """Replaces `FileSystemWriter`, which pickles its metadata and writes no checksums."""
 
     def __init__(self, path: Path, rank: int) -> None:
         self._path, self._rank = path, rank
@@ -76,8 +76,8 @@ class _FileWriter(StorageWriter):
                 raw = host_bytes(tensor)
                 blocks = (raw[start : start + BLOCK_BYTES] for start in range(0, len(raw), BLOCK_BYTES))
                 checksums = "".join(f"{zlib.crc32(block):0{CRC_DIGITS}x}" for block in blocks)
-                stretch = Stretch(item.index.offset[0], tensor.numel(), self._rank, file.tell(), checksums)
-                results.append(WriteResult(item.index, file.write(raw), stretch))
+                extent = Extent(item.index.offset[0], tensor.numel(), self._rank, file.tell(), checksums)
+                results.append(WriteResult(item.index, file.write(raw), extent))
             file.flush()
             os.fsync(file.fileno())
         done: Future[list[WriteResult]] = Future()
@@ -94,7 +94,7 @@ class _FileWriter(StorageWriter):
         return plans
 
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
-        """It needs nothing more than its path."""
+        """No setup is needed."""
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
         self.results = []

@@ -63,9 +63,9 @@ DAMAGE = [
     (lambda f: replace_text(f / MANIFEST, '"format":1', '"format":2'), r"format 2.*newer.*Upgrade"),
     (
         lambda f: edit_manifest(f, lambda c: c["arrays"]["0.weight/exp_avg"][2].pop()),
-        r"lacks a part of '0.weight",
+        r"part of '0.weight.*is missing",
     ),
-    (lambda f: edit_manifest(f, lambda c: c.update(token="/../other")), r"no part of a checkpoint"),
+    (lambda f: edit_manifest(f, lambda c: c.update(token="/../other")), r"not a valid data file name"),
     (shutil.rmtree, r"does not exist"),
 ]
 
@@ -141,7 +141,7 @@ def load_other_models(folder):
     model = mlp()
     with pytest.raises(fd.CheckpointError, match=r"'0.weight' is in the saved optimizer"):
         fd.load_checkpoint(folder / "c", model, fd.DistributedAdam(model[1:].parameters()))
-    with pytest.raises(fd.CheckpointError, match=r"no checkpoint. Name one inside it, such as '.*c'"):
+    with pytest.raises(fd.CheckpointError, match=r"not a checkpoint. Name one in it, such as '.*c'"):
         fd.load_checkpoint(folder, *build())
 
 
