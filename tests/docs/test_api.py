@@ -58,6 +58,13 @@ def test_a_classes_members(cls):
     assert_signatures(names, cls)
 
 
+def test_the_names_that_stay_importable():
+    paths = [spans(row[0])[0].rpartition(".") for row in API.rows("private-modules")[1:]]
+    assert len(paths) == 4
+    for module, _, name in paths:
+        assert inspect.isclass(getattr(importlib.import_module(module), name))
+
+
 def test_the_errors_bases():
     rows = {spans(name)[0]: text for name, text in API.rows("fp8_distopt")[1:] if name.endswith("Error`")}
     del rows["DistOptError"]
