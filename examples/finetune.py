@@ -1,9 +1,9 @@
-"""Fine-tunes a pretrained language model in FP8 on a text file, and prints its loss on held-out text.
+"""Fine-tune a pretrained language model in FP8 on a text file, and print its loss on held-out text.
 
     python examples/finetune.py book.txt
     torchrun --nproc-per-node 2 examples/finetune.py book.txt --steps 500 --out runs/book
 
-`--adamw` makes the same run with the stock Trainer and AdamW, for comparison.
+`--adamw` runs the same training with the stock Trainer and AdamW, for comparison.
 """
 
 import argparse
@@ -24,7 +24,7 @@ def positive(text):
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("text", type=Path, help="a UTF-8 text file")
-parser.add_argument("--model", default="distilbert/distilgpt2", help="a name on the Hub, or a folder")
+parser.add_argument("--model", default="distilbert/distilgpt2", help="a Hub name or a local directory")
 parser.add_argument("--steps", type=positive, default=24)
 parser.add_argument("--batch", type=positive, default=4, help="sequences per rank and step")
 parser.add_argument("--length", type=positive, default=64, help="tokens per sequence")
@@ -33,7 +33,7 @@ parser.add_argument("--lr", type=float, default=1e-4)
 parser.add_argument("--recipe", default="current", choices=["current", "delayed", "blockwise", "mxfp8"])
 parser.add_argument("--precision", default="full", choices=["full", "balanced", "compact"])
 parser.add_argument("--adamw", action="store_true", help="train with AdamW and without FP8")
-parser.add_argument("--out", help="a folder for the fine-tuned model")
+parser.add_argument("--out", help="the directory in which to save the fine-tuned model")
 options = parser.parse_args()
 
 try:
@@ -77,7 +77,7 @@ with tempfile.TemporaryDirectory() as scratch:
     after = trainer.evaluate()["eval_loss"]
 
 if options.out:
-    trainer.save_model(options.out)  # dense weights, which plain transformers loads
+    trainer.save_model(options.out)  # saves dense weights that stock transformers can load
 if trainer.is_world_process_zero():
     if options.out:
         tokenizer.save_pretrained(options.out)

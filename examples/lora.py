@@ -1,4 +1,4 @@
-"""LoRA over a frozen FP8 base.
+"""Train LoRA adapters on top of a frozen FP8 base model.
 
 Run with `python examples/lora.py`, or with `torchrun --nproc-per-node 2 examples/lora.py`.
 """
@@ -31,12 +31,13 @@ if "RANK" in os.environ:
 
 torch.manual_seed(0)
 pretrained = nn.Sequential(nn.Linear(128, 256), nn.GELU(), nn.Linear(256, 128))
-teacher = copy.deepcopy(pretrained).requires_grad_(False)  # the new task: the same model, slightly changed
+# The fine-tuning task is to imitate a slightly modified copy of the base model.
+teacher = copy.deepcopy(pretrained).requires_grad_(False)
 teacher[2].weight += 0.05 * torch.randn(128, 2) @ torch.randn(2, 256)
 
 model = nn.Sequential(Lora(pretrained[0]), nn.GELU(), Lora(pretrained[2]))
-fd.convert_to_fp8(model, frozen=True)  # the base goes to FP8, and the adapters stay as they are
-optimizer = fd.DistributedAdam(model.parameters(), lr=1e-2, model=model)  # with state only for the adapters
+fd.convert_to_fp8(model, frozen=True)  # converts the frozen base; the adapters stay in FP32
+optimizer = fd.DistributedAdam(model.parameters(), lr=1e-2, model=model)  # only the adapters get state
 
 torch.manual_seed(1 + rank)  # each rank draws its own batches
 for step in range(101):

@@ -1,4 +1,4 @@
-"""Trains megatron-core's GPTModel with FP8 weights, on GPUs or on the CPU.
+"""Train megatron-core's GPTModel with FP8 weights, on GPUs or on the CPU.
 
 torchrun --nproc-per-node 4 examples/megatron_gpt.py --tp 2 --pp 2 --save runs/megatron
 torchrun --nproc-per-node 2 examples/megatron_gpt.py --pp 2 --load runs/megatron
@@ -18,7 +18,7 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.module import Float16Module
 
-# These take the place of Megatron's own class and function.
+# These replace Megatron's DistributedDataParallel and get_megatron_optimizer.
 from fp8_distopt.integrations.megatron import DistributedDataParallel, get_megatron_optimizer, run_on_cpu
 
 VOCABULARY, LENGTH, MICRO_BATCH, MICRO_BATCHES = 64, 16, 4, 2
@@ -32,7 +32,7 @@ def build_model(tp: int, pp: int) -> DistributedDataParallel:
         bf16=True,
         params_dtype=torch.bfloat16,
         pipeline_dtype=torch.bfloat16,
-        fp8="hybrid",  # the wrapper converts the linears
+        fp8="hybrid",  # DistributedDataParallel converts the linear layers to FP8
         fp8_recipe="tensorwise",
         tensor_model_parallel_size=tp,
         pipeline_model_parallel_size=pp,
@@ -57,7 +57,7 @@ def build_model(tp: int, pp: int) -> DistributedDataParallel:
 
 
 def batches():
-    """Sequences that count in threes. All ranks of one model replica get the same."""
+    """Yield sequences that count in threes. All ranks of one model replica get the same batches."""
     generator = torch.Generator().manual_seed(parallel_state.get_data_parallel_rank())
     while True:
         starts = torch.randint(VOCABULARY, (MICRO_BATCH, 1), generator=generator)
@@ -84,11 +84,11 @@ def main() -> None:
     parser.add_argument("--pp", type=int, default=1)
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--precision", default="balanced")
-    parser.add_argument("--load", help="a checkpoint's folder, from any layout")
-    parser.add_argument("--save", help="an empty or new folder")
+    parser.add_argument("--load", help="a checkpoint directory, saved with any parallel layout")
+    parser.add_argument("--save", help="an empty or new directory for the checkpoint")
     args = parser.parse_args()
 
-    run_on_cpu()  # does nothing where there is a GPU
+    run_on_cpu()  # does nothing on a machine with a GPU
     torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     dist.init_process_group("nccl" if torch.cuda.is_available() else "gloo")
     parallel_state.initialize_model_parallel(args.tp, args.pp)
@@ -115,7 +115,7 @@ def main() -> None:
             micro_batch_size=MICRO_BATCH,
         )
         _, grad_norm, _ = optimizer.step()
-        if dist.get_rank() == dist.get_world_size() - 1:  # on the last stage
+        if dist.get_rank() == dist.get_world_size() - 1:  # only the last pipeline stage has the loss
             print(f"step {step:2}  norm {grad_norm:.3f}  loss {reports[-1]['loss']:.3f}")
 
     if args.save:

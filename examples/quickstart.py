@@ -1,4 +1,7 @@
-"""Run with `python examples/quickstart.py`, or with `torchrun --nproc-per-node 2 examples/quickstart.py`."""
+"""Train a small MLP with FP8 weights.
+
+Run with `python examples/quickstart.py`, or with `torchrun --nproc-per-node 2 examples/quickstart.py`.
+"""
 
 import os
 
@@ -19,8 +22,8 @@ torch.manual_seed(int(os.environ.get("RANK", 0)))  # each rank draws its own bat
 for step in range(201):
     x = torch.randn(128, 64)
     loss = nn.functional.mse_loss(model(x), x.flip(1).sin())
-    loss.backward()  # buckets are reduce-scattered as they fill
-    optimizer.step()  # clip, Adam, FP8 cast; the all-gather overlaps the next forward
+    loss.backward()  # gradient reduce-scatters overlap the backward pass
+    optimizer.step()  # clips, updates and casts to FP8; the all-gather overlaps the next forward pass
     optimizer.zero_grad()
     if step % 50 == 0 and os.environ.get("RANK", "0") == "0":
         print(f"step {step:3}  loss {loss.item():.4f}")

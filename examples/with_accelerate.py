@@ -1,6 +1,7 @@
-"""Run with `python examples/with_accelerate.py`, or with `torchrun --nproc-per-node 2` in place of `python`.
+"""Train with FP8 weights under Accelerate.
 
-The three numbered lines are all that differs from a script for stock Accelerate.
+Run with `python examples/with_accelerate.py`, or with `torchrun --nproc-per-node 2` in place of `python`.
+Only the three numbered lines differ from a script for stock Accelerate.
 """
 
 import torch

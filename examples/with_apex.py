@@ -1,4 +1,7 @@
-"""A loop written for Apex. Run it with `python`, or with `torchrun --nproc-per-node 2`."""
+"""Run a training loop that was written for Apex, with only the import changed.
+
+Run with `python examples/with_apex.py`, or with `torchrun --nproc-per-node 2` in place of `python`.
+"""
 
 import os
 
@@ -41,7 +44,7 @@ for step in range(61):
     if step % 20 == 0 and rank == 0:
         print(f"step {step:2}  loss {loss.item():.4f}  norm {norm.item():.4f}")
 
-state = optimizer.state_dict()  # Apex's format 2, whole on every rank
+state = optimizer.state_dict()  # the full state on every rank, in Apex's format 2
 optimizer.load_state_dict(state)
 
 if dist.is_initialized():

@@ -1,6 +1,7 @@
-"""Run with `python examples/with_lightning.py`. Lightning starts the second process itself.
+"""Train with FP8 weights under Lightning.
 
-The three numbered lines are all that differs from a script for Lightning's "ddp" strategy.
+Run with `python examples/with_lightning.py`. Lightning starts the second process itself.
+Only the three numbered lines differ from a script for Lightning's "ddp" strategy.
 """
 
 import lightning
@@ -47,4 +48,4 @@ trainer = lightning.Trainer(
     enable_progress_bar=False,
     default_root_dir="runs/with_lightning",
 )
-trainer.fit(model, loader)  # pass ckpt_path=... to go on from a checkpoint
+trainer.fit(model, loader)  # pass ckpt_path=... to resume from a checkpoint

@@ -1,4 +1,7 @@
-"""NeMo 1.x's calls on its optimizer. Run it with `python`, or with `torchrun --nproc-per-node 2`."""
+"""Call the optimizer in the way that NeMo 1.x does.
+
+Run with `python examples/with_nemo.py`, or with `torchrun --nproc-per-node 2` in place of `python`.
+"""
 
 import os
 
@@ -14,11 +17,11 @@ if "RANK" in os.environ:
 rank = int(os.environ.get("RANK", 0))
 
 model = nn.Sequential(nn.Linear(32, 128), nn.GELU(), nn.Linear(128, 32)).bfloat16()
-model[0].weight._with_fp32_optimizer = True  # as NeMo marks an embedding
+model[0].weight._with_fp32_optimizer = True  # NeMo sets this on embeddings, for FP32 gradients
 optimizer = MegatronDistributedFusedAdam(
     model.parameters(), lr=1e-2, grad_sync_dtype="bf16", contiguous_grad_buffer=True, bucket_cap_mb=0.02
 )
-for layer in (model[2], model[0]):  # in the order of backward
+for layer in (model[2], model[0]):  # in the order of the backward pass
     optimizer.init_params_bucket(layer.parameters())
 optimizer.init_param_buffer()
 

@@ -1,6 +1,7 @@
-"""Run with `python examples/with_trainer.py`, or with `torchrun --nproc-per-node 2` in place of `python`.
+"""Train with FP8 weights under the transformers Trainer.
 
-The three numbered lines are all that differs from a script for the stock transformers Trainer.
+Run with `python examples/with_trainer.py`, or with `torchrun --nproc-per-node 2` in place of `python`.
+Only the three numbered lines differ from a script for the stock transformers Trainer.
 """
 
 import torch
@@ -31,5 +32,5 @@ trainer = Trainer(
     train_dataset=[{"input_ids": row, "labels": row} for row in counting],
     optimizer_options={"precision": "compact"},  # 3, optional
 )
-trainer.train()  # pass resume_from_checkpoint=True to go on from the last checkpoint
+trainer.train()  # pass resume_from_checkpoint=True to resume from the last checkpoint
 trainer.accelerator.end_training()

@@ -1,4 +1,4 @@
-"""Transformer Engine's layers, with their weights stored only in FP8. Needs a GPU with FP8 units.
+"""Train Transformer Engine layers whose weights are stored in FP8. Needs a GPU with FP8 tensor cores.
 
 Run with `python examples/with_transformer_engine.py [delayed|current|blockwise|mxfp8]`, or under `torchrun`.
 """
@@ -36,7 +36,7 @@ for step in range(41):
     x = torch.randn(128, 128).to(model[0].bias)
     with te.fp8_autocast(fp8_recipe=recipe):
         loss = nn.functional.mse_loss(model(x).float(), x.flip(1).float())
-    loss.backward()  # the weight-gradient matmuls add into the buckets
+    loss.backward()  # the weight-gradient matmuls accumulate directly into the buckets
     optimizer.step()
     optimizer.zero_grad()
     if step % 10 == 0 and rank == 0:

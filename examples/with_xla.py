@@ -1,4 +1,7 @@
-"""Trains on every XLA device. Without a TPU: PJRT_DEVICE=CPU CPU_NUM_DEVICES=2 python examples/with_xla.py"""
+"""Train with FP8 weights, with one replica on each XLA device.
+
+Without a TPU, run `PJRT_DEVICE=CPU CPU_NUM_DEVICES=2 python examples/with_xla.py`.
+"""
 
 import torch
 import torch.distributed as dist
@@ -10,7 +13,7 @@ import fp8_distopt as fd
 
 
 def train(ordinal: int) -> None:
-    if xr.process_count() > 1:  # replicas that are threads of one process need no group
+    if xr.process_count() > 1:  # replicas that are threads of one process need no process group
         dist.init_process_group("gloo", init_method="xla://")
     device = torch_xla.device()
     model = fd.convert_to_fp8(nn.Sequential(nn.Linear(32, 64), nn.GELU(), nn.Linear(64, 16)).to(device))
@@ -22,7 +25,7 @@ def train(ordinal: int) -> None:
         x = torch.randn(32, 32, generator=generator).to(device)
         loss = (model(x) - x[:, :16]).square().mean()
         loss.backward()
-        optimizer.step()  # it ends the traced program, so no torch_xla.sync() is needed
+        optimizer.step()  # also ends the traced graph, so torch_xla.sync() is not needed
         optimizer.zero_grad()
         scheduler.step()
         if ordinal == 0 and step % 7 == 0:

@@ -1,4 +1,4 @@
-# A GPT of 1.3 billion parameters for one node of 8 GPUs, with FP8 weights: 26 billion tokens.
+# A GPT of 1.3 billion parameters for one node of 8 GPUs, with FP8 weights. It trains on 26 billion tokens.
 #   fp8-distopt plan --config examples/nemo/gpt_1p3b.yaml
 #   fp8-distopt train --config examples/nemo/gpt_1p3b.yaml --out runs/1p3b corpus=/data/corpus_text_document
 
@@ -66,6 +66,6 @@ model:
       warmup_steps: 400
       min_lr: 2e-5
 
-# Keys of this optimizer's own. NeMo does not read this section.
+# Settings of fp8_distopt. NeMo does not read this section.
 fp8_distopt:
   precision: balanced

@@ -1,10 +1,10 @@
 #!/usr/bin/env bash
-# Starts one node's share of `fp8-distopt train`, to which it passes its arguments. Run it once on each node:
+# Starts this node's ranks of `fp8-distopt train`, and passes all arguments to it. Run it once on each node:
 #
 #   NODES=4 NODE_RANK=0 MASTER_ADDR=node0 examples/nemo/launch.sh --config examples/nemo/gpt_1p3b.yaml \
 #       --out /shared/runs/1p3b corpus=/shared/corpus_text_document
 #
-# Under Slurm it finds those three values itself:
+# Under Slurm it reads NODES, NODE_RANK and MASTER_ADDR from the job:
 #
 #   srun --nodes 4 --ntasks-per-node 1 --gpus-per-node 8 examples/nemo/launch.sh --config ...
 #

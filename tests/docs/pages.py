@@ -1,4 +1,4 @@
-"""The manual, read as headings, code blocks, prose and tables."""
+"""Parses the README and the pages in docs/ into sections, code blocks and tables."""
 
 import re
 from collections import Counter
@@ -17,7 +17,7 @@ class Block(NamedTuple):
     line: int
 
     def compile(self):
-        """With the page's own line numbers, for tracebacks."""
+        """Compile the block so that tracebacks show the page's line numbers."""
         return compile("\n" * self.line + self.code, str(self.path), "exec")
 
 
@@ -51,14 +51,14 @@ class Page:
         return "\n".join(line for lines in self.sections.values() for line in lines)
 
     def rows(self, anchor):
-        """The cells of the section's first table, with its header."""
+        """Return the cells of the section's first table, including the header row."""
         table = re.search(r"^(\|.*\n?)+", "\n".join(self.sections[anchor]), re.MULTILINE)
         lines = [line for line in table[0].splitlines() if not line.startswith("|--")] if table else []
         return [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines]
 
 
 def spans(text):
-    """What stands in backticks."""
+    """Return each piece of text that is enclosed in backticks."""
     return re.findall(r"`([^`]+)`", text)
 
 

@@ -1,6 +1,6 @@
-"""What the manual's Python blocks start from, and what must hold after them.
+"""Setup code and final assertions for each Python block in the docs.
 
-A prelude fills the block's namespace, yields while the block runs, and then checks what it left there.
+A prelude fills the block's namespace, yields while the block runs, and then checks the block's results.
 """
 
 import os
@@ -35,7 +35,7 @@ def in_fp8(model):
 
 
 def assert_trains(model, optimizer, loss=None):
-    """One step moves the master of every trainable parameter."""
+    """Check that one step changes the master of every trainable parameter."""
     trainable = [param for param in model.parameters() if param.requires_grad]
     before = [optimizer.full_state(param)["master"] for param in trainable]
     (loss() if loss else model(loader()[0]).loss).backward()
@@ -213,7 +213,7 @@ def megatron_conversion(names):
 
 
 def transformer_engine(names):
-    """Its own Python code, with a stand-in for its CUDA kernels."""
+    """Use Transformer Engine's own Python code, with a stand-in for its CUDA kernels."""
     from tests.integrations.te import stand_in, support
 
     te, recipe = stand_in.load(), support.recipe_named("current")
@@ -228,7 +228,7 @@ def transformer_engine(names):
 
 
 # These run on two ranks.
-OF_THE_PACKAGE = {
+PACKAGE_ONLY = {
     "README.md#fp8_distopt": readme,
     "start.md#getting-started": under_torchrun,
     "apex.md#apex-and-nemo-1x": builds_an_optimizer,
@@ -240,7 +240,7 @@ OF_THE_PACKAGE = {
     "precision.md#presets": converted,
     "training.md#from-python": own_trainer,
 }
-# These run on one, because each rank would spend seconds on imports.
+# These run on one rank, because each rank would spend seconds on imports.
 WITH_FRAMEWORKS = {
     "frameworks.md#accelerate": accelerate,
     "frameworks.md#trainer": hugging_face_trainer,

@@ -1,4 +1,4 @@
-"""docs/api.md against the package."""
+"""Compares docs/api.md with the names, signatures and flags in the package."""
 
 import argparse
 import builtins
@@ -15,12 +15,12 @@ from fp8_distopt.checkpoint.save import PendingSave
 from tests.docs.pages import PACKAGE, PAGES, spans
 
 API = PAGES["api.md"]
-# common/ is what the adapters share.
+# common/ holds code that the adapters share, and is not an adapter.
 ADAPTERS = sorted({path.stem for path in PACKAGE.glob("integrations/[a-z]*")} - {"common"})
 
 
 def documented(anchor):
-    """Each name of the section's table, with its parameters if they are given."""
+    """Map each name in the section's table to its parameter list, or to None if it has none."""
     entries = [span for row in API.rows(anchor)[1:] for span in spans(row[0])]
     return dict(re.fullmatch(r"(\w+)(\(.*\))?", entry).groups() for entry in entries)
 
@@ -42,14 +42,14 @@ def assert_signatures(names, owner):
         assert parameters(stub) == parameters(real), name
 
 
-def test_the_package():
+def test_the_top_level_names_and_signatures_match():
     names = documented("fp8_distopt")
     assert sorted(names) == sorted(fd.__all__)
     assert_signatures(names, fd)
 
 
 @pytest.mark.parametrize("cls", [fd.DistributedAdam, fd.Fp8Weight, PendingSave], ids=lambda cls: cls.__name__)
-def test_a_classes_members(cls):
+def test_a_class_has_exactly_the_documented_members(cls):
     members = {name for name in vars(cls) if not name.startswith("_")}
     if issubclass(cls, torch.Tensor):
         members -= set(dir(torch.Tensor)) - {"dequantize"}
@@ -65,7 +65,7 @@ def test_the_names_that_stay_importable():
         assert inspect.isclass(getattr(importlib.import_module(module), name))
 
 
-def test_the_errors_bases():
+def test_each_error_has_its_documented_base_class():
     rows = {spans(name)[0]: text for name, text in API.rows("fp8_distopt")[1:] if name.endswith("Error`")}
     del rows["DistOptError"]
     for name, text in rows.items():
@@ -76,7 +76,7 @@ def test_the_errors_bases():
 
 @pytest.mark.integration
 @pytest.mark.parametrize("adapter", ADAPTERS)
-def test_an_adapter(adapter):
+def test_an_adapter_has_exactly_the_documented_names(adapter):
     module = importlib.import_module(f"fp8_distopt.integrations.{adapter}")
     own = [
         name for name, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__

@@ -1,4 +1,4 @@
-"""Runs the manual's cheap commands, and checks the others as far as their arguments."""
+"""Runs the cheap shell commands in the docs, and validates the arguments of the expensive ones."""
 
 import argparse
 import importlib.util
@@ -35,11 +35,11 @@ def case(block, *arguments):
 
 
 @pytest.fixture(autouse=True)
-def _a_readers_folder(tmp_path, monkeypatch):
-    """With the files that the commands name. Training and measuring end once their arguments are accepted."""
+def _working_directory(tmp_path, monkeypatch):
+    """Create the files that the commands name, and stop train and bench after argument validation."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("FP8_DISTOPT_KERNELS", "torch")
-    monkeypatch.setenv("CUDA_DEVICE_MAX_CONNECTIONS", "1")  # so that what train --config sets is undone
+    monkeypatch.setenv("CUDA_DEVICE_MAX_CONNECTIONS", "1")  # restored afterwards; train --config sets it
     monkeypatch.setattr("fp8_distopt.pretrain.launch.launch", check_job)
     monkeypatch.setattr("fp8_distopt.bench.program.run_benchmarks", lambda *_: None)
     Path("examples").symlink_to(REPOSITORY / "examples")
@@ -70,7 +70,7 @@ def fp8_distopt(arguments):
     if arguments[0] == "export":
         model = fd.convert_to_fp8(nn.Linear(16, 16))
         fd.save_checkpoint(arguments[1], model, fd.DistributedAdam(model.parameters()))
-    if arguments[0] == "doctor" and "--device" in arguments:  # one that this machine may lack
+    if arguments[0] == "doctor" and "--device" in arguments:  # this machine may lack that device
         cli._parse(arguments)
     else:
         assert cli.main(arguments) == 0
@@ -87,7 +87,7 @@ def python(arguments):
         fp8_distopt(arguments[2:])
     elif arguments[0] == "-m":
         assert importlib.util.find_spec(arguments[1])
-    elif "/" in arguments[0]:  # the rest are the reader's own scripts
+    elif "/" in arguments[0]:  # a bare file name is the reader's own script
         source = (REPOSITORY / arguments[0]).read_text()
         assert [flag for flag in arguments if flag.startswith("--") and f'"{flag}"' not in source] == []
 
@@ -104,7 +104,7 @@ def pip(arguments):
 
 
 def docker(arguments):
-    """Without Docker, only what the project defines can be checked."""
+    """Check the targets and build arguments against the Dockerfile, without running Docker."""
     parser = argparse.ArgumentParser(allow_abbrev=False)
     parser.add_argument("--target", default="gpu")
     parser.add_argument("--build-arg", default="")

@@ -1,4 +1,4 @@
-"""The picture in docs/buckets.md against the planner."""
+"""Compares the diagram in docs/buckets.md with the layout that the bucket planner produces."""
 
 import re
 
@@ -23,7 +23,7 @@ def draw(plan, names):
     )
 
 
-def test_the_layout_is_the_planners():
+def test_the_diagram_matches_the_planned_layout():
     page = PAGES["buckets.md"]
     sentences = re.search(r"A model defines .*? per bucket", page.prose, re.DOTALL)[0]
     *sizes, ranks, cap = (int(number.replace(",", "")) for number in re.findall(r"\d[\d,]*", sentences))

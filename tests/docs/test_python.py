@@ -1,4 +1,4 @@
-"""Runs the manual's Python blocks as they are written."""
+"""Runs the Python blocks in the docs exactly as they are written."""
 
 import contextlib
 import os
@@ -6,11 +6,11 @@ import os
 import pytest
 
 from tests.docs.pages import PAGES, blocks_in
-from tests.docs.preludes import CANNOT_RUN, OF_THE_PACKAGE, WITH_FRAMEWORKS
+from tests.docs.preludes import CANNOT_RUN, PACKAGE_ONLY, WITH_FRAMEWORKS
 from tests.ranks import RankPool
 
 BLOCKS = {block.name: block for block in blocks_in("python")}
-PRELUDES = OF_THE_PACKAGE | WITH_FRAMEWORKS
+PRELUDES = PACKAGE_ONLY | WITH_FRAMEWORKS
 
 
 def pages_of(preludes):
@@ -28,7 +28,7 @@ def run_page(page, folder):
 
 @pytest.fixture
 def own_ranks(monkeypatch):
-    """Blocks may change a process for good."""
+    """Yield a private rank pool, because a block may change its process permanently."""
     monkeypatch.setenv("FP8_DISTOPT_KERNELS", "torch")  # which need no compiling
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     with contextlib.closing(RankPool()) as pool:
@@ -36,7 +36,7 @@ def own_ranks(monkeypatch):
 
 
 def test_each_block_has_a_prelude_or_a_reason_in_preludes_py():
-    assert sorted(BLOCKS) == sorted([*OF_THE_PACKAGE, *WITH_FRAMEWORKS, *CANNOT_RUN])
+    assert sorted(BLOCKS) == sorted([*PACKAGE_ONLY, *WITH_FRAMEWORKS, *CANNOT_RUN])
 
 
 def test_no_block_is_in_a_language_that_nothing_checks():
@@ -44,7 +44,7 @@ def test_no_block_is_in_a_language_that_nothing_checks():
     assert [block.name for page in PAGES.values() for block in page.blocks if block not in known] == []
 
 
-@pytest.mark.parametrize("page", pages_of(OF_THE_PACKAGE))
+@pytest.mark.parametrize("page", pages_of(PACKAGE_ONLY))
 def test_the_blocks_run_on_two_ranks(page, own_ranks, tmp_path):
     own_ranks.run(2, run_page, page=page, folder=tmp_path)
 

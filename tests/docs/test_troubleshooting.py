@@ -5,7 +5,7 @@ from tests.docs.pages import PACKAGE, PAGES, spans
 
 
 def texts_in(node):
-    """Its strings, but not its docstrings. An f-string's fields are left out."""
+    """Yield the string literals under an AST node, without docstrings and f-string fields."""
     if isinstance(node, ast.JoinedStr):
         yield "{}".join(part.value for part in node.values if isinstance(part, ast.Constant))
     elif isinstance(node, ast.Constant) and isinstance(node.value, str):
