@@ -50,6 +50,10 @@ def stay_near_adamw(precision, recipe="current", device="cpu", **options):
                 error = (actual - expected[key].to(device)).norm(1) / expected[key].norm(1)
                 # Where the backwards nearly cancel, rounding flips a sign, and with it a whole first step.
                 assert error <= (0.1 if key == "master" else tolerance), (name, key, error)
+        if master.numel() > 100:
+            # A flipped sign keeps an update's size, so sizes can be held to a tighter bound.
+            size = (state["master"] - start[name]).norm(1) / expected["master"].norm(1)
+            assert abs(size - 1) <= 0.02, (name, size)
     assert_same_on_all_ranks(snapshot(model, optimizer))
 
 
