@@ -10,13 +10,13 @@ from typing import NoReturn
 
 from fp8_distopt.errors import ConfigError, DistOptError
 
-# Each module offers add_arguments(parser) and run(args) -> int. Only the chosen one is imported.
+# Each module defines add_arguments(parser) and run(args) -> int. Only the selected one is imported.
 COMMANDS = {
     "train": ("fp8_distopt.pretrain.command", "pretrain a GPT with FP8 weights"),
-    "export": ("fp8_distopt.checkpoint.command", "turn a checkpoint into a safetensors file"),
-    "plan": ("fp8_distopt.plan.command", "work out memory, traffic and step time, without running"),
-    "doctor": ("fp8_distopt.doctor.command", "show what this machine can do, and check its kernels"),
-    "bench": ("fp8_distopt.bench.command", "time the optimizer on this machine"),
+    "export": ("fp8_distopt.checkpoint.command", "convert a checkpoint to a safetensors file"),
+    "plan": ("fp8_distopt.plan.command", "estimate memory, traffic and step time without training"),
+    "doctor": ("fp8_distopt.doctor.command", "list this machine's capabilities and check its kernels"),
+    "bench": ("fp8_distopt.bench.command", "benchmark the optimizer on this machine"),
 }
 
 
@@ -35,7 +35,7 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
             module.add_arguments(subparser)
             subparser.set_defaults(run_command=module.run)
 
-    # argparse fills a positional list from one unbroken run of words, but key=value may follow any flag.
+    # argparse only collects consecutive positionals, but key=value settings may appear between flags.
     args, leftovers = parser.parse_known_args(argv)
     if hasattr(args, "settings"):
         args.settings = [*args.settings, *leftovers]
@@ -45,7 +45,7 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run one command. The status is 2 for a bad argument or input file, and 1 for a failed run."""
+    """Run one command. Return its exit status: 2 for a bad argument or input file, 1 for a failed run."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

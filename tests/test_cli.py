@@ -15,8 +15,8 @@ from tests.pretrain.runs import REPOSITORY, TINY, run_python
 
 
 @pytest.fixture
-def refusal(tmp_path, monkeypatch, capsys):
-    """Runs a command that must be refused before any rank starts, and returns its one line."""
+def error_of(tmp_path, monkeypatch, capsys):
+    """Return a function that runs a command, checks that it fails early, and returns its error line."""
     monkeypatch.chdir(tmp_path)
     for name in ("supervise", "_run_work", "_join_and_run"):
         monkeypatch.setattr(launch, name, lambda *_, **__: pytest.fail("a rank was started"))
@@ -63,25 +63,25 @@ def refusal(tmp_path, monkeypatch, capsys):
         ("train kernels=best", "best"),
     ],
 )
-def test_a_bad_command_gets_one_line(refusal, command, message):
-    assert message in refusal(command)
+def test_a_bad_command_gives_a_one_line_error(error_of, command, message):
+    assert message in error_of(command)
 
 
 @pytest.mark.skipif(os.geteuid() == 0, reason="root may write anywhere")
-def test_a_read_only_folder_is_refused(refusal):
+def test_a_read_only_folder_is_rejected(error_of):
     Path("locked").mkdir(mode=0o500)
-    assert "Permission denied" in refusal("train --out locked")
+    assert "Permission denied" in error_of("train --out locked")
 
 
-def test_a_launchers_environment_must_make_sense(refusal, monkeypatch):
+def test_inconsistent_launcher_variables_are_rejected(error_of, monkeypatch):
     monkeypatch.setenv("RANK", "2")
-    assert "RANK is set but" in refusal("train")
+    assert "RANK is set but" in error_of("train")
     for name, value in {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}.items():
         monkeypatch.setenv(name, value)
-    assert "no possible rank" in refusal("train")
+    assert "no possible rank" in error_of("train")
     monkeypatch.setenv("RANK", "1")
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
-    assert "--nproc 4 contradicts" in refusal("train --nproc 4")
+    assert "--nproc 4 contradicts" in error_of("train --nproc 4")
 
 
 @pytest.mark.parametrize(

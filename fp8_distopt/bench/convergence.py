@@ -1,28 +1,28 @@
-"""One GPT trained under each recipe and preset, and in BF16, from the same seeds."""
-
-from __future__ import annotations
+"""The `convergence` benchmark: a GPT's validation loss under each recipe and preset, against BF16."""
 
 import dataclasses
 import json
 import math
 import statistics
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
 from matplotlib.figure import Figure
+from torch import nn
 
-from fp8_distopt.bench.baseline import MixedPrecisionAdamW
 from fp8_distopt.bench.step import FORMATS
 from fp8_distopt.pretrain.config import TrainConfig
 from fp8_distopt.pretrain.data import Corpus
 from fp8_distopt.pretrain.gpt.job import GptJob
-from fp8_distopt.pretrain.gpt.trainer import Trainer, build_optimizer
+from fp8_distopt.pretrain.gpt.model import GPT
+from fp8_distopt.pretrain.gpt.trainer import Trainer, build_optimizer, decay_groups
 from fp8_distopt.pretrain.output import archive_earlier_run
 from fp8_distopt.pretrain.plot import save_figure
-from fp8_distopt.pretrain.ranks import Placement
+from fp8_distopt.pretrain.ranks import Placement, mean_over_ranks
 
-# nanoGPT's settings for characters. Under the demo's faster ones, runs drift apart by several percent.
+# nanoGPT's character-level schedule. With the demo's faster one, runs drift apart by several percent.
 _SCHEDULE: dict[str, Any] = {"steps": 660, "lr": 1e-3, "warmup_steps": 100, "beta2": 0.99}
 CONFIG = TrainConfig(layers=3, width=160, heads=5, val_interval=110, val_batches=32, **_SCHEDULE)
 BASELINE = "BF16, FP32 AdamW"
@@ -32,13 +32,43 @@ Curve = dict[int, float]  # validation loss by step
 Results = dict[str, list[Curve]]  # one curve for each seed
 
 
+class MixedPrecisionAdamW:
+    """The baseline: torch's AdamW on FP32 masters, with BF16 for the weights that other runs hold in FP8."""
+
+    no_sync = nullcontext
+
+    def __init__(self, config: TrainConfig, model: GPT) -> None:
+        self._params, self._max_norm = list(model.parameters()), config.max_grad_norm or torch.inf
+        self._masters = [param.detach().to(torch.float32, copy=True) for param in self._params]
+        linear = {id(module.weight) for module in model.blocks.modules() if isinstance(module, nn.Linear)}
+        self._dtypes = [torch.bfloat16 if id(param) in linear else param.dtype for param in self._params]
+        betas, groups = (config.beta1, config.beta2), decay_groups(self._masters)
+        self._adamw = torch.optim.AdamW(groups, betas=betas, weight_decay=config.weight_decay, fused=True)
+        self.param_groups, self.zero_grad = self._adamw.param_groups, model.zero_grad
+        self._cast_weights()
+
+    def step(self) -> None:
+        flat = torch.cat([param.grad.float().view(-1) for param in self._params if param.grad is not None])
+        grads = mean_over_ranks(flat).split([master.numel() for master in self._masters])
+        for master, grad in zip(self._masters, grads, strict=True):
+            master.grad = grad.view_as(master)
+        nn.utils.clip_grad_norm_(self._masters, self._max_norm)
+        self._adamw.step()
+        self._cast_weights()
+
+    @torch.no_grad()
+    def _cast_weights(self) -> None:
+        for param, master, dtype in zip(self._params, self._masters, self._dtypes, strict=True):
+            param.copy_(master.to(dtype))
+
+
 def compare(seeds: int, job: GptJob, placement: Placement, device: torch.device) -> None:
-    """Runs on every rank."""
-    config, corpus, speaks = job.config, job.load_corpus(), placement.rank == 0
+    """Collective. Train every variant from every seed. Rank 0 prints and saves the results."""
+    config, corpus, is_rank0 = job.config, job.load_corpus(), placement.rank == 0
     variants = {BASELINE: dataclasses.replace(config, fp8=False, cuda_graph=False)}
     for recipe, precision in FORMATS:
         variants[f"{recipe}, {precision}"] = dataclasses.replace(config, recipe=recipe, precision=precision)
-    if speaks:
+    if is_rank0:
         archive_earlier_run(job.out, (RESULTS_FILE, PLOT_FILE))
         tokens = config.steps * config.batch_size * config.seq_len
         print(
@@ -50,10 +80,10 @@ def compare(seeds: int, job: GptJob, placement: Placement, device: torch.device)
     for seed in range(config.seed, config.seed + seeds):
         for name, variant in variants.items():
             results[name].append(curve := _train(dataclasses.replace(variant, seed=seed), corpus, device))
-            if speaks:
+            if is_rank0:
                 print(f"  seed {seed}, {name}: {curve[config.steps]:.4f}", flush=True)
                 _save(results, config, job.out)
-    if speaks:
+    if is_rank0:
         save_figure(_figure(results), job.out / PLOT_FILE)
         print(f"\n{format_results(results)}\nCurves: {job.out / PLOT_FILE}")
 
@@ -70,7 +100,7 @@ def _train(config: TrainConfig, corpus: Corpus, device: torch.device) -> Curve:
 
 
 def _gaps(results: Results, name: str, step: int) -> list[float]:
-    """In percent, each against the baseline of its own seed."""
+    """Return, for each seed, how many percent the variant's loss is above the baseline's."""
     pairs = zip(results[name], results[BASELINE], strict=True)
     return [100 * (curve[step] / baseline[step] - 1) for curve, baseline in pairs]
 
@@ -106,9 +136,8 @@ def _figure(results: Results) -> Figure:
     steps = list(results[BASELINE][0])
     for name, curves in results.items():
         style = {"marker": ".", **({"color": "black"} if name == BASELINE else {})}
-        losses.plot(
-            steps, [statistics.fmean(curve[step] for curve in curves) for step in steps], label=name, **style
-        )
+        means = [statistics.fmean(curve[step] for curve in curves) for step in steps]
+        losses.plot(steps, means, label=name, **style)
         gaps.plot(steps, [statistics.fmean(_gaps(results, name, step)) for step in steps], **style)
     losses.set(xlabel="step", ylabel="validation loss (nats per byte), mean of seeds")
     gaps.set(xlabel="step", ylabel="above the baseline (%)")

@@ -1,6 +1,4 @@
-"""How construction, an iteration, a save and a load grow with the parameters, the tensors and the ranks."""
-
-from __future__ import annotations
+"""The `growth` benchmark: how build, step, save and load times scale with parameters and tensors."""
 
 import gc
 import statistics
@@ -19,21 +17,21 @@ from fp8_distopt.checkpoint.save import save_checkpoint
 from fp8_distopt.fp8.convert import convert_to_fp8
 from fp8_distopt.optim.adam import DistributedAdam
 from fp8_distopt.runtime import devices
+from fp8_distopt.runtime.torch_private import fake_store
 
 PHASES = ("build", "step", "save", "load")
 MANY_RANKS = 1024
-_SIDE = 16  # FP8 weights come in multiples of it
+_SIDE = 16  # the dimensions of an FP8 weight must be multiples of this
 Meter = Callable[[Callable[[], object]], float]
 
 
 def make_model(tensors: int, rows: int, columns: int, device: torch.device) -> nn.Module:
-    return convert_to_fp8(
-        nn.ModuleList(nn.Linear(columns, rows, bias=False, device=device) for _ in range(tensors))
-    )
+    layers = (nn.Linear(columns, rows, bias=False, device=device) for _ in range(tensors))
+    return convert_to_fp8(nn.ModuleList(layers))
 
 
 def measure_phases(model: nn.Module, folder: Path, meter: Meter) -> dict[str, float]:
-    """`meter` runs a phase and returns its cost. A step includes the delivery of its gradients."""
+    """Return each phase's cost, as measured by `meter(phase)`. The step includes its gradient hooks."""
     params, built = list(model.parameters()), list[DistributedAdam]()
     grads = [torch.full(param.shape, 0.01, device=param.device) for param in params]
 
@@ -53,10 +51,8 @@ def measure_phases(model: nn.Module, folder: Path, meter: Meter) -> dict[str, fl
 
 @contextmanager
 def one_rank_of(ranks: int) -> Iterator[None]:
-    """A process group whose collectives do nothing."""
-    from torch.testing._internal.distributed.fake_pg import FakeStore
-
-    dist.init_process_group("fake", rank=ranks - 1, world_size=ranks, store=FakeStore())
+    """Act as the last rank of a fake process group, whose collectives do nothing."""
+    dist.init_process_group("fake", rank=ranks - 1, world_size=ranks, store=fake_store())
     try:
         yield
     finally:
@@ -65,7 +61,7 @@ def one_rank_of(ranks: int) -> Iterator[None]:
 
 def run(device: torch.device, millions: float | None, rounds: int) -> str:
     def seconds(phase: Callable[[], object]) -> float:
-        gc.collect()  # or a full collection that an earlier phase has made due would land in this one
+        gc.collect()  # so that this phase does not pay for an earlier phase's garbage
         start = time.perf_counter()
         phase()
         devices.synchronize(device)
@@ -77,10 +73,10 @@ def run(device: torch.device, millions: float | None, rounds: int) -> str:
     with tempfile.TemporaryDirectory() as folder:
         measure_phases(make_model(2, _SIDE, _SIDE, device), Path(folder), seconds)  # compiles the kernels
         for _ in range(rounds):
-            for shape, found in zip(shapes, results, strict=True):
-                found.append(measure_phases(make_model(*shape, device), Path(folder), seconds))
+            for shape, samples in zip(shapes, results, strict=True):
+                samples.append(measure_phases(make_model(*shape, device), Path(folder), seconds))
 
-    medians = [{phase: statistics.median(r[phase] for r in found) for phase in PHASES} for found in results]
+    medians = [{p: statistics.median(each[p] for each in samples) for p in PHASES} for samples in results]
     lines = [f"Growth: median seconds of {rounds} rounds, and the ratio to the first row"]
     lines.append(f"{'parameters':>10}{'tensors':>9}" + "".join(f"{phase:>16}" for phase in PHASES))
     for (tensors, rows, _), row in zip(shapes, medians, strict=True):

@@ -1,6 +1,4 @@
-"""Reports as bar charts, one under the other."""
-
-from __future__ import annotations
+"""Bar charts of benchmark reports."""
 
 import textwrap
 from collections.abc import Sequence
@@ -14,25 +12,24 @@ from fp8_distopt.bench.report import Report
 def bar_charts(reports: Sequence[Report], machine: str) -> Figure:
     heights = [0.3 * len(report.rows) + 0.9 for report in reports]
     figure = Figure(figsize=(8, sum(heights) + 0.3), layout="constrained")
-    for axes, report in zip(
-        figure.subplots(len(reports), squeeze=False, height_ratios=heights)[:, 0], reports, strict=True
-    ):
+    column = figure.subplots(len(reports), squeeze=False, height_ratios=heights)[:, 0]
+    for axes, report in zip(column, reports, strict=True):
         _draw(axes, report)
     figure.supxlabel(machine, fontsize="small", color="dimgray", parse_math=False)
     return figure
 
 
 def _draw(axes: Axes, report: Report) -> None:
-    rows = sorted(report.rows, key=lambda row: -row.figure)
+    rows = sorted(report.rows, key=lambda row: -row.metric)
     timed = all(row.seconds for row in rows)
     unit = 1e3 if timed else 1e-6
     colours = ["tab:blue" if row.is_ours else "silver" for row in rows]
-    axes.barh([row.name for row in rows], [row.figure * unit for row in rows], color=colours)
-    for place, row in enumerate(rows):
-        low, high = (each * unit for each in (row.quartiles if timed else (row.figure, row.figure)))
-        axes.hlines(place, low, high, color="black", linewidth=1)
-        axes.annotate(f"  {row.figure * unit:,.0f} ({report.ratio(row):.2f})", (high, place), va="center")
+    axes.barh([row.name for row in rows], [row.metric * unit for row in rows], color=colours)
+    for position, row in enumerate(rows):
+        low, high = (each * unit for each in (row.quartiles if timed else (row.metric, row.metric)))
+        axes.hlines(position, low, high, color="black", linewidth=1)
+        axes.annotate(f"  {row.metric * unit:,.0f} ({report.ratio(row):.2f})", (high, position), va="center")
     axes.margins(x=0.25)
     axes.spines[["top", "right"]].set_visible(False)
-    axes.set_xlabel("median ms, with the middle half of the turns" if timed else "peak MB")
+    axes.set_xlabel("median ms, with the interquartile range" if timed else "peak MB")
     axes.set_title(textwrap.fill(report.title, 60), fontsize="medium", loc="left", parse_math=False)

@@ -1,6 +1,4 @@
-"""A benchmark's figures, as a table and as JSON."""
-
-from __future__ import annotations
+"""A benchmark's results, as a text table and as JSON. The field names are the keys in the JSON file."""
 
 import dataclasses
 import statistics
@@ -11,7 +9,7 @@ from typing import Any
 
 @dataclass
 class Row:
-    """One contender. Bytes are those of the rank with the most, and None where they were not measured."""
+    """The measurements of one case. Byte counts are the maximum over ranks, or None if not measured."""
 
     name: str
     seconds: list[float] = field(default_factory=list)
@@ -19,9 +17,9 @@ class Row:
     peak_bytes: int | None = None
     sent_bytes: float | None = None  # per iteration
     bandwidth_share: float | None = None
-    loss_error: float | None = None  # from plain AdamW's losses, as a share of how far those fell
+    loss_error: float | None = None  # see `Reference.check`
     settings: str = ""
-    tried: dict[str, float | str] = field(default_factory=dict)  # each setting's figure, or why it failed
+    tried: dict[str, float | str] = field(default_factory=dict)  # each setting's metric, or its error
 
     @property
     def median(self) -> float:
@@ -35,8 +33,8 @@ class Row:
         return low, high
 
     @property
-    def figure(self) -> float:
-        """What the row is ranked by: its time, or its memory if it was not timed."""
+    def metric(self) -> float:
+        """The value that rows are compared by: the median time, or the peak memory if nothing was timed."""
         return self.median if self.seconds else self.peak_bytes or 0
 
 
@@ -46,13 +44,13 @@ class Report:
     rows: list[Row]
     baseline: str  # the row that ratios refer to
     findings: list[str] = field(default_factory=list)
-    absent: dict[str, str] = field(default_factory=dict)  # why each has no row
+    absent: dict[str, str] = field(default_factory=dict)  # the reason why each skipped baseline has no row
 
     def __getitem__(self, name: str) -> Row:
         return {row.name: row for row in self.rows}[name]
 
     def ratio(self, row: Row) -> float:
-        return row.figure / self[self.baseline].figure
+        return row.metric / self[self.baseline].metric
 
     def as_json(self) -> dict[str, Any]:
         record = dataclasses.asdict(self)
@@ -70,7 +68,7 @@ class Report:
 
         columns = {
             "median ms": timed(lambda row: f"{row.median * 1e3:.2f}"),
-            "middle half": timed(lambda row: "-".join(f"{each * 1e3:.1f}" for each in row.quartiles)),
+            "quartiles": timed(lambda row: "-".join(f"{each * 1e3:.1f}" for each in row.quartiles)),
             "min": timed(lambda row: f"{min(row.seconds) * 1e3:.1f}"),
             "max": timed(lambda row: f"{max(row.seconds) * 1e3:.1f}"),
             "ratio": [f"{self.ratio(row):.2f}" for row in self.rows],
@@ -79,26 +77,21 @@ class Report:
             "of bandwidth": measured("bandwidth_share", ".0%"),
             "loss error": measured("loss_error", ".2%"),
         }
-        table = [["", *(row.name for row in self.rows)]]
-        table += [[heading, *cells] for heading, cells in columns.items() if any(cells)]
-        names, *figures = ([(cell, max(map(len, column))) for cell in column] for column in table)
-        lines = [
-            name.ljust(width) + "".join(cell.rjust(room + 2) for cell, room in cells)
-            for (name, width), *cells in zip(names, *figures, strict=True)
-        ]
-        settings = {row.name: row.settings + _among(row) for row in self.rows if row.settings}
-        listed = [*_listed("Settings", settings), *_listed("No figure", self.absent)]
-        return "\n".join([self.title, *lines, *self.findings, *listed])
+        names = ["", *(row.name for row in self.rows)]
+        lines = [name.ljust(max(map(len, names))) for name in names]
+        for heading, cells in columns.items():
+            if any(cells):
+                width = max(map(len, [heading, *cells])) + 2
+                lines = [a + b.rjust(width) for a, b in zip(lines, [heading, *cells], strict=True)]
+        settings = {row.name: row.settings + _best_of(row) for row in self.rows if row.settings}
+        notes = [*_section("Settings", settings), *_section("Skipped", self.absent)]
+        return "\n".join([self.title, *lines, *self.findings, *notes])
 
 
-def timed_rows(seconds: Mapping[str, list[float]], is_ours: Callable[[str], bool]) -> list[Row]:
-    return [Row(name, times, is_ours(name)) for name, times in seconds.items()]
-
-
-def _among(row: Row) -> str:
-    ran = sum(not isinstance(figure, str) for figure in row.tried.values())
+def _best_of(row: Row) -> str:
+    ran = sum(not isinstance(result, str) for result in row.tried.values())
     return f" (best of {ran})" if ran > 1 else ""
 
 
-def _listed(heading: str, texts: Mapping[str, str]) -> list[str]:
+def _section(heading: str, texts: Mapping[str, str]) -> list[str]:
     return [f"{heading}:", *(f"  {name}: {text}" for name, text in texts.items())] if texts else []

@@ -1,38 +1,36 @@
-"""Timing contenders in turns, so that a noisy machine slows them all alike."""
-
-from __future__ import annotations
+"""Interleaved timing in one process, so that a drift in the machine's speed affects all cases equally."""
 
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
+from fp8_distopt.bench.report import Row
 from fp8_distopt.runtime import devices
 
 WARM_UP_ROUNDS = 3
 
 
-@dataclass(frozen=True)
-class Contender:
-    """`prepare` runs before each turn, and is not timed."""
+class Case(NamedTuple):
+    """A function to time. `setup` runs before each call and is not timed."""
 
     name: str
     run: Callable[[], object]
-    prepare: Callable[[], object] = lambda: None
+    setup: Callable[[], object] = lambda: None
+    is_ours: bool = False
 
 
-def time_in_turns(
-    contenders: Sequence[Contender], device: torch.device, rounds: int
-) -> dict[str, list[float]]:
-    seconds: dict[str, list[float]] = {contender.name: [] for contender in contenders}
+def time_interleaved(cases: Sequence[Case], device: torch.device, rounds: int) -> list[Row]:
+    """Time each case once per round, between two device synchronizations. Return a row per case."""
+    rows = [Row(case.name, is_ours=case.is_ours) for case in cases]
     for round_number in range(WARM_UP_ROUNDS + rounds):
-        for contender in contenders:
-            contender.prepare()
+        for case, row in zip(cases, rows, strict=True):
+            case.setup()
             devices.synchronize(device)
             start = time.perf_counter()
-            contender.run()
+            case.run()
             devices.synchronize(device)
             if round_number >= WARM_UP_ROUNDS:
-                seconds[contender.name].append(time.perf_counter() - start)
-    return seconds
+                row.seconds.append(time.perf_counter() - start)
+    return rows

@@ -1,1 +1,1 @@
-"""What this machine can do, and whether its kernels are right."""
+"""`fp8-distopt doctor`: reports a device's capabilities and checks its kernels."""

@@ -1,6 +1,4 @@
-"""A quick comparison of a back end on its device with the reference on the CPU."""
-
-from __future__ import annotations
+"""Quick checks of a kernel back end on its device against the reference kernels on the CPU."""
 
 from collections.abc import Callable
 from functools import partial
@@ -29,12 +27,12 @@ from fp8_distopt.recipes import E4M3, E5M2, MX_BLOCK, RECIPES, Fp8Format, Recipe
 _CPU = torch.device("cpu")
 _OWNERS = [0] * 3 + [1] * 14
 
-# Runs some kernels on a device, and returns what they made.
+# A probe runs kernels on fixed inputs on a device, and returns their outputs.
 Probe = Callable[[Kernels, torch.device], list[torch.Tensor]]
 
 
 def run_all(kernels: Kernels, device: torch.device) -> dict[str, str | None]:
-    """Each check's failure, or None."""
+    """Run every probe. Return its failure message, or None if it passed, by the probe's name."""
     return {name: _failure(probe, tolerance, kernels, device) for name, (probe, tolerance) in PROBES.items()}
 
 
@@ -43,7 +41,7 @@ def _failure(probe: Probe, tolerance: float, kernels: Kernels, device: torch.dev
         for actual, expected in zip(probe(kernels, device), probe(reference, _CPU), strict=True):
             margin = tolerance * expected.abs().max().item() if expected.dtype == torch.float32 else 0
             torch.testing.assert_close(actual.cpu(), expected, rtol=0, atol=margin)
-    except Exception as error:  # a kernel that cannot compile or launch is a finding too
+    except Exception as error:  # also report kernels that fail to compile or launch
         return " ".join(f"{type(error).__name__}: {error}".split())[:300]
     return None
 
@@ -53,7 +51,7 @@ def _random(device: torch.device, *shape: int) -> torch.Tensor:
 
 
 def _casts(fmt: Fp8Format, kernels: Kernels, device: torch.device) -> list[torch.Tensor]:
-    codes = reference.decode(torch.arange(0x7F if fmt == E4M3 else 0x7C).byte(), fmt)  # the finite ones
+    codes = reference.decode(torch.arange(0x7F if fmt == E4M3 else 0x7C).byte(), fmt)  # all finite codes
     ties = (codes[1:] + codes[:-1]) / 2
     values = torch.cat([codes, ties, ties.nextafter(codes[1:]), ties.nextafter(codes[:-1])])
     matrix = torch.nn.functional.pad(torch.cat([values, -values]), (0, 1024 - 2 * len(values))).view(64, 16)
@@ -77,9 +75,8 @@ def _recipe_casts(kernels: Kernels, device: torch.device) -> list[torch.Tensor]:
 def _transposes(kernels: Kernels, device: torch.device) -> list[torch.Tensor]:
     data = _random(device, 4096).view(torch.uint8)
     cache = torch.zeros_like(data)
-    kernels.transpose(
-        data, cache, MatrixTable.build([Matrix(0, 256, 144, 48), Matrix(8192, 8192, 16, 272)], device)
-    )
+    table = MatrixTable.build([Matrix(0, 256, 144, 48), Matrix(8192, 8192, 16, 272)], device)
+    kernels.transpose(data, cache, table)
     return [cache]
 
 
@@ -124,7 +121,7 @@ def _wire(kernels: Kernels, device: torch.device) -> list[torch.Tensor]:
 
 
 def _matmul(recipe: Recipe, kernels: Kernels, device: torch.device) -> list[torch.Tensor]:
-    """Rows of very different sizes show a scale that is read from the wrong place."""
+    """Multiply rows of very different magnitudes, so that a scale read from the wrong index shows."""
     multiplier = Multiplier(kernels, multiplies_natively(device, recipe.input_block))
     x, weight = (_random(device, rows, 384) * _random(device, rows, 1) for rows in (160, 272))
     weight[:128, 128:] *= 4
@@ -137,7 +134,7 @@ def _matmul(recipe: Recipe, kernels: Kernels, device: torch.device) -> list[torc
     return [product, multiplier.multiply(x_rows, weight_rows, torch.bfloat16, fast=True).float()]
 
 
-# Each with the error that it may make, relative to its largest result.
+# Each probe with its tolerance for FP32 outputs, relative to their largest magnitude. Others must be exact.
 PROBES: dict[str, tuple[Probe, float]] = {
     "E4M3 casts": (partial(_casts, E4M3), 0),
     "E5M2 casts": (partial(_casts, E5M2), 0),
@@ -147,7 +144,7 @@ PROBES: dict[str, tuple[Probe, float]] = {
     "Adam, FP8": (partial(_adam, torch.uint8, "full"), 1e-6),
     "Adam, BF16": (partial(_adam, torch.bfloat16, "full"), 1e-6),
     "Adam, FP32": (partial(_adam, torch.float32, "full"), 1e-6),
-    "Adam, compact": (partial(_adam, torch.uint8, "compact"), 1e-4),  # an ulp can tip an int16 code
+    "Adam, compact": (partial(_adam, torch.uint8, "compact"), 1e-4),  # one ulp can change an int16 code
     "FP8 gradients": (_wire, 0),
     "FP8 matmul": (partial(_matmul, RECIPES["current"]), 1e-2),
     "blockwise matmul": (partial(_matmul, RECIPES["blockwise"]), 1e-2),

@@ -1,12 +1,10 @@
-"""`fp8-distopt doctor`."""
-
-from __future__ import annotations
+"""The arguments and output of `fp8-distopt doctor`."""
 
 import argparse
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--device", help="such as cpu, cuda:1, xpu or mps (default: the one train takes)")
+    parser.add_argument("--device", help="such as cpu, cuda:1, xpu or mps (default: the one that train uses)")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -22,9 +20,7 @@ def run(args: argparse.Namespace) -> int:
     failures = checks.run_all(kernels, device)
     back_end = resolve_kernels("auto", device)
     title = f"The {back_end} kernels against the reference on the CPU"
-    _print_section(
-        title, {name: f"FAILED: {failure}" if failure else "ok" for name, failure in failures.items()}
-    )
+    _print_section(title, {name: f"FAILED: {error}" if error else "ok" for name, error in failures.items()})
     if any(failures.values()):
         other = "another device" if back_end == "torch" else "FP8_DISTOPT_KERNELS=torch"
         print(f"Do not train with these kernels. Try {other}, and report this output.")

@@ -1,6 +1,4 @@
-"""What runs natively on a device, and what is installed."""
-
-from __future__ import annotations
+"""Lists which features a device supports natively, and which optional packages are installed."""
 
 import importlib.metadata
 import platform
@@ -12,15 +10,7 @@ from fp8_distopt.fp8.matmul import native_obstacle
 from fp8_distopt.kernels import resolve_kernels
 from fp8_distopt.runtime import devices
 
-_OPTIONAL = (
-    "triton",
-    "transformers",
-    "accelerate",
-    "lightning",
-    "megatron-core",
-    "transformer-engine",
-    "apex",
-)
+_PACKAGES = "triton", "transformers", "accelerate", "lightning", "megatron-core", "transformer-engine", "apex"
 
 
 def capabilities(device: torch.device) -> dict[str, str]:
@@ -48,8 +38,8 @@ def _collectives(device: torch.device) -> str:
 
 
 def optional_packages() -> dict[str, str]:
-    """From their metadata, since importing some of them takes many seconds."""
-    return {name: _version(name) for name in _OPTIONAL}
+    """Return versions from package metadata, because importing some of these takes many seconds."""
+    return {name: _version(name) for name in _PACKAGES}
 
 
 def _version(name: str) -> str:

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from fp8_distopt.bench import convergence
-from fp8_distopt.bench.baseline import MixedPrecisionAdamW
+from fp8_distopt.bench.convergence import MixedPrecisionAdamW
 from fp8_distopt.cli import main
 from fp8_distopt.pretrain.config import TrainConfig
 from fp8_distopt.pretrain.trainer import Trainer
@@ -68,7 +68,7 @@ def test_the_command_trains_every_variant_on_two_ranks(tmp_path):
         ["step", "lr=1"],
     ],
 )
-def test_an_option_that_cannot_apply_gets_one_line(capsys, words):
+def test_an_inapplicable_option_gives_a_one_line_error(capsys, words):
     assert main(["bench", *words]) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert words[1].partition("=")[0] in line

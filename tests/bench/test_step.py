@@ -5,15 +5,15 @@ from fp8_distopt.bench import gpt, step
 from fp8_distopt.cli import main
 
 
-@pytest.mark.parametrize("rival", ["eager", "compiled"])
-def test_the_contenders_do_the_same_work(rival):
+@pytest.mark.parametrize("baseline", ["eager", "compiled"])
+def test_the_stock_step_computes_the_same_result_as_ours(baseline):
     weights, grads = ([torch.randn(64, 64) * std for _ in range(3)] for std in (0.02, 0.1))
     ours, stock = step.OurStep(weights, grads), step.StockStep(weights, grads)
     for _ in range(3):
-        ours.deliver_gradients()
-        stock.restore_gradients()
+        ours.set_gradients()
+        stock.set_gradients()
         ours()
-        getattr(stock, rival)()
+        getattr(stock, baseline)()
     assert ours.optimizer.grad_norm > step.MAX_GRAD_NORM
     for number, layer in enumerate(ours.model):
         torch.testing.assert_close(ours.optimizer.full_state(layer.weight)["master"], stock.masters[number])
@@ -22,7 +22,7 @@ def test_the_contenders_do_the_same_work(rival):
         assert (layer.weight.transposed_codes != stock.transposes[number]).sum() <= 1
 
 
-def test_the_command_prints_a_row_for_each_contender(capsys, monkeypatch):
+def test_the_command_prints_a_row_for_each_case(capsys, monkeypatch):
     monkeypatch.setenv("FP8_DISTOPT_KERNELS", "torch")
     assert (
         main(["bench", "step,tensors,formats,gpt", "--device", "cpu", "--millions", "1", "--rounds", "1"])
@@ -34,7 +34,7 @@ def test_the_command_prints_a_row_for_each_contender(capsys, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("words", "said"),
+    ("words", "message"),
     [
         (["fp8=false"], "does not belong"),
         (["--millions", "5"], "is only for"),
@@ -43,6 +43,6 @@ def test_the_command_prints_a_row_for_each_contender(capsys, monkeypatch):
         (["--threads", "99999999999"], "out of range"),
     ],
 )
-def test_what_would_mislabel_a_result_is_refused(capsys, words, said):
+def test_options_that_would_mislabel_a_result_are_rejected(capsys, words, message):
     assert main(["bench", "gpt", *words]) != 0
-    assert said in capsys.readouterr().err
+    assert message in capsys.readouterr().err

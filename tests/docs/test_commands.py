@@ -41,7 +41,7 @@ def _working_directory(tmp_path, monkeypatch):
     monkeypatch.setenv("FP8_DISTOPT_KERNELS", "torch")
     monkeypatch.setenv("CUDA_DEVICE_MAX_CONNECTIONS", "1")  # restored afterwards; train --config sets it
     monkeypatch.setattr("fp8_distopt.pretrain.launch.launch", check_job)
-    monkeypatch.setattr("fp8_distopt.bench.program.run_benchmarks", lambda *_: None)
+    monkeypatch.setattr("fp8_distopt.bench.runner.run_benchmarks", lambda *_: None)
     Path("examples").symlink_to(REPOSITORY / "examples")
     for folder in ("docs", "path/to"):
         Path(folder).mkdir(parents=True)

@@ -28,7 +28,7 @@ def test_any_broken_kernel_fails(monkeypatch, capsys, kernel):
     assert "FAILED" in capsys.readouterr().out
 
 
-def test_it_checks_the_device_that_train_would_take(monkeypatch, capsys):
+def test_it_checks_the_device_that_train_would_use(monkeypatch, capsys):
     monkeypatch.delenv("FP8_DISTOPT_KERNELS", raising=False)
     monkeypatch.setattr(devices, "device_count", lambda kind: int(kind == "mps"))
     monkeypatch.setattr(checks, "run_all", lambda kernels, device: {f"on {device}": None})
@@ -37,7 +37,7 @@ def test_it_checks_the_device_that_train_would_take(monkeypatch, capsys):
 
 
 @pytest.mark.parametrize("device", ["gpu", "cuda:99"])
-def test_a_device_that_is_not_there_gets_one_line(capsys, device):
+def test_a_missing_device_gives_a_one_line_error(capsys, device):
     assert main(["doctor", "--device", device]) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert device in line

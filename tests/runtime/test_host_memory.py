@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import fp8_distopt as fd
-from fp8_distopt.bench.meters import bytes_held
+from fp8_distopt.bench.workers import bytes_held
 from fp8_distopt.runtime import host_memory
 from tests import warm
 

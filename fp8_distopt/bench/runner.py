@@ -1,6 +1,4 @@
-"""Runs the chosen benchmarks one after the other, and hands out their reports."""
-
-from __future__ import annotations
+"""Runs the selected benchmarks in order, and prints and saves their reports."""
 
 import argparse
 import gc
@@ -11,12 +9,12 @@ from functools import partial
 import torch
 
 from fp8_distopt.bench import gpt, growth, step
-from fp8_distopt.bench.contests import Contests
-from fp8_distopt.bench.entrants import PEERS
-from fp8_distopt.bench.entrants.entrant import Entrant
-from fp8_distopt.bench.link import limited_link
+from fp8_distopt.bench.baselines import BASELINES
+from fp8_distopt.bench.candidate import Candidate
+from fp8_distopt.bench.distributed import DistributedBenchmarks
+from fp8_distopt.bench.network import limited_link
 from fp8_distopt.bench.report import Report
-from fp8_distopt.bench.seat import Venue
+from fp8_distopt.bench.workers import PoolConfig
 from fp8_distopt.errors import ConfigError, DistOptError
 from fp8_distopt.kernels import resolve_kernels
 from fp8_distopt.precision import resolve_precision
@@ -36,29 +34,27 @@ def run_benchmarks(names: Sequence[str], args: argparse.Namespace) -> None:
     devices.activate(device)
     config = _gpt_config(args.settings, gpt.default_config(device), _GPT_KEYS)
     with_compile = devices.fp8_matmul_obstacle(device) is None if args.compile is None else args.compile
-    venue = _venue(device, args.nproc, args.threads)
-    contests = Contests(
-        venue, _peers(args.peers), args.rounds, args.tune, args.millions, args.batch, args.gbit
+    pool = _pool_config(device, args.nproc, args.threads)
+    distributed = DistributedBenchmarks(
+        pool, _baselines(args.peers), args.rounds, args.tune, args.millions, args.batch, args.gbit
     )
     if {"link", "overlap"} & set(names):
-        _require_link(venue, args.gbit)
+        _require_link(pool, args.gbit)
+    demo_config = _gpt_config(args.settings if "demo" in names else [], TrainConfig(), _DEMO_KEYS)
     benchmarks: dict[str, Callable[[], Report | str]] = {
         "step": partial(step.run, device, args.millions, args.rounds, with_compile),
         "tensors": partial(step.run_tensors, device, args.millions, args.rounds),
         "formats": partial(step.run_formats, device, args.millions, args.rounds),
         "gpt": partial(gpt.run, device, args.rounds, config),
-        "iteration": contests.iteration,
-        "link": contests.link,
-        "overlap": contests.overlap,
-        "demo": partial(
-            contests.demo, _gpt_config(args.settings * ("demo" in names), TrainConfig(), _DEMO_KEYS)
-        ),
-        "memory": contests.memory,
+        "iteration": distributed.iteration,
+        "link": distributed.link,
+        "overlap": distributed.overlap,
+        "demo": partial(distributed.demo, demo_config),
+        "memory": distributed.memory,
         "growth": partial(growth.run, device, args.millions, args.rounds),
     }
-    machine = (
-        f"{devices.describe(device)}, {resolve_kernels('auto', device)} kernels, torch {torch.__version__}"
-    )
+    kernels = resolve_kernels("auto", device)
+    machine = f"{devices.describe(device)}, {kernels} kernels, torch {torch.__version__}"
     print(machine, flush=True)
     reports = {}
     for name in names:
@@ -66,33 +62,29 @@ def run_benchmarks(names: Sequence[str], args: argparse.Namespace) -> None:
         print(f"\n{report}", flush=True)
         if isinstance(report, Report):
             reports[name] = report
-            _save(reports, machine, args)  # so that a later failure loses nothing
+            _save(reports, machine, args)  # after each one, in case a later one fails
         gc.collect()
 
 
-def _venue(device: torch.device, ranks: int | None, threads: int | None) -> Venue:
-    room = None if devices.is_host(device) else devices.device_count(device.type) - (device.index or 0)
-    ranks = ranks or min(2, room or 2)
-    if room is not None and ranks > room:
-        raise ConfigError(
-            f"{ranks} ranks need a GPU each, but there are {room} from {device} on. Lower --nproc."
-        )
-    return Venue(device, ranks, threads or max(1, torch.get_num_threads() // ranks))
+def _pool_config(device: torch.device, ranks: int | None, threads: int | None) -> PoolConfig:
+    gpus = None if devices.is_host(device) else devices.device_count(device.type) - (device.index or 0)
+    ranks = ranks or min(2, gpus or 2)
+    if gpus is not None and ranks > gpus:
+        raise ConfigError(f"{ranks} ranks need one GPU each; {gpus} found from {device} up. Lower --nproc.")
+    return PoolConfig(device, ranks, threads or max(1, torch.get_num_threads() // ranks))
 
 
-def _peers(text: str | None) -> list[Entrant]:
-    keys = list(PEERS) if text is None else list(dict.fromkeys(text.split(",")))
+def _baselines(text: str | None) -> list[Candidate]:
+    keys = list(BASELINES) if text is None else list(dict.fromkeys(text.split(",")))
     for key in keys:
-        if key not in PEERS:
-            raise ConfigError(f"--peers knows no {key!r}. Choose from {', '.join(PEERS)}.")
-    return [PEERS[key] for key in keys]
+        if key not in BASELINES:
+            raise ConfigError(f"--peers has no baseline {key!r}. Choose from {', '.join(BASELINES)}.")
+    return [BASELINES[key] for key in keys]
 
 
-def _require_link(venue: Venue, gigabits: float) -> None:
-    if venue.ranks != 2 or not devices.is_host(venue.device):  # NCCL would go round the link
-        raise ConfigError(
-            "The limited link joins 2 ranks on the CPU. Pass --device cpu, and leave --nproc out."
-        )
+def _require_link(pool: PoolConfig, gigabits: float) -> None:
+    if pool.ranks != 2 or not devices.is_host(pool.device):  # NCCL would bypass the link
+        raise ConfigError("link and overlap need 2 ranks on the CPU. Pass --device cpu and no --nproc.")
     with limited_link(gigabits):
         pass
 

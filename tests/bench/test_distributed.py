@@ -10,15 +10,13 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from fp8_distopt.bench import contest, link
-from fp8_distopt.bench.contests import compare_first, describe_hiding
-from fp8_distopt.bench.entrants import PEERS, pytorch
-from fp8_distopt.bench.entrants.entrant import Entrant
-from fp8_distopt.bench.oracle import STEPS, DifferentWorkError, Oracle
+from fp8_distopt.bench import harness, network
+from fp8_distopt.bench.baselines import BASELINES, pytorch
+from fp8_distopt.bench.candidate import Candidate
+from fp8_distopt.bench.distributed import describe_overlap, speedups
 from fp8_distopt.bench.report import Report, Row
-from fp8_distopt.bench.seat import Venue
-from fp8_distopt.bench.tasks import Gpt, Linears
-from fp8_distopt.bench.team import Team, TeamError
+from fp8_distopt.bench.tasks import STEPS, Gpt, Linears, MismatchError, Reference, fused_adamw
+from fp8_distopt.bench.workers import PoolConfig, WorkerError, WorkerPool
 from fp8_distopt.cli import main
 from fp8_distopt.errors import DistOptError
 from fp8_distopt.pretrain.config import TrainConfig
@@ -31,49 +29,52 @@ on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.fixture(autouse=True)
 def _quick(monkeypatch):
     monkeypatch.setenv("FP8_DISTOPT_KERNELS", "torch")
-    monkeypatch.setattr(contest, "_MOST_ITERATIONS_PER_TURN", 2)
+    monkeypatch.setattr(harness, "_MAX_ITERATIONS_PER_SAMPLE", 2)
 
 
-def history_of(training, task):
+def history_of(loop, task):
     history = []
     for step in range(STEPS):
-        loss, norm = training.iterate(task.batch((dist.get_rank() + step) % 2))
+        loss, norm = loop.iterate(task.batch((dist.get_rank() + step) % 2))
         history.append((loss.item(), float(norm.full_tensor() if hasattr(norm, "full_tensor") else norm)))
     return history
 
 
-def train_peer(key, task):
-    return [history_of(PEERS[key].build(task, CPU, **settings), task) for settings in PEERS[key].fast]
+def train_baseline(key, task):
+    return [
+        history_of(BASELINES[key].build(task, CPU, **settings), task)
+        for settings in BASELINES[key].speed_settings
+    ]
 
 
 @pytest.mark.parametrize("key", ["ddp", "ddp-bf16", "zero", "fsdp2"])
-def test_a_peer_trains_as_adamw_in_each_of_its_settings(ranks, key):
+def test_a_baseline_matches_adamw_in_each_of_its_settings(ranks, key):
     task = Gpt(TrainConfig(width=16, seq_len=8, batch_size=4), 2)
-    oracle = Oracle(task, 2, CPU)
-    for histories in zip(*ranks.run(2, train_peer, key=key, task=task), strict=True):
-        assert oracle.check(histories, PEERS[key].rounds_values) < 0.01
+    reference = Reference(task, 2, CPU)
+    for histories in zip(*ranks.run(2, train_baseline, key=key, task=task), strict=True):
+        assert reference.check(histories, BASELINES[key].low_precision) < 0.01
 
 
 def train_with_a_flaw(flaw):
     model = LINEARS.model(CPU)
-    optimizer = pytorch.fused_adamw(model, LINEARS)
+    optimizer = fused_adamw(model, LINEARS)
     if flaw == "no step":
         optimizer.param_groups[0]["lr"] = 0
     if flaw == "sum, not mean":
         for param in model.parameters():
             param.register_hook(lambda grad: 2 * grad)
     wrapped = model if flaw == "no reduction" else torch.nn.parallel.DistributedDataParallel(model)
-    return history_of(pytorch._training(LINEARS, wrapped, optimizer), LINEARS)
+    return history_of(pytorch.train_loop(LINEARS, wrapped, optimizer), LINEARS)
 
 
 @pytest.mark.parametrize("flaw", ["no step", "no reduction", "sum, not mean"])
-def test_skipped_work_is_found_out_even_at_the_wider_tolerance(ranks, flaw):
-    with pytest.raises(DifferentWorkError, match="AdamW's"):
-        Oracle(LINEARS, 2, CPU).check(ranks.run(2, train_with_a_flaw, flaw=flaw), rounds_values=True)
+def test_the_reference_detects_wrong_training_at_the_low_precision_tolerance(ranks, flaw):
+    with pytest.raises(MismatchError, match="AdamW's"):
+        Reference(LINEARS, 2, CPU).check(ranks.run(2, train_with_a_flaw, flaw=flaw), low_precision=True)
 
 
 @on_linux
-def test_the_command_races_checks_and_counts(capsys, tmp_path):
+def test_the_command_reports_time_loss_error_memory_and_traffic(capsys, tmp_path):
     files = ["--json", str(tmp_path / "a.json"), "--plot", str(tmp_path / "a.png")]
     words = ["iteration", "--device", "cpu", "--millions", "0.1", "--rounds", "2", "--peers", "ddp,apex"]
     children = set(multiprocessing.active_children())
@@ -89,10 +90,10 @@ def test_the_command_races_checks_and_counts(capsys, tmp_path):
     assert set(multiprocessing.active_children()) == children
 
 
-class ScriptedTeam:
-    """In place of processes: a setting says how long it takes, or how it fails."""
+class FakePool:
+    """A pool without processes. The setting `does` is an iteration's time, or a kind of failure."""
 
-    def __init__(self, venue):
+    def __init__(self, config):
         self.settings = {}
 
     def call(self, method, slot=0, *arguments):
@@ -100,87 +101,94 @@ class ScriptedTeam:
             self.settings[slot] = arguments[-1]["does"]
         does = self.settings[slot]
         if does == "crash":
-            raise TeamError("it crashed")
-        history = [(9.0, 1.0)] * STEPS if does == "cheat" else Oracle(LINEARS, 1, CPU).history
-        return [{"train": history, "turn": contest.Turn(does, None)}.get(method)]
+            raise WorkerError("it crashed")
+        history = [(9.0, 1.0)] * STEPS if does == "mismatch" else Reference(LINEARS, 1, CPU).history
+        return [{"train": history, "sample": (does, None)}.get(method)]
 
     def close(self):
         self.settings.clear()
 
 
-def test_each_takes_its_best_sound_setting_and_a_failure_is_explained(monkeypatch):
-    monkeypatch.setattr(contest, "Team", ScriptedTeam)
+def test_tuning_picks_the_fastest_correct_setting_and_reports_failures(monkeypatch):
+    monkeypatch.setattr(harness, "WorkerPool", FakePool)
 
-    def entry(name, *doings, **options):
-        return Entrant(name, None, [{"does": each} for each in doings], [], **options), Venue(CPU, 1, 1)
+    def run(name, *behaviours, **options):
+        return Candidate(name, None, [{"does": each} for each in behaviours], [], **options), PoolConfig(
+            CPU, 1, 1
+        )
 
-    race = contest.Contest(LINEARS)
-    entries = [entry("a", 3.0, "crash", "cheat", 2.0, 4.0), entry("b", "crash", "crash"), entry("c", "cheat")]
-    (row,) = race.time([*entries, entry("d", 1.0, package="fp8_distopt.absent")], rounds=2)
+    runs = [run("a", 3.0, "crash", "mismatch", 2.0, 4.0), run("b", "crash", "crash"), run("c", "mismatch")]
+    bench = harness.Harness(LINEARS, [*runs, run("d", 1.0, package="fp8_distopt.absent")])
+    (row,) = bench.measure_time(rounds=2)
     assert (row.name, row.settings, row.seconds) == ("a", "does=2.0", [2.0, 2.0])
     assert "does=2.0 (best of 3)" in str(Report("", [row], "a"))
-    assert race.absent["b"] == "it crashed" and "its losses were 9 9" in race.absent["c"]
-    assert race.absent["d"] == "fp8_distopt.absent is not installed"
+    assert bench.skipped["b"] == "it crashed" and "its losses were 9 9" in bench.skipped["c"]
+    assert bench.skipped["d"] == "fp8_distopt.absent is not installed"
     with pytest.raises(DistOptError, match="ours failed: it crashed"):
-        race.time([entry("ours", "crash", is_ours=True)], rounds=1)
+        harness.Harness(LINEARS, [run("ours", "crash", is_ours=True)]).measure_time(rounds=1)
 
 
-def test_findings():
-    rows = [Row("us", [1.0], is_ours=True), Row(PEERS["ddp"].name, [4.0]), Row("b", [3.0]), Row("c", [0.5])]
-    assert [line.partition(" is ")[2] for line in compare_first(rows, {"c"})] == [
-        "0.50 times as fast as c, the fastest peer",
+def test_the_summary_sentences():
+    rows = [
+        Row("us", [1.0], is_ours=True),
+        Row(BASELINES["ddp"].name, [4.0]),
+        Row("b", [3.0]),
+        Row("c", [0.5]),
+    ]
+    assert [line.partition(" is ")[2] for line in speedups(rows, {"c"})] == [
+        "0.50 times as fast as c, the fastest baseline",
         "3.00 times as fast as b, the fastest at full precision",
         "4.00 times as fast as DDP, fused AdamW",
     ]
-    assert "hides 75% of the 400 ms" in describe_hiding(0.2, 0.5, 0.1)
-    assert "no time" in describe_hiding(0.2, 0.5, 0.5)
+    assert "hides 75% of the 400 ms" in describe_overlap(0.2, 0.5, 0.1)
+    assert "no time" in describe_overlap(0.2, 0.5, 0.5)
 
 
-def hold_then_die(task, device, megabytes):
+def allocate_or_exit(task, device, megabytes):
     if not megabytes:
-        os.write(2, b"last words\n")
+        os.write(2, b"last output\n")
         os._exit(7)
     torch.ones(megabytes * 10**6, dtype=torch.uint8)
 
 
 @on_linux
-def test_a_rank_reports_its_peak_and_its_death():
-    entrant = Entrant("", hold_then_die, [], [])
-    with closing(Team(Venue(CPU, 1, 1))) as team:
-        team.call("build", 0, entrant, LINEARS, {"megabytes": 200})
-        assert team.call("peak_bytes") == [pytest.approx(200e6, rel=0.15)]
-        with pytest.raises(TeamError, match="rank 0 ended with status 7: last words"):
-            team.call("build", 0, entrant, LINEARS, {"megabytes": 0})
+def test_a_worker_reports_its_peak_memory_and_its_exit():
+    candidate = Candidate("", allocate_or_exit, [], [])
+    with closing(WorkerPool(PoolConfig(CPU, 1, 1))) as pool:
+        pool.call("build", 0, candidate, LINEARS, {"megabytes": 200})
+        assert pool.call("peak_bytes") == [pytest.approx(200e6, rel=0.15)]
+        with pytest.raises(WorkerError, match="rank 0 ended with status 7: last output"):
+            pool.call("build", 0, candidate, LINEARS, {"megabytes": 0})
 
 
 def bytes_through(end):
     with open(f"/proc/{end.pid}/net/dev") as table:
-        return next(int(line.split()[9]) for line in table if link.INTERFACE in line)
+        return next(int(line.split()[9]) for line in table if network.INTERFACE in line)
 
 
 def test_the_link_carries_the_ranks_traffic_and_leaves_nothing_behind():
     interfaces = socket.if_nameindex()
     try:
-        with link.limited_link(1):
+        with network.limited_link(1):
             pass
     except DistOptError as error:
         pytest.skip(str(error))
-    with pytest.raises(ZeroDivisionError), link.limited_link(1) as ends:
-        with closing(Team(dataclasses.replace(Venue(CPU, 2, 1), ends=ends))) as team:
-            team.call("build", 0, PEERS["ddp"], Linears(4, 256, 4), {})
+    with pytest.raises(ZeroDivisionError), network.limited_link(1) as ends:
+        with closing(WorkerPool(dataclasses.replace(PoolConfig(CPU, 2, 1), namespaces=ends))) as pool:
+            pool.call("build", 0, BASELINES["ddp"], Linears(4, 256, 4), {})
             before = bytes_through(ends[0])
-            sent = 3 * team.call("turn", 0, 2)[0].sent_bytes
+            sent = 3 * pool.call("sample", 0, 2)[0][1]
             assert bytes_through(ends[0]) - before == pytest.approx(sent, rel=0.1)
         raise ZeroDivisionError
     assert not any(os.path.exists(end.path) for end in ends) and socket.if_nameindex() == interfaces
 
 
-def test_a_link_without_tools_or_rights_says_which(monkeypatch, tmp_path, capsys):
+def test_missing_tools_or_privileges_for_the_link_are_named(monkeypatch, tmp_path, capsys):
     refusing = tmp_path / "unshare"
     refusing.write_text("#!/bin/sh\necho Operation not permitted >&2\nexit 1\n")
     refusing.chmod(0o755)
     for found, cause in ((None, "iproute2"), (str(refusing), "(Operation not permitted). Run it as root")):
-        monkeypatch.setattr(link.shutil, "which", lambda tool, path=None, found=found: found)
+        monkeypatch.setattr(network.shutil, "which", lambda tool, path=None, found=found: found)
         assert main(["bench", "link", "--device", "cpu"]) == 1
         assert cause in capsys.readouterr().err
 
@@ -199,7 +207,7 @@ def test_a_link_without_tools_or_rights_says_which(monkeypatch, tmp_path, capsys
         (["step", "--json", "no/such/folder.json"], "folder that exists"),
     ],
 )
-def test_a_bad_request_gets_one_line_before_any_rank_starts(capsys, words, cause):
+def test_bad_arguments_give_a_one_line_error(capsys, words, cause):
     assert main(["bench", *words]) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert cause in line

@@ -1,10 +1,8 @@
-"""Two network namespaces on this machine, joined by a link of limited rate.
+"""A rate-limited link between two network namespaces on this machine: a veth pair with a token bucket.
 
-They have no names and touch none of the machine's interfaces. Each lasts as long as a process that waits
-on a pipe from this one, so the kernel removes them however the benchmark ends.
+The namespaces are anonymous and use none of the machine's interfaces. Each is kept alive by a `cat` process
+that reads a pipe from this process, so the kernel removes them even if the benchmark is killed.
 """
-
-from __future__ import annotations
 
 import ctypes
 import os
@@ -19,11 +17,11 @@ from fp8_distopt.errors import DistOptError
 INTERFACE = "bench0"
 _CLONE_NEWNET = 0x40000000
 _PACKAGES = {"ip": "iproute2", "tc": "iproute2", "unshare": "util-linux", "nsenter": "util-linux"}
-_RIGHTS = "Run it as root, or under `unshare --user --map-root-user`; a container needs --privileged."
+_PRIVILEGES_FIX = "Run it as root or under `unshare --user --map-root-user`. Containers need --privileged."
 
 
 @dataclass(frozen=True)
-class End:
+class NetNamespace:
     pid: int
 
     @property
@@ -31,26 +29,26 @@ class End:
         return f"/proc/{self.pid}/ns/net"
 
     def enter(self) -> None:
-        """For this thread, and those that it starts later."""
+        """Move this thread, and the threads that it starts later, into the namespace."""
         with open(self.path) as namespace:
             if ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), _CLONE_NEWNET):
                 raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), self.path)
 
-    def run(self, tool: str, words: str) -> None:
-        command = [_find("nsenter"), f"--net={self.path}", _find(tool), *words.split()]
+    def run(self, tool: str, arguments: str) -> None:
+        command = [_which("nsenter"), f"--net={self.path}", _which(tool), *arguments.split()]
         result = subprocess.run(command, capture_output=True, text=True, check=False)
         if result.returncode:
             raise DistOptError(
-                f"cannot limit a link: `{tool} {words}` said {result.stderr.strip()!r}. The kernel needs "
-                f"veth and sch_tbf. {_RIGHTS}"
+                f"cannot set up the link: `{tool} {arguments}` failed with {result.stderr.strip()!r}. "
+                f"The kernel needs veth and sch_tbf. {_PRIVILEGES_FIX}"
             )
 
 
 @contextmanager
-def limited_link(gigabits: float) -> Iterator[tuple[End, End]]:
-    """That many per second, each way."""
+def limited_link(gigabits: float) -> Iterator[tuple[NetNamespace, NetNamespace]]:
+    """Yield the two ends of a link that carries `gigabits` per second in each direction."""
     for tool in _PACKAGES:
-        _find(tool)
+        _which(tool)
     with ExitStack() as stack:
         ends = _new_namespace(stack), _new_namespace(stack)
         ends[0].run("ip", f"link add {INTERFACE} type veth peer name {INTERFACE} netns {ends[1].pid}")
@@ -63,9 +61,9 @@ def limited_link(gigabits: float) -> Iterator[tuple[End, End]]:
         yield ends
 
 
-def _new_namespace(stack: ExitStack) -> End:
+def _new_namespace(stack: ExitStack) -> NetNamespace:
     pipe = subprocess.PIPE
-    command = [_find("unshare"), "--net", "cat"]
+    command = [_which("unshare"), "--net", "cat"]
     holder = stack.enter_context(subprocess.Popen(command, 0, stdin=pipe, stdout=pipe, stderr=pipe))
     assert holder.stdin and holder.stdout and holder.stderr
     try:
@@ -75,11 +73,11 @@ def _new_namespace(stack: ExitStack) -> End:
         inside = b""
     if not inside:
         reason = holder.stderr.read().decode(errors="replace").strip()
-        raise DistOptError(f"cannot make a network namespace ({reason}). {_RIGHTS}")
-    return End(holder.pid)
+        raise DistOptError(f"cannot create a network namespace ({reason}). {_PRIVILEGES_FIX}")
+    return NetNamespace(holder.pid)
 
 
-def _find(tool: str) -> str:
+def _which(tool: str) -> str:
     if found := shutil.which(tool) or shutil.which(tool, path="/usr/sbin:/sbin"):
         return found
     raise DistOptError(f"a limited link needs Linux and `{tool}`. Install the {_PACKAGES[tool]} package.")

@@ -1,6 +1,4 @@
-"""The peers from PyTorch and torchao."""
-
-from __future__ import annotations
+"""The baselines from PyTorch and torchao: DDP, ZeroRedundancyOptimizer and FSDP2."""
 
 import importlib
 from collections.abc import Callable
@@ -11,16 +9,12 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from fp8_distopt.bench.entrants.entrant import Entrant, Settings, Training
-from fp8_distopt.bench.tasks import MAX_GRAD_NORM, WEIGHT_DECAY, Task
-
-
-def fused_adamw(model: nn.Module, task: Task) -> torch.optim.Optimizer:
-    return torch.optim.AdamW(model.parameters(), task.lr, weight_decay=WEIGHT_DECAY, fused=True)
+from fp8_distopt.bench.candidate import Candidate, Settings, TrainLoop
+from fp8_distopt.bench.tasks import MAX_GRAD_NORM, WEIGHT_DECAY, Task, fused_adamw
 
 
 def _zero_redundancy(model: nn.Module, task: Task, **options: Any) -> torch.optim.Optimizer:
-    """Its overlap with DDP steps before the norm is known, so it cannot clip."""
+    """`overlap_with_ddp` stays off: it steps before the norm is known, so it cannot clip."""
     from torch.distributed.optim import ZeroRedundancyOptimizer
 
     return ZeroRedundancyOptimizer(
@@ -33,18 +27,21 @@ def _adamw_8bit(model: nn.Module, task: Task) -> torch.optim.Optimizer:
     return optim.AdamW8bit(model.parameters(), task.lr, weight_decay=WEIGHT_DECAY)
 
 
-def _training(task: Task, model: nn.Module, optimizer: torch.optim.Optimizer) -> Training:
-    params = list(model.parameters())
+def train_loop(
+    task: Task, model: nn.Module, optimizer: torch.optim.Optimizer, clip: Callable[[float], Any] | None = None
+) -> TrainLoop:
+    """Return the standard PyTorch loop. `clip(max_norm)` defaults to `clip_grad_norm_`."""
+    clip = clip or partial(nn.utils.clip_grad_norm_, list(model.parameters()))
 
     def iterate(batch: torch.Tensor) -> tuple[torch.Tensor, Any]:
         loss = task.loss(model, batch)
         loss.backward()
-        norm = nn.utils.clip_grad_norm_(params, MAX_GRAD_NORM)
+        norm = clip(MAX_GRAD_NORM)
         optimizer.step()
         optimizer.zero_grad()
         return loss, norm
 
-    return Training(iterate)
+    return TrainLoop(iterate)
 
 
 def _ddp(
@@ -54,7 +51,7 @@ def _ddp(
     compress: bool = False,
     parameters_as_bucket_view: bool = False,
     **options: Any,
-) -> Training:
+) -> TrainLoop:
     from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
 
     model = task.model(device)
@@ -62,15 +59,15 @@ def _ddp(
         make_optimizer = partial(make_optimizer, parameters_as_bucket_view=True)
     optimizer = make_optimizer(model, task)
     wrapped = nn.parallel.DistributedDataParallel(model, **options)
-    if compress:  # DDP refuses the hook by its name on gloo, which does sum BF16
+    if compress:  # the lambda avoids DDP's check that rejects this hook on gloo, which can sum BF16
         wrapped.register_comm_hook(None, lambda state, bucket: bf16_compress_hook(state, bucket))
-    return _training(task, wrapped, optimizer)
+    return train_loop(task, wrapped, optimizer)
 
 
 def _fsdp2(
     task: Task, device: torch.device, layers_per_group: int, reshard_after_forward: bool, float8: bool = False
-) -> Training:
-    """With 0 layers per group, the whole model is one."""
+) -> TrainLoop:
+    """`layers_per_group=0` shards the whole model as one unit."""
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
@@ -79,11 +76,11 @@ def _fsdp2(
     if float8:
         ao = importlib.import_module("torchao.float8")
         config = ao.Float8LinearConfig(enable_fsdp_float8_all_gather=True)
-        ao.convert_to_float8_training(model, config=config, module_filter_fn=lambda _, name: name != "head")
+        ao.convert_to_float8train_loop(model, config=config, module_filter_fn=lambda _, name: name != "head")
         options["mp_policy"] = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
     blocks = task.blocks(model)
     for block in blocks if float8 else ():
-        block.compile()  # torchao's casts are written to be fused
+        block.compile()  # torchao's casts are slow unless the compiler fuses them
     for first in range(0, len(blocks), layers_per_group) if layers_per_group else ():
         group = blocks[first : first + layers_per_group]
         fully_shard(group, reshard_after_forward=reshard_after_forward, **options)
@@ -91,45 +88,47 @@ def _fsdp2(
     optimizer = fused_adamw(model, task)
     if float8:
         optimizer.register_step_post_hook(lambda *_: ao.precompute_float8_dynamic_scale_for_fsdp(model))
-    return _training(task, model, optimizer)
+    return train_loop(task, model, optimizer)
 
 
 _VIEW = {"gradient_as_bucket_view": True}
-_DDP_FAST: list[Settings] = [
+_DDP_SPEED: list[Settings] = [
     *({**_VIEW, "bucket_cap_mb": size} for size in (8, 4, 25, 100)),
     {**_VIEW, "bucket_cap_mb": 8, "static_graph": True},
     {"gradient_as_bucket_view": False},
 ]
-_DDP_LEAN: list[Settings] = [_VIEW, {**_VIEW, "bucket_cap_mb": 4}]
-_FSDP2_FAST = [
+_DDP_MEMORY: list[Settings] = [_VIEW, {**_VIEW, "bucket_cap_mb": 4}]
+_FSDP2_SPEED = [
     *({"layers_per_group": count, "reshard_after_forward": False} for count in (1, 4, 0)),
     {"layers_per_group": 1, "reshard_after_forward": True},
 ]
 
-DDP = Entrant("DDP, fused AdamW", _ddp, _DDP_FAST, _DDP_LEAN)
-DDP_BF16 = Entrant("DDP, BF16 hook", partial(_ddp, compress=True), _DDP_FAST[:3], [_VIEW], rounds_values=True)
-ZERO = Entrant(
+DDP = Candidate("DDP, fused AdamW", _ddp, _DDP_SPEED, _DDP_MEMORY)
+DDP_BF16 = Candidate(
+    "DDP, BF16 hook", partial(_ddp, compress=True), _DDP_SPEED[:3], [_VIEW], low_precision=True
+)
+ZERO = Candidate(
     "ZeroRedundancyOptimizer",
     partial(_ddp, make_optimizer=_zero_redundancy),
-    [{**each, "parameters_as_bucket_view": view} for each in _DDP_FAST[:3:2] for view in (True, False)],
-    _DDP_LEAN,
+    [{**each, "parameters_as_bucket_view": view} for each in _DDP_SPEED[:3:2] for view in (True, False)],
+    _DDP_MEMORY,
 )
-TORCHAO = Entrant(
+TORCHAO = Candidate(
     "DDP, torchao 8-bit AdamW",
     partial(_ddp, make_optimizer=_adamw_8bit),
-    _DDP_FAST[:3:2],
+    _DDP_SPEED[:3:2],
     [_VIEW],
-    rounds_values=True,
+    low_precision=True,
     package="torchao",
     compiles=True,
 )
-FSDP2 = Entrant("FSDP2, fused AdamW", _fsdp2, _FSDP2_FAST, _FSDP2_FAST[-1:])
-FSDP2_FLOAT8 = Entrant(
+FSDP2 = Candidate("FSDP2, fused AdamW", _fsdp2, _FSDP2_SPEED, _FSDP2_SPEED[-1:])
+FSDP2_FLOAT8 = Candidate(
     "FSDP2, torchao float8",
     partial(_fsdp2, float8=True),
-    _FSDP2_FAST,
-    _FSDP2_FAST[-1:],
-    rounds_values=True,
+    _FSDP2_SPEED,
+    _FSDP2_SPEED[-1:],
+    low_precision=True,
     package="torchao",
     compiles=True,
     needs_gpu=True,

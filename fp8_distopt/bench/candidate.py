@@ -1,0 +1,73 @@
+"""The optimizer setups that the distributed benchmarks compare: this package's, and the baselines."""
+
+import importlib.util
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from fp8_distopt.bench.tasks import MAX_GRAD_NORM, WEIGHT_DECAY, Task
+from fp8_distopt.fp8.convert import convert_to_fp8
+from fp8_distopt.optim.adam import DistributedAdam
+from fp8_distopt.runtime import devices
+
+Settings = Mapping[str, Any]
+
+
+class TrainLoop(NamedTuple):
+    """`iterate(batch)` runs forward, backward, clipping and step. It returns the loss and gradient norm."""
+
+    iterate: Callable[[torch.Tensor], tuple[torch.Tensor, Any]]
+    wait: Callable[[], object] = lambda: None  # waits for communication that is still in flight
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """An optimizer setup, with the settings to try for it. Each list starts with the likely best."""
+
+    name: str
+    build: Callable[..., TrainLoop]  # called on each rank as build(task, device, **settings); must pickle
+    speed_settings: Sequence[Settings]
+    memory_settings: Sequence[Settings]
+    low_precision: bool = False  # its losses get a wider tolerance against FP32 AdamW
+    package: str | None = None
+    needs_gpu: bool = False
+    compiles: bool = False
+    is_ours: bool = False
+
+    def skip_reason(self, device: torch.device) -> str | None:
+        if self.needs_gpu and devices.is_host(device):
+            return "needs a GPU"
+        try:
+            found = self.package is None or importlib.util.find_spec(self.package) is not None
+        except ImportError:
+            found = False
+        fix = "; install the bench extra" if self.package in ("torchao", "deepspeed", "megatron.core") else ""
+        return None if found else f"{self.package} is not installed{fix}"
+
+
+def ours(name: str, recipe: str | None = None, tuned: bool = True, **options: Any) -> Candidate:
+    """Return `DistributedAdam(**options)` as a candidate, with FP8 weights if there is a `recipe`."""
+    settings = [{}, *({"bucket_cap_mb": size} for size in (4, 8, 32) if tuned)]
+    low_precision = recipe is not None or options.get("precision", "full") != "full"
+    build = partial(_build_ours, recipe=recipe, **options)
+    return Candidate(name, build, settings, settings[:2], low_precision, compiles=True, is_ours=True)
+
+
+def _build_ours(task: Task, device: torch.device, recipe: str | None, **options: Any) -> TrainLoop:
+    model = task.model(device)
+    if recipe:
+        convert_to_fp8(model, recipe)
+    options |= {"weight_decay": WEIGHT_DECAY, "max_grad_norm": MAX_GRAD_NORM}
+    optimizer = DistributedAdam(model.parameters(), task.lr, model=model, **options)
+
+    def iterate(batch: torch.Tensor) -> tuple[torch.Tensor, Any]:
+        loss = task.loss(model, batch)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss, optimizer.grad_norm
+
+    return TrainLoop(iterate, optimizer.wait_for_params)
