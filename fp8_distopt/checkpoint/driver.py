@@ -1,7 +1,6 @@
-"""Runs `torch.distributed.checkpoint` on this rank alone.
+"""Runs `torch.distributed.checkpoint` (DCP) on one rank, without collectives.
 
-Its own collectives would pickle, and would share a process group with the training that a background save
-overlaps. Its public entry points warn on every call that has none.
+DCP's collectives pickle their arguments, and a background save would share their group with training.
 """
 
 from __future__ import annotations
@@ -9,31 +8,25 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from torch.distributed.checkpoint import (
-    CheckpointException,
-    LoadPlanner,
-    SavePlanner,
-    StorageReader,
-    StorageWriter,
-)
-from torch.distributed.checkpoint.state_dict_loader import _load_state_dict
-from torch.distributed.checkpoint.state_dict_saver import _save_state_dict
+import torch.distributed.checkpoint as dcp
+
+from fp8_distopt.runtime import torch_private
 
 
-def save(planner: SavePlanner, writer: StorageWriter) -> None:
-    with _own_errors():
-        _save_state_dict({}, writer, no_dist=True, planner=planner)
+def save(planner: dcp.SavePlanner, writer: dcp.StorageWriter) -> None:
+    with _unwrap_errors():
+        torch_private.dcp_save(planner, writer)
 
 
-def load(planner: LoadPlanner, reader: StorageReader) -> None:
-    with _own_errors():
-        _load_state_dict({}, reader, no_dist=True, planner=planner)
+def load(planner: dcp.LoadPlanner, reader: dcp.StorageReader) -> None:
+    with _unwrap_errors():
+        torch_private.dcp_load(planner, reader)
 
 
 @contextmanager
-def _own_errors() -> Iterator[None]:
-    """It wraps them in a BaseException, which no `except Exception` would see."""
+def _unwrap_errors() -> Iterator[None]:
+    """Re-raise the original error. DCP wraps it in a BaseException, which `except Exception` would miss."""
     try:
         yield
-    except CheckpointException as wrapper:
+    except dcp.CheckpointException as wrapper:
         raise next(iter(wrapper.failures.values()))[0] from None

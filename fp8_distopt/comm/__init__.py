@@ -1,4 +1,4 @@
-"""Communication between the ranks, with one strategy per transport."""
+"""Communication between ranks: the transports for tensors, and the control group for decisions."""
 
 from __future__ import annotations
 
@@ -13,26 +13,28 @@ from fp8_distopt.comm.mesh import Mesh
 from fp8_distopt.comm.native import NativeTransport
 from fp8_distopt.comm.sends import SendTransport
 from fp8_distopt.comm.staged import StagedTransport
-from fp8_distopt.comm.traced import XlaTransport, open_gloo_between_threads
 from fp8_distopt.comm.transport import LocalTransport, Transport
+from fp8_distopt.comm.xla import XlaTransport, open_gloo_between_threads
 from fp8_distopt.errors import ConfigError
-from fp8_distopt.runtime import devices, xla
+from fp8_distopt.runtime import devices
+from fp8_distopt.runtime.xla import Replica, replica_of
 
 
 def connect(group: dist.ProcessGroup | None, device: torch.device, transport: str | Transport) -> Mesh:
-    """Collective. "native" takes the back end's own collectives, even on gloo or on one rank.
+    """Collective. Open the control group, and choose a transport for `device`.
 
-    "staged" copies every buffer to the host, even from a device that has collectives.
+    "native" forces the process group's own collectives, even on gloo or on one rank. "staged" forces copying
+    through the host, even from a device that has collectives.
     """
     if not isinstance(transport, Transport) and transport not in ("auto", "native", "staged"):
         raise ConfigError(
             f"Unknown transport={transport!r}. Use 'auto', 'native', 'staged' or a Transport object."
         )
-    replica = xla.replica(device) if devices.is_traced(device) else xla.Replica(0, 1, 1)
+    replica = replica_of(device) if devices.is_traced(device) else Replica(0, 1, 1)
     group = _resolve_group(group, replica)
     if group is None:
         gloo = open_gloo_between_threads(replica) if replica.replicas > 1 else None
-    else:  # nobody would answer on behalf of the other ranks of a fake group
+    else:  # the other ranks of a fake group do not exist
         has_peers = group.size() > 1 and dist.get_backend(group) != "fake"
         gloo = open_private_gloo(group, range(group.size())) if has_peers else None
     control = LocalControlGroup() if gloo is None else GlooControlGroup(gloo)
@@ -41,7 +43,7 @@ def connect(group: dist.ProcessGroup | None, device: torch.device, transport: st
         return Mesh(transport, control, None)
     chosen: Transport
     if gloo is not None and replica.replicas > 1 and transport != "staged":
-        chosen = XlaTransport.among(control, replica)
+        chosen = XlaTransport.from_control_group(control, replica)
     elif gloo is not None and (transport == "staged" or devices.stages_collectives(device)):
         chosen = StagedTransport(SendTransport(gloo))
     elif gloo is not None and transport == "auto" and devices.is_host(device):
@@ -55,7 +57,7 @@ def connect(group: dist.ProcessGroup | None, device: torch.device, transport: st
     return Mesh(chosen, control, group)
 
 
-def _resolve_group(group: dist.ProcessGroup | None, replica: xla.Replica) -> dist.ProcessGroup | None:
+def _resolve_group(group: dist.ProcessGroup | None, replica: Replica) -> dist.ProcessGroup | None:
     if group is not None and not isinstance(group, dist.ProcessGroup):
         raise ConfigError(
             f"process_group={group!r} is not a process group that this rank belongs to. "

@@ -1,4 +1,16 @@
-"""Agreement between the ranks' Python programs, which never waits for an accelerator."""
+"""The control group: small host-side collectives by which the ranks agree on what to do next.
+
+It runs on a private gloo group, so it never waits for an accelerator and never interleaves with the program's
+own collectives. Every operation is built from point-to-point sends.
+
+A message's tag is its kind (`Tag`) plus a sequence number counted per kind. A pending all-reduce is one that
+`start_all_reduce_max` has launched on the communication thread and that has not finished.
+
+Invariants:
+- All ranks issue the operations of one kind in the same order. Different kinds may interleave freely.
+- A blocking operation first finishes the pending ones, so sequence numbers follow the order of the calls.
+- One thread uses each `ControlGroup` object. A background save has its own, with its own kind of tag.
+"""
 
 from __future__ import annotations
 
@@ -15,19 +27,19 @@ from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
-from torch.utils._python_dispatch import _disable_current_modes
 
-from fp8_distopt.comm.worker import Worker
+from fp8_distopt.comm.thread import CommThread
+from fp8_distopt.runtime.torch_private import group_store, group_timeout, no_dispatch_modes
 
 Gloo = Any  # dist.ProcessGroupGloo, whose type stub lacks its methods
 
-_channels_opened: weakref.WeakKeyDictionary[dist.ProcessGroup, int] = weakref.WeakKeyDictionary()
-# A wait that times out closes the connections, which training shares with a background save.
-_BACKGROUND_TIMEOUTS = 10
+_groups_opened: weakref.WeakKeyDictionary[dist.ProcessGroup, int] = weakref.WeakKeyDictionary()
+# A timeout closes the gloo connections, which training shares with a background save.
+_BACKGROUND_TIMEOUT_FACTOR = 10
 
 
 class Tag(IntEnum):
-    """Messages pair up in order within a lane, however the lanes interleave on each rank."""
+    """The kinds of message that share one gloo group."""
 
     CONTROL = 0
     REDUCE = 1
@@ -40,37 +52,33 @@ def message_tag(kind: Tag, number: int) -> int:
     return number % 2**28 * len(Tag) + kind
 
 
-def timeout_of(group: dist.ProcessGroup) -> timedelta:
-    if not group._device_types:  # a group written in Python, as XLA's is
-        return getattr(group, "timeout", dist.default_pg_timeout)
-    options = getattr(group._get_backend(group._device_types[0]), "options", None)
-    return getattr(options, "_timeout", dist.default_pg_timeout)
-
-
 def open_private_gloo(group: dist.ProcessGroup, members: range) -> Gloo:
-    """A gloo group over some of the ranks, with the same timeout. Each rank of `group` opens one.
+    """Create a gloo group over `members` of `group`, with the same timeout. Every rank must call it.
 
-    `dist.new_group` would need every rank of the job, and would live until the job ends.
+    `dist.new_group` would need every rank of the job, and its group would live until the job ends.
     """
-    number = _channels_opened[group] = _channels_opened.get(group, 0) + 1
-    prefix = f"fp8_distopt/{number}/{members[0]}"
-    store = dist.PrefixStore(prefix, dist.distributed_c10d._get_process_group_store(group))
-    with _new_threads_never_preempt():
-        return join_gloo(store, members.index(group.rank()), len(members), timeout_of(group))
+    number = _groups_opened[group] = _groups_opened.get(group, 0) + 1
+    store = dist.PrefixStore(f"fp8_distopt/{number}/{members[0]}", group_store(group))
+    with _batch_scheduling():
+        return join_gloo(store, members.index(group.rank()), len(members), group_timeout(group))
 
 
 def join_gloo(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Gloo:
-    """Returns once all have joined: a rank that closed sooner would fail those that still connect."""
+    """Return once every rank has connected. A rank that closed earlier would fail those still connecting."""
     gloo: Gloo = dist.ProcessGroupGloo(store, rank, size, timeout)
     gloo.barrier().wait()
     return gloo
 
 
 @contextmanager
-def _new_threads_never_preempt() -> Iterator[None]:
-    """On a busy core, gloo's thread would preempt the sender that holds its lock, and then spin on it."""
+def _batch_scheduling() -> Iterator[None]:
+    """Start new threads under SCHED_BATCH, where waking does not preempt.
+
+    On a busy core, gloo's thread would otherwise preempt the sender that holds its lock, and spin on the
+    lock.
+    """
     try:
-        if changed := os.sched_getscheduler(0) == os.SCHED_OTHER:  # 0 is this thread, and new ones inherit
+        if changed := os.sched_getscheduler(0) == os.SCHED_OTHER:  # 0 is this thread; new threads inherit
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     except (AttributeError, OSError):
         changed = False
@@ -86,28 +94,28 @@ class ControlGroup(Protocol):
     size: int
 
     def all_reduce_max(self, values: Sequence[int]) -> list[int]:
-        """The elementwise maximum over the ranks."""
+        """Return the elementwise maximum over the ranks."""
 
     def start_all_reduce_max(self, values: Sequence[int]) -> None:
-        """Takes part in a `all_reduce_max` without waiting for its result."""
+        """Launch an `all_reduce_max` and discard its result. Other ranks may use the blocking call."""
 
     def wait_for_pending(self, seconds: float) -> bool:
-        """Whether every rank takes part in all that this one announced, within that time."""
+        """Wait up to `seconds` for the pending all-reduces, and return whether they finished."""
 
     def broadcast_text(self, rank: int, text: str) -> str:
-        """The text that `rank` passed."""
+        """Return the text that `rank` passed."""
 
     def gather_text(self, text: str) -> list[str]:
-        """Every rank's text on the first rank, and nothing on the others."""
+        """Return every rank's text on rank 0, and an empty list on the others."""
 
     def for_background_thread(self) -> ControlGroup:
-        """The same ranks, for one other thread. It outlives `close`."""
+        """Return a group of the same ranks for use by one other thread. It stays usable after `close`."""
 
     def close(self) -> None: ...
 
 
 class LocalControlGroup:
-    """A rank with nobody to disagree with."""
+    """The control group of a single rank."""
 
     rank = 0
     size = 1
@@ -137,26 +145,26 @@ class LocalControlGroup:
 class GlooControlGroup:
     def __init__(self, gloo: Gloo, kind: Tag = Tag.CONTROL) -> None:
         self._gloo, self.rank, self.size = gloo, gloo.rank(), gloo.size()
-        self._timeout = gloo.options._timeout * (_BACKGROUND_TIMEOUTS if kind is Tag.BACKGROUND else 1)
+        self._timeout = group_timeout(gloo) * (_BACKGROUND_TIMEOUT_FACTOR if kind is Tag.BACKGROUND else 1)
         self._tags = map(partial(message_tag, kind), itertools.count())
-        self._announced: list[Future[list[int]]] = []
-        self._worker: Worker | None = None
+        self._pending: list[Future[list[int]]] = []
+        self._thread: CommThread | None = None
         self._background: ControlGroup | None = None
 
     def all_reduce_max(self, values: Sequence[int]) -> list[int]:
-        while self._announced:
-            self._announced.pop(0).result()
-        with _disable_current_modes():  # these are Python's values, not part of a traced or faked step
-            return self._spread(values)
+        while self._pending:
+            self._pending.pop(0).result()
+        with no_dispatch_modes():  # control values are not part of a traced or fake step
+            return self._disseminate(values)
 
     def start_all_reduce_max(self, values: Sequence[int]) -> None:
-        while self._announced and self._announced[0].done():
-            self._announced.pop(0).result()
-        self._worker = self._worker or Worker("fp8_distopt-vote")
-        self._announced.append(self._worker.submit(partial(self._spread, values)))
+        while self._pending and self._pending[0].done():
+            self._pending.pop(0).result()
+        self._thread = self._thread or CommThread("fp8_distopt-control")
+        self._pending.append(self._thread.submit(partial(self._disseminate, values)))
 
     def wait_for_pending(self, seconds: float) -> bool:
-        return not wait(self._announced[-1:], seconds).not_done
+        return not wait(self._pending[-1:], seconds).not_done
 
     def broadcast_text(self, rank: int, text: str) -> str:
         encoded = text.encode(errors="surrogatepass") if self.rank == rank else b""
@@ -167,7 +175,7 @@ class GlooControlGroup:
         encoded = text.encode(errors="surrogatepass")
         lengths = self.all_reduce_max([len(encoded) * (rank == self.rank) for rank in range(self.size)])
         tag, texts = next(self._tags), [text]
-        if self.rank:  # one byte more, since a tensor cannot be made of none
+        if self.rank:  # one byte of padding, since torch.frombuffer rejects an empty buffer
             message = torch.frombuffer(bytearray(encoded + b" "), dtype=torch.uint8)
             self._gloo.send([message], 0, tag).wait(self._timeout)
             return []
@@ -182,18 +190,18 @@ class GlooControlGroup:
         return self._background
 
     def close(self) -> None:
-        if self._worker is not None:
-            self._worker.close()
+        if self._thread is not None:
+            self._thread.close()
 
-    def _spread(self, values: Sequence[int]) -> list[int]:
-        """Dissemination takes log2(ranks) hops, where gloo's ring would take 2 * ranks."""
+    def _disseminate(self, values: Sequence[int]) -> list[int]:
+        """All-reduce by dissemination, which takes log2(ranks) hops where gloo's ring takes 2 * ranks."""
         rank, size = self.rank, self.size
-        known = torch.tensor(list(values), dtype=torch.int64, device="cpu")
-        heard = torch.empty_like(known)
+        maxima = torch.tensor(list(values), dtype=torch.int64, device="cpu")
+        received = torch.empty_like(maxima)
         for hop in range((size - 1).bit_length()):
             tag = next(self._tags)
-            receive = self._gloo.recv([heard], (rank - 2**hop) % size, tag)
-            self._gloo.send([known], (rank + 2**hop) % size, tag).wait(self._timeout)
+            receive = self._gloo.recv([received], (rank - 2**hop) % size, tag)
+            self._gloo.send([maxima], (rank + 2**hop) % size, tag).wait(self._timeout)
             receive.wait(self._timeout)
-            torch.maximum(known, heard, out=known)
-        return known.tolist()
+            torch.maximum(maxima, received, out=maxima)
+        return maxima.tolist()

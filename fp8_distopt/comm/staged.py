@@ -1,4 +1,4 @@
-"""Collectives for a device that has none: its buffers are copied to the host, and travel over gloo."""
+"""A transport for devices without collectives. It copies each buffer to the host and sends it over gloo."""
 
 from __future__ import annotations
 
@@ -8,25 +8,25 @@ from functools import partial
 import torch
 
 from fp8_distopt.comm.sends import SendTransport
-from fp8_distopt.comm.transport import Reduction, TimedWork, Work
+from fp8_distopt.comm.transport import Reduction, TimedWork, Transport, Work
 
 HOST_BUFFERS = 4
-PATIENCE_SECONDS = 20.0
+TIMEOUT_SECONDS = 20.0
 
 
 class _Transfer:
-    """May be waited for twice: by its caller, and by a later collective that needs its host memory."""
+    """A staged collective. Both its caller and a later collective that needs its host buffer may wait."""
 
     def __init__(self, memory: torch.Tensor, work: Work, copy_back: Callable[[], object]) -> None:
         self.memory = memory
         self._pending: tuple[Work, Callable[[], object]] | None = (work, copy_back)
 
     @property
-    def ended(self) -> bool:
+    def done(self) -> bool:
         return self._pending is None
 
     def ends_within(self, seconds: float) -> bool:
-        """A gather has no timer and needs none: every rank starts it at the same point of a step."""
+        """An all-gather needs no timeout, because every rank launches it at the same point of a step."""
         work = None if self._pending is None else self._pending[0]
         return not isinstance(work, TimedWork) or work.ends_within(seconds)
 
@@ -38,44 +38,44 @@ class _Transfer:
             self._pending = None
 
 
-class StagedTransport:
-    """Only the caller's thread touches the device, and only bytes that travel are copied.
+class StagedTransport(Transport):
+    """Reuses up to `HOST_BUFFERS` host buffers, and finishes the oldest collective when all are in use.
 
-    A few host buffers are used in turn. When all are taken, the oldest collective is ended first.
-    The device's tensors keep their dtype: on XLA a view in another one is a copy.
+    Only the caller's thread touches the device, and only data that is sent or received is copied. Device
+    tensors keep their dtype, because on XLA a view in another dtype is a copy.
     """
 
     def __init__(self, inner: SendTransport) -> None:
         self._inner, self.rank, self.size = inner, inner.rank, inner.size
         self._transfers: list[_Transfer] = []  # the last user of each host buffer, oldest first
-        self._peers_lag = False
+        self._timed_out = False
 
     def reduce_scatter(self, buffer: torch.Tensor) -> Work:
-        memory, shards = self._take(buffer.nbytes), buffer.view(self.size, -1)
+        memory, shards = self._acquire(buffer.nbytes), buffer.view(self.size, -1)
         staged = _shaped_like(memory, shards)
         own, summed = shards.select(0, self.rank), staged.select(0, self.rank)
-        if self.size > 2:  # the own shard goes along, so that the order of sums is the host's
+        if self.size > 2:  # stage the own shard too, so that sums have the same order as on the CPU
             staged.copy_(shards)
             return self._track(memory, self._inner.reduce_scatter(staged), lambda: own.copy_(summed))
-        self._copy_peers_rows(staged, shards)
-        summed.fill_(-0.0)  # adding this changes no bit
+        self._copy_peer_rows(staged, shards)
+        summed.fill_(-0.0)  # the identity of floating-point addition
         work = self._inner.reduce_scatter(staged)
         return self._track(memory, work, lambda: own.add_(summed.to(own.device)))
 
     def all_gather(self, buffer: torch.Tensor) -> Work:
-        memory, shards = self._take(buffer.nbytes), buffer.view(self.size, -1)
+        memory, shards = self._acquire(buffer.nbytes), buffer.view(self.size, -1)
         staged = _shaped_like(memory, shards)
         staged.select(0, self.rank).copy_(shards.select(0, self.rank))
         work = self._inner.all_gather(staged)
-        return self._track(memory, work, partial(self._copy_peers_rows, shards, staged))
+        return self._track(memory, work, partial(self._copy_peer_rows, shards, staged))
 
     def all_to_all(self, outgoing: torch.Tensor, incoming: torch.Tensor) -> Work:
         outgoing, incoming = outgoing.view(self.size, -1), incoming.view(self.size, -1)
-        memory = self._take(outgoing.nbytes + incoming.nbytes)
-        leaving, arriving = _shaped_like(memory, outgoing), _shaped_like(memory, incoming, outgoing.nbytes)
-        self._copy_peers_rows(leaving, outgoing)
-        work = self._inner.all_to_all(leaving, arriving)
-        return self._track(memory, work, partial(self._copy_peers_rows, incoming, arriving))
+        memory = self._acquire(outgoing.nbytes + incoming.nbytes)
+        to_send, received = _shaped_like(memory, outgoing), _shaped_like(memory, incoming, outgoing.nbytes)
+        self._copy_peer_rows(to_send, outgoing)
+        work = self._inner.all_to_all(to_send, received)
+        return self._track(memory, work, partial(self._copy_peer_rows, incoming, received))
 
     def all_reduce(self, tensor: torch.Tensor, reduction: Reduction) -> None:
         staged = tensor.to("cpu", copy=True)
@@ -90,9 +90,6 @@ class StagedTransport:
         if self.rank != 0:
             tensor.copy_(staged)
 
-    def order_digest(self) -> int:
-        return self._inner.order_digest()
-
     def staging_bytes(self) -> int:
         return self._inner.staging_bytes() + sum(transfer.memory.nbytes for transfer in self._transfers)
 
@@ -100,12 +97,13 @@ class StagedTransport:
         self._inner.close()
         self._transfers.clear()
 
-    def _take(self, nbytes: int) -> torch.Tensor:
+    def _acquire(self, nbytes: int) -> torch.Tensor:
+        """Return a host buffer of at least `nbytes`, reusing one from a finished transfer if possible."""
         transfers = self._transfers
-        if sum(not transfer.ended for transfer in transfers) >= HOST_BUFFERS:
-            self._end_oldest()
-        free = sorted((transfer for transfer in transfers if transfer.ended), key=lambda t: t.memory.nbytes)
-        while free and len(transfers) > HOST_BUFFERS:  # made while the peers lagged
+        if sum(not transfer.done for transfer in transfers) >= HOST_BUFFERS:
+            self._finish_oldest()
+        free = sorted((transfer for transfer in transfers if transfer.done), key=lambda t: t.memory.nbytes)
+        while free and len(transfers) > HOST_BUFFERS:  # extra buffers, allocated after a timeout
             transfers.remove(free.pop(0))
         if free:
             chosen = next((transfer for transfer in free if transfer.memory.nbytes >= nbytes), free[0])
@@ -115,11 +113,11 @@ class StagedTransport:
         with torch.inference_mode(False):  # a gather may start in an evaluation
             return torch.empty(nbytes, dtype=torch.uint8, device="cpu")
 
-    def _end_oldest(self) -> None:
-        """Gives up in time: a peer that ran no backward may be waiting for this rank somewhere else."""
-        for transfer in [transfer for transfer in self._transfers if not transfer.ended][: 1 - HOST_BUFFERS]:
-            self._peers_lag = not transfer.ends_within(0 if self._peers_lag else PATIENCE_SECONDS)
-            if self._peers_lag:
+    def _finish_oldest(self) -> None:
+        """Free a host buffer, with a timeout: a peer that ran no backward may be waiting for this rank."""
+        for transfer in [transfer for transfer in self._transfers if not transfer.done][: 1 - HOST_BUFFERS]:
+            self._timed_out = not transfer.ends_within(0 if self._timed_out else TIMEOUT_SECONDS)
+            if self._timed_out:
                 return
             transfer.wait()
 
@@ -127,7 +125,7 @@ class StagedTransport:
         self._transfers.append(_Transfer(memory, work, copy_back))
         return self._transfers[-1]
 
-    def _copy_peers_rows(self, target: torch.Tensor, source: torch.Tensor) -> None:
+    def _copy_peer_rows(self, target: torch.Tensor, source: torch.Tensor) -> None:
         for start, count in ((0, self.rank), (self.rank + 1, self.size - self.rank - 1)):
             if count:
                 target.narrow(0, start, count).copy_(source.narrow(0, start, count))

@@ -1,4 +1,4 @@
-"""The collectives that the optimizer needs, whatever carries them."""
+"""The interface to the collectives that the optimizer needs."""
 
 from __future__ import annotations
 
@@ -11,55 +11,59 @@ Reduction = Literal["sum", "max"]
 
 class Work(Protocol):
     def wait(self) -> object:
-        """Orders the caller, or its current stream, after the collective."""
+        """Block the caller, or its current stream, until the collective has finished."""
 
 
 @runtime_checkable
 class TimedWork(Protocol):
     def ends_within(self, seconds: float) -> bool:
-        """Blocks the host for that long at most."""
+        """Block the host for up to `seconds`, and return whether the collective finished."""
 
 
 @runtime_checkable
 class Transport(Protocol):
-    """All in place, on flat buffers of one equal shard per rank.
+    """In-place collectives on flat buffers that hold one equal shard per rank.
 
-    A buffer belongs to the transport from the call until `wait()`.
+    The caller must not touch a buffer between the launch and `wait()`.
     """
 
     rank: int
     size: int
 
     def reduce_scatter(self, buffer: torch.Tensor) -> Work:
-        """This rank's shard becomes the sum of all ranks' copies of it. The rest becomes undefined."""
+        """Sum this rank's shard over all ranks. The other shards become undefined."""
 
     def all_gather(self, buffer: torch.Tensor) -> Work:
-        """Each shard is filled from the rank that owns it."""
+        """Fill each shard from the rank that owns it."""
 
     def all_to_all(self, outgoing: torch.Tensor, incoming: torch.Tensor) -> Work:
-        """Row r of `outgoing` goes to rank r, and row r of `incoming` comes from it. Own rows are unused."""
+        """Send row r of `outgoing` to rank r, and receive row r of `incoming`. The own rows are unused."""
 
     def all_reduce(self, tensor: torch.Tensor, reduction: Reduction) -> None: ...
 
     def broadcast(self, tensor: torch.Tensor) -> None:
-        """From the group's first rank."""
+        """Copy `tensor` from rank 0 of the group."""
 
     def order_digest(self) -> int:
-        """Stands for the order of the reductions so far, if the ranks must agree on one with other users."""
+        """Return a hash of which optimizer launched each reduction so far, or 0 if the group is private."""
+        return 0
 
     def staging_bytes(self) -> int:
-        """Memory that the transport itself holds."""
+        """Return the size of the buffers that the transport itself holds."""
+        return 0
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Stop the transport's threads. A process group stays with its owner."""
+        return
 
 
 class Done:
     def wait(self) -> None:
-        """There is nothing to wait for."""
+        """The collective finished at its launch."""
 
 
-class LocalTransport:
-    """One rank: every collective leaves its buffer as it is."""
+class LocalTransport(Transport):
+    """The transport of a single rank, where every collective is a no-op."""
 
     rank = 0
     size = 1
@@ -79,16 +83,7 @@ class LocalTransport:
     def broadcast(self, tensor: torch.Tensor) -> None:
         pass
 
-    def order_digest(self) -> int:
-        return 0
-
-    def staging_bytes(self) -> int:
-        return 0
-
-    def close(self) -> None:
-        pass
-
 
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    """Back ends refuse some dtypes, such as float8 and int16, but all of them move bytes."""
+    """Return a flat uint8 view. Backends reject some dtypes, such as float8 and int16, but all move bytes."""
     return tensor.view(-1).view(torch.uint8)

@@ -8,7 +8,6 @@ from collections.abc import Callable, Mapping
 from typing import TypeVar, cast
 
 from torch import nn
-from torch._subclasses import FakeTensor
 
 from fp8_distopt import ownership
 from fp8_distopt.errors import ConfigError, UsageError
@@ -19,6 +18,7 @@ from fp8_distopt.fp8.storage import Fp8Storage
 from fp8_distopt.fp8.weight import Fp8Weight, as_parameter
 from fp8_distopt.recipes import Recipe, resolve_recipe
 from fp8_distopt.runtime.tensors import overlapping_pairs
+from fp8_distopt.runtime.torch_private import FakeTensor, parameter_dict
 
 logger = logging.getLogger(__name__)
 
@@ -164,7 +164,7 @@ def _obstacle(layer: nn.Module, frozen: bool) -> str | None:
 
 def weight_obstacle(layer: nn.Module, frozen: bool = False) -> str | None:
     """Why the layer's weight cannot be held in FP8. None if it can."""
-    weight = layer._parameters.get("weight")
+    weight = parameter_dict(layer).get("weight")
     if weight is None or type(weight) not in (nn.Parameter, FakeTensor):
         return "its weight is not a plain parameter"
     if weight.requires_grad == frozen:

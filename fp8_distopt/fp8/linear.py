@@ -16,6 +16,7 @@ from fp8_distopt.fp8.weight import Fp8Weight
 from fp8_distopt.kernels import traceable
 from fp8_distopt.kernels.interface import Delay
 from fp8_distopt.recipes import Recipe
+from fp8_distopt.runtime.torch_private import will_execute_node
 
 
 def fp8_linear(
@@ -170,7 +171,7 @@ class _Fp8Linear(torch.autograd.Function):
 
 def _reaches_weight(ctx: Any) -> bool:
     try:
-        return torch._C._will_engine_execute_node(ctx.next_functions[1][0])
+        return will_execute_node(ctx.next_functions[1][0])
     except RuntimeError:  # torch.autograd.grad() wants this gradient returned
         return True
 

@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch.utils._python_dispatch import _disable_current_modes
 
 from fp8_distopt.kernels import reference
 from fp8_distopt.kernels.interface import Casts, Delay
 from fp8_distopt.recipes import E4M3, E5M2, MX_COLUMNS, Block, Fp8Format
 from fp8_distopt.runtime import devices, host_memory
+from fp8_distopt.runtime.torch_private import no_dispatch_modes, scaled_mm
 
 logger = logging.getLogger(__name__)
 
@@ -70,7 +70,7 @@ def _needs_trial(device: torch.device) -> bool:
 def _failed_trial(device: torch.device) -> str | None:
     """Makes each kind of call that a layer does, on a few values, and compares with the CPU's decoding."""
     try:
-        with _disable_current_modes(), torch.no_grad():
+        with no_dispatch_modes(), torch.no_grad():
             for formats in ((E4M3, E4M3), (E5M2, E4M3), (E4M3, E5M2)):
                 for dtype in (torch.float32, torch.bfloat16, torch.float16):
                     if not _agrees_with_decoding(device, formats, dtype):
@@ -156,7 +156,7 @@ class Multiplier(NamedTuple):
             product = _multiply_with_padded_scales(*arguments, dtype)
         else:
             fast = fast and whole and a.codes.is_cuda  # XPU has no such mode, and warns on each call
-            product = torch._scaled_mm(*arguments, bias=fused, out_dtype=dtype, use_fast_accum=fast)
+            product = scaled_mm(*arguments, bias=fused, out_dtype=dtype, use_fast_accum=fast)
         return product.add_(bias) if bias is not None and fused is None else product
 
     def multiply_into(self, a: Operand, b: Operand, destination: Destination) -> None:
@@ -164,7 +164,7 @@ class Multiplier(NamedTuple):
         native, emulated = self._takes(a, b), decoded_dtype(target.device, self.layer_dtype)
         in_place = not native and not devices.is_traced(target.device)  # XLA has no addmm with beta=0
         if native and add is None:
-            torch._scaled_mm(*_native_arguments(a, b), out_dtype=target.dtype, out=target)
+            scaled_mm(*_native_arguments(a, b), out_dtype=target.dtype, out=target)
         elif in_place and emulated == target.dtype and (add is None or emulated == torch.float32):
             target.addmm_(*self._decode_both(a, b), beta=int(add is not None))
         elif in_place:
@@ -210,7 +210,7 @@ def _multiply_with_padded_scales(
     """cuBLAS reads 128x128 scales in runs padded to 4 floats, while torch insists on unpadded strides."""
     summed = b_scale.shape[0]
     padded = F.pad(b_scale.t(), (0, -summed % 4)).contiguous()
-    return torch._scaled_mm(a, b, a_scale, padded.as_strided(b_scale.shape, (1, summed)), out_dtype=dtype)
+    return scaled_mm(a, b, a_scale, padded.as_strided(b_scale.shape, (1, summed)), out_dtype=dtype)
 
 
 @_multiply_with_padded_scales.register_fake

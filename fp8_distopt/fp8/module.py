@@ -15,6 +15,7 @@ from fp8_distopt.fp8.frozen import drop_master_if_frozen
 from fp8_distopt.fp8.linear import fp8_linear
 from fp8_distopt.fp8.storage import Fp8Storage
 from fp8_distopt.fp8.weight import Fp8Weight, as_parameter
+from fp8_distopt.runtime.torch_private import grad_hook_dict, parameter_dict, set_grad_hook_dict
 
 NOMINAL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -43,19 +44,19 @@ class Fp8Layer(nn.Module):
             destination[prefix + "weight"] = saved.fp8.export(saved.dtype)
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        old = self._parameters.get("weight")
+        old = parameter_dict(self).get("weight")
         had_no_master = isinstance(old, Fp8Weight) and old.fp8.master is None
         super()._load_from_state_dict(*args, **kwargs)
-        new = self._parameters.get("weight")
+        new = parameter_dict(self).get("weight")
         if isinstance(old, Fp8Weight) and new is not None and not isinstance(new, Fp8Weight):  # assign=True
             fp8 = Fp8Storage.quantize(new, old.fp8.recipe, old.fp8.transposed is not None)
-            self._parameters["weight"] = as_parameter(fp8, new.dtype, new.requires_grad)
+            parameter_dict(self)["weight"] = as_parameter(fp8, new.dtype, new.requires_grad)
         if had_no_master:
             drop_master_if_frozen(self.weight)
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Fp8Layer:
         """`.to()` and its like, which would otherwise turn the weight into a dense tensor."""
-        weight = self._parameters.get("weight")
+        weight = parameter_dict(self).get("weight")
         if not isinstance(weight, Fp8Weight):
             return super()._apply(fn, recurse)
         target = fn(torch.empty(1, dtype=weight.dtype, device=weight.device))
@@ -63,11 +64,11 @@ class Fp8Layer(nn.Module):
             weight.share_memory_()
         if (target.dtype, target.device) != (weight.dtype, weight.device):
             weight = _move(weight, target.dtype, target.device)
-        self._parameters["weight"] = None
+        parameter_dict(self)["weight"] = None
         try:
             return super()._apply(fn, recurse)
         finally:
-            self._parameters["weight"] = weight
+            parameter_dict(self)["weight"] = weight
 
 
 @cache
@@ -83,14 +84,14 @@ def become(param: torch.Tensor, replacement: torch.Tensor) -> torch.Tensor:
     """
     for name, value in vars(param).items():
         vars(replacement).setdefault(name, value)  # frameworks mark parameters with attributes
-    hooks = param._backward_hooks
+    hooks = grad_hook_dict(param)
     param.grad = None
     try:
         torch.utils.swap_tensors(param, replacement)
     except RuntimeError:
         param = replacement
     if hooks is not None:
-        param._backward_hooks = hooks
+        set_grad_hook_dict(param, hooks)
     return param
 
 

@@ -18,6 +18,7 @@ from fp8_distopt.kernels import reference, select_kernels
 from fp8_distopt.kernels.interface import Kernels
 from fp8_distopt.recipes import MX_BLOCK, DelayedScaling, Recipe
 from fp8_distopt.runtime import devices
+from fp8_distopt.runtime.torch_private import version_counter
 
 _SUSPICIOUS_REPLACEMENTS = 5
 
@@ -144,11 +145,11 @@ class Fp8Storage:
         if type(values) is torch.Tensor and not values.is_inference():
             witness = values.detach()  # shares the version counter, and after the next line no memory
             witness.data = values.new_empty(0)
-            self._exports.append((weakref.ref(values.untyped_storage()), witness, values._version))
+            self._exports.append((weakref.ref(values.untyped_storage()), witness, version_counter(values)))
         return values
 
     def _check_exports(self) -> None:
-        if any(witness._version != version for _, witness, version in self._exports):
+        if any(version_counter(witness) != version for _, witness, version in self._exports):
             self._exports.clear()
             raise UsageError(
                 "An FP8 weight's entry in state_dict() was changed in place, but it is a copy, so the weight "

@@ -10,13 +10,13 @@ from typing import Any, cast
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fp8_distopt.errors import UsageError
 from fp8_distopt.fp8.storage import Fp8Storage
 from fp8_distopt.fp8.wrapper_tensor import WrapperTensor
 from fp8_distopt.recipes import Recipe
-from fp8_distopt.runtime import devices
+from fp8_distopt.runtime import devices, torch_private
+from fp8_distopt.runtime.torch_private import tree_leaves, tree_map_only
 
 aten = torch.ops.aten
 _RELATIVE_WRITES = {"add_", "sub_", "mul_", "div_", "addcmul_", "addcdiv_", "addmm_", "lerp_"}
@@ -39,7 +39,7 @@ class Fp8Weight(WrapperTensor):
     @staticmethod
     def __new__(cls: type, fp8: Fp8Storage, dtype: torch.dtype, like: torch.Tensor | None = None) -> Any:
         geometry = fp8.data if like is None else like
-        return torch.Tensor._make_wrapper_subclass(
+        return torch_private.make_wrapper_tensor(
             cls,
             geometry.shape,
             strides=geometry.stride(),
@@ -176,7 +176,7 @@ class Fp8Weight(WrapperTensor):
 
 if torch.__version__ < "2.10":  # its compiler compiles these getters into code that calls them, without end
     for _name in _INNER_TENSORS:
-        setattr(Fp8Weight, _name, property(torch._disable_dynamo(getattr(Fp8Weight, _name).fget)))
+        setattr(Fp8Weight, _name, property(torch_private.disable_dynamo(getattr(Fp8Weight, _name).fget)))
 
 
 def as_parameter(fp8: Fp8Storage, dtype: torch.dtype, requires_grad: bool = True) -> Fp8Weight:
@@ -225,7 +225,6 @@ def _run_on_dense_values(func: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _written_weights(func: Any, args: Any, kwargs: Any) -> Iterator[Fp8Weight]:
-    for position, argument in enumerate(func._schema.arguments):
-        if argument.alias_info is not None and argument.alias_info.is_write:
-            value = args[position] if position < len(args) else kwargs.get(argument.name)
-            yield from (leaf for leaf in tree_leaves(value) if isinstance(leaf, Fp8Weight))
+    for position, name in torch_private.mutated_arguments(func):
+        value = args[position] if position < len(args) else kwargs.get(name)
+        yield from (leaf for leaf in tree_leaves(value) if isinstance(leaf, Fp8Weight))

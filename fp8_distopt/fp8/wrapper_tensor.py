@@ -7,12 +7,13 @@ from typing import Any, NoReturn
 import torch
 
 from fp8_distopt.errors import UsageError
+from fp8_distopt.runtime.torch_private import disabled_torch_function
 
 
 class WrapperTensor(torch.Tensor):
     """Turns ways around the dispatcher, which would follow a null pointer, into errors."""
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = disabled_torch_function  # type: ignore[assignment]
 
     def share_memory_(self) -> NoReturn:
         raise UsageError(

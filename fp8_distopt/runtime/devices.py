@@ -1,4 +1,4 @@
-"""What a device can do. No other module asks."""
+"""What each kind of device can do. Other modules ask here instead of checking the device type."""
 
 from __future__ import annotations
 
@@ -7,12 +7,13 @@ import platform
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 import torch
 
 from fp8_distopt.errors import ConfigError
-from fp8_distopt.runtime import xla
+from fp8_distopt.recipes import Block
+from fp8_distopt.runtime import torch_private, xla
 
 logger = logging.getLogger(__name__)
 
@@ -23,19 +24,14 @@ _HOPPER = (9, 0)
 _BLACKWELL = (10, 0)
 
 
-class Block(Protocol):
-    @property
-    def scale_dtype(self) -> torch.dtype: ...
-
-
 def default_device() -> torch.device:
-    """A GPU that has float8 dtypes, or else the CPU."""
+    """Return the first CUDA or XPU device, or else the CPU. MPS has no float8 dtypes."""
     kind = next((kind for kind in ("cuda", "xpu") if device_count(kind)), None)
     return torch.device(kind, 0) if kind else torch.device("cpu")
 
 
 def best_kind() -> str:
-    """Of all that can train here. XLA's CPU device is for checks, and is never the best."""
+    """Return the best device type for training here. XLA's CPU device is only for tests, and never wins."""
     for kind in ("cuda", "xpu", "mps"):
         if device_count(kind):
             return kind
@@ -47,7 +43,7 @@ def best_kind() -> str:
 
 
 def for_rank(kind: str, local_rank: int) -> torch.device:
-    """Asking does not claim the device, so a launcher may ask for its ranks."""
+    """Return a local rank's device without initializing it, so that a launcher can check its ranks too."""
     if kind == "cpu":
         return torch.device(kind)
     is_shared = kind == "mps" or (kind == "xla" and xla.hardware() == "CPU")
@@ -68,7 +64,7 @@ def device_count(device_type: str) -> int:
 
 
 def parse(text: str) -> torch.device:
-    """A device that this machine has."""
+    """Parse a device name, and raise `ConfigError` unless this machine has that device."""
     try:
         device = torch.device(text)
     except RuntimeError:
@@ -86,7 +82,7 @@ def is_host(device: torch.device) -> bool:
 
 @cache
 def _has_streams(device: torch.device) -> bool:
-    """False too for fake tensors that name a device which is absent."""
+    """Return False also for the device of a fake tensor that this machine lacks."""
     return device.type in ("cuda", "xpu") and device_count(device.type) > 0
 
 
@@ -110,10 +106,11 @@ def free_bytes(device: torch.device) -> int | None:
 
 
 def activate(device: torch.device, local_rank: int = 0, local_ranks: int = 1) -> None:
+    """Make `device` the default accelerator of this process."""
     if _has_streams(device):
         torch.accelerator.set_device_index(device)
     elif is_traced(device) and xla.hardware() != "CPU" and local_ranks > 1:
-        xla.take_chip(local_rank, local_ranks)
+        xla.init_replica(local_rank, local_ranks)
 
 
 def random_state(device: torch.device) -> Any:
@@ -130,6 +127,7 @@ def set_random_state(state: Any, device: torch.device) -> None:
 
 
 def made_current(device: torch.device) -> AbstractContextManager[Any]:
+    """Return a context in which `device` is the current accelerator."""
     elsewhere = _has_streams(device) and torch.accelerator.current_device_index() != device.index
     return torch.accelerator.device_index(device.index) if elsewhere else nullcontext()
 
@@ -144,16 +142,16 @@ def synchronize(device: torch.device) -> None:
 
 
 def collective_backend(device: torch.device) -> str:
-    """Of the process group. On XLA that only lets the ranks agree, and the runtime carries the tensors."""
+    """Return the process group's backend. On XLA it carries only control messages, not tensors."""
     return {"cuda": "nccl", "xpu": "xccl"}.get(device.type, "gloo")
 
 
 def stages_collectives(device: torch.device) -> bool:
-    """Whether its tensors must be copied to the host to reach another process.
+    """Return whether tensors must be copied to the host to reach another process.
 
-    On XLA that is so unless the processes are replicas of one runtime, which its CPU device cannot make.
+    XLA needs that unless the processes are replicas of one runtime, which its CPU device does not support.
     """
-    return device.type == "mps" or (is_traced(device) and xla.replica(device).replicas == 1)
+    return device.type == "mps" or (is_traced(device) and xla.replica_of(device).replicas == 1)
 
 
 def describe_collectives(device: torch.device) -> str:
@@ -163,26 +161,26 @@ def describe_collectives(device: torch.device) -> str:
 
 
 def has_pointers(device: torch.device) -> bool:
-    """Whether a storage can be sliced. On MPS its address is a Metal object's, and XLA has none."""
+    """Return whether a storage can be sliced. An MPS address is a Metal object's, and XLA has none."""
     return device.type not in ("mps", "xla")
 
 
 def is_traced(device: torch.device) -> bool:
-    """Whether its operations are recorded, to be compiled and run later.
+    """Return whether operations are recorded lazily and compiled later, as on XLA.
 
-    Such tensors have no addresses: views alias only within one dtype, and tell neither strides nor offsets.
+    Such tensors have no addresses. Their views alias only within one dtype, and report no strides or offsets.
     """
     return device.type == "xla"
 
 
 def run_traced(device: torch.device) -> None:
-    """Ends a traced program. One that ends at the same place each time is compiled once."""
+    """Cut the lazy trace here and run it. Cutting at the same place in every step avoids recompiling."""
     if is_traced(device):
         xla.run_pending(device)
 
 
 def require_supported_mode(device: torch.device, stepping: bool = False) -> None:
-    """Refuses the ways of running XLA in which weights would silently stand still."""
+    """Raise for the XLA modes in which weight updates would be silently lost."""
     if is_traced(device):
         xla.require_plain_mode()
         if stepping:
@@ -190,7 +188,7 @@ def require_supported_mode(device: torch.device, stepping: bool = False) -> None
 
 
 def in_dispatch(device: torch.device, run: Callable[[], T], arguments: object) -> T:
-    """Runs the body of a `__torch_dispatch__` that makes or writes to views on the device."""
+    """Run the body of a `__torch_dispatch__` that creates or writes to views on the device."""
     return xla.with_working_views(run, arguments) if is_traced(device) else run()
 
 
@@ -199,24 +197,25 @@ def default_kernels(device: torch.device) -> str:
 
 
 def smallest_default_bucket_mb(device: torch.device, ranks: int) -> float:
-    """An accelerator ends a small bucket's kernels sooner than Python can launch the next.
+    """Return the lower bound of the default bucket size.
 
-    Among several ranks that is weighed against overlap, which needs many buckets.
+    An accelerator finishes a small bucket's kernels faster than Python launches the next, so it needs large
+    buckets. With several ranks the bound is lower, because overlap needs many buckets.
     """
     return 16.0 if is_host(device) else 128.0 if ranks > 1 else 512.0
 
 
 @cache
 def compute_capability(device: torch.device) -> tuple[int, int] | None:
-    """Of an NVIDIA GPU. ROCm's devices are also called cuda, but their numbers mean something else."""
+    """Return an NVIDIA GPU's compute capability. ROCm devices, which are also "cuda", give None."""
     is_nvidia = device.type == "cuda" and torch.version.hip is None and _has_streams(device)
     return torch.cuda.get_device_capability(device) if is_nvidia else None
 
 
 def fp8_matmul_obstacle(device: torch.device) -> str | None:
-    """Why FP8 operands must be decoded before they are multiplied. None if they need not be."""
+    """Return why the device cannot run FP8 matmuls, or None if it can."""
     if device.type == "xpu":
-        offered = torch._C._dispatch_has_kernel_for_dispatch_key("aten::_scaled_mm", "XPU")
+        offered = torch_private.has_kernel("aten::_scaled_mm", "XPU")
         return None if offered else f"torch {torch.__version__} has no FP8 matmul for xpu"
     capability = compute_capability(device)
     if capability is None:
@@ -232,7 +231,7 @@ def fp8_matmul_obstacle(device: torch.device) -> str | None:
 
 
 def block_matmul_obstacle(device: torch.device, block: Block) -> str | None:
-    """The same for block scales, on a device that has FP8 matmuls."""
+    """Return why a device with FP8 matmuls cannot use these block scales, or None if it can."""
     if device.type == "xpu":
         return "FP8 matmuls with block scales are not used on xpu"
     major = (compute_capability(device) or (0, 0))[0]
@@ -248,12 +247,12 @@ def _cuda_version() -> tuple[int, ...]:
 
 
 def casts_fp8_exactly(device: torch.device) -> bool:
-    """Whether Triton's FP32 to FP8 cast is one instruction that rounds once and saturates."""
+    """Return whether Triton's FP32 to FP8 cast is one instruction that rounds once and saturates."""
     return (compute_capability(device) or (0, 0)) >= _HOPPER
 
 
 def emulation_dtype(device: torch.device) -> torch.dtype:
-    """The dtype in which decoded FP8 operands are multiplied. Either holds every FP8 value exactly."""
+    """Return a dtype that holds every FP8 value exactly and that the device multiplies quickly."""
     return torch.float32 if is_host(device) else torch.bfloat16
 
 
@@ -262,7 +261,7 @@ def current_stream(device: torch.device) -> torch.Stream | None:
 
 
 def keep_for_current_stream(tensor: torch.Tensor) -> None:
-    """Stops the allocator from reusing the tensor's memory before the current stream is done with it."""
+    """Stop the allocator from reusing the tensor's memory until the current stream is done with it."""
     if _has_streams(tensor.device):
         tensor.record_stream(torch.accelerator.current_stream(tensor.device.index))
 
@@ -276,7 +275,7 @@ def is_capturing(device: torch.device) -> bool:
 
 
 def warm_up(run: Callable[[], T], device: torch.device) -> T:
-    """Runs on a side stream, as CUDA graphs ask of the iterations before a capture."""
+    """Call `run` on a side stream, as CUDA graphs require of the iterations before a capture."""
     side, main = torch.cuda.Stream(device), torch.cuda.current_stream(device)
     side.wait_stream(main)
     with torch.cuda.stream(side):
@@ -286,7 +285,7 @@ def warm_up(run: Callable[[], T], device: torch.device) -> T:
 
 
 def capture(run: Callable[[], T], device: torch.device) -> tuple[Callable[[], None], T]:
-    """Records `run` without executing it. Returns the replay, and the result that each replay rewrites."""
+    """Capture `run` in a CUDA graph. Return the replay function, and the result that replays overwrite."""
     graph = torch.cuda.CUDAGraph()
     # By default a capture fails when NCCL's watchdog thread queries an event.
     with made_current(device), torch.cuda.graph(graph, capture_error_mode="thread_local"):

@@ -1,4 +1,4 @@
-"""What the optimizer remembers of CUDA graph captures. A replay runs none of its Python."""
+"""Tracks which of backward and step were captured in a CUDA graph. A replay runs no Python."""
 
 from __future__ import annotations
 
@@ -9,28 +9,32 @@ from fp8_distopt.runtime import devices
 
 
 class GraphState:
+    """Capture state of one optimizer. `has_step` becomes true once a step has been captured."""
+
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._gradients_await_a_step = False
+        self._backward_was_captured = False
         self._kept: list[torch.Tensor] = []
         self.has_step = False
 
     @property
     def active(self) -> bool:
+        """Whether the current stream is being captured."""
         return devices.is_capturing(self._device)
 
     def keep(self, tensor: torch.Tensor) -> None:
-        """A graph reads memory without owning it."""
+        """Keep `tensor` alive, since a graph reads memory without owning it."""
         self._kept.append(tensor)
 
     def note_backward(self) -> None:
-        self._gradients_await_a_step |= self.active
+        self._backward_was_captured |= self.active
 
     def note_step(self) -> None:
-        awaited, self._gradients_await_a_step = self._gradients_await_a_step, False
+        """Record a step. Raise if it is eager but the backward before it was captured."""
+        backward_was_captured, self._backward_was_captured = self._backward_was_captured, False
         if self.active:
             self.has_step = True
-        elif awaited:
+        elif backward_was_captured:
             raise UsageError(
                 "backward() was captured in a CUDA graph but step() was not, and step() cannot tell that a "
                 "replay has written gradients. Capture step() too, in the same graph or in a second one."

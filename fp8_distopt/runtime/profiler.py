@@ -1,4 +1,4 @@
-"""Names for a step's phases in a `torch.profiler` trace. With no profiler running they cost nothing."""
+"""Labels for the phases of a step in a `torch.profiler` trace."""
 
 from __future__ import annotations
 
@@ -6,12 +6,15 @@ from contextlib import AbstractContextManager, nullcontext
 
 from torch.autograd import profiler
 
-_NOTHING = nullcontext()
+from fp8_distopt.runtime.torch_private import is_profiling
+
+_NO_OP = nullcontext()
 
 
 def phase(name: str, bucket: int | None = None) -> AbstractContextManager[object]:
-    if not profiler._is_profiler_enabled:
-        return _NOTHING
+    """Return a context that records a named range, or does nothing if no profiler is running."""
+    if not is_profiling():
+        return _NO_OP
     return profiler.record_function(
         f"fp8_distopt::{name}" + ("" if bucket is None else f" (bucket {bucket})")
     )

@@ -1,4 +1,4 @@
-"""Ordering between the streams that touch one buffer."""
+"""Orders the streams that use one buffer."""
 
 from __future__ import annotations
 
@@ -8,7 +8,10 @@ from fp8_distopt.runtime import devices
 
 
 class StreamFence:
-    """Call `enter()` before each use of the buffer. On one stream, or on the CPU, it adds no work."""
+    """Makes the current stream wait for the stream that last used a buffer.
+
+    Call `enter()` before each use of the buffer. With a single stream, or on the CPU, it does nothing.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -21,6 +24,6 @@ class StreamFence:
             return
         with last:
             last_is_capturing = devices.is_capturing(self._device)
-        # No wait can cross the edge of a capture, and none is needed: a capture starts on an idle device.
+        # A wait cannot cross a graph capture's boundary, and need not: a capture starts on an idle device.
         if last_is_capturing == devices.is_capturing(self._device):
             current.wait_stream(last)

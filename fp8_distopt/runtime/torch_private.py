@@ -1,14 +1,17 @@
 """Every use of a private PyTorch API, under a name that says what it does.
 
-A new release of torch may move any of these. `tests/runtime/test_torch_private.py` has a test for each.
+A new release of torch may move any of these. `tests/runtime/test_torch_private.py` has a test for each, and
+fails if another module uses one directly. The private calls of torch_xla are in `xla.py`.
 """
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
+from datetime import timedelta
 from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import _subclasses, nn
 from torch.autograd import Variable, profiler
 from torch.utils import _python_dispatch, _pytree
 
@@ -18,11 +21,19 @@ current_backward_id = torch._C._current_graph_task_id
 will_execute_node = torch._C._will_engine_execute_node
 call_after_backward = Variable._execution_engine.queue_callback
 
+# Tensor subclasses, the dispatcher and the compiler.
 disable_dynamo = torch._disable_dynamo  # unlike torch.compiler.disable, it does not import Dynamo
+current_dispatch_mode = _python_dispatch._get_current_dispatch_mode
 no_dispatch_modes = _python_dispatch._disable_current_modes
+has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
 tree_leaves = _pytree.tree_leaves
+tree_map_only = _pytree.tree_map_only
 make_wrapper_tensor = torch.Tensor._make_wrapper_subclass
+disabled_torch_function = torch._C._disabled_torch_function_impl
+is_functional_tensor = torch._is_functional_tensor
+FakeTensor = _subclasses.FakeTensor
 
+scaled_mm = torch._scaled_mm
 foreach_copy_ = torch._foreach_copy_
 foreach_norm = torch._foreach_norm
 foreach_zero_ = torch._foreach_zero_
@@ -41,17 +52,48 @@ def is_profiling() -> bool:
 
 
 def storage_id(storage: torch.UntypedStorage) -> int:
-    """Identifies a storage on devices that have no data pointers too."""
+    """Return an id of the storage that is valid on devices without data pointers too."""
     return storage._cdata
 
 
+def version_counter(tensor: torch.Tensor) -> int:
+    """Return the count of in-place writes to the tensor and its views."""
+    return tensor._version
+
+
+def mutated_arguments(op: Any) -> list[tuple[int, str]]:
+    """Return the position and name of each argument that an operator's schema declares as written."""
+    return [(position, arg.name) for position, arg in enumerate(op._schema.arguments) if arg.is_write]
+
+
+def functionalization_enabled() -> AbstractContextManager[Any]:
+    """Turn functionalization back on inside a `__torch_dispatch__`, where torch has turned it off."""
+    return torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.Functionalize, False)
+
+
+def unwrap_functional(tensor: torch.Tensor) -> torch.Tensor:
+    """Return the up-to-date value inside a functional tensor. Any other tensor is returned as it is."""
+    if not is_functional_tensor(tensor):
+        return tensor
+    torch._sync(tensor)
+    return torch._from_functional_tensor(tensor)
+
+
+def grad_hook_dict(tensor: torch.Tensor) -> Any:
+    """Return the dict that `tensor.register_hook` adds to, or None before the first hook."""
+    return tensor._backward_hooks
+
+
+def set_grad_hook_dict(tensor: torch.Tensor, hooks: Any) -> None:
+    tensor._backward_hooks = hooks
+
+
 def count_grad_hooks(tensor: torch.Tensor) -> int:
-    """How many hooks `tensor.register_hook` has added."""
-    return len(tensor._backward_hooks or ())
+    return len(grad_hook_dict(tensor) or ())
 
 
 def parameter_dict(module: nn.Module) -> dict[str, Any]:
-    """The dict in which a module keeps its own parameters. For TorchScript it is a dict-like object."""
+    """Return the dict of a module's own parameters. For TorchScript it is a dict-like object."""
     return module._parameters
 
 
@@ -64,17 +106,17 @@ def state_dict_hooks(module: nn.Module) -> list[Callable[..., Any]]:
 
 
 def optimizer_hooks(optimizer: torch.optim.Optimizer, kind: OptimizerHook) -> list[Callable[..., Any]]:
-    """The hooks that `optimizer.register_<kind>_hook` has added, in the order in which they run."""
+    """Return the hooks added by `optimizer.register_<kind>_hook`, in the order in which they run."""
     return list(getattr(optimizer, f"_optimizer_{kind}_hooks").values())
 
 
 def scaler_state(scaler: torch.amp.GradScaler, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
-    """The scaler's mutable "stage" and "found_inf_per_device" for one optimizer."""
+    """Return the scaler's mutable "stage" and "found_inf_per_device" for one optimizer."""
     return scaler._per_optimizer_states[id(optimizer)]
 
 
 def scaler_scale(scaler: torch.amp.GradScaler) -> torch.Tensor | None:
-    """The loss scale on the device, or None before the first `scaler.scale()`."""
+    """Return the loss scale on the device, or None before the first `scaler.scale()`."""
     return scaler._scale
 
 
@@ -83,8 +125,35 @@ def default_store() -> dist.Store:
     return dist.distributed_c10d._get_default_store()
 
 
+def group_store(group: dist.ProcessGroup) -> dist.Store:
+    return dist.distributed_c10d._get_process_group_store(group)
+
+
+def group_timeout(group: dist.ProcessGroup) -> timedelta:
+    """Return the timeout that a process group, or a bare gloo backend, was created with."""
+    backend: Any = group
+    if isinstance(group, dist.ProcessGroup):
+        if not group._device_types:  # a group written in Python, such as XLA's
+            return getattr(group, "timeout", dist.default_pg_timeout)
+        backend = group._get_backend(group._device_types[0])
+    return getattr(getattr(backend, "options", None), "_timeout", dist.default_pg_timeout)
+
+
 def fake_store() -> dist.Store:
     """Register the "fake" backend, whose collectives do nothing, and return a store to initialize it with."""
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     return FakeStore()
+
+
+def dcp_save(planner: Any, writer: Any) -> None:
+    """Run `torch.distributed.checkpoint.save` on this rank alone, without its warning about that."""
+    from torch.distributed.checkpoint.state_dict_saver import _save_state_dict
+
+    _save_state_dict({}, writer, no_dist=True, planner=planner)
+
+
+def dcp_load(planner: Any, reader: Any) -> None:
+    from torch.distributed.checkpoint.state_dict_loader import _load_state_dict
+
+    _load_state_dict({}, reader, no_dist=True, planner=planner)

@@ -1,4 +1,4 @@
-"""The calls into torch_xla, which is imported only once an XLA device has been seen or asked for."""
+"""Every call into torch_xla, which is imported only when an XLA device is used or asked for."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map
 
 from fp8_distopt.errors import ConfigError, UsageError
+from fp8_distopt.runtime import torch_private
 
 _TYPE_NAMES = {
     torch.uint8: "u8",
@@ -27,16 +27,16 @@ _TYPE_NAMES = {
 }
 
 _ROUNDS_MASTERS = ("XLA holds FP32 masters in BF16", ", and use model.bfloat16() or autocast")
-_SWITCHES = {
+_UNSUPPORTED_MODES = {
     "XLA_DISABLE_FUNCTIONALIZATION": ("XLA's views do not alias, so no write would reach a weight", ""),
     "XLA_USE_BF16": _ROUNDS_MASTERS,
     "XLA_DOWNCAST_BF16": _ROUNDS_MASTERS,
 }
-_compiling = threading.Lock()
+_compile_lock = threading.Lock()
 
 
 class Replica(NamedTuple):
-    """One device among those that XLA's collectives join."""
+    """This device's place among the devices that XLA's collectives span."""
 
     ordinal: int
     replicas: int
@@ -49,6 +49,7 @@ def is_installed() -> bool:
 
 @cache
 def library() -> Any:
+    """Import and return `torch_xla`."""
     if not is_installed():
         raise ConfigError("XLA devices need torch_xla. Install the xla extra: pip install '.[xla]'.")
     try:
@@ -63,51 +64,52 @@ def library() -> Any:
 
 
 def hardware() -> str:
-    """Such as "TPU" or "CPU". Asking does not start the runtime, which would claim the chips."""
+    """Return the device type, such as "TPU" or "CPU", without starting the runtime and claiming chips."""
     return library().runtime.device_type() or "CPU"
 
 
 def device_count() -> int:
-    """That processes of this machine can take, one each."""
+    """Return how many processes on this machine can each have their own device."""
     return library()._internal.tpu.num_available_chips() if hardware() == "TPU" else 1
 
 
-def take_chip(local_rank: int, local_ranks: int) -> None:
-    """Makes this process one replica of a machine's TPU. It has to come before any use of the device."""
+def init_replica(local_rank: int, local_ranks: int) -> None:
+    """Make this process one replica of the machine's TPU. Call it before any use of the device."""
     from torch_xla._internal import pjrt
 
     pjrt.initialize_multiprocess(local_rank, local_ranks)
 
 
 def require_plain_mode() -> None:
-    for name, (harm, mend) in _SWITCHES.items():
+    """Raise if an environment variable puts XLA in a mode that loses writes or precision."""
+    for name, (effect, fix) in _UNSUPPORTED_MODES.items():
         if os.environ.get(name, "0").lower() not in ("", "0", "false"):
-            raise ConfigError(f"With {name} set, {harm}. Unset it{mend}.")
+            raise ConfigError(f"With {name} set, {effect}. Unset it{fix}.")
 
 
 def require_no_dynamo() -> None:
-    """Its bridge takes a parameter's bucket for a constant, so a compiled forward would miss every step."""
+    """Raise if the openxla backend was used. It treats a bucket as a constant, and so misses updates."""
     if library()._XLAC._xla_counter_value("DynamoExtractCompiledGraph"):
         raise UsageError(
-            "torch.compile(backend='openxla') would go on reading the weights from before this step. "
-            "Leave it out: XLA compiles the model all the same, and torch_xla.compile() works too."
+            "torch.compile(backend='openxla') would keep using the weights from before this step. "
+            "Remove it: XLA compiles the model anyway, and torch_xla.compile() works too."
         )
 
 
-def replica(device: torch.device) -> Replica:
+def replica_of(device: torch.device) -> Replica:
     xla = library()
     if xla.runtime.is_spmd():
         raise ConfigError(
-            "XLA's SPMD mode shards tensors itself, and has no collectives to call. Leave use_spmd() out, "
+            "XLA's SPMD mode shards tensors itself, and has no collectives to call. Remove use_spmd(), "
             "and start one replica per device with torch_xla.launch()."
         )
-    # runtime.world_size() keeps its first answer, which is 1 if it came before the replicas were set up.
+    # runtime.world_size() caches its result, which is 1 if it was called before the replicas were set up.
     count = max(xla._XLAC._xla_get_replication_devices_count(), 1)
     return Replica(xla._XLAC._xla_get_device_ordinal(str(device)), count, xla.runtime.process_count())
 
 
 def run_pending(device: torch.device, wait: bool = False) -> None:
-    """Compiles and starts all that has been traced on the device, as one program."""
+    """Compile and launch everything traced on the device so far, as one program."""
     xlac = library()._XLAC
     # The CPU device's collectives deadlock if programs queue up behind them.
     xlac._xla_step_marker(str(device), [], wait=wait or hardware() == "CPU", reset_scope=False)
@@ -115,13 +117,13 @@ def run_pending(device: torch.device, wait: bool = False) -> None:
 
 
 def run_collective(device: torch.device) -> None:
-    """`run_pending`, for a program that all replicas have traced alike.
+    """Like `run_pending`, for a program that every replica has traced identically.
 
-    On the CPU device a collective with no channel meets only its own executable. So the first thread to come
-    compiles it, and the others find it in the cache.
+    On the CPU device, a collective without a channel id matches only the same executable. So the first thread
+    compiles under a lock, and the others take that executable from the cache.
     """
     xlac = library()._XLAC
-    with _compiling:
+    with _compile_lock:
         xlac._xla_step_marker(str(device), [], wait=False, reset_scope=False)
     run_pending(device)
     if hardware() == "CPU":
@@ -129,31 +131,28 @@ def run_collective(device: torch.device) -> None:
 
 
 def with_working_views(run: Callable[[], Any], arguments: object) -> Any:
-    """For a `__torch_dispatch__`, where torch has turned off the layer that makes XLA's views alias.
+    """Call `run` inside a `__torch_dispatch__` with functionalization on, so that XLA's views alias.
 
-    If that layer has unwrapped the `arguments`, it will wrap the results too.
+    If functionalization has unwrapped `arguments`, it will wrap the results, so those are returned unwrapped.
     """
-    unwrapped = any(
-        type(leaf) is torch.Tensor and leaf.device.type == "xla" and not torch._is_functional_tensor(leaf)
-        for leaf in tree_leaves(arguments)
-    )
-    with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.Functionalize, False):
+    plain = [leaf for leaf in torch_private.tree_leaves(arguments) if type(leaf) is torch.Tensor]
+    unwrapped = any(t.device.type == "xla" and not torch_private.is_functional_tensor(t) for t in plain)
+    with torch_private.functionalization_enabled():
         result = run()
-        return tree_map(_unwrap, result) if unwrapped else result
+        if not unwrapped:
+            return result
+        return torch_private.tree_map_only(torch.Tensor, torch_private.unwrap_functional, result)
 
 
-def _unwrap(value: Any) -> Any:
-    if not isinstance(value, torch.Tensor) or not torch._is_functional_tensor(value):
-        return value
-    torch._sync(value)
-    return torch._from_functional_tensor(value)
+def all_reduce(tensor: torch.Tensor, reduction: str, groups: list[list[int]]) -> torch.Tensor:
+    return library()._XLAC._xla_all_reduce(reduction, tensor, 1.0, groups, False)
 
 
 def bitcast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """`view(dtype)` would fall back to the host. XLA's own has a last dimension for the narrower dtype."""
+    """Reinterpret the bits on the device, where `view(dtype)` would fall back to the host."""
     if dtype == tensor.dtype:
         return tensor
-    if dtype.itemsize > tensor.itemsize:
+    if dtype.itemsize > tensor.itemsize:  # XLA's bitcast gives the narrower dtype an extra last dimension
         tensor = tensor.unflatten(-1, (-1, dtype.itemsize // tensor.itemsize))
     result = _bitcast_operator()(tensor, to=_TYPE_NAMES[dtype])
     return result.flatten(-2) if dtype.itemsize < tensor.itemsize else result

@@ -94,7 +94,7 @@ def test_an_fp8_matmul_that_fails_its_trial_is_not_used(monkeypatch, caplog, fau
     monkeypatch.setattr(devices, "is_host", lambda device: False)
     monkeypatch.setattr(devices, "fp8_matmul_obstacle", lambda device: None)
     scaled_mm = mock.Mock(wraps=partial(fault, torch._scaled_mm) if fault else torch._scaled_mm)
-    monkeypatch.setattr(torch, "_scaled_mm", scaled_mm)
+    monkeypatch.setattr(matmul, "scaled_mm", scaled_mm)
     for cached in (matmul._say_once, matmul._failed_trial):
         cached.cache_clear()
     random_state = torch.get_rng_state()

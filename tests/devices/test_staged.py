@@ -85,7 +85,7 @@ def many_in_flight(peer_lags):
     buffers = [rows_of(rank, seed) for seed in range(count)]
     with pytest.MonkeyPatch.context() as patch:
         if peer_lags:
-            patch.setattr(staged, "PATIENCE_SECONDS", 0.01)
+            patch.setattr(staged, "TIMEOUT_SECONDS", 0.01)
         if peer_lags and rank == 1:
             dist.barrier()
         works = [transport.reduce_scatter(buffer.view(-1)) for buffer in buffers]

@@ -9,7 +9,7 @@ import torch_xla.core.xla_model as xm
 from torch import nn
 
 import fp8_distopt as fd
-from fp8_distopt.comm.traced import XlaTransport
+from fp8_distopt.comm.xla import XlaTransport
 from fp8_distopt.pretrain.config import TrainConfig
 from fp8_distopt.pretrain.data import Corpus
 from fp8_distopt.pretrain.gpt.model import next_token_loss

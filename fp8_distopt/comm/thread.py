@@ -1,4 +1,4 @@
-"""A thread that runs blocking communication in the order it was asked for."""
+"""A thread that runs blocking communication in submission order."""
 
 from __future__ import annotations
 
@@ -9,11 +9,11 @@ from concurrent.futures import Future
 from typing import Any, TypeVar
 
 T = TypeVar("T")
-_SECONDS_TO_DRAIN = 10.0
+_DRAIN_SECONDS = 10.0
 
 
-class Worker:
-    """Not an executor, whose exit handler would keep a failing rank alive while its peers wait for it."""
+class CommThread:
+    """A daemon thread. An executor is joined at exit, which would keep a failed rank from exiting."""
 
     def __init__(self, name: str) -> None:
         self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
@@ -28,7 +28,7 @@ class Worker:
     def close(self) -> None:
         self._jobs.put(None)
         if threading.current_thread() is not self._thread:  # a finalizer can run on any thread
-            self._thread.join(_SECONDS_TO_DRAIN)
+            self._thread.join(_DRAIN_SECONDS)
 
     def _run(self) -> None:
         for job, future in iter(self._jobs.get, None):

@@ -1,0 +1,386 @@
+"""A behavioural test of each private torch API that the package uses, and a scan for uses elsewhere."""
+
+import ast
+import contextlib
+import warnings
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from fp8_distopt.runtime import torch_private
+
+aten = torch.ops.aten
+SOURCE = Path(torch_private.__file__)
+PACKAGE = SOURCE.parents[1]
+NOT_YET_SCANNED = (
+    "optim/",
+    "integrations/",
+    "bench/",
+    "pretrain/",
+    "checkpoint/",
+    "fp8/foreign.py",
+    "fp8/transformer_engine.py",
+    "fp8/lookup.py",
+)
+
+
+class RecordOps(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.ops = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.ops.append(func)
+        return func(*args, **(kwargs or {}))
+
+
+def test_the_running_node_and_backward_pass_are_visible_from_a_hook():
+    x, seen = torch.ones(1, requires_grad=True), []
+    y = x * 2
+    y.register_hook(
+        lambda _: seen.append((torch_private.current_autograd_node(), torch_private.current_backward_id()))
+    )
+    for _ in range(2):
+        y.backward(retain_graph=True)
+    (first_node, first_id), (second_node, second_id) = seen
+    assert first_node is second_node is y.grad_fn and 0 <= first_id != second_id
+    assert torch_private.current_autograd_node() is None and torch_private.current_backward_id() == -1
+
+
+def test_will_execute_node_follows_the_inputs_of_backward():
+    a, b, seen = torch.ones(1, requires_grad=True), torch.ones(1, requires_grad=True), []
+    y = a * b
+    nodes = [node for node, _ in y.grad_fn.next_functions]
+    y.register_hook(lambda _: seen.extend(map(torch_private.will_execute_node, nodes)))
+    y.backward(inputs=[a], retain_graph=True)
+    assert seen == [True, False]
+    with pytest.raises(RuntimeError, match="leaf"):  # fp8/linear.py relies on this error
+        torch.autograd.grad(y, a)
+
+
+def test_a_callback_runs_after_the_gradients_are_accumulated():
+    x, seen = torch.ones(1, requires_grad=True), []
+    y = x * 2
+    y.register_hook(lambda _: torch_private.call_after_backward(lambda: seen.append(x.grad.item())))
+    y.backward()
+    assert seen == [2]
+
+
+def test_disable_dynamo_keeps_a_function_out_of_the_graph():
+    def is_traced():
+        return torch.compiler.is_dynamo_compiling()
+
+    def add(x, ask):
+        return x + ask()
+
+    compiled = torch.compile(add, backend="eager")
+    assert compiled(torch.zeros(()), is_traced) == 1
+    assert compiled(torch.zeros(()), torch_private.disable_dynamo(is_traced)) == 0
+
+
+def test_dispatch_modes_can_be_read_and_suspended():
+    x = torch.ones(1)
+    assert torch_private.current_dispatch_mode() is None
+    with RecordOps() as mode:
+        assert torch_private.current_dispatch_mode() is mode
+        with torch_private.no_dispatch_modes():
+            x.sin()
+        x.cos()
+    assert mode.ops == [aten.cos.default]
+
+
+def test_has_kernel():
+    assert torch_private.has_kernel("aten::_scaled_mm", "CPU")
+    assert not torch_private.has_kernel("aten::_scaled_mm", "SparseCPU")
+
+
+def test_trees_of_arguments():
+    tree = ([1, "a"], {"b": 2})
+    assert torch_private.tree_leaves(tree) == [1, "a", 2]
+    assert torch_private.tree_map_only(int, lambda n: -n, tree) == ([-1, "a"], {"b": -2})
+
+
+def test_a_wrapper_tensor_has_no_memory_and_returns_plain_results():
+    class Wrapper(torch.Tensor):
+        __torch_function__ = torch_private.disabled_torch_function
+
+        @classmethod
+        def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+            return func(torch.ones(args[0].shape))
+
+    wrapper = torch_private.make_wrapper_tensor(Wrapper, (2, 3), dtype=torch.float16)
+    assert (wrapper.shape, wrapper.dtype, wrapper.data_ptr()) == ((2, 3), torch.float16, 0)
+    assert type(wrapper.sum()) is torch.Tensor and wrapper.sum() == 6
+
+
+def test_fake_tensors_are_recognized():
+    with torch._subclasses.FakeTensorMode():
+        assert type(nn.Linear(2, 2).weight) is torch_private.FakeTensor
+
+
+def test_unwrapping_a_functional_tensor_applies_the_writes_to_its_views():
+    plain = torch.zeros(2)
+    functional = torch._to_functional_tensor(plain)
+    functional[1].add_(3)
+    unwrapped = torch_private.unwrap_functional(functional)
+    assert torch_private.is_functional_tensor(functional)
+    assert not torch_private.is_functional_tensor(unwrapped) and unwrapped.tolist() == [0, 3]
+    assert torch_private.unwrap_functional(plain) is plain
+
+
+def test_functionalization_can_be_enabled_inside_a_dispatch():
+    key, excluded = torch._C.DispatchKey.Functionalize, []
+
+    class Probe(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            for context in (contextlib.nullcontext, torch_private.functionalization_enabled) * 2:
+                with context():
+                    excluded.append(torch._C._dispatch_tls_is_dispatch_key_excluded(key))
+            return func(*args, **(kwargs or {}))
+
+    with Probe():
+        torch.ones(1)
+    assert excluded == [True, False] * 2
+
+
+def test_scaled_mm_multiplies_by_both_scales():
+    a, b = (torch.randint(-4, 5, (16, 32)).float() for _ in range(2))
+    a8, b8 = a.to(torch.float8_e4m3fn), b.to(torch.float8_e4m3fn)
+    product = torch_private.scaled_mm(a8, b8.t(), torch.tensor(0.5), torch.tensor(8.0), out_dtype=a.dtype)
+    assert torch.equal(product, 4 * a @ b.t())
+
+
+def test_foreach_functions():
+    tensors = [torch.zeros(2), torch.zeros(1)]
+    torch_private.foreach_copy_(tensors, [torch.tensor([1.0, -5.0]), torch.tensor([2.0])])
+    assert torch.stack(torch_private.foreach_norm(tensors, torch.inf)).tolist() == [5, 2]
+    torch_private.foreach_maximum_(tensors, [torch.zeros(2), torch.tensor([3.0])])
+    assert torch.cat(tensors).tolist() == [1, 0, 3]
+    torch_private.foreach_zero_(tensors)
+    assert not torch.cat(tensors).any()
+
+
+def scaled_optimizer():
+    param = nn.Parameter(torch.ones(1))
+    scaler, optimizer = torch.amp.GradScaler("cpu", init_scale=8), torch.optim.SGD([param], foreach=True)
+    return param, scaler, optimizer
+
+
+def test_the_operators_that_stock_code_runs_on_gradients():
+    param, scaler, optimizer = scaled_optimizer()
+    scaler.scale(param.sum()).backward()
+    for call, op in (
+        (lambda: scaler.unscale_(optimizer), torch_private.AMP_UNSCALE_OP),
+        (lambda: optimizer.zero_grad(set_to_none=False), torch_private.FOREACH_ZERO_OP),
+        (param.grad.double, torch_private.TO_COPY_OP),
+    ):
+        with RecordOps() as mode:
+            call()
+        assert op in mode.ops
+
+
+def test_a_grad_scaler_reads_the_overflow_flags_written_to_its_state():
+    param, scaler, optimizer = scaled_optimizer()
+    assert torch_private.scaler_scale(scaler) is None
+    scaler.scale(param.sum()).backward()
+    assert torch_private.scaler_state(scaler, optimizer)["stage"].name == "READY"
+    scaler.unscale_(optimizer)
+    state = torch_private.scaler_state(scaler, optimizer)
+    assert state["stage"].name == "UNSCALED" and torch_private.scaler_scale(scaler) == 8
+    state["found_inf_per_device"][param.device].fill_(1)
+    scaler.update()
+    assert torch_private.scaler_scale(scaler) == 4
+
+
+def test_is_profiling():
+    with torch.profiler.profile():
+        assert torch_private.is_profiling()
+    assert not torch_private.is_profiling()
+
+
+def test_views_share_a_storage_id_even_without_data():
+    a, b = (torch.empty(4, device="meta") for _ in range(2))
+    ids = [torch_private.storage_id(tensor.untyped_storage()) for tensor in (a, a[2:], b)]
+    assert ids[0] == ids[1] != ids[2]
+
+
+def test_the_version_counter_sees_a_write_through_a_view():
+    tensor = torch.zeros(2)
+    before = torch_private.version_counter(tensor)
+    tensor[1].add_(1)
+    assert torch_private.version_counter(tensor) == before + 1
+
+
+def test_mutated_arguments():
+    assert torch_private.mutated_arguments(aten.add_.Tensor) == [(0, "self")]
+    assert torch_private.mutated_arguments(aten.add.out) == [(3, "out")]
+    assert torch_private.mutated_arguments(aten._foreach_mul_.Scalar) == [(0, "self")]
+    assert torch_private.mutated_arguments(aten.t.default) == []
+
+
+def test_gradient_hooks_can_be_counted_and_moved():
+    old, new = (torch.ones(1, requires_grad=True) for _ in range(2))
+    assert torch_private.grad_hook_dict(old) is None and torch_private.count_grad_hooks(old) == 0
+    handle = old.register_hook(lambda grad: grad * 3)
+    torch_private.set_grad_hook_dict(new, torch_private.grad_hook_dict(old))
+    new.sum().backward()
+    assert new.grad == 3 and torch_private.count_grad_hooks(new) == 1
+    handle.remove()
+    assert torch_private.count_grad_hooks(new) == 0
+
+
+def test_a_module_reads_its_parameters_from_the_parameter_dict():
+    layer, other = nn.Linear(2, 2), nn.Parameter(torch.ones(2, 2))
+    assert torch_private.parameter_dict(layer)["weight"] is layer.weight
+    torch_private.set_parameter_dict(layer, {"weight": other, "bias": None})
+    assert layer.weight is other and len(list(layer.parameters())) == 1
+
+
+def test_state_dict_hooks():
+    def hook(*_):
+        pass
+
+    layer = nn.Linear(2, 2)
+    layer.register_state_dict_post_hook(hook)
+    assert torch_private.state_dict_hooks(layer) == [hook]
+
+
+@pytest.mark.parametrize("kind", torch_private.OptimizerHook.__args__)
+def test_optimizer_hooks(kind):
+    optimizer, hooks = scaled_optimizer()[2], [lambda *_: None, lambda *_: None]
+    for hook in hooks:
+        getattr(optimizer, f"register_{kind}_hook")(hook)
+    assert torch_private.optimizer_hooks(optimizer, kind) == hooks
+
+
+@contextlib.contextmanager
+def default_group(*arguments, **options):
+    dist.init_process_group(*arguments, **options)
+    try:
+        yield dist.group.WORLD
+    finally:
+        dist.destroy_process_group()
+
+
+def test_the_store_and_timeout_of_a_process_group():
+    with default_group("gloo", store=dist.HashStore(), rank=0, world_size=1) as world:
+        group = dist.new_group([0], timedelta(seconds=77))
+        torch_private.default_store().set("key", "value")
+        assert torch_private.group_store(world).get("key") == b"value"
+        assert not torch_private.group_store(group).check(["key"])
+        assert torch_private.group_timeout(group).seconds == 77
+    backend = dist.ProcessGroupGloo(dist.HashStore(), 0, 1, timedelta(seconds=78))
+    assert torch_private.group_timeout(backend).seconds == 78
+    assert torch_private.group_timeout(dist.ProcessGroup(0, 1)) == dist.default_pg_timeout
+
+
+def test_a_fake_group_needs_no_other_rank():
+    with default_group("fake", store=torch_private.fake_store(), rank=7, world_size=8):
+        dist.all_reduce(torch.ones(1))
+        assert (dist.get_rank(), dist.get_world_size()) == (7, 8)
+
+
+def test_dcp_runs_on_one_rank_without_a_warning(tmp_path):
+    saved, loaded = {"a": torch.arange(4)}, {"a": torch.zeros(4, dtype=torch.int64)}
+
+    class Saver(dcp.DefaultSavePlanner):
+        def set_up_planner(self, state_dict, storage_meta=None, is_coordinator=False):
+            super().set_up_planner(saved, storage_meta, is_coordinator)
+
+    class Loader(dcp.DefaultLoadPlanner):
+        def set_up_planner(self, state_dict, metadata=None, is_coordinator=False):
+            super().set_up_planner(loaded, metadata, is_coordinator)
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*single process")
+        torch_private.dcp_save(Saver(), dcp.FileSystemWriter(tmp_path))
+        torch_private.dcp_load(Loader(), dcp.FileSystemReader(tmp_path))
+    assert torch.equal(loaded["a"], saved["a"])
+
+
+def test_every_name_is_tested():
+    body = ast.parse(SOURCE.read_text()).body
+    defined = {node.name for node in body if isinstance(node, ast.FunctionDef)}
+    defined |= {node.targets[0].id for node in body if isinstance(node, ast.Assign)}
+    nodes = ast.walk(ast.parse(Path(__file__).read_text()))
+    tested = {
+        n.attr for n in nodes if isinstance(n, ast.Attribute) and ast.unparse(n.value) == "torch_private"
+    }
+    assert defined == tested - {"__file__"}
+
+
+def is_private(name):
+    return name.startswith("_") and not name.startswith("__")
+
+
+def private_attributes_of_torch_objects():
+    param, scaler, optimizer = scaled_optimizer()
+    objects = [param, param.untyped_storage(), scaler, optimizer, nn.Module(), aten.add.out, aten.add]
+    objects += [dist.ProcessGroup, dist.ProcessGroupGloo._Options]
+    return {name for value in objects for name in dir(value) if is_private(name)}
+
+
+def private_uses(source, torch_attributes):
+    """Return each private import from torch, and each private attribute of a torch module or object.
+
+    Types are unknown here, so any attribute that torch's objects have counts, unless the file itself defines
+    it. Calling `super()` from an override of one of `nn.Module`'s hooks is the only way to use that hook.
+    """
+    nodes = list(ast.walk(ast.parse(source)))
+    imports = {}  # the bound name of each imported path
+    for node in nodes:
+        if isinstance(node, ast.Import):
+            imports |= {alias.name: alias.asname or alias.name.split(".")[0] for alias in node.names}
+        elif isinstance(node, ast.ImportFrom):
+            imports |= {f"{node.module}.{alias.name}": alias.asname or alias.name for alias in node.names}
+    imports = {path: name for path, name in imports.items() if path.split(".")[0] == "torch"}
+    uses = {path for path in imports if any(map(is_private, path.split(".")))}
+
+    roots = {*imports.values(), "aten"}
+    own = {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
+    for node in nodes:
+        if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
+            own |= {node.attr} if ast.unparse(node.value) == "self" else set()
+    for node in nodes:
+        if isinstance(node, ast.Attribute):
+            owner, name = ast.unparse(node.value), node.attr
+        elif isinstance(node, ast.Call) and ast.unparse(node.func) in ("getattr", "setattr", "hasattr"):
+            owner, name = ast.unparse(node.args[0]), str(getattr(node.args[1], "value", ""))
+        else:
+            continue
+        is_own = name in own and owner in ("self", "super()")
+        if is_private(name) and (owner.split(".")[0] in roots or (name in torch_attributes and not is_own)):
+            uses.add(f"{owner}.{name}")
+    return uses
+
+
+@pytest.mark.parametrize(
+    ("source", "found"),
+    [
+        ("from torch.utils._pytree import tree_map", {"torch.utils._pytree.tree_map"}),
+        ("from torch.utils import _device", {"torch.utils._device"}),
+        ("import torch\ntorch._foreach_add_(a, b)", {"torch._foreach_add_"}),
+        ("import torch.distributed as d\nd.distributed_c10d._world", {"d.distributed_c10d._world"}),
+        ("param._backward_hooks", {"param._backward_hooks"}),
+        ("self._parameters", {"self._parameters"}),
+        ("getattr(scaler, '_scale')", {"scaler._scale"}),
+        ("self._scale = row._replace(a=self._scale)", set()),
+        ("def _apply(self): super()._apply()", set()),
+    ],
+)
+def test_the_scan_finds_each_kind_of_use(source, found):
+    assert private_uses(source, private_attributes_of_torch_objects()) == found
+
+
+def test_no_other_module_uses_a_private_torch_name():
+    attributes = private_attributes_of_torch_objects()
+    paths = {path.relative_to(PACKAGE).as_posix(): path for path in PACKAGE.rglob("*.py") if path != SOURCE}
+    paths = {name: path for name, path in paths.items() if not name.startswith(NOT_YET_SCANNED)}
+    found = {name: private_uses(path.read_text(), attributes) for name, path in paths.items()}
+    assert {name: uses for name, uses in found.items() if uses} == {}
