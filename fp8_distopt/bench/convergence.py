@@ -20,7 +20,7 @@ from fp8_distopt.pretrain.gpt.model import GPT
 from fp8_distopt.pretrain.gpt.trainer import Trainer, build_optimizer, decay_groups
 from fp8_distopt.pretrain.output import archive_earlier_run
 from fp8_distopt.pretrain.plot import save_figure
-from fp8_distopt.pretrain.ranks import Placement, mean_over_ranks
+from fp8_distopt.pretrain.ranks import RankInfo, mean_over_ranks
 
 # nanoGPT's character-level schedule. With the demo's faster one, runs drift apart by several percent.
 _SCHEDULE: dict[str, Any] = {"steps": 660, "lr": 1e-3, "warmup_steps": 100, "beta2": 0.99}
@@ -62,9 +62,9 @@ class MixedPrecisionAdamW:
             param.copy_(master.to(dtype))
 
 
-def compare(seeds: int, job: GptJob, placement: Placement, device: torch.device) -> None:
+def compare(seeds: int, job: GptJob, rank_info: RankInfo, device: torch.device) -> None:
     """Collective. Train every variant from every seed. Rank 0 prints and saves the results."""
-    config, corpus, is_rank0 = job.config, job.load_corpus(), placement.rank == 0
+    config, corpus, is_rank0 = job.config, job.load_data(), rank_info.rank == 0
     variants = {BASELINE: dataclasses.replace(config, fp8=False, cuda_graph=False)}
     for recipe, precision in FORMATS:
         variants[f"{recipe}, {precision}"] = dataclasses.replace(config, recipe=recipe, precision=precision)
@@ -73,7 +73,7 @@ def compare(seeds: int, job: GptJob, placement: Placement, device: torch.device)
         tokens = config.steps * config.batch_size * config.seq_len
         print(
             f"Convergence: {config.layers} layers of width {config.width}, {tokens:,} tokens of "
-            f"{corpus.name}, {placement.world_size} rank(s) on {device.type}, {seeds} seed(s)",
+            f"{corpus.name}, {rank_info.world_size} rank(s) on {device.type}, {seeds} seed(s)",
             flush=True,
         )
     results: Results = {name: [] for name in variants}

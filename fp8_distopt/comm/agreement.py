@@ -1,4 +1,4 @@
-"""Making all ranks fail together, so that none is left waiting for one that has raised."""
+"""Collective checks that make all ranks fail together, so that no rank waits for one that has raised."""
 
 from __future__ import annotations
 
@@ -13,28 +13,32 @@ from fp8_distopt.comm.control import ControlGroup
 
 @contextmanager
 def fail_together(control: ControlGroup) -> Iterator[None]:
-    """Collective, around code that is not. If that raises on any rank, every rank raises."""
+    """Raise on every rank if the block raises on any rank. Collective; the block must not communicate.
+
+    A rank whose block failed raises its own exception. The others raise a copy of the highest failed rank's
+    exception: of the same class if `errors` defines it, and otherwise a `UsageError`.
+    """
     try:
         yield
     except Exception as error:
-        _share_failure(control, error)
+        _exchange_error(control, error)
         raise
-    if failure := _share_failure(control, None):
+    if failure := _exchange_error(control, None):
         raise failure
 
 
-def _share_failure(control: ControlGroup, error: Exception | None) -> errors.DistOptError | None:
-    (last,) = control.all_reduce_max([-1 if error is None else control.rank])
-    if last < 0:
+def _exchange_error(control: ControlGroup, error: Exception | None) -> errors.DistOptError | None:
+    (failed_rank,) = control.all_reduce_max([-1 if error is None else control.rank])
+    if failed_rank < 0:
         return None
-    kind, _, message = control.broadcast_text(last, f"{type(error).__name__} {error}").partition(" ")
+    kind, _, message = control.broadcast_text(failed_rank, f"{type(error).__name__} {error}").partition(" ")
     if hasattr(errors, kind):
-        return getattr(errors, kind)(f"{message} (Found by rank {last}.)")
-    return errors.UsageError(f"Rank {last} failed with {kind}: {message}")
+        return getattr(errors, kind)(f"{message} (Found by rank {failed_rank}.)")
+    return errors.UsageError(f"Rank {failed_rank} failed with {kind}: {message}")
 
 
 def first_difference(control: ControlGroup, lines: Sequence[str]) -> str | None:
-    """Collective. Tells every rank the first line in which two ranks differ."""
+    """Describe the first line in which a rank differs from rank 0, or return None. Collective."""
     text = "\n".join(lines)
     digest = int.from_bytes(hashlib.sha256(text.encode(errors="backslashreplace")).digest()[:7], "big")
     highest, negated_lowest = control.all_reduce_max([digest, -digest])

@@ -76,7 +76,7 @@ def run(args: argparse.Namespace) -> int:
     if args.model:
         model = models.hugging_face(args.model)
         if timed and any("expert" in name for name, _ in model.named_parameters()):
-            console.complain(
+            console.print_error(
                 "warning: the estimate sends each token through every expert, so compute is too high"
             )
     else:
@@ -105,8 +105,8 @@ def _run_nemo_config(args: argparse.Namespace) -> int:
     text = format_plan(config, vocab_size, ranks)
     warnings = [*config.notes, *(f"train would refuse this: {each.message}" for each in config.refusals)]
     for warning in filter(None, [*warnings, guess]):
-        console.complain(f"warning: {warning}")
-    console.say(text)
+        console.print_error(f"warning: {warning}")
+    console.print_line(text)
     return 0
 
 

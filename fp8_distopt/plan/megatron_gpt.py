@@ -9,7 +9,7 @@ from torch import nn
 
 from fp8_distopt.fp8.convert import convert_to_fp8
 from fp8_distopt.pretrain.nemo.config import NemoConfig
-from fp8_distopt.pretrain.nemo.shape import Parallel, Shape
+from fp8_distopt.pretrain.nemo.config.shape import Parallel, Shape
 
 
 class Contents(NamedTuple):

@@ -15,8 +15,8 @@ from fp8_distopt.plan.megatron_gpt import build_chunk, stage_contents
 from fp8_distopt.plan.rows import count_in_fp8, format_rows, megatrons_rows, row_of, unit_for, variants
 from fp8_distopt.precision import PRESETS
 from fp8_distopt.pretrain.nemo.config import NemoConfig
-from fp8_distopt.pretrain.nemo.shape import padded_vocab_size, parameter_count
-from fp8_distopt.pretrain.nemo.tokenizer import GPT2_SIZE
+from fp8_distopt.pretrain.nemo.config.shape import padded_vocab_size, parameter_count
+from fp8_distopt.pretrain.nemo.config.tokenizer import GPT2_SIZE
 
 
 def vocabulary(config: NemoConfig) -> tuple[int, str | None]:

@@ -1,4 +1,4 @@
-"""The `train` command. Imports no torch until the settings are read, so help and typos answer at once."""
+"""The `train` command. It imports torch only after parsing, so `--help` and typos are answered quickly."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from fp8_distopt.pretrain import signals
 from fp8_distopt.pretrain.gpt.settings import describe_settings, parse_settings
 
 if TYPE_CHECKING:
-    from fp8_distopt.pretrain.job import AnyJob
+    from fp8_distopt.pretrain.job import Job
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    # Unknown flags first, so that `--lr 0.1` is refused for its flag rather than for its value.
+    # Unknown flags go first, so that the error for `--lr 0.1` names the flag rather than the value.
     settings = sorted(args.settings, key=lambda word: not word.startswith("-"))
     if args.steps is not None:
         if any(setting.startswith("steps=") for setting in settings):
@@ -52,7 +52,7 @@ def run(args: argparse.Namespace) -> int:
         if count is not None and count < 1:
             raise ConfigError(f"{flag} must be at least 1, not {count}")
 
-    with signals.watching():  # importing torch takes seconds
+    with signals.handling():  # importing torch takes seconds
         job, nproc = (_nemo_job if args.config else _built_in_job)(args, settings)
 
         from fp8_distopt.pretrain.launch import launch
@@ -61,7 +61,7 @@ def run(args: argparse.Namespace) -> int:
         return launch(job, nproc, train)
 
 
-def _built_in_job(args: argparse.Namespace, settings: list[str]) -> tuple[AnyJob, int | None]:
+def _built_in_job(args: argparse.Namespace, settings: list[str]) -> tuple[Job, int | None]:
     config = parse_settings(settings)
 
     from fp8_distopt.pretrain.gpt.job import GptJob
@@ -70,18 +70,18 @@ def _built_in_job(args: argparse.Namespace, settings: list[str]) -> tuple[AnyJob
     return job, job.ranks_up_to(args.max_nproc) if args.max_nproc else args.nproc
 
 
-def _nemo_job(args: argparse.Namespace, settings: list[str]) -> tuple[AnyJob, int | None]:
+def _nemo_job(args: argparse.Namespace, settings: list[str]) -> tuple[Job, int | None]:
     if args.max_nproc:
         raise ConfigError("--config takes no --max-nproc, as its parallel sizes must fit; give --nproc N")
-    # Megatron orders its collectives and matmuls through a single queue. CUDA reads this as it starts.
+    # Megatron needs one CUDA queue to order its collectives and matmuls. CUDA reads this at start-up.
     os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
 
     from fp8_distopt.pretrain.nemo.config import read_config
     from fp8_distopt.pretrain.nemo.job import NemoJob
-    from fp8_distopt.pretrain.ranks import Placement
+    from fp8_distopt.pretrain.ranks import RankInfo
 
     job = NemoJob(read_config(args.config, settings, args.data), args.out)
-    return job, args.nproc or (None if Placement.from_environment() else job.ranks_to_start())
+    return job, args.nproc or (None if RankInfo.from_environment() else job.ranks_to_start())
 
 
 def path_argument(text: str) -> Path:

@@ -1,4 +1,4 @@
-"""Lines for the user. A closed terminal or pipe never costs a run its checkpoint."""
+"""Console output that survives a closed pipe and never prints terminal escapes."""
 
 import os
 import re
@@ -13,8 +13,8 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub("\ufffd", text)
 
 
-class Forgiving:
-    """A stream that falls silent once it breaks. In `train | tee log`, Ctrl-C ends tee before the save."""
+class SafeStream:
+    """Discards output once the stream breaks. In `train | tee log`, Ctrl-C ends tee before the last save."""
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
@@ -24,26 +24,18 @@ class Forgiving:
             self._stream.write(text)
             self._stream.flush()
         except OSError:
-            with open(os.devnull, "wb") as nowhere:
-                os.dup2(nowhere.fileno(), self._stream.fileno())
+            with open(os.devnull, "wb") as devnull:
+                os.dup2(devnull.fileno(), self._stream.fileno())
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
 
 
-def say(line: str) -> None:
-    _write(line, sys.stdout)
-
-
-def complain(message: str) -> None:
-    _write(f"fp8-distopt: {message}", sys.stderr)
-
-
-def end_progress_line() -> None:
-    """Before a message that interrupts the progress bar."""
-    _write("", sys.stderr)
-
-
-def _write(line: str, stream: TextIO) -> None:
+def print_line(line: str, stream: TextIO | None = None) -> None:
+    stream = stream or sys.stdout
     encoding = stream.encoding or "utf-8"
-    Forgiving(stream).write(printable(line).encode(encoding, "replace").decode(encoding) + "\n")
+    SafeStream(stream).write(printable(line).encode(encoding, "replace").decode(encoding) + "\n")
+
+
+def print_error(message: str, after_progress_bar: bool = False) -> None:
+    print_line("\n" * after_progress_bar + f"fp8-distopt: {message}", sys.stderr)

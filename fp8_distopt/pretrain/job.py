@@ -1,33 +1,52 @@
-"""What the launcher and the loop ask of a job: the built-in GPT's, or a NeMo config's."""
+"""The interface between the shared training loop and the two trainers."""
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Union
 
 import torch
 
-from fp8_distopt.pretrain.gpt.config import TrainConfig
+from fp8_distopt.checkpoint.background import PendingSave
+from fp8_distopt.optim.memory import MemoryReport
+from fp8_distopt.pretrain.ranks import RankInfo
+from fp8_distopt.pretrain.settings import Change, Settings
 
 if TYPE_CHECKING:
-    from fp8_distopt.checkpoint.background import PendingSave
-    from fp8_distopt.optim.memory import MemoryReport
-    from fp8_distopt.pretrain.changes import Change, Description
+    from fp8_distopt.pretrain.gpt.config import TrainConfig
     from fp8_distopt.pretrain.nemo.config import NemoConfig
-    from fp8_distopt.pretrain.progress import Progress
-    from fp8_distopt.pretrain.ranks import Placement
 
-AnyConfig = Union[TrainConfig, "NemoConfig"]  # reading the second needs an optional package
+RunConfig = Union["TrainConfig", "NemoConfig"]
 
 
-@dataclass(frozen=True)
-class Introduction:
-    title: str  # of the plot
+@dataclass
+class Progress:
+    """The loop's state in a checkpoint. The step is also the data position."""
+
+    step: int = 0
+    non_finite_streak: int = 0  # consecutive steps with a non-finite loss or gradients
+    val_loss: float | None = None  # None unless this step ran validation
+
+    def is_finite(self) -> bool:
+        return not self.non_finite_streak and math.isfinite(self.val_loss or 0.0)
+
+
+class StepResult(NamedTuple):
+    loss: float
+    grad_norm: float
+    skipped: bool
+
+
+class RunHeader(NamedTuple):
+    """What rank 0 reports about a run before the first step."""
+
+    plot_title: str
     lines: list[str]
-    settings: dict[str, Any]
-    entropy: float | None  # of the data's unigrams, where that is known
-    unit: str
+    settings: dict[str, Any]  # for settings.json
+    unigram_entropy: float | None
+    unit: str  # "byte" or "token"
 
 
 def describe_setup(recipe: str | None, world_size: int, device: torch.device) -> str:
@@ -35,56 +54,51 @@ def describe_setup(recipe: str | None, world_size: int, device: torch.device) ->
     return f"{weights}, {world_size} {device.type} rank{'s' if world_size > 1 else ''}"
 
 
-class Outcome(NamedTuple):
-    """Of one step. The same on every rank."""
+class Job(Protocol):
+    """A requested run. It is pickled and sent to each rank, so it holds no model or data."""
 
-    loss: float
-    grad_norm: float
-    skipped: bool
-
-
-class Workload(Protocol):
-    """One rank's model, optimizer and data. What moves or measures the model is collective."""
-
-    def step(self, step: int, lr: float) -> Outcome: ...
-
-    def validate(self) -> float: ...
-
-    def is_out_of_time(self) -> bool: ...
-
-    def describe(self, world_size: int) -> Description: ...
-
-    def find_changes(self, saved: Description, run: Description) -> list[Change]: ...
-
-    def save(self, folder: Path, progress: Progress, run: Description, background: bool) -> PendingSave: ...
-
-    def read_run(self, folder: Path) -> Description | None:
-        """None for a checkpoint that this kind of job did not save."""
-
-    def load(self, folder: Path) -> Progress: ...
-
-    def results(self) -> tuple[int, bytes | None, MemoryReport]:
-        """On the first rank alone: the count of skipped steps, a sample, and the memory held."""
-
-    def wait_for_params(self) -> None: ...
-
-    def close(self) -> None: ...
-
-
-class AnyJob(Protocol):
     @property
-    def config(self) -> AnyConfig: ...
+    def config(self) -> RunConfig: ...
 
     @property
     def out(self) -> Path: ...
 
     def device(self, local_rank: int) -> torch.device: ...
 
-    def check(self, placement: Placement) -> None: ...
+    def check(self, rank_info: RankInfo) -> None:
+        """Raise `ConfigError` if the job cannot run. Called before any rank starts."""
 
-    def load_corpus(self) -> Any:
-        """It has a `checksum`, and otherwise only returns to the two methods below."""
+    def load_data(self) -> Any:
+        """Return the `data` argument of the methods below. The loop reads only its `checksum`."""
 
-    def introduce(self, corpus: Any, world_size: int, device: torch.device) -> Introduction: ...
+    def header(self, data: Any, world_size: int, device: torch.device) -> RunHeader: ...
 
-    def start(self, corpus: Any, device: torch.device) -> Workload: ...
+    def checkpoint_settings(self, data: Any, world_size: int, device: torch.device) -> Settings: ...
+
+    def find_changes(self, saved: Settings, current: Settings) -> list[Change]: ...
+
+    def is_out_of_time(self) -> bool: ...
+
+    def start(self, data: Any, device: torch.device) -> Workload: ...
+
+
+class Workload(Protocol):
+    """One rank's model, optimizer and data. The first four methods are collective."""
+
+    def step(self, step: int, lr: float) -> StepResult: ...
+
+    def validate(self) -> float: ...
+
+    def save(self, folder: Path, progress: Progress, settings: Settings, background: bool) -> PendingSave: ...
+
+    def load(self, folder: Path) -> Progress: ...
+
+    def read_settings(self, folder: Path) -> Settings | None:
+        """Return a checkpoint's settings, or None if this trainer did not save it."""
+
+    def results(self) -> tuple[int, bytes | None, MemoryReport]:
+        """Return the count of skipped steps, a text sample and the memory report. Called on rank 0 only."""
+
+    def wait_for_params(self) -> None: ...
+
+    def close(self) -> None: ...

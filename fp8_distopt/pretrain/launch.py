@@ -1,4 +1,4 @@
-"""Starting ranks, or joining those that torchrun started."""
+"""Launching a job: in this process, on local ranks that it starts, or on the ranks of torchrun."""
 
 import os
 import re
@@ -7,108 +7,107 @@ import traceback
 from collections.abc import Callable
 from datetime import timedelta
 from functools import partial
-from typing import NoReturn, TypeVar
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 
 from fp8_distopt.errors import ConfigError, DistOptError
 from fp8_distopt.pretrain import signals
-from fp8_distopt.pretrain.console import complain, end_progress_line
-from fp8_distopt.pretrain.errors import JointError, StoppedError
-from fp8_distopt.pretrain.job import AnyJob
-from fp8_distopt.pretrain.ranks import Placement
+from fp8_distopt.pretrain.console import print_error
+from fp8_distopt.pretrain.errors import AllRanksError, StoppedError
+from fp8_distopt.pretrain.job import Job
+from fp8_distopt.pretrain.ranks import RankInfo
 from fp8_distopt.pretrain.supervisor import supervise
 from fp8_distopt.runtime import devices
 
 _LOOPBACK = "127.0.0.1"
-# Gloo raises plain RuntimeErrors, which begin with a place in its source.
+# Gloo raises plain RuntimeErrors, whose messages begin with a source file and line.
 _GLOO_FAILURE = re.compile(r"\[[^\]]*gloo[^\]]*:\d+\] *([^\n]*?)(\. |$)|Application timeout", re.MULTILINE)
 
-Job = TypeVar("Job", bound=AnyJob)
-Work = Callable[[Job, Placement, torch.device], None]  # what every rank does; it must pickle
+J = TypeVar("J", bound=Job)
+Work = Callable[[J, RankInfo, torch.device], None]  # what every rank runs; it must be picklable
 
 
-def launch(job: Job, nproc: int | None, work: Work[Job]) -> int:
-    """Run the job to its end, and return the exit status."""
-    with signals.watching():
-        if placement := Placement.from_environment():
+def launch(job: J, nproc: int | None, work: Work[J]) -> int:
+    """Check the job, run `work` on each of its ranks, and return the exit status."""
+    with signals.handling():
+        if rank_info := RankInfo.from_environment():
             if nproc is not None and str(nproc) != os.environ.get("LOCAL_WORLD_SIZE"):
                 raise ConfigError(
                     f"--nproc {nproc} contradicts the launcher that started this rank; leave it out"
                 )
-            job.check(placement)
-            return _join_and_run(job, placement, work)
+            job.check(rank_info)
+            return _join_and_run(job, rank_info, work)
 
         nproc = nproc or 1
-        job.check(Placement(world_size=nproc, local_rank=nproc - 1))
+        job.check(RankInfo(world_size=nproc, local_rank=nproc - 1))
         if nproc > 1:
             return _start_ranks(job, nproc, work)
         device = job.device(0)
         devices.activate(device)
-        return _run_work(work, job, Placement(), device, supervised=False)
+        return _run_work(work, job, RankInfo(), device, supervised=False)
 
 
-def _start_ranks(job: Job, nproc: int, work: Work[Job]) -> int:
+def _start_ranks(job: J, nproc: int, work: Work[J]) -> int:
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, torch.get_num_threads() // nproc)))
     for _, interface in socket.if_nameindex():
-        if interface in ("lo", "lo0"):  # else gloo listens wherever the host's name points
+        if interface in ("lo", "lo0"):  # by default gloo listens on the hostname's address
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     listener = socket.create_server((_LOOPBACK, 0))
     port = listener.getsockname()[1]
     store = dist.TCPStore(
         _LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
     )
-    return supervise(partial(_run_own_rank, job, work, nproc, store.port), nproc)
+    return supervise(partial(_run_local_rank, job, work, nproc, store.port), nproc)
 
 
-def _run_own_rank(job: Job, work: Work[Job], nproc: int, port: int, rank: int) -> int:
-    return _join_and_run(job, Placement(rank, nproc, rank), work, supervisors_port=port)
+def _run_local_rank(job: J, work: Work[J], nproc: int, port: int, rank: int) -> int:
+    return _join_and_run(job, RankInfo(rank, nproc, rank), work, store_port=port)
 
 
-def _join_and_run(
-    job: Job, placement: Placement, work: Work[Job], supervisors_port: int | None = None
-) -> int:
+def _join_and_run(job: J, rank_info: RankInfo, work: Work[J], store_port: int | None = None) -> int:
     timeout = timedelta(seconds=job.config.timeout)
     try:
-        device = job.device(placement.local_rank)
-        local_ranks = placement.world_size if supervisors_port else os.environ.get("LOCAL_WORLD_SIZE", "1")
-        devices.activate(device, placement.local_rank, int(local_ranks))
+        device = job.device(rank_info.local_rank)
+        local_ranks = rank_info.world_size if store_port else os.environ.get("LOCAL_WORLD_SIZE", "1")
+        devices.activate(device, rank_info.local_rank, int(local_ranks))
         dist.init_process_group(
             devices.collective_backend(device),
-            store=dist.TCPStore(_LOOPBACK, supervisors_port, timeout=timeout) if supervisors_port else None,
-            rank=placement.rank,
-            world_size=placement.world_size,
+            store=dist.TCPStore(_LOOPBACK, store_port, timeout=timeout) if store_port else None,
+            rank=rank_info.rank,
+            world_size=rank_info.world_size,
             timeout=timeout,
         )
-        status = _run_work(work, job, placement, device, supervised=supervisors_port is not None)
-        # A launcher ends every rank once one has failed, so none leaves before the files are written.
+        status = _run_work(work, job, rank_info, device, supervised=store_port is not None)
+        # A launcher kills every rank once one has failed, so wait until rank 0 has written its files.
         dist.barrier()
         dist.destroy_process_group()
     except Exception as error:
-        _fail_alone(placement.rank, _explain(error, job))
+        print_error(f"error on rank {rank_info.rank}: {_explain(error, job)}", after_progress_bar=True)
+        os._exit(1)  # exit handlers would wait for the other ranks again
     return status
 
 
-def _run_work(work: Work[Job], job: Job, placement: Placement, device: torch.device, supervised: bool) -> int:
-    """The status of an end that all ranks reach together."""
-    speaks = placement.local_rank == 0
+def _run_work(work: Work[J], job: J, rank_info: RankInfo, device: torch.device, supervised: bool) -> int:
+    """Run `work`, and turn an error that all ranks raise into an exit status and one message per node."""
+    prints = rank_info.local_rank == 0
     try:
-        work(job, placement, device)
+        work(job, rank_info, device)
     except StoppedError as stop:
-        if speaks and not supervised:
-            complain(str(stop))
+        if prints and not supervised:
+            print_error(str(stop))
         return stop.status
-    except JointError as error:
-        if _GLOO_FAILURE.search(str(error)):  # a rank was lost inside a save or a load
+    except AllRanksError as error:
+        if _GLOO_FAILURE.search(str(error)):  # a rank died during a save or a load, so no barrier can succeed
             raise
-        if speaks:
-            complain(f"error: {error}")
+        if prints:
+            print_error(f"error: {error}")
         return error.status
     return 0
 
 
-def _explain(error: Exception, job: AnyJob) -> str:
+def _explain(error: Exception, job: Job) -> str:
     gloo = _GLOO_FAILURE.search(str(error))
     if gloo or isinstance(error, dist.DistError):
         cause = (gloo and gloo[1]) or str(error).partition("\n")[0]
@@ -117,9 +116,3 @@ def _explain(error: Exception, job: AnyJob) -> str:
             f"({cause}); start the job again, with a longer timeout if that rank was only slow"
         )
     return str(error) if isinstance(error, DistOptError | OSError) else f"\n{traceback.format_exc()}"
-
-
-def _fail_alone(rank: int, explanation: str) -> NoReturn:
-    end_progress_line()
-    complain(f"error on rank {rank}: {explanation}")
-    os._exit(1)  # exit handlers would wait for the other ranks once more

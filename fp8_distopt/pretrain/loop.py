@@ -1,99 +1,101 @@
-"""A whole run, as every rank goes through it."""
+"""The training loop that every rank runs, for either trainer."""
 
 import math
 import time
-import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from signal import Signals
 
 import torch
 
-from fp8_distopt.pretrain import console, signals
-from fp8_distopt.pretrain.errors import DivergedError, JointError, RefusedError, StoppedError
-from fp8_distopt.pretrain.job import AnyConfig, AnyJob, Workload
-from fp8_distopt.pretrain.lock import locked, read_mark
-from fp8_distopt.pretrain.metrics import StepMetrics
-from fp8_distopt.pretrain.peers import Peers
-from fp8_distopt.pretrain.progress import Progress
-from fp8_distopt.pretrain.ranks import Placement
-from fp8_distopt.pretrain.report import Report
-from fp8_distopt.pretrain.resume import begin
-from fp8_distopt.pretrain.saver import Saver
-from fp8_distopt.pretrain.shelf import Shelf
+from fp8_distopt.comm.agreement import first_difference
+from fp8_distopt.comm.control import ControlGroup
+from fp8_distopt.pretrain import signals
+from fp8_distopt.pretrain.checkpoints import CheckpointDirectory, Saver
+from fp8_distopt.pretrain.console import print_error, print_line
+from fp8_distopt.pretrain.errors import AllRanksError, DivergedError, RefusedError, StoppedError
+from fp8_distopt.pretrain.job import Job, Progress, RunConfig, Workload
+from fp8_distopt.pretrain.output import lock_directory, read_lock_id
+from fp8_distopt.pretrain.ranks import RankInfo, open_control_group, run_on_rank0
+from fp8_distopt.pretrain.report import Report, StepMetrics
+from fp8_distopt.pretrain.resume import resume_or_start
 
 MAX_NON_FINITE_STREAK = 20
 
 
-def train(job: AnyJob, placement: Placement, device: torch.device) -> None:
-    config, corpus = job.config, job.load_corpus()
+def train(job: Job, rank_info: RankInfo, device: torch.device) -> None:
+    """Lock the output directory, resume or start the run, train, and write the results. Collective."""
+    config, data, world_size = job.config, job.load_data(), rank_info.world_size
     with ExitStack() as stack:
-        peers = stack.enter_context(closing(Peers()))
-        if not peers.agree_on(zlib.crc32(ascii(config).encode(), corpus.checksum)):
-            raise JointError(
+        control = stack.enter_context(closing(open_control_group()))
+        if first_difference(control, [ascii(config), str(data.checksum)]):
+            raise AllRanksError(
                 "the ranks have different settings or text; give every node the same keys and the same --data"
             )
-        _require_shared_folder(job, peers.ask_first(lambda: stack.enter_context(locked(job.out))), peers)
-        workload = stack.enter_context(closing(job.start(corpus, device)))
-        run = workload.describe(placement.world_size)
-        progress = begin(job, workload, run, peers)
-        saver = Saver(job, workload, run, peers, progress.step)
-        report = Report(job, corpus, placement.world_size, device, progress.step) if peers.is_first else None
+        lock_id = run_on_rank0(control, lambda: stack.enter_context(lock_directory(job.out)))
+        _require_shared_directory(job, lock_id, control)
+        workload = stack.enter_context(closing(job.start(data, device)))
+        settings = job.checkpoint_settings(data, world_size, device)
+        progress = resume_or_start(job, workload, settings, control)
+        saver = Saver(job, workload, settings, control, progress.step)
+        report = Report(job, data, world_size, device, progress.step) if control.rank == 0 else None
 
-        stack.enter_context(signals.deferred(_acknowledge if report else signals.ignore))
+        stack.enter_context(signals.deferred(_acknowledge_signal if report else signals.ignore))
         try:
-            stop = _train_and_save(workload, config, progress, saver, peers, report)
+            stop = _train_and_save(job, workload, progress, saver, control, report)
         finally:
             if report:
                 report.close()
         workload.wait_for_params()
         if report and config.save and progress.step < config.steps:
-            console.say(f"Saved {Shelf(job.out).path(progress.step)}. The same command resumes from it.")
+            saved = CheckpointDirectory(job.out).path(progress.step)
+            print_line(f"Saved {saved}. The same command resumes from it.")
         if stop:
             raise StoppedError(stop)
         if report and progress.step < config.steps:
-            console.say(f"Stopped at step {progress.step} of {config.steps}: the time limit is reached")
+            print_line(f"Stopped at step {progress.step} of {config.steps}: the time limit is reached")
         elif report:
-            report.conclude(progress.val_loss, *workload.results())
+            report.write_summary(progress.val_loss, *workload.results())
 
 
-def _require_shared_folder(job: AnyJob, mark: str, peers: Peers) -> None:
-    """Now, rather than hours later at the first save."""
-    needed = job.config.save or (job.config.resume and peers.ask_first(Shelf(job.out).steps))
-    if needed and any(peers.maximum(read_mark(job.out) != mark)):
+def _require_shared_directory(job: Job, lock_id: str, control: ControlGroup) -> None:
+    """Check that every rank sees rank 0's lock file, instead of failing hours later at the first save."""
+    config = job.config
+    needed = config.save or (config.resume and run_on_rank0(control, CheckpointDirectory(job.out).steps))
+    if needed and any(control.all_reduce_max([read_lock_id(job.out) != lock_id])):
         raise RefusedError(
-            "--out is not the same folder on every rank, and each writes its own part of a checkpoint; "
-            "name one on a shared file system, or set save=false"
+            "--out is not the same folder on every rank, and each rank writes its own part of a checkpoint; "
+            "name a folder on a shared file system, or set save=false"
         )
 
 
 def _train_and_save(
+    job: Job,
     workload: Workload,
-    config: AnyConfig,
     progress: Progress,
     saver: Saver,
-    peers: Peers,
+    control: ControlGroup,
     report: Report | None,
 ) -> Signals | None:
-    """Returns the signal that stopped the run early, whichever rank it reached."""
-    save_is_due = False
+    """Return the signal that stopped the run early, whichever rank received it."""
+    config, save_is_due = job.config, False
     try:
         for metrics in run_steps(workload, config, progress):
             if report:
                 report.record(metrics)
-            stop, writing, late = peers.maximum(
-                signals.received() or 0, saver.is_writing(), workload.is_out_of_time()
+            stop, writing, out_of_time = control.all_reduce_max(
+                [signals.received() or 0, saver.is_writing(), job.is_out_of_time()]
             )
             if not writing:
                 saver.finish()
-            if _divergence(progress, config):  # not worth an older checkpoint's place
+            if _divergence_reason(progress, config):  # `run_steps` raises next; do not save this step
                 continue
-            if stop or late or progress.step == config.steps:
+            if stop or out_of_time or progress.step == config.steps:
                 saver.save(progress, background=False)
                 return Signals(stop) if stop and progress.step < config.steps else None
             save_is_due |= config.save_interval > 0 and progress.step % config.save_interval == 0
-            # Saves from inside a streak would push out the checkpoints from before the trouble.
-            if save_is_due and progress.looks_sound():
+            # Saving non-finite steps would push the last good checkpoints out of `keep_checkpoints`.
+            if save_is_due and progress.is_finite():
                 saver.save(progress, background=True)
                 save_is_due = False
     except DivergedError:
@@ -102,8 +104,8 @@ def _train_and_save(
     return None
 
 
-def run_steps(workload: Workload, config: AnyConfig, progress: Progress) -> Iterator[StepMetrics]:
-    """Train, advancing `progress` and yielding after each step. All ranks see the same losses and skips."""
+def run_steps(workload: Workload, config: RunConfig, progress: Progress) -> Iterator[StepMetrics]:
+    """Run the remaining steps, updating `progress` and yielding after each. All ranks see the same losses."""
     for step in range(progress.step + 1, config.steps + 1):
         started = time.perf_counter()
         lr = config.learning_rate(step)
@@ -112,19 +114,18 @@ def run_steps(workload: Workload, config: AnyConfig, progress: Progress) -> Iter
         val_loss = workload.validate() if config.validates_after(step) else None
 
         progress.step, progress.val_loss = step, val_loss
-        progress.non_finite_streak = (
-            progress.non_finite_streak + 1 if skipped or not math.isfinite(loss) else 0
-        )
+        non_finite = skipped or not math.isfinite(loss)
+        progress.non_finite_streak = progress.non_finite_streak + 1 if non_finite else 0
         yield StepMetrics(step, loss, lr, grad_norm, skipped, tokens_per_second, val_loss)
-        if reason := _divergence(progress, config):
+        if reason := _divergence_reason(progress, config):
             workload.wait_for_params()
             raise DivergedError(
                 f"{reason}; lower lr (now {config.lr:g}) or raise warmup_steps, "
-                "and rename any checkpoint from after the trouble began"
+                "and rename any checkpoint saved after the divergence began"
             )
 
 
-def _divergence(progress: Progress, config: AnyConfig) -> str | None:
+def _divergence_reason(progress: Progress, config: RunConfig) -> str | None:
     if progress.non_finite_streak >= MAX_NON_FINITE_STREAK:
         return (
             f"stopped at step {progress.step}: the loss or gradients were not finite "
@@ -135,6 +136,6 @@ def _divergence(progress: Progress, config: AnyConfig) -> str | None:
     return None
 
 
-def _acknowledge(stop: Signals) -> None:
-    console.end_progress_line()
-    console.complain(f"{stop.name}: stopping after this step; a second signal ends the run at once, unsaved")
+def _acknowledge_signal(stop: Signals) -> None:
+    message = f"{stop.name}: stopping after this step; a second signal exits immediately, without saving"
+    print_error(message, after_progress_bar=True)

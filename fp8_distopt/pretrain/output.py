@@ -1,16 +1,17 @@
-"""The files of a run."""
+"""The run's output directory: its file names, its lock, and crash-safe writes."""
 
 import itertools
-import json
-import math
 import os
+import socket
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+import uuid
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from fp8_distopt.errors import ConfigError, DistOptError
+from fp8_distopt.pretrain.console import print_error
+from fp8_distopt.runtime.files import FileLock, atomic_write, fsync
 
 SETTINGS_FILE = "settings.json"
 METRICS_FILE = "metrics.jsonl"
@@ -20,13 +21,10 @@ SAMPLE_FILE = "sample.txt"
 SUMMARY_FILE = "summary.json"
 CHECKPOINTS_FOLDER = "checkpoints"
 MEGATRON_RUN_FILE = "run.json"  # in each checkpoint of a run with --config
-# These are moved in order. After a kill halfway, the next start must see that there is more to move.
+_LOCK_FILE = ".lock"  # never removed: one run could then lock the old file while another creates a new one
+# Archived in this order. The settings go last, so that a start after a kill midway archives the rest.
 REWRITTEN_FILES = (PLOT_FILE, SAMPLE_FILE, SUMMARY_FILE, SETTINGS_FILE)
 _WHOLE_RUN = (CHECKPOINTS_FOLDER, METRICS_FILE, UNDONE_METRICS_FILE, *REWRITTEN_FILES)
-
-
-class OutputError(DistOptError):
-    """A result could not be written."""
 
 
 def check_writable(folder: Path) -> None:
@@ -39,9 +37,37 @@ def check_writable(folder: Path) -> None:
         raise ConfigError(f"cannot write to --out {str(folder)!r}: {error.strerror}") from None
 
 
+@contextmanager
+def lock_directory(folder: Path) -> Iterator[str]:
+    """Lock the directory against other runs. Yields a unique ID, which `read_lock_id` finds only here."""
+    try:
+        lock = FileLock(folder / _LOCK_FILE)
+    except BlockingIOError:
+        holder = read_lock_id(folder).partition("\n")[0] or "just starting"
+        raise ConfigError(
+            f"another run ({holder}) is using --out {str(folder)!r}; stop it, or name another folder"
+        ) from None
+    with lock:
+        if not lock.enforced:
+            print_error(f"warning: {folder} has no file locks, so make sure that no other run uses it")
+        lock_id = f"process {os.getpid()} on {socket.gethostname()}\n{uuid.uuid4()}\n"
+        os.ftruncate(lock.descriptor, 0)
+        os.write(lock.descriptor, lock_id.encode())
+        os.fsync(lock.descriptor)
+        yield lock_id
+
+
+def read_lock_id(folder: Path) -> str:
+    try:
+        return (folder / _LOCK_FILE).read_text(encoding="utf-8", errors="replace")
+    except OSError:
+        return ""
+
+
 def archive_earlier_run(folder: Path, names: Sequence[str] = _WHOLE_RUN) -> Path | None:
-    """Move an earlier run's results to the first free `earlier-N` in the folder, and return that."""
-    results = [folder / name for name in names if _holds_something(folder / name)]
+    """Move an earlier run's results to the first unused `earlier-N` in the folder, and return that path."""
+    paths = (folder / name for name in names)
+    results = [path for path in paths if (any(path.iterdir()) if path.is_dir() else path.exists())]
     if not results:
         return None
     candidates = (folder / f"earlier-{number}" for number in itertools.count(1))
@@ -52,46 +78,24 @@ def archive_earlier_run(folder: Path, names: Sequence[str] = _WHOLE_RUN) -> Path
     return archive
 
 
-def _holds_something(path: Path) -> bool:
-    return any(path.iterdir()) if path.is_dir() else path.exists()
+def write(path: Path, contents: bytes) -> None:
+    with _explain_write_errors(path), atomic_write(path) as temporary:
+        temporary.write_bytes(contents)
 
 
-def write_whole(path: Path, contents: bytes) -> None:
-    """A kill or a full disk leaves the old file or the new one."""
-    partial = path.with_name(f".{path.name}.partial")
-    with _explained(path):
-        try:
-            with open(partial, "wb") as file:
-                file.write(contents)
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
-
-
-def append(path: Path, contents: bytes, durably: bool = False) -> None:
-    with _explained(path), open(path, "ab") as file:
-        file.write(contents)
-        if durably:
-            file.flush()
-            os.fsync(file.fileno())
+def append(path: Path, contents: bytes, sync: bool = False) -> None:
+    with _explain_write_errors(path):
+        with open(path, "ab") as file:
+            file.write(contents)
+        if sync:
+            fsync(path)
 
 
 @contextmanager
-def _explained(path: Path) -> Iterator[None]:
+def _explain_write_errors(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise OutputError(
-            f"cannot write {str(path)!r}: {error.strerror}; mend that, and run the same command again"
+        raise DistOptError(
+            f"cannot write {str(path)!r}: {error.strerror}; fix that, and run the same command again"
         ) from None
-
-
-def strict_json(record: Mapping[str, Any], indent: int | None = None) -> str:
-    """JSON has no NaN or infinity, so those become null."""
-    finite = {
-        key: None if isinstance(value, float) and not math.isfinite(value) else value
-        for key, value in record.items()
-    }
-    return json.dumps(finite, indent=indent, allow_nan=False) + "\n"

@@ -10,12 +10,9 @@ from matplotlib.ticker import MaxNLocator
 
 
 def loss_figure(
-    training: Mapping[int, float],
-    validation: Mapping[int, float],
-    unigram_entropy: float | None,
-    title: str,
-    unit: str = "byte",
+    curves: Mapping[str, Mapping[int, float]], unigram_entropy: float | None, title: str, unit: str
 ) -> Figure:
+    training, validation = curves["loss"], curves["val_loss"]
     figure = Figure(figsize=(8, 4.5), layout="constrained")
     axes = figure.subplots()
     axes.plot(list(training), list(training.values()), linewidth=0.8, alpha=0.7, label="training")

@@ -1,4 +1,4 @@
-"""What the first rank shows and writes."""
+"""Rank 0's reporting: the progress bar, metrics.jsonl, the loss plot and the final summary."""
 
 import io
 import json
@@ -6,114 +6,141 @@ import math
 import sys
 import threading
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from tqdm import tqdm
 
+from fp8_distopt.errors import DistOptError
 from fp8_distopt.optim.memory import MemoryReport, format_memory_report
 from fp8_distopt.pretrain import output
-from fp8_distopt.pretrain.console import Forgiving, complain, printable, say
-from fp8_distopt.pretrain.job import AnyJob
-from fp8_distopt.pretrain.metrics import Row, StepMetrics, append_row, rewind
+from fp8_distopt.pretrain.console import SafeStream, print_error, print_line, printable
+from fp8_distopt.pretrain.job import Job
+
+
+class StepMetrics(NamedTuple):
+    """A row of metrics.jsonl."""
+
+    step: int
+    loss: float
+    lr: float
+    grad_norm: float
+    skipped: bool
+    tokens_per_second: float
+    val_loss: float | None = None
 
 
 class Report:
-    def __init__(
-        self, job: AnyJob, corpus: Any, world_size: int, device: torch.device, resumed_step: int = 0
-    ) -> None:
-        # tqdm's own lock is a semaphore, which an interrupted rank would leak.
-        tqdm.set_lock(threading.RLock())
-        config = job.config
-        self._folder, self._steps = job.out, config.steps
-        about = job.introduce(corpus, world_size, device)
-        self._entropy, self._unit = about.entropy, about.unit
-        self._trains_nothing = resumed_step == config.steps
-        self._curves: dict[str, dict[int, float]] = {"loss": {}, "val_loss": {}}
+    """Prints and writes the results of a run that continues after `resumed_step`."""
 
-        self._title = printable(about.title)
-        self._write_settings(about.settings)
-        for row in rewind(job.out, resumed_step):
-            self._add_to_curves(row)
-        for line in about.lines:
-            say(line)
+    def __init__(self, job: Job, data: Any, world_size: int, device: torch.device, resumed_step: int) -> None:
+        self._folder, self._steps = job.out, job.config.steps
+        self._header = job.header(data, world_size, device)
+        self._already_finished = resumed_step == self._steps
+        self._curves: dict[str, dict[int, float]] = {"loss": {}, "val_loss": {}}
+        self._write_settings()
+        self._rewind_metrics(resumed_step)
+        print_line("\n".join(self._header.lines))
+        tqdm.set_lock(threading.RLock())  # tqdm's own lock is a semaphore, which a killed rank would leak
         self._bar = tqdm(
             initial=resumed_step,
-            total=config.steps,
-            file=Forgiving(sys.stderr),
+            total=self._steps,
+            file=SafeStream(sys.stderr),
             unit="step",
             dynamic_ncols=True,
             mininterval=0.2 if sys.stderr.isatty() else 10,
-            disable=self._trains_nothing,
+            disable=self._already_finished,
         )
 
     def record(self, metrics: StepMetrics) -> None:
-        self._add_to_curves(append_row(self._folder, metrics))
-        self._bar.set_postfix_str(
-            f"loss {metrics.loss:.3f}, {metrics.tokens_per_second:,.0f} tokens/s", refresh=False
-        )
+        row = {key: value for key, value in metrics._asdict().items() if value is not None}
+        output.append(self._folder / output.METRICS_FILE, _strict_json(row))
+        self._add_to_curves(row)
+        status = f"loss {metrics.loss:.3f}, {metrics.tokens_per_second:,.0f} tokens/s"
+        self._bar.set_postfix_str(status, refresh=False)
         self._bar.update()
         if metrics.val_loss is not None:
             self._bar.clear()
-            say(f"step {metrics.step}: {self._describe_validation(metrics.val_loss)}")
+            print_line(f"step {metrics.step}: {self._describe_validation(metrics.val_loss)}")
             self._bar.refresh()
 
     def close(self) -> None:
-        """End the bar and plot the steps so far, also those of a run that failed."""
-        from fp8_distopt.pretrain.plot import loss_figure, save_figure  # spares the other ranks matplotlib
+        """Close the progress bar and plot the steps so far. Also called when the run has failed."""
+        from fp8_distopt.pretrain.plot import loss_figure, save_figure  # only rank 0 imports matplotlib
 
         self._bar.close()
-        image = io.BytesIO()
-        figure = loss_figure(
-            self._curves["loss"], self._curves["val_loss"], self._entropy, self._title, self._unit
-        )
+        header, image = self._header, io.BytesIO()
+        figure = loss_figure(self._curves, header.unigram_entropy, printable(header.plot_title), header.unit)
         save_figure(figure, image)
         try:
-            output.write_whole(self._folder / output.PLOT_FILE, image.getvalue())
-        except output.OutputError as error:  # raised, it would hide what ended the run
-            complain(f"warning: {error}")
+            output.write(self._folder / output.PLOT_FILE, image.getvalue())
+        except DistOptError as error:  # raising would hide the error that ended the run
+            print_error(f"warning: {error}")
 
-    def conclude(
+    def write_summary(
         self, val_loss: float | None, skipped_steps: int, sample: bytes | None, memory: MemoryReport
     ) -> None:
-        if self._trains_nothing:  # the buffers that a step allocates are missing from `memory`
+        if self._already_finished:  # no step ran, so `memory` lacks the buffers that a step allocates
             with suppress(OSError, ValueError, KeyError):
                 memory = json.loads((self._folder / output.SUMMARY_FILE).read_bytes())["memory"]
         summary = {
             "steps": self._steps,
             "skipped_steps": skipped_steps,
             "val_loss": val_loss,
-            "unigram_entropy": self._entropy,
+            "unigram_entropy": self._header.unigram_entropy,
             "memory": memory,
         }
-        self._write(output.SUMMARY_FILE, output.strict_json(summary, indent=2))
+        output.write(self._folder / output.SUMMARY_FILE, _strict_json(summary, indent=2))
         if sample is not None:
             text = printable(sample.decode(errors="replace"))
-            self._write(output.SAMPLE_FILE, text + "\n")
-            say(f"\nSample:\n{text}")
-        say(f"\n{format_memory_report(memory)}\n")
+            output.write(self._folder / output.SAMPLE_FILE, f"{text}\n".encode())
+            print_line(f"\nSample:\n{text}")
+        print_line(f"\n{format_memory_report(memory)}\n")
         if skipped_steps:
-            say(f"Skipped {skipped_steps} step(s) whose gradients were not finite")
+            print_line(f"Skipped {skipped_steps} step(s) whose gradients were not finite")
         if val_loss is not None:
-            say(f"Final {self._describe_validation(val_loss)}")
-        say(f"Results are in {self._folder}")
+            print_line(f"Final {self._describe_validation(val_loss)}")
+        print_line(f"Results are in {self._folder}")
 
-    def _write_settings(self, settings: dict[str, object]) -> None:
-        text = output.strict_json(settings, indent=2)
-        with suppress(FileNotFoundError):
-            if (self._folder / output.SETTINGS_FILE).read_bytes() != text.encode():
-                archive = output.archive_earlier_run(self._folder, output.REWRITTEN_FILES)
-                say(f"Moved the earlier settings, and the results under them, to {archive}")
-        self._write(output.SETTINGS_FILE, text)
+    def _write_settings(self) -> None:
+        path, contents = self._folder / output.SETTINGS_FILE, _strict_json(self._header.settings, indent=2)
+        if path.exists() and path.read_bytes() != contents:
+            archive = output.archive_earlier_run(self._folder, output.REWRITTEN_FILES)
+            print_line(f"Moved the earlier settings and their results to {archive}")
+        output.write(path, contents)
 
-    def _add_to_curves(self, row: Row) -> None:
+    def _rewind_metrics(self, step: int) -> None:
+        """Keep the rows up to `step`. Later rows and truncated lines move to metrics-undone.jsonl."""
+        path, kept, undone = self._folder / output.METRICS_FILE, [], []
+        for line in path.read_bytes().splitlines() if path.exists() else []:
+            try:
+                row = json.loads(line)
+            except ValueError:
+                row = None
+            if isinstance(row, dict) and isinstance(row.get("step"), int) and row["step"] <= step:
+                self._add_to_curves(row)
+                kept.append(line + b"\n")
+            else:
+                undone.append(line + b"\n")
+        if undone:
+            output.append(self._folder / output.UNDONE_METRICS_FILE, b"".join(undone), sync=True)
+        output.write(path, b"".join(kept))
+
+    def _add_to_curves(self, row: dict[str, Any]) -> None:
         for name, curve in self._curves.items():
             if name in row:
                 curve[row["step"]] = math.nan if row[name] is None else row[name]
 
     def _describe_validation(self, val_loss: float) -> str:
-        entropy = "" if self._entropy is None else f"unigram entropy {self._entropy:.3f} "
-        return f"validation loss {val_loss:.3f} ({entropy}nats per {self._unit})"
+        entropy = self._header.unigram_entropy
+        baseline = "" if entropy is None else f"unigram entropy {entropy:.3f} "
+        return f"validation loss {val_loss:.3f} ({baseline}nats per {self._header.unit})"
 
-    def _write(self, name: str, text: str) -> None:
-        output.write_whole(self._folder / name, text.encode())
+
+def _strict_json(record: dict[str, Any], indent: int | None = None) -> bytes:
+    """Encode a record with null in place of NaN and infinity, which JSON lacks."""
+    finite = {
+        key: None if isinstance(value, float) and not math.isfinite(value) else value
+        for key, value in record.items()
+    }
+    return (json.dumps(finite, indent=indent, allow_nan=False) + "\n").encode()

@@ -1,7 +1,13 @@
-"""SIGINT and SIGTERM. They end the process at once, except for the first inside `deferred`.
+"""Handling of SIGINT and SIGTERM.
 
-A thread acts on them: Python's own handlers wait for a blocked collective, and a KeyboardInterrupt in the
-middle of an import or a step leaves a traceback.
+Callbacks run on a listener thread, because Python's own handlers cannot interrupt a blocked collective, and
+a KeyboardInterrupt prints a traceback. `handling` blocks nest, and the innermost gets the signal:
+
+- Before any signal, the next one calls `on_first`. That exits by default. Inside `deferred`, the training
+  loop polls `received` instead, and saves before it exits.
+- For one second after that, signals are dropped as duplicates. A request often arrives twice: once sent to
+  the whole process group, and once forwarded by torchrun or timeout(1).
+- Every later signal calls `on_second`, which exits by default.
 """
 
 import math
@@ -11,70 +17,70 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from signal import Signals
 
-from fp8_distopt.pretrain.console import complain, end_progress_line
+from fp8_distopt.pretrain.console import print_error
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
-# One request often arrives twice: sent to every process of a job, and passed on by torchrun or timeout(1).
-_ECHO_SECONDS = 1.0
+_DUPLICATE_SECONDS = 1.0
 
-Reaction = Callable[[Signals], None]
+Callback = Callable[[Signals], None]
 
 
-def status_of(stop: Signals) -> int:
+def exit_status(stop: Signals) -> int:
     return 128 + stop
 
 
-def end_at_once(stop: Signals) -> None:
-    """Safe at any moment, because a run's files must survive SIGKILL anyway."""
+def exit_now(stop: Signals) -> None:
+    """Exit without cleanup, which is safe because a run's files must survive SIGKILL anyway."""
     if os.environ.get("LOCAL_RANK", "0") == "0":
-        end_progress_line()
-        complain(f"stopped by {stop.name}")
-    end_silently(stop)
+        print_error(f"stopped by {stop.name}", after_progress_bar=True)
+    exit_silently(stop)
 
 
-def end_silently(stop: Signals) -> None:
-    os._exit(status_of(stop))
+def exit_silently(stop: Signals) -> None:
+    os._exit(exit_status(stop))
 
 
 def ignore(stop: Signals) -> None:
     pass
 
 
-class _Watch:
-    def __init__(self, on_first: Reaction, on_second: Reaction) -> None:
-        self.on_first, self.on_second = on_first, on_second
-        self.received: Signals | None = None
+@dataclass
+class _Handler:
+    on_first: Callback
+    on_second: Callback
+    received: Signals | None = None
 
     def listen(self, pipe: int) -> None:
-        echoes_until = math.inf
+        duplicates_until = math.inf
         with open(pipe, "rb", buffering=0) as numbers:
             while number := numbers.read(1):
                 if number[0] not in STOP_SIGNALS:
                     continue
                 stop = Signals(number[0])
                 if self.received is None:
-                    self.received, echoes_until = stop, time.monotonic() + _ECHO_SECONDS
+                    self.received, duplicates_until = stop, time.monotonic() + _DUPLICATE_SECONDS
                     self.on_first(stop)
-                elif time.monotonic() > echoes_until:
+                elif time.monotonic() > duplicates_until:
                     self.on_second(stop)
 
 
-_watches = [_Watch(ignore, ignore)]  # the last is in force; the first never hears anything
+_handlers = [_Handler(ignore, ignore)]  # a stack, whose bottom entry is a placeholder
 
 
 @contextmanager
-def watching(on_first: Reaction = end_at_once, on_second: Reaction = end_at_once) -> Iterator[None]:
-    """The reactions run on another thread."""
-    if threading.current_thread() is not threading.main_thread():  # only that one may set handlers
+def handling(on_first: Callback = exit_now, on_second: Callback = exit_now) -> Iterator[None]:
+    """Send stop signals to these callbacks. Does nothing off the main thread, which cannot set handlers."""
+    if threading.current_thread() is not threading.main_thread():
         yield
         return
-    watch, (reader, writer) = _Watch(on_first, on_second), os.pipe()
+    handler, (reader, writer) = _Handler(on_first, on_second), os.pipe()
     os.set_blocking(writer, False)
-    listener = threading.Thread(target=watch.listen, args=(reader,), name="fp8_distopt-signals", daemon=True)
-    listener.start()
-    _watches.append(watch)
+    thread = threading.Thread(target=handler.listen, args=(reader,), name="fp8_distopt-signals", daemon=True)
+    thread.start()
+    _handlers.append(handler)
     outer_writer = signal.set_wakeup_fd(writer)
     outer_handlers = {stop: signal.signal(stop, lambda *_: None) for stop in STOP_SIGNALS}
     for stop in STOP_SIGNALS:
@@ -83,35 +89,35 @@ def watching(on_first: Reaction = end_at_once, on_second: Reaction = end_at_once
     try:
         yield
     finally:
-        for stop, handler in outer_handlers.items():
-            # An impatient second Ctrl-C would otherwise raise inside Python's exit handlers.
-            signal.signal(stop, signal.SIG_DFL if watch.received else handler)
+        for stop, outer in outer_handlers.items():
+            # Under Python's default handler, a second Ctrl-C would raise inside the exit handlers.
+            signal.signal(stop, signal.SIG_DFL if handler.received else outer)
         signal.set_wakeup_fd(outer_writer)
         os.close(writer)
-        listener.join()
-        _watches.pop()
-        if watch.received and len(_watches) > 1:
-            _watches[-1].received = watch.received
+        thread.join()
+        _handlers.pop()
+        if handler.received and len(_handlers) > 1:
+            _handlers[-1].received = handler.received
 
 
 @contextmanager
-def deferred(on_first: Reaction) -> Iterator[None]:
-    """In here the program polls `received`, and stops by itself."""
-    watch = _watches[-1]
-    outer, watch.on_first = watch.on_first, on_first
+def deferred(on_first: Callback) -> Iterator[None]:
+    """Replace the first signal's callback, for code that polls `received` and stops by itself."""
+    handler = _handlers[-1]
+    outer, handler.on_first = handler.on_first, on_first
     try:
         yield
     finally:
-        watch.on_first = outer
+        handler.on_first = outer
 
 
 def received() -> Signals | None:
-    return _watches[-1].received
+    return _handlers[-1].received
 
 
 @contextmanager
-def held_back() -> Iterator[None]:
-    """A process started in here gets its signals only once it is `watching`."""
+def blocked() -> Iterator[None]:
+    """Block stop signals. A process started in this block keeps them blocked until it enters `handling`."""
     outer = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
         yield

@@ -1,7 +1,8 @@
-"""Local ranks that end together, and never outlive the process that started them.
+"""Supervision of local ranks: all exit when one fails, and none outlives the parent process.
 
-Torch's launcher would kill ranks that take over 30 seconds to save, and wait as long for one that hangs.
-This module imports no torch, so a new rank heeds signals from its first moments.
+torch's elastic launcher is not used: it waits 30 seconds for a hung rank, prints a traceback for each
+failure, and leaves ranks running when it is killed. This module does not import torch, so that a new rank
+handles signals from its first moments.
 """
 
 import multiprocessing
@@ -17,17 +18,20 @@ from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 
 from fp8_distopt.pretrain import signals
-from fp8_distopt.pretrain.console import complain, end_progress_line
+from fp8_distopt.pretrain.console import print_error
 
-START_METHOD = "spawn"  # a fork cannot use CUDA once its parent has looked for it
+START_METHOD = "spawn"  # a forked child cannot use CUDA after its parent has queried it
 
 
 def supervise(run_rank: Callable[[int], int], nproc: int) -> int:
-    """Calls `run_rank(rank)` in `nproc` processes, and returns the exit status of the whole."""
+    """Call `run_rank(rank)` in `nproc` processes, and return the job's exit status.
+
+    The first stop signal is forwarded to the ranks, and the second kills them.
+    """
     context = multiprocessing.get_context(START_METHOD)
     program = pickle.dumps(run_rank)  # unpickling it imports torch
     ranks: list[BaseProcess] = []
-    insisted = threading.Event()
+    killed = threading.Event()
 
     def send(number: signal.Signals) -> None:
         for process in ranks:
@@ -35,14 +39,14 @@ def supervise(run_rank: Callable[[int], int], nproc: int) -> int:
                 if process.pid is not None and not wait([process.sentinel], 0):
                     os.kill(process.pid, number)
 
-    def insist(_: signal.Signals) -> None:
-        insisted.set()
+    def kill_all(_: signal.Signals) -> None:
+        killed.set()
         send(signal.SIGKILL)
 
-    with signals.watching(on_first=send, on_second=insist):
+    with signals.handling(on_first=send, on_second=kill_all):
         try:
-            resource_tracker.ensure_running()  # its own start would let the signals through
-            with signals.held_back():
+            resource_tracker.ensure_running()  # starting it later would unblock the signals
+            with signals.blocked():
                 for rank in range(nproc):
                     process = context.Process(target=_rank_main, args=(program, rank))  # type: ignore[attr-defined]
                     process.start()
@@ -54,11 +58,11 @@ def supervise(run_rank: Callable[[int], int], nproc: int) -> int:
             send(signal.SIGKILL)
             for process in ranks:
                 process.join()
-        return _conclude(failures, signals.received() if insisted.is_set() else None)
+        return _exit_status(failures, signals.received() if killed.is_set() else None)
 
 
 def _wait_for_failures(ranks: Sequence[BaseProcess]) -> dict[int, int]:
-    """The exit codes of the first ranks to fail. Empty once all have succeeded."""
+    """Return the exit codes of the first ranks to fail, or nothing once all have succeeded."""
     running = list(ranks)
     while running:
         ended = wait([process.sentinel for process in running])
@@ -70,27 +74,26 @@ def _wait_for_failures(ranks: Sequence[BaseProcess]) -> dict[int, int]:
     return {}
 
 
-def _conclude(failures: Mapping[int, int], forced_by: signal.Signals | None) -> int:
-    """A rank that exits with an error has said why. One that a signal ended has not."""
+def _exit_status(failures: Mapping[int, int], killed_by: signal.Signals | None) -> int:
+    """Return the job's exit status, and report ranks that a signal ended. Others print their own error."""
     if not failures:
         return 0
     for stop in signals.STOP_SIGNALS:
-        if stop == forced_by or {signals.status_of(stop), -stop} & set(failures.values()):
-            end_progress_line()
-            complain(f"stopped by {stop.name}")
-            return signals.status_of(stop)
+        if stop == killed_by or {signals.exit_status(stop), -stop} & set(failures.values()):
+            print_error(f"stopped by {stop.name}", after_progress_bar=True)
+            return signals.exit_status(stop)
     for rank, code in failures.items():
         if code < 0:
-            end_progress_line()
-            complain(f"error: rank {rank} was killed by signal {-code} ({signal.strsignal(-code)})")
+            message = f"error: rank {rank} was killed by signal {-code} ({signal.strsignal(-code)})"
+            print_error(message, after_progress_bar=True)
             return 1
     return max(failures.values())
 
 
 def _rank_main(program: bytes, rank: int) -> None:
     threading.Thread(target=_die_with_parent, name="fp8_distopt-parent", daemon=True).start()
-    # Only the supervisor counts signals: a terminal's Ctrl-C reaches a rank directly and through it.
-    with signals.watching(on_first=signals.end_silently, on_second=signals.ignore):
+    # A terminal's Ctrl-C reaches a rank both directly and forwarded, so only the parent counts signals.
+    with signals.handling(on_first=signals.exit_silently, on_second=signals.ignore):
         status = pickle.loads(program)(rank)
     sys.exit(status)
 

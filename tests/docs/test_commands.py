@@ -15,7 +15,7 @@ from torch.distributed import run as torchrun
 import fp8_distopt as fd
 from fp8_distopt import cli
 from fp8_distopt.pretrain.gpt.job import GptJob
-from fp8_distopt.pretrain.ranks import Placement
+from fp8_distopt.pretrain.ranks import RankInfo
 from tests.docs.pages import PAGES, REPOSITORY, blocks_in, spans
 
 MAKEFILE = (REPOSITORY / "Makefile").read_text()
@@ -54,7 +54,7 @@ def _working_directory(tmp_path, monkeypatch):
 
 def check_job(job, nproc, work):
     if isinstance(job, GptJob) and job.config.device in ("auto", "cpu"):
-        job.check(Placement(world_size=nproc or 1))
+        job.check(RankInfo(world_size=nproc or 1))
     return 0
 
 

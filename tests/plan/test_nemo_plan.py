@@ -8,7 +8,7 @@ from fp8_distopt.cli import main
 from fp8_distopt.fp8.weight import Fp8Weight
 from fp8_distopt.plan.megatron_estimate import estimate
 from fp8_distopt.plan.megatron_gpt import build_chunk, stage_contents
-from fp8_distopt.pretrain.nemo.shape import parameter_count
+from fp8_distopt.pretrain.nemo.config.shape import parameter_count
 from tests.pretrain.nemo.runs import CPU, ON_THE_CPU, started
 from tests.pretrain.nemo.samples import LARGE, LAUNCHER_STYLE, TINY, layout, model_keys, nemos
 
@@ -41,7 +41,7 @@ def compare_with_a_run(out, words):
     with started(out, words) as (config, workload):
         from megatron.core import parallel_state
 
-        real = workload.trainer.chunks
+        real = workload.chunks
         contents = stage_contents(config, parallel_state.get_pipeline_model_parallel_rank())
         chunks = [build_chunk(config, 288, each) for each in contents]
         assert shapes_of(chunks) == shapes_of(real)
@@ -56,7 +56,7 @@ def compare_with_a_run(out, words):
         assert parameter_count(config.shape, 288) == sum(whole.values())
 
         plan = estimate(chunks, config, dist.get_world_size(), CPU)
-        report = workload.trainer.optimizer.memory_report()
+        report = workload.optimizer.memory_report()
         assert 0 <= report["held"]["tables"] - plan["held"]["tables"] < 100 * len(shapes_of(chunks))
         for summary in (plan, report):
             del summary["held"]["staging"], summary["held"]["tables"], summary["held_total"]

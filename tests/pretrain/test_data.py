@@ -7,8 +7,7 @@ import pytest
 import torch
 
 from fp8_distopt.errors import ConfigError
-from fp8_distopt.pretrain.data import Corpus
-from fp8_distopt.pretrain.text import read_builtin_text, read_text_file
+from fp8_distopt.pretrain.data import Corpus, read_builtin_text, read_text_file
 
 TEXT = "Café au lait\n\n\t日本語 🙂\n"
 

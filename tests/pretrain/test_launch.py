@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from fp8_distopt.cli import main
-from fp8_distopt.pretrain.text import read_builtin_text
+from fp8_distopt.pretrain.data import read_builtin_text
 from tests.pretrain.forked import run_forked
 from tests.pretrain.runs import (
     TINY,

@@ -1,6 +1,5 @@
 import json
 import os
-from dataclasses import replace
 
 import pytest
 import torch
@@ -8,8 +7,7 @@ import torch
 from fp8_distopt.cli import main
 from fp8_distopt.pretrain.config import TrainConfig
 from fp8_distopt.pretrain.gpt.job import GptJob
-from fp8_distopt.pretrain.metrics import StepMetrics
-from fp8_distopt.pretrain.report import Report
+from fp8_distopt.pretrain.report import Report, StepMetrics
 from tests.pretrain.runs import TINY, contents, read_metrics, saved_steps
 
 
@@ -55,10 +53,10 @@ def test_a_new_run_keeps_every_earlier_result(tmp_path, capsys):
 
 def test_a_row_is_strict_json_and_readable_at_once(tmp_path):
     job = GptJob(TrainConfig(), None, tmp_path)
-    report = Report(job, job.load_corpus(), 1, torch.device("cpu"))
+    report = Report(job, job.load_data(), 1, torch.device("cpu"), resumed_step=0)
     metrics = StepMetrics(1, torch.nan, 0.1, torch.inf, skipped=True, tokens_per_second=1.0)
     report.record(metrics)
-    report.record(replace(metrics, step=2, val_loss=torch.nan))
+    report.record(metrics._replace(step=2, val_loss=torch.nan))
     first, second = read_metrics(tmp_path)
     report.close()
 

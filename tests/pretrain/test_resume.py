@@ -13,8 +13,8 @@ import torch
 
 from fp8_distopt.cli import main
 from fp8_distopt.pretrain import signals
+from fp8_distopt.pretrain.data import read_builtin_text
 from fp8_distopt.pretrain.gpt import trainer
-from fp8_distopt.pretrain.text import read_builtin_text
 from tests.pretrain.forked import QUICK, run_forked
 from tests.pretrain.outcomes import assert_same_run
 from tests.pretrain.runs import column, contents, read_metrics, saved_steps, wait_until

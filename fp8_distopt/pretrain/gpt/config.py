@@ -1,87 +1,61 @@
-"""The settings of a training run, and the checks that need no device or data."""
+"""The built-in trainer's settings, and the checks on them that need no device or data."""
 
 import math
+import operator
 from dataclasses import dataclass, field, fields
-from enum import Enum, auto
 from typing import Any
 
 from fp8_distopt.errors import ConfigError
+from fp8_distopt.pretrain.settings import FLOAT32_MAX, FP8_SIZE_MULTIPLE, Affects
 
-FP8_SIZE_MULTIPLE = 16
-FLOAT32_MAX = 3.4e38
-
-
-class Role(Enum):
-    """What a key's change means to a run that is resumed."""
-
-    SHAPE = auto()  # another model
-    COURSE = auto()  # the same model, trained differently
-    FREE = auto()  # speed, layout or reporting
+_MODEL, _TRAINING = Affects.MODEL, Affects.TRAINING
+_BOUNDS = {"at_least": operator.ge, "at_most": operator.le, "above": operator.gt, "below": operator.lt}
 
 
 def _setting(
     default: Any,
-    meaning: str,
-    role: Role = Role.FREE,
-    *,
-    at_least: float | None = None,
-    at_most: float | None = None,
-    above: float | None = None,
-    below: float | None = None,
+    doc: str,
+    affects: Affects = Affects.EXECUTION,
     choices: tuple[str, ...] = (),
+    **bounds: float,
 ) -> Any:
-    bounds = {"at least": at_least, "at most": at_most, "above": above, "below": below}
-    bounds = {relation: bound for relation, bound in bounds.items() if bound is not None}
-    metadata = {"meaning": meaning, "role": role, "bounds": bounds, "choices": choices}
+    """Declare a field with its `--help` text. The keywords in `bounds` are those of `_BOUNDS`."""
+    metadata = {"doc": doc, "affects": affects, "choices": choices, "bounds": bounds}
     return field(default=default, metadata=metadata)
-
-
-_RELATIONS = {
-    "at least": lambda value, bound: value >= bound,
-    "at most": lambda value, bound: value <= bound,
-    "above": lambda value, bound: value > bound,
-    "below": lambda value, bound: value < bound,
-}
 
 
 @dataclass(frozen=True)
 class TrainConfig:
-    """Every field is a key of `fp8-distopt train`. None is written `auto` there."""
+    """Settings of the built-in trainer. Each field is a key of `fp8-distopt train`, where None is `auto`."""
 
-    steps: int = _setting(400, "optimizer steps", Role.COURSE, at_least=1)
-    batch_size: int = _setting(24, "sequences per step, over all ranks", Role.COURSE, at_least=1)
+    steps: int = _setting(400, "optimizer steps", _TRAINING, at_least=1)
+    batch_size: int = _setting(24, "sequences per step, over all ranks", _TRAINING, at_least=1)
     micro_batches: int = _setting(1, "backward passes per step on each rank", at_least=1)
-    seq_len: int = _setting(64, "bytes per sequence", Role.SHAPE, at_least=1)
-    seed: int = _setting(
-        0, "fixes the first weights, the data order and the sample", Role.COURSE, at_least=0, below=2**63
-    )
+    seq_len: int = _setting(64, "bytes per sequence", _MODEL, at_least=1)
+    seed: int = _setting(0, "for initialization, data order and sampling", _TRAINING, at_least=0, below=2**63)
 
-    layers: int = _setting(2, "transformer blocks", Role.SHAPE, at_least=1)
-    width: int = _setting(128, "hidden size", Role.SHAPE, at_least=1)
-    heads: int = _setting(4, "attention heads", Role.SHAPE, at_least=1)
+    layers: int = _setting(2, "transformer blocks", _MODEL, at_least=1)
+    width: int = _setting(128, "hidden size", _MODEL, at_least=1)
+    heads: int = _setting(4, "attention heads", _MODEL, at_least=1)
 
-    lr: float = _setting(3e-3, "peak learning rate", Role.COURSE, above=0)
-    warmup_steps: int = _setting(
-        30, "steps of linear warm-up, before the cosine decay", Role.COURSE, at_least=0
-    )
+    lr: float = _setting(3e-3, "peak learning rate", _TRAINING, above=0)
+    warmup_steps: int = _setting(30, "linear warm-up steps, before the cosine decay", _TRAINING, at_least=0)
     min_lr_ratio: float = _setting(
-        0.1, "last learning rate, as a share of lr", Role.COURSE, at_least=0, at_most=1
+        0.1, "final learning rate, as a fraction of lr", _TRAINING, at_least=0, at_most=1
     )
-    beta1: float = _setting(0.9, "decay of Adam's first moment", Role.COURSE, at_least=0, below=1)
-    beta2: float = _setting(0.95, "decay of Adam's second moment", Role.COURSE, at_least=0, below=1)
-    weight_decay: float = _setting(0.1, "AdamW decay of matrices and embeddings", Role.COURSE, at_least=0)
-    max_grad_norm: float = _setting(1.0, "clip to this global norm; 0 does not clip", Role.COURSE, at_least=0)
+    beta1: float = _setting(0.9, "decay of Adam's first moment", _TRAINING, at_least=0, below=1)
+    beta2: float = _setting(0.95, "decay of Adam's second moment", _TRAINING, at_least=0, below=1)
+    weight_decay: float = _setting(0.1, "AdamW decay of matrices and embeddings", _TRAINING, at_least=0)
+    max_grad_norm: float = _setting(1.0, "clip to this global norm; 0 does not clip", _TRAINING, at_least=0)
 
-    fp8: bool = _setting(True, "FP8 weights and matmuls in the blocks' linear layers", Role.COURSE)
-    recipe: str = _setting("current", "FP8 scaling: current, delayed, blockwise or mxfp8", Role.COURSE)
+    fp8: bool = _setting(True, "FP8 weights and matmuls in the blocks' linear layers", _TRAINING)
+    recipe: str = _setting("current", "FP8 scaling: current, delayed, blockwise or mxfp8", _TRAINING)
     transpose_cache: bool = _setting(True, "keep each FP8 weight's transpose for backward")
-    precision: str = _setting(
-        "full", "of gradients, masters and moments: full, balanced or compact", Role.COURSE
-    )
+    precision: str = _setting("full", "optimizer precision preset: full, balanced or compact", _TRAINING)
     dtype: str = _setting(
         "auto",
-        "of all that is not FP8; auto is bfloat16 except on the CPU",
-        Role.COURSE,
+        "of all non-FP8 tensors; auto is bfloat16 except on the CPU",
+        _TRAINING,
         choices=("auto", "float32", "bfloat16"),
     )
 
@@ -99,11 +73,9 @@ class TrainConfig:
     cuda_graph: bool = _setting(False, "replay each whole iteration as one CUDA graph")
 
     save: bool = _setting(True, "write checkpoints: periodically, on SIGINT or SIGTERM, and at the end")
-    save_interval: int = _setting(
-        100, "steps between checkpoints; 0 saves only when the run ends", at_least=0
-    )
-    keep_checkpoints: int = _setting(3, "how many of the newest to keep; 0 keeps all", at_least=0)
-    resume: bool = _setting(True, "continue from the newest checkpoint; false sets the earlier run aside")
+    save_interval: int = _setting(100, "steps between checkpoints; 0 saves only at the end", at_least=0)
+    keep_checkpoints: int = _setting(3, "newest checkpoints to keep; 0 keeps all", at_least=0)
+    resume: bool = _setting(True, "continue from the newest checkpoint; false archives the earlier run")
     may_change: str = _setting("", "keys that may differ from the checkpoint's, such as lr,data")
     timeout: float = _setting(600.0, "seconds that a rank waits for the others", at_least=1, at_most=10**6)
 
@@ -111,7 +83,7 @@ class TrainConfig:
     val_batches: int = _setting(8, "batches per validation", at_least=1)
     prompt: str = _setting("The ", "text that the final sample continues")
     sample_length: int = _setting(200, "bytes to sample; 0 takes no sample", at_least=0)
-    temperature: float = _setting(0.7, "of the sample; 0 takes the likeliest byte", at_least=0)
+    temperature: float = _setting(0.7, "sampling temperature; 0 is greedy", at_least=0)
 
     def __post_init__(self) -> None:
         for setting in fields(self):
@@ -121,16 +93,16 @@ class TrainConfig:
             if isinstance(value, float) and not abs(value) <= FLOAT32_MAX:  # NaN too
                 raise ConfigError(f"{name} must be a finite number in float32, not {value}")
             for relation, bound in setting.metadata["bounds"].items():
-                if not _RELATIONS[relation](value, bound):
-                    raise ConfigError(f"{name} must be {relation} {bound}, not {value}")
+                if not _BOUNDS[relation](value, bound):
+                    raise ConfigError(f"{name} must be {relation.replace('_', ' ')} {bound}, not {value}")
             choices = setting.metadata["choices"]
             if choices and value not in choices:
                 raise ConfigError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
 
-        courses = [setting.name for setting in fields(self) if setting.metadata["role"] is Role.COURSE]
+        changeable = [setting.name for setting in fields(self) if setting.metadata["affects"] is _TRAINING]
         for key in self.changeable_keys():
-            if key not in (*courses, "data"):
-                raise ConfigError(f"may_change takes data, {', '.join(courses)}; not {key!r}")
+            if key not in (*changeable, "data"):
+                raise ConfigError(f"may_change takes data, {', '.join(changeable)}; not {key!r}")
         if self.shard_grads and not self.overlap_grad_sync:
             raise ConfigError("shard_grads=true needs overlap_grad_sync=true; change one of the two")
         if self.width % self.heads:
@@ -156,7 +128,7 @@ class TrainConfig:
         return self.lr * (floor + (1 - floor) * (1 + math.cos(math.pi * progress)) / 2)
 
     def micro_batch_size(self, world_size: int) -> int:
-        """Sequences in one forward pass of one rank."""
+        """Return the number of sequences in one forward pass on one rank."""
         parts = world_size * self.micro_batches
         if self.batch_size % parts:
             raise ConfigError(

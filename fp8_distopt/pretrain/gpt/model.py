@@ -1,4 +1,4 @@
-"""A plain pre-norm GPT. Nothing in it knows about FP8 or ranks."""
+"""A plain pre-norm GPT, with no FP8 or distributed code."""
 
 import math
 
@@ -48,28 +48,28 @@ class GPT(nn.Module):
                 nn.init.normal_(parameter, std=_INIT_STD / math.sqrt(depth))
 
     def forward(self, tokens: torch.Tensor) -> torch.Tensor:
-        """[batch, time] tokens to [batch, time, vocabulary] logits."""
+        """Map [batch, time] tokens to [batch, time, vocabulary] logits."""
         positions = torch.arange(tokens.shape[1], device=tokens.device)
         hidden = self.token_embedding(tokens) + self.position_embedding(positions)
         return self.head(self.final_norm(self.blocks(hidden)))
 
 
 def next_token_loss(model: nn.Module, sequences: torch.Tensor) -> torch.Tensor:
-    """Mean cross-entropy, in FP32, of predicting each token of [batch, time + 1] from those before it."""
+    """Return the mean next-token cross-entropy, in FP32, of [batch, time + 1] sequences."""
     logits = model(sequences[:, :-1])
     return F.cross_entropy(logits.flatten(0, 1).float(), sequences[:, 1:].flatten())
 
 
 @torch.no_grad()
 def generate(model: GPT, prompt: bytes, length: int, temperature: float, seed: int) -> bytes:
-    """The `length` bytes that follow the prompt."""
+    """Sample the `length` bytes that follow the prompt."""
     device = model.token_embedding.weight.device
     generator = torch.Generator().manual_seed(seed)
     tokens = list(prompt or b"\n")
     start = len(tokens)
     for _ in range(length):
         context = tokens[-model.seq_len :]
-        padding = [0] * (model.seq_len - len(context)) * devices.is_traced(device)  # one shape compiles once
+        padding = [0] * (model.seq_len - len(context)) * devices.is_traced(device)  # XLA compiles per shape
         logits = model(torch.tensor([context + padding], device=device)).cpu()[0, len(context) - 1].float()
         # The Gumbel-max trick samples the softmax without dividing by a temperature that may be zero.
         noise = -torch.empty_like(logits).exponential_(generator=generator).log()

@@ -1,4 +1,4 @@
-"""`TrainConfig` from and to the command line's key=value words."""
+"""Parsing and formatting the command line's key=value settings for `TrainConfig`."""
 
 import difflib
 import shlex
@@ -8,11 +8,10 @@ from typing import Any
 
 from fp8_distopt.errors import ConfigError
 from fp8_distopt.pretrain.gpt.config import TrainConfig
+from fp8_distopt.pretrain.settings import BOOLEANS
 
 _SETTINGS = {setting.name: setting for setting in fields(TrainConfig)}
 _FLAGS = ("nproc", "data", "out")
-BOOLEANS = {"true": True, "yes": True, "on": True, "1": True}
-BOOLEANS |= {"false": False, "no": False, "off": False, "0": False}
 
 
 def _read_int(text: str) -> int:
@@ -35,7 +34,7 @@ _READERS: dict[Any, tuple[Callable[[str], Any], str]] = {
 
 
 def parse_settings(words: Iterable[str], defaults: TrainConfig | None = None) -> TrainConfig:
-    """Read key=value words. A later value replaces an earlier one, so scripts can append overrides."""
+    """Parse key=value arguments. A later value replaces an earlier one, so scripts can append overrides."""
     values = {}
     for word in words:
         key, equals, text = word.partition("=")
@@ -61,7 +60,7 @@ def _suggest(key: str) -> str:
 
 
 def format_value(value: object) -> str:
-    """A value as it is typed in a shell."""
+    """Format a value as it would be typed in a shell."""
     if value is None:
         return "auto"
     return str(value).lower() if isinstance(value, bool) else shlex.quote(str(value))
@@ -71,6 +70,6 @@ def describe_settings() -> str:
     lines = []
     for name, setting in _SETTINGS.items():
         choices = setting.metadata["choices"]
-        meaning = setting.metadata["meaning"] + (f" ({'|'.join(choices)})" if choices else "")
+        meaning = setting.metadata["doc"] + (f" ({'|'.join(choices)})" if choices else "")
         lines.append(f"  {name + '=' + format_value(setting.default):<25}{meaning}")
     return "\n".join(lines)

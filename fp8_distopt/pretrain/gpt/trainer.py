@@ -1,4 +1,4 @@
-"""The model, its optimizer and one iteration. No files, clocks or printing, so benchmarks can use it."""
+"""The built-in GPT's model, optimizer and training iteration. It does no I/O, so benchmarks use it too."""
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -12,10 +12,12 @@ from fp8_distopt.fp8.convert import convert_to_fp8
 from fp8_distopt.optim.adam import DistributedAdam
 from fp8_distopt.pretrain.data import VOCAB_SIZE
 from fp8_distopt.pretrain.gpt.config import TrainConfig
-from fp8_distopt.pretrain.gpt.graphed import GraphedIteration
 from fp8_distopt.pretrain.gpt.model import GPT, next_token_loss
-from fp8_distopt.pretrain.ranks import Placement, mean_over_ranks
+from fp8_distopt.pretrain.ranks import RankInfo, mean_over_ranks
 from fp8_distopt.runtime import devices
+
+# Real steps that compile the kernels and open the communicators, which a graph capture cannot do.
+_WARM_UP_ITERATIONS = 3
 
 
 def resolve_dtype(name: str, device: torch.device) -> torch.dtype:
@@ -60,7 +62,7 @@ def build_optimizer(config: TrainConfig, model: nn.Module) -> DistributedAdam:
 
 
 def run_iteration(model: nn.Module, optimizer: DistributedAdam, micro_batches: torch.Tensor) -> torch.Tensor:
-    """Forward, backward and step on [micro-batches, sequences, seq_len + 1]. Returns the global mean loss.
+    """Train on [micro-batches, sequences, seq_len + 1], and return the loss averaged over all ranks.
 
     It reads nothing back from the device, so that it can be captured in a CUDA graph.
     """
@@ -71,7 +73,7 @@ def run_iteration(model: nn.Module, optimizer: DistributedAdam, micro_batches: t
             loss = next_token_loss(model, sequences) / count
             loss.backward()
         total += loss.detach()
-    # Before the step: behind it, this would queue after the gathers that the next forward should overlap.
+    # After the step, this all-reduce would queue behind the all-gathers that overlap the next forward.
     mean_over_ranks(total)
     optimizer.step()
     optimizer.zero_grad()
@@ -79,7 +81,10 @@ def run_iteration(model: nn.Module, optimizer: DistributedAdam, micro_batches: t
 
 
 class Trainer:
-    """One rank of the default process group, or the only one. Its methods take global batches."""
+    """The built-in GPT and its optimizer on one rank of the default process group, if there is one.
+
+    `step` and `evaluate` are collective. They take global batches, of which each rank uses its own slice.
+    """
 
     def __init__(
         self,
@@ -87,45 +92,55 @@ class Trainer:
         device: torch.device,
         make_optimizer: Callable[[TrainConfig, GPT], Any] = build_optimizer,
     ) -> None:
-        self._placement = Placement.from_process_group()
-        shape = (
-            config.micro_batches,
-            config.micro_batch_size(self._placement.world_size),
-            config.seq_len + 1,
-        )
-        self.inputs = torch.zeros(shape, dtype=torch.long, device=device)  # never moves, for graph replay
+        self._rank_info = RankInfo.from_process_group()
+        size = config.micro_batch_size(self._rank_info.world_size)
+        shape = (config.micro_batches, size, config.seq_len + 1)
+        self.inputs = torch.zeros(shape, dtype=torch.long, device=device)  # a static buffer, for graphs
         self.model = build_model(config, device)
         self.optimizer: DistributedAdam = make_optimizer(config, self.model)
-        iteration = partial(run_iteration, self.model, self.optimizer, self.inputs)
-        self._graph = GraphedIteration(iteration, self.optimizer, device) if config.cuda_graph else None
-        self._iterate = self._graph or iteration
+        self._iteration = partial(run_iteration, self.model, self.optimizer, self.inputs)
+        self._use_graph, self._warm_ups_left = config.cuda_graph, _WARM_UP_ITERATIONS
+        self._graph: tuple[Callable[[], None], torch.Tensor] | None = None  # the replay, and its loss
 
     def step(self, batch: torch.Tensor, lr: float) -> torch.Tensor:
-        self._load_own_share(batch)
+        """Run one optimizer step on [batch_size, seq_len + 1] tokens, and return the mean loss."""
+        self._copy_local_slice(batch)
         for group in self.optimizer.param_groups:
             group["lr"] = lr
-        return self._iterate()
+        return self._run_graphed() if self._use_graph else self._iteration()
 
     def set_hyperparameters(self, config: TrainConfig) -> None:
-        """A checkpoint brings its own, and the keys overrule them."""
+        """Replace the hyperparameters that a checkpoint has restored with those of `config`."""
         matrices, vectors = self.optimizer.param_groups
         matrices["betas"] = vectors["betas"] = (config.beta1, config.beta2)
         matrices["weight_decay"] = config.weight_decay
         self.optimizer.max_grad_norm = config.max_grad_norm or None
 
     def close(self) -> None:
-        """Call before destroying the process group: NCCL waits for every graph that holds its collectives."""
-        if self._graph is not None:
-            self._graph.reset()
+        """Free the CUDA graph. Call this before destroying the process group, or NCCL waits for the graph."""
+        if self._use_graph:
+            devices.synchronize(self.inputs.device)
+            self._graph = None
 
     @torch.no_grad()
     def evaluate(self, batches: torch.Tensor) -> torch.Tensor:
         losses = []
         for batch in batches:
-            self._load_own_share(batch)
+            self._copy_local_slice(batch)
             losses += [next_token_loss(self.model, sequences) for sequences in self.inputs]
             devices.run_traced(self.inputs.device)
         return mean_over_ranks(torch.stack(losses).mean())
 
-    def _load_own_share(self, batch: torch.Tensor) -> None:
-        self.inputs.copy_(batch.view(self._placement.world_size, *self.inputs.shape)[self._placement.rank])
+    def _run_graphed(self) -> torch.Tensor:
+        if self._warm_ups_left:
+            self._warm_ups_left -= 1
+            return devices.warm_up(self._iteration, self.inputs.device)
+        if self._graph is None:
+            self.optimizer.wait_for_params()
+            self._graph = devices.capture(self._iteration, self.inputs.device)
+        replay, loss = self._graph
+        replay()
+        return loss.clone()
+
+    def _copy_local_slice(self, batch: torch.Tensor) -> None:
+        self.inputs.copy_(batch.view(self._rank_info.world_size, *self.inputs.shape)[self._rank_info.rank])

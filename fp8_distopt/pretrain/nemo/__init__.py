@@ -1,1 +1,1 @@
-"""Pretraining megatron-core's GPT from a NeMo config."""
+"""The trainer behind `train --config`: megatron-core's GPT, built from a NeMo config."""

@@ -1,4 +1,4 @@
-"""Samples by their place in a step's global batch, which the parallel sizes never change."""
+"""Batches from plain text or Megatron's indexed data. The parallel sizes never change a global batch."""
 
 import logging
 import math
@@ -17,42 +17,43 @@ from torch.utils.data import default_collate
 from fp8_distopt.errors import ConfigError
 from fp8_distopt.pretrain.data import Corpus
 from fp8_distopt.pretrain.nemo.config import NemoConfig
-from fp8_distopt.pretrain.nemo.sources import Blend, Documents
-from fp8_distopt.pretrain.nemo.supply import Supply
+from fp8_distopt.pretrain.nemo.config.data import Blend, IndexedData
+from fp8_distopt.pretrain.nemo.data_info import DataInfo
 
 Batch = dict[str, torch.Tensor]  # tokens, labels, loss_mask, position_ids, and maybe attention_mask
 
-_PARTS = ("training", "validation")
+_SPLITS = ("training", "validation")
 
 
 class Batches(Protocol):
-    validation_count: int  # of global batches
+    """Returns the given `rows` of a global batch."""
+
+    validation_count: int  # in global batches
 
     def training(self, step: int, rows: Sequence[int]) -> Batch: ...
 
     def validation(self, number: int, rows: Sequence[int]) -> Batch: ...
 
 
-def open_batches(config: NemoConfig, supply: Supply, cache: Path) -> Batches:
-    """Collective."""
-    if supply.corpus:
-        return _TextBatches(config, supply.corpus)
-    assert isinstance(config.data, Documents)
-    return _DocumentBatches(config, config.data, supply, config.data.cache or cache)
+def open_batches(config: NemoConfig, info: DataInfo, cache: Path) -> Batches:
+    """Open the config's data. Collective. `cache` is the default folder for sample indices."""
+    if info.corpus:
+        return _TextBatches(config, info.corpus)
+    assert isinstance(config.data, IndexedData)
+    return _IndexedBatches(config, config.data, info, config.data.cache or cache)
 
 
 class _TextBatches:
     def __init__(self, config: NemoConfig, corpus: Corpus) -> None:
         self._config, self._corpus = config, corpus
-        # More batches than cover the held-out text once would only repeat it.
-        whole = math.ceil(corpus.held_out / (config.seq_len * config.batch_size))
-        self.validation_count = _limited(whole, config.val_batches)
+        # Validate on at most one pass over the held-out text.
+        available = math.ceil(corpus.held_out / (config.seq_len * config.batch_size))
+        self.validation_count = _limited(available, config.val_batches)
         self._validation = corpus.validation_batches(self.validation_count or 1, config.batch_size)
 
     def training(self, step: int, rows: Sequence[int]) -> Batch:
-        return self._batch(
-            self._corpus.training_batch(self._config.seed, step, self._config.batch_size)[rows]
-        )
+        batch = self._corpus.training_batch(self._config.seed, step, self._config.batch_size)
+        return self._batch(batch[rows])
 
     def validation(self, number: int, rows: Sequence[int]) -> Batch:
         return self._batch(self._validation[number][rows])
@@ -67,15 +68,15 @@ class _TextBatches:
         }
 
 
-class _DocumentBatches:
-    def __init__(self, config: NemoConfig, documents: Documents, supply: Supply, cache: Path) -> None:
-        self._size, self._vocab_size = config.batch_size, supply.vocab_size
-        settings = _dataset_config(config, documents, supply, cache)
-        sizes = [config.steps * self._size, _validation_samples(config, documents), 0]
-        _require_documents(documents, settings, config.seq_len)
-        # Mock documents are not cached, which their reader warns of.
-        logging.getLogger(GPTDataset.__module__).disabled = documents.blend is None
-        kind = GPTDataset if documents.blend else MockGPTDataset
+class _IndexedBatches:
+    def __init__(self, config: NemoConfig, indexed: IndexedData, info: DataInfo, cache: Path) -> None:
+        self._size, self._vocab_size = config.batch_size, info.vocab_size
+        settings = _dataset_config(config, indexed, info, cache)
+        sizes = [config.steps * self._size, _validation_samples(config, indexed), 0]
+        _require_documents(indexed, settings, config.seq_len)
+        # Mock documents are not cached, and Megatron's reader logs a warning about that.
+        logging.getLogger(GPTDataset.__module__).disabled = indexed.blend is None
+        kind = GPTDataset if indexed.blend else MockGPTDataset
         self._training, self._validation, _ = BlendedMegatronDatasetBuilder(
             kind, sizes, lambda: True, settings
         ).build()
@@ -85,17 +86,17 @@ class _DocumentBatches:
                 f"a blend without weights is read once, which gives {len(self._training) // self._size} "
                 "steps; lower trainer.max_steps, or put a weight before each path of model.data.data_prefix"
             )
-        self.training(1, range(self._size))  # another tokenizer's data shows at once, and on every rank
+        self.training(1, range(self._size))  # detects a wrong tokenizer now, and on every rank
         self.validation_count = 0
         if config.val_batches:
-            whole = len(self._validation) / self._size
-            whole = math.floor(whole) if documents.drop_last_validation else math.ceil(whole)
-            if not whole:
+            available = len(self._validation) / self._size
+            available = math.floor(available) if indexed.drop_last_validation else math.ceil(available)
+            if not available:
                 raise ConfigError(
                     f"the validation data has {len(self._validation)} sample(s), less than a global batch; "
                     "set model.data.validation_drop_last=false, or give it more"
                 )
-            self.validation_count = _limited(whole, config.val_batches)
+            self.validation_count = _limited(available, config.val_batches)
 
     def training(self, step: int, rows: Sequence[int]) -> Batch:
         return self._batch(self._training, [(step - 1) * self._size + row for row in rows])
@@ -106,52 +107,52 @@ class _DocumentBatches:
     def _batch(self, dataset: Any, indices: list[int]) -> Batch:
         batch = default_collate([dataset[index % len(dataset)] for index in indices])
         batch.pop("dataset_id", None)
-        batch["loss_mask"][torch.tensor(indices) >= len(dataset)] = 0  # these only fill the last batch
-        # A tensor-parallel embedding would read such a token as zeros.
+        batch["loss_mask"][torch.tensor(indices) >= len(dataset)] = 0  # padding of the last batch
+        # A tensor-parallel embedding would silently embed an out-of-range token as zeros.
         tokens = torch.cat([batch["tokens"], batch["labels"]])
-        if (strays := tokens[(tokens < 0) | (tokens >= self._vocab_size)]).numel():
+        if (invalid := tokens[(tokens < 0) | (tokens >= self._vocab_size)]).numel():
             raise ConfigError(
-                f"the data has token {int(strays[0])}, but the model's vocabulary has {self._vocab_size}; "
+                f"the data has token {int(invalid[0])}, but the model's vocabulary has {self._vocab_size}; "
                 "name the tokenizer that made the data, or set model.override_vocab_size"
             )
         return batch
 
 
 class _DatasetTokenizer:
-    """All that Megatron's datasets ask of a tokenizer."""
+    """The tokenizer attributes that Megatron's datasets read."""
 
-    def __init__(self, supply: Supply, documents: Documents) -> None:
-        self.vocab_size, self.eod = supply.tokens, -1 if supply.end_token is None else supply.end_token
-        self.special_tokens_dict = {"eos_token": -2}  # or it would take an unknown `eod` for its padding
-        # The cached indices are named by a hash that would otherwise miss these.
+    def __init__(self, info: DataInfo, indexed: IndexedData) -> None:
+        self.vocab_size, self.eod = info.tokenizer_size, -1 if info.end_token is None else info.end_token
+        self.special_tokens_dict = {"eos_token": -2}  # keeps Megatron from treating `eod` as padding
+        # Megatron names its cached indices by a hash, which would otherwise omit these values.
         self.unique_identifiers = {
-            "files": supply.checksum,
-            "extra_token": documents.extra_token,
-            "drop_last": documents.drop_last_validation,
+            "files": info.checksum,
+            "extra_token": indexed.extra_token,
+            "drop_last": indexed.drop_last_validation,
         }
 
 
-def _dataset_config(config: NemoConfig, documents: Documents, supply: Supply, cache: Path) -> Any:
+def _dataset_config(config: NemoConfig, indexed: IndexedData, info: DataInfo, cache: Path) -> Any:
     def listed(blend: Blend | None) -> Any:
         return blend and (list(blend.prefixes), blend.weights and list(blend.weights))
 
-    sources = {"blend": listed(documents.blend), "split": documents.split}
-    if documents.validation:
-        validation = documents.validation if config.val_batches else None
-        sources = {"blend_per_split": [listed(documents.blend), listed(validation), None]}
+    sources = {"blend": listed(indexed.blend), "split": indexed.split}
+    if indexed.validation:
+        validation = indexed.validation if config.val_batches else None
+        sources = {"blend_per_split": [listed(indexed.blend), listed(validation), None]}
     settings = GPTDatasetConfig(
         random_seed=config.seed,
         sequence_length=config.seq_len,
-        path_to_cache=str(cache) if documents.blend else None,
-        mmap_bin_files=documents.mmap,
-        num_dataset_builder_threads=documents.builder_threads,
-        tokenizer=_DatasetTokenizer(supply, documents),
-        reset_position_ids=documents.reset_positions,
-        reset_attention_mask=documents.reset_attention,
-        eod_mask_loss=documents.mask_end_loss,
-        create_attention_mask=documents.reset_attention,
-        drop_last_partial_validation_sequence=documents.drop_last_validation,
-        add_extra_token_to_sequence=documents.extra_token,
+        path_to_cache=str(cache) if indexed.blend else None,
+        mmap_bin_files=indexed.mmap,
+        num_dataset_builder_threads=indexed.builder_threads,
+        tokenizer=_DatasetTokenizer(info, indexed),
+        reset_position_ids=indexed.reset_positions,
+        reset_attention_mask=indexed.reset_attention,
+        eod_mask_loss=indexed.mask_end_loss,
+        create_attention_mask=indexed.reset_attention,
+        drop_last_partial_validation_sequence=indexed.drop_last_validation,
+        add_extra_token_to_sequence=indexed.extra_token,
         **sources,
     )
     if settings.split_matrix:
@@ -160,25 +161,25 @@ def _dataset_config(config: NemoConfig, documents: Documents, supply: Supply, ca
     return settings
 
 
-def _validation_samples(config: NemoConfig, documents: Documents) -> int | None:
-    """As many as NeMo asks for, since the count decides the shuffle. None is one pass."""
+def _validation_samples(config: NemoConfig, indexed: IndexedData) -> int | None:
+    """Return the sample count that NeMo requests, because it determines the shuffle. None means one pass."""
     if isinstance(config.val_batches, int) or not config.val_batches:
         return int((config.steps // config.val_interval + 1) * config.val_batches * config.batch_size)
-    if (blend := documents.validation or documents.blend) and blend.weights:
+    if (blend := indexed.validation or indexed.blend) and blend.weights:
         raise ConfigError(
-            f"trainer.limit_val_batches={config.val_batches} is a share of one pass, which a weighted blend "
-            "does not have; give a number of batches"
+            f"trainer.limit_val_batches={config.val_batches} is a fraction of an epoch, but a weighted "
+            "blend has no epochs; give a number of batches"
         )
     return None
 
 
-def _require_documents(documents: Documents, settings: Any, seq_len: int) -> None:
-    """Megatron's builder loops for ever on a part that has no tokens."""
+def _require_documents(indexed: IndexedData, settings: Any, seq_len: int) -> None:
+    """Refuse a split with too few tokens for one sample, on which Megatron's builder loops forever."""
     if settings.blend_per_split:
         parts = [(blend, (0, 1)) for blend in settings.blend_per_split[:2]]
     else:
         parts = [(settings.blend, bounds) for bounds in settings.split_matrix[:2]]
-    for name, (blend, bounds) in zip(_PARTS, parts, strict=True):
+    for name, (blend, bounds) in zip(_SPLITS, parts, strict=True):
         for prefix in blend[0] if blend and bounds else ():
             counts = _document_lengths(prefix)
             start, stop = (round(bound * len(counts)) for bound in bounds)
@@ -186,14 +187,14 @@ def _require_documents(documents: Documents, settings: Any, seq_len: int) -> Non
                 raise ConfigError(
                     f"{name} gets {stop - start} of the {len(counts)} documents of {prefix!r}, with "
                     f"{tokens} tokens, but a sample needs {seq_len + 1}; change model.data.splits_string "
-                    f"(now {documents.split}) or add data"
+                    f"(now {indexed.split}) or add data"
                 )
 
 
 def _document_lengths(prefix: str) -> np.ndarray:
     try:
         dataset = IndexedDataset(prefix)
-        counts, index = dataset.sequence_lengths.copy(), dataset.index  # its map closes with it
+        counts, index = dataset.sequence_lengths.copy(), dataset.index  # the mmap closes with `dataset`
         needed = int(index.sequence_pointers[-1]) + int(counts[-1]) * index.dtype_size
     except (AssertionError, ValueError, KeyError, IndexError, struct.error) as error:
         raise ConfigError(
@@ -204,7 +205,7 @@ def _document_lengths(prefix: str) -> np.ndarray:
     return counts
 
 
-def _limited(whole: int, limit: int | float) -> int:
+def _limited(available: int, limit: int | float) -> int:
     if isinstance(limit, int):
-        return min(whole, limit)
-    return max(int(whole * limit), 1) if limit else 0
+        return min(available, limit)
+    return max(int(available * limit), 1) if limit else 0

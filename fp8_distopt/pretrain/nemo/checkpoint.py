@@ -1,6 +1,6 @@
-"""A run's checkpoints in Megatron's `torch_dist` format, which loads at any parallel sizes.
+"""Checkpoints in Megatron's `torch_dist` format, which loads at any parallel sizes.
 
-`run.json` adds the trainer's own state, and each file's checksum.
+Each checkpoint also has a `run.json`, with the trainer's own state and a CRC of every other file.
 """
 
 import json
@@ -8,23 +8,22 @@ import os
 import shutil
 import warnings
 import zlib
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from pathlib import Path, PurePosixPath
-from typing import Any, TypeVar
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
 
-import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from megatron.core import dist_checkpointing, parallel_state
 from megatron.core.dist_checkpointing.strategies import torch as torch_dist
 
+from fp8_distopt.comm.agreement import fail_together
+from fp8_distopt.comm.control import ControlGroup
 from fp8_distopt.errors import CheckpointError, DamagedCheckpointError
 from fp8_distopt.pretrain.nemo.pickles import require_plain_data
 from fp8_distopt.pretrain.nemo.trainer import MegatronTrainer
 from fp8_distopt.pretrain.output import MEGATRON_RUN_FILE as RUN_FILE
-from fp8_distopt.runtime.files import partial_path
-
-T = TypeVar("T")
+from fp8_distopt.runtime.files import atomic_write, durable_rename, fsync, partial_path
 
 _LAYOUT = {
     "distrib_optim_sharding_type": "fully_reshardable",
@@ -33,45 +32,53 @@ _LAYOUT = {
 }
 
 
-def save(folder: Path, trainer: MegatronTrainer, extra: dict[str, Any]) -> None:
-    """Collective. The folder gets its name only when it is whole."""
-    draft, is_first = partial_path(folder), dist.get_rank() == 0
-
-    def prepare() -> None:
-        shutil.rmtree(draft, ignore_errors=True)
-        draft.mkdir(parents=True)
-
-    def commit(checksums: list[dict[str, int]]) -> None:
-        files = {name: crc for share in checksums for name, crc in share.items()}
-        with (draft / RUN_FILE).open("w", encoding="ascii") as file:
-            json.dump({"extra": extra, "metadata": metadata, "files": files}, file, indent=1)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.rename(folder)
-
+def save(folder: Path, trainer: MegatronTrainer, extra: dict[str, Any], control: ControlGroup) -> None:
+    """Write a checkpoint under a temporary name, and rename it when it is complete. Collective."""
+    partial, is_rank0 = partial_path(folder), control.rank == 0
     try:
-        _together(lambda: prepare() if is_first else None)
+        with _file_io(control):
+            if is_rank0:
+                shutil.rmtree(partial, ignore_errors=True)
+                partial.mkdir(parents=True)
         state, metadata = _sharded_state(trainer, _LAYOUT, is_loading=False)
-        with _own_errors():
-            dist_checkpointing.save(
-                state, str(draft), _InProcessSave("torch_dist", 1), content_metadata=metadata
-            )
-        names = _together(lambda: sorted(os.listdir(draft)) if is_first else [])[0]
-        checksums = _together(lambda: {name: _checksum(draft / name, sync=True) for name in names[_share()]})
-        _together(lambda: commit(checksums) if is_first else None)
+        with _torch_dist_errors():
+            strategy = _InProcessSave("torch_dist", 1)
+            dist_checkpointing.save(state, str(partial), strategy, content_metadata=metadata)
+        with _file_io(control):
+            listing = sorted(os.listdir(partial)) if is_rank0 else []
+        names = json.loads(control.broadcast_text(0, json.dumps(listing)))
+        with _file_io(control):
+            checksums = {name: _checksum(partial / name) for name in names[_local_slice(control)]}
+            for name in checksums:
+                fsync(partial / name)
+        gathered = map(json.loads, control.gather_text(json.dumps(checksums)))
+        with _file_io(control):
+            if is_rank0:
+                files = {name: crc for part in gathered for name, crc in part.items()}
+                with atomic_write(partial / RUN_FILE) as path:
+                    path.write_text(
+                        json.dumps({"extra": extra, "metadata": metadata, "files": files}, indent=1)
+                    )
+                durable_rename(partial, folder)
     except CheckpointError:
-        if is_first:
-            shutil.rmtree(draft, ignore_errors=True)
+        if is_rank0:
+            shutil.rmtree(partial, ignore_errors=True)
         raise
 
 
-def load(folder: Path, trainer: MegatronTrainer) -> dict[str, Any]:
-    """Collective. Nothing is changed until every file has passed its checks."""
-    run = _together(lambda: _read_run(folder))[0]
-    _together(lambda: _verify(folder, run["files"]))
-    _together(lambda: require_plain_data(folder, run["files"], _share()))
+def load(folder: Path, trainer: MegatronTrainer, control: ControlGroup) -> dict[str, Any]:
+    """Verify every file, then load the checkpoint and return its `extra`. Collective."""
+    with _file_io(control):
+        run = read_run_file(folder)
+        paths = [folder / name for name in sorted(run["files"])[_local_slice(control)]]
+        damaged = [path for path in paths if not path.is_file() or _checksum(path) != run["files"][path.name]]
+    with fail_together(control):  # apart from I/O errors, so that all ranks fall back or none does
+        if damaged:
+            raise DamagedCheckpointError(f"'{damaged[0]}' is missing or corrupt.")
+    with _file_io(control):
+        require_plain_data(folder, run["files"], _local_slice(control))
     state, _ = _sharded_state(trainer, run["metadata"], is_loading=True)
-    with _own_errors():
+    with _torch_dist_errors():
         loaded = dist_checkpointing.load(state, str(folder))
     for name, chunk in _named_chunks(trainer).items():
         chunk.load_state_dict(loaded[name])
@@ -79,12 +86,16 @@ def load(folder: Path, trainer: MegatronTrainer) -> dict[str, Any]:
     return run["extra"]
 
 
-def read_extra(folder: Path) -> Any:
-    return _read_run(folder)["extra"]
+def read_run_file(folder: Path) -> dict[str, Any]:
+    with suppress(FileNotFoundError, ValueError, KeyError, TypeError):
+        run = json.loads((folder / RUN_FILE).read_bytes())
+        if all(Path(name).name == name for name in run["files"]) and {"extra", "metadata"} <= run.keys():
+            return run
+    raise DamagedCheckpointError(f"'{folder / RUN_FILE}' is missing or corrupt.")
 
 
 class _InProcessSave(torch_dist.TorchDistSaveShardedStrategy):
-    """Megatron's writes through helper processes, which the signal that asks for a last save would kill."""
+    """Writes in this process. Megatron's strategy forks writers, which a stop signal would kill mid-save."""
 
     def save(self, sharded_state_dict: Any, checkpoint_dir: str) -> None:
         by_key, _, _ = torch_dist._replace_state_dict_keys_with_sharded_keys(sharded_state_dict, True)
@@ -95,7 +106,7 @@ class _InProcessSave(torch_dist.TorchDistSaveShardedStrategy):
 
 class _Writer(dcp.FileSystemWriter):
     def storage_meta(self) -> None:
-        """It would put the draft's path into the metadata, as a pickled object."""
+        """Leave out torch's storage metadata, which would pickle the temporary path."""
 
 
 def _named_chunks(trainer: MegatronTrainer) -> dict[str, Any]:
@@ -106,72 +117,43 @@ def _named_chunks(trainer: MegatronTrainer) -> dict[str, Any]:
 def _sharded_state(
     trainer: MegatronTrainer, metadata: dict[str, Any], is_loading: bool
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Also returns the metadata, to which the optimizer adds what a load must know."""
+    """Return the sharded state dict, and `metadata` with what the optimizer has added for loading."""
     trainer.optimizer.wait_for_params()
-    for_now = {
+    transient = {
         "dp_cp_group": parallel_state.get_data_parallel_group(with_context_parallel=True),
         "distrib_optim_fully_reshardable_mem_efficient": True,
     }
-    given = metadata | for_now
-    state = {name: chunk.sharded_state_dict(metadata=given) for name, chunk in _named_chunks(trainer).items()}
-    state["optimizer"] = trainer.optimizer.sharded_state_dict(state, is_loading=is_loading, metadata=given)
-    return state, {key: value for key, value in given.items() if key not in for_now}
+    full = metadata | transient
+    state = {name: chunk.sharded_state_dict(metadata=full) for name, chunk in _named_chunks(trainer).items()}
+    state["optimizer"] = trainer.optimizer.sharded_state_dict(state, is_loading=is_loading, metadata=full)
+    return state, {key: value for key, value in full.items() if key not in transient}
 
 
-def _read_run(folder: Path) -> dict[str, Any]:
-    try:
-        run = json.loads((folder / RUN_FILE).read_bytes())
-        if (
-            all(PurePosixPath(name).name == name for name in run["files"])
-            and {"extra", "metadata"} <= run.keys()
-        ):
-            return run
-    except (FileNotFoundError, ValueError, KeyError, TypeError):
-        pass
-    raise DamagedCheckpointError(f"'{folder / RUN_FILE}' is missing, or is not as it was written.")
+def _local_slice(control: ControlGroup) -> slice:
+    return slice(control.rank, None, control.size)
 
 
-def _verify(folder: Path, files: dict[str, int]) -> None:
-    for name in sorted(files)[_share()]:
-        if not (folder / name).is_file() or _checksum(folder / name) != files[name]:
-            raise DamagedCheckpointError(f"'{folder / name}' is missing, or is not as it was written.")
-
-
-def _share() -> slice:
-    """This rank's part of a list that all ranks have."""
-    return slice(dist.get_rank(), None, dist.get_world_size())
-
-
-def _checksum(path: Path, sync: bool = False) -> int:
+def _checksum(path: Path) -> int:
     crc = 0
     with path.open("rb") as file:
         while block := file.read(2**24):
             crc = zlib.crc32(block, crc)
-        if sync:
-            os.fsync(file.fileno())
     return crc
 
 
-def _together(action: Callable[[], T]) -> list[T]:
-    """Every rank's result, or on every rank the first error."""
-    outcome: Any
-    try:
-        outcome = action()
-    except CheckpointError as error:
-        outcome = error
-    except OSError as error:
-        outcome = CheckpointError(str(error))
-    outcomes: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(outcomes, outcome)
-    for outcome in outcomes:
-        if isinstance(outcome, CheckpointError):
-            raise outcome
-    return outcomes
+@contextmanager
+def _file_io(control: ControlGroup) -> Iterator[None]:
+    """Raise `CheckpointError` on every rank if the block raises `OSError` on any rank."""
+    with fail_together(control):
+        try:
+            yield
+        except OSError as error:
+            raise CheckpointError(str(error)) from error
 
 
 @contextmanager
-def _own_errors() -> Iterator[None]:
-    """torch raises its CheckpointException on every rank."""
+def _torch_dist_errors() -> Iterator[None]:
+    """Convert torch's CheckpointException, which it raises on every rank."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # Megatron calls functions that torch has deprecated

@@ -1,13 +1,16 @@
-"""A run from a NeMo config, and the checks that should fail before any rank starts."""
+"""The NeMo trainer's implementation of `Job`, which `pretrain/job.py` documents."""
 
 import importlib.util
+import json
 import os
+import shlex
 import time
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -15,17 +18,18 @@ import torch.distributed as dist
 from fp8_distopt.errors import ConfigError
 from fp8_distopt.integrations import megatron
 from fp8_distopt.kernels import select_kernels
-from fp8_distopt.pretrain.job import Introduction, Workload, describe_setup
-from fp8_distopt.pretrain.nemo.config import NemoConfig
-from fp8_distopt.pretrain.nemo.shape import parameter_count
-from fp8_distopt.pretrain.nemo.supply import Supply, load_supply
+from fp8_distopt.pretrain.job import RunHeader, Workload, describe_setup
+from fp8_distopt.pretrain.nemo.config import NemoConfig, key_lists
+from fp8_distopt.pretrain.nemo.config.shape import parameter_count
+from fp8_distopt.pretrain.nemo.data_info import DataInfo, load_data_info
 from fp8_distopt.pretrain.output import check_writable
-from fp8_distopt.pretrain.ranks import Placement
+from fp8_distopt.pretrain.ranks import RankInfo
+from fp8_distopt.pretrain.settings import Change, Settings
 from fp8_distopt.runtime import devices
 
-# Megatron warns of norms that this model does not use, and torch of the names by which Megatron calls it.
-_NOISE = ("Apex is not installed", r"`torch\.distributed\.\w+` is deprecated")
-_LEAST_BYTES_PER_PARAMETER = 6  # of the leanest preset, over all ranks
+# Megatron warns about Apex's norms, which this model does not use, and it calls deprecated torch functions.
+_IGNORED_WARNINGS = ("Apex is not installed", r"`torch\.distributed\.\w+` is deprecated")
+_MIN_BYTES_PER_PARAMETER = 6  # with the smallest precision preset, summed over all ranks
 
 
 @dataclass(frozen=True)
@@ -35,7 +39,7 @@ class NemoJob:
     started: float = field(default_factory=time.time)  # trainer.max_time counts from here
 
     def ranks_to_start(self) -> int:
-        """When neither --nproc nor a launcher says."""
+        """Return the config's rank count, for when neither --nproc nor a launcher gives one."""
         config = self.config
         if config.nodes > 1:
             raise ConfigError(
@@ -59,26 +63,25 @@ class NemoJob:
             )
         return torch.device("cuda", local_rank)
 
-    def check(self, placement: Placement) -> None:
-        """Raise ConfigError if the job cannot run at this place."""
+    def check(self, rank_info: RankInfo) -> None:
         if importlib.util.find_spec("megatron") is None:
             raise ConfigError("train --config needs megatron-core; install fp8-distopt's megatron extra")
-        config, device = self.config, self.device(placement.local_rank)
+        config, device = self.config, self.device(rank_info.local_rank)
         select_kernels(config.optim.kernels, device)
-        config.micro_batches(placement.world_size)
-        config.state_copies(placement.world_size)
-        count = parameter_count(config.shape, self.load_corpus().vocab_size)
+        config.micro_batches(rank_info.world_size)
+        config.state_copies(rank_info.world_size)
+        count = parameter_count(config.shape, self.load_data().vocab_size)
         if devices.is_host(device):
-            _require_host_memory(count, share=(placement.local_rank + 1) / placement.world_size)
-        if placement.rank == 0:  # last, so that a refused job leaves no folder behind
+            _require_host_memory(count, fraction=(rank_info.local_rank + 1) / rank_info.world_size)
+        if rank_info.rank == 0:  # last, so that a refused job creates no folder
             check_writable(self.out)
 
-    def load_corpus(self) -> Supply:
-        return load_supply(self.config)
+    def load_data(self) -> DataInfo:
+        return load_data_info(self.config)
 
-    def introduce(self, corpus: Supply, world_size: int, device: torch.device) -> Introduction:
-        config, text = self.config, corpus.corpus
-        shape, count = config.shape, parameter_count(config.shape, corpus.vocab_size)
+    def header(self, data: DataInfo, world_size: int, device: torch.device) -> RunHeader:
+        config, text = self.config, data.corpus
+        shape, count = config.shape, parameter_count(config.shape, data.vocab_size)
         setup = describe_setup(config.fp8.name if config.fp8 else None, world_size, device)
         size = f", {len(text.tokens):,} tokens, the last tenth held out" if text else ""
         lines = config.remarks()
@@ -88,37 +91,54 @@ class NemoJob:
             )
         if config.devices and config.nodes * config.devices != world_size:
             asked = f"trainer.num_nodes={config.nodes} and trainer.devices={config.devices}"
-            lines.append(f"Note: the {world_size} rank(s) that were started take the place of {asked}")
+            lines.append(f"Note: the {world_size} rank(s) that were started override {asked}")
         lines += [
-            f"Data: {corpus.name}{size}",
+            f"Data: {data.name}{size}",
             f"GPT: {count:,} parameters in {shape.layers} layers of width {shape.width}, {setup} "
             f"({config.parallel.describe(world_size)})",
         ]
-        return Introduction(
-            f"{Path(corpus.name).name}: {setup}",
-            lines,
-            {**config.settings, "data": corpus.name, "ranks": world_size},
-            text.unigram_entropy() if text else None,
-            "token",
-        )
+        settings = {**config.settings, "data": data.name, "ranks": world_size}
+        entropy = text.unigram_entropy() if text else None
+        return RunHeader(f"{Path(data.name).name}: {setup}", lines, settings, entropy, "token")
 
-    def start(self, corpus: Supply, device: torch.device) -> Workload:
-        limit = self.config.max_seconds
-        with ExitStack() as surroundings:
-            surroundings.enter_context(megatron.run_on_cpu())
-            surroundings.enter_context(warnings.catch_warnings())
-            for message in _NOISE:
+    def checkpoint_settings(self, data: DataInfo, world_size: int, device: torch.device) -> Settings:
+        """Record the padded vocabulary size, because the padding rows are trained too."""
+        left_out = ("trainer.max_steps", "trainer.accelerator", "exp_manager.resume_if_exists")
+        return {key: value for key, value in self.config.settings.items() if key not in left_out} | {
+            "model.override_vocab_size": data.vocab_size,
+            "steps": self.config.steps,
+            "data": f"CRC {data.checksum:08x}",
+            "device": device.type,
+            "ranks": world_size,
+        }
+
+    def find_changes(self, saved: Settings, current: Settings) -> list[Change]:
+        """Skip keys that only one side has: each depends on a key that differs, such as `model.fp8`."""
+        changed = (key for key, value in current.items() if saved.get(key, value) != value)
+        return [Change(key, saved[key], current[key], key_lists.affects(key), _as_typed) for key in changed]
+
+    def is_out_of_time(self) -> bool:
+        return self.config.max_seconds is not None and time.time() >= self.started + self.config.max_seconds
+
+    def start(self, data: DataInfo, device: torch.device) -> Workload:
+        with ExitStack() as stack:
+            stack.enter_context(megatron.run_on_cpu())
+            stack.enter_context(warnings.catch_warnings())
+            for message in _IGNORED_WARNINGS:
                 warnings.filterwarnings("ignore", message)
             from fp8_distopt.pretrain.nemo.workload import MegatronWorkload
 
-            surroundings.enter_context(_process_group(device))
-            deadline = None if limit is None else self.started + limit
-            return MegatronWorkload(self.config, corpus, device, self.out, deadline, surroundings)
+            stack.enter_context(_process_group(device))
+            return MegatronWorkload(self.config, data, device, self.out, stack)
+
+
+def _as_typed(value: Any) -> str:
+    return shlex.quote(value) if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
 
 
 @contextmanager
 def _process_group(device: torch.device) -> Iterator[None]:
-    """Megatron needs one even for a single rank."""
+    """Create a default process group if there is none, because Megatron needs one even for a single rank."""
     with ExitStack() as stack:
         if not dist.is_initialized():
             backend = devices.collective_backend(device)
@@ -127,9 +147,9 @@ def _process_group(device: torch.device) -> Iterator[None]:
         yield
 
 
-def _require_host_memory(parameters: int, share: float) -> None:
-    """A config for a cluster would otherwise bring this machine down, rank by rank."""
-    needed = parameters * _LEAST_BYTES_PER_PARAMETER * share
+def _require_host_memory(parameters: int, fraction: float) -> None:
+    """Refuse a cluster-sized model before its ranks exhaust this machine's memory."""
+    needed = parameters * _MIN_BYTES_PER_PARAMETER * fraction
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     if needed > memory:
         raise ConfigError(

@@ -10,7 +10,7 @@ from torch import nn
 
 
 class Norm(nn.Module):
-    """LayerNorm or RMSNorm. Megatron's own fallback refuses sequence parallelism and zero-centered gains."""
+    """LayerNorm or RMSNorm. Megatron's fallback does not support sequence parallelism or zero-centering."""
 
     def __init__(self, config: Any, hidden_size: int, eps: float = 1e-5, **unused: Any) -> None:
         super().__init__()
@@ -48,10 +48,10 @@ class Attention(nn.Module):
         attention_mask: torch.Tensor | None,
         **unused: Any,
     ) -> torch.Tensor:
-        """From [sequence, batch, heads, width] to [sequence, batch, heads * width]. A mask's True hides."""
+        """Map [seq, batch, heads, dim] to [seq, batch, heads * dim]. True in the mask hides a position."""
         dropout = self.dropout if self.training else 0.0
         query, key, value = (tensor.permute(1, 2, 0, 3) for tensor in (query, key, value))
-        # Each tensor-parallel rank has other heads, which need other random numbers.
+        # Each tensor-parallel rank has different heads, which need different dropout masks.
         with tensor_parallel.get_cuda_rng_tracker().fork() if dropout else nullcontext():
             context = F.scaled_dot_product_attention(
                 query,

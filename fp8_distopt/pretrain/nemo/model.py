@@ -35,6 +35,7 @@ _ACTIVATIONS: dict[str, Callable[..., torch.Tensor]] = {
 
 @contextmanager
 def model_parallelism(config: NemoConfig) -> Iterator[None]:
+    """Create Megatron's process groups, and destroy them on exit. Collective."""
     parallel = config.parallel
     parallel_state.initialize_model_parallel(
         tensor_model_parallel_size=parallel.tensor,
@@ -52,7 +53,7 @@ def model_parallelism(config: NemoConfig) -> Iterator[None]:
 
 
 def seed_generators(seed: int) -> None:
-    """Tensor-parallel ranks must be given the same seed. Megatron derives a stream for each from it."""
+    """Seed all generators. Tensor-parallel ranks must pass one seed, which Megatron offsets for each."""
     torch.manual_seed(seed)
     tensor_parallel.model_parallel_cuda_manual_seed(seed)
 
@@ -61,9 +62,7 @@ def transformer_config(config: NemoConfig, device: torch.device) -> TransformerC
     shape, parallel, compute = config.shape, config.parallel, config.compute
     dtype = torch.bfloat16 if compute.bf16 else torch.float32
     activation = layers.tanh_gelu if shape.tanh_gelu else _ACTIVATIONS[shape.activation.removeprefix("fast-")]
-    fusable = activation is F.silu or (activation is F.gelu and shape.bias)
-    # On gloo, an interleaved pipeline's batched sends and receives can pair up wrongly.
-    overlap_p2p = parallel.virtual > 1 and (compute.overlap_p2p or devices.is_host(device))
+    on_cpu = devices.is_host(device)
     settings: dict[str, Any] = {
         "num_layers": shape.layers,
         "hidden_size": shape.width,
@@ -85,42 +84,23 @@ def transformer_config(config: NemoConfig, device: torch.device) -> TransformerC
         "virtual_pipeline_model_parallel_size": parallel.virtual if parallel.virtual > 1 else None,
         "expert_model_parallel_size": parallel.expert,
         "sequence_parallel": parallel.sequence,
-        "overlap_p2p_comm": overlap_p2p,
-        "batch_p2p_comm": compute.batch_p2p and not overlap_p2p,
-        # It frees a tensor whose send has only begun, which gloo would go on reading.
-        "deallocate_pipeline_outputs": not devices.is_host(device),
+        # This option frees a tensor once its send has started, while gloo would still be reading it.
+        "deallocate_pipeline_outputs": not on_cpu,
         "bf16": compute.bf16,
         "params_dtype": dtype,
         "pipeline_dtype": dtype,
-        "init_method_std": compute.init_std,
-        "output_layer_init_method": None if compute.scaled_init else init_method_normal(compute.init_std),
-        "use_cpu_initialization": compute.init_on_cpu or devices.is_host(device),
-        "hidden_dropout": compute.hidden_dropout,
-        "attention_dropout": compute.attention_dropout,
-        "calculate_per_token_loss": compute.per_token_loss,
-        "bias_activation_fusion": compute.fuse_bias_activation and fusable,
-        "bias_dropout_fusion": compute.fuse_bias_dropout,
-        "cross_entropy_loss_fusion": compute.fuse_cross_entropy,
-        "deterministic_mode": compute.deterministic,
+        **compute.options,
     }
-    if recompute := compute.recompute:
-        settings |= {
-            "recompute_granularity": recompute.granularity,
-            "recompute_method": recompute.method,
-            "recompute_num_layers": recompute.layers,
-        }
-    if experts := shape.experts:
-        settings |= {
-            "num_moe_experts": experts.count,
-            "moe_ffn_hidden_size": shape.ffn_width,
-            "moe_router_topk": experts.top_k,
-            "moe_router_load_balancing_type": experts.balancing,
-            "moe_router_pre_softmax": experts.pre_softmax,
-            "moe_aux_loss_coeff": experts.aux_loss,
-            "moe_z_loss_coeff": experts.z_loss,
-            "moe_input_jitter_eps": experts.jitter,
-            "moe_token_dispatcher_type": experts.dispatcher,
-        }
+    if shape.experts:
+        settings |= {"num_moe_experts": shape.experts.count, "moe_ffn_hidden_size": shape.ffn_width}
+        settings |= shape.experts.options
+    if not settings.pop("use_scaled_init_method"):
+        settings["output_layer_init_method"] = init_method_normal(settings["init_method_std"])
+    settings["use_cpu_initialization"] |= on_cpu
+    settings["bias_activation_fusion"] &= activation is F.silu or (activation is F.gelu and shape.bias)
+    # On gloo, an interleaved pipeline's batched sends and receives can be matched wrongly.
+    settings["overlap_p2p_comm"] = parallel.virtual > 1 and (settings["overlap_p2p_comm"] or on_cpu)
+    settings["batch_p2p_comm"] &= not settings["overlap_p2p_comm"]
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # advice about Transformer Engine's attention
@@ -130,7 +110,7 @@ def transformer_config(config: NemoConfig, device: torch.device) -> TransformerC
 
 
 def build_chunks(config: NemoConfig, vocab_size: int, device: torch.device) -> list[nn.Module]:
-    """This rank's parts of the model, in their final dtypes and on the device."""
+    """Build this rank's model chunks, in their final dtypes and on the device."""
     seed_generators(config.seed + 100 * parallel_state.get_pipeline_model_parallel_rank())
     settings = transformer_config(config, device)
     stages = range(config.parallel.virtual) if config.parallel.virtual > 1 else [None]
@@ -159,7 +139,7 @@ def _build_gpt(config: NemoConfig, settings: Any, vocab_size: int, stage: int | 
     rotary: dict[str, Any] = {}
     if rope := shape.rope:
         rotary = {
-            "rotary_percent": rope.share,
+            "rotary_percent": rope.fraction,
             "rotary_base": rope.base,
             "rope_scaling": rope.llama3_scaling,
             "seq_len_interpolation_factor": rope.interpolation,

@@ -1,4 +1,4 @@
-"""A `torch_dist` checkpoint's index and Python objects are pickles, which torch would load unchecked."""
+"""Checks that the pickles in a `torch_dist` checkpoint cannot run code, as torch loads them unchecked."""
 
 import io
 import pickle
@@ -23,20 +23,20 @@ _METADATA_CLASSES = {
 }
 
 
-def require_plain_data(folder: Path, files: Collection[str], share: slice) -> None:
-    """Checks the index, and this rank's `share` of its entries."""
+def require_plain_data(folder: Path, files: Collection[str], local: slice) -> None:
+    """Raise `CheckpointError` unless the index and its `local` entries unpickle to plain data."""
     try:
         with (folder / _METADATA_FILE).open("rb") as file:
             metadata = _MetadataUnpickler(file).load()
         if (folder / "common.pt").exists():
             torch.load(folder / "common.pt", map_location="cpu", weights_only=True)
-        for index, place in list(metadata.storage_data.items())[share]:
-            if place.relative_path not in files or getattr(place, "transform_descriptors", None):
-                raise pickle.UnpicklingError(f"it points to {place.relative_path!r}")
+        for index, location in list(metadata.storage_data.items())[local]:
+            if location.relative_path not in files or getattr(location, "transform_descriptors", None):
+                raise pickle.UnpicklingError(f"it points to {location.relative_path!r}")
             if not isinstance(metadata.state_dict_metadata[index.fqn], dcp.TensorStorageMetadata):
-                with (folder / place.relative_path).open("rb") as file:
-                    file.seek(place.offset)
-                    torch.load(io.BytesIO(file.read(place.length)), map_location="cpu", weights_only=True)
+                with (folder / location.relative_path).open("rb") as file:
+                    file.seek(location.offset)
+                    torch.load(io.BytesIO(file.read(location.length)), map_location="cpu", weights_only=True)
     except (pickle.UnpicklingError, AttributeError, KeyError, EOFError, RuntimeError) as error:
         reason = str(error).partition("\n")[0][:120]
         raise CheckpointError(

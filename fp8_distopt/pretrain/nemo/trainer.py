@@ -1,4 +1,4 @@
-"""Megatron's model, schedule and our optimizer on one rank. No files, clocks or printing."""
+"""One rank's training and validation steps, run through Megatron's pipeline schedules."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -14,14 +14,14 @@ from megatron.core.optimizer import OptimizerConfig
 from megatron.core.pipeline_parallel import get_forward_backward_func
 
 from fp8_distopt.integrations import megatron
-from fp8_distopt.pretrain.job import Outcome
+from fp8_distopt.pretrain.job import StepResult
 from fp8_distopt.pretrain.nemo.batches import Batch, Batches
 from fp8_distopt.pretrain.nemo.config import NemoConfig
 from fp8_distopt.pretrain.nemo.model import build_chunks, seed_generators
 
 
 class MegatronTrainer:
-    """Collective, as are its methods. Megatron's process groups must exist."""
+    """The model chunks and their optimizer. Every method is collective, and needs Megatron's groups."""
 
     def __init__(self, config: NemoConfig, vocab_size: int, batches: Batches, device: torch.device) -> None:
         self._config, self.batches, self._device = config, batches, device
@@ -42,16 +42,16 @@ class MegatronTrainer:
         no_syncs = [chunk.no_sync for chunk in self.chunks]
         settings.no_sync_func = no_syncs if len(no_syncs) > 1 else no_syncs[0]
 
-        # NeMo deals a global batch out one micro-batch at a time, to each data-parallel rank in turn.
+        # As in NeMo, a global batch's micro-batches go to the data-parallel ranks round-robin.
         rows = np.arange(config.batch_size).reshape(self._micro_batches, -1, config.micro_batch_size)
         self._rows: list[int] = rows[:, parallel_state.get_data_parallel_rank()].flatten().tolist()
 
-    def step(self, step: int, lr: float) -> Outcome:
-        # Dropout then depends on the step alone, and a resumed run needs no generator's state.
-        place = parallel_state.get_pipeline_model_parallel_rank(), parallel_state.get_data_parallel_rank()
-        seed_generators(int(np.random.default_rng([step, self._config.seed, *place]).integers(2**62)))
+    def step(self, step: int, lr: float) -> StepResult:
+        # Reseeding makes dropout a function of the step, so checkpoints need no RNG state.
+        ranks = parallel_state.get_pipeline_model_parallel_rank(), parallel_state.get_data_parallel_rank()
+        seed_generators(int(np.random.default_rng([step, self._config.seed, *ranks]).integers(2**62)))
         optim = self._config.optim
-        for group in self.optimizer.param_groups:  # on each step, as a checkpoint brings its own
+        for group in self.optimizer.param_groups:  # also overrides the values of a loaded checkpoint
             decay = optim.weight_decay * (1 if optim.decay_all else group["wd_mult"])
             group.update(lr=lr, betas=optim.betas, eps=optim.eps, weight_decay=decay)
         for chunk in self.chunks:
@@ -59,10 +59,10 @@ class MegatronTrainer:
         self.optimizer.zero_grad()
 
         totals = self._run(self.batches.training(step, self._rows), forward_only=False)
-        # Before the step: behind it, this would queue after the gathers that the next forward overlaps.
+        # After the step, this all-reduce would queue behind the all-gathers that overlap the next forward.
         dist.all_reduce(totals)
         stepped, grad_norm, _ = self.optimizer.step()
-        return Outcome(_mean(totals), math.nan if grad_norm is None else grad_norm, not stepped)
+        return StepResult(_mean(totals), math.nan if grad_norm is None else grad_norm, not stepped)
 
     @torch.no_grad()
     def validate(self) -> float:
@@ -77,7 +77,7 @@ class MegatronTrainer:
         return _mean(totals)
 
     def _run(self, batch: Batch, forward_only: bool) -> torch.Tensor:
-        """The sum of this rank's losses, and their count. Only the last stage has any."""
+        """Return this rank's [loss sum, token count], which is zero except on the last pipeline stage."""
         size = self._config.micro_batch_size
         parts = {name: tensor.to(self._device).split(size) for name, tensor in batch.items()}
         micro_batches = [

@@ -6,12 +6,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from fp8_distopt.pretrain.data import Corpus
 from fp8_distopt.pretrain.errors import DivergedError
+from fp8_distopt.pretrain.gpt.job import GptWorkload
 from fp8_distopt.pretrain.gpt.model import generate, next_token_loss
 from fp8_distopt.pretrain.gpt.settings import parse_settings
 from fp8_distopt.pretrain.gpt.trainer import Trainer, build_model, run_iteration
-from fp8_distopt.pretrain.gpt.workload import ByteWorkload
+from fp8_distopt.pretrain.job import Progress
 from fp8_distopt.pretrain.loop import run_steps
-from fp8_distopt.pretrain.progress import Progress
 from tests.pretrain.runs import TINY
 
 CPU = torch.device("cpu")
@@ -20,7 +20,7 @@ CORPUS = Corpus.load(None, CONFIG.seq_len)
 
 
 def steps_of(trainer, config):
-    return run_steps(ByteWorkload(trainer, CORPUS, config), config, Progress())
+    return run_steps(GptWorkload(trainer, CORPUS, config), config, Progress())
 
 
 def test_the_model_cannot_see_later_tokens():

@@ -12,10 +12,10 @@ import torch
 import torch.distributed as dist
 
 from fp8_distopt.pretrain import loop, signals
-from fp8_distopt.pretrain.errors import JointError
+from fp8_distopt.pretrain.errors import AllRanksError
 from fp8_distopt.pretrain.nemo.config import NemoConfig, read_config
 from fp8_distopt.pretrain.nemo.job import NemoJob
-from fp8_distopt.pretrain.ranks import Placement
+from fp8_distopt.pretrain.ranks import RankInfo
 from tests.pretrain.nemo.samples import REPOSITORY, TINY, model_keys
 from tests.pretrain.runs import wait_until
 
@@ -52,33 +52,33 @@ def _tidy():
 @contextlib.contextmanager
 def started(out, words, path=TINY, data=TEXT):
     job = NemoJob(read_config(path, [*SMALL, *words], data), out)
-    with _tidy(), contextlib.closing(job.start(job.load_corpus(), CPU)) as workload:
+    with _tidy(), contextlib.closing(job.start(job.load_data(), CPU)) as workload:
         yield job.config, workload
         workload.wait_for_params()
 
 
 def _train(out, words, path, data, signal_at):
-    job, placement = NemoJob(read_config(path, [*SMALL, *words], data), out), Placement.from_process_group()
-    job.check(placement)
+    job, rank_info = NemoJob(read_config(path, [*SMALL, *words], data), out), RankInfo.from_process_group()
+    job.check(rank_info)
     rate, shown, status = NemoConfig.learning_rate, io.StringIO(), 0
 
     def rate_and_signal(config, step):
-        if step == signal_at and placement.rank == placement.world_size - 1:
+        if step == signal_at and rank_info.rank == rank_info.world_size - 1:
             os.kill(os.getpid(), signal.SIGTERM)
             wait_until(signals.received)
         return rate(config, step)
 
     with (
         _tidy(),
-        signals.watching(),
+        signals.handling(),
         mock.patch.object(NemoConfig, "learning_rate", rate_and_signal),
         mock.patch("fp8_distopt.pretrain.plot.save_figure"),  # half a second
         contextlib.redirect_stdout(shown),
         contextlib.redirect_stderr(shown),
     ):
         try:
-            loop.train(job, placement, CPU)
-        except JointError as error:
+            loop.train(job, rank_info, CPU)
+        except AllRanksError as error:
             status = error.status
             print(error)
     return Ending(status, shown.getvalue())

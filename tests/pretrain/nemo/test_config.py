@@ -8,9 +8,8 @@ import pytest
 
 from fp8_distopt.errors import ConfigError
 from fp8_distopt.precision import PRESETS
-from fp8_distopt.pretrain.nemo import catalog
-from fp8_distopt.pretrain.nemo.config import read_config
-from fp8_distopt.pretrain.nemo.sources import Blend
+from fp8_distopt.pretrain.nemo.config import key_lists, read_config
+from fp8_distopt.pretrain.nemo.config.data import Blend
 from fp8_distopt.recipes import E4M3, E5M2, DelayedScaling
 from tests.pretrain.nemo.samples import LARGE, LAUNCHER_STYLE, REPOSITORY, TINY, layout, model_keys, nemos
 
@@ -237,13 +236,13 @@ def test_an_interleaved_pipeline_needs_whole_rounds():
 
 
 def test_refusals_come_together_and_their_mends_work():
-    fixed = catalog.FIXED | catalog.FIXED_WITH_FP8 | catalog.FIXED_WITH_INDEXED_DATA
+    fixed = key_lists.FIXED | key_lists.FIXED_WITH_FP8 | key_lists.FIXED_WITH_INDEXED_DATA
     words = ["model.fp8=true", *(f"{key}=other" for key in fixed)]
     with pytest.raises(ConfigError) as refusal:
         read(*words)
-    mends = re.findall(r"; set (\S+=.*)$", str(refusal.value), re.MULTILINE)
-    assert sorted(mend.partition("=")[0] for mend in mends) == sorted(fixed)
-    assert read(*words, *map("".join, map(shlex.split, mends))) == read("model.fp8=true")
+    fixes = re.findall(r"; set (\S+=.*)$", str(refusal.value), re.MULTILINE)
+    assert sorted(fix.partition("=")[0] for fix in fixes) == sorted(fixed)
+    assert read(*words, *map("".join, map(shlex.split, fixes))) == read("model.fp8=true")
 
 
 def test_nemos_files_read_the_same_with_a_bom_and_crlf(tmp_path):
@@ -259,8 +258,8 @@ def test_the_manual_names_every_key():
     manual = (REPOSITORY / "docs" / "nemo.md").read_text()
     words = model_keys(fp8=True, first_last_layers_bf16=True, position_embedding_type="rope")
     words += model_keys(num_moe_experts=2, bias=False, activations_checkpoint_granularity="full") + layout()
-    keys = {*read(*words).settings, *catalog.FIXED, *catalog.FIXED_WITH_FP8, *catalog.IGNORED}
-    keys |= {*catalog.FIXED_WITH_INDEXED_DATA, *catalog.SHORT_NAMES}
+    keys = {*read(*words).settings, *key_lists.FIXED, *key_lists.FIXED_WITH_FP8, *key_lists.IGNORED}
+    keys |= {*key_lists.FIXED_WITH_INDEXED_DATA, *key_lists.SHORT_NAMES}
     assert [
         key for key in sorted(keys) if not re.search(rf"[`.]{re.escape(key.split('.')[-1])}`", manual)
     ] == []

@@ -6,7 +6,7 @@ import torch
 
 from fp8_distopt.errors import ConfigError
 from fp8_distopt.pretrain.nemo.config import read_config
-from fp8_distopt.pretrain.nemo.supply import load_supply
+from fp8_distopt.pretrain.nemo.data_info import load_data_info
 from tests.pretrain.nemo.runs import EXACT, ON_THE_CPU, SMALL, TEXT, started, train
 from tests.pretrain.nemo.samples import LAUNCHER_STYLE, TINY, layout
 from tests.pretrain.runs import column
@@ -42,7 +42,7 @@ def corpus(ranks, tmp_path):
 
 def read_batches(out, words):
     with started(out, words, data=None) as (config, workload):
-        batches, rows = workload.trainer.batches, list(range(config.batch_size))
+        batches, rows = workload.batches, list(range(config.batch_size))
         training = [batches.training(step, rows) for step in range(1, config.steps + 1)]
         joined = {name: torch.cat([batch[name] for batch in training]).numpy() for name in training[0]}
         return joined, batches.validation(0, rows)["tokens"].numpy()
@@ -100,8 +100,8 @@ def test_unusable_documents_are_explained(ranks, corpus, tmp_path):
     assert "is not Megatron's indexed data" in refusal()
 
 
-def supply_of(data, *words, path=TINY):
-    return load_supply(read_config(path, [*SMALL, *words], data))
+def data_info_of(data, *words, path=TINY):
+    return load_data_info(read_config(path, [*SMALL, *words], data))
 
 
 def test_missing_or_short_data_is_explained(tmp_path):
@@ -113,15 +113,15 @@ def test_missing_or_short_data_is_explained(tmp_path):
         ("short.txt", "169 tokens, but model.data.seq_length=16 needs 170"),
     ]:
         with pytest.raises(ConfigError, match=message):
-            supply_of(tmp_path / name, "model.data.splits_string=9,1")
+            data_info_of(tmp_path / name, "model.data.splits_string=9,1")
     with pytest.raises(ConfigError, match="override_vocab_size=64 is too small"):
-        supply_of(TEXT, "model.override_vocab_size=64")
+        data_info_of(TEXT, "model.override_vocab_size=64")
 
 
 def test_a_text_is_its_bytes_however_it_was_saved(tmp_path):
     (tmp_path / "windows.txt").write_bytes(TEXT.read_text().replace("\n", "\r\n").encode("utf-16"))
-    supply = supply_of(tmp_path / "windows.txt", path=LAUNCHER_STYLE)
-    assert (bytes(supply.corpus.tokens), supply.vocab_size) == (TEXT.read_bytes(), 512)
+    info = data_info_of(tmp_path / "windows.txt", path=LAUNCHER_STYLE)
+    assert (bytes(info.corpus.tokens), info.vocab_size) == (TEXT.read_bytes(), 512)
 
 
 @pytest.mark.integration
@@ -134,8 +134,8 @@ def test_a_text_goes_through_the_configs_tokenizer(tmp_path):
     expected = tokenizer.encode(TEXT.read_text()).ids
     assert len(expected) < len(TEXT.read_text()) * 0.7
 
-    gpt2 = supply_of(None, f"data_dir={tmp_path}", f"model.data.data_prefix={TEXT}", path=LAUNCHER_STYLE)
-    assert (gpt2.corpus.tokens.tolist(), gpt2.tokens, gpt2.vocab_size) == (expected, 400, 512)
+    gpt2 = data_info_of(None, f"data_dir={tmp_path}", f"model.data.data_prefix={TEXT}", path=LAUNCHER_STYLE)
+    assert (gpt2.corpus.tokens.tolist(), gpt2.tokenizer_size, gpt2.vocab_size) == (expected, 400, 512)
 
     folder = tmp_path / "hugging-face"
     folder.mkdir()
@@ -147,7 +147,7 @@ def test_a_text_goes_through_the_configs_tokenizer(tmp_path):
     }
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     words = ["model.tokenizer.library=huggingface", f"model.tokenizer.type={folder}"]
-    assert supply_of(TEXT, *words, path=LAUNCHER_STYLE).corpus.tokens.tolist() == expected
+    assert data_info_of(TEXT, *words, path=LAUNCHER_STYLE).corpus.tokens.tolist() == expected
     assert not (tmp_path / "mark").exists()
 
 
@@ -157,5 +157,5 @@ def test_a_text_goes_through_sentencepiece(tmp_path):
     sentencepiece.SentencePieceTrainer.train(input=TEXT, model_prefix=prefix, vocab_size=200, minloglevel=2)
     expected = sentencepiece.SentencePieceProcessor(f"{prefix}.model").encode(TEXT.read_text())
     words = ["model.tokenizer.library=sentencepiece", f"model.tokenizer.model={prefix}.model"]
-    supply = supply_of(TEXT, *words, path=LAUNCHER_STYLE)
-    assert (supply.corpus.tokens.tolist(), supply.tokens, supply.vocab_size) == (expected, 200, 256)
+    info = data_info_of(TEXT, *words, path=LAUNCHER_STYLE)
+    assert (info.corpus.tokens.tolist(), info.tokenizer_size, info.vocab_size) == (expected, 200, 256)

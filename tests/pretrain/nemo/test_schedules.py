@@ -2,7 +2,7 @@ import pytest
 
 from fp8_distopt.errors import ConfigError
 from fp8_distopt.pretrain.nemo.config import read_config
-from fp8_distopt.pretrain.nemo.schedules import NAMES
+from fp8_distopt.pretrain.nemo.config.schedules import NAMES
 from tests.pretrain.nemo.samples import TINY
 
 STEPS = (1, 2, 5, 6, 10, 15, 16, 20)

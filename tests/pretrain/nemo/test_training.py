@@ -79,7 +79,7 @@ def hugging_faces_gpt2(ours):
 def compare_with_adamw(out, words, convert):
     words = [*EXACT, *model_keys(num_attention_heads=4, rotary_base=50, init_method_std=0.3), *words]
     with started(out, [*words, "model.optim.weight_decay=2", "model.optim.eps=1e-4"]) as (_, workload):
-        ours = workload.trainer.chunks[0].module
+        ours = workload.chunks[0].module
         model = convert({name: param.detach().clone() for name, param in ours.named_parameters()})
         matrices, vectors = ([p for p in model.parameters() if p.ndim == ndim] for ndim in (2, 1))
         groups = [{"params": matrices, "weight_decay": 2}, {"params": vectors, "weight_decay": 0}]

@@ -1,4 +1,4 @@
-"""The data that a config names."""
+"""Reading the keys under `model.data`."""
 
 import re
 import zlib
@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from fp8_distopt.errors import ConfigError
-from fp8_distopt.pretrain.nemo import catalog
-from fp8_distopt.pretrain.nemo.document import UnresolvedError, as_number
-from fp8_distopt.pretrain.nemo.keys import Keys, checked_number
+from fp8_distopt.pretrain.nemo.config import key_lists
+from fp8_distopt.pretrain.nemo.config.key_reader import KeyReader, checked_number
+from fp8_distopt.pretrain.nemo.config.yaml_file import UnresolvedError, as_number
 
 PREFIX_KEY = "model.data.data_prefix"
 _SUFFIXES = (".bin", ".idx")
-_ONLY_FOR_DOCUMENTS = (
-    *catalog.FIXED_WITH_INDEXED_DATA,
+_INDEXED_DATA_KEYS = (
+    *key_lists.FIXED_WITH_INDEXED_DATA,
     *("model.data.splits_string", "model.data.index_mapping_dir", "model.data.mmap_bin_files"),
     *("model.data.reset_*", "model.data.eod_mask_loss", "model.data.validation_drop_last"),
     *("model.data.no_seqlen_plus_one_input_tokens", "model.data.num_dataset_builder_threads"),
@@ -28,11 +28,11 @@ class Blend:
 
 
 @dataclass(frozen=True)
-class Documents:
-    """For megatron-core's reader. With no blend they are its mock documents."""
+class IndexedData:
+    """Settings for megatron-core's `GPTDataset`, or for its mock dataset if `blend` is None."""
 
     blend: Blend | None
-    validation: Blend | None  # without it, `split` holds some of `blend` out
+    validation: Blend | None  # if None, `split` holds out part of `blend`
     split: str | None
     cache: Path | None
     mmap: bool
@@ -53,12 +53,12 @@ class Documents:
 
 
 def is_text(path: Path) -> bool:
-    """As opposed to a pair of Megatron's files, named by either or by their common prefix."""
+    """Return whether `path` is plain text, rather than a .bin or .idx file or their common prefix."""
     return path.suffix not in _SUFFIXES and not any(Path(f"{path}{end}").exists() for end in _SUFFIXES)
 
 
-def read_data(keys: Keys, given: Path | None, planning: bool) -> Path | Documents:
-    """A path is a plain text. A plan never looks at paths."""
+def read_data(keys: KeyReader, given: Path | None, planning: bool) -> Path | IndexedData:
+    """Return the path of a text file, or indexed data. `given` is `--data`. Planning ignores data paths."""
     blend = validation = None
     kind = keys.choice("model.data.data_impl", ("mmap", "mock"), "mmap", shapes=False)
     if given is not None:
@@ -73,10 +73,10 @@ def read_data(keys: Keys, given: Path | None, planning: bool) -> Path | Document
     if blend and not validation and len(blend.prefixes) == 1:
         path = Path(blend.prefixes[0])
         if is_text(path) and (given or path.exists()):
-            keys.ignore(*_ONLY_FOR_DOCUMENTS)
+            keys.ignore(*_INDEXED_DATA_KEYS)
             return path
 
-    keys.require(catalog.FIXED_WITH_INDEXED_DATA)
+    keys.require(key_lists.FIXED_WITH_INDEXED_DATA)
     split = cache = None
     if blend and not validation:
         split = _read_split(keys)
@@ -88,7 +88,7 @@ def read_data(keys: Keys, given: Path | None, planning: bool) -> Path | Document
             "attention stays within each document, as model.data.reset_attention_mask says; NeMo drops that "
             "mask unless model.get_attention_mask_from_fusion is false"
         )
-    return Documents(
+    return IndexedData(
         _as_prefixes(blend),
         _as_prefixes(validation),
         split,
@@ -103,12 +103,11 @@ def read_data(keys: Keys, given: Path | None, planning: bool) -> Path | Document
     )
 
 
-def fingerprint(documents: Documents) -> int:
-    """Of the files' sizes, their first bytes and their weights, so that the files may move."""
-    crc = zlib.crc32(
-        ascii([blend and blend.weights for blend in (documents.blend, documents.validation)]).encode()
-    )
-    for prefix in documents.prefixes:
+def fingerprint(indexed: IndexedData) -> int:
+    """Return a CRC of the files' sizes, first bytes and blend weights. It does not depend on their paths."""
+    weights = [blend and blend.weights for blend in (indexed.blend, indexed.validation)]
+    crc = zlib.crc32(ascii(weights).encode())
+    for prefix in indexed.prefixes:
         for suffix in _SUFFIXES:
             path = Path(prefix + suffix)
             try:
@@ -122,7 +121,7 @@ def fingerprint(documents: Documents) -> int:
     return crc
 
 
-def _read_blends(keys: Keys) -> tuple[Blend, Blend | None]:
+def _read_blends(keys: KeyReader) -> tuple[Blend, Blend | None]:
     try:
         value = keys.value(PREFIX_KEY)
     except UnresolvedError as error:
@@ -159,7 +158,7 @@ def _as_prefixes(blend: Blend | None) -> Blend | None:
     return Blend(tuple(stems), blend.weights)
 
 
-def _read_split(keys: Keys) -> str:
+def _read_split(keys: KeyReader) -> str:
     key = "model.data.splits_string"
     value = keys.value(key)
     parts = value if isinstance(value, list) else re.split(r"\s*[,/\s]\s*", str(value).strip())
@@ -168,11 +167,11 @@ def _read_split(keys: Keys) -> str:
         raise ConfigError(
             f"{key} must be shares for training, validation and test, like 98,2,0; not {value!r}"
         )
-    # Megatron picks the digits out of this text, so no exponents.
-    return keys.keep(key, ",".join(f"{share:.15f}".rstrip("0").rstrip(".") for share in shares))
+    # Megatron extracts digits from this string, so it must have no exponents.
+    return keys.record(key, ",".join(f"{share:.15f}".rstrip("0").rstrip(".") for share in shares))
 
 
-def _read_cache(keys: Keys) -> Path | None:
+def _read_cache(keys: KeyReader) -> Path | None:
     try:
         folder = keys.text("model.data.index_mapping_dir")
     except UnresolvedError:

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from fp8_distopt.errors import ConfigError
-from fp8_distopt.pretrain.nemo.keys import Keys
+from fp8_distopt.pretrain.nemo.config.key_reader import KeyReader
 
 _SECTION = "model.optim.sched"
 
 
 @dataclass(frozen=True)
 class Schedule:
-    """Lengths are in steps, and may be fractions."""
+    """A NeMo schedule and its parameters. Lengths are in steps, and may be fractional."""
 
     name: str
     peak: float
@@ -27,7 +27,7 @@ class Schedule:
     width: int = 1
 
     def learning_rate(self, step: int) -> float:
-        """Steps count from 1, where NeMo's formulas count those already taken."""
+        """Return the rate at `step`, which counts from 1. NeMo's formulas count completed steps."""
         done = step - 1
         if self.name == "NoamAnnealing":
             return _noam(self, max(done, 1))
@@ -35,7 +35,7 @@ class Schedule:
             in_run = done <= max(self.total, self.constant)
             return max(done, self.constant) ** -0.5 if in_run else self.floor
         if self.warmup and done <= self.warmup:
-            # With a constant phase, NeMo takes Megatron's warm-up, which starts from zero.
+            # With a constant phase, NeMo uses Megatron's warm-up, which starts from zero.
             return self.peak * (done / self.warmup if self.constant else step / (self.warmup + 1))
         if done < self.warmup + (self.hold or 0):
             return self.peak
@@ -45,8 +45,8 @@ class Schedule:
         length = self.total - self.constant - start
         return (done - start) / length if length > 0 else 1.0
 
-    def between(self, share: float) -> float:
-        return self.floor + share * (self.peak - self.floor)
+    def lerp(self, fraction: float) -> float:
+        return self.floor + fraction * (self.peak - self.floor)
 
 
 def _noam(s: Schedule, done: int) -> float:
@@ -56,7 +56,7 @@ def _noam(s: Schedule, done: int) -> float:
 
 
 def _polynomial(s: Schedule, done: int) -> float:
-    return s.between((1 - s.progress(done, s.warmup + (s.hold or 0))) ** s.power)
+    return s.lerp((1 - s.progress(done, s.warmup + (s.hold or 0))) ** s.power)
 
 
 def _polynomial_after_hold(s: Schedule, done: int) -> float:
@@ -64,11 +64,11 @@ def _polynomial_after_hold(s: Schedule, done: int) -> float:
         return _polynomial(s, done)
     # With neither key for a hold, NeMo starts the decay at step 0, but shortens it by the warm-up.
     progress = done / (s.total - s.warmup)
-    return s.between((1 - (progress / math.ceil(progress) if s.cycle else min(progress, 1))) ** s.power)
+    return s.lerp((1 - (progress / math.ceil(progress) if s.cycle else min(progress, 1))) ** s.power)
 
 
 _DECAYS: dict[str, Callable[[Schedule, int], float]] = {
-    "CosineAnnealing": lambda s, n: s.between(math.cos(math.pi / 2 * min(s.progress(n, s.warmup), 1)) ** 2),
+    "CosineAnnealing": lambda s, n: s.lerp(math.cos(math.pi / 2 * min(s.progress(n, s.warmup), 1)) ** 2),
     "WarmupAnnealing": _polynomial,
     "PolynomialDecayAnnealing": _polynomial,
     "PolynomialHoldDecayAnnealing": _polynomial_after_hold,
@@ -84,7 +84,7 @@ _DECAYS: dict[str, Callable[[Schedule, int], float]] = {
 NAMES = (*_DECAYS, "NoamAnnealing", "T5InverseSquareRootAnnealing")
 
 
-def read_schedule(keys: Keys, peak: float, steps: int) -> Schedule:
+def read_schedule(keys: KeyReader, peak: float, steps: int) -> Schedule:
     name = keys.text(f"{_SECTION}.name")
     if name is None:  # any other key of the section is then refused as unknown
         return Schedule("WarmupPolicy", peak, steps)
@@ -108,7 +108,7 @@ def read_schedule(keys: Keys, peak: float, steps: int) -> Schedule:
     return Schedule("WarmupPolicy", peak, steps)
 
 
-def _read_known(keys: Keys, name: str, peak: float, total: float) -> Schedule:
+def _read_known(keys: KeyReader, name: str, peak: float, total: float) -> Schedule:
     def length(phase: str) -> float | None:
         steps = keys.number(f"{_SECTION}.{phase}_steps", None)
         ratio = keys.number(f"{_SECTION}.{phase}_ratio", None, below=1.000001)

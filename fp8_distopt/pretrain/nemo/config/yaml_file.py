@@ -1,6 +1,7 @@
-"""A NeMo YAML file with its `defaults` and overrides. Values are resolved only when they are asked for.
+"""Loading a NeMo YAML file with its `defaults` list and Hydra-style overrides.
 
-Hydra itself stays out: it imports the packages that a file's `hydra.searchpath` names.
+Hydra's compose API is not used. It imports the packages that a file's `hydra.searchpath` names, which runs
+their code. It also rejects `.yml` and UTF-16 files, and overrides such as `splits_string=8,2,0`.
 """
 
 import io
@@ -9,11 +10,13 @@ import os
 import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from fp8_distopt.errors import ConfigError
-from fp8_distopt.pretrain.nemo.catalog import SHORT_NAMES
+from fp8_distopt.pretrain.nemo.config.key_lists import SHORT_NAMES
 
 try:
     import yaml
@@ -39,9 +42,11 @@ class UnresolvedError(ConfigError):
     """A value is `???`, or refers to something outside the file."""
 
 
-class Document:
+class ConfigFile:
+    """A config whose interpolations are resolved on access, so that unused keys may be unresolvable."""
+
     def __init__(self, path: Path, overrides: Iterable[str] = (), without: Iterable[str] = ()) -> None:
-        """`without` names keys to take out of the file, before the overrides."""
+        """Load `path`, remove the keys in `without`, then apply the overrides."""
         self._tree = _compose(path)
         if set(self._tree) == {_LAUNCHER_MOUNT} and isinstance(self._tree[_LAUNCHER_MOUNT], dict):
             self._tree = self._tree[_LAUNCHER_MOUNT]
@@ -60,7 +65,7 @@ class Document:
             raise ConfigError(f"cannot read the value of {error.full_key}: {_first_line(error)}") from None
 
     def get(self, key: str) -> Any:
-        """Plain Python values. An absent key is None."""
+        """Return the resolved value as plain Python data, or None if the key is absent."""
         try:
             value = OmegaConf.select(self._config, key, throw_on_missing=True)
             if OmegaConf.is_config(value):
@@ -81,7 +86,7 @@ class Document:
             raise ConfigError(f"cannot resolve {key}: {_first_line(error)}") from None
 
     def leaves(self) -> Iterator[tuple[str, Any]]:
-        """Every key with its unresolved value, but for those that only fill in `${...}` elsewhere."""
+        """Yield every key with its unresolved value, except top-level variables that `${...}` refers to."""
         sections = ("model", "trainer", "exp_manager", "run", "fp8_distopt")
         return _leaves({k: v for k, v in self._tree.items() if k in sections or k not in self._variables})
 
@@ -90,7 +95,7 @@ class Document:
         if not match or (match["value"] is None and match["mark"] != "~"):
             raise ConfigError(f"{word!r} is neither a flag nor key=value, such as model.num_layers=2")
         key = match["key"].removeprefix(f"{_LAUNCHER_MOUNT}.")
-        if key not in self._variables:  # the file's own ${lr} comes first
+        if key not in self._variables:  # a variable such as ${lr} takes precedence over an alias
             key = SHORT_NAMES.get(key, key)
         if match["mark"] == "~":
             if not self._remove(key):
@@ -102,8 +107,8 @@ class Document:
         for parent in parents:
             if isinstance(node, dict) and node.get(parent) is None:
                 node[parent] = {}
-            node = node[_place(node, parent, key)]
-        node[_place(node, name, key)] = _read_override_value(key, match["value"])
+            node = node[_index(node, parent, key)]
+        node[_index(node, name, key)] = _read_override_value(key, match["value"])
         return key
 
     def _remove(self, key: str) -> bool:
@@ -118,24 +123,22 @@ class Document:
 
 
 def as_number(value: Any) -> int | float | None:
-    """Overrides stay text until a key asks for a number, and people quote numbers in files."""
+    """Return `value` as a number, or None. Overrides and quoted numbers arrive as strings."""
     if type(value) in (int, float):
         return value
     if isinstance(value, str):
         for kind in (int, float):
-            try:
+            with suppress(ValueError):
                 return kind(value)
-            except ValueError:
-                continue
     return None
 
 
-def _place(node: Any, name: str, key: str) -> Any:
+def _index(node: Any, name: str, key: str) -> Any:
     if isinstance(node, dict):
         return name
     if isinstance(node, list) and name.isdecimal() and int(name) < len(node):
         return int(name)
-    raise ConfigError(f"cannot set {key}: what holds {name!r} is not a section, or a list that long")
+    raise ConfigError(f"cannot set {key}: the parent of {name!r} is not a section, or a list with that index")
 
 
 def _read_override_value(key: str, text: str) -> Any:
@@ -151,7 +154,7 @@ def _read_override_value(key: str, text: str) -> Any:
 
 
 def _compose(path: Path, including: tuple[Path, ...] = ()) -> Tree:
-    """The file merged with those of its `defaults` list, later entries over earlier ones."""
+    """Merge a file with the files in its `defaults` list. Later entries override earlier ones."""
     name = f"config {str(path)!r}"
     if path.resolve() in including:
         raise ConfigError(f"{name} includes itself through defaults; remove that entry")
@@ -180,7 +183,7 @@ def _compose(path: Path, including: tuple[Path, ...] = ()) -> Tree:
 
 
 def _find_default(entry: Any, folder: Path, name: str) -> tuple[Path, list[str]] | None:
-    """Reads `[group/]option[@package]` and `[optional] group[@package]: option`."""
+    """Resolve `[group/]option[@package]` or `[optional] group[@package]: option` to a file and a package."""
     if isinstance(entry, str):
         keyword, (location, _, package) = "", entry.partition("@")
         group, _, option = location.rpartition("/")
@@ -209,7 +212,7 @@ def _parse(raw: bytes, name: str) -> Any:
         return OmegaConf.to_container(OmegaConf.load(io.BytesIO(raw)))
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        # The cause is often a tab or a no-break space, and often on the line before.
+        # Quote the previous line too, with escapes: the cause is often a tab or a no-break space there.
         near = "\n".join(raw.decode(errors="replace").replace("\0", "").splitlines()[:line][-2:])[-160:]
         raise ConfigError(f"{name} is not YAML at line {line}: {error.problem}, near {near!a}") from None
     except yaml.YAMLError as error:
@@ -230,26 +233,24 @@ def _leaves(tree: Tree, prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, value in tree.items():
         if isinstance(value, dict):
             yield from _leaves(value, f"{prefix}{name}.")
-        elif "." in str(name):  # YAML does not split it, so no reader would ever find it
+        elif "." in str(name):  # YAML does not split dotted keys, so this key would never be read
             raise ConfigError(f"{prefix}{name} is written with a dot in the file; indent its parts instead")
         else:
             yield f"{prefix}{name}", value
 
 
+def _calculate(operation: Callable[[Any, Any], Any], first: Any, second: Any) -> Any:
+    numbers = as_number(first), as_number(second)
+    if None in numbers:
+        raise ValueError(f"{first!r} and {second!r} are not both numbers")
+    return operation(*numbers)
+
+
 def _register_arithmetic() -> None:
-    def on_numbers(operation: Callable[[Any, Any], Any]) -> Callable[..., Any]:
-        def resolve(first: Any, second: Any) -> Any:
-            numbers = as_number(first), as_number(second)
-            if None in numbers:
-                raise ValueError(f"{first!r} and {second!r} are not both numbers")
-            return operation(*numbers)
-
-        return resolve
-
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # OmegaConf 2.4 renames it, to a name that means otherwise in 2.3
+        warnings.simplefilter("ignore")  # deprecated in OmegaConf 2.4, whose new name differs in 2.3
         for name, operation in _ARITHMETIC.items():
-            OmegaConf.register_new_resolver(name, on_numbers(operation), replace=True)
+            OmegaConf.register_new_resolver(name, partial(_calculate, operation), replace=True)
 
 
 def _first_line(error: Exception) -> str:

@@ -1,14 +1,16 @@
-"""Lists of NeMo's keys. A pattern covers the keys below it too."""
+"""Tables of NeMo keys: aliases, ignored keys, resume rules, and keys with only one supported value."""
 
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
+
+from fp8_distopt.pretrain.settings import Affects
 
 
 def _under(section: str, names: str) -> tuple[str, ...]:
     return tuple(f"{section}.{name}" for name in names.split())
 
 
-# The built-in trainer's names, on the command line. The messages that both trainers share use them.
+# Command-line aliases with the built-in trainer's names, which the shared error messages use.
 SHORT_NAMES = {
     "steps": "trainer.max_steps",
     "lr": "model.optim.lr",
@@ -21,7 +23,7 @@ SHORT_NAMES = {
     "kernels": "fp8_distopt.kernels",
 }
 
-# They concern the launcher, logging, profiling, or only how fast NeMo computes the same thing.
+# Keys that affect only NeMo's launcher, logging, profiling or speed.
 IGNORED = (
     "exp_manager",
     *_under(
@@ -58,14 +60,15 @@ IGNORED = (
     ),
 )
 
-# What a change means to a run that is resumed. Any other key needs may_change.
-SHAPING = _under(
+# A resumed run cannot change these keys.
+MODEL_SHAPE = _under(
     "model",
     """num_layers hidden_size ffn_hidden_size num_attention_heads num_query_groups kv_channels
     encoder_seq_length position_embedding_type normalization layernorm_zero_centered_gamma qk_layernorm bias
     qkv_bias activation share_embeddings_and_output_weights num_moe_experts override_vocab_size""",
 )
-FREE = (
+# A resumed run may change these keys. Keys in neither list need `may_change`.
+EXECUTION_ONLY = (
     *("ranks", "device", "exp_manager", "model.tokenizer"),
     *_under("trainer", "accelerator num_nodes devices val_check_interval limit_val_batches max_time"),
     *_under(
@@ -83,10 +86,17 @@ FREE = (
 )
 
 
-def covers(pattern: str, key: str) -> bool:
+def matches(pattern: str, key: str) -> bool:
+    """Return whether `pattern` is the key itself, one of its parent sections, or a glob that matches it."""
     if "*" not in pattern:
         return key == pattern or key.startswith(f"{pattern}.")
     return fnmatchcase(key, pattern)
+
+
+def affects(key: str) -> Affects:
+    if key in MODEL_SHAPE:
+        return Affects.MODEL
+    return Affects.EXECUTION if any(matches(each, key) for each in EXECUTION_ONLY) else Affects.TRAINING
 
 
 class Fixed(NamedTuple):
@@ -97,14 +107,14 @@ class Fixed(NamedTuple):
     changes_shapes: bool = False
 
 
-_OTHER_MODEL = "it makes a model that megatron-core's GPTModel is not"
+_OTHER_MODEL = "megatron-core's GPTModel does not implement it"
 _OTHER_CHECKPOINT = "NeMo's checkpoints cannot be loaded, and a run resumes by itself from --out"
 
 FIXED = {
     "restore_from_path": Fixed((), _OTHER_CHECKPOINT),
     "exp_manager.resume_from_checkpoint": Fixed((), _OTHER_CHECKPOINT),
     "exp_manager.ema.enable": Fixed((False,), "no average of the weights is kept"),
-    "exp_manager.create_early_stopping_callback": Fixed((False,), "a run takes all its steps"),
+    "exp_manager.create_early_stopping_callback": Fixed((False,), "there is no early stopping"),
     "exp_manager.checkpoint_callback_params.train_time_interval": Fixed(
         (), "saves are counted in steps, by every_n_train_steps"
     ),
@@ -113,7 +123,7 @@ FIXED = {
     "model.restore_from_ckpt": Fixed((), _OTHER_CHECKPOINT),
     "model.reset_lr": Fixed((False,), "a resumed run continues its schedule"),
     "model.reset_lr_steps": Fixed((False,), "a resumed run continues its schedule"),
-    "model.skip_train": Fixed((False,), "this command trains"),
+    "model.skip_train": Fixed((False,), "this command always trains"),
     "model.drop_layers": Fixed(([],), "every layer is trained"),
     "trainer.accumulate_grad_batches": Fixed((1,), "model.global_batch_size sets the accumulation"),
     "trainer.gradient_clip_algorithm": Fixed(("norm",), "gradients are clipped by their global norm"),
@@ -138,7 +148,7 @@ FIXED = {
     "model.tokenizer.special_tokens": Fixed((), "the vocabulary is used as it is", True),
     "model.tokenizer.additional_special_tokens": Fixed(([],), "the vocabulary is used as it is", True),
     "model.data.add_fim": Fixed((False,), "there is no fill-in-the-middle"),
-    "model.data.data_cache_generation_only": Fixed((False,), "this command trains"),
+    "model.data.data_cache_generation_only": Fixed((False,), "this command always trains"),
     "model.optim.adam_w_mode": Fixed((True,), "weight decay is AdamW's"),
     "model.optim.bias_correction": Fixed((True,), "the moments are always corrected"),
     "model.optim.amsgrad": Fixed((False,), "the optimizer is AdamW"),

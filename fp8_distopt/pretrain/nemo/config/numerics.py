@@ -1,11 +1,12 @@
-"""How a config's model is computed and optimized."""
+"""Reading the keys for precision, FP8, recomputation, kernel fusions and the optimizer."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 from fp8_distopt.errors import ConfigError
 from fp8_distopt.precision import PRESETS, Precision
-from fp8_distopt.pretrain.nemo import catalog
-from fp8_distopt.pretrain.nemo.keys import Keys, checked_number
+from fp8_distopt.pretrain.nemo.config import key_lists
+from fp8_distopt.pretrain.nemo.config.key_reader import KeyReader, checked_number
 from fp8_distopt.recipes import E4M3, E5M2, RECIPES, DelayedScaling, Recipe
 
 _OPTIMIZERS = ("distributed_fused_adam", "mcore_distributed_optim", "fused_adam", "megatron_fused_adam")
@@ -15,28 +16,9 @@ _DELAYED_KEYS = ("model.fp8_margin", "model.fp8_amax_history_len", "model.fp8_am
 
 
 @dataclass(frozen=True)
-class Recompute:
-    granularity: str
-    method: str | None = None
-    layers: int | None = None
-
-
-@dataclass(frozen=True)
 class Compute:
     bf16: bool
-    init_std: float
-    scaled_init: bool
-    init_on_cpu: bool
-    hidden_dropout: float
-    attention_dropout: float
-    per_token_loss: bool
-    recompute: Recompute | None
-    fuse_bias_activation: bool
-    fuse_bias_dropout: bool
-    fuse_cross_entropy: bool
-    deterministic: bool
-    overlap_p2p: bool
-    batch_p2p: bool
+    options: dict[str, Any]  # for Megatron's TransformerConfig; `model.transformer_config` adjusts some
 
 
 @dataclass(frozen=True)
@@ -66,65 +48,67 @@ class Optim:
     kernels: str
 
 
-def read_compute(keys: Keys) -> Compute:
-    return Compute(
-        bf16=_read_is_bf16(keys),
-        init_std=keys.number("model.init_method_std", 0.02),
-        scaled_init=keys.flag("model.use_scaled_init_method", True),
-        init_on_cpu=keys.flag("model.use_cpu_initialization"),
-        hidden_dropout=keys.number("model.hidden_dropout", 0.1, below=1),
-        attention_dropout=keys.number("model.attention_dropout", 0.1, below=1),
-        per_token_loss=keys.flag("model.calculate_per_token_loss"),
-        recompute=_read_recompute(keys),
-        fuse_bias_activation=keys.flag("model.bias_activation_fusion", True),
-        fuse_bias_dropout=keys.flag("model.bias_dropout_add_fusion", True),
-        fuse_cross_entropy=keys.flag("model.cross_entropy_loss_fusion"),
-        deterministic=keys.flag("model.deterministic_mode"),
-        overlap_p2p=keys.flag("model.overlap_p2p_comm"),
-        batch_p2p=keys.flag("model.batch_p2p_comm", True),
-    )
+def read_compute(keys: KeyReader) -> Compute:
+    bf16 = _read_is_bf16(keys)
+    options = {
+        "init_method_std": keys.number("model.init_method_std", 0.02),
+        "use_scaled_init_method": keys.flag("model.use_scaled_init_method", True),
+        "use_cpu_initialization": keys.flag("model.use_cpu_initialization"),
+        "hidden_dropout": keys.number("model.hidden_dropout", 0.1, below=1),
+        "attention_dropout": keys.number("model.attention_dropout", 0.1, below=1),
+        "calculate_per_token_loss": keys.flag("model.calculate_per_token_loss"),
+        **_read_recompute(keys),
+        "bias_activation_fusion": keys.flag("model.bias_activation_fusion", True),
+        "bias_dropout_fusion": keys.flag("model.bias_dropout_add_fusion", True),
+        "cross_entropy_loss_fusion": keys.flag("model.cross_entropy_loss_fusion"),
+        "deterministic_mode": keys.flag("model.deterministic_mode"),
+        "overlap_p2p_comm": keys.flag("model.overlap_p2p_comm"),
+        "batch_p2p_comm": keys.flag("model.batch_p2p_comm", True),
+    }
+    return Compute(bf16, options)
 
 
-def _read_is_bf16(keys: Keys) -> bool:
-    """NeMo copies the trainer's precision into the model's section, where it then counts."""
+def _read_is_bf16(keys: KeyReader) -> bool:
+    """Read `trainer.precision` and `model.precision`, which NeMo treats as one setting."""
     spelled = {key: keys.text(key) for key in ("trainer.precision", "model.precision")}
     given = {key: text.lower() for key, text in spelled.items() if text} or {"trainer.precision": "32"}
     for key, text in given.items():
         if text not in _BF16 + _FP32:
-            is_fp16 = text in ("16", "16-mixed")  # takes as many bytes as BF16, so a plan can go on
+            is_fp16 = text in ("16", "16-mixed")  # as large as BF16, so `plan` can still use the config
             keys.refuse(f"{key}={text} is not supported; choose from {', '.join(_BF16 + _FP32)}", not is_fp16)
     kinds = {text not in _FP32 for text in given.values()}
     if len(kinds) > 1:
         raise ConfigError("trainer.precision and model.precision differ; set model.precision=null")
     bf16 = kinds.pop()
     del keys.settings["model.precision"]
-    keys.keep("trainer.precision", "bf16" if bf16 else "32")
+    keys.record("trainer.precision", "bf16" if bf16 else "32")
     if bf16:
         reason = "BF16 training keeps BF16 weights with FP32 masters, and has no autocast"
-        keys.require({"model.megatron_amp_O2": catalog.Fixed((True,), reason)})
+        keys.require({"model.megatron_amp_O2": key_lists.Fixed((True,), reason)})
         if keys.value("model.megatron_amp_O2") is None:
             keys.notes.append(f"model.megatron_amp_O2 is taken to be true: {reason}")
     keys.ignore("model.megatron_amp_O2")
     return bf16
 
 
-def _read_recompute(keys: Keys) -> Recompute | None:
+def _read_recompute(keys: KeyReader) -> dict[str, Any]:
     prefix = "model.activations_checkpoint_"
     granularity = keys.choice(f"{prefix}granularity", ("selective", "full"), None, shapes=False)
     if granularity != "full":
         keys.ignore(f"{prefix}method", f"{prefix}num_layers")
-        return granularity and Recompute(granularity)
+        return {"recompute_granularity": granularity}
     method = keys.choice(f"{prefix}method", ("uniform", "block"), "uniform", shapes=False)
     layers = keys.integer(f"{prefix}num_layers", 1, least=0 if method == "block" else 1)
-    return Recompute(granularity, method, layers) if layers else None
+    options = {"recompute_granularity": "full", "recompute_method": method, "recompute_num_layers": layers}
+    return options if layers else {}
 
 
-def read_fp8(keys: Keys) -> Fp8 | None:
+def read_fp8(keys: KeyReader) -> Fp8 | None:
     if not keys.flag("model.fp8"):
         keys.ignore("model.fp8_*", "model.first_last_layers_bf16", "model.num_layers_at_*_in_bf16")
         keys.ignore("fp8_distopt.transpose_cache")
         return None
-    keys.require(catalog.FIXED_WITH_FP8)
+    keys.require(key_lists.FIXED_WITH_FP8)
     name = _RECIPES[keys.choice("model.fp8_recipe", _RECIPES, "delayed")]
     recipe = RECIPES[name]
     if name == "delayed":
@@ -151,14 +135,14 @@ def read_fp8(keys: Keys) -> Fp8 | None:
     return Fp8(recipe, name, keys.flag("fp8_distopt.transpose_cache", True), *ends)
 
 
-def read_optim(keys: Keys) -> Optim:
+def read_optim(keys: KeyReader) -> Optim:
     keys.choice("model.optim.name", _OPTIMIZERS, shapes=False)
     betas = keys.value("model.optim.betas", [0.9, 0.999])
     if isinstance(betas, str):  # (0.9, 0.95), as in Python
         betas = betas.strip("() ").split(",")
     if not isinstance(betas, list) or len(betas) != 2:
         raise ConfigError(f"model.optim.betas must be two numbers, like [0.9,0.95], not {betas!r}")
-    first, second = keys.keep(
+    first, second = keys.record(
         "model.optim.betas", [checked_number("model.optim.betas", b, below=1) for b in betas]
     )
     overlap_grad_sync = keys.flag("model.optim.overlap_grad_sync", True)
@@ -185,11 +169,11 @@ def read_optim(keys: Keys) -> Optim:
     )
 
 
-def _read_precision(keys: Keys) -> Precision:
+def _read_precision(keys: KeyReader) -> Precision:
     if preset := keys.choice("fp8_distopt.precision", PRESETS, None):
         keys.ignore("model.optim.grad_sync_dtype")
         return PRESETS[preset]
     dtypes = ("fp32", "float32", "32", "bf16", "bfloat16")
     dtype = keys.choice("model.optim.grad_sync_dtype", dtypes, "fp32", shapes=False)
-    held = keys.keep("model.optim.grad_sync_dtype", "bf16" if dtype.startswith("b") else "fp32")
-    return Precision(grad=held, wire=held)
+    grad_format = keys.record("model.optim.grad_sync_dtype", "bf16" if dtype.startswith("b") else "fp32")
+    return Precision(grad=grad_format, wire=grad_format)

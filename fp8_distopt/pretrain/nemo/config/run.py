@@ -1,4 +1,4 @@
-"""A NeMo config, read into what a run or a plan needs."""
+"""`NemoConfig` as a whole, with the keys for run length, validation and checkpointing."""
 
 import re
 from collections.abc import Iterable
@@ -8,40 +8,42 @@ from pathlib import Path
 from typing import Any
 
 from fp8_distopt.errors import ConfigError
-from fp8_distopt.pretrain.gpt.config import FP8_SIZE_MULTIPLE
-from fp8_distopt.pretrain.nemo import catalog
-from fp8_distopt.pretrain.nemo.document import Document
-from fp8_distopt.pretrain.nemo.keys import Keys, Refusal
-from fp8_distopt.pretrain.nemo.numerics import Compute, Fp8, Optim, read_compute, read_fp8, read_optim
-from fp8_distopt.pretrain.nemo.schedules import Schedule, read_schedule
-from fp8_distopt.pretrain.nemo.shape import Parallel, Shape, linear_widths, read_parallel, read_shape
-from fp8_distopt.pretrain.nemo.sources import PREFIX_KEY, Documents, is_text, read_data
-from fp8_distopt.pretrain.nemo.tokenizer import TokenizerSource, read_tokenizer
+from fp8_distopt.pretrain.nemo.config import key_lists
+from fp8_distopt.pretrain.nemo.config.data import PREFIX_KEY, IndexedData, is_text, read_data
+from fp8_distopt.pretrain.nemo.config.key_reader import KeyReader, Refusal
+from fp8_distopt.pretrain.nemo.config.numerics import Compute, Fp8, Optim, read_compute, read_fp8, read_optim
+from fp8_distopt.pretrain.nemo.config.schedules import Schedule, read_schedule
+from fp8_distopt.pretrain.nemo.config.shape import Parallel, Shape, linear_widths, read_parallel, read_shape
+from fp8_distopt.pretrain.nemo.config.tokenizer import TokenizerSource, read_tokenizer
+from fp8_distopt.pretrain.nemo.config.yaml_file import ConfigFile
+from fp8_distopt.pretrain.settings import FP8_SIZE_MULTIPLE
 
 _CALLBACK = "exp_manager.checkpoint_callback_params"
 
 
 @dataclass(frozen=True)
 class NemoConfig:
+    """A validated NeMo config, as `train --config` and `plan --config` use it."""
+
     shape: Shape
     parallel: Parallel
     compute: Compute
     fp8: Fp8 | None
     optim: Optim
     schedule: Schedule
-    data: Path | Documents  # a path is a plain text
+    data: Path | IndexedData  # a Path is a text file
     tokenizer: TokenizerSource
 
     device: str
     nodes: int
-    devices: int | None  # on each node; None is all that it has
+    devices: int | None  # per node; None means all
     steps: int
     batch_size: int
     micro_batch_size: int
     seq_len: int
     seed: int
     val_interval: int
-    val_batches: int | float  # a float is a share of the validation data
+    val_batches: int | float  # a float is a fraction of the validation data
 
     save: bool
     save_interval: int
@@ -51,13 +53,13 @@ class NemoConfig:
     max_seconds: float | None
     timeout: float
 
-    settings: dict[str, Any]  # every key that counted, with what it came to
+    settings: dict[str, Any]  # the normalized value of each key that affects the run
     ignored: tuple[str, ...]
     notes: tuple[str, ...]
     refusals: tuple[Refusal, ...]
 
     def changeable_keys(self) -> list[str]:
-        keys = (catalog.SHORT_NAMES.get(key, key) for key in self.may_change.replace(",", " ").split())
+        keys = (key_lists.SHORT_NAMES.get(key, key) for key in self.may_change.replace(",", " ").split())
         return ["steps" if key == "trainer.max_steps" else key for key in keys]
 
     @property
@@ -71,7 +73,7 @@ class NemoConfig:
         return bool(self.val_batches) and (step == self.steps or step % self.val_interval == 0)
 
     def micro_batches(self, ranks: int) -> int:
-        """Backward passes in a step, on each of so many ranks."""
+        """Return the number of micro-batches per step on each rank, for a world size of `ranks`."""
         replicas = self.parallel.data(ranks)
         count, rest = divmod(self.batch_size, replicas * self.micro_batch_size)
         if rest:
@@ -89,14 +91,14 @@ class NemoConfig:
         return count
 
     def state_copies(self, ranks: int) -> int:
-        """How many sets of data-parallel ranks each hold the optimizer's whole state."""
-        sharers, size = self.parallel.data(ranks) * self.parallel.context, self.optim.shard_size
-        if size and (sharers % size or size % self.parallel.expert):
+        """Return the number of optimizer state replicas: Megatron's distributed optimizer instances."""
+        dp_ranks, size = self.parallel.data(ranks) * self.parallel.context, self.optim.shard_size
+        if size and (dp_ranks % size or size % self.parallel.expert):
             raise ConfigError(
-                f"fp8_distopt.shard_size={size} must divide the {sharers} data-parallel rank(s), and be a "
+                f"fp8_distopt.shard_size={size} must divide the {dp_ranks} data-parallel rank(s), and be a "
                 "multiple of model.expert_model_parallel_size"
             )
-        return sharers // size if size else 1
+        return dp_ranks // size if size else 1
 
     def remarks(self) -> list[str]:
         listed = [f"Ignored keys: {_grouped(self.ignored)}"] if self.ignored else []
@@ -106,22 +108,22 @@ class NemoConfig:
 def read_config(
     path: Path, overrides: Iterable[str] = (), data: Path | None = None, planning: bool = False
 ) -> NemoConfig:
-    """Raises ConfigError for every refused key at once; a plan only for those that change shapes."""
+    """Read a config. One `ConfigError` lists every refused key, or for a plan those that change shapes."""
     overrides = list(overrides)
     replaced = [] if data is None else [PREFIX_KEY, "model.data.data_impl"]
     if data is not None and is_text(data):
         replaced.append("model.tokenizer")
         overrides.insert(0, "model.tokenizer.library=byte-level")
-    config = _read(Keys(Document(path, overrides, without=replaced)), data, planning)
+    config = _read(KeyReader(ConfigFile(path, overrides, without=replaced)), data, planning)
     for key in config.changeable_keys():
-        if key not in (*config.settings, "data", "steps") or key in catalog.SHAPING:
+        if key not in (*config.settings, "data", "steps") or key in key_lists.MODEL_SHAPE:
             raise ConfigError(
                 f"may_change takes data, and keys of this job that leave the model's shape alone; not {key!r}"
             )
-        if key == "model.global_batch_size" and isinstance(config.data, Documents):
+        if key == "model.global_batch_size" and isinstance(config.data, IndexedData):
             raise ConfigError(
                 "model.global_batch_size cannot change in a run on indexed data, which would repeat or skip "
-                "samples; keep it, or start afresh with resume=false or another --out"
+                "samples; keep it, or start a new run with resume=false or another --out"
             )
     if refused := [each.message for each in config.refusals if each.changes_shapes or not planning]:
         heading = [f"{len(refused)} keys of {str(path)!r} are refused:"] if len(refused) > 1 else []
@@ -129,8 +131,8 @@ def read_config(
     return config
 
 
-def _read(keys: Keys, data: Path | None, planning: bool) -> NemoConfig:
-    keys.require(catalog.FIXED)
+def _read(keys: KeyReader, data: Path | None, planning: bool) -> NemoConfig:
+    keys.require(key_lists.FIXED)
     shape = read_shape(keys)
     parallel = read_parallel(keys, shape)
     optim = read_optim(keys)
@@ -170,14 +172,14 @@ def _read(keys: Keys, data: Path | None, planning: bool) -> NemoConfig:
         max_seconds=_read_max_time(keys),
         timeout=keys.number("fp8_distopt.timeout", 1800, least=1, below=10**6),
         # Last, when every other key has been read.
-        ignored=tuple(keys.settle()),
+        ignored=tuple(keys.check_unread()),
         settings=keys.settings,
         notes=tuple(keys.notes),
         refusals=tuple(keys.refusals),
     )
 
 
-def _read_fp8_for(keys: Keys, shape: Shape, parallel: Parallel) -> Fp8 | None:
+def _read_fp8_for(keys: KeyReader, shape: Shape, parallel: Parallel) -> Fp8 | None:
     if (fp8 := read_fp8(keys)) is None:
         return None
     if fp8.bf16_layers_at_start + fp8.bf16_layers_at_end >= shape.layers:
@@ -193,7 +195,7 @@ def _read_fp8_for(keys: Keys, shape: Shape, parallel: Parallel) -> Fp8 | None:
     return fp8
 
 
-def _read_steps(keys: Keys) -> int:
+def _read_steps(keys: KeyReader) -> int:
     steps = keys.integer("trainer.max_steps", -1, least=-1)
     if steps < 1:
         keys.refuse("a run is counted in steps, not epochs; set trainer.max_steps to 1 or more")
@@ -208,7 +210,7 @@ def _read_steps(keys: Keys) -> int:
     return steps
 
 
-def _read_val_interval(keys: Keys, steps: int) -> int:
+def _read_val_interval(keys: KeyReader, steps: int) -> int:
     interval = keys.number("trainer.val_check_interval", 1.0)
     if repr(interval) == "1.0":  # Lightning's "once an epoch"
         return steps
@@ -217,13 +219,13 @@ def _read_val_interval(keys: Keys, steps: int) -> int:
     return max(int(interval), 1)
 
 
-def _read_val_batches(keys: Keys) -> int | float:
+def _read_val_batches(keys: KeyReader) -> int | float:
     key = "trainer.limit_val_batches"
     limit = keys.number(key, 1.0)
     return limit if isinstance(limit, float) and limit <= 1 else keys.integer(key, least=0)
 
 
-def _read_devices(keys: Keys) -> int | None:
+def _read_devices(keys: KeyReader) -> int | None:
     value = keys.value("trainer.devices", "auto")
     if str(value).strip().lower() in ("auto", "-1"):
         return None
@@ -234,7 +236,7 @@ def _read_devices(keys: Keys) -> int | None:
     return len(value) or 1
 
 
-def _read_seq_len(keys: Keys, shape: Shape, parallel: Parallel) -> int:
+def _read_seq_len(keys: KeyReader, shape: Shape, parallel: Parallel) -> int:
     length = keys.integer("model.data.seq_length", shape.positions, least=2)
     if length > shape.positions and shape.position_kind == "learned_absolute":
         keys.refuse(
@@ -248,23 +250,23 @@ def _read_seq_len(keys: Keys, shape: Shape, parallel: Parallel) -> int:
     return length
 
 
-def _read_keep(keys: Keys) -> int:
-    """Lightning's -1 keeps all, and its 0 only the last."""
+def _read_keep(keys: KeyReader) -> int:
+    """Convert Lightning's `save_top_k`, where -1 keeps all and 0 only the last, to `keep_checkpoints`."""
     count = keys.integer(f"{_CALLBACK}.save_top_k", 3, least=-1)
     return 0 if count == -1 else max(count, 1)
 
 
-def _read_may_change(keys: Keys) -> str:
+def _read_may_change(keys: KeyReader) -> str:
     value = keys.value("fp8_distopt.may_change", "")
     return ",".join(map(str, value)) if isinstance(value, list) else str(value)
 
 
-def _read_max_time(keys: Keys) -> float | None:
+def _read_max_time(keys: KeyReader) -> float | None:
     limits = (_read_seconds(keys, key) for key in ("trainer.max_time", "exp_manager.max_time_per_run"))
     return min((limit for limit in limits if limit is not None), default=None)
 
 
-def _read_seconds(keys: Keys, key: str) -> float | None:
+def _read_seconds(keys: KeyReader, key: str) -> float | None:
     value = keys.value(key)
     if value is None:
         return None
@@ -280,7 +282,7 @@ def _read_seconds(keys: Keys, key: str) -> float | None:
 
 
 def _grouped(names: Iterable[str]) -> str:
-    """model.a and model.b become model.{a, b}."""
+    """Join key names by section: model.a and model.b become model.{a, b}."""
     sections: dict[str, list[str]] = {}
     for name in names:
         section, dot, last = name.rpartition(".")

@@ -1,4 +1,4 @@
-"""The config's tokenizer. Indexed data needs only its size and its end token, and a plan only the size."""
+"""Reading the keys under `model.tokenizer`, and loading the tokenizer that they name."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from fp8_distopt.errors import ConfigError
-from fp8_distopt.pretrain.nemo.document import UnresolvedError
-from fp8_distopt.pretrain.nemo.keys import Keys
+from fp8_distopt.pretrain.nemo.config.key_reader import KeyReader
+from fp8_distopt.pretrain.nemo.config.yaml_file import UnresolvedError
 
 GPT2_SIZE = 50257
 _GPT2_END = "<|endoftext|>"
@@ -19,21 +19,23 @@ _SECTION = "model.tokenizer"
 @dataclass(frozen=True)
 class Tokenizer:
     size: int
-    end: int | None
+    end: int | None  # the end-of-document token
     encode: Callable[[str], Sequence[int]]
 
 
 @dataclass(frozen=True)
 class TokenizerSource:
+    """Where to load a tokenizer from. Loading is deferred, because indexed data may not need it."""
+
     library: str = "byte-level"
     names: tuple[str, ...] = ()  # files, or a name on the Hugging Face hub
-    problem: str | None = None  # why it cannot be loaded, which matters only if it is needed
+    problem: str | None = None  # the error that `load` raises
 
     def load(self, download: bool = True) -> Tokenizer:
         if self.problem:
             raise ConfigError(self.problem)
         try:
-            if self.library == "byte-level":  # NeMo's, whose last three tokens pad, begin and end
+            if self.library == "byte-level":  # as in NeMo: 256 bytes, then PAD, BOS and EOS
                 return Tokenizer(259, 258, str.encode)
             if self.library == "gpt2":
                 return _gpt2(*self.names)
@@ -47,7 +49,7 @@ class TokenizerSource:
             raise ConfigError(f"cannot load {_SECTION} from {self.names[0]!r}: {reason}") from None
 
 
-def read_tokenizer(keys: Keys, encodes: bool) -> TokenizerSource:
+def read_tokenizer(keys: KeyReader, encodes: bool) -> TokenizerSource:
     kind = None
     keys.ignore(*(f"{_SECTION}.{name}" for name in ("type", "model", "vocab_file", "merge_file")))
     try:
@@ -79,7 +81,7 @@ def _only_vocabulary(vocabulary: str | None, merges: str | None) -> tuple[str, .
     return (vocabulary,) if vocabulary else ()
 
 
-def _required(keys: Keys, name: str) -> str:
+def _required(keys: KeyReader, name: str) -> str:
     if not (value := keys.text(f"{_SECTION}.{name}")):
         raise UnresolvedError(f"the config has no {_SECTION}.{name}; give {_SECTION}.{name}=...")
     return value

@@ -1,4 +1,4 @@
-"""What the data's files and the tokenizer come to. It needs no Megatron, so it is checked early."""
+"""The data's checksum and vocabulary. They need no Megatron, so they are checked before any rank starts."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -6,30 +6,29 @@ from pathlib import Path
 import torch
 
 from fp8_distopt.errors import ConfigError
-from fp8_distopt.pretrain.data import HELD_OUT_ONE_IN, Corpus
+from fp8_distopt.pretrain.data import HELD_OUT_ONE_IN, Corpus, read_text_file
 from fp8_distopt.pretrain.nemo.config import NemoConfig
-from fp8_distopt.pretrain.nemo.shape import padded_vocab_size
-from fp8_distopt.pretrain.nemo.sources import Documents, fingerprint
-from fp8_distopt.pretrain.text import read_text_file
+from fp8_distopt.pretrain.nemo.config.data import IndexedData, fingerprint
+from fp8_distopt.pretrain.nemo.config.shape import padded_vocab_size
 
 
 @dataclass(frozen=True)
-class Supply:
+class DataInfo:
     name: str
     checksum: int
-    tokens: int  # that the tokenizer has
-    vocab_size: int  # that the model has
+    tokenizer_size: int
+    vocab_size: int  # the model's, after padding
     end_token: int | None = None
-    corpus: Corpus | None = None  # of a plain text
+    corpus: Corpus | None = None  # set for plain text only
 
 
-def load_supply(config: NemoConfig) -> Supply:
+def load_data_info(config: NemoConfig) -> DataInfo:
     if isinstance(config.data, Path):
-        return _text(config, config.data)
-    return _documents(config, config.data)
+        return _text_info(config, config.data)
+    return _indexed_info(config, config.data)
 
 
-def _text(config: NemoConfig, path: Path) -> Supply:
+def _text_info(config: NemoConfig, path: Path) -> DataInfo:
     text, tokenizer = read_text_file(path), config.tokenizer.load()
     tokens: bytes | torch.Tensor = text
     if config.tokenizer.library != "byte-level":
@@ -46,26 +45,26 @@ def _text(config: NemoConfig, path: Path) -> Supply:
             f"model.override_vocab_size={vocab_size} is too small for {str(path)!r}, which has token "
             f"{highest}; set it to null"
         )
-    return Supply(corpus.name, corpus.checksum, tokenizer.size, vocab_size, corpus=corpus)
+    return DataInfo(corpus.name, corpus.checksum, tokenizer.size, vocab_size, corpus=corpus)
 
 
-def _documents(config: NemoConfig, documents: Documents) -> Supply:
-    checksum, tokens, end = fingerprint(documents), config.shape.vocab_override, None
-    if tokens is None or documents.need_end_token:
+def _indexed_info(config: NemoConfig, indexed: IndexedData) -> DataInfo:
+    checksum, tokens, end = fingerprint(indexed), config.shape.vocab_override, None
+    if tokens is None or indexed.need_end_token:
         try:
             tokenizer = config.tokenizer.load()
         except ConfigError as error:
-            if documents.need_end_token:
+            if indexed.need_end_token:
                 raise
             raise ConfigError(
                 f"{error}. Only its size is needed, which model.override_vocab_size gives too"
             ) from None
         tokens, end = tokenizer.size, tokenizer.end
-    if documents.need_end_token and end is None:
+    if indexed.need_end_token and end is None:
         raise ConfigError(
             "model.tokenizer has no end-of-document token, which mock data, model.data.eod_mask_loss and "
             "model.data.reset_* need; turn those off"
         )
-    first, *others = documents.prefixes or ["mock documents"]
+    first, *others = indexed.prefixes or ["mock documents"]
     name = f"{first} and {len(others)} more" if others else first
-    return Supply(name, checksum, tokens, padded_vocab_size(config.shape, config.parallel, tokens), end)
+    return DataInfo(name, checksum, tokens, padded_vocab_size(config.shape, config.parallel, tokens), end)

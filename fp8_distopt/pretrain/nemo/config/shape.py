@@ -1,9 +1,10 @@
-"""The model that a config describes, and how it is cut over the ranks."""
+"""Reading the model's architecture and its parallel sizes."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from fp8_distopt.errors import ConfigError
-from fp8_distopt.pretrain.nemo.keys import Keys
+from fp8_distopt.pretrain.nemo.config.key_reader import KeyReader
 
 _GATED = ("geglu", "swiglu", "reglu")
 ACTIVATIONS = ("gelu", "squared-relu", "approx-gelu", *_GATED, *(f"fast-{name}" for name in _GATED))
@@ -11,7 +12,7 @@ ACTIVATIONS = ("gelu", "squared-relu", "approx-gelu", *_GATED, *(f"fast-{name}" 
 
 @dataclass(frozen=True)
 class Rope:
-    share: float
+    fraction: float
     base: float
     interleaved: bool
     interpolation: float | None
@@ -21,13 +22,7 @@ class Rope:
 @dataclass(frozen=True)
 class Experts:
     count: int
-    top_k: int
-    balancing: str
-    aux_loss: float
-    z_loss: float | None
-    jitter: float | None
-    pre_softmax: bool
-    dispatcher: str
+    options: dict[str, Any]  # for Megatron's TransformerConfig
 
 
 @dataclass(frozen=True)
@@ -70,7 +65,7 @@ class Parallel:
     pipeline_before_data: bool
 
     def data(self, ranks: int) -> int:
-        """The data-parallel size on so many ranks."""
+        """Return the data-parallel size for a world size of `ranks`."""
         for name, size in (("context", self.context), ("expert", self.expert)):
             if ranks % (multiple := self.tensor * self.pipeline * size):
                 sizes = f"tensor {self.tensor} x pipeline {self.pipeline}" + f" x {name} {size}" * (size > 1)
@@ -87,7 +82,7 @@ class Parallel:
         return " x ".join(parts) + chunks + f", experts over {self.expert}" * (self.expert > 1)
 
 
-def read_shape(keys: Keys) -> Shape:
+def read_shape(keys: KeyReader) -> Shape:
     width, heads = keys.integer("model.hidden_size"), keys.integer("model.num_attention_heads")
     head_width = keys.integer("model.kv_channels", None)
     if head_width is None:
@@ -123,13 +118,13 @@ def read_shape(keys: Keys) -> Shape:
     )
 
 
-def _read_rope(keys: Keys, used: bool) -> Rope | None:
+def _read_rope(keys: KeyReader, used: bool) -> Rope | None:
     if not used:
         keys.ignore("model.rotary_*", "model.seq_len_interpolation_factor")
         keys.ignore("model.scale_positional_embedding")
         return None
     return Rope(
-        share=keys.number("model.rotary_percentage", 1.0, below=1.000001),
+        fraction=keys.number("model.rotary_percentage", 1.0, below=1.000001),
         base=keys.number("model.rotary_base", 10000, least=1),
         interleaved=keys.flag("model.rotary_interleaved"),
         interpolation=keys.number("model.seq_len_interpolation_factor", None, least=1e-6),
@@ -137,25 +132,26 @@ def _read_rope(keys: Keys, used: bool) -> Rope | None:
     )
 
 
-def _read_experts(keys: Keys) -> Experts | None:
+def _read_experts(keys: KeyReader) -> Experts | None:
     count = keys.integer("model.num_moe_experts", None, below=2**14)
     if count is None:
         keys.ignore("model.moe_*")
         return None
     balancing, dispatchers = ("aux_loss", "seq_aux_loss", "sinkhorn", "none"), ("allgather", "alltoall")
-    return Experts(
-        count,
-        top_k=keys.integer("model.moe_router_topk", 2, below=count + 1),
-        balancing=keys.choice("model.moe_router_load_balancing_type", balancing, balancing[0], shapes=False),
-        aux_loss=keys.number("model.moe_aux_loss_coeff", 0.0),
-        z_loss=keys.number("model.moe_z_loss_coeff", None),
-        jitter=keys.number("model.moe_input_jitter_eps", None),
-        pre_softmax=keys.flag("model.moe_router_pre_softmax"),
-        dispatcher=keys.choice("model.moe_token_dispatcher_type", dispatchers, dispatchers[0], shapes=False),
-    )
+    balancing_key, dispatcher_key = "model.moe_router_load_balancing_type", "model.moe_token_dispatcher_type"
+    options = {
+        "moe_router_topk": keys.integer("model.moe_router_topk", 2, below=count + 1),
+        "moe_router_load_balancing_type": keys.choice(balancing_key, balancing, "aux_loss", shapes=False),
+        "moe_aux_loss_coeff": keys.number("model.moe_aux_loss_coeff", 0.0),
+        "moe_z_loss_coeff": keys.number("model.moe_z_loss_coeff", None),
+        "moe_input_jitter_eps": keys.number("model.moe_input_jitter_eps", None),
+        "moe_router_pre_softmax": keys.flag("model.moe_router_pre_softmax"),
+        "moe_token_dispatcher_type": keys.choice(dispatcher_key, dispatchers, "allgather", shapes=False),
+    }
+    return Experts(count, options)
 
 
-def read_parallel(keys: Keys, shape: Shape) -> Parallel:
+def read_parallel(keys: KeyReader, shape: Shape) -> Parallel:
     tensor_key, pipeline_key = "model.tensor_model_parallel_size", "model.pipeline_model_parallel_size"
     virtual_key, expert_key = "model.virtual_pipeline_model_parallel_size", "model.expert_model_parallel_size"
     tensor, pipeline, virtual, expert = (
@@ -177,9 +173,8 @@ def read_parallel(keys: Keys, shape: Shape) -> Parallel:
     _require_multiple("model.num_query_groups", shape.query_groups, tensor_key, tensor)
     _require_multiple("model.ffn_hidden_size", shape.ffn_width, tensor_key, tensor)
     _require_multiple("model.override_vocab_size", shape.vocab_override or 0, tensor_key, tensor)
-    _require_multiple(
-        "model.num_moe_experts", shape.experts.count if shape.experts else 1, expert_key, expert
-    )
+    num_experts = shape.experts.count if shape.experts else 1
+    _require_multiple("model.num_moe_experts", num_experts, expert_key, expert)
     if shape.experts and shape.bias:
         keys.refuse("megatron-core's own experts cannot train with biases; set model.bias=false")
     if shape.experts and tensor > 1 and not sequence:
@@ -190,7 +185,7 @@ def read_parallel(keys: Keys, shape: Shape) -> Parallel:
 
 
 def linear_widths(shape: Shape, parallel: Parallel) -> dict[str, int]:
-    """The sizes of a layer's weights on one rank, by the keys that set them."""
+    """Return the dimensions of a layer's weights on one rank, each under the key that sets it."""
     heads, groups = shape.heads // parallel.tensor, shape.query_groups // parallel.tensor
     return {
         "model.hidden_size": shape.width,
@@ -201,13 +196,13 @@ def linear_widths(shape: Shape, parallel: Parallel) -> dict[str, int]:
 
 
 def parameter_count(shape: Shape, vocab_size: int) -> int:
-    """Of the whole model, with a tied embedding counted once."""
+    """Count the whole model's parameters, with a tied embedding counted once."""
     width, per_feature = shape.width, 1 if shape.rms_norm else 2  # a norm's gain, and its bias
     projected = (shape.heads + 2 * shape.query_groups) * shape.head_width
     attention = projected * (width + shape.qkv_bias) + width * (shape.heads * shape.head_width + shape.bias)
     mlp = (1 + shape.gated) * shape.ffn_width * (width + shape.bias) + width * (shape.ffn_width + shape.bias)
     if shape.experts:
-        mlp = shape.experts.count * (mlp + width + shape.bias)  # each has a row of the router
+        mlp = shape.experts.count * (mlp + width + shape.bias)  # includes each expert's row of the router
     norms = 2 * per_feature * (width + shape.qk_norm * shape.head_width)
     rows = vocab_size * (2 - shape.tied) + shape.positions * (shape.position_kind == "learned_absolute")
     return shape.layers * (attention + mlp + norms) + (rows + per_feature) * width

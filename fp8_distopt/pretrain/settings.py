@@ -1,0 +1,46 @@
+"""Rules for the settings of both trainers: their limits, and which may change when a run resumes."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any
+
+FP8_SIZE_MULTIPLE = 16
+FLOAT32_MAX = 3.4e38
+BOOLEANS = {"true": True, "yes": True, "on": True, "1": True}
+BOOLEANS |= {"false": False, "no": False, "off": False, "0": False}
+
+Settings = dict[str, Any]  # as saved in each checkpoint, and compared on resume
+
+
+class Affects(Enum):
+    """What a setting affects, which decides whether a resumed run may change it."""
+
+    MODEL = auto()  # the model's shape: never
+    TRAINING = auto()  # the training trajectory: only if `may_change` lists it
+    EXECUTION = auto()  # speed, layout or reporting: always
+
+
+@dataclass(frozen=True)
+class Change:
+    """A setting whose value differs between a checkpoint and the job that would resume it."""
+
+    key: str
+    saved: Any
+    current: Any
+    affects: Affects
+    format_value: Callable[[Any], str]
+
+    def __str__(self) -> str:
+        return f"{self.key} (was {self.format_value(self.saved)}, now {self.format_value(self.current)})"
+
+    def can_be_allowed(self, step: int) -> bool:
+        """Return whether `may_change` can allow this change for a checkpoint saved at `step`."""
+        return self.affects is Affects.TRAINING and (self.key != "steps" or self.current > step)
+
+    def blocks_resume(self, step: int, allowed_keys: list[str]) -> bool:
+        if self.affects is Affects.EXECUTION:
+            return False
+        # A finished run may always get more steps, since none of its schedule is left to alter.
+        extends_finished_run = self.key == "steps" and self.saved == step
+        return not (self.can_be_allowed(step) and (self.key in allowed_keys or extends_finished_run))
