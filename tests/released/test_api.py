@@ -27,15 +27,16 @@ def released_in(module, section):
 
 @pytest.mark.parametrize("module", MODULES)
 def test_each_name_takes_its_released_arguments(module):
-    breaks = {}
+    breaks = []
     for name, released in released_in(module, "names").items():
         try:
             value = resolve_name(name)
         except (ImportError, AttributeError) as error:
-            breaks[name] = [str(error)]
-        else:
-            breaks[name] = released and signature_breaks(released, signature_of(value))
-    assert {name: found for name, found in breaks.items() if found} == {}
+            breaks.append(f"{name}: {error}")
+            continue
+        if released:
+            breaks += [f"{name}: {found}" for found in signature_breaks(released, signature_of(value))]
+    assert not breaks, "\n".join(breaks)
 
 
 @pytest.mark.parametrize("module", MODULES)
