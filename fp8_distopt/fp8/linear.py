@@ -73,15 +73,18 @@ class _Parts(NamedTuple):
 
 
 def _parts(weight: Fp8Weight) -> _Parts:
-    """Compiled code may only read those that exist."""
+    """Read the weight's inner tensors. Compiled code may only read those that exist."""
     fp8 = weight.fp8
+    amaxes = None if fp8.delayed_amaxes is None else weight.delayed_amaxes
+    if amaxes is not None and not torch.compiler.is_compiling():
+        amaxes = amaxes.data  # all layers share its version counter, which a compiled backward may check
     return _Parts(
         weight.codes,
         weight.scale,
         None if fp8.transposed is None else weight.transposed_codes,
         None if fp8.transposed_scale is None else weight.transposed_scale,
         None if fp8.delayed_scales is None else weight.delayed_scales,
-        None if fp8.delayed_amaxes is None else weight.delayed_amaxes,
+        amaxes,
     )
 
 
@@ -101,11 +104,27 @@ class _Call(NamedTuple):
         return self.multiplier.transpose(stored) if transposed else stored
 
     def delay(self, parts: _Parts, slot: int) -> Delay | None:
-        """Only what leads to a step leaves its amax behind, so that an evaluation changes nothing."""
+        """Return a slot's delayed scale, and where the cast leaves its amax if a step can follow.
+
+        The input's amax goes to a temporary, because it counts only if a backward follows.
+        """
         if parts.delayed_scales is None or parts.delayed_amaxes is None:
             return None
         amax_bits = parts.delayed_amaxes.narrow(0, slot, 1) if self.wants_weight_grad else None
+        if amax_bits is not None and (slot == ACTIVATION_SLOT or self.storage is None):
+            amax_bits = torch.zeros_like(amax_bits)
         return Delay(parts.delayed_scales.narrow(0, slot, 1), amax_bits)
+
+    def record_amaxes(self, amaxes: torch.Tensor, of_input: torch.Tensor, of_grad: torch.Tensor) -> None:
+        """Raise the layer's amaxes in backward.
+
+        Compiled code needs a single write to the whole tensor that depends on the gradient. Otherwise the
+        partitioner reads `amaxes` in forward, and backward overwrites what other passes recorded since.
+        """
+        if self.storage is None:
+            amaxes.clamp_(min=torch.cat([torch.full_like(of_input, -(2**31)), of_input, of_grad]))
+        else:  # the cast has already raised the gradient's slot in place
+            amaxes.narrow(0, ACTIVATION_SLOT, 1).clamp_(min=of_input)
 
 
 class _Fp8Linear(torch.autograd.Function):
@@ -114,10 +133,8 @@ class _Fp8Linear(torch.autograd.Function):
         ctx: Any, x: torch.Tensor, weight: Fp8Weight, bias: torch.Tensor | None, call: _Call, *tensors: Any
     ) -> torch.Tensor:
         multiplier, recipe, parts = call.multiplier, call.recipe, _Parts(*tensors)
-        delay, ctx.amax_bits = call.delay(parts, ACTIVATION_SLOT), None
-        if delay is not None and delay.amax_bits is not None and call.storage is not None:
-            ctx.amax_bits = torch.zeros_like(delay.amax_bits)  # it counts only if a backward follows
-            delay = Delay(delay.scale, ctx.amax_bits)
+        delay = call.delay(parts, ACTIVATION_SLOT)
+        ctx.input_amax = None if delay is None else delay.amax_bits
         with _no_autocast(x.device):
             rows, columns = multiplier.operands(
                 x, recipe.activation, True, call.wants_weight_grad, recipe.input_block, delay
@@ -145,16 +162,16 @@ class _Fp8Linear(torch.autograd.Function):
         call, multiplier, recipe, parts = ctx.call, ctx.call.multiplier, ctx.call.recipe, _Parts(*ctx.parts)
         wants_x, wants_weight, wants_bias = ctx.needs_input_grad[:3]
         delay = call.delay(parts, GRADIENT_SLOT)
-        # No step follows from torch.autograd.grad(y, x), so it must not move the delayed scales.
-        if is_probe := wants_x and wants_weight and call.storage is not None and not _reaches_weight(ctx):
+        # No step follows torch.autograd.grad(y, x), so it must not affect the delayed scales.
+        if wants_x and wants_weight and call.storage is not None and not _weight_grad_is_used(ctx):
             wants_weight, delay = False, delay and Delay(delay.scale, None)
-        if ctx.amax_bits is not None and parts.delayed_amaxes is not None and not is_probe:
-            parts.delayed_amaxes.narrow(0, ACTIVATION_SLOT, 1).clamp_(min=ctx.amax_bits)
         grad_x = grad_weight = grad_bias = None
         with _no_autocast(grad.device):
             rows, columns = multiplier.operands(
                 grad, recipe.gradient, wants_x, wants_weight, recipe.input_block, delay
             )
+            if delay is not None and delay.amax_bits is not None:
+                call.record_amaxes(parts.delayed_amaxes, ctx.input_amax, delay.amax_bits)
             if wants_x:
                 grad_x = multiplier.multiply(rows, call.weight(parts, not call.inputs_first), ctx.input_dtype)
             if wants_weight:
@@ -169,7 +186,7 @@ class _Fp8Linear(torch.autograd.Function):
         return grad_x, grad_weight, grad_bias, None, *(None for _ in ctx.parts)
 
 
-def _reaches_weight(ctx: Any) -> bool:
+def _weight_grad_is_used(ctx: Any) -> bool:
     try:
         return will_execute_node(ctx.next_functions[1][0])
     except RuntimeError:  # torch.autograd.grad() wants this gradient returned

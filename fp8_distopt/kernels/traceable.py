@@ -1,6 +1,7 @@
 """The casts as custom operators, so that `torch.compile` calls the same kernels as eager code.
 
-Left to Inductor, an FP8 cast would not compile for sm_80 and would round twice on sm_89.
+Left to Inductor, an FP8 cast would not compile for sm_80 and would round twice on sm_89. The operators write
+to none of their arguments: under delayed scaling the amax is an extra output.
 """
 
 from __future__ import annotations
@@ -23,8 +24,12 @@ def quantize(
     block: Block | None = None,
     delay: Delay | None = None,
 ) -> Quantized:
-    delayed, amax_bits = (None, None) if delay is None else delay
-    results = _quantize(x, fmt.name, data, transposed, _sizes(block), delayed, amax_bits)
+    delayed_scale = None if delay is None else delay.scale
+    results = _quantize(x, fmt.name, data, transposed, _sizes(block), delayed_scale)
+    if delay is not None:
+        *results, amax_bits = results
+        if delay.amax_bits is not None:
+            delay.amax_bits.clamp_(min=amax_bits)
     if block is None:
         rows, columns = (results[0], results[-1]), (results[-2], results[-1])
     else:
@@ -46,41 +51,29 @@ def _block(sizes: list[int] | None) -> Block | None:
     return Block(*sizes) if sizes else None
 
 
-def _distinct(cast: Quantized) -> list[Tensor]:
-    """An operator may not return one tensor twice."""
-    shared = cast.scale is cast.transposed_scale
-    return [tensor for tensor in cast._replace(scale=None if shared else cast.scale) if tensor is not None]
+def _outputs(cast: Quantized, amax_bits: Tensor | None) -> list[Tensor]:
+    """List the tensors that exist, with a shared scale once: an operator may not return a tensor twice."""
+    cast = cast._replace(scale=None) if cast.scale is cast.transposed_scale else cast
+    return [tensor for tensor in (*cast, amax_bits) if tensor is not None]
 
 
-# It raises `amax_bits` without saying so, since a compiled backward may not change its inputs. No compiled
-# code reads that tensor, and a maximum is the same in any order and however often it is taken.
 @torch.library.custom_op("fp8_distopt::quantize", mutates_args=())
 def _quantize(
-    x: Tensor,
-    fmt: str,
-    data: bool,
-    transposed: bool,
-    block: list[int] | None,
-    delayed: Tensor | None,
-    amax_bits: Tensor | None,
+    x: Tensor, fmt: str, data: bool, transposed: bool, block: list[int] | None, delayed_scale: Tensor | None
 ) -> list[Tensor]:
-    kernels, delay = select_kernels("auto", x.device), None if delayed is None else Delay(delayed, amax_bits)
-    return _distinct(
-        kernels.quantize(x, FORMATS[fmt], data=data, transposed=transposed, block=_block(block), delay=delay)
+    delay = None if delayed_scale is None else Delay(delayed_scale, x.new_zeros(1, dtype=torch.int32))
+    cast = select_kernels("auto", x.device).quantize(
+        x, FORMATS[fmt], data=data, transposed=transposed, block=_block(block), delay=delay
     )
+    return _outputs(cast, None if delay is None else delay.amax_bits)
 
 
 @_quantize.register_fake
-def _quantized_shapes(
-    x: Tensor,
-    fmt: str,
-    data: bool,
-    transposed: bool,
-    block: list[int] | None,
-    delayed: Tensor | None,
-    amax_bits: Tensor | None,
+def _quantize_fake(
+    x: Tensor, fmt: str, data: bool, transposed: bool, block: list[int] | None, delayed_scale: Tensor | None
 ) -> list[Tensor]:
-    return _distinct(Quantized.empty(x, _block(block), data, transposed))
+    amax_bits = None if delayed_scale is None else x.new_empty(1, dtype=torch.int32)
+    return _outputs(Quantized.empty(x, _block(block), data, transposed), amax_bits)
 
 
 @torch.library.custom_op("fp8_distopt::dequantize", mutates_args=())
@@ -90,7 +83,7 @@ def _dequantize(data: Tensor, scale: Tensor, fmt: str, dtype: torch.dtype, block
 
 
 @_dequantize.register_fake
-def _dequantized_shape(
+def _dequantize_fake(
     data: Tensor, scale: Tensor, fmt: str, dtype: torch.dtype, block: list[int] | None
 ) -> Tensor:
     return data.new_empty(data.shape, dtype=dtype)

@@ -1,13 +1,15 @@
 import itertools
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from transformers.pytorch_utils import Conv1D
 
 import fp8_distopt as fd
-from fp8_distopt.fp8.matmul import _tiled
+from fp8_distopt.fp8 import matmul
 from fp8_distopt.runtime import devices
 from tests.models import BACK_ENDS, batch, loss_of, mlp
 from tests.oracle import Oracle, rounded_to_fp8
@@ -79,7 +81,7 @@ def test_each_recipe_rounds_its_operands_its_own_way(recipe, make, batch_shape, 
 
 def test_mxfp8_scales_reach_cublas_where_its_manual_puts_them():
     scales = torch.randint(1, 255, (200, 9), dtype=torch.uint8)
-    flat = _tiled(scales).view(torch.uint8).view(-1)
+    flat = matmul._tiled(scales).view(torch.uint8).view(-1)
     for row, column in itertools.product(range(200), range(9)):
         tile = row // 128 * 3 + column // 4
         assert flat[tile * 512 + row % 32 * 16 + row % 128 // 32 * 4 + column % 4] == scales[row, column]
@@ -146,8 +148,14 @@ def test_the_native_path_writes_and_adds_into_the_bucket(monkeypatch):
     monkeypatch.setattr(devices, "fp8_matmul_obstacle", lambda device: None)
     model = mlp()
     oracle, optimizer = Oracle(model), fd.DistributedAdam(fd.convert_to_fp8(model).parameters())
-    for micro in range(2):
-        oracle.observe(loss_of(model, micro)).backward()
+    layers = sum(isinstance(param, fd.Fp8Weight) for param in model.parameters())
+    monkeypatch.setattr(matmul, "scaled_mm", scaled_mm := mock.Mock(wraps=matmul.scaled_mm))
+    for micro, direct_writes in enumerate((layers, 0)):  # the second micro-batch adds to the first
+        loss = oracle.observe(loss_of(model, micro))
+        scaled_mm.reset_mock()
+        loss.backward()
+        assert scaled_mm.call_count == 2 * layers - 1  # the first layer's input needs no gradient
+        assert sum("out" in call.kwargs for call in scaled_mm.call_args_list) == direct_writes
     optimizer.step()
     oracle.step()
     oracle.check(optimizer)
@@ -188,6 +196,42 @@ def test_each_recipe_trains_under_inductor(recipe):
 
 def test_a_model_trains_under_inductor_with_changing_batch_sizes():
     train_under_inductor("cpu")
+
+
+class SharedLayer(nn.Module):
+    def __init__(self, recompute):
+        super().__init__()
+        self.shared, self.other, self.recompute = nn.Linear(32, 32), nn.Linear(32, 32), recompute
+
+    def body(self, x):
+        return self.shared(self.other(self.shared(x) * 2) * 2)
+
+    def forward(self, x):
+        return checkpoint(self.body, x, use_reentrant=False) if self.recompute else self.body(x)
+
+
+def recorded_amaxes(scope, backend=None):
+    """Return the amaxes of two steps, each with two forwards before one backward, and one forward alone."""
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    model = fd.convert_to_fp8(SharedLayer(recompute=scope == "checkpointed"), "delayed")
+    optimizer, amaxes = fd.DistributedAdam(model.parameters(), model=model), []
+    for module in {"each layer": list(model.children()), "one layer": [model.shared]}.get(scope, [model]):
+        module.compile(backend=backend or "eager", fullgraph=True, disable=backend is None)
+    for size in (1 / 64, 64):  # the larger values are in the second forward, then in the first
+        (model(torch.randn(16, 32) * size).sum() * size + model(torch.randn(16, 32)).sum()).backward()
+        model(torch.randn(16, 32) * 1024)
+        amaxes += [layer.weight.delayed_amaxes.tolist() for layer in model.children()]
+        optimizer.step()
+        optimizer.zero_grad()
+    return amaxes
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("scope", ["model", "checkpointed", "each layer", "one layer"])
+def test_compiled_code_records_the_same_amaxes_as_eager_code(monkeypatch, scope, backend):
+    monkeypatch.setenv("FP8_DISTOPT_KERNELS", "torch")  # whose writes autograd's version checks see
+    assert recorded_amaxes(scope, backend) == recorded_amaxes(scope)
 
 
 def test_a_frozen_weight_still_passes_gradients_on():
