@@ -5,9 +5,10 @@ from fp8_distopt.kernels import select_kernels
 from tests.models import BACK_ENDS
 
 ON_GPU = [pytest.param(f"{name}:cuda", marks=pytest.mark.gpu) for name in ("torch", "triton")]
+ALL_BACK_ENDS = BACK_ENDS + ON_GPU
 
 
-@pytest.fixture(params=BACK_ENDS + ON_GPU)
+@pytest.fixture(params=ALL_BACK_ENDS)
 def back_end(request):
     return request.param
 

@@ -12,6 +12,8 @@ from fp8_distopt.kernels.reference import state
 from fp8_distopt.layout import CHUNK
 from fp8_distopt.precision import PRESETS
 from fp8_distopt.recipes import E4M3, MX_BLOCK, Block
+from tests.kernels.conftest import ALL_BACK_ENDS
+from tests.kernels.rounding import specified_noise, specified_rounding
 from tests.kernels.test_casts import hard_values, uneven
 from tests.kernels.test_step import (
     BETAS,
@@ -49,18 +51,24 @@ def spacing(stored, exact):
     return exact.abs() * torch.finfo(stored).eps
 
 
+def adamw_step(shard, chunks):
+    """Return the master and both moments of some chunks after a step of torch's AdamW in FP64."""
+    param, *moments = (values[chunks].double() for values in state.decode(shard))
+    param.grad = shard.grad[chunks].double() / 2
+    adamw = torch.optim.AdamW([param], LR, BETAS, EPS, DECAY)
+    adamw.state[param] = {"step": torch.tensor(STEP - 1.0), "exp_avg": moments[0], "exp_avg_sq": moments[1]}
+    adamw.step()
+    return param, *moments
+
+
 @CASES
-def test_each_value_lands_beside_adamws_without_bias(kernels, device, stored, preset):
+def test_each_value_is_an_unbiased_rounding_of_adamws_result(kernels, device, stored, preset):
     shard = make_shard(stored, torch.randn(len(OWNERS), CHUNK), OWNERS, device, PRESETS[preset])
     before, coefficients, active = copy_of(shard), make_coefficients(shard), shard.owners != 1
     coefficients[1, columns.ACTIVE] = 0
     run_adam(kernels, shard, coefficients)
 
-    param, *moments = (values[active].double() for values in state.decode(before))
-    param.grad = before.grad[active].double() / 2
-    adamw = torch.optim.AdamW([param], LR, BETAS, EPS, DECAY)
-    adamw.state[param] = {"step": torch.tensor(STEP - 1.0), "exp_avg": moments[0], "exp_avg_sq": moments[1]}
-    adamw.step()
+    param, *moments = adamw_step(before, active)
     dtypes = [
         shard.master.dtype if shard.fp8_format else torch.float32,
         shard.state[0].dtype,
@@ -82,7 +90,27 @@ def test_each_value_lands_beside_adamws_without_bias(kernels, device, stored, pr
 
 
 @CASES
-def test_every_back_end_rounds_with_the_same_noise(kernels, device, stored, preset):
+def test_stochastic_rounding_uses_the_specified_noise(kernels, device, stored, preset):
+    shard = make_shard(stored, torch.randn(len(OWNERS), CHUNK), OWNERS, device, PRESETS[preset])
+    exact = adamw_step(copy_of(shard), slice(None))
+    seed = columns.RoundingSeed(shard.owners, shard.places, torch.full((4,), STEP), 0)
+    run_adam(kernels, shard, make_coefficients(shard))
+    dtypes = [
+        shard.master.dtype if shard.fp8_format else torch.float32,
+        *(slot.dtype for slot in shard.state),
+    ]
+    for column, actual in enumerate(state.decode(shard)):
+        if dtypes[column] != torch.float32:
+            scale, noise = shard.state_scales[:, column, None].cpu().double(), specified_noise(seed, column)
+            expected, margin = specified_rounding(exact[column].cpu(), dtypes[column], scale, noise)
+            clear = margin > 0.02  # FP32 arithmetic may tip the others
+            assert clear.float().mean() > 0.9
+            torch.testing.assert_close(actual.cpu().double()[clear], expected[clear], rtol=1e-6, atol=1e-7)
+
+
+@CASES
+@pytest.mark.parametrize("back_end", [name for name in ALL_BACK_ENDS if name != "torch"])
+def test_every_back_end_rounds_like_the_cpu_reference(kernels, device, stored, preset):
     shards = []
     for back_end, place in ((kernels, device), (reference, torch.device("cpu"))):
         torch.manual_seed(1)
