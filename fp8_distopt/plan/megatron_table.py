@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-from dataclasses import replace
 from functools import cache, partial
 
 import torch
@@ -41,8 +40,8 @@ def format_plan(config: NemoConfig, vocab_size: int, ranks: int) -> str:
     rows = {"as configured": row_of(reports[fullest])}
     copies = config.state_copies(ranks)
     for name, preset, shard_grads in variants(can_shard=parallel.data(ranks) * parallel.context > copies):
-        optim = replace(config.optim, precision=PRESETS[preset], shard_grads=shard_grads)
-        rows[name] = row_of(estimate(chunks, replace(config, optim=optim), ranks, device))
+        optim = config.optim.replace(precision=PRESETS[preset], shard_grads=shard_grads)
+        rows[name] = row_of(estimate(chunks, config.replace(optim=optim), ranks, device))
     named = [pair for chunk in chunks for pair in chunk.named_parameters()]
     rows |= megatrons_rows([(param.numel(), sharers(config, ranks, name)) for name, param in named], copies)
 

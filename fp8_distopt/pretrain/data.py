@@ -18,15 +18,17 @@ class Corpus:
     """A text, as bytes or tokens, whose last tenth is held out for validation.
 
     A batch has the shape [sequences, seq_len + 1]. It depends only on the seed and the step, so neither the
-    rank count nor a resume changes it.
+    rank count nor a resume changes it. `name`, `unit` and `key` appear in messages.
     """
 
-    def __init__(self, text: bytes | torch.Tensor, seq_len: int, name: str) -> None:
+    def __init__(
+        self, text: bytes | torch.Tensor, seq_len: int, name: str, unit: str = "bytes", key: str = "seq_len"
+    ) -> None:
         window = seq_len + 1
         if len(text) < HELD_OUT_ONE_IN * window:
             raise ConfigError(
-                f"{name!r} has {len(text)} bytes, but seq_len={seq_len} needs {HELD_OUT_ONE_IN * window} "
-                "with a tenth held out; use a longer text or a smaller seq_len"
+                f"{name!r} has {len(text)} {unit}, but {key}={seq_len} needs {HELD_OUT_ONE_IN * window} "
+                "with a tenth held out; use a longer text or shorter sequences"
             )
         self.name = name
         self.tokens = (

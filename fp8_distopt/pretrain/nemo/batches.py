@@ -5,7 +5,7 @@ import math
 import struct
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
@@ -25,25 +25,9 @@ Batch = dict[str, torch.Tensor]  # tokens, labels, loss_mask, position_ids, and 
 _SPLITS = ("training", "validation")
 
 
-class Batches(Protocol):
-    """Returns the given `rows` of a global batch."""
+class TextBatches:
+    """Windows of a plain text. `training` and `validation` return the given `rows` of a global batch."""
 
-    validation_count: int  # in global batches
-
-    def training(self, step: int, rows: Sequence[int]) -> Batch: ...
-
-    def validation(self, number: int, rows: Sequence[int]) -> Batch: ...
-
-
-def open_batches(config: NemoConfig, info: DataInfo, cache: Path) -> Batches:
-    """Open the config's data. Collective. `cache` is the default folder for sample indices."""
-    if info.corpus:
-        return _TextBatches(config, info.corpus)
-    assert isinstance(config.data, IndexedData)
-    return _IndexedBatches(config, config.data, info, config.data.cache or cache)
-
-
-class _TextBatches:
     def __init__(self, config: NemoConfig, corpus: Corpus) -> None:
         self._config, self._corpus = config, corpus
         # Validate on at most one pass over the held-out text.
@@ -68,10 +52,12 @@ class _TextBatches:
         }
 
 
-class _IndexedBatches:
+class IndexedBatches:
+    """Samples from megatron-core's `GPTDataset`, with the interface of `TextBatches`. Built collectively."""
+
     def __init__(self, config: NemoConfig, indexed: IndexedData, info: DataInfo, cache: Path) -> None:
         self._size, self._vocab_size = config.batch_size, info.vocab_size
-        settings = _dataset_config(config, indexed, info, cache)
+        settings = _dataset_config(config, indexed, info, indexed.cache or cache)
         sizes = [config.steps * self._size, _validation_samples(config, indexed), 0]
         _require_documents(indexed, settings, config.seq_len)
         # Mock documents are not cached, and Megatron's reader logs a warning about that.
@@ -116,6 +102,17 @@ class _IndexedBatches:
                 "name the tokenizer that made the data, or set model.override_vocab_size"
             )
         return batch
+
+
+Batches = TextBatches | IndexedBatches
+
+
+def open_batches(config: NemoConfig, info: DataInfo, cache: Path) -> Batches:
+    """Open the config's data. Collective. `cache` is the default folder for sample indices."""
+    if isinstance(config.data, IndexedData):
+        return IndexedBatches(config, config.data, info, cache)
+    assert info.corpus
+    return TextBatches(config, info.corpus)
 
 
 class _DatasetTokenizer:

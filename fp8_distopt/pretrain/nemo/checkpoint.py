@@ -55,10 +55,9 @@ def save(folder: Path, trainer: MegatronTrainer, extra: dict[str, Any], control:
         with _file_io(control):
             if is_rank0:
                 files = {name: crc for part in gathered for name, crc in part.items()}
+                run = {"extra": extra, "metadata": metadata, "files": files}
                 with atomic_write(partial / RUN_FILE) as path:
-                    path.write_text(
-                        json.dumps({"extra": extra, "metadata": metadata, "files": files}, indent=1)
-                    )
+                    path.write_text(json.dumps(run, indent=1))
                 durable_rename(partial, folder)
     except CheckpointError:
         if is_rank0:
@@ -72,7 +71,7 @@ def load(folder: Path, trainer: MegatronTrainer, control: ControlGroup) -> dict[
         run = read_run_file(folder)
         paths = [folder / name for name in sorted(run["files"])[_local_slice(control)]]
         damaged = [path for path in paths if not path.is_file() or _checksum(path) != run["files"][path.name]]
-    with fail_together(control):  # apart from I/O errors, so that all ranks fall back or none does
+    with fail_together(control):  # a separate block, so that all ranks raise the same class of error
         if damaged:
             raise DamagedCheckpointError(f"'{damaged[0]}' is missing or corrupt.")
     with _file_io(control):

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from fp8_distopt.errors import ConfigError
-from fp8_distopt.pretrain.data import HELD_OUT_ONE_IN, Corpus, read_text_file
+from fp8_distopt.pretrain.data import Corpus, read_text_file
 from fp8_distopt.pretrain.nemo.config import NemoConfig
 from fp8_distopt.pretrain.nemo.config.data import IndexedData, fingerprint
 from fp8_distopt.pretrain.nemo.config.shape import padded_vocab_size
@@ -33,12 +33,7 @@ def _text_info(config: NemoConfig, path: Path) -> DataInfo:
     tokens: bytes | torch.Tensor = text
     if config.tokenizer.library != "byte-level":
         tokens = torch.tensor(tokenizer.encode(text.decode()), dtype=torch.int32)
-    if len(tokens) < (needed := HELD_OUT_ONE_IN * (config.seq_len + 1)):
-        raise ConfigError(
-            f"{str(path)!r} has {len(tokens)} tokens, but model.data.seq_length={config.seq_len} needs "
-            f"{needed} with a tenth held out; use a longer text, or shorter sequences"
-        )
-    corpus = Corpus(tokens, config.seq_len, str(path))
+    corpus = Corpus(tokens, config.seq_len, str(path), unit="tokens", key="model.data.seq_length")
     vocab_size = padded_vocab_size(config.shape, config.parallel, tokenizer.size)
     if (highest := int(corpus.tokens.max())) >= vocab_size:
         raise ConfigError(

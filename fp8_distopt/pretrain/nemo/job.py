@@ -6,8 +6,7 @@ import os
 import shlex
 import time
 import warnings
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -128,23 +127,15 @@ class NemoJob:
                 warnings.filterwarnings("ignore", message)
             from fp8_distopt.pretrain.nemo.workload import MegatronWorkload
 
-            stack.enter_context(_process_group(device))
+            if not dist.is_initialized():  # Megatron needs a process group even for a single rank
+                backend = devices.collective_backend(device)
+                dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+                stack.callback(dist.destroy_process_group)
             return MegatronWorkload(self.config, data, device, self.out, stack)
 
 
 def _as_typed(value: Any) -> str:
     return shlex.quote(value) if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
-
-
-@contextmanager
-def _process_group(device: torch.device) -> Iterator[None]:
-    """Create a default process group if there is none, because Megatron needs one even for a single rank."""
-    with ExitStack() as stack:
-        if not dist.is_initialized():
-            backend = devices.collective_backend(device)
-            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
-            stack.callback(dist.destroy_process_group)
-        yield
 
 
 def _require_host_memory(parameters: int, fraction: float) -> None:

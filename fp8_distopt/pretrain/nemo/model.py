@@ -1,8 +1,7 @@
 """megatron-core's `GPTModel`, built as NeMo would build it from the config."""
 
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -33,9 +32,8 @@ _ACTIVATIONS: dict[str, Callable[..., torch.Tensor]] = {
 }
 
 
-@contextmanager
-def model_parallelism(config: NemoConfig) -> Iterator[None]:
-    """Create Megatron's process groups, and destroy them on exit. Collective."""
+def initialize_model_parallel(config: NemoConfig) -> None:
+    """Create Megatron's process groups. Collective."""
     parallel = config.parallel
     parallel_state.initialize_model_parallel(
         tensor_model_parallel_size=parallel.tensor,
@@ -46,10 +44,6 @@ def model_parallelism(config: NemoConfig) -> Iterator[None]:
         order="tp-cp-ep-pp-dp" if parallel.pipeline_before_data else "tp-cp-ep-dp-pp",
         distributed_timeout_minutes=config.timeout / 60,
     )
-    try:
-        yield
-    finally:
-        parallel_state.destroy_model_parallel()
 
 
 def seed_generators(seed: int) -> None:
@@ -78,7 +72,7 @@ def transformer_config(config: NemoConfig, device: torch.device) -> TransformerC
         "add_qkv_bias": shape.qkv_bias,
         "gated_linear_unit": shape.gated,
         "activation_func": activation,
-        "rotary_interleaved": bool(shape.rope and shape.rope.interleaved),
+        "rotary_interleaved": bool(shape.rope and shape.rope["rotary_interleaved"]),
         "tensor_model_parallel_size": parallel.tensor,
         "pipeline_model_parallel_size": parallel.pipeline,
         "virtual_pipeline_model_parallel_size": parallel.virtual if parallel.virtual > 1 else None,
@@ -135,15 +129,7 @@ def _build_gpt(config: NemoConfig, settings: Any, vocab_size: int, stage: int | 
     if shape.qk_norm:
         attention.q_layernorm = attention.k_layernorm = layers.Norm
     count = shape.layers // (parallel.pipeline * parallel.virtual)
-
-    rotary: dict[str, Any] = {}
-    if rope := shape.rope:
-        rotary = {
-            "rotary_percent": rope.fraction,
-            "rotary_base": rope.base,
-            "rope_scaling": rope.llama3_scaling,
-            "seq_len_interpolation_factor": rope.interpolation,
-        }
+    rotary = {name: value for name, value in (shape.rope or {}).items() if name != "rotary_interleaved"}
     model = GPTModel(
         settings,
         TransformerBlockSubmodules([layer] * count, layer_norm=layers.Norm),

@@ -5,6 +5,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 import torch
+from megatron.core import parallel_state
 
 from fp8_distopt.checkpoint.background import PendingSave
 from fp8_distopt.checkpoint.folder import is_complete
@@ -16,7 +17,7 @@ from fp8_distopt.pretrain.nemo import checkpoint
 from fp8_distopt.pretrain.nemo.batches import open_batches
 from fp8_distopt.pretrain.nemo.config import NemoConfig
 from fp8_distopt.pretrain.nemo.data_info import DataInfo
-from fp8_distopt.pretrain.nemo.model import model_parallelism
+from fp8_distopt.pretrain.nemo.model import initialize_model_parallel
 from fp8_distopt.pretrain.nemo.trainer import MegatronTrainer
 from fp8_distopt.pretrain.ranks import open_control_group
 from fp8_distopt.pretrain.settings import Settings
@@ -29,7 +30,8 @@ class MegatronWorkload(MegatronTrainer):
         self, config: NemoConfig, info: DataInfo, device: torch.device, out: Path, stack: ExitStack
     ) -> None:
         self._control = stack.enter_context(closing(open_control_group()))
-        stack.enter_context(model_parallelism(config))
+        initialize_model_parallel(config)
+        stack.callback(parallel_state.destroy_model_parallel)
         try:
             batches = open_batches(config, info, out / "sample-indices")
             super().__init__(config, info.vocab_size, batches, device)

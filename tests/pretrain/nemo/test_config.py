@@ -1,5 +1,4 @@
 import codecs
-import dataclasses
 import re
 import shlex
 import sys
@@ -250,7 +249,7 @@ def test_nemos_files_read_the_same_with_a_bom_and_crlf(tmp_path):
     (tmp_path / "job.yaml").write_bytes(codecs.BOM_UTF8 + clean.read_bytes().replace(b"\n", b"\r\n"))
     config = read_config(clean, planning=True)
     assert read_config(tmp_path / "job.yaml", planning=True) == config
-    assert dataclasses.astuple(config.parallel)[:3] == (4, 8, 6)
+    assert (config.parallel.tensor, config.parallel.pipeline, config.parallel.virtual) == (4, 8, 6)
     assert (config.shape.ffn_width, config.optim.lr, config.micro_batches(1024)) == (49152, 9e-5, 64)
 
 

@@ -2,13 +2,12 @@
 
 import re
 import zlib
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from fp8_distopt.errors import ConfigError
 from fp8_distopt.pretrain.nemo.config import key_lists
-from fp8_distopt.pretrain.nemo.config.key_reader import KeyReader, checked_number
+from fp8_distopt.pretrain.nemo.config.key_reader import KeyReader, Section, checked_number
 from fp8_distopt.pretrain.nemo.config.yaml_file import UnresolvedError, as_number
 
 PREFIX_KEY = "model.data.data_prefix"
@@ -21,35 +20,36 @@ _INDEXED_DATA_KEYS = (
 )
 
 
-@dataclass(frozen=True)
-class Blend:
+class Blend(NamedTuple):
+    """Datasets to mix, each named by the prefix of its .bin and .idx files."""
+
     prefixes: tuple[str, ...]
     weights: tuple[float, ...] | None = None
 
 
-@dataclass(frozen=True)
-class IndexedData:
+class IndexedData(Section):
     """Settings for megatron-core's `GPTDataset`, or for its mock dataset if `blend` is None."""
 
-    blend: Blend | None
-    validation: Blend | None  # if None, `split` holds out part of `blend`
-    split: str | None
-    cache: Path | None
-    mmap: bool
-    builder_threads: int
-    reset_positions: bool
-    reset_attention: bool
-    mask_end_loss: bool
-    extra_token: bool
-    drop_last_validation: bool
-
-    @property
-    def prefixes(self) -> list[str]:
-        return [prefix for blend in (self.blend, self.validation) if blend for prefix in blend.prefixes]
-
-    @property
-    def need_end_token(self) -> bool:
-        return self.reset_positions or self.reset_attention or self.mask_end_loss or self.blend is None
+    def __init__(self, keys: KeyReader, blend: Blend | None, valid: Blend | None, planning: bool) -> None:
+        keys.require(key_lists.FIXED_WITH_INDEXED_DATA)
+        self.blend, self.validation = _as_prefixes(blend), _as_prefixes(valid)
+        self.prefixes = [prefix for each in (self.blend, self.validation) if each for prefix in each.prefixes]
+        self.split = _read_split(keys) if blend and not valid else None
+        self.cache = None if planning else _read_cache(keys)
+        keys.ignore("model.data.splits_string", "model.data.index_mapping_dir")
+        self.reset_attention = keys.flag("model.data.reset_attention_mask")
+        if self.reset_attention:
+            keys.notes.append(
+                "attention stays within each document, as model.data.reset_attention_mask says; NeMo drops "
+                "that mask unless model.get_attention_mask_from_fusion is false"
+            )
+        self.mmap = keys.flag("model.data.mmap_bin_files", True)
+        self.builder_threads: int = keys.integer("model.data.num_dataset_builder_threads", 1)
+        self.reset_positions = keys.flag("model.data.reset_position_ids")
+        self.mask_end_loss = keys.flag("model.data.eod_mask_loss")
+        self.extra_token = not keys.flag("model.data.no_seqlen_plus_one_input_tokens")
+        self.drop_last_validation = keys.flag("model.data.validation_drop_last", True)
+        self.need_end_token = self.reset_positions or self.reset_attention or self.mask_end_loss or not blend
 
 
 def is_text(path: Path) -> bool:
@@ -75,32 +75,7 @@ def read_data(keys: KeyReader, given: Path | None, planning: bool) -> Path | Ind
         if is_text(path) and (given or path.exists()):
             keys.ignore(*_INDEXED_DATA_KEYS)
             return path
-
-    keys.require(key_lists.FIXED_WITH_INDEXED_DATA)
-    split = cache = None
-    if blend and not validation:
-        split = _read_split(keys)
-    if not planning:
-        cache = _read_cache(keys)
-    keys.ignore("model.data.splits_string", "model.data.index_mapping_dir")
-    if reset_attention := keys.flag("model.data.reset_attention_mask"):
-        keys.notes.append(
-            "attention stays within each document, as model.data.reset_attention_mask says; NeMo drops that "
-            "mask unless model.get_attention_mask_from_fusion is false"
-        )
-    return IndexedData(
-        _as_prefixes(blend),
-        _as_prefixes(validation),
-        split,
-        cache,
-        mmap=keys.flag("model.data.mmap_bin_files", True),
-        builder_threads=keys.integer("model.data.num_dataset_builder_threads", 1),
-        reset_positions=keys.flag("model.data.reset_position_ids"),
-        reset_attention=reset_attention,
-        mask_end_loss=keys.flag("model.data.eod_mask_loss"),
-        extra_token=not keys.flag("model.data.no_seqlen_plus_one_input_tokens"),
-        drop_last_validation=keys.flag("model.data.validation_drop_last", True),
-    )
+    return IndexedData(keys, blend, validation, planning)
 
 
 def fingerprint(indexed: IndexedData) -> int:

@@ -4,12 +4,12 @@ An OmegaConf schema is not used. It stops at the first unknown key, rejects `1e3
 cannot express keys that matter only when another key is set.
 """
 
+import copy
 import difflib
 import json
 import math
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 from fp8_distopt.errors import ConfigError
 from fp8_distopt.pretrain.nemo.config import key_lists
@@ -18,13 +18,28 @@ from fp8_distopt.pretrain.nemo.config.yaml_file import ConfigFile, UnresolvedErr
 from fp8_distopt.pretrain.settings import BOOLEANS, FLOAT32_MAX
 
 REQUIRED: Any = object()
+S = TypeVar("S", bound="Section")
 
 _SECTIONS = ("model", "trainer", "exp_manager", "fp8_distopt")
 _WITHOUT_SHAPES = ("trainer", "model.data", "model.optim")
 
 
-@dataclass(frozen=True)
-class Refusal:
+class Section:
+    """A group of settings, which its constructor reads from a `KeyReader`. Compared by value."""
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and vars(other) == vars(self)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({vars(self)})"
+
+    def replace(self: S, **changes: Any) -> S:
+        changed = copy.copy(self)
+        vars(changed).update(changes)
+        return changed
+
+
+class Refusal(NamedTuple):
     """An unsupported key or value. `plan` tolerates it unless it changes the shapes of the weights."""
 
     message: str

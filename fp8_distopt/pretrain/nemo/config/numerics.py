@@ -1,12 +1,12 @@
 """Reading the keys for precision, FP8, recomputation, kernel fusions and the optimizer."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from fp8_distopt.errors import ConfigError
 from fp8_distopt.precision import PRESETS, Precision
 from fp8_distopt.pretrain.nemo.config import key_lists
-from fp8_distopt.pretrain.nemo.config.key_reader import KeyReader, checked_number
+from fp8_distopt.pretrain.nemo.config.key_reader import KeyReader, Section, checked_number
 from fp8_distopt.recipes import E4M3, E5M2, RECIPES, DelayedScaling, Recipe
 
 _OPTIMIZERS = ("distributed_fused_adam", "mcore_distributed_optim", "fused_adam", "megatron_fused_adam")
@@ -15,57 +15,26 @@ _RECIPES = {"delayed": "delayed", "tensorwise": "current", "blockwise": "blockwi
 _DELAYED_KEYS = ("model.fp8_margin", "model.fp8_amax_history_len", "model.fp8_amax_compute_algo")
 
 
-@dataclass(frozen=True)
-class Compute:
-    bf16: bool
-    options: dict[str, Any]  # for Megatron's TransformerConfig; `model.transformer_config` adjusts some
+class Compute(Section):
+    """How forward and backward are computed."""
 
-
-@dataclass(frozen=True)
-class Fp8:
-    recipe: Recipe
-    name: str
-    transpose_cache: bool
-    bf16_layers_at_start: int
-    bf16_layers_at_end: int
-
-
-@dataclass(frozen=True)
-class Optim:
-    lr: float
-    betas: tuple[float, float]
-    eps: float
-    weight_decay: float
-    decay_all: bool
-    clip: float
-    precision: Precision
-    bucket_cap_mb: float | None
-    bucket_elements: int | None
-    overlap_grad_sync: bool
-    overlap_param_sync: bool
-    shard_grads: bool
-    shard_size: int
-    kernels: str
-
-
-def read_compute(keys: KeyReader) -> Compute:
-    bf16 = _read_is_bf16(keys)
-    options = {
-        "init_method_std": keys.number("model.init_method_std", 0.02),
-        "use_scaled_init_method": keys.flag("model.use_scaled_init_method", True),
-        "use_cpu_initialization": keys.flag("model.use_cpu_initialization"),
-        "hidden_dropout": keys.number("model.hidden_dropout", 0.1, below=1),
-        "attention_dropout": keys.number("model.attention_dropout", 0.1, below=1),
-        "calculate_per_token_loss": keys.flag("model.calculate_per_token_loss"),
-        **_read_recompute(keys),
-        "bias_activation_fusion": keys.flag("model.bias_activation_fusion", True),
-        "bias_dropout_fusion": keys.flag("model.bias_dropout_add_fusion", True),
-        "cross_entropy_loss_fusion": keys.flag("model.cross_entropy_loss_fusion"),
-        "deterministic_mode": keys.flag("model.deterministic_mode"),
-        "overlap_p2p_comm": keys.flag("model.overlap_p2p_comm"),
-        "batch_p2p_comm": keys.flag("model.batch_p2p_comm", True),
-    }
-    return Compute(bf16, options)
+    def __init__(self, keys: KeyReader) -> None:
+        self.bf16 = _read_is_bf16(keys)
+        self.options = {  # for Megatron's TransformerConfig; `model.transformer_config` adjusts some
+            "init_method_std": keys.number("model.init_method_std", 0.02),
+            "use_scaled_init_method": keys.flag("model.use_scaled_init_method", True),
+            "use_cpu_initialization": keys.flag("model.use_cpu_initialization"),
+            "hidden_dropout": keys.number("model.hidden_dropout", 0.1, below=1),
+            "attention_dropout": keys.number("model.attention_dropout", 0.1, below=1),
+            "calculate_per_token_loss": keys.flag("model.calculate_per_token_loss"),
+            **_read_recompute(keys),
+            "bias_activation_fusion": keys.flag("model.bias_activation_fusion", True),
+            "bias_dropout_fusion": keys.flag("model.bias_dropout_add_fusion", True),
+            "cross_entropy_loss_fusion": keys.flag("model.cross_entropy_loss_fusion"),
+            "deterministic_mode": keys.flag("model.deterministic_mode"),
+            "overlap_p2p_comm": keys.flag("model.overlap_p2p_comm"),
+            "batch_p2p_comm": keys.flag("model.batch_p2p_comm", True),
+        }
 
 
 def _read_is_bf16(keys: KeyReader) -> bool:
@@ -103,70 +72,70 @@ def _read_recompute(keys: KeyReader) -> dict[str, Any]:
     return options if layers else {}
 
 
-def read_fp8(keys: KeyReader) -> Fp8 | None:
-    if not keys.flag("model.fp8"):
-        keys.ignore("model.fp8_*", "model.first_last_layers_bf16", "model.num_layers_at_*_in_bf16")
-        keys.ignore("fp8_distopt.transpose_cache")
-        return None
-    keys.require(key_lists.FIXED_WITH_FP8)
-    name = _RECIPES[keys.choice("model.fp8_recipe", _RECIPES, "delayed")]
-    recipe = RECIPES[name]
-    if name == "delayed":
-        margin, history, algorithm = _DELAYED_KEYS
-        recipe = DelayedScaling(
-            margin=keys.integer(margin, 0, least=0, below=17),
-            history=keys.integer(history, 1, below=2**20),
-            algorithm=keys.choice(algorithm, ("most_recent", "max"), "most_recent", shapes=False),
-        )
-    keys.ignore(*_DELAYED_KEYS)
+class Fp8(Section):
+    """The keys that apply when `model.fp8` is true."""
 
-    only_e4m3, hybrid = keys.flag("model.fp8_e4m3"), keys.flag("model.fp8_hybrid")
-    if not (only_e4m3 or hybrid):
-        keys.refuse("model.fp8=true needs a format; set model.fp8_hybrid=true or model.fp8_e4m3=true")
-    recipe = replace(recipe, gradient=E4M3 if only_e4m3 else E5M2)
-    if not keys.flag("model.fp8_params"):
-        keys.notes.append("weights are stored and gathered in FP8, as if model.fp8_params were true")
-    del keys.settings["model.fp8_params"]
+    def __init__(self, keys: KeyReader) -> None:
+        keys.require(key_lists.FIXED_WITH_FP8)
+        self.name = _RECIPES[keys.choice("model.fp8_recipe", _RECIPES, "delayed")]
+        recipe = RECIPES[self.name]
+        if self.name == "delayed":
+            margin, history, algorithm = _DELAYED_KEYS
+            recipe = DelayedScaling(
+                margin=keys.integer(margin, 0, least=0, below=17),
+                history=keys.integer(history, 1, below=2**20),
+                algorithm=keys.choice(algorithm, ("most_recent", "max"), "most_recent", shapes=False),
+            )
+        keys.ignore(*_DELAYED_KEYS)
 
-    ends = [0, 0]
-    if keys.flag("model.first_last_layers_bf16"):
-        ends = [keys.integer(f"model.num_layers_at_{end}_in_bf16", 1, least=0) for end in ("start", "end")]
-    keys.ignore("model.num_layers_at_*_in_bf16")
-    return Fp8(recipe, name, keys.flag("fp8_distopt.transpose_cache", True), *ends)
+        only_e4m3, hybrid = keys.flag("model.fp8_e4m3"), keys.flag("model.fp8_hybrid")
+        if not (only_e4m3 or hybrid):
+            keys.refuse("model.fp8=true needs a format; set model.fp8_hybrid=true or model.fp8_e4m3=true")
+        self.recipe: Recipe = replace(recipe, gradient=E4M3 if only_e4m3 else E5M2)
+        if not keys.flag("model.fp8_params"):
+            keys.notes.append("weights are stored and gathered in FP8, as if model.fp8_params were true")
+        del keys.settings["model.fp8_params"]
+
+        ends = [0, 0]
+        if keys.flag("model.first_last_layers_bf16"):
+            ends = [keys.integer(f"model.num_layers_at_{at}_in_bf16", 1, least=0) for at in ("start", "end")]
+        keys.ignore("model.num_layers_at_*_in_bf16")
+        self.bf16_layers_at_start, self.bf16_layers_at_end = ends
+        self.transpose_cache = keys.flag("fp8_distopt.transpose_cache", True)
 
 
-def read_optim(keys: KeyReader) -> Optim:
-    keys.choice("model.optim.name", _OPTIMIZERS, shapes=False)
-    betas = keys.value("model.optim.betas", [0.9, 0.999])
+class Optim(Section):
+    """The optimizer's hyperparameters and communication options."""
+
+    def __init__(self, keys: KeyReader) -> None:
+        keys.choice("model.optim.name", _OPTIMIZERS, shapes=False)
+        self.betas = _read_betas(keys, "model.optim.betas")
+        self.overlap_grad_sync = keys.flag("model.optim.overlap_grad_sync", True)
+        self.shard_grads = keys.flag("fp8_distopt.shard_grads")
+        if self.shard_grads and not self.overlap_grad_sync:
+            raise ConfigError(
+                "fp8_distopt.shard_grads=true needs model.optim.overlap_grad_sync=true; change one"
+            )
+        self.lr: float = keys.number("model.optim.lr")
+        self.eps: float = keys.number("model.optim.eps", 1e-8, least=1e-30)
+        self.weight_decay: float = keys.number("model.optim.weight_decay", 0.0)
+        self.decay_all = keys.flag("model.do_layer_norm_weight_decay")
+        self.clip: float = max(keys.number("trainer.gradient_clip_val", 0.0, least=-1), 0.0)
+        self.precision = _read_precision(keys)
+        self.bucket_cap_mb: float | None = keys.number("model.optim.bucket_cap_mb", None, least=1e-3)
+        self.bucket_elements: int | None = keys.integer("model.optim.ddp_bucket_size", None)
+        self.overlap_param_sync = keys.flag("model.optim.overlap_param_sync", True) and self.overlap_grad_sync
+        self.shard_size: int = keys.integer("fp8_distopt.shard_size", 0, least=0)
+        self.kernels: str = keys.text("fp8_distopt.kernels", "auto")
+
+
+def _read_betas(keys: KeyReader, key: str) -> tuple[float, ...]:
+    betas = keys.value(key, [0.9, 0.999])
     if isinstance(betas, str):  # (0.9, 0.95), as in Python
         betas = betas.strip("() ").split(",")
     if not isinstance(betas, list) or len(betas) != 2:
-        raise ConfigError(f"model.optim.betas must be two numbers, like [0.9,0.95], not {betas!r}")
-    first, second = keys.record(
-        "model.optim.betas", [checked_number("model.optim.betas", b, below=1) for b in betas]
-    )
-    overlap_grad_sync = keys.flag("model.optim.overlap_grad_sync", True)
-    shard_grads = keys.flag("fp8_distopt.shard_grads")
-    if shard_grads and not overlap_grad_sync:
-        raise ConfigError(
-            "fp8_distopt.shard_grads=true needs model.optim.overlap_grad_sync=true; change either"
-        )
-    return Optim(
-        lr=keys.number("model.optim.lr"),
-        betas=(first, second),
-        eps=keys.number("model.optim.eps", 1e-8, least=1e-30),
-        weight_decay=keys.number("model.optim.weight_decay", 0.0),
-        decay_all=keys.flag("model.do_layer_norm_weight_decay"),
-        clip=max(keys.number("trainer.gradient_clip_val", 0.0, least=-1), 0.0),
-        precision=_read_precision(keys),
-        bucket_cap_mb=keys.number("model.optim.bucket_cap_mb", None, least=1e-3),
-        bucket_elements=keys.integer("model.optim.ddp_bucket_size", None),
-        overlap_grad_sync=overlap_grad_sync,
-        overlap_param_sync=keys.flag("model.optim.overlap_param_sync", True) and overlap_grad_sync,
-        shard_grads=shard_grads,
-        shard_size=keys.integer("fp8_distopt.shard_size", 0, least=0),
-        kernels=keys.text("fp8_distopt.kernels", "auto"),
-    )
+        raise ConfigError(f"{key} must be two numbers, like [0.9,0.95], not {betas!r}")
+    return tuple(keys.record(key, [checked_number(key, beta, below=1) for beta in betas]))
 
 
 def _read_precision(keys: KeyReader) -> Precision:

@@ -2,69 +2,73 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
 
 from fp8_distopt.errors import ConfigError
 from fp8_distopt.pretrain.nemo.config import key_lists
 from fp8_distopt.pretrain.nemo.config.data import PREFIX_KEY, IndexedData, is_text, read_data
-from fp8_distopt.pretrain.nemo.config.key_reader import KeyReader, Refusal
-from fp8_distopt.pretrain.nemo.config.numerics import Compute, Fp8, Optim, read_compute, read_fp8, read_optim
-from fp8_distopt.pretrain.nemo.config.schedules import Schedule, read_schedule
-from fp8_distopt.pretrain.nemo.config.shape import Parallel, Shape, linear_widths, read_parallel, read_shape
-from fp8_distopt.pretrain.nemo.config.tokenizer import TokenizerSource, read_tokenizer
+from fp8_distopt.pretrain.nemo.config.key_reader import KeyReader, Section
+from fp8_distopt.pretrain.nemo.config.numerics import Compute, Fp8, Optim
+from fp8_distopt.pretrain.nemo.config.schedules import read_schedule
+from fp8_distopt.pretrain.nemo.config.shape import Parallel, Shape, linear_widths
+from fp8_distopt.pretrain.nemo.config.tokenizer import read_tokenizer
 from fp8_distopt.pretrain.nemo.config.yaml_file import ConfigFile
 from fp8_distopt.pretrain.settings import FP8_SIZE_MULTIPLE
 
 _CALLBACK = "exp_manager.checkpoint_callback_params"
 
 
-@dataclass(frozen=True)
-class NemoConfig:
+class NemoConfig(Section):
     """A validated NeMo config, as `train --config` and `plan --config` use it."""
 
-    shape: Shape
-    parallel: Parallel
-    compute: Compute
-    fp8: Fp8 | None
-    optim: Optim
-    schedule: Schedule
-    data: Path | IndexedData  # a Path is a text file
-    tokenizer: TokenizerSource
+    def __init__(self, keys: KeyReader, data: Path | None, planning: bool) -> None:
+        keys.require(key_lists.FIXED)
+        self.shape = Shape(keys)
+        self.parallel = Parallel(keys, self.shape)
+        self.optim = Optim(keys)
+        if self.optim.weight_decay and not self.optim.decay_all and not planning:
+            decayed = "both" if keys.settings["model.optim.name"].startswith("mcore") else "the gains"
+            keys.notes.append(
+                "norms' gains and biases are not decayed, as model.do_layer_norm_weight_decay=false says; "
+                f"with this optimizer and megatron-core's layers, NeMo decays {decayed} anyway"
+            )
+        self.steps = _read_steps(keys)
+        self.val_interval = _read_val_interval(keys, self.steps)
+        accelerator = keys.choice("trainer.accelerator", ("auto", "gpu", "cuda", "cpu"), "auto", shapes=False)
+        self.device: str = "cuda" if accelerator == "gpu" else accelerator
+        self.compute = Compute(keys)
+        self.fp8 = _read_fp8(keys, self.shape, self.parallel)
+        self.lr, self.schedule = self.optim.lr, read_schedule(keys, self.optim.lr, self.steps)
+        self.data = read_data(keys, data, planning)
+        self.tokenizer = read_tokenizer(keys, encodes=isinstance(self.data, Path))
 
-    device: str
-    nodes: int
-    devices: int | None  # per node; None means all
-    steps: int
-    batch_size: int
-    micro_batch_size: int
-    seq_len: int
-    seed: int
-    val_interval: int
-    val_batches: int | float  # a float is a fraction of the validation data
+        self.nodes: int = keys.integer("trainer.num_nodes", 1)
+        self.devices = _read_devices(keys)
+        self.batch_size: int = keys.integer("model.global_batch_size")
+        self.micro_batch_size: int = keys.integer("model.micro_batch_size")
+        self.seq_len = _read_seq_len(keys, self.shape, self.parallel)
+        self.seed: int = keys.integer("model.seed", 1234, least=0, below=2**32)
+        self.val_batches = _read_val_batches(keys)
 
-    save: bool
-    save_interval: int
-    keep_checkpoints: int
-    resume: bool
-    may_change: str
-    max_seconds: float | None
-    timeout: float
+        self.save = keys.flag("exp_manager.create_checkpoint_callback", True)
+        save_interval = keys.integer(f"{_CALLBACK}.every_n_train_steps", None, least=0)
+        self.save_interval: int = save_interval or self.val_interval
+        top_k = keys.integer(f"{_CALLBACK}.save_top_k", 3, least=-1)
+        self.keep_checkpoints: int = 0 if top_k == -1 else max(top_k, 1)  # -1 keeps all, and 0 the last one
+        self.resume = keys.flag("exp_manager.resume_if_exists", True)
+        may_change = keys.value("fp8_distopt.may_change", "")
+        self.may_change = ",".join(map(str, may_change)) if isinstance(may_change, list) else str(may_change)
+        limits = [_read_seconds(keys, key) for key in ("trainer.max_time", "exp_manager.max_time_per_run")]
+        self.max_seconds = min((limit for limit in limits if limit is not None), default=None)
+        self.timeout: float = keys.number("fp8_distopt.timeout", 1800, least=1, below=10**6)
 
-    settings: dict[str, Any]  # the normalized value of each key that affects the run
-    ignored: tuple[str, ...]
-    notes: tuple[str, ...]
-    refusals: tuple[Refusal, ...]
+        self.ignored = keys.check_unread()
+        self.settings, self.notes, self.refusals = keys.settings, keys.notes, keys.refusals
 
     def changeable_keys(self) -> list[str]:
         keys = (key_lists.SHORT_NAMES.get(key, key) for key in self.may_change.replace(",", " ").split())
         return ["steps" if key == "trainer.max_steps" else key for key in keys]
-
-    @property
-    def lr(self) -> float:
-        return self.optim.lr
 
     def learning_rate(self, step: int) -> float:
         return self.schedule.learning_rate(step)
@@ -114,7 +118,7 @@ def read_config(
     if data is not None and is_text(data):
         replaced.append("model.tokenizer")
         overrides.insert(0, "model.tokenizer.library=byte-level")
-    config = _read(KeyReader(ConfigFile(path, overrides, without=replaced)), data, planning)
+    config = NemoConfig(KeyReader(ConfigFile(path, overrides, without=replaced)), data, planning)
     for key in config.changeable_keys():
         if key not in (*config.settings, "data", "steps") or key in key_lists.MODEL_SHAPE:
             raise ConfigError(
@@ -131,57 +135,12 @@ def read_config(
     return config
 
 
-def _read(keys: KeyReader, data: Path | None, planning: bool) -> NemoConfig:
-    keys.require(key_lists.FIXED)
-    shape = read_shape(keys)
-    parallel = read_parallel(keys, shape)
-    optim = read_optim(keys)
-    if optim.weight_decay and not optim.decay_all and not planning:
-        decayed = "both" if keys.settings["model.optim.name"] == "mcore_distributed_optim" else "the gains"
-        keys.notes.append(
-            "norms' gains and biases are not decayed, as model.do_layer_norm_weight_decay=false says; "
-            f"with this optimizer's name and megatron-core's layers, NeMo decays {decayed} all the same"
-        )
-    steps = _read_steps(keys)
-    val_interval = _read_val_interval(keys, steps)
-    accelerator = keys.choice("trainer.accelerator", ("auto", "gpu", "cuda", "cpu"), "auto", shapes=False)
-    return NemoConfig(
-        shape,
-        parallel,
-        read_compute(keys),
-        _read_fp8_for(keys, shape, parallel),
-        optim,
-        read_schedule(keys, optim.lr, steps),
-        source := read_data(keys, data, planning),
-        read_tokenizer(keys, encodes=isinstance(source, Path)),
-        device="cuda" if accelerator == "gpu" else accelerator,
-        nodes=keys.integer("trainer.num_nodes", 1),
-        devices=_read_devices(keys),
-        steps=steps,
-        batch_size=keys.integer("model.global_batch_size"),
-        micro_batch_size=keys.integer("model.micro_batch_size"),
-        seq_len=_read_seq_len(keys, shape, parallel),
-        seed=keys.integer("model.seed", 1234, least=0, below=2**32),
-        val_interval=val_interval,
-        val_batches=_read_val_batches(keys),
-        save=keys.flag("exp_manager.create_checkpoint_callback", True),
-        save_interval=keys.integer(f"{_CALLBACK}.every_n_train_steps", None, least=0) or val_interval,
-        keep_checkpoints=_read_keep(keys),
-        resume=keys.flag("exp_manager.resume_if_exists", True),
-        may_change=_read_may_change(keys),
-        max_seconds=_read_max_time(keys),
-        timeout=keys.number("fp8_distopt.timeout", 1800, least=1, below=10**6),
-        # Last, when every other key has been read.
-        ignored=tuple(keys.check_unread()),
-        settings=keys.settings,
-        notes=tuple(keys.notes),
-        refusals=tuple(keys.refusals),
-    )
-
-
-def _read_fp8_for(keys: KeyReader, shape: Shape, parallel: Parallel) -> Fp8 | None:
-    if (fp8 := read_fp8(keys)) is None:
+def _read_fp8(keys: KeyReader, shape: Shape, parallel: Parallel) -> Fp8 | None:
+    if not keys.flag("model.fp8"):
+        keys.ignore("model.fp8_*", "model.first_last_layers_bf16", "model.num_layers_at_*_in_bf16")
+        keys.ignore("fp8_distopt.transpose_cache")
         return None
+    fp8 = Fp8(keys)
     if fp8.bf16_layers_at_start + fp8.bf16_layers_at_end >= shape.layers:
         keys.refuse(
             "model.first_last_layers_bf16 leaves no layer in FP8; keep fewer out, or set model.fp8=false"
@@ -220,12 +179,14 @@ def _read_val_interval(keys: KeyReader, steps: int) -> int:
 
 
 def _read_val_batches(keys: KeyReader) -> int | float:
+    """Return a number of global batches, or as a float a fraction of the validation data."""
     key = "trainer.limit_val_batches"
     limit = keys.number(key, 1.0)
     return limit if isinstance(limit, float) and limit <= 1 else keys.integer(key, least=0)
 
 
 def _read_devices(keys: KeyReader) -> int | None:
+    """Return the number of devices per node, or None for all."""
     value = keys.value("trainer.devices", "auto")
     if str(value).strip().lower() in ("auto", "-1"):
         return None
@@ -248,22 +209,6 @@ def _read_seq_len(keys: KeyReader, shape: Shape, parallel: Parallel) -> int:
             f"model.sequence_parallel needs model.data.seq_length to be a multiple of {parallel.tensor}"
         )
     return length
-
-
-def _read_keep(keys: KeyReader) -> int:
-    """Convert Lightning's `save_top_k`, where -1 keeps all and 0 only the last, to `keep_checkpoints`."""
-    count = keys.integer(f"{_CALLBACK}.save_top_k", 3, least=-1)
-    return 0 if count == -1 else max(count, 1)
-
-
-def _read_may_change(keys: KeyReader) -> str:
-    value = keys.value("fp8_distopt.may_change", "")
-    return ",".join(map(str, value)) if isinstance(value, list) else str(value)
-
-
-def _read_max_time(keys: KeyReader) -> float | None:
-    limits = (_read_seconds(keys, key) for key in ("trainer.max_time", "exp_manager.max_time_per_run"))
-    return min((limit for limit in limits if limit is not None), default=None)
 
 
 def _read_seconds(keys: KeyReader, key: str) -> float | None:

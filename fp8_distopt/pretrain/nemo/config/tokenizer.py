@@ -58,8 +58,10 @@ def read_tokenizer(keys: KeyReader, encodes: bool) -> TokenizerSource:
         if library == "byte-level":
             return TokenizerSource()
         if kind == "GPT2BPETokenizer":
-            files = [keys.text(f"{_SECTION}.{name}") for name in ("vocab_file", "merge_file")]
-            return TokenizerSource("gpt2", tuple(files) if all(files) else _only_vocabulary(*files))
+            vocab, merges = (keys.text(f"{_SECTION}.{name}") for name in ("vocab_file", "merge_file"))
+            if merges and not vocab:
+                raise ConfigError(f"{_SECTION}.merge_file needs {_SECTION}.vocab_file; give both or neither")
+            return TokenizerSource("gpt2", tuple(filter(None, (vocab, merges))))
         if library == "sentencepiece" or kind == "GPTSentencePieceTokenizer":
             return TokenizerSource("sentencepiece", (_required(keys, "model"),))
         if library == "huggingface":
@@ -73,12 +75,6 @@ def read_tokenizer(keys: KeyReader, encodes: bool) -> TokenizerSource:
         problem=f"{_SECTION} (library {library or None}, type {kind}) is not supported; use "
         "library=byte-level, sentencepiece, huggingface, or megatron with type=GPT2BPETokenizer"
     )
-
-
-def _only_vocabulary(vocabulary: str | None, merges: str | None) -> tuple[str, ...]:
-    if merges:
-        raise ConfigError(f"{_SECTION}.merge_file needs {_SECTION}.vocab_file too; give both or neither")
-    return (vocabulary,) if vocabulary else ()
 
 
 def _required(keys: KeyReader, name: str) -> str:
