@@ -10,7 +10,7 @@ from fp8_distopt.plan.megatron_estimate import estimate
 from fp8_distopt.plan.megatron_gpt import build_chunk, stage_contents
 from fp8_distopt.pretrain.nemo.config.shape import parameter_count
 from tests.pretrain.nemo.runs import CPU, ON_THE_CPU, started
-from tests.pretrain.nemo.samples import LARGE, LAUNCHER_STYLE, TINY, layout, model_keys, nemos
+from tests.pretrain.nemo.samples import LARGE, LAUNCHER_STYLE, TINY, layout, model_keys, nemo_config
 
 GPT2 = model_keys(position_embedding_type="learned_absolute", normalization="layernorm", bias=True)
 GPT2 += model_keys(activation="gelu", share_embeddings_and_output_weights=True, num_layers=4)
@@ -142,4 +142,4 @@ def test_a_plan_needs_ranks_that_fit(capsys, words, message):
     ],
 )
 def test_nemos_files_pass_unedited(capsys, name, title):
-    assert re.match(title, plan(capsys, nemos(name)).out)
+    assert re.match(title, plan(capsys, nemo_config(name)).out)

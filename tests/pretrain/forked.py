@@ -1,4 +1,4 @@
-"""The command in real processes that start in milliseconds, forked from a server that has imported torch."""
+"""Running `train` in real processes, forked from a server that has already imported torch."""
 
 import contextlib
 import os
@@ -22,7 +22,7 @@ def _run(arguments, environment, prepare, logs):
     os.setsid()
     for stream, name in ((sys.stdout, "stdout"), (sys.stderr, "stderr")):
         os.dup2(os.open(logs / name, os.O_WRONLY | os.O_APPEND), stream.fileno())
-    os.environ.update(environment, FP8_DISTOPT_KERNELS="torch")  # else conversion loads Numba
+    os.environ.update(environment, FP8_DISTOPT_KERNELS="torch")  # avoids loading Numba
     torch.set_num_threads(1)
     supervisor.START_METHOD = "fork"
     if prepare:
@@ -31,7 +31,7 @@ def _run(arguments, environment, prepare, logs):
 
 
 class Forked:
-    """Leads a process group, as a shell's job does. `prepare` runs first, and the ranks inherit its work."""
+    """The command in its own process group. `prepare` runs first, and the ranks inherit its patches."""
 
     def __init__(self, *arguments, environment=None, prepare=None):
         self._folder = tempfile.TemporaryDirectory()
@@ -71,7 +71,7 @@ class Forked:
 
     def finish(self):
         self._process.join(TIMEOUT)
-        assert not self.is_alive(), "it hangs"
+        assert not self.is_alive(), "the command did not exit"
         result = subprocess.CompletedProcess(
             self._arguments, self._process.exitcode, self.read("stdout"), self.read("stderr")
         )
@@ -85,8 +85,8 @@ def run_forked(*arguments, prepare=None):
 
 
 @contextlib.contextmanager
-def ranks_by_hand(*arguments_of_ranks):
-    """No launcher watches over these."""
+def ranks_without_launcher(*arguments_of_ranks):
+    """Start one process per rank through environment variables, with no supervisor."""
     shared = {"WORLD_SIZE": str(len(arguments_of_ranks)), "MASTER_ADDR": "127.0.0.1"}
     shared["MASTER_PORT"] = str(free_port())
     with contextlib.ExitStack() as stack:

@@ -58,7 +58,7 @@ def wait_until(condition, pause=0.01):
 
 
 def free_port():
-    """Below the ports that the system hands out, which another test's gloo could take in the meantime."""
+    """Return a free port below the ephemeral range, which another test's gloo cannot take meanwhile."""
     for port in random.SystemRandom().sample(range(10_000, 32_768), 100):
         with suppress(OSError), socket.create_server(("127.0.0.1", port)):
             return port
@@ -71,7 +71,7 @@ def children_of(pid):
 
 
 def is_running(pid):
-    """A killed process holds its files until the last of its threads has gone."""
+    """Count a zombie as running while it has threads, because it holds its files until they exit."""
     status = _read(Path(f"/proc/{pid}/status"))
     return bool(status) and not ("State:\tZ" in status and "Threads:\t1\n" in status)
 
@@ -85,7 +85,7 @@ def _read(path):
 
 @contextmanager
 def python(*arguments):
-    """A Python process in a group of its own, as a shell would start it. It does not outlive the block."""
+    """Start Python in its own process group, and terminate the group when the block exits."""
     with subprocess.Popen(
         [sys.executable, *map(str, arguments)],
         cwd=REPOSITORY,

@@ -5,6 +5,8 @@ import os
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from fp8_distopt.errors import ConfigError
 from fp8_distopt.pretrain.data import Corpus, read_builtin_text, read_text_file
@@ -22,12 +24,25 @@ TEXT = "Café au lait\n\n\t日本語 🙂\n"
         pytest.param(TEXT.replace("\n", "\r").encode(), id="cr"),
         pytest.param(codecs.BOM_UTF16_LE + TEXT.replace("\n", "\r\n").encode("utf-16-le"), id="utf-16-le"),
         pytest.param(codecs.BOM_UTF16_BE + TEXT.encode("utf-16-be"), id="utf-16-be"),
-        pytest.param(codecs.BOM_UTF32_LE + TEXT.encode("utf-32-le"), id="utf-32"),
+        pytest.param(codecs.BOM_UTF32_LE + TEXT.encode("utf-32-le"), id="utf-32-le"),
+        pytest.param(codecs.BOM_UTF32_BE + TEXT.encode("utf-32-be"), id="utf-32-be"),
     ],
 )
 def test_text_reads_the_same_however_it_was_saved(tmp_path, saved):
     (tmp_path / "text").write_bytes(saved)
     assert read_text_file(tmp_path / "text") == TEXT.encode()
+
+
+@settings(deadline=None)
+@given(
+    text=st.text(st.characters(codec="utf-8", exclude_characters="\0\r\ufeff")).filter(str.strip),
+    encoding=st.sampled_from(["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]),
+)
+def test_the_byte_order_mark_decides_the_encoding_whatever_the_text(tmp_path_factory, text, encoding):
+    path = tmp_path_factory.getbasetemp() / "any-text"
+    for saved in (text.encode(), f"\ufeff{text}".encode(encoding)):
+        path.write_bytes(saved)
+        assert read_text_file(path) == text.encode()
 
 
 @pytest.mark.parametrize(
@@ -38,6 +53,10 @@ def test_text_reads_the_same_however_it_was_saved(tmp_path, saved):
         pytest.param("one\ncafé\n".encode("cp1252"), r"not UTF-8 at line 2 \(byte 0xe9\)", id="cp1252"),
         pytest.param(TEXT.encode("utf-16")[:-1], "not UTF-16 at line 3", id="cut-utf-16"),
         pytest.param(TEXT.encode("utf-16-le"), "without a byte-order mark", id="unmarked-utf-16"),
+        pytest.param(TEXT.encode("utf-32-be"), "zero byte at line 1", id="unmarked-utf-32"),
+        pytest.param(b"a\0b\1c\2d\3", "zero byte at line 1", id="uint16-tokens"),
+        pytest.param(codecs.BOM_UTF8 + b"a\nb\0", "zero byte at line 2", id="bom-and-zero"),
+        pytest.param(codecs.BOM_UTF8 + b"a\n\xe9 ", r"not UTF-8 at line 2 \(byte 0xe9\)", id="bom-cp1252"),
         pytest.param(gzip.compress(TEXT.encode(), mtime=0), "compressed", id="gzip"),
     ],
 )
@@ -59,7 +78,7 @@ def test_the_builtin_text_repeats_no_paragraph():
     assert len(set(paragraphs)) == len(paragraphs)
 
 
-def test_training_and_validation_cover_the_text_and_share_nothing():
+def test_training_and_validation_cover_the_text_without_overlap():
     corpus = Corpus(bytes(range(200)), seq_len=4, name="counting")
     training = corpus.training_batch(seed=0, step=1, batch_size=5000)
     assert training.unique().tolist() == list(range(180))

@@ -10,9 +10,9 @@ from functools import partial
 import pytest
 
 from fp8_distopt.pretrain.config import TrainConfig
-from tests.pretrain.forked import Forked, ranks_by_hand, run_forked
-from tests.pretrain.outcomes import assert_same_run
+from tests.pretrain.forked import Forked, ranks_without_launcher, run_forked
 from tests.pretrain.runs import is_running, needs_proc, rows_written, saved_steps, wait_until
+from tests.pretrain.same_run import assert_same_run
 
 pytestmark = needs_proc
 ENDLESS = ["steps=1000000", "save_interval=2"]
@@ -20,7 +20,7 @@ LOST = "another rank has died, or gave no answer within timeout="
 
 
 def hang_before(last_step):
-    """However slowly the test reacts, the run is still there to be killed."""
+    """Hang at `last_step`, so that the run cannot finish before the test kills it."""
     learning_rate = TrainConfig.learning_rate
     TrainConfig.learning_rate = lambda config, step: (
         learning_rate(config, step) if step < last_step else threading.Event().wait()
@@ -28,7 +28,7 @@ def hang_before(last_step):
 
 
 def is_saving(out):
-    """An old checkpoint that is being removed has such a name too."""
+    """Look for a partial checkpoint of a new step. Old checkpoints are also renamed so during removal."""
     hidden = [int(path.stem.removeprefix(".step-")) for path in out.glob("checkpoints/.step-*.partial")]
     return max(hidden, default=0) > max(saved_steps(out), default=0)
 
@@ -42,21 +42,21 @@ def freeze_inside_a_save(launcher, out, unless):
         os.killpg(launcher.pid, signal.SIGCONT)
 
 
-def kill_once(job, out, kind, step, chance):
-    """Returns whether the kill cut a save short."""
+def kill_once(job, out, kind, step, rng):
+    """Kill the job once, and return whether that interrupted a save."""
     last_step = step + 10
     with Forked(*job, "--out", out, prepare=partial(hang_before, last_step)) as launcher:
         launcher.wait_for(lambda: len(launcher.ranks()) == 2, pause=0.002)
         ranks = launcher.ranks()
         if kind == "start":
-            time.sleep(chance.uniform(0, 0.3))
+            time.sleep(rng.uniform(0, 0.3))
         else:
             launcher.wait_for(lambda: "GPT:" in launcher.read("stdout") and rows_written(out) >= step)
-            time.sleep(chance.uniform(0, 0.03))
+            time.sleep(rng.uniform(0, 0.03))
         if kind == "save":
             freeze_inside_a_save(launcher, out, unless=lambda: rows_written(out) >= last_step - 1)
         os.kill(
-            {"launcher": launcher.pid, "rank": chance.choice(ranks)}.get(kind, -launcher.pid), signal.SIGKILL
+            {"launcher": launcher.pid, "rank": rng.choice(ranks)}.get(kind, -launcher.pid), signal.SIGKILL
         )
         result = launcher.finish()
         wait_until(lambda: not any(map(is_running, ranks)))
@@ -65,46 +65,46 @@ def kill_once(job, out, kind, step, chance):
     return kind == "save" and is_saving(out)
 
 
-def test_twenty_kills_end_bit_equal_to_a_run_that_went_through(tmp_path):
+def test_twenty_kills_end_bit_equal_to_an_uninterrupted_run(tmp_path):
     job = ["--nproc", 2, "steps=80", "save_interval=3", "keep_checkpoints=1", "val_interval=7"]
-    job += ["recipe=delayed", "precision=compact"]  # the most state, and rounding by chance
-    whole, killed = tmp_path / "whole", tmp_path / "killed"
-    assert run_forked(*job, "--out", whole).returncode == 0
+    job += ["recipe=delayed", "precision=compact"]  # the most state, and stochastic rounding
+    uninterrupted, killed = tmp_path / "uninterrupted", tmp_path / "killed"
+    assert run_forked(*job, "--out", uninterrupted).returncode == 0
 
-    chance = random.Random(0)
-    kinds = chance.sample(["save"] * 8 + ["start", "launcher", "rank", "all"] * 3, 20)
-    steps = sorted(chance.sample(range(1, 70), 20))
-    saves_cut_short = sum(kill_once(job, killed, *kill, chance) for kill in zip(kinds, steps, strict=True))
+    rng = random.Random(0)
+    kinds = rng.sample(["save"] * 8 + ["start", "launcher", "rank", "all"] * 3, 20)
+    steps = sorted(rng.sample(range(1, 70), 20))
+    saves_cut_short = sum(kill_once(job, killed, *kill, rng) for kill in zip(kinds, steps, strict=True))
     last = run_forked(*job, "--out", killed)
 
     assert last.returncode == 0 and "Resuming from" in last.stdout
     assert saves_cut_short >= 4
-    assert_same_run(killed, whole)
+    assert_same_run(killed, uninterrupted)
     assert os.listdir(killed / "checkpoints") == ["step-80"]
 
 
-@pytest.mark.parametrize(("fate", "timeout"), [(signal.SIGKILL, 10**5), (signal.SIGSTOP, 5)])
-def test_the_launcher_ends_every_rank_when_one_dies_or_hangs(tmp_path, fate, timeout):
+@pytest.mark.parametrize(("sent", "timeout"), [(signal.SIGKILL, 10**5), (signal.SIGSTOP, 5)])
+def test_the_launcher_ends_every_rank_when_one_dies_or_hangs(tmp_path, sent, timeout):
     with Forked("--nproc", 2, *ENDLESS, f"timeout={timeout}", "--out", tmp_path) as launcher:
         launcher.wait_for(lambda: saved_steps(tmp_path))
         ranks = launcher.ranks()
-        os.kill(ranks[1], fate)
+        os.kill(ranks[1], sent)
         result = launcher.finish()
         assert not any(map(is_running, ranks))
 
     assert result.returncode == 1
-    assert LOST in result.stderr or (fate == signal.SIGKILL and "rank 1 was killed" in result.stderr)
+    assert LOST in result.stderr or (sent == signal.SIGKILL and "rank 1 was killed" in result.stderr)
 
 
 @pytest.mark.parametrize(
-    ("victim", "fate", "timeout"),
+    ("victim", "sent", "timeout"),
     [(0, signal.SIGKILL, 10**5), (2, signal.SIGKILL, 10**5), (0, signal.SIGSTOP, 5)],
 )
-def test_ranks_started_by_hand_fail_when_another_dies_or_hangs(tmp_path, victim, fate, timeout):
+def test_ranks_without_a_launcher_fail_when_another_dies_or_hangs(tmp_path, victim, sent, timeout):
     job = [*ENDLESS, "batch_size=6", f"timeout={timeout}", "--out", tmp_path]
-    with ranks_by_hand(job, job, job) as ranks:
+    with ranks_without_launcher(job, job, job) as ranks:
         ranks[0].wait_for(lambda: saved_steps(tmp_path))
-        os.kill(ranks[victim].pid, fate)
+        os.kill(ranks[victim].pid, sent)
         for survivor in {0, 1, 2} - {victim}:
             result = ranks[survivor].finish()
             assert result.returncode == 1
@@ -126,13 +126,13 @@ def test_a_second_run_is_refused_until_the_first_is_killed(tmp_path):
     assert run_forked("steps=1", "resume=false", "--out", tmp_path).returncode == 0
 
 
-def test_ranks_must_share_their_text_and_their_folder(tmp_path):
+def test_ranks_must_have_the_same_data_and_output_directory(tmp_path):
     (tmp_path / "other.txt").write_text("another text\n" * 100)
     job = ["steps=2", "--out", tmp_path]
     for difference, message in [
         (["--data", tmp_path / "other.txt"], "the ranks have different settings or text"),
         (["--out", tmp_path / "elsewhere"], "--out is not the same folder on every rank"),
     ]:
-        with ranks_by_hand(job, [*job, *difference]) as ranks:
+        with ranks_without_launcher(job, [*job, *difference]) as ranks:
             for result in (rank.finish() for rank in ranks):
                 assert result.returncode != 0 and message in result.stderr

@@ -35,7 +35,7 @@ def assert_follows_one_rank(folder, tmp_path, settings, tolerance):
         assert column(folder, name) == pytest.approx(column(tmp_path / "alone", name), rel=tolerance)
 
 
-def test_own_ranks_train_as_one_rank_does_and_keep_text_intact(tmp_path):
+def test_local_ranks_match_one_rank_and_get_their_arguments_unchanged(tmp_path):
     awkward = "a $$ ${local_rank} é"
     data, out = tmp_path / f"{awkward}.txt", tmp_path / awkward
     data.write_bytes(read_builtin_text())
@@ -61,7 +61,7 @@ def two_nodes(first_arguments, second_arguments):
         yield first, second
 
 
-def test_two_torchrun_nodes_train_together_and_only_the_first_reports(tmp_path):
+def test_two_torchrun_nodes_train_together_and_only_rank_0_reports(tmp_path):
     common = [*SHORT, "save=false", "--out"]
     with two_nodes([*common, tmp_path / "0"], [*common, tmp_path / "1"]) as nodes:
         first, second = map(finish, nodes)
@@ -85,7 +85,7 @@ def test_a_signal_to_one_torchrun_node_saves_the_whole_job(tmp_path):
     assert all("fp8-distopt: stopped by SIGTERM" in result.stderr for result in results)
 
 
-def test_divergence_stops_every_rank_and_says_why_once(tmp_path):
+def test_divergence_stops_every_rank_with_one_message(tmp_path):
     result = run_forked("--nproc", 2, "--out", tmp_path, "lr=1e30")
 
     assert result.returncode == 1

@@ -22,8 +22,6 @@ from fp8_distopt.pretrain.nemo.data_info import DataInfo
 
 Batch = dict[str, torch.Tensor]  # tokens, labels, loss_mask, position_ids, and maybe attention_mask
 
-_SPLITS = ("training", "validation")
-
 
 class TextBatches:
     """Windows of a plain text. `training` and `validation` return the given `rows` of a global batch."""
@@ -176,7 +174,7 @@ def _require_documents(indexed: IndexedData, settings: Any, seq_len: int) -> Non
         parts = [(blend, (0, 1)) for blend in settings.blend_per_split[:2]]
     else:
         parts = [(settings.blend, bounds) for bounds in settings.split_matrix[:2]]
-    for name, (blend, bounds) in zip(_SPLITS, parts, strict=True):
+    for name, (blend, bounds) in zip(("training", "validation"), parts, strict=True):
         for prefix in blend[0] if blend and bounds else ():
             counts = _document_lengths(prefix)
             start, stop = (round(bound * len(counts)) for bound in bounds)

@@ -1,7 +1,7 @@
 """The data's checksum and vocabulary. They need no Megatron, so they are checked before any rank starts."""
 
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -12,8 +12,7 @@ from fp8_distopt.pretrain.nemo.config.data import IndexedData, fingerprint
 from fp8_distopt.pretrain.nemo.config.shape import padded_vocab_size
 
 
-@dataclass(frozen=True)
-class DataInfo:
+class DataInfo(NamedTuple):
     name: str
     checksum: int
     tokenizer_size: int

@@ -8,7 +8,7 @@ from fp8_distopt.pretrain.gpt.settings import format_value, parse_settings
 from tests.pretrain.runs import REPOSITORY
 
 
-def test_values_take_their_keys_types():
+def test_values_are_parsed_to_the_type_of_their_key():
     config = parse_settings(["steps=1e3", "lr=2e-4", "fp8=False", "bucket_cap_mb=0.5", "seed=1", "seed=2"])
     assert config == TrainConfig(steps=1000, lr=2e-4, fp8=False, bucket_cap_mb=0.5, seed=2)
     assert type(config.steps) is int
@@ -55,7 +55,7 @@ def test_any_width_is_allowed_without_fp8():
     assert parse_settings(["width=40", "fp8=false"]).width == 40
 
 
-def test_the_manual_has_every_key_with_its_default():
+def test_the_docs_list_every_key_with_its_default():
     manual = (REPOSITORY / "docs" / "training.md").read_text(encoding="utf-8")
     for setting in fields(TrainConfig):
         assert f"| `{setting.name}` | `{format_value(setting.default)}` |" in manual

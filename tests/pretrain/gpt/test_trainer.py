@@ -30,7 +30,7 @@ def test_the_model_cannot_see_later_tokens():
     assert not torch.allclose(first[3], second[3])
 
 
-def test_a_sample_follows_its_seed_and_may_outgrow_the_context():
+def test_a_sample_follows_its_seed_and_may_exceed_the_context_length():
     model = build_model(replace(CONFIG, fp8=False), CPU)
     sample = generate(model, b"", 40, temperature=1.0, seed=1)
     assert len(sample) == 40
@@ -40,7 +40,7 @@ def test_a_sample_follows_its_seed_and_may_outgrow_the_context():
     assert generate(model, b"ab", 1, temperature=0.0, seed=1) == bytes([likeliest])
 
 
-def test_fp8_reaches_every_matrix_of_the_blocks_and_not_the_head():
+def test_every_block_matrix_is_converted_to_fp8_but_not_the_head():
     model = build_model(CONFIG, CPU)
     converted = {name for name, weight in model.named_parameters() if type(weight).__name__ == "Fp8Weight"}
     assert converted == {f"blocks.0.{name}.weight" for name in ("qkv", "attention_out", "mlp_in", "mlp_out")}
@@ -91,23 +91,23 @@ def test_an_iteration_reads_nothing_back_from_the_device():
     assert not operators & {"_local_scalar_dense", "nonzero", "equal"}
 
 
-def test_only_an_unbroken_streak_of_non_finite_steps_stops_the_run():
+def test_only_consecutive_non_finite_steps_stop_the_run():
     config = replace(CONFIG, steps=100)
     trainer = Trainer(config, CPU)
     rows = []
 
-    def spoil_all_but_step_20(module, inputs, logits):
+    def nan_except_at_step_20(module, inputs, logits):
         if logits.requires_grad and len(rows) + 1 != 20:
             logits.register_hook(lambda gradient: gradient * torch.nan)
 
-    trainer.model.register_forward_hook(spoil_all_but_step_20)
+    trainer.model.register_forward_hook(nan_except_at_step_20)
     with pytest.raises(DivergedError, match=r"at step 40: .* 20 steps in a row"):
         for metrics in steps_of(trainer, config):
             rows.append(metrics)
     assert [row.skipped for row in rows] == [True] * 19 + [False] + [True] * 20
 
 
-def test_a_run_that_ends_on_a_broken_model_fails():
+def test_a_non_finite_final_validation_loss_fails_the_run():
     config = replace(CONFIG, steps=5, lr=1e30)
     with pytest.raises(DivergedError, match="final validation loss is not finite"):
         list(steps_of(Trainer(config, CPU), config))

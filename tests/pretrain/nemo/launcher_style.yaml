@@ -1,4 +1,4 @@
-# A GPT-2-like job, with the habits of the files that NeMo's launcher reads.
+# A GPT-2-like job, in the style of the files that NeMo's launcher reads.
 defaults:
   - _self_
   - optional tp_overlap@model.ub_tp_comm_overlap_cfg: not_on_this_machine

@@ -1,4 +1,4 @@
-"""Runs from a config on the reused ranks, which then import Megatron only once."""
+"""Running NeMo configs on the reused test ranks, which import Megatron only once."""
 
 import contextlib
 import io
@@ -33,14 +33,14 @@ ON_THE_CPU = [
 
 
 @dataclass
-class Ending:
+class RunResult:
     status: int
     text: str
 
 
 @contextlib.contextmanager
-def _tidy():
-    """Leaves the reused process as it was."""
+def _restore_process():
+    """Destroy the process groups that the block creates, because the process is reused."""
     before = set(dist.distributed_c10d._world.pg_map)
     with mock.patch.dict(os.environ, FP8_DISTOPT_KERNELS="torch"):
         yield
@@ -52,7 +52,7 @@ def _tidy():
 @contextlib.contextmanager
 def started(out, words, path=TINY, data=TEXT):
     job = NemoJob(read_config(path, [*SMALL, *words], data), out)
-    with _tidy(), contextlib.closing(job.start(job.load_data(), CPU)) as workload:
+    with _restore_process(), contextlib.closing(job.start(job.load_data(), CPU)) as workload:
         yield job.config, workload
         workload.wait_for_params()
 
@@ -69,10 +69,10 @@ def _train(out, words, path, data, signal_at):
         return rate(config, step)
 
     with (
-        _tidy(),
+        _restore_process(),
         signals.handling(),
         mock.patch.object(NemoConfig, "learning_rate", rate_and_signal),
-        mock.patch("fp8_distopt.pretrain.plot.save_figure"),  # half a second
+        mock.patch("fp8_distopt.pretrain.plot.save_figure"),  # saves half a second
         contextlib.redirect_stdout(shown),
         contextlib.redirect_stderr(shown),
     ):
@@ -81,11 +81,11 @@ def _train(out, words, path, data, signal_at):
         except AllRanksError as error:
             status = error.status
             print(error)
-    return Ending(status, shown.getvalue())
+    return RunResult(status, shown.getvalue())
 
 
 def train(ranks, size, out, *words, path=TINY, data=TEXT, signal_at=None, status=0):
-    """Returns what the first rank printed."""
-    endings = ranks.run(size, _train, out=out, words=words, path=path, data=data, signal_at=signal_at)
-    assert [ending.status for ending in endings] == [status] * size, endings[0].text
-    return endings[0].text
+    """Train on `size` ranks, check their exit status, and return what rank 0 printed."""
+    results = ranks.run(size, _train, out=out, words=words, path=path, data=data, signal_at=signal_at)
+    assert [result.status for result in results] == [status] * size, results[0].text
+    return results[0].text

@@ -1,4 +1,4 @@
-"""Our own configs, and NeMo's where a checkout has them beside it."""
+"""Sample configs: this project's, and NeMo's own if they are available."""
 
 import os
 from pathlib import Path
@@ -10,13 +10,13 @@ TINY = REPOSITORY / "examples" / "nemo" / "tiny.yaml"
 LARGE = REPOSITORY / "examples" / "nemo" / "gpt_1p3b.yaml"
 LAUNCHER_STYLE = Path(__file__).with_name("launcher_style.yaml")
 
-_NEMOS_FOLDER = Path(os.environ.get("FP8_DISTOPT_NEMO_CONFIGS", REPOSITORY.parent / "shared/data/nemo"))
+_NEMO_FOLDER = Path(os.environ.get("FP8_DISTOPT_NEMO_CONFIGS", REPOSITORY.parent / "shared/data/nemo"))
 
 
-def nemos(name):
-    if not (_NEMOS_FOLDER / name).exists():
+def nemo_config(name):
+    if not (_NEMO_FOLDER / name).exists():
         pytest.skip(f"needs NeMo's {name} in the folder that FP8_DISTOPT_NEMO_CONFIGS names")
-    return _NEMOS_FOLDER / name
+    return _NEMO_FOLDER / name
 
 
 def model_keys(**values):

@@ -40,7 +40,7 @@ pytestmark = ON_THE_CPU
 def test_a_job_that_cannot_run_starts_no_rank(tmp_path, monkeypatch, capsys, path, words, message):
     for name in ("supervise", "_run_work", "_join_and_run"):
         monkeypatch.setattr(launch, name, lambda *_, **__: pytest.fail("a rank was started"))
-    monkeypatch.setenv("CUDA_DEVICE_MAX_CONNECTIONS", "1")  # so that it is put back afterwards
+    monkeypatch.setenv("CUDA_DEVICE_MAX_CONNECTIONS", "1")  # so that it is restored afterwards
     out = tmp_path / "out"
     assert main(["train", "--config", str(path), "--data", str(TEXT), "--out", str(out), *words.split()]) == 2
     (line,) = capsys.readouterr().err.splitlines()
@@ -48,7 +48,7 @@ def test_a_job_that_cannot_run_starts_no_rank(tmp_path, monkeypatch, capsys, pat
     assert not out.exists()
 
 
-def test_a_run_stopped_alone_goes_on_over_two_nodes(tmp_path):
+def test_a_run_stopped_on_one_rank_resumes_on_two_nodes(tmp_path):
     words = ["--config", TINY, "--data", TEXT, "--out", tmp_path, *SMALL]
     words += ["model.data.seq_length=${model.encoder_seq_length}"]  # torchrun must not expand it
     with python("-m", "fp8_distopt", "train", *words, "steps=1000") as process:

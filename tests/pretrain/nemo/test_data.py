@@ -20,7 +20,7 @@ def on_the_cpu(test):
 
 
 def write_documents(prefix, first):
-    """Ten documents. Each counts up from a multiple of ten, so a token tells where it is from."""
+    """Ten documents. Each counts up from a multiple of ten, so each token identifies its document."""
     from fp8_distopt.integrations.megatron.version import require_megatron
 
     require_megatron()
@@ -49,7 +49,7 @@ def read_batches(out, words):
 
 
 @on_the_cpu
-def test_a_blend_is_weighed_split_and_cut_at_document_ends(ranks, corpus, tmp_path):
+def test_a_blend_is_weighted_split_and_cut_at_document_ends(ranks, corpus, tmp_path):
     words = [*INDEXED, f"model.data.data_prefix=[1,{corpus},3,{tmp_path / 'second.bin'}]", "steps=10"]
     words += [
         f"model.data.{key}=true" for key in ("eod_mask_loss", "reset_position_ids", "reset_attention_mask")
@@ -70,7 +70,7 @@ def test_a_blend_is_weighed_split_and_cut_at_document_ends(ranks, corpus, tmp_pa
 
 
 @on_the_cpu
-def test_indexed_data_trains_alike_on_any_ranks_and_resumes(ranks, corpus, tmp_path):
+def test_indexed_data_trains_the_same_on_any_rank_count_and_resumes(ranks, corpus, tmp_path):
     words = [*INDEXED, "model.data.reset_attention_mask=true", "model.data.validation_drop_last=false"]
     words += ["trainer.limit_val_batches=1.0"]
     train(ranks, 1, tmp_path / "one", *words, "save=false", data=corpus)
@@ -118,7 +118,7 @@ def test_missing_or_short_data_is_explained(tmp_path):
         data_info_of(TEXT, "model.override_vocab_size=64")
 
 
-def test_a_text_is_its_bytes_however_it_was_saved(tmp_path):
+def test_a_text_gives_the_same_tokens_however_it_was_saved(tmp_path):
     (tmp_path / "windows.txt").write_bytes(TEXT.read_text().replace("\n", "\r\n").encode("utf-16"))
     info = data_info_of(tmp_path / "windows.txt", path=LAUNCHER_STYLE)
     assert (bytes(info.corpus.tokens), info.vocab_size) == (TEXT.read_bytes(), 512)

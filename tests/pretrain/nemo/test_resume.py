@@ -23,7 +23,7 @@ EXPERTS = [*layout(ep=2), "model.num_moe_experts=2", "model.num_layers=1", "mode
 @pytest.mark.parametrize(
     "words", [[*TIED, "fp8_distopt.precision=compact"], EXPERTS], ids=["tied", "experts"]
 )
-def test_a_stopped_fp8_run_ends_as_one_that_went_through(ranks, tmp_path, words):
+def test_a_stopped_fp8_run_matches_an_uninterrupted_run(ranks, tmp_path, words):
     words = [*words, *model_keys(hidden_dropout=0.1, attention_dropout=0.1)]
     train(ranks, 4, tmp_path / "through", *words, "save=false")
     stopped = tmp_path / "stopped"
@@ -58,13 +58,13 @@ def out(stopped_run, tmp_path):
         ("trainer.max_steps=9", "add may_change=steps"),
     ],
 )
-def test_another_job_leaves_an_unfinished_run_alone(ranks, out, word, message):
+def test_a_different_job_is_refused_and_changes_nothing(ranks, out, word, message):
     before = contents(out)
     assert message in train(ranks, 1, out, *OFTEN, word, status=2)
     assert contents(out) == before
 
 
-def test_a_permitted_change_takes_effect(ranks, out):
+def test_an_allowed_change_takes_effect(ranks, out):
     words = ["~model.optim.sched", "lr=0.002", "model.fp8=true", "trainer.precision=bf16", "steps=5"]
     permitted = "may_change=lr,model.optim.sched.name,model.fp8,trainer.precision,trainer.max_steps"
     assert "FP8 weights" in train(ranks, 1, out, *OFTEN, *words, permitted)
@@ -72,16 +72,23 @@ def test_a_permitted_change_takes_effect(ranks, out):
     assert column(out, "loss")[3] < column(out, "loss")[0] - 0.5
 
 
-def test_a_damaged_checkpoint_gives_way_to_the_one_before(ranks, out):
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_damaged_checkpoint_falls_back_to_the_previous_one(ranks, out, size):
     losses = column(out, "loss")
     shard = next((out / "checkpoints" / "step-3").glob("*.distcp"))
     damaged = bytearray(shard.read_bytes())
     damaged[len(damaged) // 2] ^= 1
     shard.write_bytes(damaged)
-    shown = train(ranks, 1, out, *OFTEN)
+    shown = train(ranks, size, out, *OFTEN)
     assert "step 3 is damaged" in shown
     assert f"Resuming from {out / 'checkpoints' / 'step-2'}" in shown
-    assert column(out, "loss")[:3] == losses
+    assert column(out, "loss")[:3] == (losses if size == 1 else pytest.approx(losses, rel=1e-4))
+
+
+def test_a_save_that_fails_on_rank_0_ends_every_rank(ranks, out):
+    (out / "checkpoints" / ".step-4.partial").write_text("a file where the save needs a directory")
+    assert "step 4 was not saved" in train(ranks, 2, out, *OFTEN, status=1)
+    assert saved_steps(out) == [2, 3]
 
 
 class MakesFolder:
@@ -110,7 +117,7 @@ def test_the_two_trainers_refuse_each_others_folders(ranks, out, tmp_path, capsy
     assert "only one of the two jobs has --config" in train(ranks, 1, tmp_path / "other", *EXACT, status=2)
 
 
-def test_max_time_saves_and_ends_well(ranks, tmp_path):
+def test_max_time_saves_and_exits_with_status_0(ranks, tmp_path):
     words = [*EXACT, "trainer.max_time=00:00:00:00", "trainer.limit_val_batches=0", "steps=2"]
     assert "Stopped at step 1 of 2" in train(ranks, 1, tmp_path, *words)
     assert saved_steps(tmp_path) == [1]

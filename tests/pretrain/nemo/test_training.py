@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 from fp8_distopt.pretrain.data import Corpus
 from tests.pretrain.nemo.runs import EXACT, ON_THE_CPU, TEXT, started, train
-from tests.pretrain.nemo.samples import LARGE, LAUNCHER_STYLE, layout, model_keys, nemos
+from tests.pretrain.nemo.samples import LARGE, LAUNCHER_STYLE, layout, model_keys, nemo_config
 from tests.pretrain.runs import column
 
 pytestmark = ON_THE_CPU
@@ -16,7 +16,7 @@ GPT2 = model_keys(position_embedding_type="learned_absolute", normalization="lay
 GPT2 += model_keys(activation="gelu", share_embeddings_and_output_weights=True, num_query_groups="null")
 
 
-def hugging_faces_llama(ours):
+def hugging_face_llama(ours):
     from transformers import LlamaConfig, LlamaForCausalLM
 
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "vocab_size": 288}
@@ -47,7 +47,7 @@ def hugging_faces_llama(ours):
     return model
 
 
-def hugging_faces_gpt2(ours):
+def hugging_face_gpt2(ours):
     from transformers import GPT2Config, GPT2LMHeadModel
 
     sizes = {"n_embd": 32, "n_inner": 64, "n_layer": 2, "n_head": 4, "n_positions": 16, "vocab_size": 288}
@@ -102,13 +102,13 @@ def compare_with_adamw(out, words, convert):
 
 
 @pytest.mark.parametrize(
-    ("words", "convert"), [([], hugging_faces_llama), (GPT2, hugging_faces_gpt2)], ids=["llama", "gpt2"]
+    ("words", "convert"), [([], hugging_face_llama), (GPT2, hugging_face_gpt2)], ids=["llama", "gpt2"]
 )
-def test_a_config_trains_as_hugging_faces_model_under_adamw(ranks, tmp_path, words, convert):
+def test_a_config_matches_the_hugging_face_model_with_adamw(ranks, tmp_path, words, convert):
     ranks.run(1, compare_with_adamw, out=tmp_path, words=words, convert=convert)
 
 
-def test_one_run_goes_on_through_every_layout(ranks, tmp_path):
+def test_one_run_resumes_through_every_parallel_layout(ranks, tmp_path):
     words = [*EXACT, *GPT2, "model.num_layers=4", "steps=8"]
     train(ranks, 1, tmp_path / "alone", *words, "save=false")
     moving = tmp_path / "moving"
@@ -144,7 +144,7 @@ UNSCHEDULED = ["model.optim.sched.constant_steps=0"]
     ids=["1p3b", "launcher", "nemo-126m", "nemo-175b", "nemo-mlperf", "nemo-default"],
 )
 def test_a_shrunk_config_learns(ranks, tmp_path, path, words):
-    path = nemos(path) if isinstance(path, str) else path
+    path = nemo_config(path) if isinstance(path, str) else path
     shown = train(
         ranks,
         4,

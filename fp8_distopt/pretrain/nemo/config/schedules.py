@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from fp8_distopt.errors import ConfigError
 from fp8_distopt.pretrain.nemo.config.key_reader import KeyReader
@@ -11,8 +10,7 @@ from fp8_distopt.pretrain.nemo.config.key_reader import KeyReader
 _SECTION = "model.optim.sched"
 
 
-@dataclass(frozen=True)
-class Schedule:
+class Schedule(NamedTuple):
     """A NeMo schedule and its parameters. Lengths are in steps, and may be fractional."""
 
     name: str

@@ -2,9 +2,8 @@
 
 import json
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from fp8_distopt.errors import ConfigError
 from fp8_distopt.pretrain.nemo.config.key_reader import KeyReader
@@ -16,15 +15,13 @@ _GPT2_ON_THE_HUB = "openai-community/gpt2"
 _SECTION = "model.tokenizer"
 
 
-@dataclass(frozen=True)
-class Tokenizer:
+class Tokenizer(NamedTuple):
     size: int
     end: int | None  # the end-of-document token
     encode: Callable[[str], Sequence[int]]
 
 
-@dataclass(frozen=True)
-class TokenizerSource:
+class TokenizerSource(NamedTuple):
     """Where to load a tokenizer from. Loading is deferred, because indexed data may not need it."""
 
     library: str = "byte-level"

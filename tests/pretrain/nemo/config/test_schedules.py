@@ -7,7 +7,7 @@ from tests.pretrain.nemo.samples import TINY
 
 STEPS = (1, 2, 5, 6, 10, 15, 16, 20)
 # What the classes of nemo_toolkit 2.1.0 give at those steps of 20, for lr=1.
-NEMOS_RATES = {
+NEMO_RATES = {
     "CosineAnnealing": ("1 0.993844 0.904508 0.853553 0.578217 0.206107 0.146447 0.00615583"),
     "CosineAnnealing warmup_steps=4 min_lr=0.1": ("0.2 0.4 1 0.991353 0.800007 0.377792 0.299993 0.108647"),
     "CosineAnnealing warmup_steps=4 constant_steps=5 min_lr=0.1": (
@@ -51,14 +51,14 @@ def schedule(words):
     return read_config(TINY, ["~model.optim.sched", "steps=20", "lr=1", *section]).schedule
 
 
-@pytest.mark.parametrize("words", NEMOS_RATES)
-def test_rates_are_nemos(words):
+@pytest.mark.parametrize("words", NEMO_RATES)
+def test_rates_match_nemo(words):
     rates = list(map(schedule(words).learning_rate, STEPS))
-    assert rates == pytest.approx(list(map(float, NEMOS_RATES[words].split())), rel=1e-5, abs=1e-12)
+    assert rates == pytest.approx(list(map(float, NEMO_RATES[words].split())), rel=1e-5, abs=1e-12)
 
 
 def test_every_schedule_has_been_compared():
-    assert {words.split()[0] for words in NEMOS_RATES} == set(NAMES)
+    assert {words.split()[0] for words in NEMO_RATES} == set(NAMES)
 
 
 def test_without_a_schedule_the_rate_is_constant():

@@ -15,7 +15,7 @@ def train(out, *arguments):
     assert main(["train", *TINY, "--out", str(out), *arguments]) == 0
 
 
-def test_a_run_leaves_metrics_a_plot_a_sample_and_a_summary(tmp_path, capsys):
+def test_a_run_writes_metrics_a_plot_a_sample_and_a_summary(tmp_path, capsys):
     train(tmp_path, "steps=5", "val_interval=2", "prompt=class ")
     shown = capsys.readouterr()
 
@@ -35,7 +35,7 @@ def test_a_run_leaves_metrics_a_plot_a_sample_and_a_summary(tmp_path, capsys):
     assert "tokens/s" in shown.err
 
 
-def test_a_new_run_keeps_every_earlier_result(tmp_path, capsys):
+def test_a_new_run_archives_earlier_results(tmp_path, capsys):
     train(tmp_path, "steps=1")
     first = contents(tmp_path)
     (tmp_path / "notes.txt").write_text("mine")
@@ -51,7 +51,7 @@ def test_a_new_run_keeps_every_earlier_result(tmp_path, capsys):
     assert (tmp_path / "notes.txt").read_text() == "mine"
 
 
-def test_a_row_is_strict_json_and_readable_at_once(tmp_path):
+def test_a_row_is_strict_json_and_flushed_immediately(tmp_path):
     job = GptJob(TrainConfig(), None, tmp_path)
     report = Report(job, job.load_data(), 1, torch.device("cpu"), resumed_step=0)
     metrics = StepMetrics(1, torch.nan, 0.1, torch.inf, skipped=True, tokens_per_second=1.0)
@@ -65,7 +65,7 @@ def test_a_row_is_strict_json_and_readable_at_once(tmp_path):
 
 
 @pytest.mark.filterwarnings("error:Glyph")
-def test_names_and_prompts_are_never_markup(tmp_path, capsys):
+def test_file_names_and_prompts_are_not_interpreted_as_markup(tmp_path, capsys):
     data = tmp_path / "$\\notacommand{$ 日本語.txt"
     data.write_text("some text\n" * 100)
     train(tmp_path / "out", "--data", str(data), "steps=1", "prompt=" + os.fsdecode(b"\x1b[2J\xff"))

@@ -1,4 +1,4 @@
-"""All that two runs must share if they are the same run."""
+"""Asserting that two run directories hold bit-identical results."""
 
 import json
 from dataclasses import fields

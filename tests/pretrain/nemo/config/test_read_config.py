@@ -10,7 +10,15 @@ from fp8_distopt.precision import PRESETS
 from fp8_distopt.pretrain.nemo.config import key_lists, read_config
 from fp8_distopt.pretrain.nemo.config.data import Blend
 from fp8_distopt.recipes import E4M3, E5M2, DelayedScaling
-from tests.pretrain.nemo.samples import LARGE, LAUNCHER_STYLE, REPOSITORY, TINY, layout, model_keys, nemos
+from tests.pretrain.nemo.samples import (
+    LARGE,
+    LAUNCHER_STYLE,
+    REPOSITORY,
+    TINY,
+    layout,
+    model_keys,
+    nemo_config,
+)
 
 TEXT = LAUNCHER_STYLE.read_text()
 
@@ -24,7 +32,7 @@ def read_bytes(folder, contents):
     return read_config(folder / "job.yaml", ["data_dir=/data"])
 
 
-def test_a_launchers_file_reads_to_its_values():
+def test_a_launcher_style_file_is_read_correctly():
     config = read()
     shape, optim = config.shape, config.optim
     assert (shape.layers, shape.width, shape.ffn_width, shape.head_width) == (4, 256, 1024, 32)
@@ -49,13 +57,13 @@ def test_a_launchers_file_reads_to_its_values():
         ("model.data.reset_attention_mask=true", "NeMo drops that mask"),
     ],
 )
-def test_where_nemo_does_not_do_as_a_key_says_a_note_tells(word, note):
+def test_a_note_is_given_where_nemo_behaves_differently(word, note):
     assert not read("model.optim.weight_decay=0").notes
     (told,) = read("model.optim.weight_decay=0", word).notes
     assert note in told
 
 
-def test_the_experiment_managers_keys_that_matter_are_not_ignored():
+def test_exp_manager_keys_that_affect_the_run_are_not_ignored():
     assert read("exp_manager.max_time_per_run='00:00:01:05'").max_seconds == 65
     for key in (
         "ema.enable",
@@ -66,7 +74,7 @@ def test_the_experiment_managers_keys_that_matter_are_not_ignored():
             read(f"exp_manager.{key}=true")
 
 
-def test_indexed_data_keeps_its_batch_size():
+def test_the_batch_size_cannot_change_on_indexed_data():
     with pytest.raises(ConfigError, match="repeat or skip"):
         read("may_change=model.global_batch_size")
 
@@ -143,7 +151,7 @@ def test_defaults_merge_in_order(tmp_path):
         read_config(tmp_path / "job.yaml")
 
 
-def test_overrides_are_hydras():
+def test_overrides_follow_hydra_syntax():
     config = read(
         "training.model.hidden_size=512",
         "+model.num_query_groups=2",
@@ -156,7 +164,7 @@ def test_overrides_are_hydras():
     assert (config.data.blend, config.data.validation) == (Blend(("/data/a",)), Blend(("/b",)))
 
 
-def test_short_names_yield_to_the_files_own_variables(tmp_path):
+def test_a_variable_in_the_file_takes_precedence_over_an_alias(tmp_path):
     config = read("steps=7", "lr=0.5", "resume=false", "save=no", "may_change=lr,model.seed")
     assert (config.steps, config.optim.lr, config.resume, config.save) == (7, 0.5, False, False)
     assert config.changeable_keys() == ["model.optim.lr", "model.seed"]
@@ -173,7 +181,7 @@ def test_fp8_keys_make_the_recipe():
     assert (fp8.bf16_layers_at_start, fp8.bf16_layers_at_end) == (1, 2)
 
 
-def test_data_replaces_the_data_and_the_tokenizer(tmp_path):
+def test_the_data_flag_replaces_the_data_and_the_tokenizer(tmp_path):
     config = read_config(LAUNCHER_STYLE, data=tmp_path / "book.txt")
     assert (config.data, config.tokenizer.library) == (tmp_path / "book.txt", "byte-level")
     config = read_config(LAUNCHER_STYLE, data=tmp_path / "corpus.bin")
@@ -229,12 +237,12 @@ def test_a_rank_count_must_fit(ranks, message):
         read().micro_batches(ranks)
 
 
-def test_an_interleaved_pipeline_needs_whole_rounds():
+def test_an_interleaved_pipeline_needs_a_multiple_of_its_stages_in_micro_batches():
     with pytest.raises(ConfigError, match="global_batch_size a multiple of 4"):
         read(*layout(pp=2, vp=2), "model.global_batch_size=6").micro_batches(2)
 
 
-def test_refusals_come_together_and_their_mends_work():
+def test_refused_keys_are_reported_together_and_the_suggested_fixes_work():
     fixed = key_lists.FIXED | key_lists.FIXED_WITH_FP8 | key_lists.FIXED_WITH_INDEXED_DATA
     words = ["model.fp8=true", *(f"{key}=other" for key in fixed)]
     with pytest.raises(ConfigError) as refusal:
@@ -244,8 +252,8 @@ def test_refusals_come_together_and_their_mends_work():
     assert read(*words, *map("".join, map(shlex.split, fixes))) == read("model.fp8=true")
 
 
-def test_nemos_files_read_the_same_with_a_bom_and_crlf(tmp_path):
-    clean = nemos("gpt3_175b.yaml")
+def test_nemo_files_read_the_same_with_a_bom_and_crlf(tmp_path):
+    clean = nemo_config("gpt3_175b.yaml")
     (tmp_path / "job.yaml").write_bytes(codecs.BOM_UTF8 + clean.read_bytes().replace(b"\n", b"\r\n"))
     config = read_config(clean, planning=True)
     assert read_config(tmp_path / "job.yaml", planning=True) == config
@@ -253,7 +261,7 @@ def test_nemos_files_read_the_same_with_a_bom_and_crlf(tmp_path):
     assert (config.shape.ffn_width, config.optim.lr, config.micro_batches(1024)) == (49152, 9e-5, 64)
 
 
-def test_the_manual_names_every_key():
+def test_the_docs_list_every_key():
     manual = (REPOSITORY / "docs" / "nemo.md").read_text()
     words = model_keys(fp8=True, first_last_layers_bf16=True, position_embedding_type="rope")
     words += model_keys(num_moe_experts=2, bias=False, activations_checkpoint_granularity="full") + layout()
