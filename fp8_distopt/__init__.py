@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from fp8_distopt.recipes import E4M3, E5M2, BlockwiseScaling, CurrentScaling, DelayedScaling, MXFP8Scaling
 
 # Loaded on first use, so that the command line can answer --help without importing torch.
-_HOMES = {
+_LAZY_MODULES = {
     "BlockwiseScaling": "recipes",
     "CurrentScaling": "recipes",
     "DelayedScaling": "recipes",
@@ -64,9 +64,9 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _LAZY_MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    value = globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    value = globals()[name] = getattr(importlib.import_module(f"{__name__}.{_LAZY_MODULES[name]}"), name)
     return value
 
 

@@ -1,25 +1,25 @@
-"""The errors this package raises. Each message names the cause and the mend."""
+"""The exceptions of this package. Each message names the cause, then the fix."""
 
 
 class DistOptError(Exception):
-    """Base class of every error raised on purpose."""
+    """Base class of every exception that this package raises deliberately."""
 
 
 class ConfigError(DistOptError, ValueError):
-    """An argument, setting or input file that cannot work."""
+    """An invalid argument, setting or input file."""
 
 
 class UsageError(DistOptError, RuntimeError):
-    """A call that would give a wrong result at this point of the program."""
+    """A call that would give a wrong result at this point in the program."""
 
 
 class RankMismatchError(UsageError):
-    """The ranks disagree about something they must share. Raised on every rank."""
+    """The ranks differ in something that must be identical on all of them. Raised on every rank."""
 
 
 class CheckpointError(DistOptError, RuntimeError):
-    """A save or a load that failed. Raised on every rank."""
+    """A checkpoint could not be saved or loaded. Raised on every rank."""
 
 
 class DamagedCheckpointError(CheckpointError):
-    """A file of the checkpoint is missing, or is not as it was written."""
+    """A checkpoint file is missing, truncated or modified."""

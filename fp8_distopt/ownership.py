@@ -1,4 +1,4 @@
-"""Which optimizer holds a parameter. Kept off the parameter, so that copies and pickles of it are free."""
+"""Registry of which optimizer owns each parameter. It is not an attribute, so copies have no owner."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import torch
 
 class Owner(Protocol):
     def release(self, reason: str) -> None:
-        """Ends communication and lets go of every parameter. Later use raises with `reason`."""
+        """Finish communication and give up every parameter. Later use raises an error with `reason`."""
 
 
 # An owner keeps its parameters alive, so their ids are not reused while an entry exists.

@@ -1,4 +1,4 @@
-"""FP8 formats and the rules that choose their scales. A value is its code times its scale."""
+"""FP8 formats and scaling recipes. Throughout the package, value = FP8 code * scale."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from fp8_distopt.errors import ConfigError
 FP32_MANTISSA_BITS = 23
 FP32_BIAS = 127
 FP32_INF_BITS = 0x7F800000
-# Both formats end at 1.75 times a power of two. This carries into the exponent just above 1.75.
+# Both formats' maximum is 1.75 * 2^n. Added to FP32 bits, this bumps the exponent if the mantissa is larger.
 CARRY_ABOVE_TOP_MANTISSA = 0x1FFFFF
 
 
@@ -40,17 +40,18 @@ FORMATS = {fmt.name: fmt for fmt in (E4M3, E5M2)}
 
 
 class Block(NamedTuple):
-    """The elements of a matrix that share a scale. Blocks at its edges may be cut short."""
+    """The shape of a block of matrix elements that share one scale. Edge blocks may be smaller."""
 
     rows: int
     columns: int
 
     @property
     def scale_dtype(self) -> torch.dtype:
-        """uint8 is E8M0: the exponent byte of an FP32."""
+        """FP32, or uint8 for MXFP8's E8M0 scales, which hold only the exponent byte of an FP32."""
         return torch.uint8 if self.columns == MX_COLUMNS else torch.float32
 
     def grid(self, rows: int, columns: int) -> tuple[int, int]:
+        """Return the shape of the scales of a matrix of this size."""
         return -(-rows // self.rows), -(-columns // self.columns)
 
 
@@ -60,13 +61,13 @@ MX_BLOCK = Block(1, MX_COLUMNS)
 
 @dataclass(frozen=True)
 class Recipe:
-    """The formats of a layer's three kinds of operand. Its subclasses say how they are scaled."""
+    """The FP8 formats of a layer's weight, input and output gradient. Subclasses choose the scaling."""
 
     weight: Fp8Format = E4M3
     activation: Fp8Format = E4M3
     gradient: Fp8Format = E5M2
 
-    weight_block: ClassVar[Block | None] = None  # None is the whole tensor
+    weight_block: ClassVar[Block | None] = None  # None means one scale for the whole tensor
     input_block: ClassVar[Block | None] = None  # of activations and gradients
 
     def __post_init__(self) -> None:
@@ -80,14 +81,15 @@ class Recipe:
 
 @dataclass(frozen=True)
 class CurrentScaling(Recipe):
-    """One power-of-two scale per tensor, from the tensor's present largest magnitude."""
+    """One power-of-two scale per tensor, from the tensor's current amax (largest magnitude)."""
 
 
 @dataclass(frozen=True)
 class DelayedScaling(Recipe):
     """One power-of-two scale per tensor, from the amaxes of the last `history` optimizer steps.
 
-    `algorithm` takes their "max" or the "most_recent". An input's scale fits 2^`margin` times that.
+    `algorithm` picks the "max" or the "most_recent" of them. The scales of activations and gradients leave
+    headroom of 2^`margin` above that amax.
     """
 
     history: int = 1024
@@ -99,16 +101,14 @@ class DelayedScaling(Recipe):
         for name, lowest, highest in (("history", 1, 2**20), ("margin", 0, 16)):
             value = getattr(self, name)
             if type(value) is not int or not lowest <= value <= highest:
-                raise ConfigError(
-                    f"{name}={value!r} is impossible. Pass a whole number from {lowest} to {highest}."
-                )
+                raise ConfigError(f"{name}={value!r} is invalid. Pass an integer from {lowest} to {highest}.")
         if self.algorithm not in ("max", "most_recent"):
             raise ConfigError(f"Unknown algorithm={self.algorithm!r}. Choose from: max, most_recent.")
 
 
 @dataclass(frozen=True)
 class BlockwiseScaling(Recipe):
-    """A power-of-two scale per 128x128 weights, and per 1x128 activations or gradients."""
+    """One power-of-two scale per 128x128 block of weights, and per 1x128 of activations or gradients."""
 
     gradient: Fp8Format = E4M3
 
@@ -118,7 +118,7 @@ class BlockwiseScaling(Recipe):
 
 @dataclass(frozen=True)
 class MXFP8Scaling(Recipe):
-    """An E8M0 scale per 32 elements, along the dimension that a matmul sums over."""
+    """One E8M0 scale per 32 elements, along the matmul's reduction dimension."""
 
     gradient: Fp8Format = E4M3
 

@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 
-from fp8_distopt.fp8.matmul import Destination, Multiplier, multiplies_natively
+from fp8_distopt.fp8.matmul import Destination, Fp8Matmul, multiplies_natively
 from fp8_distopt.kernels import reference
 from fp8_distopt.kernels.formats import STATE_SCALES, fp8_wire_bytes
 from fp8_distopt.kernels.interface import (
@@ -122,16 +122,16 @@ def _wire(kernels: Kernels, device: torch.device) -> list[torch.Tensor]:
 
 def _matmul(recipe: Recipe, kernels: Kernels, device: torch.device) -> list[torch.Tensor]:
     """Multiply rows of very different magnitudes, so that a scale read from the wrong index shows."""
-    multiplier = Multiplier(kernels, multiplies_natively(device, recipe.input_block))
+    matmul = Fp8Matmul(kernels, multiplies_natively(device, recipe.input_block))
     x, weight = (_random(device, rows, 384) * _random(device, rows, 1) for rows in (160, 272))
     weight[:128, 128:] *= 4
-    x_rows, x_columns = multiplier.operands(x, recipe.activation, True, True, recipe.input_block)
-    _, grad_columns = multiplier.operands(x[:, :48], recipe.gradient, False, True, recipe.input_block)
-    weight_rows, _ = multiplier.operands(weight, recipe.weight, True, False, recipe.weight_block)
+    x_rows, x_columns = matmul.operands(x, recipe.activation, True, True, recipe.input_block)
+    _, grad_columns = matmul.operands(x[:, :48], recipe.gradient, False, True, recipe.input_block)
+    weight_rows, _ = matmul.operands(weight, recipe.weight, True, False, recipe.weight_block)
     assert x_rows and x_columns and grad_columns and weight_rows
     product = torch.empty(48, 384, device=device)
-    multiplier.multiply_into(grad_columns, x_columns, Destination(product, None))
-    return [product, multiplier.multiply(x_rows, weight_rows, torch.bfloat16, fast=True).float()]
+    matmul.multiply_into(grad_columns, x_columns, Destination(product, None))
+    return [product, matmul.multiply(x_rows, weight_rows, torch.bfloat16, fast=True).float()]
 
 
 # Each probe with its tolerance for FP32 outputs, relative to their largest magnitude. Others must be exact.

@@ -1,4 +1,4 @@
-"""Turning a model's linear layers into FP8 layers, and back."""
+"""Converts a model's linear layers to FP8 layers, and back."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from fp8_distopt import ownership
 from fp8_distopt.errors import ConfigError, UsageError
 from fp8_distopt.fp8.frozen import drop_master_if_frozen
 from fp8_distopt.fp8.matmul import SIZE_MULTIPLE
-from fp8_distopt.fp8.module import NOMINAL_DTYPES, Fp8Layer, become, fp8_class
+from fp8_distopt.fp8.module import NOMINAL_DTYPES, Fp8Layer, fp8_class, swap_in_place
 from fp8_distopt.fp8.storage import Fp8Storage
 from fp8_distopt.fp8.weight import Fp8Weight, as_parameter
 from fp8_distopt.recipes import Recipe, resolve_recipe
@@ -35,35 +35,38 @@ def convert_to_fp8(
     *,
     frozen: bool = False,
 ) -> Model:
-    """Stores the weights of `model`'s linear layers in FP8, in place, and returns `model`.
+    """Store the weights of `model`'s linear layers in FP8, in place, and return `model`.
 
-    Takes `nn.Linear` and Hugging Face's `Conv1D` whose two sizes are multiples of 16. Leaves frozen
-    weights, weights tied to an unconverted layer and a Hugging Face output head, and logs why.
-    `filter(module, name)` narrows the choice. `transpose_cache=False` saves a byte per weight and
-    transposes in every backward instead. `frozen=True` takes the frozen weights instead of the trainable
-    ones, as for the base of a model with adapters. They stay frozen, and keep no master.
+    Converts `nn.Linear` and Hugging Face `Conv1D` layers whose two sizes are multiples of 16. Skips, and
+    logs, frozen weights, weights tied to an unconverted layer, and a Hugging Face output head.
+
+    `filter(module, name)` selects among the eligible layers. `transpose_cache=False` saves one byte per
+    weight, and transposes in every backward instead. `frozen=True` converts the frozen weights instead of the
+    trainable ones, as for the base model under LoRA. They stay frozen and keep no master copy.
     """
     _require_module(model)
     resolved = resolve_recipe(recipe)
     if filter is not None and not callable(filter):
         raise ConfigError(f"filter={filter!r} is not a function. Pass one like: lambda module, name: True.")
     if not isinstance(frozen, bool):
-        raise ConfigError(f"frozen={frozen!r} is impossible. Pass True or False, and choose with filter=.")
+        raise ConfigError(
+            f"frozen={frozen!r} is invalid. Pass True or False, and select layers with filter=."
+        )
     chosen, skipped = _choose_layers(model, filter, frozen)
     convert_layers(chosen, resolved, transpose_cache)
     for name, reason in skipped.items():
         logger.info("Left '%s' out of FP8: %s.", name, reason)
     if not any(isinstance(module, Fp8Layer) for module in model.modules()):
         reasons = "; ".join(sorted(set(skipped.values()))) or "the model has no linear layers"
-        mend = " To convert frozen weights, pass frozen=True." if _FROZEN in skipped.values() else ""
-        logger.warning("convert_to_fp8 converted no layer: %s.%s", reasons, mend)
+        fix = " To convert frozen weights, pass frozen=True." if _FROZEN in skipped.values() else ""
+        logger.warning("convert_to_fp8 converted no layer: %s.%s", reasons, fix)
     return model
 
 
 def convert_layers(
     chosen: Mapping[str, nn.Module], recipe: Recipe, transpose_cache: bool, mixin: type = Fp8Layer
 ) -> None:
-    """Gives each layer an FP8 weight, and `mixin`'s methods ahead of its own."""
+    """Give each layer an FP8 weight, and put `mixin` first in its class's bases."""
     for name, layer in chosen.items():
         if ownership.owner_of(layer.get_parameter("weight")) is not None:
             raise UsageError(
@@ -71,13 +74,13 @@ def convert_layers(
                 "Call convert_to_fp8(model) before building the optimizer."
             )
 
-    sharers: defaultdict[int, list[nn.Module]] = defaultdict(list)
+    layers_by_weight: defaultdict[int, list[nn.Module]] = defaultdict(list)
     for layer in chosen.values():
-        sharers[id(layer.weight)].append(layer)
-    for layers in sharers.values():
+        layers_by_weight[id(layer.weight)].append(layer)
+    for layers in layers_by_weight.values():
         plain = layers[0].get_parameter("weight")
         fp8 = Fp8Storage.quantize(plain, recipe, transpose_cache)
-        weight = become(plain, as_parameter(fp8, plain.dtype, plain.requires_grad))
+        weight = swap_in_place(plain, as_parameter(fp8, plain.dtype, plain.requires_grad))
         drop_master_if_frozen(weight)
         for layer in layers:
             layer.weight = weight
@@ -85,9 +88,9 @@ def convert_layers(
 
 
 def convert_from_fp8(model: Model) -> Model:
-    """Gives `model` ordinary layers again, with the values of its FP8 weights, and returns it.
+    """Turn `model`'s FP8 layers back into plain layers with the dequantized weights, and return it.
 
-    An optimizer that held those weights can no longer step.
+    An optimizer that owned those weights can no longer step.
     """
     _require_module(model)
     layers = [module for module in model.modules() if isinstance(module, Fp8Layer)]
@@ -111,7 +114,7 @@ def _require_module(model: object) -> None:
 def _choose_layers(
     model: nn.Module, filter: Callable[[nn.Module, str], bool] | None, frozen: bool
 ) -> tuple[dict[str, nn.Module], dict[str, str]]:
-    """The layers to convert, and the reason for each linear layer that is left."""
+    """Return the layers to convert, and the reason for each linear layer that is skipped."""
     heads = {id(_output_head(module)) for module in model.modules()}
     chosen, skipped = {}, {}
     for name, module in model.named_modules():
@@ -124,7 +127,7 @@ def _choose_layers(
         else:
             chosen[name] = module
 
-    other_holders = {
+    other_users = {
         id(param): f"{name}.{attribute}".lstrip(".")
         for name, module in model.named_modules()
         for attribute, param in module.named_parameters(recurse=False, remove_duplicate=False)
@@ -133,10 +136,10 @@ def _choose_layers(
     named = list(model.named_parameters())
     for pair in overlapping_pairs([param for _, param in named]):  # tied through .data
         for one, other in (pair, pair[::-1]):
-            other_holders.setdefault(id(named[one][1]), named[other][0])
+            other_users.setdefault(id(named[one][1]), named[other][0])
     for name, module in list(chosen.items()):
-        if holder := other_holders.get(id(module.weight)):
-            skipped[name] = f"its weight is tied to '{holder}'"
+        if user := other_users.get(id(module.weight)):
+            skipped[name] = f"its weight is tied to '{user}'"
             del chosen[name]
     return chosen, skipped
 
@@ -163,7 +166,7 @@ def _obstacle(layer: nn.Module, frozen: bool) -> str | None:
 
 
 def weight_obstacle(layer: nn.Module, frozen: bool = False) -> str | None:
-    """Why the layer's weight cannot be held in FP8. None if it can."""
+    """Return why the layer's weight cannot be stored in FP8, or None if it can."""
     weight = parameter_dict(layer).get("weight")
     if weight is None or type(weight) not in (nn.Parameter, FakeTensor):
         return "its weight is not a plain parameter"

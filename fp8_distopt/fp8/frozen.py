@@ -1,4 +1,4 @@
-"""When a frozen FP8 weight gives up its master, which is up to four times the size of its bytes."""
+"""Frees the master copy of a frozen FP8 weight, which is up to four times the size of its codes."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ from fp8_distopt.fp8.weight import Fp8Weight
 
 
 def drop_master_if_frozen(weight: torch.Tensor) -> None:
-    """Leaves alone any other tensor, and a master in which updates add up.
+    """Free the master of a frozen FP8 weight, unless an optimizer owns it or it holds updates.
 
-    A GAN freezes half of its model on every step, and a moving average is frozen all along.
+    Updates must survive: a GAN freezes half of its model in every step, and an EMA copy is always frozen.
     """
     if isinstance(weight, Fp8Weight) and not weight.requires_grad:
         fp8 = weight.fp8

@@ -1,4 +1,4 @@
-"""A linear map whose three matmuls take FP8 operands."""
+"""A linear function whose three matmuls (output, input gradient, weight gradient) take FP8 operands."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 from fp8_distopt.errors import UsageError
 from fp8_distopt.fp8.frozen import drop_master_if_frozen
-from fp8_distopt.fp8.matmul import Multiplier, Operand, summed_multiple
+from fp8_distopt.fp8.matmul import Fp8Matmul, Operand, k_multiple
 from fp8_distopt.fp8.storage import ACTIVATION_SLOT, GRADIENT_SLOT, Fp8Storage
 from fp8_distopt.fp8.weight import Fp8Weight
 from fp8_distopt.kernels import traceable
@@ -22,19 +22,19 @@ from fp8_distopt.runtime.torch_private import will_execute_node
 def fp8_linear(
     x: torch.Tensor, weight: Fp8Weight, bias: torch.Tensor | None = None, *, inputs_first: bool = False
 ) -> torch.Tensor:
-    """`F.linear` in FP8. `inputs_first` is for a weight of shape [inputs, outputs], as in `Conv1D`."""
+    """Compute `F.linear` in FP8. `inputs_first` means a weight of shape [inputs, outputs], as in `Conv1D`."""
     inputs, outputs = weight.shape if inputs_first else weight.shape[::-1]
     autocast = _autocast_dtype(x.device)
     if x.dim() == 0 or x.shape[-1] != inputs:
         raise UsageError(f"This FP8 layer takes {inputs} features, but its input has shape {tuple(x.shape)}.")
     dtype = autocast or weight.dtype
-    x = _admit("input", x, weight, autocast)
-    bias = None if bias is None else _admit("bias", bias, weight, autocast)
+    x = _validate("input", x, weight, autocast)
+    bias = None if bias is None else _validate("bias", bias, weight, autocast)
     fp8, compiling = weight.fp8, torch.compiler.is_compiling()
     if not compiling and torch.is_grad_enabled():
         drop_master_if_frozen(weight)
     call = _Call(
-        Multiplier(traceable if compiling else fp8.kernels, fp8.native_matmul, dtype),
+        Fp8Matmul(traceable if compiling else fp8.kernels, fp8.native_matmul, dtype),
         fp8.recipe,
         inputs_first,
         torch.is_grad_enabled() and weight.requires_grad,
@@ -43,27 +43,29 @@ def fp8_linear(
     matrix = x.reshape(-1, inputs)
     rows, block = matrix.shape[0], fp8.recipe.input_block
     needs_whole_tiles = fp8.native_matmul and (call.wants_weight_grad or block is not None)
-    padding = -rows % summed_multiple(block) if needs_whole_tiles else 0
-    if padding:  # rows of zeros add nothing to a sum over the rows
+    padding = -rows % k_multiple(block) if needs_whole_tiles else 0
+    if padding:  # zero rows do not change the weight gradient
         matrix = F.pad(matrix, (0, 0, 0, padding))
-    y = _Fp8Linear.apply(matrix, weight, bias, call, *_parts(weight))
+    y = _Fp8Linear.apply(matrix, weight, bias, call, *_inner_tensors(weight))
     return (y.narrow(0, 0, rows) if padding else y).view(*x.shape[:-1], outputs)
 
 
-def _admit(role: str, tensor: torch.Tensor, weight: Fp8Weight, autocast: torch.dtype | None) -> torch.Tensor:
-    """By `nn.Linear`'s rules. Autocast converts every floating-point dtype but FP64."""
+def _validate(
+    role: str, tensor: torch.Tensor, weight: Fp8Weight, autocast: torch.dtype | None
+) -> torch.Tensor:
+    """Check device and dtype by `nn.Linear`'s rules. Autocast converts every float dtype except FP64."""
     castable = tensor.is_floating_point() and tensor.dtype != torch.float64
     if tensor.device != weight.device or not (castable if autocast else tensor.dtype == weight.dtype):
         may_help = castable and tensor.device == weight.device
         raise UsageError(
-            f"The {role} is {tensor.dtype} on {tensor.device}, but the FP8 weight stands for {weight.dtype} "
+            f"The {role} is {tensor.dtype} on {tensor.device}, but the FP8 weight has dtype {weight.dtype} "
             f"on {weight.device}. Convert the {role}{', or use torch.autocast' if may_help else ''}."
         )
-    is_float8 = tensor.dtype.itemsize == 1  # which the casts cannot read
+    is_float8 = tensor.dtype.itemsize == 1  # the cast kernels cannot read float8
     return tensor.to(autocast) if is_float8 else tensor
 
 
-class _Parts(NamedTuple):
+class _InnerTensors(NamedTuple):
     codes: torch.Tensor
     scale: torch.Tensor
     transposed_codes: torch.Tensor | None
@@ -72,13 +74,13 @@ class _Parts(NamedTuple):
     delayed_amaxes: torch.Tensor | None
 
 
-def _parts(weight: Fp8Weight) -> _Parts:
+def _inner_tensors(weight: Fp8Weight) -> _InnerTensors:
     """Read the weight's inner tensors. Compiled code may only read those that exist."""
     fp8 = weight.fp8
     amaxes = None if fp8.delayed_amaxes is None else weight.delayed_amaxes
     if amaxes is not None and not torch.compiler.is_compiling():
         amaxes = amaxes.data  # all layers share its version counter, which a compiled backward may check
-    return _Parts(
+    return _InnerTensors(
         weight.codes,
         weight.scale,
         None if fp8.transposed is None else weight.transposed_codes,
@@ -89,31 +91,32 @@ def _parts(weight: Fp8Weight) -> _Parts:
 
 
 class _Call(NamedTuple):
-    multiplier: Multiplier
+    matmul: Fp8Matmul
     recipe: Recipe
     inputs_first: bool
     wants_weight_grad: bool
-    storage: Fp8Storage | None  # None when compiling, which cannot write to a bucket
+    storage: Fp8Storage | None  # None under torch.compile, which cannot write into a gradient bucket
 
-    def weight(self, parts: _Parts, transposed: bool) -> Operand:
+    def weight(self, inner: _InnerTensors, transposed: bool) -> Operand:
+        """Return the weight as a matmul operand, using the transpose cache if there is one."""
         fmt, block = self.recipe.weight, self.recipe.weight_block
-        if transposed and parts.transposed_codes is not None:
-            scale = parts.scale.t() if parts.transposed_scale is None else parts.transposed_scale
-            return Operand(parts.transposed_codes, scale, fmt, block)
-        stored = Operand(parts.codes, parts.scale, fmt, block)
-        return self.multiplier.transpose(stored) if transposed else stored
+        if transposed and inner.transposed_codes is not None:
+            scale = inner.scale.t() if inner.transposed_scale is None else inner.transposed_scale
+            return Operand(inner.transposed_codes, scale, fmt, block)
+        stored = Operand(inner.codes, inner.scale, fmt, block)
+        return self.matmul.transpose(stored) if transposed else stored
 
-    def delay(self, parts: _Parts, slot: int) -> Delay | None:
+    def delay(self, inner: _InnerTensors, slot: int) -> Delay | None:
         """Return a slot's delayed scale, and where the cast leaves its amax if a step can follow.
 
         The input's amax goes to a temporary, because it counts only if a backward follows.
         """
-        if parts.delayed_scales is None or parts.delayed_amaxes is None:
+        if inner.delayed_scales is None or inner.delayed_amaxes is None:
             return None
-        amax_bits = parts.delayed_amaxes.narrow(0, slot, 1) if self.wants_weight_grad else None
+        amax_bits = inner.delayed_amaxes.narrow(0, slot, 1) if self.wants_weight_grad else None
         if amax_bits is not None and (slot == ACTIVATION_SLOT or self.storage is None):
             amax_bits = torch.zeros_like(amax_bits)
-        return Delay(parts.delayed_scales.narrow(0, slot, 1), amax_bits)
+        return Delay(inner.delayed_scales.narrow(0, slot, 1), amax_bits)
 
     def record_amaxes(self, amaxes: torch.Tensor, of_input: torch.Tensor, of_grad: torch.Tensor) -> None:
         """Raise the layer's amaxes in backward.
@@ -132,23 +135,23 @@ class _Fp8Linear(torch.autograd.Function):
     def forward(
         ctx: Any, x: torch.Tensor, weight: Fp8Weight, bias: torch.Tensor | None, call: _Call, *tensors: Any
     ) -> torch.Tensor:
-        multiplier, recipe, parts = call.multiplier, call.recipe, _Parts(*tensors)
-        delay = call.delay(parts, ACTIVATION_SLOT)
+        matmul, recipe, inner = call.matmul, call.recipe, _InnerTensors(*tensors)
+        delay = call.delay(inner, ACTIVATION_SLOT)
         ctx.input_amax = None if delay is None else delay.amax_bits
         with _no_autocast(x.device):
-            rows, columns = multiplier.operands(
+            rows, columns = matmul.operands(
                 x, recipe.activation, True, call.wants_weight_grad, recipe.input_block, delay
             )
             assert rows is not None
-            y = multiplier.multiply(
-                rows, call.weight(parts, call.inputs_first), multiplier.layer_dtype, bias, fast=True
+            y = matmul.multiply(
+                rows, call.weight(inner, call.inputs_first), matmul.layer_dtype, bias, fast=True
             )
-        # The weight is saved for its version check. Its bytes stay in place, and need no offloading.
+        # The weight is saved only for its version check. Its codes stay resident and need no offloading.
         ctx.save_for_backward(weight, *((None, None) if columns is None else (columns.codes, columns.scale)))
-        ctx.call, ctx.input_dtype, ctx.parts = call, x.dtype, tensors
+        ctx.call, ctx.input_dtype, ctx.inner = call, x.dtype, tensors
         ctx.bias_dtype = None if bias is None else bias.dtype
-        # torch 2.11 compiles zero gradients for an output that is also an intermediate result, as after
-        # `add_` or a `to` that changes nothing. Inductor drops the copy.
+        # torch 2.11's compiler gives zero gradients to an output that is also an intermediate, as after
+        # `add_` or a no-op `to`. The clone avoids that, and Inductor removes it.
         return y.clone() if call.storage is None else y
 
     @staticmethod
@@ -156,40 +159,40 @@ class _Fp8Linear(torch.autograd.Function):
         if torch.is_grad_enabled():
             raise UsageError(
                 "An FP8 layer has no second derivative, so create_graph=True cannot pass through it. "
-                "Leave such layers out with convert_to_fp8(model, filter=...)."
+                "Exclude such layers with convert_to_fp8(model, filter=...)."
             )
         weight, x_codes, x_scale = ctx.saved_tensors
-        call, multiplier, recipe, parts = ctx.call, ctx.call.multiplier, ctx.call.recipe, _Parts(*ctx.parts)
+        call, matmul, recipe, inner = ctx.call, ctx.call.matmul, ctx.call.recipe, _InnerTensors(*ctx.inner)
         wants_x, wants_weight, wants_bias = ctx.needs_input_grad[:3]
-        delay = call.delay(parts, GRADIENT_SLOT)
+        delay = call.delay(inner, GRADIENT_SLOT)
         # No step follows torch.autograd.grad(y, x), so it must not affect the delayed scales.
         if wants_x and wants_weight and call.storage is not None and not _weight_grad_is_used(ctx):
             wants_weight, delay = False, delay and Delay(delay.scale, None)
         grad_x = grad_weight = grad_bias = None
         with _no_autocast(grad.device):
-            rows, columns = multiplier.operands(
+            rows, columns = matmul.operands(
                 grad, recipe.gradient, wants_x, wants_weight, recipe.input_block, delay
             )
             if delay is not None and delay.amax_bits is not None:
-                call.record_amaxes(parts.delayed_amaxes, ctx.input_amax, delay.amax_bits)
+                call.record_amaxes(inner.delayed_amaxes, ctx.input_amax, delay.amax_bits)
             if wants_x:
-                grad_x = multiplier.multiply(rows, call.weight(parts, not call.inputs_first), ctx.input_dtype)
+                grad_x = matmul.multiply(rows, call.weight(inner, not call.inputs_first), ctx.input_dtype)
             if wants_weight:
                 x_columns = Operand(x_codes, x_scale, recipe.activation, recipe.input_block)
                 a, b = (x_columns, columns) if call.inputs_first else (columns, x_columns)
                 if direct := call.storage and call.storage.link and call.storage.link.gradient_target():
-                    multiplier.multiply_into(a, b, direct)
+                    matmul.multiply_into(a, b, direct)
                 else:
-                    grad_weight = multiplier.multiply(a, b, weight.dtype)
+                    grad_weight = matmul.multiply(a, b, weight.dtype)
             if wants_bias:
                 grad_bias = grad.sum(0).to(ctx.bias_dtype)
-        return grad_x, grad_weight, grad_bias, None, *(None for _ in ctx.parts)
+        return grad_x, grad_weight, grad_bias, None, *(None for _ in ctx.inner)
 
 
 def _weight_grad_is_used(ctx: Any) -> bool:
     try:
         return will_execute_node(ctx.next_functions[1][0])
-    except RuntimeError:  # torch.autograd.grad() wants this gradient returned
+    except RuntimeError:  # torch.autograd.grad() asked for this gradient
         return True
 
 

@@ -1,4 +1,4 @@
-"""The part of an FP8 weight's master that one rank holds."""
+"""One rank's slice of the high-precision master copy of an FP8 weight."""
 
 from __future__ import annotations
 
@@ -13,13 +13,13 @@ from fp8_distopt.layout import CHUNK
 
 @dataclass(frozen=True)
 class MasterPiece:
-    """Flat, from element `start` on. It is FP32, or int16 codes with `scales` of shape [chunks, 1]."""
+    """Flat master values from element `start` on: FP32, or int16 codes with `scales` of shape [chunks, 1]."""
 
     values: torch.Tensor
     start: int = 0
     sharded: bool = False
     scales: torch.Tensor | None = None
-    learned: bool = False  # holds updates, and not only the values that were converted or loaded
+    learned: bool = False  # whether it holds updates, beyond the values that were converted or loaded
 
     @property
     def span(self) -> slice:
@@ -35,7 +35,7 @@ class MasterPiece:
         self.values.copy_(values.view(-1))
 
     def nearest(self, values: torch.Tensor) -> torch.Tensor:
-        """What a master of this format would hold of whole chunks."""
+        """Round whole chunks of `values` to this master's format."""
         return values if self.scales is None else round_to_int16(values)
 
     def copy_to(self, device: torch.device) -> MasterPiece:
@@ -50,10 +50,13 @@ def round_to_int16(values: torch.Tensor) -> torch.Tensor:
 def round_within(
     values: torch.Tensor, safe: torch.Tensor, fits: Callable[[torch.Tensor], torch.Tensor]
 ) -> torch.Tensor:
-    """Rounds flat chunks to int16 without leaving what `fits`, where `safe` is rounded and fits already."""
+    """Round flat chunks to int16 so that `fits` holds for every element.
+
+    `safe` is the fallback: it must be rounded already, and fit.
+    """
     codes, scales = encode_master(values.view(-1, CHUNK))
     rounded = (codes * scales).view(-1)
     nudged = rounded + ((safe - rounded).sign().view(-1, CHUNK) * scales).view(-1)
     result = round_to_int16(torch.where(fits(rounded), rounded, torch.where(fits(nudged), nudged, safe)))
-    whole_chunk = fits(result).view(-1, CHUNK).all(dim=1, keepdim=True)  # fails only if its scale has moved
+    whole_chunk = fits(result).view(-1, CHUNK).all(dim=1, keepdim=True)  # false only if its scale changed
     return torch.where(whole_chunk, result.view(-1, CHUNK), safe.view(-1, CHUNK)).view(-1)

@@ -1,4 +1,4 @@
-"""The product of two FP8 matrices: on the device's FP8 units, or decoded first."""
+"""FP8 matmuls: native ones on FP8 tensor cores, or emulated ones that dequantize their operands first."""
 
 from __future__ import annotations
 
@@ -18,97 +18,99 @@ from fp8_distopt.runtime.torch_private import no_dispatch_modes, scaled_mm
 
 logger = logging.getLogger(__name__)
 
-SIZE_MULTIPLE = 16  # of the summed size and the output's width, in an FP8 matmul
+SIZE_MULTIPLE = 16  # a native FP8 matmul needs K and N to be multiples of this
 
 
 class Operand(NamedTuple):
-    """FP8 bytes of shape [outer, summed], contiguous or the transpose of a contiguous matrix."""
+    """FP8 codes of shape [M or N, K] with their scale. The codes are row-major or column-major."""
 
     codes: torch.Tensor
     scale: torch.Tensor
     fmt: Fp8Format
     block: Block | None = None
-    decoded: torch.Tensor | None = None  # kept where two emulated matmuls share it
+    decoded: torch.Tensor | None = None  # the dequantized values, if two emulated matmuls share them
 
 
 class Destination(NamedTuple):
-    """A product overwrites `tensor`, unless there is a function that adds it."""
+    """Where a product goes: it is passed to `add` if there is one, and otherwise overwrites `tensor`."""
 
     tensor: torch.Tensor
     add: Callable[[torch.Tensor], object] | None
 
 
 def native_obstacle(device: torch.device, block: Block | None = None) -> str | None:
-    """Why operands with such scales are decoded on this device. None if they are not."""
+    """Return why matmuls with these scales are emulated on this device, or None if they are native."""
     obstacle = devices.fp8_matmul_obstacle(device)
     if obstacle is None and block is not None:
         obstacle = devices.block_matmul_obstacle(device, block)
-    if obstacle is None and _needs_trial(device):
-        obstacle = _failed_trial(device)
+    if obstacle is None and _needs_self_test(device):
+        obstacle = _run_self_test(device)
     return obstacle
 
 
 def multiplies_natively(device: torch.device, block: Block | None = None) -> bool:
     obstacle = native_obstacle(device, block)
     if obstacle is not None and not devices.is_host(device) and device.type != "meta":
-        _say_once(obstacle)
+        _warn_once(obstacle)
     return obstacle is None
 
 
 @cache
-def _say_once(obstacle: str) -> None:
+def _warn_once(obstacle: str) -> None:
     logger.warning("%s. Weights are still stored and sent in FP8, but are decoded for each matmul.", obstacle)
 
 
-def _needs_trial(device: torch.device) -> bool:
-    """Only NVIDIA's GPUs tell by a number what they can do. Fake tensors may name an absent device."""
+def _needs_self_test(device: torch.device) -> bool:
+    """Only NVIDIA GPUs report their FP8 support. Fake tensors may name a device that is absent."""
     is_present = not devices.is_host(device) and devices.device_count(device.type) > 0
     return is_present and devices.compute_capability(device) is None
 
 
 @cache
-def _failed_trial(device: torch.device) -> str | None:
-    """Makes each kind of call that a layer does, on a few values, and compares with the CPU's decoding."""
+def _run_self_test(device: torch.device) -> str | None:
+    """Try each kind of native call that a layer makes. Return the first failure, or None."""
     try:
         with no_dispatch_modes(), torch.no_grad():
             for formats in ((E4M3, E4M3), (E5M2, E4M3), (E4M3, E5M2)):
                 for dtype in (torch.float32, torch.bfloat16, torch.float16):
-                    if not _agrees_with_decoding(device, formats, dtype):
-                        return f"The FP8 matmul of {device} gave a wrong {dtype} product in a trial"
+                    if not _matches_emulation(device, formats, dtype):
+                        return f"The FP8 matmul of {device} gave a wrong {dtype} product in a self-test"
     except RuntimeError as error:
-        return f"The FP8 matmul of {device} failed in a trial ({str(error).partition(chr(10))[0]})"
+        return f"The FP8 matmul of {device} failed in a self-test ({str(error).partition(chr(10))[0]})"
     return None
 
 
-def _agrees_with_decoding(device: torch.device, formats: tuple[Fp8Format, ...], dtype: torch.dtype) -> bool:
+def _matches_emulation(device: torch.device, formats: tuple[Fp8Format, ...], dtype: torch.dtype) -> bool:
     generator, decoded, operands = torch.Generator().manual_seed(0), [], []
     draw = partial(torch.randn, generator=generator, dtype=torch.float32, device="cpu")
     for rows, fmt, scale in zip((5, 48), formats, (0.5, 0.125), strict=True):
         codes = reference.encode(draw(rows, 32), fmt)
         decoded.append(reference.decode(codes, fmt) * scale)
         operands.append(Operand(codes.to(device), draw(()).fill_(scale).to(device), fmt))
-    (a, b), multiplier, bias = operands, Multiplier(reference, True), draw(48)
+    (a, b), matmul, bias = operands, Fp8Matmul(reference, True), draw(48)
     product = (decoded[0].unsqueeze(1) * decoded[1]).sum(2)  # not a matmul, which autocast would round
     written = torch.zeros(5, 48, dtype=dtype, device=device)
-    multiplier.multiply_into(a, b, Destination(written, None))
-    pairs = (written, product), (multiplier.multiply(a, b, dtype, bias.to(device), fast=True), product + bias)
-    return all(torch.allclose(ours.cpu().float(), right, rtol=2**-6, atol=2**-6) for ours, right in pairs)
+    matmul.multiply_into(a, b, Destination(written, None))
+    pairs = (written, product), (matmul.multiply(a, b, dtype, bias.to(device), fast=True), product + bias)
+    return all(torch.allclose(ours.cpu().float(), exact, rtol=2**-6, atol=2**-6) for ours, exact in pairs)
 
 
 def decoded_dtype(device: torch.device, layer_dtype: torch.dtype) -> torch.dtype:
-    """A product is rounded to its operands' dtype, so BF16 would cost an FP32 or FP16 layer bits."""
+    """Return the dtype of emulated matmuls. BF16 would round the output of an FP32 or FP16 layer."""
     return torch.float32 if devices.is_host(device) else layer_dtype
 
 
-def summed_multiple(block: Block | None) -> int:
-    """Of the summed size, on the FP8 units."""
+def k_multiple(block: Block | None) -> int:
+    """Return the multiple that native matmuls require of K, the reduction dimension."""
     return MX_COLUMNS if block is not None and block.columns == MX_COLUMNS else SIZE_MULTIPLE
 
 
-class Multiplier(NamedTuple):
+class Fp8Matmul(NamedTuple):
+    """Quantizes operands with `casts` and multiplies them, natively where `native` and the shapes allow."""
+
     casts: Casts
     native: bool
-    layer_dtype: torch.dtype = torch.bfloat16  # in which the plain layer would multiply
+    layer_dtype: torch.dtype = torch.bfloat16  # the dtype in which the unconverted layer would multiply
 
     def operands(
         self,
@@ -119,7 +121,7 @@ class Multiplier(NamedTuple):
         block: Block | None = None,
         delay: Delay | None = None,
     ) -> tuple[Operand | None, Operand | None]:
-        """`x` and its transpose in FP8."""
+        """Quantize `x`. Return its row-wise operand and its transposed one, each only if requested."""
         if not by_rows and not by_columns:
             return None, None
         shared = not self.native and block is None  # a decoded matrix can be multiplied in either orientation
@@ -145,23 +147,24 @@ class Multiplier(NamedTuple):
     def multiply(
         self, a: Operand, b: Operand, dtype: torch.dtype, bias: torch.Tensor | None = None, fast: bool = False
     ) -> torch.Tensor:
-        """a @ b.T + bias. `fast` lets the FP8 units keep partial sums in their own, shorter, format."""
-        if not self._takes(a, b):
+        """Return a @ b.T + bias. `fast` allows cuBLAS's fast, reduced-precision accumulation."""
+        if not self._is_native(a, b):
             left, right = self._decode_both(a, b)
             return (left.mm(right) if bias is None else bias.to(left.dtype).addmm(left, right)).to(dtype)
-        whole = a.block is None  # cuBLAS has no FP32 bias, and with blocks it need not have any
-        fused = bias.to(dtype) if bias is not None and dtype != torch.float32 and whole else None
+        per_tensor = a.block is None  # cuBLAS fuses no FP32 bias, and may fuse none with block scales
+        fused = bias.to(dtype) if bias is not None and dtype != torch.float32 and per_tensor else None
         arguments = _native_arguments(a, b)
         if b.block is not None and b.block.rows > 1 and b.scale.shape[1] % 4:
             product = _multiply_with_padded_scales(*arguments, dtype)
         else:
-            fast = fast and whole and a.codes.is_cuda  # XPU has no such mode, and warns on each call
+            fast = fast and per_tensor and a.codes.is_cuda  # XPU has no such mode, and warns on each call
             product = scaled_mm(*arguments, bias=fused, out_dtype=dtype, use_fast_accum=fast)
         return product.add_(bias) if bias is not None and fused is None else product
 
     def multiply_into(self, a: Operand, b: Operand, destination: Destination) -> None:
+        """Write or add a @ b.T to `destination`, without a temporary where possible."""
         target, add = destination
-        native, emulated = self._takes(a, b), decoded_dtype(target.device, self.layer_dtype)
+        native, emulated = self._is_native(a, b), decoded_dtype(target.device, self.layer_dtype)
         in_place = not native and not devices.is_traced(target.device)  # XLA has no addmm with beta=0
         if native and add is None:
             scaled_mm(*_native_arguments(a, b), out_dtype=target.dtype, out=target)
@@ -173,8 +176,8 @@ class Multiplier(NamedTuple):
         else:
             (add or target.copy_)(self.multiply(a, b, target.dtype if native else emulated))
 
-    def _takes(self, a: Operand, b: Operand) -> bool:
-        fits = a.codes.numel() > 0 and a.codes.shape[1] % summed_multiple(a.block) == 0
+    def _is_native(self, a: Operand, b: Operand) -> bool:
+        fits = a.codes.numel() > 0 and a.codes.shape[1] % k_multiple(a.block) == 0
         return self.native and fits and not (a.fmt == E5M2 and b.fmt == E5M2)
 
     def _decode_both(self, a: Operand, b: Operand) -> tuple[torch.Tensor, torch.Tensor]:
@@ -193,35 +196,35 @@ class Multiplier(NamedTuple):
 def _native_arguments(
     a: Operand, b: Operand
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
-    """Row-major times column-major. Only a weight without a transpose cache is copied for that."""
+    """Return row-major a, column-major b and their scales. A weight with no transpose cache is copied."""
     left, right = (operand.codes.contiguous().view(operand.fmt.dtype) for operand in (a, b))
     if b.block is None:
         return left, right.t(), a.scale, b.scale
     if b.block.columns == MX_COLUMNS:
-        return left, right.t(), _tiled(a.scale), _tiled(b.scale)
+        return left, right.t(), _swizzle(a.scale), _swizzle(b.scale)
     return left, right.t(), a.scale, (b.scale if b.block.rows == 1 else b.scale.contiguous()).t()
 
 
-# An operator of its own, so that no compiler copies the scales away from their padding.
+# A custom operator, so that the compiler cannot copy the scales into memory without the padding.
 @torch.library.custom_op("fp8_distopt::multiply_with_padded_scales", mutates_args=())
 def _multiply_with_padded_scales(
     a: torch.Tensor, b: torch.Tensor, a_scale: torch.Tensor, b_scale: torch.Tensor, dtype: torch.dtype
 ) -> torch.Tensor:
-    """cuBLAS reads 128x128 scales in runs padded to 4 floats, while torch insists on unpadded strides."""
-    summed = b_scale.shape[0]
-    padded = F.pad(b_scale.t(), (0, -summed % 4)).contiguous()
-    return scaled_mm(a, b, a_scale, padded.as_strided(b_scale.shape, (1, summed)), out_dtype=dtype)
+    """cuBLAS reads 128x128 block scales in rows padded to 4 floats, but torch demands unpadded strides."""
+    k_blocks = b_scale.shape[0]
+    padded = F.pad(b_scale.t(), (0, -k_blocks % 4)).contiguous()
+    return scaled_mm(a, b, a_scale, padded.as_strided(b_scale.shape, (1, k_blocks)), out_dtype=dtype)
 
 
 @_multiply_with_padded_scales.register_fake
-def _product_shape(
+def _multiply_fake(
     a: torch.Tensor, b: torch.Tensor, a_scale: torch.Tensor, b_scale: torch.Tensor, dtype: torch.dtype
 ) -> torch.Tensor:
     return a.new_empty(a.shape[0], b.shape[1], dtype=dtype)
 
 
-def _tiled(scale: torch.Tensor) -> torch.Tensor:
-    """cuBLAS reads E8M0 scales in tiles of 128x4, whose row r lies at (r % 32, r // 32) in [32, 4]."""
+def _swizzle(scale: torch.Tensor) -> torch.Tensor:
+    """Reorder E8M0 scales into cuBLAS's 128x4 tiles. Row r of a tile goes to (r % 32, r // 32)."""
     padded = F.pad(scale, (0, -scale.shape[1] % 4, 0, -scale.shape[0] % 128))
     tiles = padded.view(padded.shape[0] // 128, 4, 32, padded.shape[1] // 4, 4).permute(0, 3, 2, 1, 4)
     return tiles.reshape(padded.shape).view(torch.float8_e8m0fnu)

@@ -1,4 +1,4 @@
-"""What a linear layer gains when it is converted. It stays an instance of its own class."""
+"""The mixin that turns a linear layer into an FP8 layer. The layer stays an instance of its own class."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ NOMINAL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
 class Fp8Layer(nn.Module):
-    """Mixed into a layer's class by `fp8_class`."""
+    """Overrides forward, state dicts and `.to()` for an FP8 weight. `fp8_class` mixes it in."""
 
     plain_class: type[nn.Module]
     inputs_first: bool
@@ -30,7 +30,7 @@ class Fp8Layer(nn.Module):
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         weight = self.weight
-        if not isinstance(weight, Fp8Weight):  # replaced since, as by tying or by functional_call
+        if not isinstance(weight, Fp8Weight):  # replaced after conversion, by tying or functional_call
             return self.plain_class.forward(self, input)
         return fp8_linear(input, weight, self.bias, inputs_first=self.inputs_first)
 
@@ -55,7 +55,7 @@ class Fp8Layer(nn.Module):
             drop_master_if_frozen(self.weight)
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Fp8Layer:
-        """`.to()` and its like, which would otherwise turn the weight into a dense tensor."""
+        """Handle `.to()`, `.cuda()` and the like, which would otherwise make the weight a dense tensor."""
         weight = parameter_dict(self).get("weight")
         if not isinstance(weight, Fp8Weight):
             return super()._apply(fn, recurse)
@@ -77,10 +77,11 @@ def fp8_class(plain: type, mixin: type) -> type[Fp8Layer]:
     return type(f"Fp8{plain.__name__}", (mixin, plain), attributes)
 
 
-def become(param: torch.Tensor, replacement: torch.Tensor) -> torch.Tensor:
-    """Turns `param` into `replacement`, so that lists and ties made earlier stay valid.
+def swap_in_place(param: torch.Tensor, replacement: torch.Tensor) -> torch.Tensor:
+    """Swap `replacement` into the object `param`, so that existing references and ties stay valid.
 
-    Returns the one to use: torch refuses the swap while a graph or a weak reference holds `param`.
+    Return the parameter to use. That is `replacement` itself if torch refuses the swap, as it does while an
+    autograd graph or a weak reference holds `param`.
     """
     for name, value in vars(param).items():
         vars(replacement).setdefault(name, value)  # frameworks mark parameters with attributes
@@ -102,7 +103,7 @@ def _move(weight: Fp8Weight, dtype: torch.dtype, device: torch.device) -> torch.
             "Move the model before building the optimizer, or move a copy.deepcopy() of it."
         )
     if dtype not in NOMINAL_DTYPES:
-        raise UsageError(f"An FP8 weight cannot stand for {dtype}. Call convert_from_fp8(model) first.")
+        raise UsageError(f"An FP8 weight cannot have dtype {dtype}. Call convert_from_fp8(model) first.")
     fp8 = weight.fp8
     if weight.is_meta:
         blank = torch.zeros(weight.shape, dtype=dtype, device=device)
@@ -112,7 +113,7 @@ def _move(weight: Fp8Weight, dtype: torch.dtype, device: torch.device) -> torch.
     elif device != weight.device:
         fp8 = fp8.copy_to(device)
     moved = as_parameter(fp8, dtype, weight.requires_grad)
-    if become(weight, moved) is moved:
+    if swap_in_place(weight, moved) is moved:
         raise UsageError(
             "An FP8 weight cannot be moved while an autograd graph or compiled code refers to it. "
             "Move the model before running it, or move a copy.deepcopy() of it."
@@ -121,4 +122,5 @@ def _move(weight: Fp8Weight, dtype: torch.dtype, device: torch.device) -> torch.
 
 
 def _blank_layer(plain: type, mixin: type) -> Fp8Layer:
+    """Create an empty layer for unpickling. Pickles name this function, so it cannot move."""
     return object.__new__(fp8_class(plain, mixin))

@@ -1,4 +1,18 @@
-"""The bytes, scale, transpose cache and master of one FP8 weight."""
+"""The storage of one FP8 weight, shared by an `Fp8Weight` and all its views.
+
+Terms: the *codes* (`data`) are the FP8 bytes, and value = code * scale. The *transpose cache* holds the
+transposed codes for backward. The *master* is the high-precision copy in which updates accumulate.
+
+States:
+- Unowned (`link` is None). The master is complete, and a write edits it directly. It is None for a frozen
+  weight that holds no updates. It outlives an optimizer, so that the next one loses no precision.
+- Owned by an optimizer. The tensors are views of its buffers, and the master is this rank's slice. A write
+  sets the codes from the dequantized values, which all ranks share, and then fits the master to them.
+
+Invariants:
+- The codes are the cast of the master, and the transpose cache is derived from the codes.
+- An all-gather may be writing the codes, scales and cache, so call `wait()` before reading them.
+"""
 
 from __future__ import annotations
 
@@ -20,35 +34,29 @@ from fp8_distopt.recipes import MX_BLOCK, DelayedScaling, Recipe
 from fp8_distopt.runtime import devices
 from fp8_distopt.runtime.torch_private import version_counter
 
-_SUSPICIOUS_REPLACEMENTS = 5
+_OVERWRITES_BEFORE_WARNING = 5
 
-# A layer's tensors under delayed scaling.
+# Indices into a layer's delayed scales and amaxes.
 WEIGHT_SLOT, ACTIVATION_SLOT, GRADIENT_SLOT = range(3)
 DELAYED_SLOTS = 3
-
 
 _Tensors = tuple[torch.Tensor, torch.Tensor, torch.Tensor | None, torch.Tensor | None]
 
 
 class OptimizerLink(Protocol):
-    """What a weight asks of the optimizer that holds it."""
+    """The callbacks of the optimizer that owns a weight."""
 
     kernels: Kernels
 
     def wait(self) -> None:
-        """Ends the gather of this weight, if one is in flight."""
+        """Finish this weight's all-gather, if one is in flight."""
 
     def gradient_target(self) -> Destination | None:
-        """Where this backward may write the weight's gradient. None if it may not."""
+        """Return where this backward may write the weight's gradient directly, or None if it may not."""
 
 
 @dataclass(eq=False)
 class Fp8Storage:
-    """Shared by a weight and all its views. `data` is always the cast of the master.
-
-    The master outlives an optimizer, so that the next one loses no precision.
-    """
-
     data: torch.Tensor  # uint8 [rows, columns]
     scale: torch.Tensor  # 0-d FP32, or one for each block
     transposed: torch.Tensor | None  # uint8 [columns, rows]
@@ -63,14 +71,14 @@ class Fp8Storage:
         devices.require_supported_mode(self.data.device)
         self.native_matmul = multiplies_natively(self.data.device, self.recipe.input_block)
         if self.delayed_scales is None:
-            self.forget_delayed_scales()
+            self._reset_delayed_scales()
         self.aliases: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._exports: list[tuple[weakref.ref[torch.UntypedStorage], torch.Tensor, int]] = []
         self._replacements = 0
-        self._copied_under: Callable[[], OptimizerLink | None] = lambda: None
+        self._snapshot_owner: Callable[[], OptimizerLink | None] = lambda: None
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
-        """Unpickling asks anew what the device can do, since it may be another device."""
+        """Pickle only the constructor's arguments, because the loading device may have other capabilities."""
         return Fp8Storage, (*self._tensors(), self.recipe, self.master)
 
     @classmethod
@@ -79,16 +87,16 @@ class Fp8Storage:
         tensors = _cast(select_kernels("auto", values.device), values, recipe, transpose_cache)
         return cls(*tensors, recipe, MasterPiece(values.view(-1)))
 
-    def forget_delayed_scales(self) -> None:
-        """With no optimizer to keep them up, each tensor's own amax serves."""
+    def _reset_delayed_scales(self) -> None:
+        """Drop the delayed scales, so that each tensor is scaled by its current amax."""
         if isinstance(self.recipe, DelayedScaling):
             self.delayed_scales = self.scale.new_zeros(DELAYED_SLOTS)
             self.delayed_amaxes = self.scale.new_zeros(DELAYED_SLOTS, dtype=torch.int32)
 
     def release(self) -> None:
-        """The optimizer has let go."""
+        """Return to the unowned state."""
         self.link = None
-        self.forget_delayed_scales()
+        self._reset_delayed_scales()
 
     @property
     def kernels(self) -> Kernels:
@@ -107,27 +115,27 @@ class Fp8Storage:
         )
 
     def element_scales(self, scale: torch.Tensor) -> torch.Tensor:
-        """Flat, from scales shaped like this weight's."""
+        """Expand scales that are shaped like this weight's to one per element, flattened."""
         return reference.spread(scale, self.recipe.weight_block, self.data.shape).reshape(-1)
 
     def whole_values(self) -> torch.Tensor:
-        """The best values that every rank knows: the master unless it is sharded."""
+        """Return the most precise values that every rank has: the master, unless it is sharded or absent."""
         if self.master is None or self.master.sharded:
             return self.dequantize(torch.float32)
         return self.master.read().view(self.data.shape)
 
     def copy_to(self, device: torch.device) -> Fp8Storage:
-        """An independent copy that no optimizer holds."""
+        """Return an independent, unowned copy."""
         self.wait()
         copies = cast(_Tensors, [t if t is None else t.to(device, copy=True) for t in self._tensors()])
         return Fp8Storage(*copies, self.recipe, self.master and self.master.copy_to(device))
 
     def cast_from(self, values: torch.Tensor) -> None:
-        """Sets the bytes, the scale and the cache in place."""
+        """Quantize `values` into the codes, the scale and the transpose cache, in place."""
         self._overwrite(_cast(self.kernels, values, self.recipe, self.transposed is not None))
 
     def replace(self, values: torch.Tensor, learned: bool = False) -> None:
-        """Makes contiguous `values` the master of a weight that no optimizer holds."""
+        """Make contiguous `values` the master of an unowned weight, and requantize."""
         self.cast_from(values)
         self.master = MasterPiece(values.view(-1), learned=learned)
 
@@ -140,16 +148,16 @@ class Fp8Storage:
                 target.copy_(source)
 
     def export(self, dtype: torch.dtype) -> torch.Tensor:
-        """A dense copy for a state dict, where a write would reach any other kind of weight."""
+        """Return a dense copy for a state dict, and track it so that an in-place write to it is reported."""
         values = self.dequantize(dtype)
         if type(values) is torch.Tensor and not values.is_inference():
-            witness = values.detach()  # shares the version counter, and after the next line no memory
-            witness.data = values.new_empty(0)
-            self._exports.append((weakref.ref(values.untyped_storage()), witness, version_counter(values)))
+            watcher = values.detach()  # shares the version counter; the next line drops its memory
+            watcher.data = values.new_empty(0)
+            self._exports.append((weakref.ref(values.untyped_storage()), watcher, version_counter(values)))
         return values
 
     def _check_exports(self) -> None:
-        if any(version_counter(witness) != version for _, witness, version in self._exports):
+        if any(version_counter(watcher) != version for _, watcher, version in self._exports):
             self._exports.clear()
             raise UsageError(
                 "An FP8 weight's entry in state_dict() was changed in place, but it is a copy, so the weight "
@@ -162,43 +170,44 @@ class Fp8Storage:
     def editing(
         self, dtype: torch.dtype, relative: bool = False, loads: bool = False
     ) -> Iterator[torch.Tensor]:
-        """Dense values to change in place. The changes reach the bytes and the master.
+        """Yield dense values to modify in place, then write the changes to the codes and the master.
 
-        A `relative` change, such as a decay, moves the master by the same amount instead of replacing it.
-        One that `loads` only puts values in, as an initialization does.
+        A `relative` change, such as a decay, shifts the master by the same amount instead of replacing it. A
+        change that `loads` values, such as an initialization, does not count as an update.
         """
         if not relative:
             self._exports.clear()  # this may be the load that follows a change to a state dict
-        # With no optimizer the master itself is edited, so that small changes add up.
+        # An unowned weight's master is edited directly, so that small changes accumulate.
         known = self.whole_values() if self.link is None else self.dequantize(dtype)
         before = known.to(dtype)
         after = before.clone()
         yield after
         if self.link is None:
-            self._copied_under = lambda: None
+            self._snapshot_owner = lambda: None
             learned = not loads or (self.master is not None and self.master.learned)
             self.replace(torch.where(after == before, known, after), learned)
         elif not torch.equal(after, before):
-            self._adopt(before, after, relative)
+            self._write_owned(before, after, relative)
 
-    def set_aside(self) -> Fp8Storage:
-        """A copy that `restore` takes back."""
+    def snapshot(self) -> Fp8Storage:
+        """Return a copy that `restore` accepts."""
         earlier = self.copy_to(self.data.device)
         if self.link is not None:
-            earlier._copied_under = weakref.ref(self.link)
+            earlier._snapshot_owner = weakref.ref(self.link)
         return earlier
 
     def restore(self, earlier: Fp8Storage) -> bool:
-        """Goes back to a copy of itself, master included. False if `earlier` is no such copy."""
+        """Roll back to `earlier`, master included. Return False unless it is a snapshot of this weight."""
         ours, theirs = self.master, earlier.master
-        if ours is None or theirs is None or self.link is None or earlier._copied_under() is not self.link:
+        if ours is None or theirs is None or self.link is None or earlier._snapshot_owner() is not self.link:
             return False
         self.wait()
         ours.write(theirs.read())
         self._overwrite(earlier._tensors())
         return True
 
-    def _adopt(self, before: torch.Tensor, after: torch.Tensor, relative: bool) -> None:
+    def _write_owned(self, before: torch.Tensor, after: torch.Tensor, relative: bool) -> None:
+        """Apply a write to an owned weight, keeping the master's low bits wherever they still apply."""
         old_scale = self.scale.clone()
         if self.master is None:
             self.cast_from(after)
@@ -209,14 +218,14 @@ class Fp8Storage:
         old, new, storable, codes, old_scale, scale = (
             tensor.view(-1)[self.master.span] for tensor in (before, after, storable, self.data, *scales)
         )
-        # Elements that a mask or a clamp left alone keep the low bits of their masters. Where most
-        # got new values, as in a load, the rest are equal by chance and keep nothing.
+        # Elements that a mask or a clamp left unchanged keep their masters. If most elements changed,
+        # as in a load, the others are equal only by chance, and their masters are replaced too.
         replaced = not relative and int(((after != before) & (after != 0)).sum()) * 2 > after.numel()
         may_keep = (new != 0) | ((old == 0) & (scale == old_scale))
         if not relative:
             may_keep &= (new == old) & (not replaced)
         result, fmt = storable.float(), self.recipe.weight
-        # The bytes are settled, since every rank must get the same. A master has to round to them.
+        # The codes are final, because all ranks must agree on them. Keep only masters that round to them.
         for candidate in (master, master + (new.float() - old.float())):
             fits = reference.encode(candidate / scale, fmt) == codes
             result = torch.where(may_keep & fits, candidate, result)
@@ -225,7 +234,7 @@ class Fp8Storage:
         self.master.write(result)
 
         self._replacements += replaced
-        if replaced and self._replacements == _SUSPICIOUS_REPLACEMENTS:
+        if replaced and self._replacements == _OVERWRITES_BEFORE_WARNING:
             warnings.warn(
                 "An FP8 weight keeps being overwritten, and each time its master loses the updates that are "
                 "too small for FP8. To scale or shift it, use in-place arithmetic such as mul_() or add_().",
@@ -235,7 +244,7 @@ class Fp8Storage:
 
 def _cast(kernels: Kernels, values: torch.Tensor, recipe: Recipe, cached: bool) -> _Tensors:
     fmt, block = recipe.weight, recipe.weight_block
-    requantized = cached and block == MX_BLOCK  # from the weight's own values, as after a gather
+    requantized = cached and block == MX_BLOCK  # from the dequantized weight, as after an all-gather
     data, scale, transposed, transposed_scale = kernels.quantize(
         values, fmt, data=True, transposed=cached and not requantized, block=block
     )

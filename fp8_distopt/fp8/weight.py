@@ -1,4 +1,4 @@
-"""`Fp8Weight`: a tensor that is stored in FP8 and behaves as one of its original dtype."""
+"""`Fp8Weight`: a tensor subclass that is stored in FP8 and behaves like a tensor of its original dtype."""
 
 from __future__ import annotations
 
@@ -21,17 +21,17 @@ from fp8_distopt.runtime.torch_private import tree_leaves, tree_map_only
 aten = torch.ops.aten
 _RELATIVE_WRITES = {"add_", "sub_", "mul_", "div_", "addcmul_", "addcdiv_", "addmm_", "lerp_"}
 _LOADS = {"copy_", "fill_", "zero_", "uniform_", "normal_"}
-# The weight's properties, and the fields of its storage that they show.
+# The storage field behind each tensor property of the weight.
 _INNER_TENSORS = {"codes": "data", "transposed_codes": "transposed"} | {
     name: name for name in ("scale", "transposed_scale", "delayed_scales", "delayed_amaxes")
 }
 
 
 class Fp8Weight(WrapperTensor):
-    """A matrix in FP8, or a view of one.
+    """An FP8 matrix, or a view of one.
 
-    Reads see the dequantized values. Writes, through views too, reach the bytes and the master. The
-    nominal dtype stays the original one, so that gradients are not rounded to FP8.
+    Reads see the dequantized values. Writes, including those through views, update the codes and the master.
+    `dtype` stays the original one, so that autograd does not round gradients to FP8.
     """
 
     fp8: Fp8Storage
@@ -53,13 +53,13 @@ class Fp8Weight(WrapperTensor):
 
     @property
     def codes(self) -> torch.Tensor:
-        """The bytes of the whole matrix."""
+        """The FP8 bytes of the whole matrix, as uint8."""
         self.fp8.wait()
         return self.fp8.data
 
     @property
     def scale(self) -> torch.Tensor:
-        """A value is its code times this: 0-d, or one for each block. MXFP8's are E8M0 bytes."""
+        """The factor from codes to values: 0-d, or one per block. MXFP8's scales are E8M0 bytes."""
         self.fp8.wait()
         return self.fp8.scale
 
@@ -71,22 +71,22 @@ class Fp8Weight(WrapperTensor):
 
     @property
     def transposed_scale(self) -> torch.Tensor | None:
-        """The scales of MXFP8's transpose cache. Other caches have the weight's, transposed."""
+        """The scales of MXFP8's transpose cache. Other recipes use `scale`, transposed."""
         self.fp8.wait()
         return self.fp8.transposed_scale
 
     @property
     def delayed_scales(self) -> torch.Tensor | None:
-        """Of the weight, the layer's input and its output gradient. 0 until there is a history."""
+        """The delayed scales of the weight, the input and the output gradient. 0 until there is a history."""
         return self.fp8.delayed_scales
 
     @property
     def delayed_amaxes(self) -> torch.Tensor | None:
-        """The bits of their largest magnitudes on this rank since the last step."""
+        """The FP32 bits of the same three tensors' amaxes on this rank since the last step."""
         return self.fp8.delayed_amaxes
 
     def dequantize(self) -> torch.Tensor:
-        """An ordinary tensor with the same values, outside autograd."""
+        """Return a plain tensor with the same values, detached from autograd."""
         return self._view_of(self.fp8.dequantize(self.dtype))
 
     @property
@@ -97,7 +97,7 @@ class Fp8Weight(WrapperTensor):
 
     @data.setter
     def data(self, values: torch.Tensor) -> None:
-        # torch's own setter would swap the wrapper's empty storage and leave the bytes as they were.
+        # torch's setter would replace the wrapper's empty storage and leave the codes unchanged.
         if (values.shape, values.dtype, values.device) != (self.shape, self.dtype, self.device):
             raise UsageError(
                 "Assigning to an FP8 weight's .data cannot change its shape, dtype or device. "
@@ -106,7 +106,7 @@ class Fp8Weight(WrapperTensor):
         # `backup = weight.data` must keep the old values, as it does when a plain tensor is rebound.
         fp8 = self.fp8
         if others := [alias for alias in fp8.aliases.values() if alias is not self]:
-            earlier = fp8.set_aside()
+            earlier = fp8.snapshot()
             fp8.aliases.clear()
             for alias in others:
                 alias.fp8 = earlier
@@ -162,7 +162,7 @@ class Fp8Weight(WrapperTensor):
                 "back with weight.copy_(). A model with FP8 weights needs no DDP wrapper."
             )
         if func.is_view:
-            # Under inference_mode, ops that only may alias, such as `to` and `reshape`, arrive whole.
+            # Under inference_mode, ops that may or may not alias (`to`, `reshape`) are not decomposed.
             result = func.decompose(*args, **kwargs)
             return _view(func, args, kwargs) if result is NotImplemented else result
         device = next(leaf.device for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Fp8Weight))
@@ -174,7 +174,7 @@ class Fp8Weight(WrapperTensor):
         return whole.as_strided(self.shape, self.stride(), self.storage_offset())
 
 
-if torch.__version__ < "2.10":  # its compiler compiles these getters into code that calls them, without end
+if torch.__version__ < "2.10":  # older Dynamo recurses forever when it compiles these getters
     for _name in _INNER_TENSORS:
         setattr(Fp8Weight, _name, property(torch_private.disable_dynamo(getattr(Fp8Weight, _name).fget)))
 
@@ -197,16 +197,17 @@ def _view(func: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _run_on_dense_values(func: Any, args: Any, kwargs: Any) -> Any:
+    """Run an operator on dequantized copies, and write back the weights that it mutates."""
     written = list(_written_weights(func, args, kwargs))
-    wholes: dict[Fp8Storage, torch.Tensor] = {}
+    matrices: dict[Fp8Storage, torch.Tensor] = {}
     name = func.overloadpacket.__name__.removeprefix("_foreach_")
     relative, loads = name in _RELATIVE_WRITES, name in _LOADS
     originals: dict[int, Fp8Weight] = {}
 
     def dense(weight: Fp8Weight) -> torch.Tensor:
-        if weight.fp8 not in wholes:
-            wholes[weight.fp8] = weight.fp8.dequantize(weight.dtype)
-        values = weight._view_of(wholes[weight.fp8])
+        if weight.fp8 not in matrices:
+            matrices[weight.fp8] = weight.fp8.dequantize(weight.dtype)
+        values = weight._view_of(matrices[weight.fp8])
         originals[id(values)] = weight
         return values
 
@@ -217,8 +218,8 @@ def _run_on_dense_values(func: Any, args: Any, kwargs: Any) -> Any:
                     "XLA cannot write through a strided view of an FP8 weight. Change weight.dequantize(), "
                     "and write it back with weight.copy_()."
                 )
-            if weight.fp8 not in wholes:
-                wholes[weight.fp8] = edits.enter_context(weight.fp8.editing(weight.dtype, relative, loads))
+            if weight.fp8 not in matrices:
+                matrices[weight.fp8] = edits.enter_context(weight.fp8.editing(weight.dtype, relative, loads))
         dense_args, dense_kwargs = tree_map_only(Fp8Weight, dense, (args, kwargs))
         result = func(*dense_args, **dense_kwargs)
     return tree_map_only(torch.Tensor, lambda out: originals.get(id(out), out), result) if written else result

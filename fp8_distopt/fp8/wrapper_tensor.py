@@ -1,4 +1,4 @@
-"""The base of tensors that have a shape and a dtype but no memory of their own."""
+"""The base class of tensors that have a shape and a dtype but no storage."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from fp8_distopt.runtime.torch_private import disabled_torch_function
 
 
 class WrapperTensor(torch.Tensor):
-    """Turns ways around the dispatcher, which would follow a null pointer, into errors."""
+    """Raises in the methods that bypass the dispatcher, which would dereference a null data pointer."""
 
     __torch_function__ = disabled_torch_function  # type: ignore[assignment]
 

@@ -1,4 +1,4 @@
-"""The kernel back ends, and the choice between them."""
+"""Selects the kernel backend: plain torch (`reference`), Numba (`cpu`) or Triton (`gpu`)."""
 
 from __future__ import annotations
 
@@ -21,13 +21,13 @@ _PACKAGES = {"torch": "reference", "numba": "cpu", "triton": "gpu"}
 
 
 def resolve_kernels(name: str, device: torch.device) -> str:
-    """The name of the back end that `name` stands for on `device`."""
+    """Return the backend that `name` selects on `device`. "auto" defers to the environment variable."""
     source = "kernels"
     if name == "auto":
         source = ENVIRONMENT_VARIABLE
         name = os.environ.get(ENVIRONMENT_VARIABLE, "").strip().lower() or "auto"
     if name == "auto":
-        return _installed_or_plain(devices.default_kernels(device))
+        return _fall_back_if_missing(devices.default_kernels(device))
     if name not in _PACKAGES:
         raise ConfigError(f"Unknown {source}={name!r}. Choose from: auto, {', '.join(_PACKAGES)}.")
     if name == "numba" and not devices.is_host(device):
@@ -41,7 +41,7 @@ def resolve_kernels(name: str, device: torch.device) -> str:
 
 
 @cache
-def _installed_or_plain(name: str) -> str:
+def _fall_back_if_missing(name: str) -> str:
     if importlib.util.find_spec(name) is not None:
         return name
     logger.warning("%s is not installed, so the slower plain torch kernels are used.", name)

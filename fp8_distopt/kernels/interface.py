@@ -1,4 +1,8 @@
-"""What every kernel back end offers, and the tables that its kernels run from."""
+"""The functions that every kernel backend implements, and the tables that they take.
+
+A *chunk* is CHUNK consecutive elements of one parameter, and a *granule* is 16 elements of a chunk.
+`amax_bits` is the FP32 bit pattern of a largest magnitude as int32, so that an integer maximum keeps NaN.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +21,7 @@ from fp8_distopt.recipes import MX_BLOCK, Block, Fp8Format
 #   m += (g - m) * MIX1
 #   v = v * BETA2 + (g * MIX2) * g
 #   p = p * DECAY - (m * STEP_SIZE) / (sqrt(v) * DENOM_SCALE + EPS)
-# A parameter whose ACTIVE is 0 is left alone. The tables of all update rules start with the first two.
+# A parameter whose ACTIVE is 0 is skipped. Every update rule's table starts with ACTIVE and GRAD_SCALE.
 ACTIVE, GRAD_SCALE, MIX1, BETA2, MIX2, DECAY, STEP_SIZE, DENOM_SCALE, EPS, L2 = range(10)
 COEFFICIENTS = 10
 
@@ -26,13 +30,13 @@ TILE = 128
 
 @dataclass(frozen=True)
 class Shard:
-    """One rank's part of a bucket, as [chunks, CHUNK]."""
+    """One rank's shard of a bucket. The data tensors have shape [chunks, CHUNK]."""
 
     formats: Formats
-    owners: torch.Tensor  # int32 [chunks]: the parameter of each chunk
-    places: torch.Tensor  # int32 [chunks]: how many chunks of its parameter come before it
+    owners: torch.Tensor  # int32 [chunks]: the index of each chunk's parameter
+    places: torch.Tensor  # int32 [chunks]: each chunk's index within its parameter
     grad: torch.Tensor
-    master: torch.Tensor  # the very tensor `weight`, if that is FP32 or FP64
+    master: torch.Tensor  # the same tensor as `weight`, if that is FP32 or FP64
     state: tuple[torch.Tensor, ...]  # one for each slot of the update rule
     state_scales: torch.Tensor  # FP32 [chunks, 1 + slots], the master's first; no rows if nothing is scaled
     weight: torch.Tensor  # uint8, if FP8
@@ -42,7 +46,7 @@ class Shard:
 
 
 class ScaleTable(NamedTuple):
-    """One slot for each scale of an FP8 weight that the ranks must agree on. Blocks count along the rows."""
+    """One slot per FP8 weight scale that the ranks must agree on. A weight's blocks are row-major."""
 
     geometry: torch.Tensor  # int32 [parameters, 3]: the first slot, the rows, and the granules per row
     multipliers: torch.Tensor  # FP32 [slots]: a weight is the cast of its master times this
@@ -50,7 +54,7 @@ class ScaleTable(NamedTuple):
 
 
 class RoundingSeed(NamedTuple):
-    """What the stochastic rounding of some chunks is seeded from."""
+    """The inputs that seed stochastic rounding. `owners` and `places` are as in `Shard`."""
 
     owners: torch.Tensor
     places: torch.Tensor
@@ -59,14 +63,14 @@ class RoundingSeed(NamedTuple):
 
 
 class Delay(NamedTuple):
-    """The state of one tensor under delayed scaling. Each holds one element."""
+    """One tensor's delayed-scaling state. Each field has one element."""
 
-    scale: torch.Tensor  # 0 until there is a history; the tensor's own amax serves until then
-    amax_bits: torch.Tensor | None  # raised to the tensor's
+    scale: torch.Tensor  # 0 until there is a history; the current amax is used until then
+    amax_bits: torch.Tensor | None  # updated in place to max(itself, the tensor's amax)
 
 
 class Matrix(NamedTuple):
-    """Where a byte matrix and its transpose lie in their flat buffers, and their MXFP8 scales in theirs."""
+    """The offsets of an FP8 matrix, its transpose and their MXFP8 scales in the flat buffers."""
 
     offset: int
     cache_offset: int
@@ -76,7 +80,7 @@ class Matrix(NamedTuple):
     cache_scale_offset: int = 0
 
     def views(self, buffers: Quantized) -> list[Any]:
-        """The matrix, its scales, its transpose and that one's scales; None where the buffer is."""
+        """Return views of the matrix, its scales, its transpose and its scales; None for a missing buffer."""
         shape, flipped = (self.rows, self.columns), (self.columns, self.rows)
         offsets = (self.offset, self.scale_offset, self.cache_offset, self.cache_scale_offset)
         shapes = (shape, MX_BLOCK.grid(*shape), flipped, MX_BLOCK.grid(*flipped))
@@ -88,10 +92,10 @@ class Matrix(NamedTuple):
 
 @dataclass(frozen=True)
 class MatrixTable:
-    """Matrices cut into square tiles."""
+    """A list of matrices and of their TILE x TILE tiles, so that one launch can transpose them all."""
 
     entries: tuple[Matrix, ...]
-    matrices: torch.Tensor  # int64 [matrices, 7]: the number of its first tile, then an entry
+    matrices: torch.Tensor  # int64 [matrices, 7]: the index of the first tile, then the fields of `Matrix`
     tile_matrix: torch.Tensor  # int32 [tiles]
 
     @classmethod
@@ -110,9 +114,9 @@ class MatrixTable:
 
 
 class Quantized(NamedTuple):
-    """A matrix and its transpose as contiguous FP8 bytes, each with its scales. Either may be left out.
+    """A matrix and its transpose as contiguous FP8 codes, each with its scales. Either may be None.
 
-    A whole tensor's scale is 0-d, and the same for both. Block scales have their grid's shape.
+    A per-tensor scale is 0-d and shared by both. Block scales have the shape of the block grid.
     """
 
     data: torch.Tensor | None
@@ -132,7 +136,7 @@ class Quantized(NamedTuple):
 
 def _empty_scales(like: torch.Tensor, block: Block, rows: int, columns: int) -> torch.Tensor:
     down, across = block.grid(rows, columns)
-    if block.rows == 1 and block.scale_dtype == torch.float32:  # cuBLAS wants these column by column
+    if block.rows == 1 and block.scale_dtype == torch.float32:  # cuBLAS needs these column-major
         return like.new_empty(across, down, dtype=torch.float32).t()
     return like.new_empty(down, across, dtype=block.scale_dtype)
 
@@ -150,9 +154,9 @@ class Casts(Protocol):
         block: Block | None = None,
         delay: Delay | None = None,
     ) -> Quantized:
-        """Casts a matrix with the scales that its own amaxes give, or with a delayed one.
+        """Quantize a matrix with scales from its current amaxes, or with a delayed scale.
 
-        Under a delayed scale an Inf becomes NaN, since saturation would hide it.
+        With a delayed scale an Inf becomes NaN, because saturation would hide it.
         """
 
     def dequantize(
@@ -163,38 +167,38 @@ class Casts(Protocol):
         dtype: torch.dtype,
         block: Block | None = None,
     ) -> torch.Tensor:
-        """The values of a contiguous matrix of FP8 bytes."""
+        """Return the values of a contiguous matrix of FP8 codes."""
 
 
 class Kernels(Casts, Protocol):
-    """A back end is a module with these functions."""
+    """A backend is a module with these functions."""
 
     def sum_squares(self, grad: torch.Tensor, out: torch.Tensor) -> None:
-        """Writes one sum per chunk. One FP32 sum over a whole shard would lose digits."""
+        """Write one sum of squares per chunk. A single FP32 sum over the shard would lose precision."""
 
     def adam(self, shard: Shard, coefficients: torch.Tensor, steps: torch.Tensor, table: ScaleTable) -> None:
-        """Updates the state, and casts the weights from the masters as stored.
+        """Update the state and the masters, and cast the weights from the masters as stored.
 
-        FP8 weights get their own scales anew, or else use the table and raise its amaxes. A 16-bit weight
-        that differs from the cast of its FP32 master was written from outside, and replaces it.
+        FP8 weights with `own_scales` get new scales at once. Others use the table's multipliers and update
+        its amaxes. A 16-bit weight that differs from the cast of its master was overwritten, and replaces it.
         """
 
     def recast(self, shard: Shard, table: ScaleTable) -> None:
-        """Casts FP8 weights anew, where the multiplier is not 0."""
+        """Cast FP8 weights from their masters again, wherever the table's multiplier is not 0."""
 
     def transpose(self, data: torch.Tensor, cache: torch.Tensor, table: MatrixTable) -> None:
-        """Transposes each matrix of `data` into `cache`. Their sizes are multiples of 16."""
+        """Transpose each matrix of `data` into `cache`. Sizes must be multiples of 16."""
 
     def requantize(self, buffers: Quantized, table: MatrixTable, fmt: Fp8Format) -> None:
-        """MXFP8's `transpose`: quantizes the transpose of each matrix's values. The buffers are flat."""
+        """Like `transpose` for MXFP8: dequantize each matrix, and quantize its transpose."""
 
     def accumulate(
         self, target: torch.Tensor, addend: torch.Tensor, steps: torch.Tensor, owner: int, salt: int
     ) -> None:
-        """Adds to one parameter's flat BF16 gradient, rounding stochastically."""
+        """Add to one parameter's flat BF16 gradient, with stochastic rounding."""
 
     def encode_wire(self, grads: torch.Tensor, wire: torch.Tensor, rank: int) -> None:
-        """[ranks, chunks, CHUNK] gradients to [ranks, fp8_wire_bytes], but for the shard of `rank`."""
+        """Quantize [ranks, chunks, CHUNK] gradients into the send buffer `wire`, except row `rank`."""
 
     def sum_wire(
         self,
@@ -205,7 +209,8 @@ class Kernels(Casts, Protocol):
         add: bool,
         seed: RoundingSeed,
     ) -> None:
-        """Sums the rows of an FP8 or BF16 wire in FP32 and in order, with `own` in place of row `rank`.
+        """Sum the received FP8 or BF16 rows of `wire` in FP32, in rank order, with `own` as row `rank`.
 
-        `own` and `out` are [chunks, CHUNK], and may be one tensor. A BF16 `out` is rounded stochastically.
+        `own` and `out` are [chunks, CHUNK], and may be the same tensor. A BF16 `out` is rounded
+        stochastically.
         """

@@ -1,4 +1,4 @@
-"""Power-of-two scales: from an amax, and to and from MXFP8's one-byte E8M0 form."""
+"""Power-of-two scales: computing them from an amax, and converting to and from MXFP8's E8M0 bytes."""
 
 import torch
 
@@ -9,9 +9,9 @@ from fp8_distopt.runtime.bits import bitcast, magnitude_bits, shift_left, shift_
 def scale_from_amax(
     amax: torch.Tensor, max_exponent: int | torch.Tensor, carry: int = CARRY_ABOVE_TOP_MANTISSA
 ) -> torch.Tensor:
-    """The smallest power of two that brings the FP32 `amax` within a format's range.
+    """Return the smallest power-of-two scale that brings the FP32 `amax` within a format's range.
 
-    Zero gets 1. A non-finite amax gets NaN, which survives the saturating cast that would hide an Inf.
+    A zero amax gives 1. A non-finite amax gives NaN, because the saturating cast would hide an Inf.
     """
     bits = magnitude_bits(amax)
     exponent = shift_right(bits.clamp(max=FP32_INF_BITS) + carry, FP32_MANTISSA_BITS)
@@ -24,7 +24,7 @@ def to_e8m0(scale: torch.Tensor) -> torch.Tensor:
 
 
 def scale_values(scale: torch.Tensor) -> torch.Tensor:
-    """In FP32. E8M0's NaN becomes Inf, but every code under such a scale is NaN."""
+    """Return the scales as FP32. E8M0's NaN becomes Inf, but every code under such a scale is NaN."""
     if scale.is_floating_point():
         return scale
     return bitcast(shift_left(scale.int(), FP32_MANTISSA_BITS), torch.float32)

@@ -1,4 +1,4 @@
-"""The private channels between the ranks' programs."""
+"""The private gloo groups that carry control messages."""
 
 import time
 from unittest import mock
@@ -22,5 +22,5 @@ def finds_the_slow_rank_connected(marker):
     return marker.exists()
 
 
-def test_no_rank_can_close_a_channel_that_another_still_opens(ranks, tmp_path):
+def test_opening_a_group_returns_only_after_every_rank_has_connected(ranks, tmp_path):
     assert ranks.run(2, finds_the_slow_rank_connected, marker=tmp_path / "connected") == [True, True]

@@ -33,7 +33,7 @@ def test_fp8_matmuls_start_at_ada_and_older_gpus_are_told_why_once(
     monkeypatch.setattr(devices, "compute_capability", lambda device: capability)
     monkeypatch.setattr(torch.version, "cuda", cuda)
     monkeypatch.setattr(torch.version, "hip", hip)
-    matmul._say_once.cache_clear()
+    matmul._warn_once.cache_clear()
     assert [matmul.multiplies_natively(GPU) for _ in range(3)] == [obstacle is None] * 3
     assert len(caplog.messages) == (obstacle is not None)
     assert all(obstacle in message and "decoded" in message for message in caplog.messages)
@@ -88,14 +88,14 @@ def _leaves_out_unwritten(real, *args, out=None, **kwargs):
         ),
     ],
 )
-def test_an_fp8_matmul_that_fails_its_trial_is_not_used(monkeypatch, caplog, fault, said):
+def test_an_fp8_matmul_that_fails_its_self_test_is_not_used(monkeypatch, caplog, fault, said):
     """The CPU and its `_scaled_mm` stand in for an XPU."""
     monkeypatch.setenv("FP8_DISTOPT_KERNELS", "torch")
     monkeypatch.setattr(devices, "is_host", lambda device: False)
     monkeypatch.setattr(devices, "fp8_matmul_obstacle", lambda device: None)
     scaled_mm = mock.Mock(wraps=partial(fault, torch._scaled_mm) if fault else torch._scaled_mm)
     monkeypatch.setattr(matmul, "scaled_mm", scaled_mm)
-    for cached in (matmul._say_once, matmul._failed_trial):
+    for cached in (matmul._warn_once, matmul._run_self_test):
         cached.cache_clear()
     random_state = torch.get_rng_state()
     with torch.autocast("cpu"):

@@ -14,7 +14,7 @@ class Doubling(nn.Linear):
         return 2 * super().forward(x)
 
 
-def test_it_converts_what_it_can_and_logs_the_rest(caplog):
+def test_eligible_layers_are_converted_and_skipped_ones_are_logged(caplog):
     names = ["plain", "twin", "frozen", "head", "filtered", "filtered_twin", "wide"]
     model = nn.ModuleDict({name: nn.Linear(16, 32) for name in names})
     model.update({"odd": nn.Linear(16, 20), "custom": Doubling(16, 16), "embedding": nn.Embedding(32, 16)})
@@ -52,7 +52,7 @@ def test_converting_nothing_is_a_warning(caplog):
     assert "converted no layer" in caplog.text
 
 
-def test_parameter_lists_and_marks_from_before_the_conversion_stay_valid():
+def test_parameter_lists_and_attributes_from_before_the_conversion_stay_valid():
     model = mlp()
     model[0].weight.tensor_model_parallel = True
     params = list(model.parameters())
@@ -83,6 +83,6 @@ def test_converting_back_gives_plain_layers_with_the_trained_weights():
         (lambda: fd.CurrentScaling(weight="e5m2"), "E5M2"),
     ],
 )
-def test_bad_arguments_are_named(call, message):
+def test_invalid_arguments_raise_a_config_error(call, message):
     with pytest.raises(fd.ConfigError, match=message):
         call()

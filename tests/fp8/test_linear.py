@@ -20,7 +20,7 @@ E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 def check_three_matmuls(
     layer, batch_shape, transpose_cache=True, tolerance=1e-6, wrap=lambda layer: layer, recipe="current"
 ):
-    """Against FP64 products of operands rounded by torch, in blocks along the summed dimension."""
+    """Against FP64 products of operands rounded by torch, in blocks along the reduction dimension."""
     weight_block, block, grad_dtype = {
         "blockwise": ((128, 128), (1, 128), E4M3),
         "mxfp8": ((1, 32), (1, 32), E4M3),
@@ -75,13 +75,13 @@ WIDE_LAYERS = pytest.mark.parametrize(
 @WIDE_LAYERS
 @pytest.mark.parametrize(("batch_shape", "transpose_cache"), [((3, 47), True), ((5,), False), ((0,), True)])
 @pytest.mark.parametrize("recipe", ["delayed", "blockwise", "mxfp8"])
-def test_each_recipe_rounds_its_operands_its_own_way(recipe, make, batch_shape, transpose_cache):
+def test_each_recipe_quantizes_with_its_own_blocks_and_formats(recipe, make, batch_shape, transpose_cache):
     check_three_matmuls(make(), batch_shape, transpose_cache, recipe=recipe)
 
 
-def test_mxfp8_scales_reach_cublas_where_its_manual_puts_them():
+def test_mxfp8_scales_are_swizzled_as_cublas_documents():
     scales = torch.randint(1, 255, (200, 9), dtype=torch.uint8)
-    flat = matmul._tiled(scales).view(torch.uint8).view(-1)
+    flat = matmul._swizzle(scales).view(torch.uint8).view(-1)
     for row, column in itertools.product(range(200), range(9)):
         tile = row // 128 * 3 + column // 4
         assert flat[tile * 512 + row % 32 * 16 + row % 128 // 32 * 4 + column % 4] == scales[row, column]
@@ -89,7 +89,7 @@ def test_mxfp8_scales_reach_cublas_where_its_manual_puts_them():
 
 
 @pytest.mark.parametrize("kernels", BACK_ENDS)
-def test_each_back_end_in_bf16(monkeypatch, kernels):
+def test_each_backend_in_bf16(monkeypatch, kernels):
     monkeypatch.setenv("FP8_DISTOPT_KERNELS", kernels)
     check_three_matmuls(nn.Linear(32, 48).bfloat16(), (9,), tolerance=2**-8)
 
@@ -234,7 +234,7 @@ def test_compiled_code_records_the_same_amaxes_as_eager_code(monkeypatch, scope,
     assert recorded_amaxes(scope, backend) == recorded_amaxes(scope)
 
 
-def test_a_frozen_weight_still_passes_gradients_on():
+def test_a_frozen_weight_still_propagates_input_gradients():
     layer = fd.convert_to_fp8(nn.Linear(32, 48)).requires_grad_(False)
     x = torch.randn(4, 32, requires_grad=True)
     layer(x).sum().backward()
@@ -245,6 +245,6 @@ def test_a_frozen_weight_still_passes_gradients_on():
 @pytest.mark.parametrize(
     ("x", "message"), [(torch.ones(4, 16), "32 features"), (torch.ones(32).half(), "autocast")]
 )
-def test_a_wrong_input_is_named(x, message):
+def test_a_wrong_input_shape_or_dtype_raises(x, message):
     with pytest.raises(fd.UsageError, match=message):
         fd.convert_to_fp8(nn.Linear(32, 48))(x)

@@ -55,7 +55,7 @@ def test_reads_see_the_dequantized_values(read, mode):
         nn.init.orthogonal_,
     ],
 )
-def test_writes_reach_the_bytes_the_cache_and_the_master(write):
+def test_writes_update_the_codes_the_cache_and_the_master(write):
     layer = nn.Linear(32, 16)
     expected = layer.weight.detach().clone()
     fd.convert_to_fp8(layer)
@@ -82,7 +82,7 @@ def test_a_write_that_cannot_take_effect_raises(write):
 
 
 @pytest.mark.parametrize("reach", [lambda w: torch.from_dlpack(w.detach()), lambda w: w.share_memory_()])
-def test_reaching_for_dense_memory_is_an_error_and_not_a_crash(reach):
+def test_access_to_raw_memory_raises_instead_of_crashing(reach):
     with pytest.raises(RuntimeError, match=r"dense memory|shared memory"):
         reach(make_layer().weight)
 

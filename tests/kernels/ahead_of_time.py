@@ -1,4 +1,4 @@
-"""Compiles every Triton launch that the back end can make for one GPU, with none present.
+"""Compiles every Triton launch that the backend can make for one GPU architecture, without a GPU.
 
 Run as a program, in a process without TRITON_INTERPRET. Prints one JSON record per launch.
 """
@@ -131,7 +131,7 @@ def main(architecture):
             "kernel": kernel.__name__,
             "casts": "HARDWARE" in constants and (kernel.__name__ != "adam" or arguments[9].itemsize == 1),
             "companded": kernel.__name__ == "adam" and arguments[6].itemsize == 1,
-            # Those are single bytes by nature.
+            # E8M0 scales are single bytes, so narrow accesses are expected.
             "e8m0": kernel.__name__ == "requantize"
             or 32 in (constants.get("WIDTH"), constants.get("BLOCK_COLUMNS")),
         }

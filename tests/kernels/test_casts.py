@@ -117,7 +117,7 @@ def test_each_block_has_its_own_scale_in_both_orientations(kernels, device, bloc
 
 
 @pytest.mark.parametrize("block", [Block(1, 128), MX_BLOCK], ids=str)
-def test_a_non_finite_value_spoils_only_its_block(kernels, device, block):
+def test_a_non_finite_value_affects_only_its_block(kernels, device, block):
     x = torch.ones(16, 256, device=device, dtype=torch.bfloat16)
     x[3, 130], x[4, 0] = math.inf, math.nan
     cast = kernels.quantize(x, E4M3, data=True, transposed=True, block=block)
@@ -144,7 +144,7 @@ def test_mxfp8s_transposes_are_a_second_quantization(kernels, device):
         assert_same_bits(scales_in_fp32(entry.views(buffers)[3]), scales)
 
 
-def test_a_delayed_scale_saturates_records_the_amax_and_shows_an_inf(kernels, device):
+def test_a_delayed_scale_saturates_records_the_amax_and_turns_inf_into_nan(kernels, device):
     x = torch.randn(80, 64)
     x[70, 3] = -9
     delay = Delay(torch.zeros(1, device=device), torch.full((1,), -1, dtype=torch.int32, device=device))

@@ -110,7 +110,7 @@ def test_stochastic_rounding_uses_the_specified_noise(kernels, device, stored, p
 
 @CASES
 @pytest.mark.parametrize("back_end", [name for name in ALL_BACK_ENDS if name != "torch"])
-def test_every_back_end_rounds_like_the_cpu_reference(kernels, device, stored, preset):
+def test_every_backend_rounds_like_the_cpu_reference(kernels, device, stored, preset):
     shards = []
     for back_end, place in ((kernels, device), (reference, torch.device("cpu"))):
         torch.manual_seed(1)
@@ -174,7 +174,7 @@ def test_a_remainder_gives_the_step_of_an_fp32_master(kernels, device):
     assert torch.equal(plain.master.view(torch.int32) - joined.view(torch.int32), rounds_down_to_even.int())
 
 
-def test_a_weight_zeroed_from_outside_does_not_borrow_from_its_sign(kernels, device):
+def test_a_stale_remainder_does_not_corrupt_a_zeroed_weight(kernels, device):
     shard = make_shard(torch.bfloat16, torch.zeros(1, CHUNK), [0], device, fd.Precision(master="remainder"))
     run_adam(kernels, shard, make_coefficients(shard, lr=0))
     assert not shard.weight.any() and state.decode(shard)[0].abs().max() < 1e-38
@@ -211,7 +211,7 @@ def test_blocks_that_cross_chunks_find_their_slots(kernels, device, block):
     assert_same_bits(shard.weight[:-2], torch.where(moved[skipped:], expected_codes(), before))
 
 
-def test_mxfp8_blocks_inside_chunks_get_their_scales_at_once(kernels, device):
+def test_mxfp8_blocks_inside_chunks_are_scaled_by_the_adam_kernel(kernels, device):
     master, scales = uneven(5, CHUNK), torch.zeros(5, 8, dtype=torch.uint8, device=device)
     shard = make_shard(E4M3, master, [0] * 5, device, block=MX_BLOCK, own_scales=scales)
     run_adam(kernels, shard, make_coefficients(shard))

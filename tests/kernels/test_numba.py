@@ -43,7 +43,7 @@ def test_a_second_run_compiles_nothing_and_torch_keeps_its_thread_count(monkeypa
     assert threads == 1
 
 
-def test_the_loops_follow_torchs_thread_count_and_give_the_same_bits_on_any():
+def test_kernels_use_torchs_thread_count_and_results_do_not_depend_on_it():
     original, results = torch.get_num_threads(), []
     try:
         for threads in (1, 2):
@@ -75,7 +75,7 @@ def test_numba_is_refused_off_the_cpu():
         resolve_kernels("numba", torch.device("cuda"))
 
 
-def test_training_runs_on_a_thread_other_than_the_first():
+def test_training_runs_outside_the_main_thread():
     def run(model):
         optimizer = fd.DistributedAdam(model.parameters(), kernels="numba")
         train(model, optimizer, 3)
@@ -97,7 +97,7 @@ for fmt in (E4M3, E5M2):
 """
 
 
-def test_a_processor_that_cannot_widen_fp16_decodes_the_same(monkeypatch, tmp_path):
+def test_a_cpu_without_fp16_instructions_decodes_the_same(monkeypatch, tmp_path):
     monkeypatch.setenv("NUMBA_CPU_NAME", "generic")
     monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
     subprocess.run([sys.executable, "-c", DECODE_EVERY_CODE], check=True)

@@ -18,7 +18,7 @@ STORED = [E4M3, E5M2, torch.bfloat16, torch.float16, torch.float32, torch.float6
 
 
 def make_shard(stored, master, owners, device, precision=PRESETS["full"], **options):
-    """Short masters and moments hold random codes."""
+    """Build a random shard. Masters and moments in integer formats hold random codes."""
     fmt = stored if stored in (E4M3, E5M2) else None
     formats = precision.formats(Format.FP8 if fmt else FLOAT_FORMATS[stored])
     master = master.to(device, formats.arithmetic, copy=True)
@@ -97,7 +97,7 @@ def tensor_of(shard, name):
 
 
 @pytest.mark.parametrize("stored", STORED, ids=lambda stored: getattr(stored, "name", str(stored)))
-def test_adam_is_adamw_and_leaves_inactive_parameters_alone(kernels, device, stored):
+def test_adam_matches_adamw_and_skips_inactive_parameters(kernels, device, stored):
     shard = make_shard(stored, torch.randn(len(OWNERS), CHUNK), OWNERS, device)
     active = shard.owners != 1
     shard.grad[~active] = math.nan
@@ -120,14 +120,14 @@ def test_adam_is_adamw_and_leaves_inactive_parameters_alone(kernels, device, sto
     if fmt := shard.fp8_format:
         scaled = (shard.master[active] * 64).clamp(-fmt.max_value, fmt.max_value)
         assert_same_bits(shard.weight[active], scaled.to(fmt.dtype).view(torch.uint8))
-        tops = [shard.master[shard.owners == owner].abs().max().item() for owner in range(4)]
-        assert table.amax_bits.view(torch.float32)[[0, 2, 3]].tolist() == [tops[0], tops[2], tops[3]]
+        amaxes = [shard.master[shard.owners == owner].abs().max().item() for owner in range(4)]
+        assert table.amax_bits.view(torch.float32)[[0, 2, 3]].tolist() == [amaxes[0], amaxes[2], amaxes[3]]
         assert table.amax_bits[1] == -1
     else:
         assert_same_bits(shard.weight, shard.master.to(stored))
 
 
-def test_l2_decay_is_adams(kernels, device):
+def test_l2_decay_matches_torch_adam(kernels, device):
     shard = make_shard(torch.float32, torch.randn(len(OWNERS), CHUNK), OWNERS, device)
     shard.master[0, 0] = -math.inf  # of parameter 2, which has no decay
     before, coefficients = copy_of(shard), make_coefficients(shard)
@@ -164,7 +164,7 @@ def test_the_fused_cast_equals_torchs_on_every_code_and_tie(kernels, device, sto
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.usefixtures("many_values")
-def test_a_16_bit_weight_written_from_outside_replaces_its_master(kernels, device, dtype):
+def test_an_overwritten_16_bit_weight_replaces_its_master(kernels, device, dtype):
     written = as_chunks(hard_values(dtype)).to(dtype)
     shard = make_shard(dtype, torch.full(written.shape, 1 + 2**-20), [0] * len(written), device)
     shard.weight.copy_(written)
@@ -173,7 +173,7 @@ def test_a_16_bit_weight_written_from_outside_replaces_its_master(kernels, devic
 
 
 @formats
-def test_recast_saturates_and_skips_parameters_whose_scale_stayed(kernels, device, fmt):
+def test_recast_saturates_and_skips_parameters_whose_scale_is_unchanged(kernels, device, fmt):
     shard = make_shard(fmt, torch.randn(len(OWNERS), CHUNK), OWNERS, device)
     multipliers = torch.tensor([2.0**20, 0.0, 0.25, 16.0], device=device)
     shard.weight.fill_(9)

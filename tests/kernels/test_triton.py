@@ -1,4 +1,4 @@
-"""What can be shown of the Triton kernels without a GPU, beyond the tests that all back ends pass."""
+"""Triton-specific checks that need no GPU: ahead-of-time compilation and the interpreter."""
 
 import json
 import os
@@ -42,7 +42,7 @@ def test_every_kernel_compiles_to_wide_loads_without_spills(architecture):
             )
 
 
-def test_no_kernel_escapes_the_compile_test():
+def test_the_compile_test_covers_every_kernel():
     from fp8_distopt.kernels.gpu import casts, gradients, step
 
     defined = {
@@ -55,7 +55,7 @@ def test_no_kernel_escapes_the_compile_test():
 
 
 @interpreted
-def test_all_back_ends_give_the_same_fp8_bytes_from_the_same_gradients():
+def test_all_backends_give_the_same_fp8_bytes_from_the_same_gradients():
     results = []
     for kernels in ("torch", "numba", "triton"):
         model = fd.convert_to_fp8(Zoo())

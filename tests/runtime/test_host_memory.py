@@ -16,7 +16,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="other systems u
 CPU = torch.device("cpu")
 
 
-def test_a_large_buffer_is_aligned_zeros_and_goes_back_to_the_system():
+def test_a_large_buffer_is_aligned_zeroed_and_returned_to_the_system():
     before = bytes_held(CPU)
     buffer = host_memory.zeros(2**12, 2**12 + 1, dtype=torch.bfloat16, device=CPU)
     assert buffer.shape == (2**12, 2**12 + 1) and buffer.data_ptr() % host_memory.HUGE_PAGE == 0
@@ -44,7 +44,7 @@ def test_a_forked_worker_cannot_write_to_its_parents_buffer():
     assert process.exitcode == 0
 
 
-def test_weights_in_such_a_buffer_train_save_and_outlive_their_optimizer():
+def test_weights_in_a_mapped_buffer_train_save_and_outlive_their_optimizer():
     ours, theirs = (nn.Sequential(nn.Linear(1024, 1024), nn.Linear(1024, 8)) for _ in range(2))
     theirs.load_state_dict(ours.state_dict())
     x = torch.randn(2, 1024)
@@ -60,7 +60,7 @@ def test_weights_in_such_a_buffer_train_save_and_outlive_their_optimizer():
     torch.testing.assert_close(ours.share_memory().state_dict(), theirs.state_dict())
 
 
-def test_transient_memory_is_lent_again_only_when_its_last_view_is_gone():
+def test_transient_memory_is_reused_only_after_its_last_view_is_gone():
     def take():
         return host_memory.transient(1024, 1024, dtype=torch.float32, device=CPU)
 
@@ -71,7 +71,7 @@ def test_transient_memory_is_lent_again_only_when_its_last_view_is_gone():
     assert take().data_ptr() == address
 
 
-def test_spare_memory_is_bounded():
+def test_cached_memory_is_bounded():
     before = bytes_held(CPU)
     for rows in range(1024, 1064):
         host_memory.transient(rows, 1024, dtype=torch.float32, device=CPU).zero_()

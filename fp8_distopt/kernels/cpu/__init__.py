@@ -1,4 +1,4 @@
-"""Fused CPU kernels in Numba. This file hands tensors to the loops, which see only NumPy arrays."""
+"""Fused CPU kernels in Numba. This file converts tensors to NumPy arrays and launches the loops."""
 
 from __future__ import annotations
 
@@ -23,8 +23,8 @@ from fp8_distopt.kernels.interface import (
 from fp8_distopt.recipes import E4M3, MX_BLOCK, Block, Fp8Format
 from fp8_distopt.runtime import host_memory
 
-_TRAVELS_AS = {torch.bfloat16: torch.uint16, torch.float16: torch.int16}
-_BAND = 2**19  # values that are decoded at a time, and stay in the processor's cache
+_PASSED_AS = {torch.bfloat16: torch.uint16, torch.float16: torch.int16}  # Numba has no 16-bit floats
+_BAND_SIZE = 2**19  # elements dequantized at a time, so that they stay in the CPU cache
 _NO_SCALES = np.empty((0, 0), np.uint8)
 
 
@@ -37,17 +37,17 @@ def adam(shard: Shard, coefficients: torch.Tensor, steps: torch.Tensor, table: S
     state = _arrays(shard.grad, shard.master, *shard.state, shard.state_scales, shard.weight)
     geometry, multipliers, amax_bits = _arrays(*table)
     uses_table = shard.fp8_format is not None and shard.own_scales is None
-    tops = np.empty((len(shard.owners) * uses_table, GRANULES if shard.block else 1), np.int32)
+    amaxes = np.empty((len(shard.owners) * uses_table, GRANULES if shard.block else 1), np.int32)
     own_scales = _NO_SCALES if shard.own_scales is None else shard.own_scales.numpy()
     block, fmt = tuple(shard.block or (0, 0)), codec.describe(shard.fp8_format or E4M3)
-    launch(step.adam, *tables, steps.numpy(), *state, geometry, multipliers, own_scales, tops, block, fmt)
+    launch(step.adam, *tables, steps.numpy(), *state, geometry, multipliers, own_scales, amaxes, block, fmt)
     if uses_table:
-        step.raise_amaxes(*tables, geometry, amax_bits, tops, block)
+        step.reduce_amaxes(*tables, geometry, amax_bits, amaxes, block)
 
 
 def recast(shard: Shard, table: ScaleTable) -> None:
     arrays = _arrays(shard.owners, shard.places, shard.master, shard.state_scales, shard.weight, *table[:2])
-    if not arrays[-1].any():  # no scale has moved; the empty launch keeps compiling to the first step
+    if not arrays[-1].any():  # no scale changed; launch anyway, so that it compiles in the first step
         arrays[0] = arrays[0][:0]
     launch(step.recast, *arrays, tuple(shard.block or (0, 0)), codec.describe(shard.fp8_format))
 
@@ -59,7 +59,7 @@ def transpose(data: torch.Tensor, cache: torch.Tensor, table: MatrixTable) -> No
 def requantize(buffers: Quantized, table: MatrixTable, fmt: Fp8Format) -> None:
     for entry in table.entries:
         data, scales, cache, cache_scales = entry.views(buffers)
-        height = max(1, _BAND // entry.columns // tiles.TILE) * tiles.TILE
+        height = max(1, _BAND_SIZE // entry.columns // tiles.TILE) * tiles.TILE
         for top in range(0, entry.rows, height):
             rows = slice(top, top + height)
             values = dequantize(data[rows], scales[rows], fmt, torch.float32, MX_BLOCK)
@@ -126,13 +126,13 @@ def sum_wire(
 
 
 def _arrays(*tensors: torch.Tensor) -> list[np.ndarray]:
-    return [(t.view(_TRAVELS_AS[t.dtype]) if t.dtype in _TRAVELS_AS else t).numpy() for t in tensors]
+    return [(t.view(_PASSED_AS[t.dtype]) if t.dtype in _PASSED_AS else t).numpy() for t in tensors]
 
 
 def _cast_columns(
     values: torch.Tensor, transposed: torch.Tensor, scales: torch.Tensor, block: Block, fmt: Fp8Format
 ) -> None:
-    """Casts in place of the values, with the block on its side, and then transposes only bytes."""
+    """Quantize the transpose of `values` by casting with transposed blocks, then transposing only bytes."""
     codes = values.new_empty(values.shape, dtype=torch.uint8)
     launch(
         casts.quantize_blocks, *_arrays(values, codes, scales.t()), tuple(block[::-1]), codec.describe(fmt)

@@ -1,4 +1,4 @@
-"""The loops that cast whole tensors to and from FP8."""
+"""Kernels that cast whole tensors to and from FP8."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _RUN = 4096
 def quantize(
     values: Array, codes: Array, scale: Array, delayed: np.float32, amax_bits: Array, fmt: codec.Description
 ) -> None:
-    """Flat arrays. `delayed` is the scale to use, or 0. Raises `amax_bits[0]`."""
+    """Quantize a flat array with the scale `delayed`, or by its amax if that is 0. Update `amax_bits`."""
     runs = (values.size + _RUN - 1) // _RUN
     run_amax = np.zeros(runs, np.uint32)
     if delayed == 0:
@@ -32,20 +32,20 @@ def quantize(
     multiplier = np.float32(1) / scale[0]
     for run in prange(runs):
         use_widest_vectors()
-        part, out, top = values[run * _RUN : (run + 1) * _RUN], codes[run * _RUN :], np.uint32(0)
+        part, out, amax = values[run * _RUN : (run + 1) * _RUN], codes[run * _RUN :], np.uint32(0)
         for i in range(part.size):
             out[i] = codec.encode_fp8(part[i] * multiplier + part[i] * np.float32(0), fmt)
-            top = max(top, codec.magnitude_bits(part[i]))
-        run_amax[run] = top
+            amax = max(amax, codec.magnitude_bits(part[i]))
+        run_amax[run] = amax
     amax_bits[0] = max(amax_bits[0], _largest(run_amax))
 
 
 @inline
 def _largest(bits: Array) -> np.uint32:
-    top = np.uint32(0)
+    amax = np.uint32(0)
     for i in range(bits.size):
-        top = max(top, bits[i])
-    return top
+        amax = max(amax, bits[i])
+    return amax
 
 
 @kernel()
@@ -57,7 +57,7 @@ def dequantize(codes: Array, values: Array, scale: np.float32, fmt: codec.Descri
 
 @inline
 def _patch(number: Any, shape: tuple[int, ...], height: int) -> tuple[Any, ...]:
-    """A patch is one block high and a chunk wide: its top, bottom, left and width."""
+    """Return the top, bottom, left and width of a patch: a unit of work one block high and one chunk wide."""
     band, place = divmod(np.int64(number), (shape[1] + CHUNK - 1) // CHUNK)
     return (
         band * height,

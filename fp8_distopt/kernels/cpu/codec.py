@@ -1,7 +1,7 @@
 """Scalar casts between FP32 and the narrow formats, in branch-free integer arithmetic.
 
-Numba widens integers to 64 bits and floats to FP64 at every chance, which would halve the vector
-width. Hence the casts around each step.
+Numba promotes integers to 64 bits and floats to FP64, which would halve the vector width. So every
+intermediate result is cast back explicitly.
 """
 
 from __future__ import annotations
@@ -55,7 +55,7 @@ def _bitcast(source: Any, target: Any) -> Any:
 
 
 def _typed_shift_right(_context: Any, value: Any, amount: Any) -> Any:
-    """LLVM cannot narrow a 64-bit shift by a variable amount, so this is 32 bits wide from the start."""
+    """A 32-bit shift, because LLVM cannot narrow a 64-bit shift by a variable amount."""
 
     def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
         return builder.lshr(*arguments)
@@ -63,14 +63,14 @@ def _typed_shift_right(_context: Any, value: Any, amount: Any) -> Any:
     return types.uint32(types.uint32, types.uint32), generate
 
 
-_right = intrinsic(_typed_shift_right)
+_shift_right = intrinsic(_typed_shift_right)
 to_bits = _bitcast(types.float32, types.uint32)
 from_bits = _bitcast(types.uint32, types.float32)
 
 
 @inline
 def magnitude_bits(value: f32) -> u32:
-    """Orders like the magnitude, with NaN on top. Unlike a float maximum, its maximum vectorizes."""
+    """Return the bits of `abs(value)`. Their maximum keeps NaN and, unlike a float maximum, vectorizes."""
     return u32(to_bits(value) & u32(MAGNITUDE))
 
 
@@ -91,12 +91,12 @@ def scale_from_amax(amax_bits: u32, fmt: Description) -> f32:
 
 @inline
 def _narrow(magnitude: u32, dropped: u32, rebias: u32) -> u32:
-    """Adding a number whose last bit is worth the format's makes the FPU round, subnormals included."""
+    """Round by adding a number whose ulp is the target format's, which handles subnormals too."""
     smallest_normal = u32(u32(rebias + u32(1)) << u32(23))
     exponent = max(u32(magnitude & u32(FP32_INF_BITS)), smallest_normal)
-    anchor = u32(exponent + u32(dropped << u32(23)))
-    steps = u32(to_bits(from_bits(magnitude) + from_bits(anchor)) - anchor)
-    return u32(steps + _right(u32(exponent - smallest_normal), dropped))
+    magic = u32(exponent + u32(dropped << u32(23)))
+    steps = u32(to_bits(from_bits(magnitude) + from_bits(magic)) - magic)
+    return u32(steps + _shift_right(u32(exponent - smallest_normal), dropped))
 
 
 def _widen_half_in_software(half: u16) -> f32:
@@ -132,7 +132,7 @@ def encode_fp8(value: f32, fmt: Description) -> np.uint8:
 
 @inline
 def decode_fp8(byte: np.uint8, fmt: Description) -> f32:
-    """Shifted into place, a code is an FP16 number with another bias, which one instruction widens."""
+    """Shift the code into an FP16, widen that in one instruction, and correct the exponent bias."""
     code = u16(u16(byte) & u16(0x7F))
     half = u16(0x7E00) if code > fmt[3] else u16(code * fmt[4])
     return decode_fp16(u16(half | u16(u16(u16(byte) & u16(0x80)) << u16(8)))) * fmt[6]
@@ -160,10 +160,10 @@ def encode_fp16(value: f32) -> np.uint16:
 
 @inline
 def amax_bits(values: Any, start: int, count: int) -> u32:
-    top = u32(0)
+    amax = u32(0)
     for i in range(count):
-        top = max(top, magnitude_bits(values[np.uint64(start + i)]))
-    return top
+        amax = max(amax, magnitude_bits(values[np.uint64(start + i)]))
+    return amax
 
 
 @inline
@@ -176,7 +176,7 @@ def _write_float(scales: Any, at: Any, scale: f32) -> None:
     scales[at] = scale
 
 
-# BF16 travels as uint16, and FP16 as int16.
+# BF16 is passed as uint16, and FP16 as int16.
 read = by_dtype(
     uint16=inline(lambda array, at: decode_bf16(array[at])),
     int16=inline(lambda array, at: decode_fp16(np.uint16(array[at]))),

@@ -1,4 +1,4 @@
-"""The loops that add, send and sum low-precision gradients."""
+"""Kernels that accumulate, encode and sum low-precision gradients."""
 
 from __future__ import annotations
 
@@ -59,7 +59,7 @@ def _add_bf16(wire: Array, scales: Array, peer: int, start: int, at: int, total:
         total[i] += codec.decode_bf16(wire[peer, np.uint64(start + i)])
 
 
-_add_arrival = by_dtype(uint8=_add_fp8, other=_add_bf16)
+_add_received = by_dtype(uint8=_add_fp8, other=_add_bf16)
 _round = by_dtype(
     uint16=inline(lambda out, value, bits: noise.round_to_bf16(value, bits)),
     other=inline(lambda out, value, bits: value),
@@ -78,7 +78,7 @@ def _sum_chunk(
             for i in range(CHUNK):
                 total[i] += codec.read(own, (c, i))
         else:
-            _add_arrival(wire, scales, peer, c * CHUNK, own.size // 4 + c, total)
+            _add_received(wire, scales, peer, c * CHUNK, own.size // 4 + c, total)
     for i in range(CHUNK):
         out[c, i] = _round(out, total[i], noise.bits(seed, i))
 
@@ -96,7 +96,7 @@ def sum_wire(
     steps: Array,
     salt: int,
 ) -> None:
-    """`scales` is the whole wire again, as FP32."""
+    """`scales` is the same buffer as `wire`, viewed as FP32."""
     for c in prange(own.shape[0]):
         use_widest_vectors()
         _sum_chunk(

@@ -1,4 +1,4 @@
-"""Random bits for stochastic rounding. They depend on the step, the parameter and the element."""
+"""Counter-based noise for stochastic rounding. `kernels/formats.py` gives the formula."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ def _mix(x: u32) -> u32:
 
 @inline
 def seed(steps: np.ndarray, owner: int, place: int, salt: int, stream: int) -> u32:
-    """Of the chunk at `place` in its parameter."""
+    """Return the seed of chunk number `place` of parameter `owner`."""
     return _mix(u32(_mix(u32(_mix(u32(steps[owner] + salt)) + u32(owner))) + u32(3 * place + stream)))
 
 

@@ -1,4 +1,4 @@
-"""How the Numba loops are compiled, cached and given their threads."""
+"""Compilation, caching, threading and LLVM intrinsics for the Numba kernels."""
 
 from __future__ import annotations
 
@@ -29,12 +29,12 @@ _CACHE_LINE = 64
 
 
 def inline(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A helper of the loops."""
+    """Compile a helper that is inlined into the kernels."""
     return numba.njit(**_HELPER)(function)
 
 
 def by_dtype(**helpers: Callable[..., Any]) -> Callable[..., Any]:
-    """A helper that is chosen, when a loop is compiled, by the dtype of its first argument."""
+    """Return a helper that dispatches at compile time on the dtype of its first argument."""
 
     def chosen(*arguments: Any) -> Any:
         raise NotImplementedError("only compiled loops can call this")
@@ -48,7 +48,7 @@ def by_dtype(**helpers: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def kernel(**options: Any) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """A parallel loop, compiled on its first call and then read from the disk."""
+    """Decorate a parallel kernel that is compiled on its first call and cached on disk."""
 
     def compile_lazily(function: Callable[..., None]) -> Callable[..., None]:
         dispatcher = numba.njit(nogil=True, error_model="numpy", **{"parallel": True} | options)(function)
@@ -67,7 +67,7 @@ def kernel(**options: Any) -> Callable[[Callable[..., None]], Callable[..., None
 
 def _typed_use_widest_vectors(_context: Any) -> Any:
     def generate(_context: Any, builder: Any, _signature: Any, _arguments: Any) -> None:
-        # llvmlite's own add() knows no attributes with values.
+        # llvmlite's add() rejects attributes that have values.
         set.add(builder.function.attributes, '"prefer-vector-width"="512"')
 
     return numba.types.void(), generate
@@ -78,8 +78,8 @@ def _typed_use_widest_vectors(_context: Any) -> Any:
 use_widest_vectors = intrinsic(_typed_use_widest_vectors)
 
 
-def on_the_stack(size: int) -> Any:
-    """Gives that many elements, in the dtype of an array or a number. Nothing can alias them."""
+def stack_allocator(size: int) -> Any:
+    """Return an intrinsic that allocates `size` unaliased stack elements of its argument's dtype."""
 
     def typed(_context: Any, like: Any) -> Any:
         dtype = getattr(like, "dtype", like)
@@ -94,11 +94,11 @@ def on_the_stack(size: int) -> Any:
     return intrinsic(typed)
 
 
-scratch = on_the_stack(CHUNK)
+scratch = stack_allocator(CHUNK)
 
 
 def prefetcher(count: int) -> Any:
-    """Asks for that many elements of a contiguous array, from a flat index on. Its end may be passed."""
+    """Return an intrinsic that prefetches `count` elements from a flat index. It may run past the array."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         (array, start), word, pointer = arguments, ir.IntType(32), ir.IntType(8).as_pointer()
@@ -113,6 +113,7 @@ def prefetcher(count: int) -> Any:
 
 
 def launch(loop: Callable[..., None], *arguments: object) -> None:
+    """Run a kernel with as many threads as torch uses."""
     with _pool_lock:
         # Numba's count is per thread, and setting it takes as long as a small cast.
         if getattr(_this_thread, "threads", None) != (threads := torch.get_num_threads()):

@@ -1,8 +1,8 @@
-"""Masters and moments to and from their stored formats, which `kernels/formats.py` defines.
+"""Encodes and decodes masters and moments in the formats that `kernels/formats.py` defines.
 
-The update `stage`s each new value. FP32 and FP64 go straight to memory; the other formats wait in a
-scratch chunk for `commit`, since they need its largest magnitude or its noise. BF16 travels as uint16.
-Roots get loops of their own: in a long chain of dependent operations, the processor waits for each.
+The update calls `stage` for each new value. FP32 and FP64 are stored at once. Other formats stay in a scratch
+chunk until `commit`, because they need the chunk's amax or noise. BF16 is passed as uint16. Square roots have
+separate loops, so that their latency does not stall a chain of dependent operations.
 """
 
 from __future__ import annotations
@@ -50,11 +50,11 @@ def _stage_in_place(array: Array, c: int, i: int, staged: Scratch, value: Any) -
 
 
 @inline
-def _stage_aside(array: Array, c: int, i: int, staged: Scratch, value: Any) -> None:
+def _stage_in_scratch(array: Array, c: int, i: int, staged: Scratch, value: Any) -> None:
     staged[i] = value
 
 
-stage = by_dtype(float32=_stage_in_place, float64=_stage_in_place, other=_stage_aside)
+stage = by_dtype(float32=_stage_in_place, float64=_stage_in_place, other=_stage_in_scratch)
 
 
 @inline
@@ -65,7 +65,7 @@ def _commit_bf16(array: Array, scales: Array, c: int, staged: Scratch, seed: u32
 
 @inline
 def _commit_master(array: Array, scales: Array, c: int, staged: Scratch, seed: u32) -> None:
-    """Leaves the master as stored in `staged`."""
+    """Store int16 codes, and leave the rounded master in `staged`."""
     amax = codec.amax_bits(staged, 0, CHUNK)
     scale = codec.power_of_two_scale(amax, formats.INT16_MAX_EXPONENT, formats.INT16_CARRY)
     scales[c, formats.MASTER], multiplier = scale, f32(1) / scale
@@ -77,20 +77,18 @@ def _commit_master(array: Array, scales: Array, c: int, staged: Scratch, seed: u
 
 
 @inline
-def _multiplier(scales: Array, c: int, column: int, staged: Scratch, top: int) -> f32:
+def _multiplier(scales: Array, c: int, column: int, staged: Scratch, max_value: int) -> f32:
     amax = codec.from_bits(codec.amax_bits(staged, 0, CHUNK))
-    scales[c, column] = scale = max(amax * f32(1 / top), f32(formats.SMALLEST_SCALE))
+    scales[c, column] = scale = max(amax * f32(1 / max_value), f32(formats.SMALLEST_SCALE))
     return f32(1) / scale
 
 
 @inline
 def _commit_exp_avg(array: Array, scales: Array, c: int, staged: Scratch, seed: u32) -> None:
-    multiplier, roots = (
-        _multiplier(scales, c, formats.EXP_AVG, staged, formats.EXP_AVG_TOP**2),
-        scratch(f32(0)),
-    )
+    multiplier = _multiplier(scales, c, formats.EXP_AVG, staged, formats.INT8_MAX_CODE**2)
+    roots = scratch(f32(0))
     for i in range(CHUNK):
-        roots[i] = min(np.floor(np.sqrt(abs(staged[i]) * multiplier)), f32(formats.EXP_AVG_TOP - 1))
+        roots[i] = min(np.floor(np.sqrt(abs(staged[i]) * multiplier)), f32(formats.INT8_MAX_CODE - 1))
     for i in range(CHUNK):
         low, threshold = roots[i], noise.uniform(noise.bits(seed, i))
         up = abs(staged[i]) * multiplier - low * low > threshold * (low + low + f32(1))
@@ -101,12 +99,12 @@ def _commit_exp_avg(array: Array, scales: Array, c: int, staged: Scratch, seed: 
 
 @inline
 def _commit_exp_avg_sq(array: Array, scales: Array, c: int, staged: Scratch, seed: u32) -> None:
-    multiplier = _multiplier(scales, c, formats.EXP_AVG_SQ, staged, formats.EXP_AVG_SQ_TOP**4)
+    multiplier = _multiplier(scales, c, formats.EXP_AVG_SQ, staged, formats.UINT8_MAX_CODE**4)
     roots = scratch(f32(0))
     for i in range(CHUNK):
         roots[i] = np.sqrt(staged[i] * multiplier)
     for i in range(CHUNK):
-        roots[i] = min(np.floor(np.sqrt(roots[i])), f32(formats.EXP_AVG_SQ_TOP - 1))
+        roots[i] = min(np.floor(np.sqrt(roots[i])), f32(formats.UINT8_MAX_CODE - 1))
     for i in range(CHUNK):
         low, threshold = roots[i], noise.uniform(noise.bits(seed, i))
         below, above = _fourth_power(low), _fourth_power(low + f32(1))
@@ -133,7 +131,7 @@ def join(weight: np.uint16, remainder: np.int16) -> f32:
 
 @inline
 def split(new: f32, old: f32) -> tuple[np.uint16, np.int16]:
-    """The reference's `step_off_ties`, then its `split`."""
+    """Equivalent to the reference's `step_off_ties` followed by its `split`."""
     bits = codec.to_bits(new)
     bits = u32(bits - u32(1)) if (u32(bits & u32(0x1FFFF)) == u32(0x8000)) & (new != old) else bits
     bits = u32(codec.QUIET_NAN_BITS) if codec.magnitude_bits(new) > u32(FP32_INF_BITS) else bits

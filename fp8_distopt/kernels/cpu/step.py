@@ -1,4 +1,4 @@
-"""The loops of the optimizer step. Arrays are [chunks, CHUNK]; a thread takes a run of chunks."""
+"""Kernels of the optimizer step. Arrays are [chunks, CHUNK], and each thread takes a range of chunks."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _prefetch = prefetcher(CHUNK)
 
 @kernel(fastmath={"reassoc"})
 def sum_squares(grad: Array, out: Array) -> None:
-    """A thread reads two distant runs in turn, because one alone does not keep the memory busy."""
+    """Each thread alternates between two distant ranges, because one does not saturate memory bandwidth."""
     half = (grad.shape[0] + 1) // 2
     for first in prange(half):
         use_widest_vectors()
@@ -35,7 +35,7 @@ def sum_squares(grad: Array, out: Array) -> None:
 
 @inline
 def _row(table: Array, param: int) -> tuple[Any, ...]:
-    """Copies the coefficients to registers, where no store in the loop can be thought to change them."""
+    """Load the coefficients into registers, so that the compiler need not reload them after each store."""
     return (
         table[param, columns.GRAD_SCALE],
         table[param, columns.MIX1],
@@ -74,7 +74,7 @@ def _adam_chunk(c: Any, owner: int, place: int, table: Array, steps: Array, arra
         weights.stage_master(weight, p, c, i, new_p, master, old)
         state.stage(m, c, i, new_m, exp_avg)
         state.stage(v, c, i, new_v, exp_avg_sq)
-    if m.itemsize < 4:  # its passes touch little memory, and would leave it idle
+    if m.itemsize < 4:  # encoding the moments is compute-bound, so prefetch the next chunk meanwhile
         ahead = (c + 1) * CHUNK
         _prefetch(g, ahead), _prefetch(p, ahead), _prefetch(m, ahead), _prefetch(v, ahead)
     state.commit(m, scales, c, new_m, noise.seed(steps, owner, place, 0, formats.EXP_AVG))
@@ -98,21 +98,21 @@ def adam(
     geometry: Array,
     multipliers: Array,
     own_scales: Array,
-    tops: Array,
+    amaxes: Array,
     block: tuple[int, int],
     fmt: codec.Description,
 ) -> None:
-    """`tops` gets the amax of each chunk of FP8 weights, or of each granule if they have blocks."""
+    """`amaxes` receives the amax of each chunk of FP8 weights, or of each granule with block scales."""
     for c in prange(owners.shape[0]):
         use_widest_vectors()
         if table[owners[c], columns.ACTIVE] != 0:
-            cast = (geometry, multipliers, own_scales, tops, block, fmt)
+            cast = (geometry, multipliers, own_scales, amaxes, block, fmt)
             _adam_chunk(c, owners[c], places[c], table, steps, (g, p, m, v, scales, weight), cast)
 
 
 @kernel(parallel=False)
-def raise_amaxes(
-    owners: Array, places: Array, table: Array, geometry: Array, amax_bits: Array, tops: Array, block: Any
+def reduce_amaxes(
+    owners: Array, places: Array, table: Array, geometry: Array, amax_bits: Array, amaxes: Array, block: Any
 ) -> None:
     slots = scratch(0)
     for c in range(owners.shape[0]):
@@ -120,9 +120,9 @@ def raise_amaxes(
             slots[0] = geometry[owners[c], 0]
             if block[0]:
                 weights.find_slots(slots, geometry, owners[c], places[c], block)
-            for group in range(tops.shape[1]):
-                if tops[c, group] > amax_bits[slots[group]]:
-                    amax_bits[slots[group]] = tops[c, group]
+            for group in range(amaxes.shape[1]):
+                if amaxes[c, group] > amax_bits[slots[group]]:
+                    amax_bits[slots[group]] = amaxes[c, group]
 
 
 @inline

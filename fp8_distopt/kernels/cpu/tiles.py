@@ -1,4 +1,4 @@
-"""Byte transposes, 16 by 16 in vector registers."""
+"""Byte transposes, in 16x16 blocks held in vector registers."""
 
 from __future__ import annotations
 
@@ -9,22 +9,22 @@ from llvmlite import ir
 from numba import prange, types
 from numba.extending import intrinsic
 
-from fp8_distopt.kernels.cpu.runtime import inline, kernel, on_the_stack, prefetcher
+from fp8_distopt.kernels.cpu.runtime import inline, kernel, prefetcher, stack_allocator
 from fp8_distopt.kernels.interface import TILE
 
 BLOCK = 16
-_prefetch, _tile_on_the_stack = prefetcher(BLOCK * BLOCK), on_the_stack(TILE * TILE)
+_prefetch, _stack_tile = prefetcher(BLOCK * BLOCK), stack_allocator(TILE * TILE)
 
 
 def _address(context: Any, builder: Any, kind: Any, memory: Any, offset: Any, length: int) -> Any:
-    """Of that many bytes as one vector, in an array or on the stack."""
+    """Return a pointer to `length` bytes as one vector, in an array or on the stack."""
     if isinstance(kind, types.Array):
         memory = context.make_array(kind)(context, builder, memory).data
     return builder.bitcast(builder.gep(memory, [offset]), ir.VectorType(ir.IntType(8), length).as_pointer())
 
 
 def _generate_block(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-    """LLVM's generic shuffles, which become SSE unpacks on x86 and NEON zips on Arm."""
+    """Emit generic LLVM shuffles, which become SSE unpacks on x86 and NEON zips on Arm."""
 
     def row_address(first_argument: int, row: int) -> Any:
         array, start, stride = arguments[first_argument : first_argument + 3]
@@ -62,8 +62,8 @@ _transpose_block, _copy_row = intrinsic(_typed_block), intrinsic(_typed_row)
 
 @inline
 def _whole_tile(data: Any, source: int, columns: int, cache: Any, target: int, rows: int, ahead: int) -> None:
-    """By way of the stack: rows that lie a power of two apart would evict each other half used."""
-    tile = _tile_on_the_stack(data)
+    """Transpose through a stack buffer, because rows a power of two apart evict each other from the cache."""
+    tile = _stack_tile(data)
     for row in range(0, TILE, BLOCK):
         for column in range(0, TILE, BLOCK):
             _prefetch(data, ahead + row * TILE + column * BLOCK)
@@ -80,7 +80,7 @@ def transpose(data: np.ndarray, cache: np.ndarray, matrices: np.ndarray, tile_ma
         top, left = tile_row * TILE, tile_column * TILE
         if top + TILE <= rows and left + TILE <= columns:
             source, target = offset + top * columns + left, cache_offset + left * rows + top
-            # The processor cannot foresee a tile's rows. So the next band is fetched, in memory's order.
+            # The hardware prefetcher misses strided rows, so prefetch the next row of tiles linearly.
             ahead = offset + (top + TILE) * columns + left * TILE
             _whole_tile(data, source, columns, cache, target, rows, ahead)
         else:

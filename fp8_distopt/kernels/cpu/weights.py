@@ -1,4 +1,4 @@
-"""How each kind of weight and its master pass through the Adam loop, chosen by the weight's dtype."""
+"""The Adam kernel's loads and stores of a master and its weight, dispatched on the weight's dtype."""
 
 from __future__ import annotations
 
@@ -21,21 +21,21 @@ GRANULES = CHUNK // GRANULE
 
 @inline
 def _adopt_bf16(master: Array, weight: Array, c: int, i: int) -> f32:
-    held, seen = master[c, i], codec.decode_bf16(weight[c, i])
-    return held if codec.decode_bf16(codec.encode_bf16(held)) == seen else seen
+    stored, current = master[c, i], codec.decode_bf16(weight[c, i])
+    return stored if codec.decode_bf16(codec.encode_bf16(stored)) == current else current
 
 
 @inline
 def _adopt_fp16(weight: Array, master: Array, c: int, i: int, scale: f32) -> f32:
-    held, seen = master[c, i], codec.read(weight, (c, i))
-    return held if codec.decode_fp16(codec.encode_fp16(held)) == seen else seen
+    stored, current = master[c, i], codec.read(weight, (c, i))
+    return stored if codec.decode_fp16(codec.encode_fp16(stored)) == current else current
 
 
-_load_under_bf16 = by_dtype(
+_load_for_bf16 = by_dtype(
     int16=inline(lambda master, weight, c, i: state.join(weight[c, i], master[c, i])), other=_adopt_bf16
 )
 load_master = by_dtype(
-    uint16=inline(lambda weight, master, c, i, scale: _load_under_bf16(master, weight, c, i)),
+    uint16=inline(lambda weight, master, c, i, scale: _load_for_bf16(master, weight, c, i)),
     int16=_adopt_fp16,
     other=inline(lambda weight, master, c, i, scale: state.load(master, (c, i), scale)),
 )
@@ -56,10 +56,10 @@ def _store_fp16(weight: Array, master: Array, c: int, i: int, staged: Scratch, n
     master[c, i], weight[c, i] = new, codec.encode_fp16(new)
 
 
-_store_under_bf16 = by_dtype(int16=_store_remainder, other=_store_bf16)
+_store_for_bf16 = by_dtype(int16=_store_remainder, other=_store_bf16)
 stage_master = by_dtype(
     uint16=inline(
-        lambda weight, master, c, i, staged, new, old: _store_under_bf16(master, weight, c, i, new, old)
+        lambda weight, master, c, i, staged, new, old: _store_for_bf16(master, weight, c, i, new, old)
     ),
     int16=_store_fp16,
     other=inline(lambda weight, master, c, i, staged, new, old: state.stage(master, c, i, staged, new)),
@@ -68,7 +68,7 @@ stage_master = by_dtype(
 
 @inline
 def find_slots(slots: Scratch, geometry: Array, owner: int, place: int, block: tuple[int, int]) -> None:
-    """Of each granule of a chunk. Padding holds zeros, and counts as the last row."""
+    """Find the scale table's slot for each granule of a chunk. Zero padding counts as the last row."""
     first, rows, width = geometry[owner, 0], geometry[owner, 1], geometry[owner, 2]
     shift = 3 if block[1] == 8 * GRANULE else 1  # a block is 8 or 2 granules wide
     across = (width + (1 << shift) - 1) >> shift
@@ -92,7 +92,7 @@ def _encode(weight: Array, c: int, staged: Scratch, multipliers: Scratch, fmt: c
 def _finish_fp8(
     weight: Array, master: Array, scales: Array, c: int, staged: Scratch, seed: u32, where: Any, cast: Any
 ) -> None:
-    (owner, place), (geometry, multipliers, own_scales, tops, block, fmt) = where, cast
+    (owner, place), (geometry, multipliers, own_scales, amaxes, block, fmt) = where, cast
     state.commit(master, scales, c, staged, seed)
     factors = scratch(f32(0))
     if own_scales.size:
@@ -106,16 +106,16 @@ def _finish_fp8(
         slots = scratch(0)
         find_slots(slots, geometry, owner, place, block)
         for granule in range(GRANULES):
-            tops[c, granule] = codec.amax_bits(staged, granule * GRANULE, GRANULE)
+            amaxes[c, granule] = codec.amax_bits(staged, granule * GRANULE, GRANULE)
             for i in range(GRANULE):
                 factors[granule * GRANULE + i] = multipliers[slots[granule]]
         _encode(weight, c, staged, factors, fmt)
     else:
-        multiplier, top = multipliers[geometry[owner, 0]], u32(0)
+        multiplier, amax = multipliers[geometry[owner, 0]], u32(0)
         for i in range(CHUNK):
             weight[c, i] = codec.encode_fp8(staged[i] * multiplier, fmt)
-            top = max(top, codec.magnitude_bits(staged[i]))
-        tops[c, 0] = top
+            amax = max(amax, codec.magnitude_bits(staged[i]))
+        amaxes[c, 0] = amax
 
 
 finish = by_dtype(

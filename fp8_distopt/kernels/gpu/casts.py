@@ -1,4 +1,4 @@
-"""The kernels that cast and transpose whole matrices. An output that is not wanted is None."""
+"""Kernels that cast and transpose whole matrices. Pass None for an output that is not needed."""
 
 import triton
 import triton.language as tl
@@ -20,19 +20,19 @@ MX = tl.constexpr(recipes.MX_COLUMNS)
 
 
 @triton.jit
-def _run(BLOCK: tl.constexpr) -> tl.tensor:
+def _program_offsets(BLOCK: tl.constexpr) -> tl.tensor:
     return tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
 
 
 @triton.jit
-def _corner(number: tl.tensor, columns: tl.tensor, SIDE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The first row and column of a matrix's tile, in 64 bits."""
+def _tile_origin(number: tl.tensor, columns: tl.tensor, SIDE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Return the first row and column of a tile, as int64."""
     across = (columns + SIDE - 1) // SIDE
     return (number // across).to(tl.int64) * SIDE, (number % across).to(tl.int64) * SIDE
 
 
 @triton.jit
-def _cells(
+def _tile_indices(
     top: tl.tensor,
     left: tl.tensor,
     rows: tl.tensor,
@@ -40,13 +40,13 @@ def _cells(
     DOWN: tl.constexpr,
     ACROSS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The rows [DOWN, 1] and columns [1, ACROSS] from a corner on, and which cells are in the matrix."""
+    """Return row indices [DOWN, 1], column indices [1, ACROSS] and the mask of those inside the matrix."""
     row, column = (top + tl.arange(0, DOWN))[:, None], (left + tl.arange(0, ACROSS))[None, :]
     return row, column, (row < rows) & (column < columns)
 
 
 @triton.jit
-def _blocks(
+def _scale_indices(
     top: tl.tensor,
     left: tl.tensor,
     rows: tl.tensor,
@@ -55,14 +55,14 @@ def _blocks(
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """`_cells` in the grid of a tile's scales."""
+    """Like `_tile_indices`, for the block scales of a tile."""
     down, across = (rows + HEIGHT - 1) // HEIGHT, (columns + WIDTH - 1) // WIDTH
-    return _cells(top // HEIGHT, left // WIDTH, down, across, SIDE // HEIGHT, SIDE // WIDTH)
+    return _tile_indices(top // HEIGHT, left // WIDTH, down, across, SIDE // HEIGHT, SIDE // WIDTH)
 
 
 @triton.jit
-def _spread(scale: tl.tensor, SIDE: tl.constexpr) -> tl.tensor:
-    """From a tile's blocks to its elements."""
+def _expand(scale: tl.tensor, SIDE: tl.constexpr) -> tl.tensor:
+    """Expand a tile's block scales to one per element."""
     DOWN: tl.constexpr = scale.shape[0]
     ACROSS: tl.constexpr = scale.shape[1]
     whole = tl.broadcast_to(scale[:, None, :, None], (DOWN, SIDE // DOWN, ACROSS, SIDE // ACROSS))
@@ -76,7 +76,7 @@ def _cast_blocks(
     SIDE: tl.constexpr = value.shape[0]
     bits = magnitude_bits(value).reshape(SIDE // HEIGHT, HEIGHT, SIDE // WIDTH, WIDTH)
     scale = scale_from_amax(tl.max(tl.max(bits, axis=3), axis=1), E4M3)
-    return encode_fp8(value * _spread(invert(scale), SIDE), E4M3, HARDWARE), scale
+    return encode_fp8(value * _expand(invert(scale), SIDE), E4M3, HARDWARE), scale
 
 
 @triton.jit
@@ -85,9 +85,9 @@ def amax(
 ) -> None:
     needed = True if delayed is None else tl.load(delayed) == 0
     if needed:
-        at = _run(BLOCK)
-        top = tl.max(magnitude_bits(widen(tl.load(values + at, mask=at < numel, other=0))))
-        tl.atomic_max(amax_bits, top, sem="relaxed")
+        offs = _program_offsets(BLOCK)
+        largest = tl.max(magnitude_bits(widen(tl.load(values + offs, mask=offs < numel, other=0))))
+        tl.atomic_max(amax_bits, largest, sem="relaxed")
 
 
 @triton.jit
@@ -109,17 +109,17 @@ def cast_and_transpose(
     if delayed is not None:
         scale = tl.where(tl.load(delayed) == 0, scale, tl.load(delayed))
     tl.store(scale_out, scale, mask=tl.program_id(0) == 0)
-    top, left = _corner(tl.program_id(0), columns, SIDE)
-    row, column, inside = _cells(top, left, rows, columns, SIDE, SIDE)
-    value = widen(tl.load(values + row * columns + column, mask=inside, other=0))
+    top, left = _tile_origin(tl.program_id(0), columns, SIDE)
+    row, column, mask = _tile_indices(top, left, rows, columns, SIDE, SIDE)
+    value = widen(tl.load(values + row * columns + column, mask=mask, other=0))
     scaled = value * tl.div_rn(1.0, scale)
     if delayed is not None:
         scaled += value * 0.0
     codes = encode_fp8(scaled, E4M3, HARDWARE)
     if data is not None:
-        tl.store(data + row * columns + column, codes, mask=inside)
+        tl.store(data + row * columns + column, codes, mask=mask)
     if transposed is not None:
-        tl.store(transposed + row + column * rows, codes, mask=inside)
+        tl.store(transposed + row + column * rows, codes, mask=mask)
     if recorded_bits is not None:
         tl.atomic_max(recorded_bits, tl.max(magnitude_bits(value)), sem="relaxed")
 
@@ -143,20 +143,20 @@ def cast_blocks(
     E4M3: tl.constexpr,
     HARDWARE: tl.constexpr,
 ) -> None:
-    top, left = _corner(tl.program_id(0), columns, SIDE)
-    row, column, inside = _cells(top, left, rows, columns, SIDE, SIDE)
-    value = widen(tl.load(values + row * columns + column, mask=inside, other=0))
+    top, left = _tile_origin(tl.program_id(0), columns, SIDE)
+    row, column, mask = _tile_indices(top, left, rows, columns, SIDE, SIDE)
+    value = widen(tl.load(values + row * columns + column, mask=mask, other=0))
     if data is not None:
         codes, scale = _cast_blocks(value, HEIGHT, WIDTH, E4M3, HARDWARE)
-        tl.store(data + row * columns + column, codes, mask=inside)
-        down, across, exists = _blocks(top, left, rows, columns, SIDE, HEIGHT, WIDTH)
-        store_scale(scales + down * scale_row_stride + across * scale_column_stride, scale, exists)
+        tl.store(data + row * columns + column, codes, mask=mask)
+        down, across, in_grid = _scale_indices(top, left, rows, columns, SIDE, HEIGHT, WIDTH)
+        store_scale(scales + down * scale_row_stride + across * scale_column_stride, scale, in_grid)
     if transposed is not None:
         codes, scale = _cast_blocks(value, WIDTH, HEIGHT, E4M3, HARDWARE)
-        tl.store(transposed + row + column * rows, codes, mask=inside)
-        down, across, exists = _blocks(top, left, rows, columns, SIDE, WIDTH, HEIGHT)
-        at = across * transposed_row_stride + down * transposed_column_stride
-        store_scale(transposed_scales + at, scale, exists)
+        tl.store(transposed + row + column * rows, codes, mask=mask)
+        down, across, in_grid = _scale_indices(top, left, rows, columns, SIDE, WIDTH, HEIGHT)
+        offs = across * transposed_row_stride + down * transposed_column_stride
+        store_scale(transposed_scales + offs, scale, in_grid)
 
 
 @triton.jit
@@ -168,9 +168,9 @@ def dequantize(
     BLOCK: tl.constexpr,
     E4M3: tl.constexpr,
 ) -> None:
-    at = _run(BLOCK)
-    value = decode_fp8(tl.load(codes + at, mask=at < numel, other=0), E4M3) * tl.load(scale)
-    tl.store(values + at, narrow(value, values.dtype.element_ty), mask=at < numel)
+    offs = _program_offsets(BLOCK)
+    value = decode_fp8(tl.load(codes + offs, mask=offs < numel, other=0), E4M3) * tl.load(scale)
+    tl.store(values + offs, narrow(value, values.dtype.element_ty), mask=offs < numel)
 
 
 @triton.jit
@@ -187,24 +187,24 @@ def dequantize_blocks(
     WIDTH: tl.constexpr,
     E4M3: tl.constexpr,
 ) -> None:
-    top, left = _corner(tl.program_id(0), columns, SIDE)
-    row, column, inside = _cells(top, left, rows, columns, SIDE, SIDE)
-    down, across, exists = _blocks(top, left, rows, columns, SIDE, HEIGHT, WIDTH)
-    scale = load_scale(scales + down * scale_row_stride + across * scale_column_stride, exists)
-    value = decode_fp8(tl.load(codes + row * columns + column, mask=inside, other=0), E4M3)
-    value *= _spread(scale, SIDE)
-    tl.store(values + row * columns + column, narrow(value, values.dtype.element_ty), mask=inside)
+    top, left = _tile_origin(tl.program_id(0), columns, SIDE)
+    row, column, mask = _tile_indices(top, left, rows, columns, SIDE, SIDE)
+    down, across, in_grid = _scale_indices(top, left, rows, columns, SIDE, HEIGHT, WIDTH)
+    scale = load_scale(scales + down * scale_row_stride + across * scale_column_stride, in_grid)
+    value = decode_fp8(tl.load(codes + row * columns + column, mask=mask, other=0), E4M3)
+    value *= _expand(scale, SIDE)
+    tl.store(values + row * columns + column, narrow(value, values.dtype.element_ty), mask=mask)
 
 
 @triton.jit
-def _listed_tile(matrices: tl.tensor, tile_matrix: tl.tensor, SIDE: tl.constexpr) -> tuple[tl.tensor, ...]:
+def _lookup_tile(matrices: tl.tensor, tile_matrix: tl.tensor, SIDE: tl.constexpr) -> tuple[tl.tensor, ...]:
     entry = matrices + tl.load(tile_matrix + tl.program_id(0)) * 7
-    # Without the hints, numbers from a table would make every access a single byte.
+    # Without these alignment hints, Triton would access one byte at a time.
     offset = tl.multiple_of(tl.load(entry + 1), 16)
     cache_offset = tl.multiple_of(tl.load(entry + 2), 16)
     rows = tl.multiple_of(tl.load(entry + 3), 16)
     columns = tl.multiple_of(tl.load(entry + 4), 16)
-    top, left = _corner(tl.program_id(0) - tl.load(entry), columns, SIDE)
+    top, left = _tile_origin(tl.program_id(0) - tl.load(entry), columns, SIDE)
     return entry, offset, cache_offset, rows, columns, top, left
 
 
@@ -212,10 +212,10 @@ def _listed_tile(matrices: tl.tensor, tile_matrix: tl.tensor, SIDE: tl.constexpr
 def transpose(
     data: tl.tensor, cache: tl.tensor, matrices: tl.tensor, tile_matrix: tl.tensor, SIDE: tl.constexpr
 ) -> None:
-    _, offset, cache_offset, rows, columns, top, left = _listed_tile(matrices, tile_matrix, SIDE)
-    row, column, inside = _cells(top, left, rows, columns, SIDE, SIDE)
-    codes = tl.load(data + offset + row * columns + column, mask=inside, other=0)
-    tl.store(cache + cache_offset + row + column * rows, codes, mask=inside)
+    _, offset, cache_offset, rows, columns, top, left = _lookup_tile(matrices, tile_matrix, SIDE)
+    row, column, mask = _tile_indices(top, left, rows, columns, SIDE, SIDE)
+    codes = tl.load(data + offset + row * columns + column, mask=mask, other=0)
+    tl.store(cache + cache_offset + row + column * rows, codes, mask=mask)
 
 
 @triton.jit
@@ -230,12 +230,12 @@ def requantize(
     E4M3: tl.constexpr,
     HARDWARE: tl.constexpr,
 ) -> None:
-    entry, offset, cache_offset, rows, columns, top, left = _listed_tile(matrices, tile_matrix, SIDE)
-    row, column, inside = _cells(top, left, rows, columns, SIDE, SIDE)
-    value = decode_fp8(tl.load(data + offset + row * columns + column, mask=inside, other=0), E4M3)
-    down, across, exists = _blocks(top, left, rows, columns, SIDE, 1, MX)
-    scale = load_scale(scales + tl.load(entry + 5) + down * ((columns + MX - 1) // MX) + across, exists)
-    codes, scale = _cast_blocks(value * _spread(scale, SIDE), MX, 1, E4M3, HARDWARE)
-    tl.store(cache + cache_offset + row + column * rows, codes, mask=inside)
-    down, across, exists = _blocks(top, left, rows, columns, SIDE, MX, 1)
-    store_scale(cache_scales + tl.load(entry + 6) + across * ((rows + MX - 1) // MX) + down, scale, exists)
+    entry, offset, cache_offset, rows, columns, top, left = _lookup_tile(matrices, tile_matrix, SIDE)
+    row, column, mask = _tile_indices(top, left, rows, columns, SIDE, SIDE)
+    value = decode_fp8(tl.load(data + offset + row * columns + column, mask=mask, other=0), E4M3)
+    down, across, in_grid = _scale_indices(top, left, rows, columns, SIDE, 1, MX)
+    scale = load_scale(scales + tl.load(entry + 5) + down * ((columns + MX - 1) // MX) + across, in_grid)
+    codes, scale = _cast_blocks(value * _expand(scale, SIDE), MX, 1, E4M3, HARDWARE)
+    tl.store(cache + cache_offset + row + column * rows, codes, mask=mask)
+    down, across, in_grid = _scale_indices(top, left, rows, columns, SIDE, MX, 1)
+    store_scale(cache_scales + tl.load(entry + 6) + across * ((rows + MX - 1) // MX) + down, scale, in_grid)

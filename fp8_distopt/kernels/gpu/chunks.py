@@ -1,4 +1,4 @@
-"""Helpers for programs that take ROWS chunks, each a row of their block: addresses and rounding noise."""
+"""Offsets and rounding noise for kernels in which each program takes a [ROWS, CHUNK] block of chunks."""
 
 import triton
 import triton.language as tl
@@ -15,8 +15,8 @@ _INF = tl.constexpr(recipes.FP32_INF_BITS)
 
 
 @triton.jit
-def own_chunks(ROWS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """This program's chunk numbers [ROWS, 1] and element offsets [ROWS, CHUNK], in 64 bits."""
+def program_chunks(ROWS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Return this program's chunk indices [ROWS, 1] and element offsets [ROWS, CHUNK], as int64."""
     chunk = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
     return chunk, chunk * CHUNK + tl.arange(0, CHUNK)[None, :]
 

@@ -1,7 +1,7 @@
 """Casts between FP32 and the narrow formats, for use inside Triton kernels.
 
-Before Hopper they round in integer arithmetic. Triton's own FP8 cast does not compile for sm_80,
-rounds twice on sm_89, and rounds wrongly in the interpreter, as its BF16 cast does there.
+Before Hopper they round in integer arithmetic. Triton's own FP8 cast does not compile for sm_80 and rounds
+twice on sm_89. In the interpreter, both its FP8 and its BF16 cast round incorrectly.
 """
 
 import triton
@@ -27,7 +27,7 @@ _TO_E5M2 = tl.constexpr(_FOUR_CASTS.replace("FORMAT", "e5m2"))
 
 @triton.jit
 def magnitude_bits(value: tl.tensor) -> tl.tensor:
-    """Orders like the magnitude, with NaN on top."""
+    """Return the bits of `abs(value)`. They sort like the magnitudes, with NaN largest."""
     return value.to(tl.int32, bitcast=True) & 0x7FFFFFFF
 
 
@@ -45,7 +45,7 @@ def power_of_two_scale(bits: tl.tensor, MAX_EXPONENT: tl.constexpr, CARRY: tl.co
 
 @triton.jit
 def invert(scale: tl.tensor) -> tl.tensor:
-    """Of a power of two below 2^127, or NaN."""
+    """Return the exact reciprocal of a power of two below 2^127. NaN stays NaN."""
     bits = scale.to(tl.int32, bitcast=True)
     return tl.where(bits >= _INF, _QUIET_NAN, 0x7F000000 - bits).to(tl.float32, bitcast=True)
 
@@ -77,14 +77,14 @@ def encode_fp8(value: tl.tensor, E4M3: tl.constexpr, HARDWARE: tl.constexpr) -> 
 
 
 @triton.jit
-def _encode(value: tl.tensor, DROPPED: tl.constexpr, REBIAS: tl.constexpr, TOP: tl.constexpr) -> tl.tensor:
+def _encode(value: tl.tensor, DROPPED: tl.constexpr, REBIAS: tl.constexpr, MAX: tl.constexpr) -> tl.tensor:
     bits = magnitude_bits(value)
-    clamped = tl.minimum(bits, TOP)
+    clamped = tl.minimum(bits, MAX)
     odd = (clamped >> DROPPED) & 1
     normal = (clamped + odd + ((1 << (DROPPED - 1)) - 1 - (REBIAS << 23))) >> DROPPED
     # Adding a number whose last bit is the format's smallest subnormal makes the FPU do the rounding.
-    anchored = clamped.to(tl.float32, bitcast=True) + 2.0 ** (REBIAS + DROPPED + 1 - 127)
-    subnormal = anchored.to(tl.int32, bitcast=True) - ((REBIAS + DROPPED + 1) << 23)
+    biased = clamped.to(tl.float32, bitcast=True) + 2.0 ** (REBIAS + DROPPED + 1 - 127)
+    subnormal = biased.to(tl.int32, bitcast=True) - ((REBIAS + DROPPED + 1) << 23)
     code = tl.where(bits > _INF, 0x7F, tl.where(clamped < ((REBIAS + 1) << 23), subnormal, normal))
     return (code | ((value.to(tl.int32, bitcast=True) >> 24) & 0x80)).to(tl.uint8)
 
@@ -93,7 +93,7 @@ def _encode(value: tl.tensor, DROPPED: tl.constexpr, REBIAS: tl.constexpr, TOP: 
 def decode_fp8(byte: tl.tensor, E4M3: tl.constexpr) -> tl.tensor:
     code = byte.to(tl.int32)
     if E4M3:
-        # Shifted into an FP16, whose subnormals line up, it reads 256 times too small.
+        # Shifted into an FP16, subnormals included, the code reads as 1/256 of its value.
         half = (((code & 0x80) << 8) | ((code & 0x7F) << 7)).to(tl.uint16).to(tl.float16, bitcast=True)
         value = tl.where((code & 0x7F) == 0x7F, float("nan"), half.to(tl.float32) * 256.0)
     else:
@@ -103,7 +103,7 @@ def decode_fp8(byte: tl.tensor, E4M3: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def widen(value: tl.tensor) -> tl.tensor:
-    """To FP32, unless it is FP64. BF16 travels as int16."""
+    """Convert to FP32, but keep FP64. An int16 holds the bits of a BF16."""
     if value.dtype == tl.int16:
         wide = (value.to(tl.int32) << 16).to(tl.float32, bitcast=True)
     elif value.dtype == tl.float64:
@@ -115,7 +115,7 @@ def widen(value: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def narrow(value: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """From FP32. BF16 travels as int16."""
+    """Convert FP32 to DTYPE, where int16 means the bits of a BF16."""
     if tl.int16 == DTYPE:
         bits = value.to(tl.uint32, bitcast=True)
         rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16

@@ -1,4 +1,4 @@
-"""The kernels that add, send and sum low-precision gradients."""
+"""Kernels that accumulate, encode and sum low-precision gradients."""
 
 import triton
 import triton.language as tl
@@ -7,8 +7,8 @@ from fp8_distopt.kernels.gpu.chunks import (
     CHUNK,
     chunk_amax,
     chunk_noise,
-    own_chunks,
     parameter_seed,
+    program_chunks,
     round_to_bf16,
 )
 from fp8_distopt.kernels.gpu.codec import decode_fp8, encode_fp8, invert, scale_from_amax, widen
@@ -24,12 +24,12 @@ def accumulate(
     numel: tl.int64,
     ROWS: tl.constexpr,
 ) -> None:
-    chunk, at = own_chunks(ROWS)
-    inside = at < numel
-    total = widen(tl.load(target + at, mask=inside, other=0))
-    total += widen(tl.load(addend + at, mask=inside, other=0))
+    chunk, offs = program_chunks(ROWS)
+    mask = offs < numel
+    total = widen(tl.load(target + offs, mask=mask, other=0))
+    total += widen(tl.load(addend + offs, mask=mask, other=0))
     noise = chunk_noise(parameter_seed(steps, tl.full((), 0, tl.int32) + owner, salt), chunk, 0)
-    tl.store(target + at, round_to_bf16(total, noise), mask=inside)
+    tl.store(target + offs, round_to_bf16(total, noise), mask=mask)
 
 
 @triton.jit(do_not_specialize=["rank"])
@@ -42,14 +42,14 @@ def encode_wire(
     ROWS: tl.constexpr,
     HARDWARE: tl.constexpr,
 ) -> None:
-    """The grid's second axis counts the other ranks."""
+    """The grid's second axis runs over the other ranks."""
     peer = tl.program_id(1).to(tl.int64) + (tl.program_id(1) >= rank).to(tl.int64)
-    chunk, at = own_chunks(ROWS)
-    inside, row = chunk < chunks, wire + peer * row_length
-    value = widen(tl.load(grads + peer * chunks * CHUNK + at, mask=inside, other=0))
+    chunk, offs = program_chunks(ROWS)
+    mask, row = chunk < chunks, wire + peer * row_length
+    value = widen(tl.load(grads + peer * chunks * CHUNK + offs, mask=mask, other=0))
     scale = scale_from_amax(chunk_amax(value), True)
-    tl.store(row + at, encode_fp8(value * invert(scale), True, HARDWARE), mask=inside)
-    tl.store(_scales_of(row, chunks) + chunk, scale, mask=inside)
+    tl.store(row + offs, encode_fp8(value * invert(scale), True, HARDWARE), mask=mask)
+    tl.store(_scales_of(row, chunks) + chunk, scale, mask=mask)
 
 
 @triton.jit(do_not_specialize=["rank", "salt"])
@@ -68,29 +68,29 @@ def sum_wire(
     ADD: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    chunk, at = own_chunks(ROWS)
-    inside, row = chunk < chunks, wire
-    mine = widen(tl.load(own + at, mask=inside, other=0))
-    total = widen(tl.load(out + at, mask=inside, other=0)) if ADD else tl.zeros_like(mine)
+    chunk, offs = program_chunks(ROWS)
+    mask, row = chunk < chunks, wire
+    local = widen(tl.load(own + offs, mask=mask, other=0))
+    total = widen(tl.load(out + offs, mask=mask, other=0)) if ADD else tl.zeros_like(local)
     for peer in range(RANKS):
-        arrived = inside & (peer != rank)
-        stored = tl.load(row + at, mask=arrived, other=0)
+        is_peer = mask & (peer != rank)
+        stored = tl.load(row + offs, mask=is_peer, other=0)
         if stored.dtype == tl.uint8:
             part = decode_fp8(stored, True) * tl.load(
-                _scales_of(row, chunks) + chunk, mask=arrived, other=0.0
+                _scales_of(row, chunks) + chunk, mask=is_peer, other=0.0
             )
         else:
             part = widen(stored)
-        total += tl.where(peer == rank, mine, part)
+        total += tl.where(peer == rank, local, part)
         row += row_length
     if out.dtype.element_ty == tl.int16:
-        owner = tl.load(owners + chunk, mask=inside, other=0)
+        owner = tl.load(owners + chunk, mask=mask, other=0)
         noise = chunk_noise(
-            parameter_seed(steps, owner, salt), tl.load(places + chunk, mask=inside, other=0), 0
+            parameter_seed(steps, owner, salt), tl.load(places + chunk, mask=mask, other=0), 0
         )
-        tl.store(out + at, round_to_bf16(total, noise), mask=inside)
+        tl.store(out + offs, round_to_bf16(total, noise), mask=mask)
     else:
-        tl.store(out + at, total, mask=inside)
+        tl.store(out + offs, total, mask=mask)
 
 
 @triton.jit

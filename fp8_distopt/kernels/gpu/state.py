@@ -1,4 +1,4 @@
-"""Masters and moments to and from their stored formats, which `kernels/formats.py` defines."""
+"""Encodes and decodes masters and moments in the formats that `kernels/formats.py` defines."""
 
 import triton
 import triton.language as tl
@@ -11,8 +11,8 @@ from fp8_distopt.kernels.gpu.codec import invert, magnitude_bits, power_of_two_s
 _INF = tl.constexpr(recipes.FP32_INF_BITS)
 _INT16_MAX_EXPONENT = tl.constexpr(formats.INT16_MAX_EXPONENT)
 _INT16_CARRY = tl.constexpr(formats.INT16_CARRY)
-_M_TOP = tl.constexpr(float(formats.EXP_AVG_TOP))
-_V_TOP = tl.constexpr(float(formats.EXP_AVG_SQ_TOP))
+_INT8_MAX = tl.constexpr(float(formats.INT8_MAX_CODE))
+_UINT8_MAX = tl.constexpr(float(formats.UINT8_MAX_CODE))
 _SMALLEST_SCALE = tl.constexpr(formats.SMALLEST_SCALE)
 
 
@@ -31,18 +31,18 @@ def load_moment(values: tl.tensor, scale: tl.tensor, mask: tl.tensor) -> tl.tens
 def store_moment(
     values: tl.tensor, scale_out: tl.tensor, value: tl.tensor, noise: tl.tensor, mask: tl.tensor
 ) -> None:
-    """An approximate root is off only right beside a code, which both of its neighbours then round to."""
+    """An approximate sqrt suffices: it errs only next to a code, which is then chosen either way."""
     STORED: tl.constexpr = values.dtype.element_ty
     if tl.int16 == STORED:
         stored = round_to_bf16(value, noise)
     elif tl.int8 == STORED:
-        scaled = _normalize(value, scale_out, mask, 1 / _M_TOP**2)
-        low = tl.minimum(tl.floor(tl.sqrt(scaled)), _M_TOP - 1)
+        scaled = _normalize(value, scale_out, mask, 1 / _INT8_MAX**2)
+        low = tl.minimum(tl.floor(tl.sqrt(scaled)), _INT8_MAX - 1)
         code = tl.where(scaled - low * low > uniform(noise) * (low + low + 1), low + 1, low)
         stored = tl.where(value < 0, -code, code).to(tl.int8)
     elif tl.uint8 == STORED:
-        scaled = _normalize(value, scale_out, mask, 1 / _V_TOP**4)
-        low = tl.minimum(tl.floor(tl.sqrt(tl.sqrt(scaled))), _V_TOP - 1)
+        scaled = _normalize(value, scale_out, mask, 1 / _UINT8_MAX**4)
+        low = tl.minimum(tl.floor(tl.sqrt(tl.sqrt(scaled))), _UINT8_MAX - 1)
         below, above = _fourth_power(low), _fourth_power(low + 1)
         code = tl.where(scaled - below > uniform(noise) * (above - below), low + 1, low)
         stored = tl.where(value > 0, tl.maximum(code, 1.0), 0.0).to(tl.uint8)
@@ -55,7 +55,7 @@ def store_moment(
 def store_scaled_master(
     values: tl.tensor, scale_out: tl.tensor, value: tl.tensor, noise: tl.tensor, mask: tl.tensor
 ) -> tl.tensor:
-    """Returns the master as stored."""
+    """Store int16 codes and their scale, and return the rounded master."""
     scale = power_of_two_scale(chunk_amax(value), _INT16_MAX_EXPONENT, _INT16_CARRY)
     scaled = value * invert(scale)
     low = tl.floor(scaled)
@@ -74,7 +74,7 @@ def join(weight: tl.tensor, remainder: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def split(new: tl.tensor, old: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The reference's `step_off_ties`, then its `split`."""
+    """Equivalent to the reference's `step_off_ties` followed by its `split`."""
     bits = new.to(tl.int32, bitcast=True)
     bits = tl.where(((bits & 0x1FFFF) == 0x8000) & (new != old), bits - 1, bits)
     bits = tl.where(magnitude_bits(new) > _INF, 0x7FC00000, bits)

@@ -1,6 +1,6 @@
-"""The kernels of the optimizer step. A program takes ROWS chunks, each a row of its block.
+"""Kernels of the optimizer step. Each program takes a [ROWS, CHUNK] block of chunks.
 
-BLOCK_ROWS and BLOCK_COLUMNS are those of an FP8 weight's scaling block, or 0 for the whole tensor.
+BLOCK_ROWS and BLOCK_COLUMNS give an FP8 weight's scaling block, and are 0 for per-tensor scaling.
 """
 
 import triton
@@ -8,7 +8,7 @@ import triton.language as tl
 
 from fp8_distopt.kernels import formats, interface
 from fp8_distopt.kernels.gpu import state
-from fp8_distopt.kernels.gpu.chunks import CHUNK, chunk_amax, chunk_noise, own_chunks, parameter_seed
+from fp8_distopt.kernels.gpu.chunks import CHUNK, chunk_amax, chunk_noise, parameter_seed, program_chunks
 from fp8_distopt.kernels.gpu.codec import (
     encode_fp8,
     invert,
@@ -39,8 +39,8 @@ GRANULE = tl.constexpr(formats.GRANULE)
 
 @triton.jit
 def sum_squares(grads: tl.tensor, out: tl.tensor, chunks: int, ROWS: tl.constexpr) -> None:
-    chunk, at = own_chunks(ROWS)
-    grad = widen(tl.load(grads + at, mask=chunk < chunks, other=0))
+    chunk, offs = program_chunks(ROWS)
+    grad = widen(tl.load(grads + offs, mask=chunk < chunks, other=0))
     tl.store(out + chunk, tl.sum(grad * grad, axis=1, keep_dims=True), mask=chunk < chunks)
 
 
@@ -52,8 +52,8 @@ def adam(
     steps: tl.tensor,
     grads: tl.tensor,
     masters: tl.tensor,
-    exp_avgs: tl.tensor,
-    exp_avg_sqs: tl.tensor,
+    exp_avg: tl.tensor,
+    exp_avg_sq: tl.tensor,
     state_scales: tl.tensor,
     weights: tl.tensor,
     own_scales: tl.tensor,
@@ -67,32 +67,32 @@ def adam(
     E4M3: tl.constexpr,
     HARDWARE: tl.constexpr,
 ) -> None:
-    """`own_scales` may be None."""
+    """`own_scales` is None unless every scaling block lies within one chunk."""
     BITS: tl.constexpr = weights.dtype.element_ty.primitive_bitwidth
-    SHORT: tl.constexpr = masters.dtype.element_ty == tl.int16
-    chunk, at = own_chunks(ROWS)
-    inside, scales = chunk < chunks, state_scales + chunk * STATE_SCALES
+    INT16_MASTER: tl.constexpr = masters.dtype.element_ty == tl.int16
+    chunk, offs = program_chunks(ROWS)
+    mask, scales = chunk < chunks, state_scales + chunk * STATE_SCALES
     # These loads do not wait for the ACTIVE flag, which is two dependent loads away.
-    g = widen(tl.load(grads + at, mask=inside, other=0))
-    old = tl.load(masters + at, mask=inside, other=0)
-    m = state.load_moment(exp_avgs + at, scales + EXP_AVG, inside)
-    v = state.load_moment(exp_avg_sqs + at, scales + EXP_AVG_SQ, inside)
-    if BITS == 16 and SHORT:
-        old = state.join(tl.load(weights + at, mask=inside, other=0), old)
+    g = widen(tl.load(grads + offs, mask=mask, other=0))
+    old = tl.load(masters + offs, mask=mask, other=0)
+    m = state.load_moment(exp_avg + offs, scales + EXP_AVG, mask)
+    v = state.load_moment(exp_avg_sq + offs, scales + EXP_AVG_SQ, mask)
+    if BITS == 16 and INT16_MASTER:
+        old = state.join(tl.load(weights + offs, mask=mask, other=0), old)
     elif BITS == 16:
-        seen = widen(tl.load(weights + at, mask=inside, other=0))
-        old = tl.where(widen(narrow(old, weights.dtype.element_ty)) == seen, old, seen)
-    elif SHORT:
-        old = old.to(tl.float32) * tl.load(scales + MASTER, mask=inside, other=0.0)
-    owner = tl.load(owners + chunk, mask=inside, other=0)
-    place = tl.load(places + chunk, mask=inside, other=0)
+        current = widen(tl.load(weights + offs, mask=mask, other=0))
+        old = tl.where(widen(narrow(old, weights.dtype.element_ty)) == current, old, current)
+    elif INT16_MASTER:
+        old = old.to(tl.float32) * tl.load(scales + MASTER, mask=mask, other=0.0)
+    owner = tl.load(owners + chunk, mask=mask, other=0)
+    place = tl.load(places + chunk, mask=mask, other=0)
     row = coefficients + owner * COEFFICIENTS
-    active = inside & (tl.load(row + ACTIVE) != 0)
+    active = mask & (tl.load(row + ACTIVE) != 0)
     seed = parameter_seed(steps, owner, 0)
-    if BITS == 8 and own_scales is None:  # up here, because no load can move above a store
+    if BITS == 8 and own_scales is None:  # load early, because the compiler moves no load above a store
         slot = _slots(geometry, owner, place, BLOCK_ROWS, BLOCK_COLUMNS)
-        multiplier = tl.load(multipliers + slot, mask=inside, other=0.0)
-        known = tl.load(amax_bits + slot, mask=inside, other=0, cache_modifier=".cg")
+        multiplier = tl.load(multipliers + slot, mask=mask, other=0.0)
+        recorded = tl.load(amax_bits + slot, mask=mask, other=0, cache_modifier=".cg")
 
     g = g * tl.load(row + GRAD_SCALE)
     l2 = tl.load(row + L2)
@@ -106,30 +106,32 @@ def adam(
         change = tl.div_rn(numerator, tl.sqrt_rn(v) * tl.load(row + DENOM_SCALE) + tl.load(row + EPS))
     p = old * tl.load(row + DECAY) - change
 
-    state.store_moment(exp_avgs + at, scales + EXP_AVG, m, chunk_noise(seed, place, EXP_AVG), active)
-    state.store_moment(exp_avg_sqs + at, scales + EXP_AVG_SQ, v, chunk_noise(seed, place, EXP_AVG_SQ), active)
-    if BITS == 16 and SHORT:
+    state.store_moment(exp_avg + offs, scales + EXP_AVG, m, chunk_noise(seed, place, EXP_AVG), active)
+    state.store_moment(
+        exp_avg_sq + offs, scales + EXP_AVG_SQ, v, chunk_noise(seed, place, EXP_AVG_SQ), active
+    )
+    if BITS == 16 and INT16_MASTER:
         weight, remainder = state.split(p, old)
-        tl.store(masters + at, remainder, mask=active)
-        tl.store(weights + at, weight, mask=active)
-    elif SHORT:
+        tl.store(masters + offs, remainder, mask=active)
+        tl.store(weights + offs, weight, mask=active)
+    elif INT16_MASTER:
         p = state.store_scaled_master(
-            masters + at, scales + MASTER, p, chunk_noise(seed, place, MASTER), active
+            masters + offs, scales + MASTER, p, chunk_noise(seed, place, MASTER), active
         )
     else:
-        tl.store(masters + at, p, mask=active)
+        tl.store(masters + offs, p, mask=active)
         if BITS == 16:
-            tl.store(weights + at, narrow(p, weights.dtype.element_ty), mask=active)
+            tl.store(weights + offs, narrow(p, weights.dtype.element_ty), mask=active)
 
     if BITS == 8:
         if own_scales is not None:
             scaled = _scale_by_own_blocks(p, own_scales, chunk, active, BLOCK_COLUMNS, E4M3)
         else:
-            top = chunk_amax(p) if BLOCK_ROWS == 0 else _group_amax(p, CHUNK // GRANULE)
-            # Atomics on one address queue up. `known` can only be too low, which costs one more.
-            tl.atomic_max(amax_bits + slot, top, mask=active & (top > known), sem="relaxed")
-            scaled = p * _spread(multiplier)
-        tl.store(weights + at, encode_fp8(scaled, E4M3, HARDWARE), mask=active)
+            amax = chunk_amax(p) if BLOCK_ROWS == 0 else _group_amax(p, CHUNK // GRANULE)
+            # Atomics on one address serialize. A stale `recorded` is too low, and only costs an atomic.
+            tl.atomic_max(amax_bits + slot, amax, mask=active & (amax > recorded), sem="relaxed")
+            scaled = p * _expand(multiplier)
+        tl.store(weights + offs, encode_fp8(scaled, E4M3, HARDWARE), mask=active)
 
 
 @triton.jit
@@ -150,27 +152,27 @@ def recast(
     E4M3: tl.constexpr,
     HARDWARE: tl.constexpr,
 ) -> None:
-    """Scales seldom move, so a program looks at PASSES * ROWS chunks at once, and mostly ends there."""
+    """Scales rarely change, so a program checks PASSES * ROWS chunks at once and usually exits early."""
     start = tl.program_id(0).to(tl.int64) * (PASSES * ROWS)
-    every = start + tl.arange(0, PASSES * ROWS)[:, None]
-    found = _multipliers(every, chunks, owners, places, geometry, multipliers, BLOCK_ROWS, BLOCK_COLUMNS)
+    all_chunks = start + tl.arange(0, PASSES * ROWS)[:, None]
+    found = _multipliers(all_chunks, chunks, owners, places, geometry, multipliers, BLOCK_ROWS, BLOCK_COLUMNS)
     if tl.max(magnitude_bits(found)) != 0:
         for number in range(PASSES):
             chunk = start + number * ROWS + tl.arange(0, ROWS)[:, None]
-            at = chunk * CHUNK + tl.arange(0, CHUNK)[None, :]
+            offs = chunk * CHUNK + tl.arange(0, CHUNK)[None, :]
             own = _multipliers(
                 chunk, chunks, owners, places, geometry, multipliers, BLOCK_ROWS, BLOCK_COLUMNS
             )
-            moved = chunk_amax(own) != 0
-            master = tl.load(masters + at, mask=moved, other=0).to(tl.float32)
+            changed = chunk_amax(own) != 0
+            master = tl.load(masters + offs, mask=changed, other=0).to(tl.float32)
             if masters.dtype.element_ty == tl.int16:
-                master *= tl.load(state_scales + chunk * SCALE_COLUMNS + MASTER, mask=moved, other=0.0)
-            factor = _spread(own)
+                master *= tl.load(state_scales + chunk * SCALE_COLUMNS + MASTER, mask=changed, other=0.0)
+            factor = _expand(own)
             codes = encode_fp8(master * factor, E4M3, HARDWARE)
             if BLOCK_ROWS != 0:  # a mask within the row would make each store a single byte
-                kept = tl.load(weights + at, mask=moved, other=0)
+                kept = tl.load(weights + offs, mask=changed, other=0)
                 codes = tl.where(magnitude_bits(factor) != 0, codes, kept)
-            tl.store(weights + at, codes, mask=moved)
+            tl.store(weights + offs, codes, mask=changed)
 
 
 @triton.jit
@@ -184,10 +186,10 @@ def _multipliers(
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
 ) -> tl.tensor:
-    inside = chunk < chunks
-    owner = tl.load(owners + chunk, mask=inside, other=0)
-    slot = _slots(geometry, owner, tl.load(places + chunk, mask=inside, other=0), BLOCK_ROWS, BLOCK_COLUMNS)
-    return tl.load(multipliers + slot, mask=inside, other=0.0)
+    mask = chunk < chunks
+    owner = tl.load(owners + chunk, mask=mask, other=0)
+    slot = _slots(geometry, owner, tl.load(places + chunk, mask=mask, other=0), BLOCK_ROWS, BLOCK_COLUMNS)
+    return tl.load(multipliers + slot, mask=mask, other=0.0)
 
 
 @triton.jit
@@ -198,7 +200,7 @@ def _slots(
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
 ) -> tl.tensor:
-    """[ROWS, 1] for whole tensors, and [ROWS, granules] for blocks."""
+    """Return the scale table's slots: [ROWS, 1] per tensor, or [ROWS, granules] with block scales."""
     slot = tl.load(geometry + owner * 3).to(tl.int64)
     if BLOCK_ROWS != 0:
         PER_BLOCK: tl.constexpr = BLOCK_COLUMNS // GRANULE
@@ -211,8 +213,8 @@ def _slots(
 
 
 @triton.jit
-def _spread(per_group: tl.tensor) -> tl.tensor:
-    """From [ROWS, groups] to each element of a row's equal groups."""
+def _expand(per_group: tl.tensor) -> tl.tensor:
+    """Expand one value per group, [ROWS, groups], to one per element."""
     ROWS: tl.constexpr = per_group.shape[0]
     GROUPS: tl.constexpr = per_group.shape[1]
     if GROUPS == 1:
@@ -239,4 +241,4 @@ def _scale_by_own_blocks(
     BLOCKS: tl.constexpr = CHUNK // COLUMNS
     scale = scale_from_amax(_group_amax(p, BLOCKS), E4M3)
     store_scale(own_scales + (chunk * BLOCKS + tl.arange(0, BLOCKS)[None, :]), scale, active)
-    return p * _spread(invert(scale))
+    return p * _expand(invert(scale))

@@ -1,4 +1,4 @@
-"""The kernels in plain torch operations: the oracle for the others, and the path for any device."""
+"""The kernels in plain torch operations. They run on any device, and the other backends must match them."""
 
 from fp8_distopt.kernels.reference.casts import dequantize, quantize, requantize, spread, transpose
 from fp8_distopt.kernels.reference.codec import decode, encode

@@ -12,7 +12,7 @@ from fp8_distopt.runtime.bits import largest_magnitude, magnitude_bits
 
 
 def spread(scale: torch.Tensor, block: Block | None, shape: torch.Size) -> torch.Tensor:
-    """Each element's scale, in FP32."""
+    """Expand per-tensor or per-block scales to one FP32 scale per element."""
     if block is None:
         return scale.expand(shape)
     down, across = scale.shape
@@ -32,7 +32,7 @@ def quantize(
 ) -> Quantized:
     x = x.float()
     result = Quantized.empty(x, block, data, transposed)
-    whole = _cast_whole(x, fmt, delay) if block is None else None
+    whole = _cast_per_tensor(x, fmt, delay) if block is None else None
     for flipped, codes_out, scale_out in ((False, *result[:2]), (True, *result[2:])):
         if codes_out is None or scale_out is None:
             continue
@@ -45,7 +45,9 @@ def quantize(
     return result
 
 
-def _cast_whole(x: torch.Tensor, fmt: Fp8Format, delay: Delay | None) -> tuple[torch.Tensor, torch.Tensor]:
+def _cast_per_tensor(
+    x: torch.Tensor, fmt: Fp8Format, delay: Delay | None
+) -> tuple[torch.Tensor, torch.Tensor]:
     amax = largest_magnitude(x, (0, 1)) if x.numel() else x.new_zeros(())
     scale = scale_from_amax(amax, fmt.max_exponent)
     if delay is None:

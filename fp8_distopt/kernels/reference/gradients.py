@@ -1,4 +1,4 @@
-"""Adding, sending and summing low-precision gradients."""
+"""Accumulation, encoding and summation of low-precision gradients."""
 
 from __future__ import annotations
 

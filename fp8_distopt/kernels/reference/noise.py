@@ -1,4 +1,4 @@
-"""Random bits for stochastic rounding, as int32. They depend on the step, the parameter and the element."""
+"""Counter-based noise for stochastic rounding, as int32. `kernels/formats.py` gives the formula."""
 
 from __future__ import annotations
 
@@ -23,5 +23,5 @@ def for_chunks(seed: RoundingSeed, stream: int = 0) -> torch.Tensor:
 
 
 def uniform(noise: torch.Tensor) -> torch.Tensor:
-    """In [0, 1), from the top 23 bits."""
+    """Map the top 23 bits to a float in [0, 1)."""
     return bitcast((shift_right(noise, 9) & 0x7FFFFF) | 0x3F800000, torch.float32) - 1

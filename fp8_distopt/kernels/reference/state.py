@@ -1,4 +1,4 @@
-"""Masters and moments to and from their stored formats, which `kernels/formats.py` defines."""
+"""Encodes and decodes masters and optimizer state in the formats that `kernels/formats.py` defines."""
 
 from __future__ import annotations
 
@@ -44,15 +44,15 @@ def decode_scaled(fmt: Format, codes: Tensor, scales: Tensor) -> Tensor:
 
 
 def encode_scaled(fmt: Format, values: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-    """Round chunks stochastically. Returns their codes, and their scales [chunks, 1]."""
+    """Round chunks stochastically. Return their codes, and their scales [chunks, 1]."""
     if fmt is Format.SCALED_INT16:
         return encode_master(values, noise)
     return (_encode_int8 if fmt is Format.SCALED_INT8 else _encode_uint8)(values, noise)
 
 
 def adopt_outside_writes(master: Tensor, weight: Tensor) -> Tensor:
-    """A 16-bit weight that is no longer its master's cast was written from outside."""
-    # By way of the bits: XLA would skip a rounding whose result is only compared.
+    """Return the master, or the 16-bit weight wherever that no longer equals the master's cast."""
+    # Compare bits, because XLA drops a rounding whose result is only compared.
     cast, seen = (bitcast(tensor, torch.int16).int() for tensor in (master.to(weight.dtype), weight))
     return torch.where((cast == seen) | (((cast | seen) & 0x7FFF) == 0), master, weight.float())
 
@@ -68,7 +68,7 @@ def round_to_bf16(values: Tensor, noise: Tensor) -> Tensor:
 
 
 def encode_master(values: Tensor, noise: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """The int16 codes of chunks, and their scales [chunks, 1]. Without noise it rounds to nearest."""
+    """Return the int16 codes of chunks, and their scales [chunks, 1]. Without noise, round to nearest."""
     amax = largest_magnitude(values, 1, keepdim=True)
     scale = scale_from_amax(amax, formats.INT16_MAX_EXPONENT, formats.INT16_CARRY)
     scaled = values * scale.reciprocal()
@@ -77,22 +77,22 @@ def encode_master(values: Tensor, noise: Tensor | None = None) -> tuple[Tensor, 
 
 
 def _encode_int8(values: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-    scaled, scale = _normalize(values, formats.EXP_AVG_TOP**2)
-    low = scaled.sqrt().floor().clamp(max=formats.EXP_AVG_TOP - 1)
+    scaled, scale = _normalize(values, formats.INT8_MAX_CODE**2)
+    low = scaled.sqrt().floor().clamp(max=formats.INT8_MAX_CODE - 1)
     code = low + (scaled - low * low > uniform(noise) * (low + low + 1))
     return torch.where(values < 0, -code, code).to(torch.int8), scale
 
 
 def _encode_uint8(values: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-    scaled, scale = _normalize(values, formats.EXP_AVG_SQ_TOP**4)
-    low = scaled.sqrt().sqrt().floor().clamp(max=formats.EXP_AVG_SQ_TOP - 1)
+    scaled, scale = _normalize(values, formats.UINT8_MAX_CODE**4)
+    low = scaled.sqrt().sqrt().floor().clamp(max=formats.UINT8_MAX_CODE - 1)
     below, above = _fourth_power(low), _fourth_power(low + 1)
     code = low + (scaled - below > uniform(noise) * (above - below))
     return torch.where(values > 0, code.clamp(min=1), 0).to(torch.uint8), scale
 
 
-def _normalize(values: Tensor, top: int) -> tuple[Tensor, Tensor]:
-    scale = largest_magnitude(values, 1, keepdim=True) * (1 / top)
+def _normalize(values: Tensor, max_value: int) -> tuple[Tensor, Tensor]:
+    scale = largest_magnitude(values, 1, keepdim=True) * (1 / max_value)
     scale = torch.where(scale < formats.SMALLEST_SCALE, formats.SMALLEST_SCALE, scale)
     return values.abs() * scale.reciprocal(), scale
 
@@ -103,20 +103,20 @@ def _fourth_power(code: Tensor) -> Tensor:
 
 
 def split(master: Tensor) -> tuple[Tensor, Tensor]:
-    """A nearest BF16, and the remainder. Ties go away from zero: to even would need a 17th bit."""
+    """Split FP32 into the nearest BF16 and an int16 remainder. Ties round away from zero, to fit 16 bits."""
     bits = torch.where(master.isnan(), _BF16_NAN << 16, bitcast(master, torch.int32))
     return bitcast(shift_right(bits + 0x8000, 16).to(torch.int16), torch.bfloat16), bits.to(torch.int16)
 
 
 def join(weight: Tensor, remainder: Tensor) -> Tensor:
     high, low = bitcast(weight, torch.int16).int(), remainder.int()
-    # A weight zeroed from outside has nothing to borrow from.
+    # If the user zeroed the weight, a stale negative remainder would borrow from the sign bit.
     low = torch.where((high & 0x7FFF) == 0, low.clamp(min=0), low)
     return bitcast(shift_left(high, 16) + low, torch.float32)
 
 
 def step_off_ties(new: Tensor, old: Tensor | None = None) -> Tensor:
-    """A new value on a tie which torch rounds down stops one ulp short, so `split` agrees."""
+    """Move changed values one ulp off the ties that torch rounds down, so that `split` matches its cast."""
     bits = bitcast(new, torch.int32)
     on_tie = (bits & 0x1FFFF) == 0x8000
     return bitcast(bits - (on_tie if old is None else on_tie & (new != old)).int(), torch.float32)

@@ -1,4 +1,4 @@
-"""The optimizer step. Each multiplication and addition rounds by itself, as in the other back ends."""
+"""The optimizer step. No multiply and add are fused, so results match the other backends."""
 
 from __future__ import annotations
 
@@ -85,15 +85,15 @@ def _cast_fp8(shard: Shard, master: torch.Tensor, active: torch.Tensor, table: S
         multipliers = scales.reciprocal()
     else:
         groups, slots = _granules(master), _slots(shard, table)
-        tops = torch.where(active, magnitude_bits(groups).amax(dim=2), -1)
-        table.amax_bits.scatter_reduce_(0, slots.view(-1), tops.view(-1), "amax")
+        amaxes = torch.where(active, magnitude_bits(groups).amax(dim=2), -1)
+        table.amax_bits.scatter_reduce_(0, slots.view(-1), amaxes.view(-1), "amax")
         multipliers = _multipliers(table, slots)
     codes = encode(groups * multipliers.unsqueeze(2), shard.fp8_format)
     _write_where(active, shard.weight, codes.view(-1, CHUNK))
 
 
 def _slots(shard: Shard, table: ScaleTable) -> torch.Tensor:
-    """Of each granule: [chunks, granules]. Padding holds zeros, and counts as the last row."""
+    """Return each granule's slot in the table, [chunks, granules]. Zero padding counts as the last row."""
     first, rows, width = table.geometry.index_select(0, shard.owners).long().unsqueeze(2).unbind(1)
     granules = CHUNK // GRANULE
     if shard.block is None:
@@ -104,7 +104,7 @@ def _slots(shard: Shard, table: ScaleTable) -> torch.Tensor:
 
 
 def _multipliers(table: ScaleTable, slots: torch.Tensor) -> torch.Tensor:
-    """Not `take`, which MPS lacks."""
+    """Index with `index_select`, because MPS lacks `take`."""
     return table.multipliers.index_select(0, slots.reshape(-1)).view(slots.shape)
 
 
