@@ -24,20 +24,14 @@ if TYPE_CHECKING:
     from fp8_distopt.recipes import E4M3, E5M2, BlockwiseScaling, CurrentScaling, DelayedScaling, MXFP8Scaling
 
 # Loaded on first use, so that the command line can answer --help without importing torch.
-_LAZY_MODULES = {
-    "BlockwiseScaling": "recipes",
-    "CurrentScaling": "recipes",
-    "DelayedScaling": "recipes",
-    "DistributedAdam": "optim.adam",
-    "E4M3": "recipes",
-    "E5M2": "recipes",
-    "Fp8Weight": "fp8.weight",
-    "MXFP8Scaling": "recipes",
-    "Precision": "precision",
-    "convert_from_fp8": "fp8.convert",
-    "convert_to_fp8": "fp8.convert",
-    "load_checkpoint": "checkpoint.load",
-    "save_checkpoint": "checkpoint.save",
+_LAZY_NAMES = {
+    "checkpoint.load": ("load_checkpoint",),
+    "checkpoint.save": ("save_checkpoint",),
+    "fp8.convert": ("convert_from_fp8", "convert_to_fp8"),
+    "fp8.weight": ("Fp8Weight",),
+    "optim.adam": ("DistributedAdam",),
+    "precision": ("Precision",),
+    "recipes": ("E4M3", "E5M2", "BlockwiseScaling", "CurrentScaling", "DelayedScaling", "MXFP8Scaling"),
 }
 
 __all__ = [
@@ -64,10 +58,10 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _LAZY_MODULES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    value = globals()[name] = getattr(importlib.import_module(f"{__name__}.{_LAZY_MODULES[name]}"), name)
-    return value
+    for module, names in _LAZY_NAMES.items():
+        if name in names:
+            return globals().setdefault(name, getattr(importlib.import_module(f"{__name__}.{module}"), name))
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

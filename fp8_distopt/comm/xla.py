@@ -21,7 +21,7 @@ from fp8_distopt.runtime import xla
 from fp8_distopt.runtime.bits import bitcast
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_CHANNEL = {"channel_id": 1, "use_global_device_ids": True}
+_OPTIONS = {"pin_layout": False, "channel_id": 1, "use_global_device_ids": True}
 
 _threads_store = dist.HashStore()
 _groups_opened: defaultdict[int, Iterator[int]] = defaultdict(itertools.count)
@@ -65,18 +65,14 @@ class XlaTransport(Transport):
 
     def reduce_scatter(self, buffer: torch.Tensor) -> Work:
         def scatter(whole: torch.Tensor) -> torch.Tensor:
-            return self._xm.reduce_scatter(
-                "sum", whole, 1.0, 0, self.size, self._groups, pin_layout=False, **_CHANNEL
-            )
+            return self._xm.reduce_scatter("sum", whole, 1.0, 0, self.size, self._groups, **_OPTIONS)
 
         summed = _run_isolated(scatter, buffer)
         self._own_shard(buffer).copy_(summed)
         return Done()
 
     def all_gather(self, buffer: torch.Tensor) -> Work:
-        def gather(shard: torch.Tensor) -> torch.Tensor:
-            return self._xm.all_gather(shard, groups=self._groups, pin_layout=False, **_CHANNEL)
-
+        gather = partial(self._xm.all_gather, groups=self._groups, **_OPTIONS)
         buffer.copy_(_run_isolated(gather, self._own_shard(buffer)))
         return Done()
 

@@ -25,7 +25,7 @@ def quantize(
     delay: Delay | None = None,
 ) -> Quantized:
     delayed_scale = None if delay is None else delay.scale
-    results = _quantize(x, fmt.name, data, transposed, _sizes(block), delayed_scale)
+    results = _quantize(x, fmt.name, data, transposed, list(block or ()), delayed_scale)
     if delay is not None:
         *results, amax_bits = results
         if delay.amax_bits is not None:
@@ -40,14 +40,10 @@ def quantize(
 def dequantize(
     data: Tensor, scale: Tensor, fmt: Fp8Format, dtype: torch.dtype, block: Block | None = None
 ) -> Tensor:
-    return _dequantize(data, scale, fmt.name, dtype, _sizes(block))
+    return _dequantize(data, scale, fmt.name, dtype, list(block or ()))
 
 
-def _sizes(block: Block | None) -> list[int] | None:
-    return None if block is None else [block.rows, block.columns]
-
-
-def _block(sizes: list[int] | None) -> Block | None:
+def _block(sizes: list[int]) -> Block | None:
     return Block(*sizes) if sizes else None
 
 
@@ -59,7 +55,7 @@ def _outputs(cast: Quantized, amax_bits: Tensor | None) -> list[Tensor]:
 
 @torch.library.custom_op("fp8_distopt::quantize", mutates_args=())
 def _quantize(
-    x: Tensor, fmt: str, data: bool, transposed: bool, block: list[int] | None, delayed_scale: Tensor | None
+    x: Tensor, fmt: str, data: bool, transposed: bool, block: list[int], delayed_scale: Tensor | None
 ) -> list[Tensor]:
     delay = None if delayed_scale is None else Delay(delayed_scale, x.new_zeros(1, dtype=torch.int32))
     cast = select_kernels("auto", x.device).quantize(
@@ -70,20 +66,18 @@ def _quantize(
 
 @_quantize.register_fake
 def _quantize_fake(
-    x: Tensor, fmt: str, data: bool, transposed: bool, block: list[int] | None, delayed_scale: Tensor | None
+    x: Tensor, fmt: str, data: bool, transposed: bool, block: list[int], delayed_scale: Tensor | None
 ) -> list[Tensor]:
     amax_bits = None if delayed_scale is None else x.new_empty(1, dtype=torch.int32)
     return _outputs(Quantized.empty(x, _block(block), data, transposed), amax_bits)
 
 
 @torch.library.custom_op("fp8_distopt::dequantize", mutates_args=())
-def _dequantize(data: Tensor, scale: Tensor, fmt: str, dtype: torch.dtype, block: list[int] | None) -> Tensor:
+def _dequantize(data: Tensor, scale: Tensor, fmt: str, dtype: torch.dtype, block: list[int]) -> Tensor:
     kernels = select_kernels("auto", data.device)
     return kernels.dequantize(data.contiguous(), scale, FORMATS[fmt], dtype, _block(block))
 
 
 @_dequantize.register_fake
-def _dequantize_fake(
-    data: Tensor, scale: Tensor, fmt: str, dtype: torch.dtype, block: list[int] | None
-) -> Tensor:
+def _dequantize_fake(data: Tensor, scale: Tensor, fmt: str, dtype: torch.dtype, block: list[int]) -> Tensor:
     return data.new_empty(data.shape, dtype=dtype)

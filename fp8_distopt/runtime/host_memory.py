@@ -12,8 +12,6 @@ import math
 import mmap
 import sys
 import weakref
-from collections.abc import Callable
-from functools import cache
 
 import numpy as np
 import torch
@@ -52,8 +50,8 @@ def transient(*shape: int, dtype: torch.dtype, device: torch.device) -> torch.Te
 
 def release_freed(device: torch.device, nbytes: int) -> None:
     """Return free heap pages to the system after `nbytes` of tensors were freed. Too slow for every step."""
-    if nbytes >= HUGE_PAGE and _is_mappable(device) and (trim := _malloc_trim()) is not None:
-        trim(ctypes.c_size_t(0))
+    if nbytes >= HUGE_PAGE and _is_mappable(device) and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(ctypes.c_size_t(0))  # only glibc has it
 
 
 def _pop_cached(nbytes: int) -> np.ndarray | None:
@@ -93,8 +91,3 @@ def _tensor_over(memory: np.ndarray, shape: tuple[int, ...], dtype: torch.dtype)
 def _is_mappable(device: torch.device) -> bool:
     """Return whether to use mmap. Never under a dispatch mode, which must see every allocation."""
     return sys.platform == "linux" and devices.is_host(device) and current_dispatch_mode() is None
-
-
-@cache
-def _malloc_trim() -> Callable[[ctypes.c_size_t], int] | None:
-    return getattr(ctypes.CDLL(None), "malloc_trim", None)  # only glibc has it

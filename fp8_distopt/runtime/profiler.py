@@ -8,13 +8,10 @@ from torch.autograd import profiler
 
 from fp8_distopt.runtime.torch_private import is_profiling
 
-_NO_OP = nullcontext()
-
 
 def phase(name: str, bucket: int | None = None) -> AbstractContextManager[object]:
     """Return a context that records a named range, or does nothing if no profiler is running."""
     if not is_profiling():
-        return _NO_OP
-    return profiler.record_function(
-        f"fp8_distopt::{name}" + ("" if bucket is None else f" (bucket {bucket})")
-    )
+        return nullcontext()
+    suffix = "" if bucket is None else f" (bucket {bucket})"
+    return profiler.record_function(f"fp8_distopt::{name}{suffix}")

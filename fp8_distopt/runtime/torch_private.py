@@ -33,6 +33,9 @@ disabled_torch_function = torch._C._disabled_torch_function_impl
 is_functional_tensor = torch._is_functional_tensor
 FakeTensor = _subclasses.FakeTensor
 
+default_store = dist.distributed_c10d._get_default_store
+group_store = dist.distributed_c10d._get_process_group_store
+
 scaled_mm = torch._scaled_mm
 foreach_copy_ = torch._foreach_copy_
 foreach_norm = torch._foreach_norm
@@ -118,15 +121,6 @@ def scaler_state(scaler: torch.amp.GradScaler, optimizer: torch.optim.Optimizer)
 def scaler_scale(scaler: torch.amp.GradScaler) -> torch.Tensor | None:
     """Return the loss scale on the device, or None before the first `scaler.scale()`."""
     return scaler._scale
-
-
-def default_store() -> dist.Store:
-    """Return the store of the default process group."""
-    return dist.distributed_c10d._get_default_store()
-
-
-def group_store(group: dist.ProcessGroup) -> dist.Store:
-    return dist.distributed_c10d._get_process_group_store(group)
 
 
 def group_timeout(group: dist.ProcessGroup) -> timedelta:

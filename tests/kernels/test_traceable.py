@@ -21,7 +21,7 @@ def selected_kernels(request, monkeypatch):
 @pytest.mark.parametrize(("block", "delayed"), [*((block, False) for block in BLOCKS), (None, True)])
 def test_quantize(block, delayed, data, transposed):
     scale = torch.tensor([0.25]) if delayed else None
-    arguments = torch.randn(48, 160), "e4m3", data, transposed, block and list(block), scale
+    arguments = torch.randn(48, 160), "e4m3", data, transposed, list(block or ()), scale
     torch.library.opcheck(ops.quantize.default, arguments)
 
 
@@ -30,9 +30,7 @@ def test_dequantize(block):
     codes, scale, _, _ = traceable.quantize(
         torch.randn(48, 160), E4M3, data=True, transposed=False, block=block
     )
-    torch.library.opcheck(
-        ops.dequantize.default, (codes, scale, "e4m3", torch.bfloat16, block and list(block))
-    )
+    torch.library.opcheck(ops.dequantize.default, (codes, scale, "e4m3", torch.bfloat16, list(block or ())))
 
 
 def test_multiply_with_padded_scales(monkeypatch):

@@ -134,9 +134,8 @@ def _cast_columns(
 ) -> None:
     """Quantize the transpose of `values` by casting with transposed blocks, then transposing only bytes."""
     codes = values.new_empty(values.shape, dtype=torch.uint8)
-    launch(
-        casts.quantize_blocks, *_arrays(values, codes, scales.t()), tuple(block[::-1]), codec.describe(fmt)
-    )
+    arrays = _arrays(values, codes, scales.t())
+    launch(casts.quantize_blocks, *arrays, tuple(block[::-1]), codec.describe(fmt))
     transposed.copy_(_transposed(codes))
 
 

@@ -59,12 +59,8 @@ def dequantize(codes: Array, values: Array, scale: np.float32, fmt: codec.Descri
 def _patch(number: Any, shape: tuple[int, ...], height: int) -> tuple[Any, ...]:
     """Return the top, bottom, left and width of a patch: a unit of work one block high and one chunk wide."""
     band, place = divmod(np.int64(number), (shape[1] + CHUNK - 1) // CHUNK)
-    return (
-        band * height,
-        min((band + 1) * height, shape[0]),
-        place * CHUNK,
-        min(CHUNK, shape[1] - place * CHUNK),
-    )
+    top, left = band * height, place * CHUNK
+    return top, min(top + height, shape[0]), left, min(CHUNK, shape[1] - left)
 
 
 @inline

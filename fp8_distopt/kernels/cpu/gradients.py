@@ -23,9 +23,8 @@ def accumulate(target: Array, addend: Array, steps: Array, owner: int, salt: int
         start, seed = np.int64(place) * CHUNK, noise.seed(steps, owner, np.int64(place), salt, 0)
         for i in range(min(CHUNK, int(target.size - start))):
             at = np.uint64(start + i)
-            target[at] = noise.round_to_bf16(
-                codec.read(target, at) + codec.read(addend, at), noise.bits(seed, i)
-            )
+            total = codec.read(target, at) + codec.read(addend, at)
+            target[at] = noise.round_to_bf16(total, noise.bits(seed, i))
 
 
 @inline
@@ -99,6 +98,5 @@ def sum_wire(
     """`scales` is the same buffer as `wire`, viewed as FP32."""
     for c in prange(own.shape[0]):
         use_widest_vectors()
-        _sum_chunk(
-            wire, scales, own, rank, out, add, np.int64(c), noise.seed(steps, owners[c], places[c], salt, 0)
-        )
+        seed = noise.seed(steps, owners[c], places[c], salt, 0)
+        _sum_chunk(wire, scales, own, rank, out, add, np.int64(c), seed)

@@ -124,9 +124,8 @@ def sum_wire(
     wire: torch.Tensor, own: torch.Tensor, rank: int, out: torch.Tensor, add: bool, seed: RoundingSeed
 ) -> None:
     arguments = (wire, own, out, *seed[:3], wire.shape[1], len(own), rank, seed.salt)
-    launch(
-        gradients.sum_wire, _grid(len(own), _GRADS["ROWS"]), *arguments, RANKS=len(wire), ADD=add, **_GRADS
-    )
+    grid = _grid(len(own), _GRADS["ROWS"])
+    launch(gradients.sum_wire, grid, *arguments, RANKS=len(wire), ADD=add, **_GRADS)
 
 
 def _grid(count: int, size: int) -> tuple[int]:
