@@ -13,10 +13,10 @@ MIB = 2**20
 
 @dataclass(frozen=True)
 class ParamSpec:
-    """What the planner knows of a parameter. Only parameters of one `kind` share a bucket."""
+    """What the planner knows of a parameter. Only parameters of one `key` share a bucket."""
 
     numel: int
-    kind: Hashable
+    key: Hashable
     bytes_per_element: int
 
 
@@ -51,7 +51,7 @@ class Fragment:
 
     @property
     def chunks(self) -> slice:
-        """In the shard. The last may end in padding."""
+        """Its chunks in the shard. The last may end in padding."""
         return slice(self.shard_start // CHUNK, -(-self.in_shard.stop // CHUNK))
 
     def split(self, numel: int) -> list[Fragment]:
@@ -65,7 +65,7 @@ class Fragment:
 class BucketPlan:
     """A contiguous buffer, cut into one equal shard per rank."""
 
-    kind: Hashable
+    key: Hashable
     placements: tuple[Placement, ...]
     shard_numel: int
     ranks: int
@@ -88,7 +88,7 @@ class BucketPlan:
         """The shard's chunks in order, as (parameter index, its first chunk in the shard, chunk count).
 
         That first chunk is negative if the parameter starts in an earlier shard. Padding counts as part of
-        the parameter before it. It holds zeros, which Adam leaves at zero.
+        the parameter before it. It holds zeros, which an update leaves at zero.
         """
         shard = self.shard(rank)
         overlaps = (
@@ -108,26 +108,26 @@ class BucketPlan:
 
 
 def default_bucket_cap_mb(ranks: int, floor_mb: float) -> float:
-    """Keeps each rank's share of a bucket at 4 MiB or more, so that latency does not rule a collective."""
+    """Keep each rank's share of a bucket at 4 MiB or more, so that latency does not dominate a collective."""
     return max(floor_mb, 4.0 * ranks)
 
 
 def plan_buckets(
     specs: Sequence[ParamSpec], arrival_order: Sequence[int], ranks: int, cap_bytes: float, replicas: int = 1
 ) -> list[BucketPlan]:
-    """Packs the parameters named by `arrival_order`. Buckets come in the order in which they fill.
+    """Pack the parameters named by `arrival_order`. Buckets come in the order in which they fill.
 
-    A parameter is never split between buckets, so one that passes the cap gets a bucket of its own.
+    A parameter is never split between buckets, so one that exceeds the cap gets a bucket of its own.
     A shard can be cut again into one equal run of chunks for each replica.
     """
     open_buckets: dict[Hashable, list[Placement]] = {}
     buckets = []
     for index in arrival_order:
         spec = specs[index]
-        members = open_buckets.get(spec.kind)
+        members = open_buckets.get(spec.key)
         offset = _round_up(members[-1].span.stop, CHUNK) if members else 0
         if members is None or (offset and (offset + spec.numel) * spec.bytes_per_element > cap_bytes):
-            members = open_buckets[spec.kind] = []
+            members = open_buckets[spec.key] = []
             buckets.append(members)
             offset = 0
         members.append(Placement(index, offset, spec.numel))
@@ -136,7 +136,7 @@ def plan_buckets(
     buckets.sort(key=lambda members: arrival[members[-1].index])
     return [
         BucketPlan(
-            kind=specs[members[0].index].kind,
+            key=specs[members[0].index].key,
             placements=tuple(members),
             shard_numel=_round_up(max(members[-1].span.stop, 1), CHUNK * ranks * replicas) // ranks,
             ranks=ranks,

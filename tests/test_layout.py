@@ -17,15 +17,15 @@ def plans(draw):
 
 @seeded
 @given(plans())
-def test_every_parameter_has_its_own_aligned_place_among_its_kind(plan):
+def test_every_parameter_has_its_own_aligned_place_among_those_of_its_key(plan):
     specs, _, _, _, buckets = plan
     assert sorted(p.index for bucket in buckets for p in bucket.placements) == list(range(len(specs)))
     for bucket in buckets:
         end = 0
         for placement in bucket.placements:
-            assert (placement.numel, bucket.kind) == (
+            assert (placement.numel, bucket.key) == (
                 specs[placement.index].numel,
-                specs[placement.index].kind,
+                specs[placement.index].key,
             )
             assert placement.offset % CHUNK == 0
             assert end <= placement.offset < end + CHUNK

@@ -8,29 +8,28 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from fp8_distopt.errors import CheckpointError, ConfigError, DistOptError
-from fp8_distopt.optim.adam import DistributedAdam
-from fp8_distopt.optim.engine import Engine
-from fp8_distopt.optim.grad_sync import Call
+from fp8_distopt.optim.engine import Call, Engine
+from fp8_distopt.optim.optimizer import DistributedOptimizer
 
 
-def begin(call: Call, optimizer: DistributedAdam) -> Engine:
-    """Collective."""
-    if not isinstance(optimizer, DistributedAdam):
+def begin(call: Call, optimizer: DistributedOptimizer) -> Engine:
+    """Collective. Check that every rank is making this call, and return the optimizer's engine."""
+    if not isinstance(optimizer, DistributedOptimizer):
         raise ConfigError(f"{call.value} takes a DistributedAdam, not a {type(optimizer).__name__}.")
     engine = optimizer._engine
-    engine.hooks.meet(call)
+    engine.rendezvous(call)
     return engine
 
 
 def folder_path(folder: str | os.PathLike[str]) -> Path:
     if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
-        raise ConfigError(f"{folder!r} names no folder. Pass the checkpoint's path first.")
+        raise ConfigError(f"{folder!r} is not a folder name. Pass the checkpoint's path first.")
     return Path(folder).expanduser().resolve()
 
 
 @contextmanager
 def failures_named(action: str) -> Iterator[None]:
-    """Of the file system, or of the link to a rank that has died."""
+    """Turn an error of the file system, or of the link to a rank that has died, into a CheckpointError."""
     try:
         yield
     except DistOptError:

@@ -16,7 +16,7 @@ from fp8_distopt.checkpoint.values import parse_dtype
 from fp8_distopt.errors import CheckpointError, ConfigError
 from fp8_distopt.kernels import reference
 from fp8_distopt.kernels.scales import scale_values
-from fp8_distopt.optim.parts import FP8_SCALE, Saved
+from fp8_distopt.optim.state.parts import FP8_SCALE, Saved
 from fp8_distopt.recipes import FORMATS, Block
 from fp8_distopt.runtime.files import atomic_write
 
@@ -24,7 +24,7 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp8": None}
 
 
 def export_tensors(folder: Path, dtype: str) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
-    """The tensors by their names in the model's state dict, and the file's metadata."""
+    """Return the tensors by their names in the model's state dict, and the file's metadata."""
     reader = CheckpointReader(folder)
     records = reader.manifest.tensors
     if dtype == "fp8" and not any(record.scaling for record in records.values()):
@@ -62,7 +62,7 @@ def write_safetensors(path: Path, tensors: dict[str, torch.Tensor], metadata: di
 
 
 def _cast(master: torch.Tensor, saved: Saved, record: TensorRecord) -> tuple[torch.Tensor, torch.Tensor]:
-    """The very bytes that the model trained with, and their scales in FP32."""
+    """Return the exact codes that the model trained with, and their scales in FP32."""
     assert record.scaling is not None
     fmt, block = (
         FORMATS[record.scaling["format"]],

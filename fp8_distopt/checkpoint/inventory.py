@@ -9,29 +9,30 @@ import torch
 from torch import nn
 
 from fp8_distopt.errors import ConfigError
-from fp8_distopt.fp8.lookup import storage_of
-from fp8_distopt.optim.catalog import Entry
-from fp8_distopt.optim.engine import Engine
+from fp8_distopt.optim.buffers.fp8_library import storage_of
+from fp8_distopt.optim.buffers.param_table import ParamInfo
+from fp8_distopt.optim.state.sharded_state import ShardedState
 from fp8_distopt.runtime.tensors import is_ordinary
+from fp8_distopt.runtime.torch_private import has_own_state_loader, parameter_dict
 
 
 @dataclass(frozen=True)
 class Item:
+    """One tensor to save or load."""
+
     tensor: torch.Tensor
-    entry: Entry | None  # None if the optimizer does not hold it
+    info: ParamInfo | None  # None if the optimizer does not hold it
     key: str | None  # in the model's state dict, unless it is a parameter, which is written directly
     aliases: list[str] = field(default_factory=list)
     may_resize: bool = False  # a buffer whose module has its own way to load, as a quantizer's observer does
 
     @property
     def is_buffer(self) -> bool:
-        return (
-            self.entry is None and not isinstance(self.tensor, nn.Parameter) and not storage_of(self.tensor)
-        )
+        return self.info is None and not isinstance(self.tensor, nn.Parameter) and not storage_of(self.tensor)
 
     @property
     def has_state(self) -> bool:
-        return self.entry is not None and self.entry.kind.trainable
+        return self.info is not None and self.info.trainable
 
 
 @dataclass(frozen=True)
@@ -41,18 +42,17 @@ class Inventory:
     versions: Any  # of the modules, which `load_state_dict` would otherwise take for their first
 
 
-def take_inventory(model: nn.Module, engine: Engine) -> Inventory:
+def take_inventory(model: nn.Module, sharded: ShardedState) -> Inventory:
     if not isinstance(model, nn.Module):
         raise ConfigError(
             f"The model is a {type(model).__name__}. Pass one torch.nn.Module, or a ModuleList."
         )
-    engine.settle_weights()
+    sharded.adopt_writes()
     own = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
     resizable = {
         id(buffer)
         for module in model.modules()
-        if type(module)._load_from_state_dict is not nn.Module._load_from_state_dict
-        and not module._parameters
+        if has_own_state_loader(module) and not parameter_dict(module)
         for buffer in module.buffers(recurse=False)
     }
     state = model.state_dict(keep_vars=True)  # which decodes no FP8 weight
@@ -70,10 +70,10 @@ def take_inventory(model: nn.Module, engine: Engine) -> Inventory:
             items[id(value)].aliases.append(name)
         else:
             is_direct = id(value) in own and isinstance(value, nn.Parameter)
-            entry = engine.entry_of.get(id(value))
-            item = Item(value, entry, None if is_direct else key, may_resize=id(value) in resizable)
+            info = sharded.params.by_id.get(id(value))
+            item = Item(value, info, None if is_direct else key, may_resize=id(value) in resizable)
             inventory.tensors[name] = items[id(value)] = item
-    for entry in engine.entries:
-        if id(entry.param) not in items:
-            inventory.tensors[f"(optimizer) {entry.name}"] = Item(entry.param, entry, None)
+    for info in sharded.params:
+        if id(info.param) not in items:
+            inventory.tensors[f"(optimizer) {info.name}"] = Item(info.param, info, None)
     return inventory

@@ -22,61 +22,61 @@ from fp8_distopt.checkpoint.values import from_json
 from fp8_distopt.comm.agreement import fail_together, first_difference
 from fp8_distopt.comm.control import ControlGroup
 from fp8_distopt.errors import CheckpointError
-from fp8_distopt.fp8.foreign import ForeignStorage
 from fp8_distopt.fp8.frozen import drop_master_if_frozen
-from fp8_distopt.fp8.lookup import foreign_storage_of
 from fp8_distopt.fp8.weight import Fp8Weight
-from fp8_distopt.optim.adam import DistributedAdam
-from fp8_distopt.optim.engine import Engine
-from fp8_distopt.optim.grad_sync import Call
-from fp8_distopt.optim.groups import load_settings
-from fp8_distopt.optim.parts import FP8_SCALE, Saved, describe_scaling
-from fp8_distopt.optim.regroup import regroup
-from fp8_distopt.optim.restore import needs, overwriting, restore
+from fp8_distopt.optim.buffers.fp8_library import LibraryFp8Storage, library_storage_of
+from fp8_distopt.optim.engine import Call
+from fp8_distopt.optim.optimizer import DistributedOptimizer
+from fp8_distopt.optim.state.group_settings import load_settings
+from fp8_distopt.optim.state.parts import FP8_SCALE, Saved, describe_scaling
+from fp8_distopt.optim.state.restore import needed_spans, restore
+from fp8_distopt.optim.state.sharded_state import ShardedState
 
 
 @torch.no_grad()
-def load_checkpoint(folder: str | os.PathLike[str], model: nn.Module, optimizer: DistributedAdam) -> Any:
-    """Collective. Restores the model and the optimizer in place, and returns the saved `extra`.
+def load_checkpoint(folder: str | os.PathLike[str], model: nn.Module, optimizer: DistributedOptimizer) -> Any:
+    """Collective. Restore the model and the optimizer in place, and return the saved `extra`.
 
     The ranks, buckets, precision and recipe may differ from the saved run's. Every byte is checked before
     any is used, so an error leaves both as they were.
     """
     engine = begin(Call.LOAD, optimizer)
-    control, action = engine.mesh.control, f"Loading '{folder}' failed"
+    control, action = engine.state.control, f"Loading '{folder}' failed"
     with fail_together(control), failures_named(action):
         if failure := finish_background_saves():
             raise failure
-        optimizer._require_untouched_containers()
+        optimizer._require_unedited()
         reader = CheckpointReader(folder_path(folder))
         reader.read_as(control.rank, control.size)
-        inventory, objects = take_inventory(model, engine), reader.value(MODEL_OBJECTS)
+        inventory, objects = take_inventory(model, engine.state), reader.value(MODEL_OBJECTS)
         names = match_names(inventory, reader.manifest, objects)
         objects = {n: sanitize_state(model, key, objects[n]) for n, (key, _) in inventory.objects.items()}
-        settings = match_settings(inventory, reader.manifest, names, optimizer.param_groups)
+        settings = match_settings(
+            inventory, reader.manifest, names, optimizer.param_groups, engine.state.rules
+        )
         reader.require_files(range(control.rank, len(reader.manifest.file_bytes), control.size))
         extra = _own_extra(reader, control)
     if difference := first_difference(control, [f"save {reader.manifest.token} in its folder"]):
         raise CheckpointError(f"{difference} Give every rank the same checkpoint.")
 
     saved = {name: reader.saved(saved_name) for name, saved_name in names.items()}
-    stateless = ((item.entry, saved[name]) for name, item in inventory.tensors.items() if not item.has_state)
-    if waking := [entry for entry, state in stateless if entry is not None and state.has("exp_avg")]:
+    stateless = ((item.info, saved[name]) for name, item in inventory.tensors.items() if not item.has_state)
+    if new_state := [info for info, found in stateless if info is not None and "value" not in found.dtypes]:
         with fail_together(control), failures_named(action):  # which part this rank needs is not known yet
             keys = list(reader.manifest.arrays)[control.rank :: control.size]
             reader.verify(dict.fromkeys(keys, slice(None)))
-        regroup(engine, optimizer.param_groups, waking)
-        inventory = take_inventory(model, engine)
+        engine.regroup(optimizer.param_groups, new_state)
+        inventory = take_inventory(model, engine.state)
     with fail_together(control), failures_named(action):
-        reader.verify(_needs(engine, inventory, saved, names))
+        reader.verify(_needed_spans(engine.state, inventory, saved, names))
 
-    by_entry = {item.entry: saved[name] for name, item in inventory.tensors.items()}
+    by_param = {item.info: saved[name] for name, item in inventory.tensors.items()}
     action += " halfway, so build the model and the optimizer anew"
-    with overwriting(engine), failures_named(action):
-        restore(engine, by_entry.__getitem__)
+    with engine.overwriting(), failures_named(action):
+        restore(engine.state, by_param.__getitem__)
         with fail_together(control), failures_named(action):
             _load_the_rest(model, inventory, saved, objects)
-        engine.update.restore_counters(from_json(reader.manifest.counters))
+        engine.state.restore_counters(from_json(reader.manifest.counters))
         load_settings(optimizer.param_groups, settings)
     return extra
 
@@ -87,20 +87,20 @@ def _own_extra(reader: CheckpointReader, control: ControlGroup) -> Any:
     if ranks != control.size and others:
         warnings.warn(
             f"The {ranks} ranks that saved '{reader.folder}' had different values of extra. "
-            f"With {control.size} now, each gets the first one's.",
+            f"With {control.size} now, each gets rank 0's.",
             stacklevel=4,
         )
     return reader.value(extra_key(control.rank if ranks == control.size and control.rank in others else 0))
 
 
-def _needs(
-    engine: Engine, inventory: Inventory, saved: Mapping[str, Saved], names: Mapping[str, str]
+def _needed_spans(
+    state: ShardedState, inventory: Inventory, saved: Mapping[str, Saved], names: Mapping[str, str]
 ) -> dict[str, slice]:
     wanted: dict[str, slice] = {}
     for name, item in inventory.tensors.items():
         spans = saved[name].spans(saved[name].dtypes, saved[name].everything)
-        if item.entry is not None and item.has_state:
-            spans = needs(engine, item.entry, saved[name])
+        if item.info is not None and item.has_state:
+            spans = needed_spans(state, item.info, saved[name])
         wanted |= {part_key(names[name], part): span for part, span in spans.items()}
     return wanted
 
@@ -108,7 +108,7 @@ def _needs(
 def _load_the_rest(
     model: nn.Module, inventory: Inventory, saved: Mapping[str, Saved], objects: Mapping[str, Any]
 ) -> None:
-    """Parameters without state, and then all else through the model, so that its load hooks run."""
+    """Load parameters without state, then all else through the model, so that its load hooks run."""
     through_the_model = OrderedDict((key, objects[name]) for name, (key, _) in inventory.objects.items())
     vars(through_the_model)["_metadata"] = inventory.versions
     for name, item in inventory.tensors.items():
@@ -117,25 +117,25 @@ def _load_the_rest(
         values, tensor = saved[name].whole("master"), item.tensor
         if item.key is not None:
             through_the_model[item.key] = values
-        elif isinstance(tensor, Fp8Weight) and _is_lone_master(saved[name]):
+        elif isinstance(tensor, Fp8Weight) and _is_master_only(saved[name]):
             tensor.fp8.replace(values.to(tensor.device), learned=True)
         elif isinstance(tensor, Fp8Weight) and tensor.fp8.link is None:
             tensor.fp8.replace(values.to(tensor.device))
             drop_master_if_frozen(tensor)
-        elif (fp8 := foreign_storage_of(tensor)) is not None:
-            _cast_foreign(fp8, values.to(tensor.device).contiguous(), saved[name])
+        elif (fp8 := library_storage_of(tensor)) is not None:
+            _cast_library_weight(fp8, values.to(tensor.device).contiguous(), saved[name])
         else:
             tensor.copy_(values)
     model.load_state_dict(through_the_model, strict=False)
 
 
-def _is_lone_master(saved: Saved) -> bool:
-    """Of an FP8 weight that changes without this optimizer, or is frozen only for a while."""
+def _is_master_only(saved: Saved) -> bool:
+    """Whether it is the master of an FP8 weight that another optimizer trains, or that is frozen for now."""
     return saved.scaling is not None and saved.dtypes == {"value": torch.float32}
 
 
-def _cast_foreign(fp8: ForeignStorage, values: torch.Tensor, saved: Saved) -> None:
-    if FP8_SCALE in saved.dtypes and saved.scaling == describe_scaling(fp8.recipe):
+def _cast_library_weight(fp8: LibraryFp8Storage, values: torch.Tensor, saved: Saved) -> None:
+    if FP8_SCALE in saved.dtypes and saved.scaling == describe_scaling(fp8):
         fp8.cast_with(values, saved.read({FP8_SCALE: slice(None)})[FP8_SCALE])
     else:
         fp8.cast_from(values)

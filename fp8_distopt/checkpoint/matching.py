@@ -9,17 +9,19 @@ from fp8_distopt.checkpoint.inventory import Inventory
 from fp8_distopt.checkpoint.manifest import Manifest
 from fp8_distopt.checkpoint.values import from_json, parse_dtype, to_json
 from fp8_distopt.errors import CheckpointError, ConfigError
-from fp8_distopt.optim.groups import loadable_settings
+from fp8_distopt.optim.buffers.param_table import Groups
+from fp8_distopt.optim.rules.rule import UpdateRule
+from fp8_distopt.optim.state.group_settings import loadable_settings
 
 
 def match_names(inventory: Inventory, manifest: Manifest, objects: Collection[str]) -> dict[str, str]:
-    """The checkpoint's name for each of the inventory's tensors. Tied ones may be listed in any order."""
+    """Return the checkpoint's name for each tensor of the inventory. Tied ones may come in any order."""
     saved = {alias: name for name, record in manifest.tensors.items() for alias in (name, *record.aliases)}
     ours = [alias for name, item in inventory.tensors.items() for alias in (name, *item.aliases)]
     _require_same_names([*ours, *inventory.objects], [*saved, *objects])
     for name, item in inventory.tensors.items():
         if name not in saved:
-            raise _another_model(f"its '{name}' is no tensor")
+            raise _another_model(f"its '{name}' is not a tensor")
         record, tensor = manifest.tensors[saved[name]], item.tensor
         dtype = parse_dtype(record.dtype)
         if {saved[name], *record.aliases} != {name, *item.aliases}:
@@ -28,36 +30,53 @@ def match_names(inventory: Inventory, manifest: Manifest, objects: Collection[st
             raise _another_model(f"its '{name}' has shape {tuple(record.shape)}, not {tuple(tensor.shape)}")
         if dtype != tensor.dtype and not (dtype.is_floating_point and tensor.is_floating_point()):
             raise _another_model(f"its '{name}' is {dtype}, not {tensor.dtype}")
-        if (record.group is None) != (item.entry is None):
+        if (record.group is None) != (item.info is None):
             holder, other = ("this", "the saved") if record.group is None else ("the saved", "this")
             raise CheckpointError(
                 f"'{name}' is in {holder} optimizer, but not in {other} one. Give both the same parameters: "
                 "call add_param_group() before the load if the saved run had, and after it if not."
             )
+        slots = item.info.key.rule.slots if item.info is not None and "value" not in record.parts else ()
+        if missing := [slot.name for slot in slots if slot.name not in record.parts]:
+            raise CheckpointError(
+                f"The checkpoint has no {missing[0]!r} for '{name}'. "
+                "Load it with the kind of optimizer that saved it."
+            )
     return {name: saved[name] for name in inventory.tensors}
 
 
 def match_settings(
-    inventory: Inventory, manifest: Manifest, names: Mapping[str, str], groups: Sequence[dict[str, Any]]
+    inventory: Inventory,
+    manifest: Manifest,
+    names: Mapping[str, str],
+    groups: Groups,
+    rules: Sequence[UpdateRule],
 ) -> list[dict[str, Any]]:
-    """For each group, the settings under which its parameters were saved."""
-    try:
-        saved = [loadable_settings(group) for group in from_json(manifest.groups)]
-    except ConfigError as error:
-        raise CheckpointError(f"The checkpoint's settings cannot be used: {error}") from error
-    comparable = [to_json(settings, "a group") for settings in saved]
-    sources: dict[int, tuple[int, str]] = {}
+    """Return, for each group, the settings under which its parameters were saved."""
+    saved = from_json(manifest.groups)
+    found: dict[int, dict[int, str]] = {}  # for each group: a parameter's name from each saved group
     for name, item in inventory.tensors.items():
-        if item.entry is not None and (source := manifest.tensors[names[name]].group) is not None:
-            first_source, first = sources.setdefault(item.entry.group, (source, name))
-            if source != first_source and comparable[source] != comparable[first_source]:
+        if item.info is not None and (source := manifest.tensors[names[name]].group) is not None:
+            found.setdefault(item.info.group, {}).setdefault(source, name)
+    settings = []
+    for number, (group, rule) in enumerate(zip(groups, rules, strict=True)):
+        # An empty group can only be matched by its position.
+        fallback = saved[number] if len(saved) == len(groups) else group
+        sources = {name: saved[source] for source, name in found.get(number, {}).items()} or {"": fallback}
+        try:
+            (first, loaded), *others = (
+                (name, loadable_settings(rule, each)) for name, each in sources.items()
+            )
+        except ConfigError as error:
+            raise CheckpointError(f"The checkpoint's settings cannot be used: {error}") from error
+        for name, other in others:
+            if to_json(other, "a group") != to_json(loaded, "a group"):
                 raise CheckpointError(
                     f"'{first}' and '{name}' are in one group, but were saved with different settings. "
                     "Build the optimizer with the groups of the saved run."
                 )
-    # An empty group can only be told by its position.
-    fallbacks = saved if len(saved) == len(groups) else [loadable_settings(group) for group in groups]
-    return [saved[sources[n][0]] if n in sources else fallback for n, fallback in enumerate(fallbacks)]
+        settings.append(loaded)
+    return settings
 
 
 def _require_same_names(ours: Sequence[str], theirs: Sequence[str]) -> None:

@@ -39,7 +39,7 @@ from fp8_distopt.checkpoint.manifest import (
 )
 from fp8_distopt.checkpoint.values import from_json, parse_dtype
 from fp8_distopt.errors import CheckpointError
-from fp8_distopt.optim.parts import Parts, Saved
+from fp8_distopt.optim.state.parts import Parts, Saved
 from fp8_distopt.runtime.tensors import host_bytes
 
 
@@ -51,7 +51,7 @@ class CheckpointReader(StorageReader):
         self.reset(folder)
 
     def read_as(self, rank: int, ranks: int) -> None:
-        """From now on, gives that rank its own version of an array, if as many ranks saved."""
+        """From now on, give that rank its own version of an array, if as many ranks saved."""
         self._rank = rank if ranks == len(self.manifest.file_bytes) else 0
 
     def saved(self, name: str) -> Saved:
@@ -65,7 +65,7 @@ class CheckpointReader(StorageReader):
         return Saved(tuple(record.shape), tuple(record.strides), record.step, record.scaling, dtypes, read)
 
     def value(self, key: str) -> Any:
-        """An array that holds a Python value."""
+        """Read an array that holds a Python value."""
         (raw,) = self.read({key: slice(None)}).values()
         try:
             return from_json(json.loads(bytes(host_bytes(raw))))
@@ -82,7 +82,7 @@ class CheckpointReader(StorageReader):
         return dict(zip(wanted, tensors.values(), strict=True))
 
     def verify(self, wanted: Mapping[str, slice]) -> None:
-        """Raises what `read` would, and keeps nothing."""
+        """Raise what `read` would, but keep no data."""
         for item in self._items(self._chunks(wanted)):
             for _ in self._checked_bytes(item):
                 pass
@@ -130,7 +130,7 @@ class CheckpointReader(StorageReader):
     def set_up_storage_reader(
         self, metadata: Metadata, is_coordinator: bool, *args: Any, **kwargs: Any
     ) -> None:
-        """The manifest has told it all."""
+        """Nothing to do: the manifest was read already."""
 
     def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
         return plan
@@ -208,5 +208,5 @@ class _ExtentPlanner(DefaultLoadPlanner):
 
 
 def read_extra(folder: str | os.PathLike[str]) -> Any:
-    """The first rank's `extra`. It needs no model and no other rank."""
+    """Read rank 0's `extra`. It needs no model and no other rank."""
     return CheckpointReader(folder).value(manifest.extra_key(0))

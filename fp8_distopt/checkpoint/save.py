@@ -22,8 +22,8 @@ from fp8_distopt.checkpoint.writer import write_pieces
 from fp8_distopt.comm.agreement import fail_together
 from fp8_distopt.comm.control import ControlGroup
 from fp8_distopt.errors import CheckpointError
-from fp8_distopt.optim.adam import DistributedAdam
-from fp8_distopt.optim.grad_sync import Call
+from fp8_distopt.optim.engine import Call
+from fp8_distopt.optim.optimizer import DistributedOptimizer
 from fp8_distopt.runtime.files import partial_path
 
 
@@ -31,26 +31,26 @@ from fp8_distopt.runtime.files import partial_path
 def save_checkpoint(
     folder: str | os.PathLike[str],
     model: nn.Module,
-    optimizer: DistributedAdam,
+    optimizer: DistributedOptimizer,
     extra: Any = None,
     *,
     background: bool = False,
 ) -> PendingSave:
-    """Collective. Saves the model's state, the optimizer's and `extra`, but no gradients.
+    """Collective. Save the model's state, the optimizer's and `extra`, but no gradients.
 
     A checkpoint that is already in `folder` is replaced, and stays loadable until then. With `background`,
     this rank's share is copied to host memory and written while training goes on.
     """
     engine = begin(Call.SAVE, optimizer)
-    control = engine.mesh.control
+    control = engine.state.control
     background = not control.all_reduce_max([not background])[0]  # one rank may have been told to stop
     with fail_together(control):
         path = folder_path(folder)
         # A save that blocks can make up for an earlier one, and reports its own failure.
         if (failure := finish_background_saves()) and background:
             raise failure
-        optimizer._require_untouched_containers()
-    snapshot = take_snapshot(model, engine, optimizer.param_groups, extra, copy=background)
+        optimizer._require_unedited()
+    snapshot = take_snapshot(model, engine.state, optimizer.param_groups, extra, copy=background)
     saved_by = [dist.get_rank(), dist.get_world_size()] if dist.is_initialized() else [0, 1]
     if background:
         return PendingSave(partial(_write, control.for_background_thread(), path, snapshot, saved_by))
@@ -61,26 +61,26 @@ def save_checkpoint(
 def _write(control: ControlGroup, folder: Path, snapshot: Snapshot, saved_by: list[int]) -> None:
     named = partial(failures_named, f"Saving '{folder}' failed, and earlier checkpoints are as they were")
     with named(), ExitStack() as cleanup:
-        draft = None
+        transaction = None
         with fail_together(control), named():
             if control.rank == 0:
-                draft = SaveTransaction(folder, saved_by)
-                cleanup.callback(draft.close)
+                transaction = SaveTransaction(folder, saved_by)
+                cleanup.callback(transaction.close)
         token, is_new = json.loads(
-            control.broadcast_text(0, json.dumps(draft and [draft.token, draft.is_new]))
+            control.broadcast_text(0, json.dumps(transaction and [transaction.token, transaction.is_new]))
         )
         work = partial_path(folder) if is_new else folder
         with fail_together(control), named():
             if not (work / data_file(0, token)).exists():
                 raise CheckpointError(
-                    f"'{folder}' is not the folder that the first rank is saving into. "
+                    f"'{folder}' is not the folder that rank 0 is saving into. "
                     "Give every rank the same path, on a file system that all of them share."
                 )
             written = write_pieces(work / data_file(control.rank, token), control.rank, snapshot.pieces)
         reports = control.gather_text(json.dumps(written))
         with fail_together(control), named():
-            if draft is not None:
-                draft.commit(_manifest(token, saved_by, snapshot, reports))
+            if transaction is not None:
+                transaction.commit(_manifest(token, saved_by, snapshot, reports))
 
 
 def _manifest(token: str, saved_by: list[int], snapshot: Snapshot, reports: list[str]) -> Manifest:

@@ -1,11 +1,11 @@
-"""What this rank is to write."""
+"""Decides which pieces of the model and of the state this rank writes to a checkpoint."""
 
 from __future__ import annotations
 
 import hashlib
 import heapq
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -19,13 +19,13 @@ from fp8_distopt.checkpoint.values import dtype_name, to_json
 from fp8_distopt.comm.agreement import fail_together, first_difference
 from fp8_distopt.comm.control import ControlGroup
 from fp8_distopt.errors import RankMismatchError
-from fp8_distopt.fp8.lookup import foreign_storage_of, storage_of
 from fp8_distopt.fp8.weight import Fp8Weight
-from fp8_distopt.optim import state
-from fp8_distopt.optim.engine import Engine
-from fp8_distopt.optim.groups import saved_settings
-from fp8_distopt.optim.parts import FP8_SCALE, Piece, describe_scaling
-from fp8_distopt.optim.replicas import differing_weight
+from fp8_distopt.optim.buffers.fp8_library import library_storage_of, storage_of
+from fp8_distopt.optim.buffers.param_table import Groups
+from fp8_distopt.optim.state.group_settings import saved_settings
+from fp8_distopt.optim.state.parts import FP8_SCALE, Piece, describe_scaling
+from fp8_distopt.optim.state.replicas import differing_weight
+from fp8_distopt.optim.state.sharded_state import ShardedState
 from fp8_distopt.runtime.tensors import contiguous_strides, host_bytes
 
 
@@ -37,29 +37,27 @@ class Snapshot:
     pieces: dict[str, Piece]
 
 
-def take_snapshot(
-    model: nn.Module, engine: Engine, groups: Sequence[dict[str, Any]], extra: Any, copy: bool
-) -> Snapshot:
+def take_snapshot(model: nn.Module, state: ShardedState, groups: Groups, extra: Any, copy: bool) -> Snapshot:
     """Collective. Without `copy`, its pieces are the live state."""
-    control = engine.mesh.control
+    control = state.control
     with fail_together(control):
-        inventory = take_inventory(model, engine)
-        settings = to_json([saved_settings(group) for group in groups], "param_groups")
+        inventory = take_inventory(model, state)
+        settings = to_json(list(map(saved_settings, state.rules, groups)), "param_groups")
         objects = _encoded({name: value for name, (_, value) in inventory.objects.items()}, "state_dict()")
         own_extra = _encoded(extra, "extra")
-    _require_replicated(engine, inventory)
-    personal = {part_key(n, "value"): item.tensor for n, item in inventory.tensors.items() if item.is_buffer}
-    personal |= {MODEL_OBJECTS: objects, EXTRA: own_extra}
-    differing = _differing_from_first(control, personal)
+    _require_replicated(state, inventory)
+    per_rank = {part_key(n, "value"): item.tensor for n, item in inventory.tensors.items() if item.is_buffer}
+    per_rank |= {MODEL_OBJECTS: objects, EXTRA: own_extra}
+    differing = _differing_from_rank_0(control, per_rank)
 
     with fail_together(control):
-        tensors, pieces = _list_tensors(engine, inventory)
+        tensors, pieces = _list_tensors(state, inventory)
         if control.rank == 0:
             pieces |= {extra_key(0): _whole(own_extra), MODEL_OBJECTS: _whole(objects)}
-        pieces |= {rank_key(key, control.rank): _whole(personal[key]) for key in differing}
+        pieces |= {rank_key(key, control.rank): _whole(per_rank[key]) for key in differing}
         if copy:
             pieces = {key: piece._replace(get=_copied(piece)) for key, piece in pieces.items()}
-    return Snapshot(settings, to_json(engine.update.counters(), "the counters"), tensors, pieces)
+    return Snapshot(settings, to_json(state.counters(), "the counters"), tensors, pieces)
 
 
 def _encoded(value: Any, where: str) -> torch.Tensor:
@@ -67,8 +65,8 @@ def _encoded(value: Any, where: str) -> torch.Tensor:
     return torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
 
 
-def _differing_from_first(control: ControlGroup, tensors: dict[str, torch.Tensor]) -> list[str]:
-    """Collective."""
+def _differing_from_rank_0(control: ControlGroup, tensors: dict[str, torch.Tensor]) -> list[str]:
+    """Collective. Return the keys of the tensors that differ between this rank and rank 0."""
     if control.size == 1:
         return []
     ours = [int.from_bytes(hashlib.sha256(host_bytes(t)).digest()[:7], "big") for t in tensors.values()]
@@ -76,11 +74,11 @@ def _differing_from_first(control: ControlGroup, tensors: dict[str, torch.Tensor
     return [key for key, digest, first in zip(tensors, ours, firsts, strict=True) if digest != first]
 
 
-def _require_replicated(engine: Engine, inventory: Inventory) -> None:
-    """One rank writes a parameter that has no state here, and all will load it."""
-    items, control = inventory.tensors.items(), engine.mesh.control
+def _require_replicated(state: ShardedState, inventory: Inventory) -> None:
+    """Only one rank writes a parameter that is outside the optimizer, so all must have the same one."""
+    items, control = inventory.tensors.items(), state.control
     lines = [f"'{name}' of shape {tuple(item.tensor.shape)}" for name, item in items]
-    outside = [(n, i.tensor) for n, i in items if i.entry is None and isinstance(i.tensor, nn.Parameter)]
+    outside = [(n, i.tensor) for n, i in items if i.info is None and isinstance(i.tensor, nn.Parameter)]
     if difference := first_difference(control, lines) or differing_weight(control, outside):
         raise RankMismatchError(
             f"{difference} A checkpoint holds one copy of the model, so pass only the part that is the same "
@@ -88,18 +86,20 @@ def _require_replicated(engine: Engine, inventory: Inventory) -> None:
         )
 
 
-def _list_tensors(engine: Engine, inventory: Inventory) -> tuple[dict[str, TensorRecord], dict[str, Piece]]:
-    steps, mesh = engine.held.steps.tolist(), engine.mesh
+def _list_tensors(
+    state: ShardedState, inventory: Inventory
+) -> tuple[dict[str, TensorRecord], dict[str, Piece]]:
+    steps, mesh = state.steps.tolist(), state.mesh
     loads = [(0, rank) for rank in range(mesh.control.size)]
     tensors, pieces = {}, dict[str, Piece]()
     for name, item in inventory.tensors.items():
-        tensor, entry = item.tensor, item.entry
-        if entry is not None and item.has_state:
-            sharded, strides = state.own_pieces(engine, entry), entry.strides
-            wholes = {part: _whole(t) for part, t in state.replicated_parts(engine, entry).items()}
+        tensor, info = item.tensor, item.info
+        if info is not None and item.has_state:
+            sharded, strides = state.own_pieces(info), info.strides
+            wholes = {part: _whole(t) for part, t in state.replicated_parts(info).items()}
         else:
             sharded, strides, wholes = {}, contiguous_strides(tensor.shape), _stateless_parts(item)
-        if entry is not None and entry.index % mesh.replicas.size == mesh.replicas.rank:
+        if info is not None and info.index % mesh.replicas.size == mesh.replicas.rank:
             pieces |= {part_key(name, part): piece for part, piece in sharded.items()}
         for part, piece in wholes.items():
             writer = 0  # other ranks write a buffer only if theirs differs
@@ -114,9 +114,9 @@ def _list_tensors(engine: Engine, inventory: Inventory) -> tuple[dict[str, Tenso
             dtype=dtype_name(tensor.dtype),
             is_parameter=isinstance(tensor, nn.Parameter),
             aliases=item.aliases,
-            group=None if entry is None else entry.group,
-            step=0 if entry is None else steps[entry.index],
-            scaling=describe_scaling(fp8.recipe) if (fp8 := storage_of(tensor)) else None,
+            group=None if info is None else info.group,
+            step=0 if info is None else steps[info.index],
+            scaling=describe_scaling(storage_of(tensor)),
             parts=[*sharded, *wholes],
         )
     return tensors, pieces
@@ -127,9 +127,9 @@ def _whole(tensor: torch.Tensor) -> Piece:
 
 
 def _stateless_parts(item: Item) -> dict[str, Piece]:
-    if (fp8 := foreign_storage_of(item.tensor)) is None:
+    if (fp8 := library_storage_of(item.tensor)) is None:
         return {"value": _value(item)}
-    fp8.read_back()  # its scale need be no power of two, nor follow from its values
+    fp8.read_back()  # its scale may be no power of two, and may not follow from its values
     count = item.tensor.numel()
     value = Piece(slice(0, count), count, torch.float32, partial(fp8.dequantize, torch.float32))
     return {"value": value, FP8_SCALE: _whole(fp8.scale)}

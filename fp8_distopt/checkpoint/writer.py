@@ -18,7 +18,7 @@ from torch.futures import Future
 from fp8_distopt.checkpoint import driver
 from fp8_distopt.checkpoint.manifest import BLOCK_BYTES, CRC_DIGITS, Array, Extent
 from fp8_distopt.checkpoint.values import dtype_name
-from fp8_distopt.optim.parts import Piece
+from fp8_distopt.optim.state.parts import Piece
 from fp8_distopt.runtime.tensors import host_bytes
 
 

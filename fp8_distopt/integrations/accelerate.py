@@ -15,9 +15,10 @@ from fp8_distopt.errors import ConfigError, UsageError
 from fp8_distopt.fp8.convert import convert_to_fp8
 from fp8_distopt.integrations.common import saving, versions
 from fp8_distopt.integrations.common.broadcast import broadcast_model
+from fp8_distopt.integrations.common.clipped_adam import ClippedAdam
 from fp8_distopt.integrations.common.takeover import checked_options, take_over
-from fp8_distopt.optim.clipped import ClippedAdam
-from fp8_distopt.optim.model_hooks import narrow_storages
+from fp8_distopt.optim.state.model_state import narrow_storages
+from fp8_distopt.runtime.torch_private import parameter_dict, state_dict_hooks
 
 versions.require("accelerate", (1, 16), extra="accelerate")
 
@@ -88,7 +89,7 @@ class Accelerator(accelerate.Accelerator):
             broadcast_model(model, self.device, keeps_own_buffers)
             # Accelerate saves one of the tensors that share a storage, whichever optimizer packs them.
             for module in model.modules():
-                if module._parameters and narrow_storages not in module._state_dict_hooks.values():
+                if parameter_dict(module) and narrow_storages not in state_dict_hooks(module):
                     module.register_state_dict_post_hook(narrow_storages)
             self._unchecked = True
         return prepared

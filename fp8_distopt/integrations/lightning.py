@@ -11,11 +11,11 @@ import torch
 from fp8_distopt import ownership
 from fp8_distopt.errors import ConfigError
 from fp8_distopt.fp8.convert import convert_to_fp8
-from fp8_distopt.fp8.lookup import storage_of
 from fp8_distopt.integrations.common import saving, versions
 from fp8_distopt.integrations.common.broadcast import broadcast_model
+from fp8_distopt.integrations.common.clipped_adam import ClippedAdam
 from fp8_distopt.integrations.common.takeover import checked_options, take_over
-from fp8_distopt.optim.clipped import ClippedAdam
+from fp8_distopt.optim.buffers.fp8_library import storage_of
 
 versions.require("lightning", (2, 6), extra="lightning")
 
@@ -152,7 +152,7 @@ def grad_norm(module: LightningModule, norm_type: float | str, group_separator: 
     scaler = getattr(trainer.precision_plugin, "scaler", None)
     norm_of: dict[int, torch.Tensor] = {}
     # One that has stepped has nothing to measure, which is an error only if all have.
-    for optimizer in [o for o in trainer.optimizers if not o.has_spent_gradients()] or trainer.optimizers:
+    for optimizer in [o for o in trainer.optimizers if not o.has_consumed_gradients()] or trainer.optimizers:
         params = (param for group in optimizer.param_groups for param in group["params"])
         norm_of.update(zip(map(id, params), optimizer.gradient_norms(scaler), strict=True))
     norms = {

@@ -12,14 +12,16 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import nn
 from torch.optim.optimizer import ParamsT
 
 from fp8_distopt.comm.native import NativeTransport
 from fp8_distopt.errors import ConfigError, UsageError
-from fp8_distopt.fp8.transformer_engine import mark_obstacle
 from fp8_distopt.integrations.apex import DistributedFusedAdam, options
-from fp8_distopt.optim.marks import Section
-from fp8_distopt.optim.state_dicts import OWN_KEY
+from fp8_distopt.integrations.transformer_engine.wgrad_fusion import lost_gradient_reason
+from fp8_distopt.optim.buffers.attributes import BucketGroup
+from fp8_distopt.optim.engine import Engine, Options
+from fp8_distopt.optim.state.state_dicts import OWN_KEY
 from fp8_distopt.precision import Precision
 from fp8_distopt.runtime import devices
 
@@ -64,46 +66,46 @@ class MegatronDistributedFusedAdam(DistributedFusedAdam):
         if "betas" in kwargs and isinstance(kwargs["betas"], Iterable):  # may be OmegaConf's list
             kwargs["betas"] = tuple(kwargs["betas"])
         self._unsharded, self._within_nodes = disable_distributed_parameters, distribute_within_nodes
-        if dist.is_initialized() and (world := dist.group.WORLD) is not None:
-            self._job = NativeTransport(world)
         super().__init__(params, **kwargs)
 
     def parameters(self, with_fp32_optim_params: bool = False) -> Iterator[torch.Tensor]:
-        """All of them. Early NeMo versions kept some in a second optimizer."""
+        """Return all parameters. Early NeMo versions kept some in a second optimizer."""
         return super().parameters()
 
     def zero_grad(self, set_to_none: bool = False) -> None:
-        for entry in self._engine.trained:
-            if _delays(entry.param) != (entry.kind.section.held_back, entry.kind.section.loose):
-                if self._engine.pinned:
+        for info in self._engine.params.trainable:
+            if _deferral(info.param) != (info.key.bucket_group.deferred, info.key.bucket_group.in_param_grad):
+                if self._viewed:
                     raise UsageError(
-                        f"The _disable_* marks of '{entry.name}' changed after its main_grad was placed. "
+                        f"The _disable_* attributes of '{info.name}' changed after its main_grad was set. "
                         "Set them before the first zero_grad()."
                     )
-                self._sections_changed = True
+                self._choices_changed = True
         super().zero_grad(set_to_none)
-        for entry in self._engine.trained if self.contiguous_grad_buffer else ():
-            if problem := mark_obstacle(entry.param):
-                raise UsageError(f"'{entry.name}' {problem}")
-            if entry.index not in self._viewed or "main_grad" not in vars(entry.param):
-                vars(entry.param)["main_grad"] = self.grad_buffer_view(entry.param)
+        for info in self._engine.params.trainable if self.contiguous_grad_buffer else ():
+            if reason := lost_gradient_reason(info.param):
+                raise UsageError(f"'{info.name}' {reason}")
+            if info.index not in self._viewed or "main_grad" not in vars(info.param):
+                vars(info.param)["main_grad"] = self.grad_buffer_view(info.param)
 
+    @torch.no_grad()
     def try_grad_sync(self, params: Iterable[torch.Tensor]) -> None:
-        """Collective. Starts the reduction of buckets whose parameters have all been passed in this step."""
-        own = self._engine.entry_of
-        self._start_sum([param for param in params if id(param) in own])
+        """Collective. Launch the reduction of buckets whose parameters have all been passed in this step."""
+        self._fix_layout()
+        own = self._engine.params.by_id
+        self._complete.update(own[id(param)].index for param in params if id(param) in own)
+        self._engine.start_grad_sync(self._complete)
 
     def _finish_bucket_grad_sync(self) -> None:
-        """Waits for the reductions in flight, and starts none."""
-        self._engine.grads.wait()
+        self._engine.wait_for_grads()
 
     def _try_start_bucket_param_sync(self, params: Iterable[torch.Tensor] | None = None) -> None:
-        """Gathers start in one order. Without `params`, the next one is in flight already."""
+        """Gathers are launched in a fixed order. Without `params`, the next one is in flight already."""
         if params is not None:
-            self._engine.params.launch_all()
+            self._engine.start_param_sync(launch_all=True)
 
     def _finish_bucket_param_sync(self) -> None:
-        self._engine.params.finish_launched()
+        self._engine.wait_for_params(launch=False)
 
     def sharded_state_dict(
         self, model_sharded_state_dict: Any, optimizer_state_dict: dict[str, Any] | None = None
@@ -117,19 +119,19 @@ class MegatronDistributedFusedAdam(DistributedFusedAdam):
         saved = self.state_dict() if optimizer_state_dict is None else optimizer_state_dict
         templates = templates_by_parameter(model_sharded_state_dict)
         state: dict[Any, Any] = {"step": saved["state"]["step"]}
-        for entry in self._engine.entries:
-            if (template := templates.get(id(entry.param))) is None:
+        for info in self._engine.params:
+            if (template := templates.get(id(info.param))) is None:
                 raise ConfigError(
-                    f"'{entry.name}' is not in the model's sharded state dict. Pass that of the whole model, "
+                    f"'{info.name}' is not in the model's sharded state dict. Pass that of the whole model, "
                     "made from its parameters themselves."
                 )
             # NeMo renames the master, except that of a gated MLP, whose template is a factory.
             renamed = {"param": "fp32_param"} if isinstance(template, mapping.ShardedTensor) else {}
-            state[entry.index] = {
+            state[info.index] = {
                 name: make_sharded_optimizer_tensor(
                     template, values, f"optimizer.state.{renamed.get(name, name)}"
                 )
-                for name, values in saved["state"][entry.index].items()
+                for name, values in saved["state"][info.index].items()
             }
         local = mapping.LocalNonpersistentObject  # each rank numbers its own parameters
         groups = [group | {"params": local(group["params"])} for group in saved["param_groups"]]
@@ -152,34 +154,41 @@ class MegatronDistributedFusedAdam(DistributedFusedAdam):
             )
         return options.shard_size(*groups)
 
-    def _present_groups(self) -> None:
-        super()._present_groups()
-        if self.contiguous_grad_buffer:
-            self._engine.fusion.remove()  # fused layers add to the main_grad that `zero_grad` sets
+    def _make_engine(
+        self, model: nn.Module | None, process_group: dist.ProcessGroup | None, settings: Options
+    ) -> Engine:
+        # With a contiguous buffer, fused layers add to the main_grad that `zero_grad` sets.
+        settings = replace(settings, offer_main_grad=not self.contiguous_grad_buffer)
+        if dist.is_initialized() and (world := dist.group.WORLD) is not None:
+            self._norms_span_job, waits = True, not self.contiguous_grad_buffer
+            settings = replace(
+                settings, job=NativeTransport(world), gather_one_ahead=True, wait_after_backward=waits
+            )
+        return super()._make_engine(model, process_group, settings)
 
-    def _section_of(self, param: torch.Tensor) -> Section:
+    def _bucket_group(self, param: torch.Tensor) -> BucketGroup:
         if not getattr(param, "allreduce", True):
             raise ConfigError(
                 "A parameter is marked allreduce=False, for expert parallelism, which this class does not "
                 "support. Use fp8_distopt.integrations.megatron."
             )
-        section = super()._section_of(param)
-        precision = section.precision or Precision()
-        name, (held_back, loose) = section.name, _delays(param)
+        group = super()._bucket_group(param)
+        precision = group.precision or Precision()
+        name, (deferred, in_param_grad) = group.name, _deferral(param)
         if getattr(param, "_with_fp32_optimizer", False):
             precision = replace(precision, grad="fp32", wire="fp32")
-        if held_back:
+        if deferred:
             # NeMo sums these with copies on other ranks. Stochastic rounding would pull the copies apart, and
-            # so would other cuts: a tied embedding stays out of the norm layers' bucket.
+            # so would other shard boundaries. So a tied embedding stays out of the norm layers' bucket.
             name = "tied" if param.dim() > 1 else ""
             precision = Precision(master="fp32" if precision.master == "fp32" else "remainder")
-        return Section(name, held_back, loose, precision, section.gather_dtype)
+        return BucketGroup(name, deferred, in_param_grad, precision, group.storage)
 
 
-def _delays(param: torch.Tensor) -> tuple[bool, bool]:
-    """Whether its gradient is held back, and whether it is loose."""
-    loose = bool(getattr(param, "_disable_greedy_grad_copy", False))
-    return loose or bool(getattr(param, "_disable_overlap_grad_sync", False)), loose
+def _deferral(param: torch.Tensor) -> tuple[bool, bool]:
+    """Return the `deferred` and `in_param_grad` that NeMo's attributes ask for."""
+    in_param_grad = bool(getattr(param, "_disable_greedy_grad_copy", False))
+    return in_param_grad or bool(getattr(param, "_disable_overlap_grad_sync", False)), in_param_grad
 
 
 def _dtype(option: str, value: object) -> torch.dtype:

@@ -1,303 +1,397 @@
-"""Builds the optimizer's parts around its parameters, and takes them apart again."""
+"""The engine under every front end. A step is five phases:
+
+    finish_grad_sync()  ->  grad_norm()  ->  scale_grads(factor)  ->  update()  ->  start_param_sync()
+
+Front ends (`optimizer.py`, `chain.py`, the adapters) differ in when they call a phase, never in how it works.
+The engine's other methods steer the gradients and gathers between steps, and give access to the state.
+"""
 
 from __future__ import annotations
 
-import contextlib
 import warnings
 import weakref
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
 from fp8_distopt import comm, ownership
-from fp8_distopt.comm.agreement import first_difference
-from fp8_distopt.comm.transport import LocalTransport, Transport
-from fp8_distopt.errors import ConfigError, RankMismatchError, UsageError
-from fp8_distopt.fp8.frozen import drop_master_if_frozen
-from fp8_distopt.fp8.lookup import storage_of
-from fp8_distopt.fp8.matmul import Destination
+from fp8_distopt.errors import ConfigError, UsageError
 from fp8_distopt.kernels import select_kernels
-from fp8_distopt.kernels.interface import Kernels
-from fp8_distopt.optim import catalog
-from fp8_distopt.optim.catalog import Entry
-from fp8_distopt.optim.fusion import Fusion
-from fp8_distopt.optim.grad_hooks import GradHooks
-from fp8_distopt.optim.grad_sync import GradSync
-from fp8_distopt.optim.holdings import Holdings, Sharing, bucket_cap
-from fp8_distopt.optim.hyper import HyperTable
-from fp8_distopt.optim.loss_scale import LossScale
-from fp8_distopt.optim.marks import Section
-from fp8_distopt.optim.model_hooks import ModelHooks
-from fp8_distopt.optim.param_sync import ParamSync
-from fp8_distopt.optim.update import Update
-from fp8_distopt.optim.weights import broadcast_in_place
-from fp8_distopt.precision import resolve_precision
+from fp8_distopt.optim.buffers.attributes import ParamAttributes
+from fp8_distopt.optim.buffers.param_checks import check_params
+from fp8_distopt.optim.buffers.param_table import Groups, ParamInfo, ParamTable
+from fp8_distopt.optim.components import Components, Context, Options
+from fp8_distopt.optim.grads.rendezvous import Call
+from fp8_distopt.optim.grads.step_state import Factor, Stage, StepState
+from fp8_distopt.optim.memory import MemoryReport, memory_report
+from fp8_distopt.optim.rules.rule import UpdateRule
+from fp8_distopt.optim.state import replicas
+from fp8_distopt.optim.state.regroup import Carryover
+from fp8_distopt.optim.state.sharded_state import ShardedState
 from fp8_distopt.runtime import devices
 from fp8_distopt.runtime.graphs import GraphState
-from fp8_distopt.runtime.tensors import is_ordinary
+
+__all__ = ["Call", "Engine", "Options", "Stage", "check_max_norm", "clip_factor"]
+
+Attributes = Mapping[int, ParamAttributes]  # by the id of a parameter
 
 
-@dataclass(frozen=True)
-class Options:
-    bucket_cap_mb: float | None
-    shard_grads: bool
-    shard_size: int | None
-    overlap_grad_sync: bool
-    overlap_param_sync: bool
-    kernels: str
-    transport: str | Transport
-    check_replicas_every: int | None = None
-    gather_one_ahead: bool = False
-    broadcast_bystanders: bool = True
-
-    def __post_init__(self) -> None:
-        for name, unit in (("shard_size", "ranks"), ("check_replicas_every", "steps")):
-            if (count := getattr(self, name)) is not None and (type(count) is not int or count < 1):
-                raise ConfigError(f"{name}={count!r} is impossible. Pass a count of {unit}, or None.")
-        if not isinstance(self.shard_grads, bool):
-            raise ConfigError(f"shard_grads={self.shard_grads!r} is impossible. Pass True or False.")
-        if self.shard_grads and not self.overlap_grad_sync:
-            raise ConfigError(
-                "shard_grads=True needs overlap_grad_sync=True: without it, every bucket is held whole until "
-                "backward ends. Change one of the two."
-            )
+class GradStatus(NamedTuple):
+    present: bool  # this rank has gradients, or has taken part in a reduction, since the last step
+    scaled: bool  # a factor is pending
+    version: object  # changes whenever the gradients do
 
 
-@dataclass
-class _Link:
-    kernels: Kernels
-    wait: Callable[[], None]
-    gradient_target: Callable[[], Destination | None]
+def check_max_norm(max_norm: float) -> None:
+    if isinstance(max_norm, bool) or not max_norm > 0:
+        raise ConfigError(f"max_norm={max_norm!r} is impossible. Pass a number above 0.")
 
 
-@dataclass(frozen=True)
-class Roster:
-    """Parameters that have passed the checks on every rank."""
-
-    entries: list[Entry]
-    order: list[int]
-    groups: int
-
-
-def _in_own_precision(entry: Entry) -> Entry:
-    kind = entry.kind
-    if kind.section.precision is None or kind.formats is None:
-        return entry
-    return replace(entry, kind=replace(kind, formats=kind.section.precision.formats(kind.formats.weight)))
+def clip_factor(norm: torch.Tensor, max_norm: float | torch.Tensor) -> torch.Tensor:
+    """Return the factor that `torch.nn.utils.clip_grad_norm_` would apply."""
+    return (max_norm / (norm + 1e-6)).clamp(max=1.0)
 
 
 class Engine:
-    """Never refers to the optimizer object, so that dropping that object releases the parameters."""
+    """Trains the parameters that one data-parallel group shares. Building it is collective.
+
+    It holds no reference to its front end, so dropping that object can release the parameters.
+    """
 
     @torch.no_grad()
     def __init__(
         self,
-        groups: Sequence[dict[str, Any]],
+        groups: Groups,
+        rule_of: Callable[[Mapping[str, Any]], UpdateRule],
         model: nn.Module | None,
         process_group: dist.ProcessGroup | None,
         options: Options,
-        sections: Mapping[int, Section] | None = None,
+        attributes: Attributes | None = None,
     ) -> None:
-        self._sections = sections
-        self.precedence: dict[int, int] = {}  # by id: these fill the buckets of later layouts first
-        self.layouts = 0  # how many it has had
-        self.pinned = False  # the program holds views of the gradients
         self.device = next(param for group in groups for param in group["params"]).device
         devices.require_supported_mode(self.device)
-        self.mesh = mesh = comm.connect(process_group, self.device, options.transport)
+        self._rule_of, self._attributes, self._options = rule_of, attributes, options
         self._model = weakref.ref(model) if model is not None else lambda: None
-        self._options, self._shard_size = options, options.shard_size or mesh.world.size
-        self._cap_mb = bucket_cap(options.bucket_cap_mb, self.device, self._shard_size)
-        self._released_because: str | None = None
+        self._mesh = mesh = comm.connect(process_group, self.device, options.transport)
         try:
-            roster = self.check_roster(groups)
-            self.kernels = select_kernels(options.kernels, self.device)
-            mesh.split(self._shard_size)
+            table = self._checked_table(groups)
+            kernels = select_kernels(options.kernels, self.device)
+            mesh.split(options.shard_size)
         except Exception:
             mesh.close()
             raise
-        self.captures, self.loss_scale = GraphState(self.device), LossScale()
-        self._build(roster)
-        for tensor in self._bystanders(self.entries).values():
-            if mesh.world.size > 1:
-                broadcast_in_place(tensor, mesh.world)
-            drop_master_if_frozen(tensor)
-        self._maybe_strays = (
-            list(model.named_parameters()) if model is not None and mesh.world.size > 1 else []
-        )
+        self._step, self._graphs = StepState(self.device), GraphState(self.device)
+        self._context = Context(options, mesh, kernels, self._graphs, self._step)
+        self._components: Components | None = None
+        self._released_because: str | None = None
+        self._measured: tuple[torch.Tensor, torch.Tensor] | None = None  # this step's norm and used flags
+        self._has_grad_views = False
+        self._build(table, groups)
+        replicas.broadcast_unmanaged(self._unmanaged(table), mesh.world)
+        self._maybe_unowned = list(model.named_parameters()) if model is not None and self.ranks > 1 else []
 
-    def check_roster(self, groups: Sequence[dict[str, Any]], stateful: Collection[int] = ()) -> Roster:
-        """Collective. Changes nothing."""
-        model = self._model()
-        entries = list(map(_in_own_precision, catalog.list_entries(groups, model, stateful, self._sections)))
-        order = catalog.arrival_order(entries, model)
-        order.sort(key=lambda index: self.precedence.get(id(entries[index].param), len(self.precedence)))
-        # Compared first, so that every rank passes or fails the later checks together.
-        lines = [f"shard_size={self._shard_size}", f"bucket_cap_mb={self._cap_mb}"]
-        lines += [f"{key}={getattr(self._options, key)}" for key in ("shard_grads", "check_replicas_every")]
-        lines += [f"{resolve_precision(g['precision'])} in group {n}" for n, g in enumerate(groups)]
-        lines += map(catalog.describe, entries)
-        lines += [f"'{n}' ({t.dtype}, shape {tuple(t.shape)})" for n, t in self._bystanders(entries).items()]
-        lines += [f"'{entries[index].name}' next in the model's order" for index in reversed(order)]
-        if difference := first_difference(self.mesh.control, lines):
-            raise RankMismatchError(
-                f"{difference} Build the same model and the same optimizer on every rank of the group."
-            )
-        catalog.check_entries(entries, model)
-        return Roster(entries, order, len(groups))
+    # The five phases.
 
-    def rebuild(self, roster: Roster) -> None:
-        """Collective. New buckets, with the same weights and counters but no state."""
-        counters, max_norm, paused = self.update.counters(), self.update.max_norm, self.grads.paused
-        admit, on_cleared = self.hooks.admit, self.hooks.on_cleared
-        self._take_apart()
-        self._build(roster)
-        self.hooks.admit, self.hooks.on_cleared = admit, on_cleared
-        self.update.restore_counters(counters)
-        self.update.max_norm.copy_(max_norm)
-        self.grads.paused = paused
+    def finish_grad_sync(self, last: bool = True) -> None:
+        """Collective. Leave the gradients' sum over the ranks in the shards.
 
-    def require_alive(self) -> None:
-        if self._released_because is not None:
-            raise UsageError(
-                f"This optimizer can no longer be used: {self._released_because}. Use a new one."
-            )
-
-    def wait_for_params(self) -> None:
-        if self._released_because is None:
-            self.params.wait_for_all()
-
-    def assign_settings(self, number: int, group: Mapping[str, Any]) -> None:
-        self.hyper.assign(number, group)
-
-    def settle_weights(self) -> None:
-        """Ends the gathers, and takes back parameters that the program has pointed elsewhere."""
-        self.params.wait_for_all()
-        for bucket in self.buckets:
-            bucket.weights.reclaim_moved()
-
-    def update_and_gather(self) -> None:
-        """Collective. Runs Adam with the coefficients as they stand, and starts the gathers."""
-        self.update.run_fp8()
-        for bucket in reversed(self.buckets):  # the order in which forward needs them
-            if not bucket.agrees:
-                self.update.run(bucket)
-            self.params.start(bucket)
-        self.params.end_step()
-        devices.run_traced(self.device)
-        # Makes autograd refuse a graph from before this step, as it does after any optimizer's.
-        torch.autograd.graph.increment_version(self._trained_params)
-
-    def waking(self) -> list[Entry]:
-        """Parameters without state that AdamW would now update."""
-        return [
-            entry for entry in self.stateless if entry.param.requires_grad or entry.param.grad is not None
-        ]
-
-    def release(self, reason: str, alone: bool = False) -> None:
-        """A rank that may be `alone` leaves queued gathers to whoever reads those weights."""
-        if self._released_because is not None:
+        With `last`, the sums are for the coming update, and a further gradient is an error. Otherwise
+        further backwards add to them.
+        """
+        parts, step = self._parts, self._step
+        if step.stage is Stage.SUMMED:
             return
-        self._released_because = reason
-        if hasattr(self, "hooks"):  # not if a rebuild has failed
-            self._take_apart(alone)
-        self.mesh.close()
-        del self.mesh
+        if step.stage is Stage.CONSUMED:
+            step.reset()
+        parts.param_sync.launch_all()  # every rank launches its gathers before its reductions
+        if last:
+            parts.hooks.finish_for_step()
+            step.stage, self._measured = Stage.SUMMED, None
+        else:
+            parts.hooks.finish(Call.SUM)
 
-    def warn_of_strays(self) -> None:
-        """At the first step, by when any other optimizer has been built."""
-        named, self._maybe_strays = self._maybe_strays, []
-        strays = [name for name, param in named if param.requires_grad and ownership.owner_of(param) is None]
-        if strays:
+    def grad_norm(self, indices: frozenset[int] | None = None, scaled: bool = True) -> torch.Tensor:
+        """Collective. Return the 2-norm of the averaged gradients, times the pending factor if `scaled`.
+
+        It sums them first if need be. From an update until the next gradient, it gives that update's norms.
+        """
+        parts, stage = self._parts, self._step.stage
+        if stage is Stage.CONSUMED:
+            self.rendezvous(Call.LAST_NORM)
+        else:
+            self.finish_grad_sync(last=False)
+            parts.norm.measure()
+        if stage is not Stage.SUMMED or indices is not None:
+            norm = self._averaged(parts.norm.total(indices))
+            return norm * self._step.factor if scaled else norm
+        used = parts.hooks.stepped
+        if self._options.update_unused:
+            used = {info.index for info in parts.table.trainable if info.param.requires_grad}
+        total, used_anywhere = parts.norm.total_and_used(used)
+        norm = self._averaged(total)
+        self._measured = norm * self._step.factor, used_anywhere
+        return self._measured[0] if scaled else norm
+
+    def scale_grads(self, factor: Factor) -> None:
+        """Multiply the gradients by `factor`. It costs nothing: `update` applies it as it reads them."""
+        self._step.scale(factor)
+
+    def update(self, job_norm: torch.Tensor | None = None) -> None:
+        """Collective. Update the masters and this rank's shard of the weights, and consume the gradients.
+
+        If the norm is not finite, it changes nothing and counts a skipped step. A chain passes `job_norm`.
+        Every parameter is then updated, so that copies on ranks that use them differently stay equal.
+        A bucket's gather is queued as soon as it is updated, and can overlap the next bucket's update.
+        """
+        parts, steps = self._parts, self._parts.buffer.steps
+        self.finish_grad_sync()
+        if job_norm is not None:
+            self._measured = job_norm, torch.ones_like(steps, dtype=torch.bool)
+        elif self._measured is None:
+            self.grad_norm()
+        assert self._measured is not None
+        (norm, used), grad_scale = self._measured, self._averaged(self._step.factor)
+        if self._options.update_unused:
+            steps.copy_(steps.max())
+        self._step.consume(norm)
+        parts.updater.run(norm, used, grad_scale, on_updated=parts.param_sync.enqueue)
+        # Makes autograd refuse a graph from before this step, as it does after any optimizer's.
+        torch.autograd.graph.increment_version(parts.trainable_params)
+
+    def start_param_sync(self, launch_all: bool = False) -> None:
+        """Collective. Start the all-gathers, and complete those that cannot overlap the next forward."""
+        if launch_all:
+            self._parts.param_sync.launch_all()
+        self._parts.param_sync.start()
+        devices.run_traced(self.device)
+
+    # Other views of the norm.
+
+    def param_grad_norms(self) -> torch.Tensor:
+        """Collective. As `grad_norm`, for each parameter by itself."""
+        self.finish_grad_sync(last=False)
+        self._parts.norm.measure()
+        return self._averaged(self._parts.norm.per_param()) * self._step.factor
+
+    def local_squared_norm(self) -> torch.Tensor:
+        """Return this rank's term of a chain's squared norm. Call `finish_grad_sync` first."""
+        self._parts.norm.measure()
+        return self._parts.norm.local_sum().float() * self._averaged(self._step.factor) ** 2
+
+    def local_zero_count(self) -> torch.Tensor:
+        return self._parts.norm.local_zeros()
+
+    # Between steps.
+
+    def prepare_step(self, groups: Groups) -> None:
+        """Before `update`, take in what the program has done to the weights and the hyperparameters."""
+        devices.require_supported_mode(self.device, stepping=True)
+        self.state.adopt_writes()
+        named, self._maybe_unowned = self._maybe_unowned, []  # by now any other optimizer has been built
+        if unowned := [name for name, p in named if p.requires_grad and ownership.owner_of(p) is None]:
             warnings.warn(
-                f"No DistributedAdam holds '{strays[0]}' ({len(strays)} such parameters), so nothing "
+                f"No DistributedAdam holds '{unowned[0]}' ({len(unowned)} such parameters), so nothing "
                 "averages its gradient over the ranks. Pass it in, freeze it, or all-reduce it yourself.",
                 stacklevel=1,
             )
+        self._graphs.note_step()
+        self._parts.updater.hyperparameters.refresh(groups)
 
-    def _bystanders(self, entries: Sequence[Entry]) -> dict[str, torch.Tensor]:
-        """The model's buffers and frozen parameters, which DDP would also broadcast."""
-        if (model := self._model()) is None or not self._options.broadcast_bystanders:
-            return {}
-        own = {id(entry.param) for entry in entries}
-        return {
-            name: tensor
-            for name, tensor in (*model.named_parameters(), *model.named_buffers())
-            if id(tensor) not in own
-            and not tensor.requires_grad
-            and tensor.device == self.device
-            and (is_ordinary(tensor) or storage_of(tensor) is not None)
+    def assign_hyperparameters(self, number: int, group: Mapping[str, Any]) -> None:
+        """Write a group's new settings to the device at once, for a captured step to find."""
+        if self._components is not None:
+            self._components.updater.hyperparameters.assign(number, group)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Discard the gradients and the pending factor."""
+        parts = self._parts
+        for info in parts.table if self._step.stage is Stage.SUMMED else ():
+            parts.scales.discard_input_amaxes(info.index)
+        self._step.forget_unscale()
+        if set_to_none:
+            parts.hooks.discard_all()
+        for info in parts.table.stateless if set_to_none else parts.table:
+            if set_to_none:
+                info.param.grad = None
+            elif info.param.grad is not None:
+                info.param.grad.detach().zero_()
+        self._step.reset()
+
+    def set_requires_grad_sync(self, required: bool) -> None:
+        """Choose whether backward launches reductions, or only accumulates."""
+        if self._components is not None:
+            self._components.grad_sync.paused = not required
+
+    def start_grad_sync(self, complete: set[int] | None = None) -> None:
+        """Collective. Launch the buckets that are not deferred, or those that `complete` covers."""
+        parts = self._parts
+        if self._step.stage is not Stage.SUMMED:
+            parts.param_sync.launch_all()
+            parts.hooks.reconcile()
+            parts.grad_sync.launch_all() if complete is None else parts.grad_sync.launch_within(complete)
+            parts.hooks.mark_all_once_reduced()
+
+    def wait_for_grads(self) -> None:
+        """Complete the reductions in flight, and launch none."""
+        self._parts.grad_sync.wait()
+
+    def grad_view(self, info: ParamInfo, fused: bool) -> torch.Tensor:
+        """Return a parameter's gradient in its bucket. With `fused`, the caller will add to it in place."""
+        parts, self._has_grad_views = self._parts, True
+        bucket = parts.buffer.locate(info.index)[0]
+        assert bucket.grads is not None
+        if fused and info.index not in parts.hooks.fused:
+            parts.hooks.fused.add(info.index)
+            parts.grad_sync.open_for_fused([info.index])
+        return info.view(bucket.grads[bucket.members[info.index][1].span])
+
+    def open_grad_views(self) -> None:
+        """Make the fused views ready for the next backward to add to."""
+        sync = self._parts.grad_sync
+        if self._step.stage is not Stage.SUMMED:
+            sync.open_for_fused([i for i in self._parts.hooks.fused if not sync.is_open_for_fused(i)])
+
+    def wait_for_params(self, launch: bool = True) -> None:
+        """Complete the gathers. Without `launch`, only those that are in flight."""
+        if (parts := self._components) is not None:
+            parts.param_sync.wait_for_all() if launch else parts.param_sync.wait_for_launched()
+
+    def set_param_sync_overlap(self, enabled: bool) -> None:
+        self._parts.param_sync.blocking = not enabled
+
+    def rendezvous(self, call: Call) -> None:
+        """Collective. Begin a collective call: raise on every rank unless all are making the same one."""
+        self._parts.grad_sync.rendezvous(call)
+        self._parts.hooks.mark_all_once_reduced()
+
+    def grad_status(self) -> GradStatus:
+        """Take in what the program has done to `.grad`, and describe the gradients."""
+        sync, step = self._parts.grad_sync, self._step
+        self._parts.hooks.collect()
+        return GradStatus(bool(sync.used or sync.has_reduced), step.is_scaled, (step.resets, sync.version))
+
+    @property
+    def step_state(self) -> StepState:
+        """For reading: the stage of the step, the pending factor, and a GradScaler's part in it."""
+        return self._step
+
+    # Parameters and state.
+
+    @property
+    def params(self) -> ParamTable:
+        return self._parts.table
+
+    @property
+    def state(self) -> ShardedState:
+        """Do not keep it across `regroup`, which replaces it."""
+        return self._parts.state
+
+    @property
+    def ranks(self) -> int:
+        return self._mesh.world.size
+
+    def memory_report(self) -> MemoryReport:
+        parts = self._parts
+        tables = [*parts.updater.tensors(), *parts.norm.tensors()]
+        return memory_report(parts.buffer, parts.scales, tables, self._mesh.staging_bytes())
+
+    def bucket_bytes(self) -> list[int]:
+        return [b.plan.numel * b.formats.grad.dtype.itemsize for b in self._parts.buffer.buckets]
+
+    def add_unfrozen(self, groups: Groups) -> None:
+        """Give state to parameters that have been unfrozen. Collective if there are any."""
+        if unfrozen := self.unfrozen():
+            self.rendezvous(Call.REGROUP)
+            self.regroup(groups, unfrozen)
+
+    def unfrozen(self) -> list[ParamInfo]:
+        return [i for i in self.params.stateless if i.param.requires_grad or i.param.grad is not None]
+
+    @torch.no_grad()
+    def regroup(
+        self, groups: Groups, new_state: Collection[ParamInfo] = (), attributes: Attributes | None = None
+    ) -> None:
+        """Collective. Lay the buckets out anew, keeping state and gradients. `new_state` get state too."""
+        if self._graphs.has_step or self._graphs.active:
+            raise UsageError(
+                "The optimizer has new parameters to train, which moves the buffers that a CUDA graph holds. "
+                "Add or unfreeze parameters, and take one step, before the capture."
+            )
+        if self._has_grad_views:
+            raise UsageError(
+                "The optimizer has new parameters to train, which moves the buffers that main_grad and "
+                "grad_buffer_view() show. Build a new optimizer, and load this one's state_dict() into it."
+            )
+        self._attributes = attributes or self._attributes
+        table = self._checked_table(groups, {id(i.param) for i in (*self.params.trainable, *new_state)})
+        carryover, paused = Carryover(self.state, self._parts.hooks), self._parts.grad_sync.paused
+        version = self._parts.grad_sync.version
+        with self.overwriting():
+            self._close()  # first, so that the device never holds two copies of the state
+            self._build(table, groups)
+            self._parts.grad_sync.paused, self._parts.grad_sync.version = paused, version + 1
+            carryover.restore(self.state, self._parts.hooks)
+
+    @contextmanager
+    def overwriting(self) -> Iterator[None]:
+        """Release the engine if the block fails, since a mix of old and new state must not train on."""
+        try:
+            yield
+        except BaseException:
+            self.release("its state was only partly written when an error came")
+            raise
+
+    def release(self, reason: str, launch_gathers: bool = True) -> None:
+        """Let go of the parameters for good. A finalizer must not launch gathers that others may not join."""
+        if self._released_because is None:
+            self._released_because = reason
+            self._close(launch_gathers)
+            self._mesh.close()
+            del self._mesh, self._context
+
+    @property
+    def _parts(self) -> Components:
+        if self._components is None:
+            raise UsageError(
+                f"This optimizer can no longer be used: {self._released_because}. Use a new one."
+            )
+        return self._components
+
+    def _averaged(self, summed: Any) -> Any:
+        factor = self._options.grad_factor
+        return summed / self.ranks if factor is None else summed * factor
+
+    def _unmanaged(self, table: ParamTable) -> dict[str, torch.Tensor]:
+        return replicas.unmanaged_tensors(self._model() if self._options.broadcast_unmanaged else None, table)
+
+    def _checked_table(self, groups: Groups, stateful: Collection[int] = ()) -> ParamTable:
+        """Collective. The ranks compare first, so that all of them pass or fail the later checks together."""
+        options, model = self._options, self._model()
+        table = ParamTable(groups, list(map(self._rule_of, groups)), model, self._attributes, stateful)
+        settings = {
+            key: getattr(options, key) for key in ("bucket_cap_mb", "shard_grads", "check_replicas_every")
         }
+        shards = options.shard_size or self.ranks
+        replicas.require_same_setup(
+            self._mesh.control, {"shard_size": shards, **settings}, groups, table, self._unmanaged(table)
+        )
+        check_params(table, model, shards)
+        return table
 
-    def _build(self, roster: Roster) -> None:
-        mesh, options, entries = self.mesh, self._options, roster.entries
-        self.layouts += 1
-        self.entries, params = entries, [entry.param for entry in entries]
-        self.trained = [entry for entry in entries if entry.kind.trainable]
-        self.stateless = [entry for entry in entries if not entry.kind.trainable]
-        self.members: list[list[torch.Tensor]] = [[] for _ in range(roster.groups)]
-        for entry in entries:
-            self.members[entry.group].append(entry.param)
-        self._trained_params = [entry.param for entry in self.trained]
-        self.entry_of = {id(entry.param): entry for entry in entries}
+    def _build(self, table: ParamTable, groups: Groups) -> None:
+        params = [info.param for info in table]
         ownership.release_owners(params, "a newer optimizer took over its parameters")
-        scatters = not isinstance(mesh.shards, LocalTransport)
-        sharing = Sharing(
-            mesh.shards.rank, self._shard_size, mesh.replicas.size, scatters, options.shard_grads and scatters
+        self._components = Components(
+            self._context, table, groups, list(map(self._rule_of, groups)), self._model()
         )
-        self.held = held = Holdings(
-            entries,
-            roster.order,
-            sharing,
-            self._cap_mb,
-            lambda weights: weights.pack(mesh.world, mesh.control),
-        )
-        self.buckets = held.buckets
-        self.update = Update(held, mesh, self.kernels, self.captures)
-        self.hyper = HyperTable(roster.groups, self.update.grad_norm.dtype, self.device, self.captures)
-        self.params = ParamSync(
-            held.buckets, mesh.shards, self.kernels, self.captures, options.gather_one_ahead
-        )
-        self.grads = GradSync(held, mesh, self.kernels, self.captures, options.overlap_grad_sync)
-        may_overlap = scatters and not devices.is_traced(self.device)
-        self._attach(self._model(), overlap=options.overlap_param_sync and may_overlap)
         ownership.claim(params, self)
-        devices.run_traced(self.device)
 
-    def _take_apart(self, alone: bool = False) -> None:
-        current = True
-        # Peers may still need this rank's shard. If they have died, that is not the error to report.
-        with contextlib.suppress(RuntimeError):
-            if alone:
-                current = self.params.finish_launched()
-            else:
-                self.params.wait_for_all()
-        self.hooks.remove()
-        self.fusion.remove()
-        if current:
-            self._model_hooks.remove()
-        for entry in self.entries:
-            if entry.fp8 is not None:
-                entry.fp8.release()
-                wait = partial(self.params.wait_for, entry.index)
-                entry.fp8.link = None if current else _Link(self.kernels, wait, lambda: None)
-        ownership.disclaim((entry.param for entry in self.entries), self)
-        self.held.pool.close()
-        self.held.wires.close()
-        del self.buckets, self.held, self.update, self.params, self.grads, self.hooks
-
-    def _attach(self, model: nn.Module | None, overlap: bool) -> None:
-        self._model_hooks = ModelHooks(model, self.entries)
-        self.hooks = GradHooks(self.trained, self.grads, self.params, self.captures, self.loss_scale)
-        self.fusion = Fusion(self.entries, model, self.hooks)
-        if overlap:
-            self._model_hooks.make_readers_wait(self.params)
-        for entry in self.entries:
-            if entry.fp8 is not None:
-                wait, target = self.params.wait_for, self.hooks.direct_target
-                entry.fp8.link = _Link(self.kernels, partial(wait, entry.index), partial(target, entry.index))
+    def _close(self, launch_gathers: bool = True) -> None:
+        if (parts := self._components) is not None:
+            self._components = None
+            parts.close(launch_gathers)
+            ownership.disclaim((info.param for info in parts.table), self)

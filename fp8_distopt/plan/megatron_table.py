@@ -9,7 +9,7 @@ import torch
 
 from fp8_distopt.errors import ConfigError
 from fp8_distopt.optim.memory import MemoryReport
-from fp8_distopt.plan.megatron_estimate import estimate, sharers
+from fp8_distopt.plan.megatron_estimate import copies_of, estimate
 from fp8_distopt.plan.megatron_gpt import build_chunk, stage_contents
 from fp8_distopt.plan.rows import count_in_fp8, format_rows, megatrons_rows, row_of, unit_for, variants
 from fp8_distopt.precision import PRESETS
@@ -43,7 +43,7 @@ def format_plan(config: NemoConfig, vocab_size: int, ranks: int) -> str:
         optim = config.optim.replace(precision=PRESETS[preset], shard_grads=shard_grads)
         rows[name] = row_of(estimate(chunks, config.replace(optim=optim), ranks, device))
     named = [pair for chunk in chunks for pair in chunk.named_parameters()]
-    rows |= megatrons_rows([(param.numel(), sharers(config, ranks, name)) for name, param in named], copies)
+    rows |= megatrons_rows([(param.numel(), copies_of(config, ranks, name)) for name, param in named], copies)
 
     in_fp8 = count_in_fp8(param for _, param in named)
     whose = f"A rank of {_name(fullest)}, the fullest," if parallel.pipeline > 1 else "A rank"

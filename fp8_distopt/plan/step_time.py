@@ -5,8 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from fp8_distopt.optim.holdings import Holdings
 from fp8_distopt.optim.memory import memory_report
+from fp8_distopt.plan.estimate import Allocation
+from fp8_distopt.precision import Format
 
 
 @dataclass(frozen=True)
@@ -32,22 +33,22 @@ class StepTime(NamedTuple):
         return self.compute + self.update + self.exposed
 
 
-def step_time(holdings: Holdings, hardware: Hardware, tokens: int, micro_batches: int) -> StepTime:
-    """`tokens` pass through one rank in a step."""
-    report, sharing, buckets = memory_report(holdings, backwards=1), holdings.sharing, holdings.buckets
+def step_time(allocation: Allocation, hardware: Hardware, tokens: int, micro_batches: int) -> StepTime:
+    """Estimate a step in which `tokens` pass through each rank."""
+    report, sharding, buckets = memory_report(*allocation), allocation[0].sharding, allocation[0].buckets
     sent, count = report["sent"], len(buckets)
     forward = 2 * report["parameters"] * tokens / micro_batches / hardware.flops
-    by_ring = all(bucket.formats.wire.dtype.itemsize > 2 for bucket in buckets)
+    by_ring = all(bucket.formats.wire in (Format.FP32, Format.FP64) for bucket in buckets)
 
-    gather = _collective(sent["weights"], count, sharing.shards, 1, hardware, by_ring=True)
-    scatter = _collective(sent["gradients"], count, sharing.shards, 1, hardware, by_ring)
+    gather = _collective(sent["weights"], count, sharding.shards, 1, hardware, by_ring=True)
+    scatter = _collective(sent["gradients"], count, sharding.shards, 1, hardware, by_ring)
     shard_grads = sum(bucket.shard.grad.nbytes for bucket in buckets)
     between_replicas = sum(
-        _collective(size, count, sharing.replicas, sharing.shards, hardware, ring)
+        _collective(size, count, sharding.replicas, sharding.shards, hardware, ring)
         for size, ring in ((sent["between_replicas"] - shard_grads, by_ring), (shard_grads, True))
     )
-    rounds = micro_batches if sharing.shard_grads else 1
-    exposed = _left_over(gather, forward, count) + rounds * _left_over(scatter, 2 * forward, count)
+    passes = micro_batches if sharding.shard_grads else 1
+    exposed = _exposed(gather, forward, count) + passes * _exposed(scatter, 2 * forward, count)
 
     # The norm and Adam read the gradients. Adam reads and writes the state, and writes the weights.
     state = sum(tensor.nbytes for b in buckets for tensor in (b.shard.master, *b.shard.state))
@@ -56,13 +57,13 @@ def step_time(holdings: Holdings, hardware: Hardware, tokens: int, micro_batches
     return StepTime(
         compute=3 * forward * micro_batches,
         update=moved / hardware.memory,
-        communication=gather + rounds * scatter + between_replicas,
+        communication=gather + passes * scatter + between_replicas,
         exposed=exposed + between_replicas,
     )
 
 
 def _collective(size: float, calls: int, ranks: int, stride: int, hardware: Hardware, by_ring: bool) -> float:
-    """Seconds for buffers of `size` bytes in all, among `ranks` that are `stride` apart."""
+    """Return the seconds for buffers of `size` bytes in all, among `ranks` that are `stride` apart."""
     if ranks == 1:
         return 0
     local = max(1, min(ranks, hardware.node_size // stride))
@@ -73,6 +74,6 @@ def _collective(size: float, calls: int, ranks: int, stride: int, hardware: Hard
     return wire + calls * (ranks - 1) * hardware.latency
 
 
-def _left_over(communication: float, compute: float, buckets: int) -> float:
+def _exposed(communication: float, compute: float, buckets: int) -> float:
     """A pipeline of two stages takes the slower one's time, and one bucket's worth of the other's."""
     return max(communication - compute, 0) + min(communication, compute) / buckets

@@ -31,10 +31,10 @@ def format_plan(
     times: dict[str, StepTime] = {}
     for name, preset, shard_grads in variants(can_shard=shards > 1):
         choice = dataclasses.replace(config, precision=preset, shard_grads=shard_grads)
-        holdings = lay_out(model, choice, ranks, device)
-        rows[name] = row_of(memory_report(holdings, backwards=config.micro_batches))
+        allocation = lay_out(model, choice, ranks, device)
+        rows[name] = row_of(memory_report(*allocation, backwards=config.micro_batches))
         if hardware:
-            times[name] = step_time(holdings, hardware, tokens, config.micro_batches)
+            times[name] = step_time(allocation, hardware, tokens, config.micro_batches)
     rows |= megatrons_rows([(count, ranks)], copies=ranks // shards)
 
     title = (

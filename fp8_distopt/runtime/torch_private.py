@@ -151,3 +151,8 @@ def dcp_load(planner: Any, reader: Any) -> None:
     from torch.distributed.checkpoint.state_dict_loader import _load_state_dict
 
     _load_state_dict({}, reader, no_dist=True, planner=planner)
+
+
+def has_own_state_loader(module: nn.Module) -> bool:
+    """Whether a module's class overrides how `load_state_dict` loads it."""
+    return type(module)._load_from_state_dict is not nn.Module._load_from_state_dict

@@ -10,6 +10,8 @@ import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
+from tests import internals
+
 _DEVICE_TYPE_NUMBERS = {"cuda": 1, "xla": 9, "xpu": 12, "mps": 13}  # of c10::DeviceType
 
 
@@ -49,11 +51,11 @@ def gradients(loss):
 
 def backward(loss, optimizer):
     """Hands the optimizer its gradients, and returns the others."""
-    hooks, other_grads = optimizer._engine.hooks, []
-    indices = {id(entry.param): entry.index for entry in optimizer._engine.entries}
+    hooks, other_grads = internals.components(optimizer).hooks, []
+    indices = {id(entry.param): entry.index for entry in optimizer._engine.params}
     with (
         mock.patch.object(hooks, "_notice_backward"),
-        mock.patch("fp8_distopt.optim.grad_hooks._accumulator_will_run", return_value=True),
+        mock.patch("fp8_distopt.optim.grads.hooks._accumulator_will_run", return_value=True),
     ):
         for leaf, grad in gradients(loss):
             if id(leaf) in indices:

@@ -6,7 +6,7 @@ import torch
 
 from fp8_distopt import comm
 from fp8_distopt.fp8 import matmul
-from fp8_distopt.optim.model_hooks import narrow_storages
+from fp8_distopt.optim.state.model_state import narrow_storages
 from fp8_distopt.runtime import devices
 from tests.fp8.test_linear import check_three_matmuls
 

@@ -68,7 +68,7 @@ def whole_life(folder, recipe, precision, dtype, transport, options):
         optimizer.zero_grad()
 
     model, optimizer = start(seed=0)
-    assert isinstance(optimizer._engine.mesh.world, StagedTransport) == (transport == "staged")
+    assert isinstance(optimizer._engine.state.mesh.world, StagedTransport) == (transport == "staged")
     iterate(0, micro_batches=2)
     fd.save_checkpoint(folder, model, optimizer)
     model, optimizer = start(seed=1)

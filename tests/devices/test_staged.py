@@ -6,6 +6,7 @@ import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fp8_distopt.comm import connect, staged
+from tests import internals
 from tests.models import build, mlp, train
 from tests.oracle import assert_same_bits, assert_same_snapshots, snapshot
 
@@ -114,9 +115,9 @@ def follows_the_plain_run(**options):
     for transport in ("auto", "staged"):
         model, optimizer = build(lambda seed: mlp(depth=6), None, transport=transport, **options)
         train(model, optimizer, 2)
-        assert optimizer._engine.params._gathering  # they overlap the next forward
+        assert internals.components(optimizer).param_sync._pending  # they overlap the next forward
         runs.append((snapshot(model, optimizer), optimizer.memory_report()["held"]["staging"]))
-    assert len(optimizer._engine.buckets) > staged.HOST_BUFFERS
+    assert len(internals.buckets(optimizer)) > staged.HOST_BUFFERS
     assert_same_snapshots(runs[1][0], runs[0][0])
     assert runs[1][1] > runs[0][1]
 

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from fp8_distopt import layout
-from fp8_distopt.optim import catalog
+from fp8_distopt.plan.estimate import table_of
 from tests.docs.pages import PAGES
 
 ELEMENTS_PER_CHARACTER = 32
@@ -28,13 +28,13 @@ def test_the_diagram_matches_the_planned_layout():
     sentences = re.search(r"A model defines .*? per bucket", page.prose, re.DOTALL)[0]
     *sizes, ranks, cap = (int(number.replace(",", "")) for number in re.findall(r"\d[\d,]*", sentences))
     model = nn.ParameterDict([(name, torch.zeros(size)) for name, size in zip("ABCD", sizes, strict=True)])
-    entries = catalog.list_entries([{"params": list(model.parameters()), "precision": "full"}], model)
-    specs = [layout.ParamSpec(entry.param.numel(), entry.kind, 4) for entry in entries]
-    plans = layout.plan_buckets(specs, catalog.arrival_order(entries, model), ranks, 4 * cap)
+    table = table_of(model, model.parameters(), "full")
+    specs = [layout.ParamSpec(info.param.numel(), info.key, 4) for info in table]
+    plans = layout.plan_buckets(specs, [info.index for info in table.bucket_order], ranks, 4 * cap)
 
     step = layout.CHUNK // ELEMENTS_PER_CHARACTER
     lines = ["element   " + "".join(f"{n:<{step}}" for n in range(0, cap + 1, layout.CHUNK)).rstrip()]
     for number, plan in enumerate(plans):
-        contents, shards = draw(plan, [entry.name for entry in entries])
+        contents, shards = draw(plan, [info.name for info in table])
         lines += ["", f"bucket {number}  {contents}", f"          {shards}"]
     assert page.blocks[0].code.splitlines() == lines

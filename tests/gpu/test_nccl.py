@@ -10,9 +10,9 @@ from torch import nn
 import fp8_distopt as fd
 from tests.checkpoint.test_background import replay_across_a_load
 from tests.models import batch
+from tests.optim.rules.test_parity import follow_adamw
+from tests.optim.rules.test_precision import stay_near_adamw
 from tests.optim.test_graphs import FORMATS, SCOPES, compare_with_eager
-from tests.optim.test_parity import follow_adamw
-from tests.optim.test_precision import stay_near_adamw
 from tests.oracle import assert_same_snapshots, snapshot
 
 pytestmark = pytest.mark.gpu

@@ -17,8 +17,8 @@ from fp8_distopt.recipes import E4M3, RECIPES
 from fp8_distopt.runtime import devices
 from tests.fp8.test_linear import WIDE_LAYERS, Conv1D, check_three_matmuls, train_under_inductor
 from tests.kernels.test_step import make_coefficients, make_table, run_adam
+from tests.optim.rules.test_parity import follow_adamw
 from tests.optim.test_graphs import FORMATS, SCOPES, compare_trainers, compare_with_eager
-from tests.optim.test_parity import follow_adamw
 
 pytestmark = pytest.mark.gpu
 

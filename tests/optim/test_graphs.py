@@ -10,7 +10,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import fp8_distopt as fd
-from fp8_distopt.optim.update import Update
+from fp8_distopt.optim.rules.updater import Updater
 from fp8_distopt.pretrain.config import TrainConfig
 from fp8_distopt.pretrain.trainer import Trainer
 from fp8_distopt.runtime import devices
@@ -119,20 +119,23 @@ def test_replay_follows_a_tensor_learning_rate():
 
 @pytest.mark.parametrize("read", [torch.Tensor.item, lambda t: t.tolist(), bool])
 def test_a_planted_host_read_is_caught(monkeypatch, read):
-    run_fp8 = Update.run_fp8
-    monkeypatch.setattr(Update, "run_fp8", lambda self: (read(self.grad_norm), run_fp8(self)))
+    run = Updater.run
+    monkeypatch.setattr(Updater, "run", lambda self, *a, **k: (read(self.last_norm), run(self, *a, **k)))
     with pytest.raises(CaptureError):
         compare_with_eager("step")
 
 
 def test_a_planted_moved_buffer_is_caught(monkeypatch):
-    run = Update.run
+    run = Updater.run
 
-    def move_then_run(self, bucket):
-        bucket.shard = dataclasses.replace(bucket.shard, state=tuple(s.clone() for s in bucket.shard.state))
-        run(self, bucket)
+    def move_then_run(self, *args, **kwargs):
+        for bucket in self._buffer.buckets:
+            bucket.shard = dataclasses.replace(
+                bucket.shard, state=tuple(s.clone() for s in bucket.shard.state)
+            )
+        run(self, *args, **kwargs)
 
-    monkeypatch.setattr(Update, "run", move_then_run)
+    monkeypatch.setattr(Updater, "run", move_then_run)
     with pytest.raises(AssertionError, match="bytes differ"):
         compare_with_eager("step")
 

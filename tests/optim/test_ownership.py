@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import fp8_distopt as fd
+from tests import internals
 from tests.models import TINY_BUCKETS, Zoo, loss_of, mlp, train
 from tests.oracle import assert_is_cast_of, assert_same_bits, assert_same_snapshots, snapshot
 from tests.ranks import torchrun
@@ -153,7 +154,7 @@ def build_and_drop():
         optimizer = build(model)
         train(model, optimizer, 1)
         tensors = [
-            t for b in optimizer._engine.buckets for t in (b.grads, b.shard.state[0], b.weights.buffer)
+            t for b in internals.buckets(optimizer) for t in (b.grads, b.shard.state[0], b.weights.buffer)
         ]
         generations.append([weakref.ref(tensor.untyped_storage()) for tensor in tensors])
         del optimizer, tensors

@@ -73,7 +73,7 @@ def enclosing_range(event):
 
 def expected_work(precision):
     narrow_wire = precision == "compact"
-    work = {"vote": ["all_reduce_max"], "all-reduce the norm": ["all-reduce"]}
+    work = {"rendezvous": ["all_reduce_max"], "all-reduce the norm": ["all-reduce"]}
     work["agree on scales"] = ["all-reduce"]
     for number, is_fp8 in enumerate(FP8_BUCKETS[precision]):
         own = {
@@ -97,7 +97,7 @@ def test_each_buckets_ranges_come_in_order_and_enclose_their_work(ranks, precisi
         for number, is_fp8 in enumerate(FP8_BUCKETS[precision]):
             own = f" (bucket {number})"
             cast = ["agree on scales", "recast"] if is_fp8 else []
-            shared = {"vote", "all-reduce the norm", *cast}
+            shared = {"rendezvous", "all-reduce the norm", *cast}
             assert [name.removesuffix(own) for name in names if name.endswith(own) or name in shared] in [
                 [
                     *start,
@@ -110,7 +110,7 @@ def test_each_buckets_ranges_come_in_order_and_enclose_their_work(ranks, precisi
                     "transpose",
                 ]
                 for start in (  # a full pool waits before the step does
-                    ["reduce-scatter", "vote", "wait for gradients"],
-                    ["reduce-scatter", "wait for gradients", "vote"],
+                    ["reduce-scatter", "rendezvous", "wait for gradients"],
+                    ["reduce-scatter", "wait for gradients", "rendezvous"],
                 )
             ]

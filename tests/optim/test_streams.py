@@ -11,6 +11,7 @@ import fp8_distopt as fd
 from fp8_distopt.comm.native import NativeTransport
 from fp8_distopt.runtime import devices
 from fp8_distopt.runtime.streams import StreamFence
+from tests import internals
 from tests.replay import tensors_in
 
 
@@ -74,7 +75,7 @@ def find_races(fenced):
         optimizer = fd.DistributedAdam(
             model.parameters(), model=model, kernels="torch", transport=StreamTransport(detector)
         )
-        (bucket,) = optimizer._engine.buckets
+        (bucket,) = internals.buckets(optimizer)
         detector.last_access = {
             buffer.untyped_storage()._cdata: None for buffer in (bucket.grads, bucket.weights.buffer)
         }

@@ -11,7 +11,7 @@ from fp8_distopt.plan import models
 from fp8_distopt.plan.estimate import lay_out
 from fp8_distopt.pretrain.config import TrainConfig
 from fp8_distopt.pretrain.gpt.trainer import build_model, build_optimizer, run_iteration
-from tests.optim.test_memory import bytes_since, live_storages
+from tests.optim.buffers.test_memory import bytes_since, live_storages
 from tests.oracle import rank_count
 
 CPU = torch.device("cpu")
@@ -22,7 +22,7 @@ LLAMA |= {"num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": 1000
 def compare_with_a_run(**settings):
     config = TrainConfig(width=48, seq_len=8, bucket_cap_mb=0.02, kernels="torch", **settings)
     shapes = fd.convert_to_fp8(models.trainers_gpt(config), config.recipe, None, config.transpose_cache)
-    plan = memory_report(lay_out(shapes, config, rank_count(), CPU))
+    plan = memory_report(*lay_out(shapes, config, rank_count(), CPU))
     before = live_storages()
     model = build_model(config, CPU)
     optimizer = build_optimizer(config, model)

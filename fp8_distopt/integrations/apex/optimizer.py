@@ -3,34 +3,33 @@
 from __future__ import annotations
 
 import itertools
+import math
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.amp.grad_scaler import OptState
 from torch.optim.optimizer import ParamsT
 
 from fp8_distopt.comm.agreement import fail_together
-from fp8_distopt.errors import UsageError
 from fp8_distopt.integrations.apex import options
 from fp8_distopt.integrations.apex import state_dict as format_2
+from fp8_distopt.integrations.apex.gradients import ApexGradientMethods, Params
+from fp8_distopt.integrations.apex.narrow_gather import GatherAs
 from fp8_distopt.integrations.apex.options import Dtypes, OptionError
 from fp8_distopt.layout import MIB
-from fp8_distopt.optim.containers import NoState
-from fp8_distopt.optim.engine import Engine, Options
-from fp8_distopt.optim.grad_sync import Call
-from fp8_distopt.optim.hyper import positive_or_none
-from fp8_distopt.optim.marks import Section
-from fp8_distopt.optim.staged import StagedAdam, inverse_scale
-
-Params = Iterable[torch.Tensor] | torch.Tensor
+from fp8_distopt.optim.buffers.attributes import BucketGroup, ParamAttributes
+from fp8_distopt.optim.engine import Call, Engine, Options
+from fp8_distopt.optim.rules.hyperparameters import positive_or_none
+from fp8_distopt.optim.state.containers import NoState
+from fp8_distopt.runtime.torch_private import disable_dynamo
 
 
 class _StepOnly(NoState):
-    """Of `optimizer.state`, programs written for Apex read the step count."""
+    """`optimizer.state`, from which programs written for Apex read only the step count."""
 
     steps: Callable[[], torch.Tensor]
 
@@ -38,8 +37,8 @@ class _StepOnly(NoState):
         return int(self.steps().max()) if isinstance(key, str) and key == "step" else self.refuse()
 
 
-class DistributedFusedAdam(StagedAdam):
-    """Takes Apex's arguments; `docs/apex.md` says what becomes of each. Building it is collective.
+class DistributedFusedAdam(ApexGradientMethods):
+    """Takes Apex's arguments; `docs/apex.md` says what each does here. Building it is collective.
 
     `model`, `shard_grads` and `kernels` are `DistributedAdam`'s.
     """
@@ -114,6 +113,8 @@ class DistributedFusedAdam(StagedAdam):
         self._bias_correction, self._asked_device = bias_correction, device
         self._cap_mb = positive_or_none("bucket_cap_mb", bucket_cap_mb) or 100.0
         self._chosen: dict[int, tuple[str, Dtypes]] = {}  # by id: a bucket's name, and the dtypes
+        self._priority: dict[int, int] = {}  # by id: the order in which they were passed to `init_params`
+        self._choices_changed = False
         super().__init__(
             params,
             lr,
@@ -129,10 +130,10 @@ class DistributedFusedAdam(StagedAdam):
             overlap_param_sync=overlap_param_sync,
             kernels=kernels,
         )
-        self.device, self.distributed_rank = self._engine.device, self._engine.mesh.shards.rank
+        self.device, self.distributed_rank = self._engine.device, self._engine.state.mesh.shards.rank
 
     def parameters(self) -> Iterator[torch.Tensor]:
-        # Listing them must not end a gather, as `group["params"]` would.
+        # Listing them must not wait for a gather, as `group["params"]` would.
         return itertools.chain.from_iterable(group.get("params", ()) for group in self.param_groups)
 
     def parameter(self, param_group_id: int, param_id: int) -> torch.Tensor:
@@ -144,6 +145,7 @@ class DistributedFusedAdam(StagedAdam):
                 raise OptionError("A group's 'precision' is not supported. Pass dtypes to init_params().")
             param_group.setdefault("bias_correction", self._bias_correction)
         super().add_param_group(param_group)
+        self._choices_changed = True
 
     def init_params(
         self,
@@ -152,7 +154,7 @@ class DistributedFusedAdam(StagedAdam):
         grad_sync_dtype: torch.dtype | None = None,
         param_sync_dtype: torch.dtype | None = None,
     ) -> None:
-        """Sets the dtypes and the bucket order of parameters that have none yet. Call it on every rank."""
+        """Set the dtypes and the bucket order of parameters that have none yet. Call it on every rank."""
         self._choose(params, "", dtype, grad_sync_dtype, param_sync_dtype)
 
     def init_params_bucket(
@@ -162,7 +164,7 @@ class DistributedFusedAdam(StagedAdam):
         grad_sync_dtype: torch.dtype | None = None,
         param_sync_dtype: torch.dtype | None = None,
     ) -> None:
-        """As `init_params`, and these share their buckets with no others."""
+        """As `init_params`, and keep these parameters in buckets of their own."""
         self._choose(params, f"bucket {len(self._chosen)}", dtype, grad_sync_dtype, param_sync_dtype)
 
     def init_param_buffer(self) -> None:
@@ -174,67 +176,25 @@ class DistributedFusedAdam(StagedAdam):
         if self.contiguous_grad_buffer:
             self._fix_layout()
         super().zero_grad(set_to_none)
-
-    def grad_buffer_view(self, param: torch.Tensor) -> torch.Tensor:
-        if not self.contiguous_grad_buffer:
-            raise UsageError("grad_buffer_view() needs contiguous_grad_buffer=True. Pass it when building.")
-        return self._view_of(param)
-
-    def grad_sync(self) -> None:
-        """Collective. Sums the gradients so far. More may follow."""
-        self._finish_sum()
+        self._apply_choices()
 
     def param_sync(self) -> None:
         self.wait_for_params()
 
-    def grad_norm(  # type: ignore[override]
-        self, parameters: Params | None = None, norm_type: float = 2.0, force: bool = False
-    ) -> torch.Tensor:
-        """Collective, unless it was asked for since the gradients last changed, or a step has taken it."""
-        options.require_two_norm(norm_type)
-        return self._norm_of(parameters, force)
-
-    def clip_grad_norm(
-        self, max_norm: float, parameters: Params | None = None, norm_type: float = 2.0
-    ) -> torch.Tensor:
-        """Returns `grad_norm(parameters)`, and clips all gradients by it."""
-        options.require_two_norm(norm_type)
-        return self._clip(max_norm, parameters)
-
-    def unscale_grads(
-        self,
-        *args: Any,
-        inv_scale: torch.Tensor | None = None,
-        grad_scaler: torch.amp.GradScaler | None = None,
-    ) -> dict[torch.device, torch.Tensor]:
-        """Collective. Takes a factor, first or by name, or a scaler. Returns the overflow flag."""
-        if grad_scaler is not None and grad_scaler.is_enabled():
-            record = grad_scaler._per_optimizer_states[id(self)]
-            if record["stage"] is not OptState.READY:
-                raise UsageError("These gradients were unscaled or used already. Call scaler.update() first.")
-            flags = self._unscale_now(inverse_scale(grad_scaler))
-            record.update(found_inf_per_device=flags, stage=OptState.UNSCALED)
-            return flags
-        inv_scale = args[0] if inv_scale is None and args else inv_scale
-        if inv_scale is None and grad_scaler is None:
-            raise OptionError("unscale_grads() got no factor. Pass inv_scale or grad_scaler.")
-        return self._unscale_now(torch.as_tensor(1.0 if inv_scale is None else inv_scale))
-
-    @torch._disable_dynamo
+    @disable_dynamo
     def state_dict(
         self, *, state_dict_format: int | None = None, gather_on_root: bool | None = None
     ) -> dict[str, Any]:
         """Collective. Format 2: all state, on every rank's CPU. As in Apex, it ignores `gather_on_root`."""
         format_2.require_format(format_2.FORMAT if state_dict_format is None else state_dict_format)
         self._fix_layout()
-        self._engine.hooks.meet(Call.FULL_STATE_DICT)
+        self._engine.rendezvous(Call.FULL_STATE_DICT)
         return self._hooked_state_dict(format_2.write)
 
-    def _load(self, state_dict: Mapping[str, Any]) -> None:
+    def _translate_state_dict(self, state_dict: Mapping[str, Any]) -> Mapping[str, Any]:
         self._fix_layout()
-        with fail_together(self._engine.mesh.control):
-            whole = format_2.read(self._engine, state_dict)
-        super()._load(whole)
+        with fail_together(self._engine.state.control):
+            return format_2.read(self._engine.params, state_dict)
 
     def _shard_size(self, *groups: dist.ProcessGroup | None) -> int:
         return options.shard_size(*groups)
@@ -244,21 +204,29 @@ class DistributedFusedAdam(StagedAdam):
     ) -> Engine:
         self.defaults["bias_correction"] = self._bias_correction
         options.check_device(self._asked_device, next(self.parameters()).device)
-        return super()._make_engine(model, process_group, settings)
+        settings = replace(settings, broadcast_unmanaged=False, update_unused=True)
+        return Engine(self.param_groups, self._rule_of, model, process_group, settings, self._attributes())
 
-    def _present_groups(self) -> None:
+    def _wrap_containers(self) -> None:
         engine = self._engine
         for group in self.param_groups if self.capturable else ():
             if not isinstance(group["lr"], torch.Tensor):  # programs write to it between replays
                 group["lr"] = torch.full((), group["lr"], dtype=torch.float32, device=engine.device)
-        super()._present_groups()
+        super()._wrap_containers()
         self.state = state = _StepOnly()  # type: ignore[assignment]
-        state.steps = lambda: engine.held.steps
+        state.steps = lambda: engine.state.steps
 
-    def _section_of(self, param: torch.Tensor) -> Section:
+    def _bucket_group(self, param: torch.Tensor) -> BucketGroup:
         name, dtypes = self._chosen.get(id(param), ("", self._dtypes))
         precision = dtypes.precision(not self.store_params, self.with_scaled_states)
-        return Section(name, precision=precision, gather_dtype=dtypes.param_sync_dtype)
+        return BucketGroup(name, precision=precision, storage=GatherAs(dtypes.param_sync_dtype))
+
+    def _attributes(self) -> dict[int, ParamAttributes]:
+        return {
+            id(param): ParamAttributes(self._bucket_group(param), self._priority.get(id(param), math.inf))
+            for group in self.param_groups
+            for param in group["params"]
+        }
 
     def _choose(
         self,
@@ -268,13 +236,13 @@ class DistributedFusedAdam(StagedAdam):
         grad_sync_dtype: torch.dtype | None = None,
         param_sync_dtype: torch.dtype | None = None,
     ) -> None:
-        """Only takes note, since a model may come layer by layer. The last call lays the buckets out."""
+        """Only record the choice, since a model may come layer by layer. The last call applies them all."""
         dtypes = Dtypes(
             dtype or self.dtype,
             grad_sync_dtype or self.grad_sync_dtype,
             param_sync_dtype or self.param_sync_dtype,
         )
-        own = self._engine.entry_of
+        own = self._engine.params.by_id
         given = [params] if isinstance(params, torch.Tensor) else params
         # As in Apex, tensors that the optimizer does not hold are ignored.
         keys = own if given is None else map(id, given)
@@ -285,14 +253,23 @@ class DistributedFusedAdam(StagedAdam):
         for key in fresh:
             self._chosen[key] = (bucket, dtypes)
             if given is not None:
-                self._precedence.setdefault(key, len(self._precedence))
-        self._sections_changed = True
+                self._priority.setdefault(key, len(self._priority))
+        self._choices_changed = True
         if len(self._chosen) == len(own):
-            self._apply_sections()
-            sizes = (b.plan.numel * b.formats.grad.dtype.itemsize for b in self._engine.buckets)
-            options.warn_of_low_utilization(sizes, self._cap_mb * MIB)
+            self._apply_choices()
+            options.warn_of_low_utilization(self._engine.bucket_bytes(), self._cap_mb * MIB)
+
+    def _apply_choices(self) -> None:
+        """Collective, if the buckets change. Until then, a newly added parameter has the defaults."""
+        engine = self._engine
+        if self._choices_changed:
+            wanted = self._attributes()
+            if wanted != {id(info.param): info.attributes for info in engine.params}:
+                engine.rendezvous(Call.REGROUP)
+                engine.regroup(self.param_groups, attributes=wanted)
+            self._choices_changed = False
 
     def _fix_layout(self) -> None:
-        if len(self._chosen) < len(self._engine.entries):
+        if len(self._chosen) < len(self._engine.params):
             self._choose(None, "")
-        super()._fix_layout()
+        self._apply_choices()

@@ -8,14 +8,15 @@ from typing import Any
 import torch
 
 from fp8_distopt.errors import ConfigError
-from fp8_distopt.optim import state_dicts
-from fp8_distopt.optim.engine import Engine
-from fp8_distopt.optim.hyper import FIXED_OPTIONS
-from fp8_distopt.optim.state_dicts import OWN_KEY, Groups
+from fp8_distopt.optim.buffers.param_table import Groups, ParamTable
+from fp8_distopt.optim.rules.adamw import AdamW
+from fp8_distopt.optim.state import state_dicts
+from fp8_distopt.optim.state.sharded_state import ShardedState
+from fp8_distopt.optim.state.state_dicts import OWN_KEY
 
 FORMAT = 2
 _QUANTITIES = {"param": "master", "exp_avg": "exp_avg", "exp_avg_sq": "exp_avg_sq"}
-_NOT_APEX = {"precision", *FIXED_OPTIONS}
+_NOT_APEX = {"precision", *AdamW.fixed_options}
 
 
 def require_format(number: object) -> None:
@@ -29,17 +30,17 @@ def require_format(number: object) -> None:
         raise ConfigError(f"State dict format {number!r} is unknown. Use format {FORMAT}.")
 
 
-def write(engine: Engine, groups: Groups) -> dict[str, Any]:
-    """Collective."""
-    whole = state_dicts.full_state_dict(engine, groups)
-    state: dict[Any, Any] = {"step": int(engine.held.steps.max())}
-    for entry in engine.entries:
-        if (record := whole["state"].pop(entry.index, None)) is None:  # Apex lists frozen parameters too
-            values = entry.param.detach() if entry.fp8 is None else entry.fp8.dequantize(torch.float32)
+def write(sharded: ShardedState, groups: Groups) -> dict[str, Any]:
+    """Collective. Gather the state in format 2."""
+    whole = state_dicts.full_state_dict(sharded, groups)
+    state: dict[Any, Any] = {"step": int(sharded.steps.max())}
+    for info in sharded.params:
+        if (record := whole["state"].pop(info.index, None)) is None:  # Apex lists frozen parameters too
+            values = info.param.detach() if info.fp8 is None else info.fp8.dequantize(torch.float32)
             values = values.to(torch.promote_types(values.dtype, torch.float32), copy=True)
             record = {"master": values.cpu()}
             record |= {name: torch.zeros_like(record["master"]) for name in ("exp_avg", "exp_avg_sq")}
-        state[entry.index] = {theirs: record[ours].contiguous() for theirs, ours in _QUANTITIES.items()}
+        state[info.index] = {theirs: record[ours].contiguous() for theirs, ours in _QUANTITIES.items()}
     saved_groups = [
         {key: value for key, value in group.items() if key not in _NOT_APEX} | {"lr": float(group["lr"])}
         for group in whole["param_groups"]
@@ -49,8 +50,8 @@ def write(engine: Engine, groups: Groups) -> dict[str, Any]:
     return {"state": state, "param_groups": saved_groups, "format": FORMAT, **own}
 
 
-def read(engine: Engine, saved: Mapping[str, Any]) -> dict[str, Any]:
-    """The same tensors, as `state_dicts.load_state_dict` takes them."""
+def read(params: ParamTable, saved: Mapping[str, Any]) -> dict[str, Any]:
+    """Translate format 2 to what `full_state_dict()` returns, without copying tensors."""
     state = saved.get("state") if isinstance(saved, Mapping) else None
     if isinstance(state, Mapping) and OWN_KEY in saved and "format" not in saved:  # from full_state_dict()
         return dict(saved)
@@ -64,11 +65,11 @@ def read(engine: Engine, saved: Mapping[str, Any]) -> dict[str, Any]:
         )
     keys = [key for group in saved["param_groups"] for key in group["params"]]
     records = {}
-    for key, entry in zip(keys, engine.entries, strict=False):  # the loader compares the counts
+    for key, info in zip(keys, params, strict=False):  # the loader compares the counts
         if missing := [name for name in _QUANTITIES if name not in state.get(key, ())]:
-            raise ConfigError(f"The state of '{entry.name}' has no {missing[0]!r}. Load a whole state dict.")
+            raise ConfigError(f"The state of '{info.name}' has no {missing[0]!r}. Load a whole state dict.")
         # A frozen parameter needs state only if it was once trained.
-        if entry.kind.trainable or entry.param.requires_grad or state[key]["exp_avg_sq"].any():
+        if info.trainable or info.param.requires_grad or state[key]["exp_avg_sq"].any():
             records[key] = {ours: state[key][theirs] for theirs, ours in _QUANTITIES.items()}
             records[key]["step"] = state["step"]
     own = saved.get(OWN_KEY, {"format": state_dicts.FORMAT})

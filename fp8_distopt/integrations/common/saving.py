@@ -9,6 +9,7 @@ from typing import Any
 import torch.distributed as dist
 
 from fp8_distopt.errors import ConfigError, UsageError
+from fp8_distopt.runtime.torch_private import default_store
 
 SAVE_TIMEOUT = 60.0
 _ARRIVALS = "fp8_distopt/ranks waiting to save"
@@ -28,7 +29,7 @@ def await_other_ranks(call: str, seconds: float) -> None:
     """
     if not dist.is_initialized() or (others := dist.get_world_size() - 1) == 0:
         return
-    store = dist.distributed_c10d._get_default_store()
+    store = default_store()
     if dist.get_rank() != 0:
         store.add(_ARRIVALS, 1)
         return

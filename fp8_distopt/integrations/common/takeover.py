@@ -11,9 +11,9 @@ import torch
 from torch import nn
 
 from fp8_distopt.errors import ConfigError
+from fp8_distopt.integrations.common.clipped_adam import ClippedAdam
 from fp8_distopt.optim.adam import DistributedAdam
-from fp8_distopt.optim.clipped import ClippedAdam
-from fp8_distopt.optim.hyper import HYPERPARAMETERS, IDLE_OPTIONS
+from fp8_distopt.optim.rules.adamw import AdamW
 
 # The framework decides these, and clips by a setting of its own.
 _NOT_OPTIONS = ("model", "process_group", "max_grad_norm")
@@ -62,7 +62,7 @@ def take_over(
 
 def _rebuild(optimizer: torch.optim.Optimizer, model: nn.Module | None, options: Mapping[str, Any]) -> None:
     groups = _adamw_groups(optimizer)
-    settings = {key: optimizer.defaults[key] for key in HYPERPARAMETERS}
+    settings = {key: optimizer.defaults[key] for key in AdamW.hyperparameters}
     state = optimizer.state_dict() if optimizer.state else None
     plain_class, before = type(optimizer), vars(optimizer)
     optimizer.__class__, optimizer.__dict__ = ClippedAdam, {}
@@ -91,7 +91,9 @@ def _adamw_groups(optimizer: torch.optim.Optimizer) -> list[dict[str, Any]]:
                 "torch.optim.Adam adds its weight decay to the gradient, which DistributedAdam does not. "
                 "Use torch.optim.AdamW, or weight_decay=0."
             )
-        groups.append({k: v for k, v in group.items() if k not in (*IDLE_OPTIONS, "decoupled_weight_decay")})
+        groups.append(
+            {k: v for k, v in group.items() if k not in (*AdamW.ignored_options, "decoupled_weight_decay")}
+        )
     return groups
 
 

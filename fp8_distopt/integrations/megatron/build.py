@@ -13,14 +13,15 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 
 from fp8_distopt.errors import ConfigError
 from fp8_distopt.integrations.megatron import options
+from fp8_distopt.integrations.megatron.attributes import AttributeReader, is_expert, is_tied
 from fp8_distopt.integrations.megatron.optimizer import MegatronOptimizer
-from fp8_distopt.integrations.megatron.roles import Roles, is_expert, is_tied
 from fp8_distopt.integrations.megatron.wrapper import DistributedDataParallel
 from fp8_distopt.layout import MIB
-from fp8_distopt.optim.driven import Driven, Member
+from fp8_distopt.optim.chain import ChainedOptimizer
+from fp8_distopt.optim.chunk import ChunkOptimizer, ChunkParam
 from fp8_distopt.optim.engine import Options
-from fp8_distopt.optim.hyper import positive_or_none, read_group
-from fp8_distopt.optim.joint import JointAdam
+from fp8_distopt.optim.rules.adamw import AdamW
+from fp8_distopt.optim.rules.hyperparameters import positive_or_none, read_group
 from fp8_distopt.precision import Precision, resolve_precision
 from fp8_distopt.runtime import devices
 
@@ -51,18 +52,18 @@ def get_megatron_optimizer(
     given = pg_collection or model_chunks[0].given_groups
     _require_unshared_positions(given)
 
-    parts: list[Driven] = []
+    optimizers: list[ChunkOptimizer] = []
     for number, chunk in enumerate(model_chunks):
         ddp_config = chunk.ddp_config
         expert_tp_group = _expert_tp_group(given, chunk)
-        roles = Roles(chunk.module, chunk.config, chunk.tp_group, expert_tp_group, shard_grads)
+        reader = AttributeReader(chunk.module, chunk.config, chunk.tp_group, expert_tp_group, shard_grads)
         named = [(name, param) for name, param in chunk.module.named_parameters() if param.requires_grad]
         members = [
-            Member(
+            ChunkParam(
                 param,
                 group_of[id(param)],
                 chosen or options.precision_of(config, ddp_config, name, param.dtype, is_tied(param)),
-                roles.marks(name, param),
+                reader.attributes(name, param),
             )
             for name, param in named
         ]
@@ -74,25 +75,24 @@ def get_megatron_optimizer(
             (False, chunk.dp_cp_group, chunk.intra_dp_cp_group),
             (True, chunk.expt_dp_group, chunk.intra_expt_dp_group),
         ):
-            if sharers := [member for member in members if is_expert(member.param) == experts]:
+            if on_group := [member for member in members if is_expert(member.param) == experts]:
                 settings = Options(
                     bucket_cap_mb=cap_mb or _bucket_cap_mb(ddp_config, members),
                     shard_grads=shard_grads,
                     shard_size=shard_group.size(),
-                    overlap_grad_sync=True,
                     overlap_param_sync=ddp_config.overlap_param_gather,
                     kernels=kernels,
-                    transport="auto",
                     gather_one_ahead=number > 0 or not config.overlap_param_gather_with_optimizer_step,
+                    grad_factor=factor,
                 )
-                own.append(Driven(sharers, chunk.module, group, settings, factor))
-        summed_again = any(roles.is_summed_again(name, param) for name, param in named)
+                own.append(ChunkOptimizer(on_group, param_groups, AdamW(), chunk.module, group, settings))
+        summed_again = any(reader.is_summed_again(name, param) for name, param in named)
         chunk.attach(own, summed_again or chunk.config.calculate_per_token_loss)
-        parts += own
+        optimizers += own
 
     device = torch.device(torch.cuda.current_device() if devices.device_count("cuda") else "cpu")
-    adam = JointAdam(parts, param_groups, _whole_job(given, model_chunks[0]), device)
-    return MegatronOptimizer(adam, config, model_chunks)
+    chain = ChainedOptimizer(optimizers, param_groups, _whole_job(given, model_chunks[0]), device)
+    return MegatronOptimizer(chain, config, model_chunks)
 
 
 def _check_arguments(chunks: Sequence[object], dump_path: str | None) -> None:
@@ -123,12 +123,12 @@ def _param_groups(config: Any, chunks: Sequence[Any], overrides: Any) -> list[di
     }
     groups = [defaults | group for group in megatron_optimizer._get_param_groups(chunks, config, overrides)]
     for group in groups:
-        read_group(group, device=None)
+        read_group(AdamW(), group)
     return sorted(groups, key=lambda group: group["is_expert_parallel"])
 
 
-def _bucket_cap_mb(ddp_config: Any, members: Sequence[Member]) -> float | None:
-    """Megatron counts elements."""
+def _bucket_cap_mb(ddp_config: Any, members: Sequence[ChunkParam]) -> float | None:
+    """Convert Megatron's bucket size, which counts elements."""
     elements = ddp_config.bucket_size
     if elements is None and (count := getattr(ddp_config, "num_buckets", None)):
         elements = -(-sum(member.param.numel() for member in members) // count)
@@ -137,9 +137,9 @@ def _bucket_cap_mb(ddp_config: Any, members: Sequence[Member]) -> float | None:
     return elements * min(m.precision.grad_bytes(m.param.dtype) for m in members) / MIB
 
 
-def _require_fusable(members: Sequence[Member]) -> None:
-    for param, _, precision, marks in members:
-        if marks.fused and precision.grad == "bf16" and param.dtype != torch.bfloat16:
+def _require_fusable(members: Sequence[ChunkParam]) -> None:
+    for param, _, precision, attributes in members:
+        if attributes.fused and precision.grad == "bf16" and param.dtype != torch.bfloat16:
             raise ConfigError(
                 f"gradient_accumulation_fusion cannot add {param.dtype} gradients into BF16 buckets. "
                 "Train in BF16, or pass precision='full'."
@@ -165,7 +165,7 @@ def _expert_tp_group(given: Any, chunk: DistributedDataParallel) -> dist.Process
 
 
 def _whole_job(given: Any, chunk: DistributedDataParallel) -> list[dist.ProcessGroup]:
-    """The ranks that share one copy of the state, and then the copies."""
+    """Return the group that shares one copy of the state, and then the group across the copies."""
     if given is None:
         one_copy = parallel_state.get_intra_distributed_optimizer_instance_group()
     else:

@@ -10,9 +10,10 @@ import torch
 from megatron.core.optimizer import grad_scaler, optimizer
 
 from fp8_distopt.errors import UsageError
-from fp8_distopt.integrations.megatron import checkpoint
+from fp8_distopt.integrations.megatron.checkpoint import Checkpointer
 from fp8_distopt.integrations.megatron.wrapper import DistributedDataParallel
-from fp8_distopt.optim.joint import JointAdam
+from fp8_distopt.optim.chain import ChainedOptimizer
+from fp8_distopt.optim.engine import clip_factor
 from fp8_distopt.optim.memory import MemoryReport
 
 _USE_SHARDED = "Save sharded_state_dict() with megatron.core.dist_checkpointing (--ckpt-format torch_dist)."
@@ -21,18 +22,20 @@ _USE_SHARDED = "Save sharded_state_dict() with megatron.core.dist_checkpointing 
 class MegatronOptimizer(optimizer.MegatronOptimizer):
     """Made by `get_megatron_optimizer`. It stands for all of Megatron's chained optimizers at once."""
 
-    optimizer: JointAdam
+    optimizer: ChainedOptimizer
     is_stub_optimizer = False
     chained_optimizers = ()
 
-    def __init__(self, adam: JointAdam, config: Any, model_chunks: Sequence[DistributedDataParallel]) -> None:
+    def __init__(
+        self, adam: ChainedOptimizer, config: Any, model_chunks: Sequence[DistributedDataParallel]
+    ) -> None:
         super().__init__(adam, config)
         self.model_chunks = list(model_chunks)
         self.grad_scaler = _grad_scaler(config)
-        self.skipped_steps = 0
         self._one = torch.ones(1, dtype=torch.float32, device=adam.device)
-        self._measured: tuple[torch.Tensor, torch.Tensor] | None = None  # 1 / loss scale, and the norm
-        self._max_norm: float | None = None
+        self._unscale = self._one.view(())
+        self._norm: torch.Tensor | None = None  # unscaled, from `prepare_grads` until the update
+        self._max_norm = 0.0
 
     def step(self) -> tuple[bool, float | None, int | None]:
         """Collective. Returns whether it stepped, the norm before clipping, and the count of zeros."""
@@ -41,9 +44,9 @@ class MegatronOptimizer(optimizer.MegatronOptimizer):
             return False, None if self.grad_scaler else norm, None
         zeros = self.count_zeros() if self.config.log_num_zeros_in_grad else None
         if norm > getattr(self.config, "grad_norm_skip_threshold", math.inf):
-            self._skip()
+            self._skip_step()
             return False, norm, zeros
-        self._max_norm = self.config.clip_grad if self.config.clip_grad > 0 else None
+        self._max_norm = self.config.clip_grad
         return self.step_with_ready_grads(), norm, zeros
 
     def prepare_grads(self) -> bool:
@@ -52,29 +55,37 @@ class MegatronOptimizer(optimizer.MegatronOptimizer):
 
     def get_grad_norm(self) -> float:
         """Collective."""
-        return (self._measured or self._measure())[1].item()
+        return (self._measure() if self._norm is None else self._norm).item()
 
     def clip_grad_norm(self, clip_grad: float) -> float:
         """Collective. Returns the norm, and leaves the clipping to `step_with_ready_grads`."""
-        self._max_norm = clip_grad if clip_grad > 0 else None
+        self._max_norm = clip_grad
         return self.get_grad_norm()
 
     def count_zeros(self) -> int:
         return int(self.optimizer.count_zeros())
 
     def step_with_ready_grads(self) -> bool:
-        unscale, norm = self._measured or self._measure()
-        if self._measured is None and not norm.isfinite():
-            self._skip()
-            return False
-        self.optimizer.step(unscale, norm, self._max_norm)
-        self._measured = self._max_norm = None
-        return True
+        chain, norm = self.optimizer, self._measure() if self._norm is None else self._norm
+        chain.scale_grads(
+            self._unscale * clip_factor(norm, self._max_norm) if self._max_norm > 0 else self._unscale
+        )
+        self._norm, self._max_norm = None, 0.0
+        updated = chain.update()
+        chain.start_param_sync()
+        return updated
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        self._measured = self._max_norm = None
-        for part in self.optimizer.parts:
-            part.clear()
+        self._norm, self._max_norm = None, 0.0
+        self.optimizer.zero_grad()
+
+    @property
+    def skipped_steps(self) -> int:
+        return self.optimizer.skipped_steps
+
+    @skipped_steps.setter
+    def skipped_steps(self, count: int) -> None:
+        self.optimizer.skipped_steps = count
 
     def get_loss_scale(self) -> torch.Tensor:
         return self.grad_scaler.scale if self.grad_scaler else self._one
@@ -84,7 +95,7 @@ class MegatronOptimizer(optimizer.MegatronOptimizer):
         return super().get_parameters()
 
     def wait_for_params(self) -> None:
-        """Collective. Ends the gathers."""
+        """Collective. Complete the gathers."""
         for chunk in self.model_chunks:
             chunk.start_param_sync(force_sync=True)
 
@@ -94,7 +105,7 @@ class MegatronOptimizer(optimizer.MegatronOptimizer):
     @torch.no_grad()
     def full_state(self, param: torch.Tensor) -> dict[str, torch.Tensor]:
         """Collective over the parameter's data-parallel group. As `DistributedAdam.full_state`."""
-        return self.optimizer.part_of(param).gather_state(param)
+        return self.optimizer.full_state(param)
 
     def memory_report(self) -> MemoryReport:
         return self.optimizer.memory_report()
@@ -104,13 +115,13 @@ class MegatronOptimizer(optimizer.MegatronOptimizer):
         """Masters adopt what is written to the weights anyway. With `state_dict` they take its values."""
         self.wait_for_params()
         if state_dict is not None:
-            checkpoint.load_masters(self.optimizer, self.model_chunks, state_dict)
+            self._checkpoint().load_masters(state_dict)
 
     def state_dict(self) -> dict[str, Any]:
         """As with Megatron's distributed optimizer: the groups and the loss scale, but no tensors."""
         if not self.config.use_distributed_optimizer:  # the caller would take it for the whole state
             raise UsageError(f"state_dict() cannot hold the state, which is sharded. {_USE_SHARDED}")
-        return checkpoint.settings(self, self.param_groups)
+        return self._checkpoint().settings(self.param_groups)
 
     @torch.no_grad()
     def sharded_state_dict(
@@ -120,12 +131,12 @@ class MegatronOptimizer(optimizer.MegatronOptimizer):
         metadata: dict[str, Any] | None = None,
     ) -> dict[Any, Any]:
         """Collective. Always in the fully reshardable layout, which a save records in `metadata`."""
-        return checkpoint.sharded_state_dict(self, model_sharded_state_dict, is_loading, metadata)
+        return self._checkpoint().sharded_state_dict(model_sharded_state_dict, is_loading, metadata)
 
     @torch.no_grad()
     def load_state_dict(self, state_dict: dict[Any, Any]) -> None:
         """Collective. Saved masters also set the weights."""
-        checkpoint.load_state_dict(self, state_dict)
+        self._checkpoint().load_state_dict(state_dict)
 
     def save_parameter_state(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise UsageError(f"Megatron's legacy checkpoint format 'torch' is not supported. {_USE_SHARDED}")
@@ -141,19 +152,24 @@ class MegatronOptimizer(optimizer.MegatronOptimizer):
     def state(self) -> NoReturn:
         raise UsageError("optimizer.state is not used: the state is sharded. Read it with full_state(param).")
 
-    def _measure(self) -> tuple[torch.Tensor, torch.Tensor]:
+    def _checkpoint(self) -> Checkpointer:
+        return Checkpointer(self.optimizer, self.model_chunks, self.config, self.grad_scaler)
+
+    def _measure(self) -> torch.Tensor:
         for chunk in self.model_chunks:
             chunk.require_finalized()
-        unscale = (self.grad_scaler.inv_scale if self.grad_scaler else self._one).view(())
-        return unscale, self.optimizer.grad_norm(unscale)
+        # Kept for the update, because the scaler may change its scale before then.
+        self._unscale = (self.grad_scaler.inv_scale if self.grad_scaler else self._one).view(())
+        self.optimizer.finish_grad_sync()
+        return self.optimizer.grad_norm() * self._unscale
 
     def _prepare(self) -> float:
-        self._measured = self._measure()
-        norm = self._measured[1].item()
+        self._norm = self._measure()
+        norm = self._norm.item()
         if self.grad_scaler:
             self.grad_scaler.update(not math.isfinite(norm))
         if not math.isfinite(norm):
-            self._skip()
+            self._skip_step()
             if any(chunk.ddp_config.check_for_nan_in_grad for chunk in self.model_chunks):
                 raise UsageError(
                     f"The gradient norm is {norm}, and check_for_nan_in_grad is set. The step changed "
@@ -161,10 +177,9 @@ class MegatronOptimizer(optimizer.MegatronOptimizer):
                 )
         return norm
 
-    def _skip(self) -> None:
-        self.optimizer.discard()
-        self._measured = self._max_norm = None
-        self.skipped_steps += 1
+    def _skip_step(self) -> None:
+        self._norm, self._max_norm = None, 0.0
+        self.optimizer.skip_step()
 
 
 def _grad_scaler(config: Any) -> Any:

@@ -17,10 +17,10 @@ from torch import nn
 from fp8_distopt.comm.native import NativeTransport
 from fp8_distopt.errors import ConfigError, UsageError
 from fp8_distopt.integrations.megatron import options
+from fp8_distopt.integrations.megatron.attributes import is_expert
 from fp8_distopt.integrations.megatron.linear import follow_fp8_settings
-from fp8_distopt.integrations.megatron.roles import is_expert
-from fp8_distopt.optim.driven import Driven, Stage
-from fp8_distopt.optim.weights import broadcast_in_place
+from fp8_distopt.optim.chunk import ChunkOptimizer
+from fp8_distopt.optim.state.replicas import broadcast_in_place
 from fp8_distopt.runtime import devices
 
 
@@ -60,39 +60,39 @@ class DistributedDataParallel(MegatronDDP):
         self.force_all_reduce = False
         self.use_forward_hook = ddp_config.overlap_param_gather
         self.remove_forward_pre_hook_handles: dict[Any, Any] = {}
-        self._parts: Sequence[Driven] | None = None
+        self._optimizers: Sequence[ChunkOptimizer] | None = None
         self._needs_finalize = False
         self._no_sync_depth = 0
 
-    def attach(self, parts: Sequence[Driven], needs_finalize: bool) -> None:
-        self._parts, self._needs_finalize = parts, needs_finalize
-        self._send_during_backward(False)
+    def attach(self, optimizers: Sequence[ChunkOptimizer], needs_finalize: bool) -> None:
+        self._optimizers, self._needs_finalize = optimizers, needs_finalize
+        self._reduce_during_backward(False)
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
-        for part in self._parts or () if torch.is_grad_enabled() else ():
-            part.open()
+        for optimizer in self._optimizers or () if torch.is_grad_enabled() else ():
+            optimizer.engine.open_grad_views()
         return self.module(*inputs, **kwargs)
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
-        """Buckets leave during the backward that follows this block, if `overlap_grad_reduce` is set.
+        """Buckets are reduced during the backward that follows this block, if `overlap_grad_reduce` is set.
 
         Without it nothing tells which backward is the last, and they wait for `finish_grad_sync`.
         """
         self._no_sync_depth += 1
-        self._send_during_backward(False)
+        self._reduce_during_backward(False)
         try:
             yield
         finally:
             self._no_sync_depth -= 1
-            # That schedule splits a microbatch into many backwards, each of which would send every bucket.
+            # That schedule splits a microbatch into many backwards, each of which would reduce every bucket.
             piecewise = self.config.overlap_moe_expert_parallel_comm
             overlaps = self.ddp_config.overlap_grad_reduce and not piecewise
-            self._send_during_backward(overlaps and not self._no_sync_depth)
+            self._reduce_during_backward(overlaps and not self._no_sync_depth)
 
     def start_grad_sync(self, *unused: object) -> None:
-        for part in self._attached():
-            part.start_sum()
+        for optimizer in self._attached():
+            optimizer.engine.start_grad_sync()
 
     def finish_grad_sync(self, force_all_reduce: bool | None = False) -> None:
         """Afterwards this rank's shard of each `main_grad` holds the sum. The step divides it."""
@@ -102,25 +102,24 @@ class DistributedDataParallel(MegatronDDP):
                 "Leave --save-wgrads-interval out."
             )
         self.start_grad_sync()
-        for part in self._attached():
-            part.finish_sum()
-        self._send_during_backward(False)
+        for optimizer in self._attached():
+            optimizer.engine.finish_grad_sync()
+        self._reduce_during_backward(False)
 
     def scale_gradients(self, scaling_factor: float | torch.Tensor) -> None:
-        for part in self._attached():
-            part.scale(scaling_factor)
+        for optimizer in self._attached():
+            optimizer.engine.scale_grads(scaling_factor)
 
     def zero_grad_buffer(self) -> None:
-        for part in self._parts or ():
-            part.discard()
-            part.open()
-        self._send_during_backward(False)
+        for optimizer in self._optimizers or ():
+            optimizer.zero_grad_buffer()
+        self._reduce_during_backward(False)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self.zero_grad_buffer()
 
     def require_finalized(self) -> None:
-        if self._needs_finalize and any(part.stage is not Stage.SUMMED for part in self._attached()):
+        if self._needs_finalize and not all(optimizer.is_summed for optimizer in self._attached()):
             raise UsageError(
                 "This model's gradients are complete only after finalize_model_grads, which has not run "
                 "since the last backward or step. Set config.finalize_model_grads_func to it."
@@ -129,21 +128,21 @@ class DistributedDataParallel(MegatronDDP):
     def start_param_sync(
         self, *unused: object, force_sync: bool = False, force_dispatch: bool = False
     ) -> None:
-        for part in self._parts or ():
+        for optimizer in self._optimizers or ():
             if force_sync:
-                part.engine.params.wait_for_all()
+                optimizer.engine.wait_for_params()
             else:
-                part.engine.params.launch_all()
+                optimizer.engine.start_param_sync(launch_all=True)
 
     def enable_forward_pre_hook(self) -> None:
-        """Lets gathers outlast the step again."""
-        for part in self._parts or ():
-            part.engine.params.blocking = False
+        """Let gathers outlast the step again."""
+        for optimizer in self._optimizers or ():
+            optimizer.engine.set_param_sync_overlap(True)
 
     def disable_forward_pre_hook(self, param_sync: bool = True) -> None:
         """From now on gathers end inside the step. A weight is current whenever it is read, either way."""
-        for part in self._parts or ():
-            part.engine.params.blocking = True
+        for optimizer in self._optimizers or ():
+            optimizer.engine.set_param_sync_overlap(False)
         self.start_param_sync(force_sync=True)
 
     def broadcast_params(self) -> None:
@@ -157,17 +156,17 @@ class DistributedDataParallel(MegatronDDP):
 
     restore_grad_buffers = offload_grad_buffers
 
-    def _send_during_backward(self, allowed: bool) -> None:
-        for part in self._parts or ():
-            part.send_during_backward(allowed)
+    def _reduce_during_backward(self, allowed: bool) -> None:
+        for optimizer in self._optimizers or ():
+            optimizer.engine.set_requires_grad_sync(allowed)
 
-    def _attached(self) -> Sequence[Driven]:
-        if self._parts is None:
+    def _attached(self) -> Sequence[ChunkOptimizer]:
+        if self._optimizers is None:
             raise UsageError(
                 "This chunk has no buckets yet. Pass it to fp8_distopt's get_megatron_optimizer before the "
                 "first backward."
             )
-        return self._parts
+        return self._optimizers
 
 
 def _defer_only_in_output_layer(module: nn.Module) -> None:

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 import fp8_distopt as fd
 from fp8_distopt.integrations.apex import DistributedFusedAdam
-from tests import oracle
+from tests import internals, oracle
 from tests.integrations.apex.twins import EXACT, HYPER, Twins, build
 from tests.models import loss_of, mlp, train
 from tests.replay import capture
@@ -150,7 +150,9 @@ def test_init_params_sets_the_buckets_and_their_order():
         optimizer.init_param_buffer()
     homes = [param.untyped_storage().data_ptr() for param in params]
     assert [homes.index(home) for home in homes] == [0, 0, 2, 2, 4, 4, 4, 4]
-    assert [b.weights.buffer.data_ptr() for b in optimizer._engine.buckets] == [homes[i] for i in (2, 0, 4)]
+    assert [b.weights.buffer.data_ptr() for b in internals.buckets(optimizer)] == [
+        homes[i] for i in (2, 0, 4)
+    ]
 
 
 def replicate():

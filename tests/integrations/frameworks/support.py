@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from fp8_distopt.optim.grad_store import GradStore
+from fp8_distopt.optim.grads.store import GradStore
 
 OPTIONS = {"kernels": "torch", "bucket_cap_mb": 0.002}
 # A larger eps keeps Adam from turning the rounding of a tiny gradient into a whole step.
@@ -61,7 +61,9 @@ def make_loader(rows=80):
 @contextlib.contextmanager
 def counted_reductions():
     """Yields a function that says how often each bucket was reduce-scattered."""
-    with mock.patch.object(GradStore, "send", autospec=True, side_effect=GradStore.send) as send:
+    with mock.patch.object(
+        GradStore, "reduce_scatter", autospec=True, side_effect=GradStore.reduce_scatter
+    ) as send:
         yield lambda: send.call_count / len({id(call.args[0]) for call in send.call_args_list})
 
 

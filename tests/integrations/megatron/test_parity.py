@@ -16,13 +16,13 @@ ALIGNED = {"align_param_gather": True}
 
 
 def both_sides(parallel, steps=10, only_ours=(), count_every_copy=False, **shared):
-    from fp8_distopt.integrations.megatron.roles import Roles
+    from fp8_distopt.integrations.megatron.attributes import AttributeReader
     from tests.integrations.megatron import jobs
 
     with jobs.parallel(**parallel):
         expected = jobs.Job("megatron", **shared).train(steps)
-        counts = (lambda *_: True) if count_every_copy else Roles._counts_in_norm
-        with patch.object(Roles, "_counts_in_norm", counts):
+        counts = (lambda *_: True) if count_every_copy else AttributeReader._counts_in_norm
+        with patch.object(AttributeReader, "_counts_in_norm", counts):
             return jobs.Job("ours", **shared | dict(only_ours)).train(steps), expected
 
 

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 import fp8_distopt as fd
-from tests import oracle
+from tests import internals, oracle
 from tests.integrations.te import support
 from tests.integrations.te.support import RECIPES, Model, build, on_ranks, train, values
 
@@ -166,7 +166,7 @@ def test_masters_outlive_a_regrouping_and_their_optimizer(name):
     master = optimizer.full_state(model.up.weight)["master"]
     optimizer.add_param_group({"params": [*model.down.parameters(), *model.head.parameters()]})
     assert torch.equal(optimizer.full_state(model.up.weight)["master"], master)
-    gradients = weakref.ref(optimizer._engine.buckets[0].grads)
+    gradients = weakref.ref(internals.buckets(optimizer)[0].grads)
     optimizer = build(model)
     assert torch.equal(optimizer.full_state(model.up.weight)["master"], master)
     gc.collect()

@@ -1,0 +1,308 @@
+"""Transformer Engine's FP8 tensor classes. They are recognized by name, so the library is never imported.
+
+Its matmuls take each buffer's address and shape and ignore strides, so whatever they read is contiguous.
+"""
+
+from __future__ import annotations
+
+import re
+import sys
+import warnings
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+
+from fp8_distopt.comm.transport import Transport
+from fp8_distopt.errors import UsageError
+from fp8_distopt.integrations.transformer_engine.scaling import TeBlockwise, TeMXFP8, TeScaling, te_scale
+from fp8_distopt.kernels import reference
+from fp8_distopt.optim.buffers.fp8_library import LibraryFp8Storage
+from fp8_distopt.recipes import E4M3, E5M2, MX_BLOCK, Block
+
+OLDEST, NEWEST = (2, 7), (2, 21)
+
+PACKAGE = "transformer_engine"
+_FORMATS = {"kFloat8E4M3": E4M3, "kFloat8E5M2": E5M2}
+_LEFT_MASTER = "_fp8_distopt_master"  # on the parameter, from one optimizer to the next
+# It multiplies by the reciprocal of a scale, and our reciprocal of that may differ in its last bit.
+_SLACK = 2.0**-20
+_OTHER_RECIPE = (
+    "Build the layer with DelayedScaling, Float8CurrentScaling, Float8BlockScaling or MXFP8BlockScaling "
+    "and their default blocks, or outside quantized_model_init."
+)
+
+
+class _Fields(NamedTuple):
+    """A tensor class's attributes, and the classes of its quantizers."""
+
+    data: str
+    scale: str
+    columnwise: str
+    columnwise_scale: str | None
+    quantizers: tuple[str, ...]
+
+
+_BY_BLOCK = ("_rowwise_data", "_rowwise_scale_inv", "_columnwise_data", "_columnwise_scale_inv")
+_FIELDS = {
+    "Float8Tensor": _Fields(
+        "_data", "_scale_inv", "_transpose", None, ("Float8Quantizer", "Float8CurrentScalingQuantizer")
+    ),
+    "Float8BlockwiseQTensor": _Fields(*_BY_BLOCK, ("Float8BlockQuantizer",)),
+    "MXFP8Tensor": _Fields(*_BY_BLOCK, ("MXFP8Quantizer",)),
+}
+
+
+def is_from_te(thing: object) -> bool:
+    """Whether a tensor or a layer is of one of its classes."""
+    return any(kind.__module__.startswith(f"{PACKAGE}.") for kind in type(thing).__mro__)
+
+
+def unsupported_reason(tensor: Any) -> str | None:
+    """Say why one of its tensors cannot be held, as the rest of a sentence that starts with its name."""
+    if problem := version_problem():
+        return problem
+    kind, quantizer = type(tensor).__name__, getattr(tensor, "_quantizer", None)
+    if (fields := _FIELDS.get(kind)) is None:
+        return f"is Transformer Engine's {kind}, which is not supported. {_OTHER_RECIPE}"
+    if torch.version.hip:
+        return "is Transformer Engine's on ROCm, whose FP8 formats may differ. Use convert_to_fp8(model)."
+    if quantizer is None:
+        return "has no quantizer, as after unpickling. Build the layer, and copy the weight into it."
+    if type(quantizer).__name__ not in fields.quantizers:
+        return f"has a {type(quantizer).__name__}, which is not supported. {_OTHER_RECIPE}"
+    for unsupported, what in (
+        (getattr(tensor._fp8_dtype, "name", None) not in _FORMATS, f"the format {tensor._fp8_dtype}"),
+        (not getattr(tensor, "_is_2D_scaled", True), "blocks of 1x128"),
+        (getattr(quantizer, "with_2d_quantization", False), "MXFP8 blocks of 32x32"),
+        (getattr(tensor, "_with_gemm_swizzled_scales", False), "swizzled scales"),
+        (getattr(tensor, fields.data) is None, "no rowwise data"),
+    ):
+        if unsupported:
+            return f"has {what}, which is not supported. {_OTHER_RECIPE}"
+    multiple = MX_BLOCK.columns if kind == "MXFP8Tensor" else 16
+    if tensor.dim() != 2 or any(size % multiple or not size for size in tensor.shape):
+        return (
+            f"has shape {tuple(tensor.shape)}, but must be a matrix whose sizes are multiples of {multiple}. "
+            "Build its layer outside quantized_model_init."
+        )
+    return None
+
+
+def version_problem() -> str | None:
+    version = str(getattr(sys.modules[PACKAGE], "__version__", "of an unknown version"))
+    match = re.match(r"(\d+)\.(\d+)", version)
+    if match and OLDEST <= (int(match[1]), int(match[2])) <= NEWEST:
+        return None
+    oldest, newest = (".".join(map(str, end)) for end in (OLDEST, NEWEST))
+    return (
+        f"comes from Transformer Engine {version}, and fp8_distopt supports {oldest} to {newest} "
+        "only. Install one of those, or build the model outside quantized_model_init and without "
+        "fuse_wgrad_accumulation."
+    )
+
+
+def _recipe(tensor: Any) -> TeScaling:
+    quantizer, fmt = tensor._quantizer, _FORMATS[tensor._fp8_dtype.name]
+    name = type(quantizer).__name__
+    if name == "Float8Quantizer":
+        return TeScaling(fmt, power_of_two=False, delayed=True)
+    if name == "MXFP8Quantizer":
+        return TeMXFP8(fmt)
+    kind = TeBlockwise if name == "Float8BlockQuantizer" else TeScaling
+    return kind(
+        fmt, power_of_two=bool(quantizer.force_pow_2_scales), least_amax=float(quantizer.amax_epsilon)
+    )
+
+
+class TeTensorStorage(LibraryFp8Storage):
+    """The storage of one supported tensor. Making one changes nothing.
+
+    The tensor shares `data` and `transposed`, and has its own copy of the scales. The library writes to all
+    of them without telling anyone, so writes are detected afterwards.
+
+    Block scales are padded at the end of both dimensions. MXFP8's columnwise copy is a second quantization
+    in the weight's own shape, so it stays outside the bucket's transposes.
+    """
+
+    recipe: TeScaling
+
+    def __init__(self, tensor: Any) -> None:
+        self._tensor, self._fields = tensor, _FIELDS[type(tensor).__name__]
+        recipe, data = _recipe(tensor), getattr(tensor, self._fields.data)
+        self._is_mx = recipe.weight_block == MX_BLOCK
+        self._padded_scale: torch.Tensor = getattr(tensor, self._fields.scale)
+        self._grid = recipe.weight_block and recipe.weight_block.grid(*data.shape)
+        self._columnwise = self._columnwise_now()
+        scale = self.te_scale_view().clone(memory_format=torch.contiguous_format)
+        super().__init__(data, scale, None if self._is_mx else self._columnwise[0], None, recipe)
+        self._took_over = False
+
+    def te_scale_view(self) -> torch.Tensor:
+        return self._padded_scale.view(()) if self._grid is None else _corner(self._padded_scale, self._grid)
+
+    def is_in_place(self) -> bool:
+        """False if the tensor has been pointed at other memory."""
+        data, scale = (getattr(self._tensor, name) for name in self._fields[:2])
+        return data is self.data and scale is self._padded_scale
+
+    def extra_transposes(self) -> list[torch.Tensor]:
+        return [part for part in self._columnwise if part is not None and part is not self.transposed]
+
+    def quantizer_state(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return delayed scaling's multiplier to cast with, and its amax to raise. Both may move."""
+        quantizer = self._tensor._quantizer
+        return quantizer.scale.view(1), quantizer.amax.view(1)
+
+    def scaling_rule(self) -> dict[str, Any]:
+        names = () if self.recipe.is_like_ours else ("power_of_two", "least_amax", "delayed")
+        return {name: getattr(self.recipe, name) for name in names}
+
+    def broadcast(self, transport: Transport) -> None:
+        self.read_back()
+        for part in (self.data, self.scale):
+            transport.broadcast(part)
+        if self.transposed is not None:
+            self.transposed.copy_(self.data.t())
+        self.publish()
+
+    def adopt_writes(self) -> None:
+        """Replace the master with the weight's value wherever it no longer rounds to the weight."""
+        old_scale = self.scale.clone()
+        self.read_back()
+        if self.master is None or not self.master.values.numel():
+            return
+        master, span = self.master.read(), self.master.span
+        if not self.recipe.delayed and not torch.equal(self.scale, old_scale):
+            # A small factor on the whole weight changes only its scale, and most masters would still fit.
+            scaled = master * self.element_scales(self.scale / old_scale)[span]
+            if torch.equal(self._reconciled(scaled, span), scaled):
+                return self.master.write(scaled)
+        if not torch.equal(kept := self._reconciled(master, span), master):
+            self.master.write(kept)
+
+    def whole_values(self) -> torch.Tensor:
+        if not self._took_over:  # not before now: an earlier optimizer may still have held the weight
+            self._took_over, left = True, vars(self._tensor).get(_LEFT_MASTER)
+            self.master = left if left is not None and left.values.device == self.data.device else None
+        self.adopt_writes()
+        get_initial = getattr(self._tensor, "get_high_precision_init_val", lambda: None)
+        if self.master is None and (initial := get_initial()) is not None:
+            flat = initial.to(self.data.device, torch.float32).reshape(-1)
+            return self._reconciled(flat, slice(None)).view(self.data.shape)  # a load may have come since
+        return super().whole_values()
+
+    def cast_from(self, values: torch.Tensor) -> None:
+        recipe = self.recipe
+        if recipe.is_like_ours:
+            super().cast_from(values)
+            return self.publish()
+        amax = _amax(values.float().abs(), recipe.weight_block)
+        top = torch.full_like(amax, 0 if recipe.power_of_two else recipe.weight.max_value)
+        scale = te_scale(amax.clamp(min=recipe.least_amax), recipe.weight.max_exponent, top)
+        if recipe.delayed:  # the present scale stays, unless the values have outgrown it
+            scale = torch.where(scale > self.scale * (1 + _SLACK), scale, self.scale)
+            self.quantizer_state()[1].clamp_(min=amax)
+        self.cast_with(values, scale)
+
+    def cast_with(self, values: torch.Tensor, scale: torch.Tensor) -> None:
+        self.scale.copy_(scale.view(self.scale.shape))
+        multipliers = reference.spread(self.scale, self.recipe.weight_block, self.data.shape).reciprocal()
+        self.data.copy_(reference.encode(values.float() * multipliers, self.recipe.weight))
+        if self.transposed is not None:
+            self.transposed.copy_(self.data.t())
+        self.publish()
+
+    def _reconciled(self, master: torch.Tensor, span: slice) -> torch.Tensor:
+        """Keep the masters that still round to their codes, and take the weight's value elsewhere."""
+        recipe, fmt = self.recipe, self.recipe.weight
+        codes, scales = self.data.view(-1)[span], self.element_scales(self.scale)[span]
+        weight = codes.view(fmt.dtype).float() * scales
+        below, above = (reference.encode(master / scales * (1 + s), fmt) == codes for s in (-_SLACK, _SLACK))
+        fits = below | above
+        # A block of zeros has an arbitrary scale, under which small masters would fit. Only a scale that
+        # does not follow the amax can have rounded a whole block away.
+        if not (recipe.delayed or recipe.least_amax) or not bool(fits.all()):
+            largest = _amax((self.data & 0x7F).float(), recipe.weight_block)
+            fits &= self.element_scales(largest)[span] > 0
+        # Where most got new values, as in a load, the rest fit by chance.
+        replaced = int((~fits & (weight != 0)).sum()) * 2 > len(codes)
+        return weight if replaced else torch.where(fits, master, weight)
+
+    def drop_initial_values(self) -> None:
+        was_left = vars(self._tensor).pop(_LEFT_MASTER, None) is not None
+        if hasattr(self._tensor, "clear_high_precision_init_val"):
+            self._tensor.clear_high_precision_init_val()
+        elif not was_left:
+            warnings.warn(
+                "The masters of Transformer Engine's weights start from their FP8 values. To start from the "
+                "exact ones, pass preserve_high_precision_init_val=True to quantized_model_init.",
+                stacklevel=1,
+            )
+
+    def release(self) -> None:
+        super().release()
+        if self.master is not None:
+            vars(self._tensor)[_LEFT_MASTER] = self.master
+
+    def read_back(self) -> None:
+        tensor, moved = self._tensor, not self.is_in_place()
+        data, scale = (getattr(tensor, name) for name in self._fields[:2])
+        if moved and data is not None:
+            if unsupported_reason(tensor) or _recipe(tensor) != self.recipe:
+                raise UsageError(
+                    "A Transformer Engine weight was given a tensor of another recipe after the optimizer "
+                    "was built. Write its values with weight.copy_(), or build a new optimizer."
+                )
+            self.data.copy_(data)
+            self.te_scale_view().copy_(scale.view(()) if self._grid is None else _corner(scale, self._grid))
+        # A block of zeros gets the exponent byte 0, which is no normal FP32 number.
+        self.scale.copy_(self.te_scale_view().clamp(min=1) if self._is_mx else self.te_scale_view())
+        if moved:
+            if self.transposed is not None:
+                self.transposed.copy_(self.data.t())
+            self.publish()
+
+    def publish(self) -> None:
+        """Bring all that its matmuls read up to date, in place."""
+        tensor, fields = self._tensor, self._fields
+        if self._columnwise[0] is None and self.is_in_place():  # a first backward may have made one
+            self._columnwise = self._columnwise_now()
+        columnwise, columnwise_scale = self._columnwise
+        self.te_scale_view().copy_(self.scale)
+        if self.transposed is not None:
+            columnwise = self.transposed
+        elif columnwise is not None and self._is_mx and columnwise_scale is not None:
+            self._quantize_columns(columnwise, columnwise_scale)
+        elif columnwise is not None:
+            columnwise.copy_(self.data.t())
+        if columnwise_scale is not None and not self._is_mx:
+            _corner(columnwise_scale, self.scale.shape[::-1]).copy_(self.scale.t())
+
+        self._columnwise = columnwise, columnwise_scale
+        for name, value in zip(fields[:4], (self.data, self._padded_scale, *self._columnwise), strict=True):
+            if name is not None:
+                setattr(tensor, name, value)
+        if fields.columnwise_scale is None:
+            tensor._transpose_invalid = columnwise is None
+
+    def _columnwise_now(self) -> tuple[torch.Tensor | None, torch.Tensor | None]:
+        tensor, fields = self._tensor, self._fields
+        scale = None if fields.columnwise_scale is None else getattr(tensor, fields.columnwise_scale)
+        return getattr(tensor, fields.columnwise), scale
+
+    def _quantize_columns(self, columnwise: torch.Tensor, padded_scale: torch.Tensor) -> None:
+        kernels, fmt = self.kernels, self.recipe.weight
+        values = kernels.dequantize(self.data, self.scale, fmt, torch.bfloat16, MX_BLOCK)  # which is exact
+        _, _, codes, scale = kernels.quantize(values, fmt, data=False, transposed=True, block=MX_BLOCK)
+        assert codes is not None and scale is not None
+        columnwise.copy_(codes.t())
+        _corner(padded_scale, scale.shape[::-1]).copy_(scale.t())
+
+
+def _corner(padded: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
+    return padded[: shape[0], : shape[1]]
+
+
+def _amax(sizes: torch.Tensor, block: Block | None) -> torch.Tensor:
+    return sizes.amax() if block is None else F.max_pool2d(sizes[None], tuple(block), ceil_mode=True)[0]

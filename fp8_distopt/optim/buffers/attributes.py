@@ -1,0 +1,49 @@
+"""What a training framework tells the engine about a parameter."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from fp8_distopt.precision import Precision
+
+
+class BucketGroup(NamedTuple):
+    """Parameters share a bucket only if their bucket groups are equal.
+
+    Args:
+        name: Keeps otherwise equal groups apart.
+        deferred: Its buckets are not reduced during backward, but only in `finish_grad_sync`.
+        in_param_grad: Until then its gradients stay in `param.grad`, as ordinary tensors. Needs `deferred`.
+        precision: Overrides that of the parameter group.
+        storage: Builds the `WeightStorage` of a trainable bucket that is not FP8. The ranks compare its repr.
+    """
+
+    name: str = ""
+    deferred: bool = False
+    in_param_grad: bool = False
+    precision: Precision | None = None
+    storage: Callable[..., Any] | None = None
+
+
+@dataclass(frozen=True)
+class ParamAttributes:
+    """The defaults describe a parameter of a purely data-parallel model.
+
+    Args:
+        bucket_group: Which parameters it may share a bucket with.
+        priority: Parameters with lower values fill the buckets first. Ties go by the model's order.
+        in_norm: False if the global norm counts a copy on another rank instead.
+        tied: Another pipeline stage has a copy, which must stay bit-equal.
+        main_grad: `param.main_grad` is a view of its gradient in the bucket.
+        fused: A fused kernel adds into `main_grad` without autograd, so it must start from zero.
+    """
+
+    bucket_group: BucketGroup = BucketGroup()  # noqa: RUF009
+    priority: float = math.inf
+    in_norm: bool = True
+    tied: bool = False
+    main_grad: bool = False
+    fused: bool = False

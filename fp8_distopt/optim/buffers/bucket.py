@@ -1,0 +1,61 @@
+"""A bucket: the weights and gradients of some trainable parameters, and one rank's shard of their state."""
+
+from __future__ import annotations
+
+import torch
+
+from fp8_distopt.kernels.interface import Shard
+from fp8_distopt.layout import CHUNK
+from fp8_distopt.optim.buffers.weight_storage import WeightStorage
+from fp8_distopt.runtime import host_memory
+from fp8_distopt.runtime.streams import StreamFence
+
+
+class Bucket:
+    """The unit of every collective and kernel launch. Its tensors never move, so CUDA graphs can hold them.
+
+    `grads` is the flat gradient buffer, or None if only this rank's shard of it is kept (`shard_grads`).
+    """
+
+    def __init__(self, weights: WeightStorage, number: int, shard_grads: bool) -> None:
+        plan, key, rank, device = weights.plan, weights.key, weights.rank, weights.buffer.device
+        assert key.formats is not None
+        self.plan, self.key, self.formats = plan, key, (formats := key.formats)
+        self.weights, self.number, self.rank = weights, number, rank
+        self.members = {info.index: (info, placement) for info, placement in weights.members}
+        self.grad_fence, self.weight_fence = StreamFence(device), StreamFence(device)
+        self.grads = (
+            None if shard_grads else host_memory.zeros(plan.numel, dtype=formats.grad.dtype, device=device)
+        )
+        weight = weights.own_weights.view(-1, CHUNK)
+
+        def zeros(dtype: torch.dtype) -> torch.Tensor:
+            return host_memory.zeros(*weight.shape, dtype=dtype, device=device)
+
+        scaled = [fmt.scaled for fmt in (formats.master, *formats.state)]
+        runs = torch.tensor(plan.chunk_runs(rank), dtype=torch.int32, device=device)
+        owners, starts = (
+            column.repeat_interleave(runs.select(1, 2), output_size=len(weight))
+            for column in runs.unbind(1)[:2]
+        )
+        self.shard = Shard(
+            formats=formats,
+            owners=owners,
+            places=torch.arange(len(weight), dtype=torch.int32, device=device) - starts,
+            grad=zeros(formats.grad.dtype) if self.grads is None else self.own_chunks(self.grads),
+            master=weight if formats.weight is formats.master else zeros(formats.master.dtype),
+            state=tuple(zeros(fmt.dtype) for fmt in formats.state),
+            state_scales=weight.new_ones(len(weight) * any(scaled), len(scaled), dtype=torch.float32),
+            weight=weight,
+            fp8_format=key.fp8_format,
+            block=key.block,
+            own_scales=weights.own_scales,
+        )
+
+    def own_chunks(self, flat: torch.Tensor) -> torch.Tensor:
+        """View this rank's shard of a bucket-sized tensor as [chunks, CHUNK]."""
+        return flat[self.plan.shard(self.rank)].view(-1, CHUNK)
+
+    def unfrozen(self) -> set[int]:
+        """Return the indices of the parameters that require gradients now."""
+        return {index for index, (info, _) in self.members.items() if info.param.requires_grad}

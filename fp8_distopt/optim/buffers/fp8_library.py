@@ -1,0 +1,66 @@
+"""The plug-in point for FP8 weights whose tensor class and matmuls belong to another library.
+
+A plug-in is imported only once the program has imported its library, so others pay nothing for it.
+"""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, Protocol, cast
+
+import torch
+
+from fp8_distopt.comm.transport import Transport
+from fp8_distopt.fp8.storage import Fp8Storage
+from fp8_distopt.fp8.weight import Fp8Weight
+
+
+class LibraryFp8Storage(Fp8Storage, ABC):
+    """The codes and scales of one of the library's tensors."""
+
+    @abstractmethod
+    def scaling_rule(self) -> dict[str, Any]:
+        """Describe, for a checkpoint, how its scales differ from this package's."""
+
+    @abstractmethod
+    def read_back(self) -> None:
+        """Take over the codes and scales that the library's tensor has now."""
+
+    @abstractmethod
+    def cast_with(self, values: torch.Tensor, scale: torch.Tensor) -> None:
+        """Quantize `values` into the tensor with a given scale."""
+
+    @abstractmethod
+    def broadcast(self, transport: Transport) -> None:
+        """Collective. Give every rank the codes and scales of rank 0."""
+
+
+class Fp8Library(Protocol):
+    """What a plug-in module provides."""
+
+    WeightStorage: Callable[..., Any]  # a subclass of Fp8WeightStorage
+    attach: Callable[..., Callable[[], None]]  # connects layers to the gradient buckets; returns the undo
+
+    def storage_of(self, tensor: torch.Tensor) -> LibraryFp8Storage | None:
+        """Wrap one of the library's FP8 tensors. None for any other tensor, or an unsupported one."""
+
+    def unsupported_reason(self, param: torch.Tensor, trainable: bool) -> str | None:
+        """Say why the optimizer cannot hold `param`, as the rest of a sentence that starts with its name."""
+
+
+def loaded_library() -> Fp8Library | None:
+    if "transformer_engine" not in sys.modules:
+        return None
+    return cast(Fp8Library, importlib.import_module("fp8_distopt.integrations.transformer_engine"))
+
+
+def library_storage_of(tensor: torch.Tensor) -> LibraryFp8Storage | None:
+    return library.storage_of(tensor) if (library := loaded_library()) else None
+
+
+def storage_of(tensor: torch.Tensor) -> Fp8Storage | None:
+    """Return the FP8 storage of a tensor, whichever library made it."""
+    return tensor.fp8 if isinstance(tensor, Fp8Weight) else library_storage_of(tensor)

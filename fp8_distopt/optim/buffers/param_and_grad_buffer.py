@@ -1,0 +1,112 @@
+"""All the buckets and pools of one engine on one rank. Built on the meta device, it is a memory plan."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from fp8_distopt import layout
+from fp8_distopt.comm.mesh import Mesh
+from fp8_distopt.kernels.formats import fp8_wire_bytes
+from fp8_distopt.optim.buffers.bucket import Bucket
+from fp8_distopt.optim.buffers.param_table import ParamTable
+from fp8_distopt.optim.buffers.pool import Pool
+from fp8_distopt.optim.buffers.weight_storage import WeightStorage
+from fp8_distopt.precision import Format, Formats
+from fp8_distopt.runtime import devices, host_memory
+
+
+@dataclass(frozen=True)
+class Sharding:
+    """The state is split into `shards` parts and held `replicas` times. This rank has part `rank`."""
+
+    rank: int
+    shards: int
+    replicas: int
+    scatters: (
+        bool  # collectives run: there are several shards, or one rank was asked to use its process group
+    )
+    shard_grads: bool
+
+
+def plan_buckets(
+    table: ParamTable, sharding: Sharding, cap_mb: float | None, device: torch.device
+) -> list[layout.BucketPlan]:
+    """Assign the parameters to buckets. Trainable ones come first, and frozen ones are not sharded."""
+    floor_mb = devices.smallest_default_bucket_mb(device, sharding.shards)
+    cap = (cap_mb or layout.default_bucket_cap_mb(sharding.shards, floor_mb)) * layout.MIB
+    specs = [
+        layout.ParamSpec(i.param.numel(), i.key, i.key.formats.grad.dtype.itemsize if i.key.formats else 4)
+        for i in table
+    ]
+    trainable, frozen = (
+        [i.index for i in table.bucket_order if i.trainable == flag] for flag in (True, False)
+    )
+    plans = layout.plan_buckets(specs, trainable, sharding.shards, cap, sharding.replicas)
+    return plans + layout.plan_buckets(specs, frozen, 1, cap)
+
+
+class ParamAndGradBuffer:
+    """Allocates one bucket at a time. With a `mesh` it is collective, and moves the parameters in."""
+
+    def __init__(
+        self,
+        table: ParamTable,
+        sharding: Sharding,
+        plans: Sequence[layout.BucketPlan],
+        make_storage: Callable[[layout.BucketPlan], WeightStorage],
+        mesh: Mesh | None,
+    ) -> None:
+        self.table, self.sharding, device = table, sharding, table.device
+        self.buckets: list[Bucket] = []
+        self.frozen: list[WeightStorage] = []
+        for plan in plans:
+            weights = make_storage(plan)
+            values = None if mesh is None else weights.pack(mesh)
+            host_memory.release_freed(device, weights.buffer.nbytes)
+            if weights.key.formats is None:
+                self.frozen.append(weights)
+                continue
+            shard_grads = sharding.shard_grads and not weights.key.bucket_group.deferred
+            self.buckets.append(bucket := Bucket(weights, len(self.buckets), shard_grads))
+            if values is not None:
+                weights.init_masters(bucket.shard, bucket.own_chunks(values))
+            del values  # before the next bucket's are made
+
+        self._bucket_of = {index: bucket for bucket in self.buckets for index in bucket.members}
+        pooled = [bucket for bucket in self.buckets if bucket.grads is None]
+        self.grad_pool = Pool((b.plan.numel * b.formats.grad.dtype.itemsize for b in pooled), device)
+        self.wire_pool = Pool(map(self._wire_bytes, self.buckets), device)
+        self.steps = torch.zeros(len(table), dtype=torch.int64, device=device)
+        has_fp64 = any(bucket.formats.arithmetic == torch.float64 for bucket in self.buckets)
+        chunks = sum(len(bucket.shard.owners) for bucket in self.buckets)
+        # The sum of squared gradients of each chunk of this rank's shards.
+        self.squares = torch.zeros(chunks, dtype=torch.float64 if has_fp64 else torch.float32, device=device)
+
+    def locate(self, index: int) -> tuple[Bucket, layout.Fragment]:
+        """Return the bucket of a trainable parameter, and the fragment of it in this rank's shard."""
+        bucket = self._bucket_of[index]
+        return bucket, bucket.plan.fragment(bucket.members[index][1], bucket.rank)
+
+    def _wire_bytes(self, bucket: Bucket) -> int:
+        sharding, plan = self.sharding, bucket.plan
+        return max(
+            wire_buffer_bytes(bucket.formats, plan.numel, sharding.shards) * sharding.scatters,
+            wire_buffer_bytes(bucket.formats, plan.shard_numel, sharding.replicas) * (sharding.replicas > 1),
+        )
+
+
+def sent_bytes(formats: Formats, numel: int, ranks: int) -> int:
+    """Return the size of `numel` gradients in the wire format."""
+    if formats.wire is Format.FP8:
+        return ranks * fp8_wire_bytes(numel // ranks // layout.CHUNK)
+    return numel * formats.wire.dtype.itemsize
+
+
+def wire_buffer_bytes(formats: Formats, numel: int, ranks: int) -> int:
+    """Return the scratch space of one reduction: to receive, and to encode if the wire format differs."""
+    if formats.wire in (Format.FP32, Format.FP64):  # reduced in place
+        return 0
+    return sent_bytes(formats, numel, ranks) * (1 if formats.wire is formats.grad else 2)

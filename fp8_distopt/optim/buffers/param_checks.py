@@ -1,0 +1,60 @@
+"""The checks that parameters must pass before they are moved into buckets."""
+
+from __future__ import annotations
+
+from torch import nn
+
+from fp8_distopt.errors import ConfigError
+from fp8_distopt.optim.buffers.fp8_library import loaded_library
+from fp8_distopt.optim.buffers.param_table import ParamInfo, ParamTable
+from fp8_distopt.precision import FLOAT_FORMATS
+from fp8_distopt.runtime.tensors import is_ordinary, overlapping_pairs
+
+
+def check_params(table: ParamTable, model: nn.Module | None, shards: int) -> None:
+    """Raise a ConfigError that names the first parameter which the optimizer cannot hold."""
+    if model is not None and any(isinstance(m, nn.parallel.DistributedDataParallel) for m in model.modules()):
+        raise ConfigError(
+            "The model is wrapped in DistributedDataParallel, which would reduce the gradients a second "
+            "time. Remove the wrapper: DistributedAdam does its work."
+        )
+    for info in table:
+        if problem := _problem(info, table, shards):
+            raise ConfigError(f"'{info.name}' {problem}")
+    # Moving them into buckets would silently untie them.
+    for first, second in overlapping_pairs([info.param for info in table]):
+        raise ConfigError(
+            f"'{table[first].name}' and '{table[second].name}' are different parameters on the same "
+            "memory. To tie them, assign one Parameter to both places."
+        )
+
+
+def _problem(info: ParamInfo, table: ParamTable, shards: int) -> str | None:
+    param = info.param
+    if table.by_id[id(param)] is not info:
+        return "is listed twice. List each parameter once."
+    if nn.parameter.is_lazy(param) or param.is_meta:
+        return "has no values yet. Initialize or load the model before building the optimizer."
+    if (library := loaded_library()) and (reason := library.unsupported_reason(param, info.trainable)):
+        return reason
+    if info.fp8 is None and not is_ordinary(param):
+        return (
+            f"is a {type(param).__name__} with layout {param.layout}, which cannot be packed into a bucket. "
+            "Leave it out of this optimizer."
+        )
+    if param.device != table.device:
+        return (
+            f"is on {param.device}, but '{table[0].name}' is on {table.device}. "
+            "Use one optimizer for each device."
+        )
+    if info.trainable and param.dtype not in FLOAT_FORMATS:
+        return (
+            f"is a trainable {param.dtype} tensor. Train FP32, BF16, FP16 or FP64 parameters, "
+            "and get FP8 weights from convert_to_fp8(model)."
+        )
+    if info.trainable and info.key.rule.whole_matrices and shards > 1:
+        return (
+            f"is updated by {info.key.rule.name}, which needs whole matrices, but shards cut through them. "
+            "Pass shard_size=1."
+        )
+    return None

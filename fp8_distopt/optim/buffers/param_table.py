@@ -1,0 +1,183 @@
+"""The optimizer's parameters: their names, their order, and which of them can share a bucket."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import nn
+
+from fp8_distopt.errors import UsageError
+from fp8_distopt.fp8.storage import Fp8Storage
+from fp8_distopt.fp8.weight import Fp8Weight
+from fp8_distopt.optim.buffers.attributes import BucketGroup, ParamAttributes
+from fp8_distopt.optim.buffers.fp8_library import LibraryFp8Storage, library_storage_of
+from fp8_distopt.precision import FLOAT_FORMATS, Format, Formats, resolve_precision
+from fp8_distopt.recipes import MX_BLOCK, Block, Fp8Format
+from fp8_distopt.runtime.tensors import contiguous_strides, is_dense, with_strides
+
+Groups = Sequence[dict[str, Any]]  # as in `optimizer.param_groups`
+
+
+class Slot(NamedTuple):
+    """One state tensor of an update rule. It has the parameter's shape, and starts at zero."""
+
+    name: str
+    moment: int  # 1 is signed and 2 is never negative. It selects the field of `Precision` that applies.
+
+
+class StateSpec(Protocol):
+    """The part of an `UpdateRule` that decides what is allocated."""
+
+    name: str
+    slots: tuple[Slot, ...]
+    whole_matrices: bool
+
+
+@dataclass(frozen=True)
+class BucketKey:
+    """What the parameters of one bucket have in common."""
+
+    dtype: torch.dtype  # as stored: uint8 for FP8
+    formats: Formats | None  # None if they have no optimizer state
+    rule: StateSpec
+    bucket_group: BucketGroup
+    fp8_format: Fp8Format | None = None
+    block: Block | None = None
+    own_scales: bool = False  # no block crosses a chunk, so each rank scales its shard alone
+    from_library: bool = False  # FP8 tensors of another library
+
+    def __str__(self) -> str:
+        stored = self.fp8_format.name if self.fp8_format else str(self.dtype).removeprefix("torch.")
+        return stored if self.formats else f"frozen {stored}"
+
+
+@dataclass(frozen=True, eq=False)
+class ParamInfo:
+    """One parameter. `index` counts through the groups, as in a torch optimizer's state dict."""
+
+    index: int
+    name: str
+    param: torch.Tensor
+    group: int
+    key: BucketKey
+    attributes: ParamAttributes
+    strides: tuple[int, ...]  # the order of its elements in the buckets
+    signature: tuple[torch.dtype, tuple[int, ...], torch.device]  # when the optimizer was built
+    library_fp8: LibraryFp8Storage | None
+
+    @property
+    def trainable(self) -> bool:
+        """Whether it has optimizer state. A parameter keeps its state when it is frozen later."""
+        return self.key.formats is not None
+
+    @property
+    def fp8(self) -> Fp8Storage | None:
+        return self.param.fp8 if isinstance(self.param, Fp8Weight) else self.library_fp8
+
+    def require_unchanged(self) -> None:
+        if (now := _signature(self.param)) != self.signature:
+            was, became = (f"{dtype} {shape} on {device}" for dtype, shape, device in (self.signature, now))
+            raise UsageError(
+                f"'{self.name}' was {was} when the optimizer was built, and is now {became}. "
+                "Convert the model first and build the optimizer afterwards."
+            )
+
+    def view(self, flat: torch.Tensor) -> torch.Tensor:
+        """View a flat tensor in this parameter's shape and memory order."""
+        return with_strides(flat, self.param.shape, self.strides)
+
+    def describe(self) -> str:
+        """List all that must be the same on every rank."""
+        details = [self.key, f"shape {self.signature[1]}", f"strides {self.strides}", f"group {self.group}"]
+        details += [self.fp8.recipe] if self.fp8 else []
+        details += [self.key.bucket_group] if any(self.key.bucket_group) else []
+        return f"'{self.name}' ({', '.join(map(str, details))})"
+
+
+class ParamTable:
+    """A `ParamInfo` for each parameter of the groups. It never changes: regrouping builds a new one.
+
+    Args:
+        rules: The update rule of each group.
+        attributes: By the id of a parameter. Those that are missing get the defaults.
+        stateful: The ids of parameters that get optimizer state even if they are frozen.
+    """
+
+    def __init__(
+        self,
+        groups: Groups,
+        rules: Sequence[StateSpec],
+        model: nn.Module | None,
+        attributes: Mapping[int, ParamAttributes] | None = None,
+        stateful: Collection[int] = (),
+    ) -> None:
+        names = {id(param): name for name, param in model.named_parameters()} if model is not None else {}
+        self._infos: list[ParamInfo] = []
+        for number, (group, rule) in enumerate(zip(groups, rules, strict=True)):
+            for param, given in zip(
+                group["params"], group.get("param_names", itertools.repeat("")), strict=False
+            ):
+                index, library_fp8 = len(self._infos), library_storage_of(param)
+                name = names.get(id(param)) or given or f"parameter {index}"
+                own = (attributes or {}).get(id(param), ParamAttributes())
+                has_state = param.requires_grad or id(param) in stateful
+                key = _bucket_key(param, library_fp8, group, rule, own.bucket_group, has_state)
+                self._infos.append(
+                    ParamInfo(
+                        index, name, param, number, key, own, _strides(param), _signature(param), library_fp8
+                    )
+                )
+        self.device = self._infos[0].param.device
+        self.by_id = {id(info.param): info for info in self}
+        self.by_group = [list(group["params"]) for group in groups]
+        self.trainable = [info for info in self if info.trainable]
+        self.stateless = [info for info in self if not info.trainable]
+        # Gradients mostly arrive in the reverse of the order in which a model defines its parameters.
+        position = {key: number for number, key in enumerate(names)}
+        self.bucket_order = sorted(
+            self, key=lambda info: (info.attributes.priority, -position.get(id(info.param), -1), -info.index)
+        )
+
+    def __len__(self) -> int:
+        return len(self._infos)
+
+    def __iter__(self) -> Iterator[ParamInfo]:
+        return iter(self._infos)
+
+    def __getitem__(self, index: int) -> ParamInfo:
+        return self._infos[index]
+
+
+def _bucket_key(
+    param: torch.Tensor,
+    library_fp8: LibraryFp8Storage | None,
+    group: Mapping[str, Any],
+    rule: StateSpec,
+    bucket_group: BucketGroup,
+    has_state: bool,
+) -> BucketKey:
+    fp8 = param.fp8 if isinstance(param, Fp8Weight) else library_fp8
+    # Other dtypes cannot train. `check_params` refuses them once the ranks have compared their tables.
+    weight = Format.FP8 if fp8 else FLOAT_FORMATS.get(param.dtype, Format.FP32)
+    precision = bucket_group.precision or resolve_precision(group["precision"])
+    formats = precision.formats(weight, [slot.moment for slot in rule.slots]) if has_state else None
+    if fp8 is None:
+        return BucketKey(param.dtype, formats, rule, bucket_group)
+    fmt, block = fp8.recipe.weight, fp8.recipe.weight_block
+    own_scales = block == MX_BLOCK and param.shape[1] % MX_BLOCK.columns == 0
+    return BucketKey(weight.dtype, formats, rule, bucket_group, fmt, block, own_scales, fp8 is library_fp8)
+
+
+def _signature(param: torch.Tensor) -> tuple[torch.dtype, tuple[int, ...], torch.device]:
+    return param.dtype, () if nn.parameter.is_lazy(param) else tuple(param.shape), param.device
+
+
+def _strides(param: torch.Tensor) -> tuple[int, ...]:
+    """Keep the parameter's own strides if it has no gaps or overlaps, so that channels_last survives."""
+    if nn.parameter.is_lazy(param) or param.layout != torch.strided or param.is_nested:
+        return ()
+    return tuple(param.stride()) if is_dense(param) else contiguous_strides(param.shape)

@@ -1,0 +1,147 @@
+"""The five phases over several engines on several ranks, with one norm and one decision to skip."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from fp8_distopt.errors import ConfigError, UsageError
+from fp8_distopt.optim.buffers.param_table import ParamInfo
+from fp8_distopt.optim.chunk import ChunkOptimizer
+from fp8_distopt.optim.engine import Call, Engine
+from fp8_distopt.optim.memory import MemoryReport, sum_reports
+from fp8_distopt.optim.state import parts
+from fp8_distopt.optim.state.restore import restore_whole_tensors
+
+ValuesOf = Callable[[torch.Tensor], Mapping[str, torch.Tensor]]
+
+
+class ChainedOptimizer:
+    """Steps all chunks of a model-parallel job together. Every method is collective over the job.
+
+    Args:
+        chunks: This rank's, of which there may be none.
+        param_groups: The hyperparameters that the chunks share.
+        job: Process groups such that a sum over each in turn reaches every rank.
+    """
+
+    def __init__(
+        self,
+        chunks: Sequence[ChunkOptimizer],
+        param_groups: list[dict[str, Any]],
+        job: Sequence[dist.ProcessGroup],
+        device: torch.device,
+    ) -> None:
+        self.chunks, self.param_groups, self.device, self._job = chunks, param_groups, device, job
+        self.steps = self.skipped_steps = 0  # on the host, because a rank may have no engine
+        self._engines = [chunk.engine for chunk in chunks]
+        self._engine_of = {key: engine for engine in self._engines for key in engine.params.by_id}
+        self._factor: torch.Tensor | None = None
+        self._norm: torch.Tensor | None = None
+
+    def finish_grad_sync(self) -> None:
+        for engine in self._engines:
+            engine.finish_grad_sync()
+
+    @torch.no_grad()
+    def grad_norm(self) -> torch.Tensor:
+        """Return the job's norm, with all factors so far. It is finite only if every gradient is."""
+        self.finish_grad_sync()
+        self._norm = self._sum((e.local_squared_norm() for e in self._engines), torch.float32).sqrt()
+        return self._norm if self._factor is None else self._norm * self._factor
+
+    def scale_grads(self, factor: torch.Tensor) -> None:
+        """Multiply all gradients. It is kept out of the squares, where a loss scale could underflow."""
+        self._factor = factor if self._factor is None else self._factor * factor
+
+    @torch.no_grad()
+    def update(self) -> bool:
+        """Update every parameter, or skip the step if the norm is not finite. Returns whether it updated."""
+        norm = self.grad_norm() if self._norm is None else self._norm
+        if not norm.isfinite():
+            self.skip_step()
+            return False
+        for chunk in self.chunks:  # all checks come before any chunk has changed
+            chunk.engine.prepare_step([self.param_groups[number] for number in chunk.group_numbers])
+        for engine in self._engines:
+            engine.scale_grads(1 if self._factor is None else self._factor)
+            engine.update(norm)
+        self.steps += 1
+        self._end_step()
+        return True
+
+    @torch.no_grad()
+    def start_param_sync(self) -> None:
+        for engine in self._engines:
+            engine.start_param_sync()
+
+    def skip_step(self) -> None:
+        self.skipped_steps += 1
+        self._end_step()
+
+    def zero_grad(self) -> None:
+        self._factor = self._norm = None
+        for chunk in self.chunks:
+            chunk.zero_grad_buffer(only_if_used=True)
+
+    def count_zeros(self) -> torch.Tensor:
+        self.finish_grad_sync()
+        return self._sum((engine.local_zero_count() for engine in self._engines), torch.int64)
+
+    def on_any_rank(self, flag: bool) -> bool:
+        return bool(self._sum([int(flag)], torch.int64))
+
+    def memory_report(self) -> MemoryReport:
+        return sum_reports([engine.memory_report() for engine in self._engines])
+
+    def data_parallel_rank(self, param: torch.Tensor) -> int:
+        return self._find(param)[0].state.mesh.world.rank
+
+    def full_state(self, param: torch.Tensor) -> dict[str, torch.Tensor]:
+        """Collective over the parameter's data-parallel group only."""
+        engine, info = self._find(param)
+        engine.rendezvous(Call.FULL_STATE)
+        return engine.state.full_state(info, adopt_writes=True)
+
+    def scaling_state(self, param: torch.Tensor) -> dict[str, torch.Tensor]:
+        """Copy a weight's scale and amax history to the host. Empty unless its scaling is delayed."""
+        engine, info = self._find(param)
+        found = engine.state.replicated_parts(info)
+        return parts.on_host(found) if parts.AMAX_HISTORY in found else {}
+
+    @torch.no_grad()
+    def load(self, values_of: ValuesOf, step: int | None) -> None:
+        """Load tensors as `full_state` and `scaling_state` return them. What is not given stays as it is."""
+        for info in (info for engine in self._engines for info in engine.params):
+            for quantity, values in values_of(info.param).items():
+                if quantity not in parts.REPLICATED and values.shape != info.param.shape:
+                    raise ConfigError(
+                        f"'{info.name}' has shape {tuple(info.param.shape)}, but its saved {quantity} has "
+                        f"{tuple(values.shape)}. Load the state of the same model."
+                    )
+        self.steps = self.steps if step is None else step
+        for engine in self._engines:
+            engine.rendezvous(Call.LOAD_STATE_DICT)
+            with engine.overwriting():
+                restore_whole_tensors(engine.state, values_of, self.steps)
+
+    def _find(self, param: torch.Tensor) -> tuple[Engine, ParamInfo]:
+        if (engine := self._engine_of.get(id(param))) is None:
+            raise UsageError("This tensor is not one of the optimizer's parameters, or it is frozen.")
+        return engine, engine.params.by_id[id(param)]
+
+    def _end_step(self) -> None:
+        self._factor = self._norm = None
+        for engine in self._engines:
+            engine.zero_grad()
+
+    def _sum(self, terms: Iterable[torch.Tensor | int], dtype: torch.dtype) -> torch.Tensor:
+        total = torch.zeros((), dtype=dtype, device=self.device)
+        for term in terms:
+            total += term
+        for group in self._job:
+            dist.all_reduce(total, group=group)
+        return total

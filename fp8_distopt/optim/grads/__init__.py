@@ -1,0 +1,1 @@
+"""From autograd to summed gradient shards: hooks, reduce-scatters, the norm and the pending factor."""

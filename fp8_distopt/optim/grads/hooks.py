@@ -1,0 +1,276 @@
+"""Connects autograd and `param.grad` to the gradient buckets.
+
+A gradient gets into its bucket in one of three ways:
+    A pre-hook on the parameter's AccumulateGrad node takes it, so autograd never allocates `param.grad`.
+    A weight-gradient matmul writes it directly (`direct_destination`).
+    The program assigns a tensor to `param.grad`, which `reconcile` finds.
+
+A parameter is *marked* while its `.grad` is our sentinel. If a marked parameter's `.grad` is anything else,
+the program has cleared or replaced it, and `reconcile` does the same to the bucket.
+"""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils.hooks import RemovableHandle
+
+from fp8_distopt.errors import UsageError
+from fp8_distopt.fp8.matmul import Destination
+from fp8_distopt.optim.buffers.param_table import ParamInfo, ParamTable
+from fp8_distopt.optim.grads.grad_sync import GradSync
+from fp8_distopt.optim.grads.rendezvous import Call
+from fp8_distopt.optim.grads.sentinel import GradSentinel
+from fp8_distopt.optim.grads.step_state import Stage, StepState
+from fp8_distopt.optim.weights.param_sync import ParamSync
+from fp8_distopt.runtime import torch_private
+from fp8_distopt.runtime.graphs import GraphState
+
+
+class GradHooks:
+    """With `wait_after_backward`, the stream of a backward waits for the reductions that it launched."""
+
+    def __init__(
+        self,
+        table: ParamTable,
+        sync: GradSync,
+        param_sync: ParamSync,
+        step: StepState,
+        graphs: GraphState,
+        wait_after_backward: bool,
+    ) -> None:
+        self._params = {info.index: info for info in table.trainable}
+        self._sync, self._param_sync, self.step, self._graphs = sync, param_sync, step, graphs
+        self._wait_after_backward = wait_after_backward
+        self._in_param_grad = [info for info in table.trainable if info.key.bucket_group.in_param_grad]
+        hooked = [info for info in table.trainable if not info.key.bucket_group.in_param_grad]
+        self._sentinels = {info.index: GradSentinel(info, self) for info in hooked}
+        self._hooked = [info.param for info in hooked]
+        self._marked: set[int] = set()
+        self._backwards: set[int] = set()  # autograd's ids of the running backwards that were noticed
+        self._accumulator_hooks: dict[int, RemovableHandle] = {}
+        self.stepped: set[int] = set()  # had a gradient in the last step, which has not been cleared since
+        self.zeroed: set[int] = set()  # as in torch, a gradient of zeros still causes an update
+        self.fused: set[int] = set()  # kernels add into their buckets without autograd
+        self._take = torch.compiler.disable(self._take_gradient)
+        hook = torch.compiler.disable(self._hook_accumulator)
+        self._handles = [_register_hook(info.param, partial(hook, info.index)) for info in hooked]
+
+    def remove(self) -> None:
+        for handle in (*self._handles, *self._accumulator_hooks.values()):
+            handle.remove()
+        del self._take, self._sentinels  # cycles, which would keep the buckets until the next collection
+        for info in self._params.values():
+            if isinstance(info.param.grad, GradSentinel):
+                info.param.grad = None
+
+    def finish(self, call: Call) -> set[int]:
+        """Collective. Collect all gradients and sum them. Returns the parameters that this rank used."""
+        self.collect()
+        if call is Call.STEP:
+            self._backwards.clear()
+        used = self._sync.finish(call)
+        self.mark_all_once_reduced()
+        return used
+
+    def finish_for_step(self) -> None:
+        """Collective. As `finish`, and leaves the parameters to update in `stepped`."""
+        # A graph reads assigned tensors on every replay, so the program goes on writing to them.
+        static = [(i.param, i.param.grad) for i in self._params.values()] if self._graphs.active else []
+        used = self.finish(Call.STEP)
+        for param, grad in static:
+            if not isinstance(grad, GradSentinel):
+                param.grad = grad
+        self.stepped, self.zeroed = used | self.zeroed, set()
+
+    def collect(self) -> None:
+        """As `reconcile`, and also move the gradients that were left in `param.grad` into their buckets."""
+        self.reconcile()
+        for info in self._in_param_grad:
+            if (grad := info.param.grad) is not None:
+                self._write(info, grad)
+                info.param.grad = None
+
+    def reconcile(self) -> None:
+        """Follow what the program did to `.grad`: None discards a gradient, and a tensor replaces it."""
+        if self._untouched():
+            return
+        had_gradients, assigned = bool(self._sync.used) or self.step.stage is Stage.SUMMED, []
+        for index, sentinel in self._sentinels.items():
+            info = self._params[index]
+            grad = info.param.grad
+            if grad is not (sentinel if index in self._marked else None):
+                self._sync.discard([index])
+                for indices in (self._marked, self.stepped, self.zeroed):
+                    indices.discard(index)
+                if grad is not None:
+                    assigned.append((info, grad))
+        if had_gradients and not self._sync.used and not self._marked:
+            self.step.reset()
+        for info, grad in assigned:
+            self._write(info, grad)
+            if self._graphs.active:
+                self._graphs.keep(grad)
+
+    def replay(
+        self,
+        indices: Sequence[int],
+        gradient_of: Callable[[ParamInfo], torch.Tensor | None],
+        zeroed: set[int],
+        stepped: set[int],
+    ) -> None:
+        """Take over the gradients of an earlier layout, as if they came from one backward."""
+        for index in indices:
+            info = self._params[index]
+            if (assigned := info.param.grad) is not None:
+                self._write(info, assigned)
+                if info.key.bucket_group.in_param_grad:
+                    info.param.grad = None
+            elif (carried := gradient_of(info)) is not None:
+                self._sync.write(index, carried)
+            self._mark(index)
+            self._sync.mark_ready(index)
+        self._sync.end_pass()
+        self.zeroed, self.stepped = zeroed, stepped
+        for index in zeroed | stepped:
+            self._mark(index)
+
+    def holds(self, index: int) -> bool:
+        """Whether a parameter may have a gradient that no step has consumed."""
+        return index in self._sync.used or self._sync.has_reduced
+
+    def zero(self, index: int) -> None:
+        if index in self._sync.used or index in self.stepped:
+            self.zeroed.add(index)
+        self._sync.discard([index])
+
+    def discard_all(self) -> None:
+        self._sync.discard(self._params)
+        for info in self._params.values():
+            info.param.grad = None
+        for indices in (self._marked, self.stepped, self.zeroed, self._backwards):
+            indices.clear()
+
+    def direct_destination(self, index: int) -> Destination | None:
+        """Return where a matmul may write this gradient itself. None if autograd or a hook must see it."""
+        if index not in self._sentinels:  # it stays in .grad, or was unfrozen and has no bucket yet
+            return None
+        param = self._params[index].param
+        has_user_hook = torch_private.count_grad_hooks(param) != 1
+        if not param.requires_grad or has_user_hook or not _accumulator_will_run(param):
+            return None
+        self._admit(self._params[index])
+        self._mark(index)
+        return self._sync.destination(index)
+
+    def mark_all_once_reduced(self) -> None:
+        """Any shard may now hold other ranks' gradients, which `model.zero_grad()` must discard too."""
+        if self._sync.has_reduced and len(self._marked) < len(self._sentinels):
+            for index in self._params:
+                self._mark(index)
+
+    def _untouched(self) -> bool:
+        """Check the two common cases, all marked or none, in one pass that stays out of the interpreter."""
+        if 0 < len(self._marked) < len(self._hooked):
+            return False
+        expected = self._sentinels.values() if self._marked else itertools.repeat(None)
+        return all(map(operator.is_, map(operator.attrgetter("grad"), self._hooked), expected))
+
+    def _hook_accumulator(self, index: int, _grad: torch.Tensor | None) -> None:
+        # Tensor hooks also fire for torch.autograd.grad(), but the accumulator's own hooks do not. Hook it
+        # in each backward: a node that we kept would stay tied to its stream, and break a graph capture.
+        accumulator = torch_private.current_autograd_node()
+        if (earlier := self._accumulator_hooks.get(index)) is not None:
+            earlier.remove()  # an autograd graph that is still alive shares its accumulator with this one
+        self._accumulator_hooks[index] = accumulator.register_prehook(partial(self._take, index))
+
+    def _take_gradient(self, index: int, grads: tuple[torch.Tensor | None]) -> tuple[None]:
+        info = self._params[index]
+        self._param_sync.require_waited(info)
+        self._admit(info)
+        if grads[0] is not None and info.param.requires_grad:  # it may have been frozen since forward
+            self._write(info, grads[0])
+        self._sync.mark_ready(index)
+        self.mark_all_once_reduced()
+        return (None,)
+
+    def _admit(self, info: ParamInfo) -> None:
+        self._notice_backward()
+        self.step.admit(info.name, bool(self._sync.used))
+        if info.index in self.fused and not self._sync.is_open_for_fused(info.index):
+            raise UsageError(
+                f"The gradient of '{info.name}' was added to main_grad while its bucket was not open, so it "
+                "is lost. Call zero_grad() before a step's first forward, run every backward but the last "
+                "under no_sync(), and take norms only after the last. Or turn gradient accumulation "
+                "fusion off."
+            )
+        self._param_sync.launch_all()  # ahead of any reduction, whichever weights this rank has read
+
+    def _write(self, info: ParamInfo, grad: torch.Tensor) -> None:
+        if grad.layout != torch.strided:
+            raise UsageError(
+                f"'{info.name}' has a sparse gradient, which AdamW cannot use. Set sparse=False."
+            )
+        self._mark(info.index)
+        if self.step.stage is Stage.CONSUMED:
+            self.step.reset()
+        with torch.no_grad():
+            if (inverse := self.step.inverse_loss_scale) is not None:  # the update will unscale all gradients
+                grad = grad.to(torch.promote_types(grad.dtype, torch.float32)) / inverse
+            self._sync.write(info.index, grad)
+
+    def _mark(self, index: int) -> None:
+        if index not in self._marked and index in self._sentinels:
+            self._params[index].require_unchanged()
+            self._params[index].param.grad = self._sentinels[index]
+            self._marked.add(index)
+
+    def _notice_backward(self, *_: Any) -> None:
+        backward = torch_private.current_backward_id()
+        if backward not in self._backwards:
+            self._backwards.add(backward)
+            self._sync.begin_backward()
+            self.reconcile()
+            if self.step.inverse_loss_scale is not None and self._sync.used:
+                raise UsageError(
+                    "A backward would add to gradients that a GradScaler has unscaled. "
+                    "Call scaler.unscale_() only after the last backward of a step."
+                )
+            self.step.forget_unscale()
+            torch_private.call_after_backward(partial(self._end_backward, backward))
+
+    def _end_backward(self, backward: int) -> None:
+        self._backwards.discard(backward)
+        enclosing = torch_private.current_autograd_node()
+        if enclosing is not None:  # a reentrant checkpoint ran this backward inside another
+            enclosing.register_hook(self._notice_backward)
+            return
+        self._graphs.note_backward()
+        self._sync.end_pass()
+        if self._graphs.has_step:  # a replay may come next, and finds the buckets as they are
+            self._sync.finalize()
+        if self._wait_after_backward:
+            self._sync.wait()
+
+
+def _register_hook(param: torch.Tensor, hook: Callable[..., Any]) -> RemovableHandle:
+    """torch refuses to add a hook to a frozen parameter, but keeps one that it has."""
+    was_trainable = param.requires_grad
+    handle = param.requires_grad_().register_hook(hook)
+    param.requires_grad_(was_trainable)
+    return handle
+
+
+def _accumulator_will_run(param: torch.Tensor) -> bool:
+    for node, _ in torch_private.current_autograd_node().next_functions:
+        if node is not None and getattr(node, "variable", None) is param:
+            try:
+                return torch_private.will_execute_node(node)
+            except RuntimeError:  # torch.autograd.grad() wants this gradient returned
+                return False
+    return False

@@ -1,0 +1,130 @@
+"""The gradient norm, for every front end. It is taken on the summed shards and stays on the device."""
+
+from __future__ import annotations
+
+import itertools
+from functools import cached_property
+
+import torch
+
+from fp8_distopt.comm.mesh import Mesh
+from fp8_distopt.comm.transport import Transport
+from fp8_distopt.kernels.interface import Kernels
+from fp8_distopt.optim.buffers.param_and_grad_buffer import ParamAndGradBuffer
+from fp8_distopt.runtime import devices
+from fp8_distopt.runtime.graphs import GraphState
+from fp8_distopt.runtime.profiler import phase
+
+_MASKS_KEPT = 1024
+
+
+class GradNorm:
+    """Norms are of the plain sums over the ranks, before any factor. Call `measure` first.
+
+    `job` spans all ranks of a model-parallel job. With it, a norm covers their parameters too.
+    """
+
+    def __init__(
+        self,
+        buffer: ParamAndGradBuffer,
+        mesh: Mesh,
+        kernels: Kernels,
+        graphs: GraphState,
+        job: Transport | None,
+    ) -> None:
+        table, squares = buffer.table, buffer.squares
+        self._buffer, self._world, self._kernels, self._graphs, self._job = (
+            buffer,
+            mesh.world,
+            kernels,
+            graphs,
+            job,
+        )
+        self._is_first_replica = mesh.replicas.rank == 0  # the others hold the same sums
+        sizes = [len(bucket.shard.owners) for bucket in buffer.buckets]
+        self._squares_of = squares.split(sizes) if sizes else ()
+        self._trainable = squares.new_tensor([info.trainable for info in table])
+        self._totals = squares.new_zeros(1 + len(table))  # the sum of squares, then a flag for each parameter
+        self._masks: dict[frozenset[int], torch.Tensor] = {}  # kept, because a graph capture cannot make one
+        in_norm = frozenset(info.index for info in table if info.attributes.in_norm)
+        self._counted = None if len(in_norm) == len(table) else self._chunk_mask(in_norm)
+
+    def tensors(self) -> list[torch.Tensor]:
+        return [self._trainable, self._totals, *([] if self._counted is None else [self._counted])]
+
+    def measure(self) -> None:
+        """Sum the squares of each chunk of this rank's shards."""
+        for bucket, squares in zip(self._buffer.buckets, self._squares_of, strict=True):
+            with phase("norm", bucket.number):
+                self._kernels.sum_squares(bucket.shard.grad, squares)
+
+    def local_sum(self, indices: frozenset[int] | None = None) -> torch.Tensor:
+        """Return this rank's term of the squared norm of some parameters, or of all."""
+        squares = self._buffer.squares
+        if not self._is_first_replica:
+            return squares.new_zeros(())
+        if indices is not None and len(squares):
+            squares = torch.where(self._chunk_mask(indices), squares, 0)
+        # Copies are multiplied by zero, so that a NaN in one still skips the step everywhere.
+        return (squares if self._counted is None else squares * self._counted).sum()
+
+    def total(self, indices: frozenset[int] | None = None) -> torch.Tensor:
+        """Collective. Return the norm of some parameters, or of all."""
+        total = self.local_sum(indices)
+        if self._job is not None:
+            total = total.float()  # ranks with other parameters may have no FP64 ones
+        (self._job or self._world).all_reduce(total, "sum")
+        return total.sqrt()
+
+    def total_and_used(self, used: set[int]) -> tuple[torch.Tensor, torch.Tensor]:
+        """Collective. Return the norm, and which parameters any rank used. One all-reduce carries both."""
+        total, flags = self._totals.select(0, 0), self._totals.narrow(0, 1, len(self._trainable))
+        total.copy_(self.local_sum())
+        self._write_flags(flags, used)
+        with phase("all-reduce the norm"):
+            self._world.all_reduce(self._totals, "sum")
+        return total.sqrt() if self._job is None else self.total(), flags > 0
+
+    def per_param(self) -> torch.Tensor:
+        """Collective. Return the norm of each parameter of the table."""
+        sums = self._buffer.squares.new_zeros(len(self._trainable))
+        if self._buffer.buckets and self._is_first_replica:
+            sums.index_add_(0, self._chunk_owners(), self._buffer.squares)
+        self._world.all_reduce(sums, "sum")
+        return sums.sqrt()
+
+    def local_zeros(self) -> torch.Tensor:
+        """Count this rank's share of the zero gradient elements. Padding is zero, so count the others."""
+        nonzero = torch.cat([bucket.shard.grad.count_nonzero(dim=1) for bucket in self._buffer.buckets])
+        counted = nonzero if self._counted is None else nonzero * self._counted
+        return (self._counted_numel - counted.sum()) * self._is_first_replica
+
+    @cached_property
+    def _counted_numel(self) -> int:
+        counted = (info for info in self._buffer.table.trainable if info.attributes.in_norm)
+        return sum(self._buffer.locate(info.index)[1].numel for info in counted)
+
+    def _chunk_owners(self) -> torch.Tensor:
+        return torch.cat([bucket.shard.owners for bucket in self._buffer.buckets])
+
+    def _chunk_mask(self, indices: frozenset[int]) -> torch.Tensor:
+        if indices not in self._masks:
+            if len(self._masks) >= _MASKS_KEPT and not self._graphs.has_step:
+                self._masks.clear()
+            flags = [index in indices for index in range(len(self._trainable))]
+            self._masks[indices] = torch.tensor(flags, device=self._trainable.device)
+        return self._masks[indices].index_select(0, self._chunk_owners())
+
+    def _write_flags(self, flags: torch.Tensor, used: set[int]) -> None:
+        if len(used) == len(self._buffer.table.trainable):
+            flags.copy_(self._trainable)
+        elif self._graphs.active:  # a graph cannot hold a copy from pageable memory
+            start = 0
+            for is_used, run in itertools.groupby(index in used for index in range(len(flags))):
+                length = len(list(run))
+                flags.narrow(0, start, length).fill_(is_used)
+                start += length
+        else:
+            on_host = torch.tensor([index in used for index in range(len(flags))], device="cpu")
+            # MPS would read the host's memory later, when it has been freed.
+            flags.copy_(on_host, non_blocking=devices.has_pointers(flags.device))

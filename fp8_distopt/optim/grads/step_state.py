@@ -1,0 +1,95 @@
+"""How far the current step has come, and the factor that its gradients are still to be multiplied by.
+
+Scaling never touches the gradients: the update kernel applies the product of all factors as it reads them.
+A gradient that arrived after a factor would therefore be scaled as well, so `admit` refuses it.
+
+    EMPTY -> ACCUMULATING -> SUMMED -> CONSUMED
+       gradient arrives   finish_grad_sync   update
+
+`zero_grad` returns to EMPTY from any stage. The next gradient or factor does so from CONSUMED. Until then
+the old factor is kept, so that norms of the last step can still be asked for.
+"""
+
+from __future__ import annotations
+
+import warnings
+from enum import Enum, auto
+
+import torch
+
+from fp8_distopt.errors import UsageError
+
+Factor = float | torch.Tensor
+
+
+class Stage(Enum):
+    EMPTY = auto()
+    ACCUMULATING = auto()
+    SUMMED = auto()
+    CONSUMED = auto()
+
+
+class StepState:
+    """It outlives a regrouping of the buckets, which may come in the middle of a step."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._one = torch.ones((), dtype=torch.float32, device=device)
+        self._factor: Factor | None = None
+        self._overflow_flags: list[torch.Tensor] = []
+        self.inverse_loss_scale: torch.Tensor | None = None  # from a GradScaler
+        self.stage = Stage.EMPTY
+        self.resets = 0
+
+    @property
+    def is_scaled(self) -> bool:
+        return self._factor is not None and self.stage is not Stage.CONSUMED
+
+    @property
+    def factor(self) -> Factor:
+        factor, inverse = 1 if self._factor is None else self._factor, self.inverse_loss_scale
+        return factor if inverse is None else factor * inverse
+
+    def scale(self, factor: Factor) -> None:
+        if self.stage is Stage.CONSUMED:
+            self.reset()
+        if isinstance(factor, torch.Tensor):  # the product is a copy, so the caller may reuse its tensor
+            factor = self._one * factor.detach().reshape(()).to(self._one.device)
+        self._factor = factor if self._factor is None else self._factor * factor
+
+    def admit(self, name: str, has_gradients: bool) -> None:
+        """Let a backward add a gradient, or raise. This is the admission check of every front end."""
+        if self.stage is Stage.SUMMED or (self.is_scaled and has_gradients):
+            raise UsageError(
+                f"A gradient of '{name}' arrived after the gradients had been clipped, unscaled, or summed "
+                "for the step. Do that only after the last backward of a step (in Accelerate, under "
+                "`if accelerator.sync_gradients`), or step or clear the gradients first."
+            )
+        if self.stage is Stage.CONSUMED or self._factor is not None:  # what it was for is gone
+            self.reset()
+        self.stage = Stage.ACCUMULATING
+
+    def reset(self) -> None:
+        self._factor, self.stage = None, Stage.EMPTY
+        self.resets += 1
+
+    def consume(self, norm: torch.Tensor) -> None:
+        """End the step, and tell a GradScaler whether any rank overflowed."""
+        for flag in self._overflow_flags:
+            flag.copy_(~norm.isfinite())
+        self._overflow_flags.clear()
+        self._factor, self.inverse_loss_scale, self.stage = self.factor, None, Stage.CONSUMED
+
+    def note_unscale(self, found_inf: torch.Tensor, inverse: torch.Tensor) -> None:
+        """Record a GradScaler's request, which comes once for each dtype. It reads `found_inf` later."""
+        self.inverse_loss_scale = inverse
+        self._overflow_flags.append(found_inf)
+
+    def forget_unscale(self) -> None:
+        if self._overflow_flags:
+            warnings.warn(
+                "scaler.unscale_() was not followed by scaler.step(), so the GradScaler cannot learn whether "
+                "these gradients overflowed. Call scaler.step() every time: it skips a non-finite step.",
+                stacklevel=1,
+            )
+        self.inverse_loss_scale = None
+        self._overflow_flags.clear()

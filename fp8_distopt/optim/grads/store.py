@@ -1,0 +1,227 @@
+"""Where one bucket's gradients are between backward and the update: in the bucket, or in a leased buffer.
+
+No buffer is zeroed between steps. A parameter's first gradient overwrites what was there, and only the
+parameters that got none are zeroed, just before the reduce-scatter.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+from enum import IntEnum
+from functools import partial
+
+import torch
+
+from fp8_distopt.comm.transport import Work
+from fp8_distopt.fp8.matmul import Destination
+from fp8_distopt.kernels.formats import salt
+from fp8_distopt.kernels.interface import RoundingSeed
+from fp8_distopt.optim.buffers.bucket import Bucket
+from fp8_distopt.optim.buffers.param_and_grad_buffer import ParamAndGradBuffer
+from fp8_distopt.optim.buffers.pool import Lease
+from fp8_distopt.optim.grads.reducer import Reducer
+from fp8_distopt.precision import Format
+from fp8_distopt.runtime import torch_private
+from fp8_distopt.runtime.profiler import phase
+from fp8_distopt.runtime.tensors import in_memory_order
+
+
+class _Rounding(IntEnum):
+    """The places where a BF16 gradient is rounded stochastically. Each gets noise of its own."""
+
+    ACCUMULATE = 0
+    REDUCE = 1
+    REPLICAS = 2
+
+
+class _Views:
+    """A bucket-sized gradient buffer, with a view for each parameter and for each stretch of padding."""
+
+    def __init__(self, bucket: Bucket, flat: torch.Tensor) -> None:
+        self.flat = flat
+        self.by_index = {index: info.view(flat[at.span]) for index, (info, at) in bucket.members.items()}
+        self.padding = [flat[gap] for gap in bucket.plan.gaps() if gap.start < gap.stop]
+
+
+class GradStore:
+    """Keeps whole gradients in the bucket. After a reduce-scatter, only the own shard is valid.
+
+    `rank` counts all ranks, so that each accumulates with noise of its own.
+    """
+
+    def __init__(self, bucket: Bucket, buffer: ParamAndGradBuffer, reducer: Reducer, rank: int) -> None:
+        self.bucket, self._buffer, self._reducer, self._rank = bucket, buffer, reducer, rank
+        self._views = None if bucket.grads is None else _Views(bucket, bucket.grads)
+        self._writes: Counter[int] = Counter()  # by parameter; the others' elements are stale
+        self._passes = 0
+        self._work: Work | None = None
+
+    def holds(self, index: int) -> bool:
+        return index in self._writes
+
+    def is_empty(self) -> bool:
+        return not self._writes
+
+    def wait(self) -> None:
+        """Complete the reduce-scatter in flight. Call it before every use of the bucket."""
+        self.bucket.grad_fence.enter()
+        if self._work is not None:
+            work, self._work = self._work, None
+            work.wait()
+
+    def open(self, was_reduced: bool) -> None:
+        """Make the bucket writable. With the other shards zeroed, it can be reduced again in place."""
+        self.wait()
+        if was_reduced:
+            own = self.bucket.plan.shard(self.bucket.rank)
+            _zero([self._whole.flat[: own.start], self._whole.flat[own.stop :]])
+
+    def destination(self, index: int) -> Destination:
+        """Return where a parameter's next gradient goes, and count it as written."""
+        target, earlier = self._whole.by_index[index], self._writes[index]
+        self._writes[index] += 1
+        if not earlier:
+            return Destination(target, None)
+        if self.bucket.formats.grad is not Format.BF16:
+            return Destination(target, target.add_)
+        noise = salt(_Rounding.ACCUMULATE, earlier, self._passes, self._rank)
+        return Destination(target, partial(self._add_stochastically, index, target, noise))
+
+    def reduce_scatter(self) -> None:
+        self._zero_unwritten()
+        self._launch(add=False)
+        self._writes = Counter(self.bucket.members.keys())
+
+    def finalize(self) -> None:
+        """Leave the sum in the shard, with zeros for the parameters that got no gradient."""
+        self.wait()
+        self._zero_unwritten()
+
+    def keep_sum(self, passes: int) -> None:
+        """Undo the `reset` that followed `finalize`, so that later gradients add to the sum."""
+        self._writes, self._passes = Counter(self.bucket.members.keys()), passes
+
+    def discard(self, index: int) -> None:
+        self._writes.pop(index, None)
+
+    def reset(self) -> None:
+        self._writes.clear()
+        self._passes = 0
+
+    @property
+    def _whole(self) -> _Views:
+        assert self._views is not None
+        return self._views
+
+    def _launch(self, add: bool, lease: Lease | None = None) -> None:
+        shard = self.bucket.shard
+        seed = RoundingSeed(
+            shard.owners, shard.places, self._buffer.steps, salt(_Rounding.REDUCE, self._passes)
+        )
+        with phase("reduce-scatter", self.bucket.number):
+            self._work = self._reducer.launch(self.bucket, self._whole.flat, shard.grad, add, seed, lease)
+        self._passes += 1
+
+    def _zero_unwritten(self) -> None:
+        if not self._writes:
+            self._whole.flat.zero_()
+            return
+        # A leased buffer has held other buckets, and the FP8 wire spreads a NaN over its whole chunk.
+        dirty_padding = self.bucket.grads is None or self.bucket.formats.wire is Format.FP8
+        stale = list(self._whole.padding) if dirty_padding else []
+        if len(self._writes) < len(self._whole.by_index):
+            stale += [view for index, view in self._whole.by_index.items() if index not in self._writes]
+        _zero(stale)
+
+    def _add_stochastically(self, index: int, target: torch.Tensor, noise: int, grad: torch.Tensor) -> None:
+        if grad.stride() != target.stride():
+            grad = torch.empty_like(target, dtype=grad.dtype).copy_(grad)
+        flat_target, flat_grad = in_memory_order(target), in_memory_order(grad)
+        self._reducer.kernels.accumulate(flat_target, flat_grad, self._buffer.steps, index, noise)
+
+
+class ShardedGradStore(GradStore):
+    """Keeps only the shard (`shard_grads`). A pass fills a leased buffer, and adds its sum to the shard."""
+
+    def __init__(self, bucket: Bucket, buffer: ParamAndGradBuffer, reducer: Reducer, rank: int) -> None:
+        super().__init__(bucket, buffer, reducer, rank)
+        self._lease: Lease | None = None
+        self._cached_views: dict[Lease, _Views] = {}
+        self._summed: set[int] = set()  # the parameters whose elements in the shard are valid
+
+    def holds(self, index: int) -> bool:
+        return index in self._writes or index in self._summed
+
+    def is_empty(self) -> bool:
+        return not self._writes and not self._summed
+
+    def open(self, was_reduced: bool) -> None:
+        self.wait()
+        if self._lease is not None:
+            return
+        dtype = self.bucket.formats.grad.dtype
+        nbytes = self.bucket.plan.numel * dtype.itemsize
+        self._lease = lease = self._buffer.grad_pool.acquire(nbytes, self._reducer.may_wait)
+        self._views = self._cached_views.get(lease) or _Views(self.bucket, lease.buffer(nbytes, dtype))
+        if lease.memory is not None:
+            self._cached_views[lease] = self._views
+
+    def reduce_scatter(self) -> None:
+        self._zero_unwritten()
+        if self._summed:
+            self._zero_unsummed()
+        self._launch(add=bool(self._summed), lease=self._lease)
+        self._summed, self._lease, self._views = set(self.bucket.members), None, None
+        self._writes.clear()
+
+    def finalize(self) -> None:
+        self.wait()
+        self._zero_unsummed()
+
+    def keep_sum(self, passes: int) -> None:
+        self._summed, self._passes = set(self.bucket.members), passes
+
+    def discard(self, index: int) -> None:
+        super().discard(index)
+        self._summed.discard(index)
+
+    def reset(self) -> None:
+        super().reset()
+        self._summed.clear()
+        if self._lease is not None:
+            self.bucket.grad_fence.enter()
+            self._lease.release()
+            self._lease = self._views = None
+
+    def _zero_unsummed(self) -> None:
+        bucket, shard = self.bucket, self.bucket.shard.grad
+        if not self._summed:
+            shard.zero_()
+        elif len(self._summed) < len(bucket.members):
+            stale = (at for index, (_, at) in bucket.members.items() if index not in self._summed)
+            _zero(shard[bucket.plan.fragment(at, bucket.rank).chunks] for at in stale)
+
+
+def all_reduce_over_replicas(buffer: ParamAndGradBuffer, reducer: Reducer) -> None:
+    """Collective. Sum each gradient shard by a reduce-scatter and a gather, so all get the same bits."""
+    transport, reductions = reducer.transport, []
+    for bucket in buffer.buckets:
+        shard = bucket.shard
+        out, owners, places = (
+            tensor.chunk(transport.size)[transport.rank]
+            for tensor in (shard.grad, shard.owners, shard.places)
+        )
+        seed = RoundingSeed(owners, places, buffer.steps, salt(_Rounding.REPLICAS))
+        reductions.append((reducer.launch(bucket, shard.grad.view(-1), out, False, seed), shard.grad))
+    gathers = []
+    for reduction, grad in reductions:
+        reduction.wait()
+        gathers.append(transport.all_gather(grad.view(-1)))
+    for gather in gathers:
+        gather.wait()
+
+
+def _zero(tensors: Iterable[torch.Tensor]) -> None:
+    if filled := [tensor for tensor in tensors if tensor.numel()]:
+        torch_private.foreach_zero_(filled)

@@ -1,0 +1,301 @@
+"""`DistributedOptimizer`: the `torch.optim.Optimizer` interface over one engine, for any update rule."""
+
+from __future__ import annotations
+
+import math
+import sys
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.optim.optimizer import ParamsT
+
+from fp8_distopt.comm.agreement import fail_together
+from fp8_distopt.errors import ConfigError, RankMismatchError, UsageError
+from fp8_distopt.optim.buffers.param_table import Groups
+from fp8_distopt.optim.engine import Call, Engine, Options, clip_factor
+from fp8_distopt.optim.memory import MemoryReport
+from fp8_distopt.optim.rules.hyperparameters import FP32_MAX, positive_or_none, read_group
+from fp8_distopt.optim.rules.rule import UpdateRule
+from fp8_distopt.optim.state import state_dicts
+from fp8_distopt.optim.state.containers import NoState, ParamGroup, require_unedited
+from fp8_distopt.optim.state.replicas import differing_weight
+from fp8_distopt.optim.state.sharded_state import ShardedState
+from fp8_distopt.precision import Precision, resolve_precision
+from fp8_distopt.runtime import devices
+from fp8_distopt.runtime.torch_private import disable_dynamo, optimizer_hooks
+
+RuleOf = Callable[[Mapping[str, Any]], UpdateRule]
+
+
+class DistributedOptimizer(torch.optim.Optimizer):
+    """The base of the public optimizers. `DistributedAdam` documents the keywords.
+
+    Args:
+        rule: The update rule, or a function that picks one for each parameter group.
+        defaults: The rule's hyperparameters, for groups that do not set their own.
+        options: Fields of `Options`.
+    """
+
+    _step_supports_amp_scaling = True  # a GradScaler then leaves the skipping to step()
+
+    def __init__(
+        self,
+        params: ParamsT,
+        rule: UpdateRule | RuleOf,
+        defaults: Mapping[str, Any],
+        *,
+        model: nn.Module | None = None,
+        process_group: dist.ProcessGroup | None = None,
+        max_grad_norm: float | None = None,
+        bucket_cap_mb: float | None = None,
+        precision: str | Precision = "full",
+        **options: Any,
+    ) -> None:
+        super().__init__(params, {**defaults, "precision": precision})
+        self._rule_of: RuleOf = (lambda _group: rule) if isinstance(rule, UpdateRule) else rule
+        if not any(group["params"] for group in self.param_groups):
+            raise ConfigError("Every parameter group is empty. Pass at least one parameter.")
+        if model is not None and not isinstance(model, nn.Module):
+            raise ConfigError(
+                f"model= is a {type(model).__name__}. Pass one torch.nn.Module, or a ModuleList."
+            )
+        for group in self.param_groups:
+            read_group(self._rule_of(group), group)
+        resolve_precision(precision)
+        positive_or_none("max_grad_norm", max_grad_norm)
+        settings = Options(positive_or_none("bucket_cap_mb", bucket_cap_mb), **options)
+
+        self._engine = engine = self._make_engine(model, process_group, settings)
+        weakref.finalize(self, engine.release, "it was dropped, or the program is ending")
+        self._check_replicas_every, self._steps_taken = settings.check_replicas_every, 0
+        self._no_sync_depth = 0
+        self._max_norm = torch.zeros_like(engine.state.last_norm)  # on the device, for a captured step
+        self.max_grad_norm = max_grad_norm
+        self._wrap_containers()
+
+    @disable_dynamo
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Collective. Update the weights, unless a gradient is non-finite, and consume the gradients."""
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        self._step()
+        return loss
+
+    @torch.no_grad()
+    def _step(self, *factors: float | torch.Tensor) -> None:
+        engine = self._engine
+        self._prepare_step()
+        engine.finish_grad_sync()
+        for factor in (*factors, *self._grad_scaler_factor()):
+            engine.scale_grads(factor)
+        norm = engine.grad_norm()
+        engine.scale_grads(clip_factor(norm, self._max_norm))
+        engine.update()
+        engine.start_param_sync()
+        if optimizer_hooks(self, "step_post"):  # they mostly read the new weights
+            engine.wait_for_params()
+
+    @disable_dynamo
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Discard the gradients since the last step. No bucket is zeroed: the next ones overwrite them."""
+        self._engine.zero_grad(set_to_none)
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Backwards in here only accumulate. The next backward outside, or `step()`, reduces the sum.
+
+        With `shard_grads` there is nowhere to accumulate, so they communicate all the same.
+        """
+        self._no_sync_depth += 1
+        self._engine.set_requires_grad_sync(False)
+        try:
+            yield
+        finally:
+            self._no_sync_depth -= 1
+            self._engine.set_requires_grad_sync(not self._no_sync_depth)
+
+    @property
+    def grad_norm(self) -> torch.Tensor:
+        """The last step's global gradient norm, before clipping. A 0-d tensor on the device."""
+        return self._engine.state.last_norm.clone()
+
+    @property
+    def skipped_steps(self) -> torch.Tensor:
+        """How many steps were dropped as non-finite. A 0-d tensor on the device."""
+        return self._engine.state.skipped_steps.clone()
+
+    @property
+    def max_grad_norm(self) -> float | None:
+        return self._max_grad_norm
+
+    @max_grad_norm.setter
+    def max_grad_norm(self, value: float | None) -> None:
+        self._max_grad_norm = positive_or_none("max_grad_norm", value)
+        self._set_clip_threshold(self._max_grad_norm or math.inf)
+
+    def wait_for_params(self) -> None:
+        """Complete any gather in flight. Only a reference to a weight kept across `step()` needs this."""
+        self._engine.wait_for_params()
+
+    @torch.no_grad()
+    def full_state(self, param: torch.Tensor) -> dict[str, torch.Tensor]:
+        """Collective. Return "master" and each state slot in the parameter's shape, and "step", as copies."""
+        if (info := self._engine.params.by_id.get(id(param))) is None:
+            raise UsageError(
+                "This tensor is not one of the optimizer's parameters. Pass the parameter itself."
+            )
+        if not info.trainable:
+            raise UsageError(f"'{info.name}' is frozen or an integer, so it has no optimizer state.")
+        self._engine.rendezvous(Call.FULL_STATE)
+        return self._engine.state.full_state(info, adopt_writes=True)
+
+    @torch.no_grad()
+    def check_replicas(self) -> None:
+        """Collective. Raise on every rank, naming the parameter, unless all ranks hold the same weights."""
+        engine = self._engine
+        if devices.is_capturing(engine.device):
+            raise UsageError(
+                "A CUDA graph cannot compare the replicas. Leave check_replicas_every out, and call "
+                "check_replicas() between replays."
+            )
+        engine.rendezvous(Call.CHECK_REPLICAS)
+        engine.wait_for_params()
+        if difference := differing_weight(engine.state.control, ((i.name, i.param) for i in engine.params)):
+            raise RankMismatchError(
+                f"The replicas differ. {difference} Make every write to a weight on all ranks alike. "
+                "If nothing wrote to it, suspect that rank's hardware, and resume from a checkpoint."
+            )
+
+    def memory_report(self) -> MemoryReport:
+        """Return the bytes held on this rank for each kind of buffer, and the bytes sent per step."""
+        return self._engine.memory_report()
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Collective. The buckets are laid out anew, and keep their state and gradients."""
+        if not hasattr(self, "_engine"):
+            return super().add_param_group(param_group)
+        engine, count = self._engine, len(self.param_groups)
+        engine.rendezvous(Call.REGROUP)
+        self._require_unedited()
+        try:
+            with fail_together(engine.state.control):
+                super().add_param_group(param_group)
+                read_group(self._rule_of(param_group), param_group)
+                resolve_precision(param_group["precision"])
+            engine.regroup(self.param_groups, engine.unfrozen())
+        except BaseException:
+            del self.param_groups[count:]
+            raise
+        self._wrap_containers()
+
+    @disable_dynamo
+    def state_dict(self) -> dict[str, Any]:
+        """Return a CPU copy of this rank's shard of the state. It loads only where that shard belongs."""
+        return self._hooked_state_dict(state_dicts.local_state_dict)
+
+    def full_state_dict(self, *, keep: bool = True) -> dict[str, Any]:
+        """Collective. Return the whole state on the CPU, in the format of torch's optimizer, plus masters.
+
+        A rank that passes `keep=False` only contributes its shard, and gets an empty dict.
+        """
+        self._engine.rendezvous(Call.FULL_STATE_DICT)
+        if not keep:
+            with torch.no_grad():
+                return state_dicts.full_state_dict(self._engine.state, self.param_groups, keep=False)
+        return self._hooked_state_dict(state_dicts.full_state_dict)
+
+    @disable_dynamo
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Collective. Load either kind of state dict, or torch's. Saved masters also set the weights."""
+        engine = self._engine
+        engine.rendezvous(Call.LOAD_STATE_DICT)
+        self._require_unedited()
+        for pre_hook in optimizer_hooks(self, "load_state_dict_pre"):
+            shallow_copy = dict(state_dict)
+            state_dict = pre_hook(self, shallow_copy) or shallow_copy
+        with torch.no_grad():
+            state_dict = self._translate_state_dict(state_dict)
+            parsed = state_dicts.ParsedStateDict(engine.state, self.param_groups, state_dict)
+            if parsed.new_state:
+                engine.regroup(self.param_groups, parsed.new_state)
+            parsed.require_own_shard(engine.state)
+            with engine.overwriting():
+                parsed.write(engine.state, self.param_groups)
+        for post_hook in optimizer_hooks(self, "load_state_dict_post"):
+            post_hook(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        if sys._getframe(1).f_globals.get("__name__", "").startswith("torch_xla."):
+            raise UsageError(
+                "torch_xla would reduce the gradients a second time. Call optimizer.step() in place of "
+                "xm.optimizer_step(optimizer)."
+            )
+        raise UsageError(
+            "A DistributedAdam cannot be pickled or copied. Copy the model and build another for it."
+        )
+
+    def _make_engine(
+        self, model: nn.Module | None, process_group: dist.ProcessGroup | None, options: Options
+    ) -> Engine:
+        return Engine(self.param_groups, self._rule_of, model, process_group, options)
+
+    def _prepare_step(self) -> None:
+        """Take in what the program did since the last step. Errors come before any gradient is consumed."""
+        engine = self._engine
+        self._require_unedited()
+        engine.add_unfrozen(self.param_groups)
+        engine.prepare_step(self.param_groups)
+        self._steps_taken += 1
+        every = self._check_replicas_every
+        if every and (self._steps_taken % every == 0 or devices.is_capturing(engine.device)):
+            self.check_replicas()
+
+    def _translate_state_dict(self, state_dict: Mapping[str, Any]) -> Mapping[str, Any]:
+        return state_dict
+
+    def _wrap_containers(self) -> None:
+        engine = self._engine
+        self.state = NoState.of(info.param for info in engine.params)  # type: ignore[assignment]
+        for number, group in enumerate(self.param_groups):
+            if not isinstance(group, ParamGroup):
+                on_change = partial(engine.assign_hyperparameters, number)
+                self.param_groups[number] = ParamGroup(group, on_change, engine.wait_for_params)
+
+    def _require_unedited(self) -> None:
+        require_unedited(self, self._engine.params.by_group)
+
+    def _set_clip_threshold(self, value: float) -> None:
+        value = min(value, FP32_MAX)
+        if devices.is_traced(self._max_norm.device):  # XLA would compile a fill anew for each value
+            self._max_norm.copy_(torch.tensor(value, dtype=self._max_norm.dtype, device="cpu"))
+        else:
+            self._max_norm.fill_(value)
+
+    def _grad_scaler_factor(self) -> list[torch.Tensor]:
+        """During its call a GradScaler sets `found_inf`, and also `grad_scale` unless it has unscaled."""
+        engine = self._engine
+        if hasattr(self, "found_inf") and engine.step_state.inverse_loss_scale is None and engine.ranks > 1:
+            engine.zero_grad()
+            raise UsageError(
+                "The GradScaler saw no gradient from a backward on this rank, so it cannot learn of an "
+                "overflow on the others. Run a backward on every rank before scaler.step(). If only newly "
+                "unfrozen parameters have gradients, add them with add_param_group() before the forward."
+            )
+        grad_scale = getattr(self, "grad_scale", None)
+        return [] if grad_scale is None else [grad_scale.reciprocal()]
+
+    def _hooked_state_dict(self, make: Callable[[ShardedState, Groups], Any]) -> dict[str, Any]:
+        for pre_hook in optimizer_hooks(self, "state_dict_pre"):
+            pre_hook(self)
+        self._require_unedited()
+        with torch.no_grad():
+            result = make(self._engine.state, self.param_groups)
+        for post_hook in optimizer_hooks(self, "state_dict_post"):
+            result = post_hook(self, result) or result
+        return result

@@ -1,0 +1,69 @@
+"""AdamW as an update rule. Its formula is the fused `adam` kernel of each back end."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+import torch
+
+from fp8_distopt.errors import ConfigError
+from fp8_distopt.kernels.interface import Kernels, ScaleTable, Shard
+from fp8_distopt.optim.rules.hyperparameters import checked_number
+from fp8_distopt.optim.rules.rule import Slot, Tensors, UpdateRule
+
+
+class AdamW(UpdateRule):
+    """With `decoupled` off, the weight decay is added to the gradient, as in `torch.optim.Adam`."""
+
+    name = "adam"
+    slots: tuple[Slot, ...] = (Slot("exp_avg", moment=1), Slot("exp_avg_sq", moment=2))
+    hyperparameters = ("lr", "betas", "eps", "weight_decay")
+    fixed_options: ClassVar[Mapping[str, Any]] = {
+        "amsgrad": False,
+        "maximize": False,
+        "differentiable": False,
+        "decoupled_weight_decay": True,
+    }
+    ignored_options = ("foreach", "fused", "capturable")
+    decoupled = True
+
+    def read_group(self, group: Mapping[str, Any]) -> list[float]:
+        betas = group["betas"]
+        if not isinstance(betas, Sequence) or isinstance(betas, str) or len(betas) != 2:
+            raise ConfigError(f"betas={betas!r} is not a pair. Pass two numbers, such as (0.9, 0.999).")
+        beta1, beta2 = (checked_number(f"betas[{i}]", beta, below=1.0) for i, beta in enumerate(betas))
+        corrected = group.get("bias_correction", True)  # a key of Apex's groups
+        # 1 - beta and log(beta) are taken in FP64 here. From an FP32 beta they would lose four digits.
+        return [
+            checked_number("weight_decay", group["weight_decay"]),
+            max(checked_number("eps", group["eps"]), torch.finfo(torch.float32).tiny),  # padding is 0 / eps
+            1 - beta1,
+            beta2,
+            1 - beta2,
+            *(math.log(beta) if beta and corrected else -math.inf for beta in (beta1, beta2)),
+        ]
+
+    def coefficients(self, lr: torch.Tensor, settings: Tensors, step: torch.Tensor) -> Tensors:
+        weight_decay, eps, mix1, beta2, mix2, log_beta1, log_beta2 = settings
+        zero = torch.zeros_like(weight_decay)
+        decay, l2 = (weight_decay, zero) if self.decoupled else (zero, weight_decay)
+        step_size = lr / -torch.expm1(log_beta1 * step)
+        denominator_scale = torch.rsqrt(-torch.expm1(log_beta2 * step))
+        # In the order of the columns in `kernels/interface.py`.
+        return mix1, beta2, mix2, 1 - lr * decay, step_size, denominator_scale, eps, l2
+
+    def update(
+        self,
+        kernels: Kernels,
+        shard: Shard,
+        coefficients: torch.Tensor,
+        steps: torch.Tensor,
+        table: ScaleTable,
+    ) -> None:
+        kernels.adam(shard, coefficients, steps, table)
+
+    def normalize_saved(self, group: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Without weight decay, `torch.optim.Adam` is AdamW."""
+        return group if group["weight_decay"] else {**group, "decoupled_weight_decay": True}

@@ -1,0 +1,76 @@
+"""The update-rule seam: all that the engine knows about the optimizer's arithmetic."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+import torch
+
+from fp8_distopt.kernels import reference
+from fp8_distopt.kernels.interface import Kernels, ScaleTable, Shard
+from fp8_distopt.optim.buffers.param_table import Slot
+
+__all__ = ["Slot", "Tensors", "UpdateRule"]
+
+Tensors = Sequence[torch.Tensor]
+
+
+class UpdateRule(ABC):
+    """Subclass it, and pass an instance to `DistributedOptimizer`. `tests/optim/rules/test_sgd.py` does.
+
+    The engine allocates, shards, saves and reshards the slots, in whatever precision the user chose. It also
+    averages and clips the gradients, skips non-finite steps, and casts and gathers the weights.
+
+    Attributes:
+        name: For messages and profiler ranges.
+        slots: The state tensors. Their names are the keys of state dicts and checkpoints.
+        hyperparameters: The keys that each parameter group must have, "lr" among them.
+        whole_matrices: Whether the update of an element depends on the rest of its matrix.
+        fixed_options: Options of the matching torch optimizer that have only one supported value.
+        ignored_options: Those that only choose among its implementations.
+    """
+
+    name: str
+    slots: tuple[Slot, ...]
+    hyperparameters: tuple[str, ...]
+    whole_matrices = False
+    fixed_options: ClassVar[Mapping[str, Any]] = {}
+    ignored_options: tuple[str, ...] = ()
+
+    @abstractmethod
+    def read_group(self, group: Mapping[str, Any]) -> list[float]:
+        """Check a group's settings other than "lr", and return the numbers that `coefficients` needs."""
+
+    def coefficients(self, lr: torch.Tensor, settings: Tensors, step: torch.Tensor) -> Tensors:
+        """Compute this step's coefficients. Each tensor, given or returned, has one value per parameter.
+
+        `settings` are the numbers from `read_group`, and `step` counts from 1. They are on the device, and
+        must not be read on the host: a step has to stay capturable in a CUDA graph.
+        """
+        return [lr, *settings]
+
+    def formula(self, master: torch.Tensor, grad: torch.Tensor, state: Tensors, c: Tensors) -> Tensors:
+        """Return the new master, then each new slot, from chunks of them and the coefficients `c`.
+
+        It must keep zeros at zero, since padding is updated too, and must not change its arguments.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must override formula() or update().")
+
+    def update(
+        self,
+        kernels: Kernels,
+        shard: Shard,
+        coefficients: torch.Tensor,
+        steps: torch.Tensor,
+        table: ScaleTable,
+    ) -> None:
+        """Update one shard in plain torch operations. Override it to launch a fused kernel instead."""
+        reference.update(
+            lambda p, g, state, c: self.formula(p, g, state, c[2:]), shard, coefficients, steps, table
+        )
+
+    def normalize_saved(self, group: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Translate the settings of a saved group from an equivalent optimizer."""
+        return group

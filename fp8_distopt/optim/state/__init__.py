@@ -1,0 +1,1 @@
+"""Optimizer state on its way out of the shards and back in: state dicts, restoring and regrouping."""

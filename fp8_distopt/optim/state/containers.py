@@ -1,0 +1,86 @@
+"""`optimizer.param_groups` and `optimizer.state`, which programs edit. An edit takes effect or raises."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NoReturn
+
+import torch
+
+from fp8_distopt.errors import UsageError
+from fp8_distopt.precision import resolve_precision
+
+
+class ParamGroup(dict[str, Any]):
+    """A group whose assignments write through to the device, because a replayed graph runs no Python.
+
+    Reading "params" waits for their gathers. torch keeps the very dict that the program passed, and programs
+    go on editing it, so that dict and this one follow each other.
+    """
+
+    def __init__(
+        self, given: dict[str, Any], on_change: Callable[[Mapping[str, Any]], None], wait: Callable[[], None]
+    ) -> None:
+        super().__init__(given)
+        self._given, self._on_change, self._wait = given, on_change, wait
+
+    def __getitem__(self, key: str) -> Any:
+        if key == "params":
+            self._wait()
+        elif key in self._given and self._given[key] is not self.get(key):
+            self.follow_given()
+        return super().__getitem__(key)
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        self.update({key: value})
+
+    def update(self, *args: Any, **kwargs: Any) -> None:
+        changes = dict(*args, **kwargs)
+        if "precision" in changes and resolve_precision(changes["precision"]) != resolve_precision(
+            super().__getitem__("precision")
+        ):
+            raise UsageError("A group's precision is fixed at construction. Build a new optimizer.")
+        self._on_change(dict(self.items()) | changes)
+        super().update(changes)
+        self._given.update(changes)
+
+    def follow_given(self) -> None:
+        if edits := {key: value for key, value in self._given.items() if value is not self.get(key)}:
+            self.update(edits)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return dict, (dict(self.items()),)
+
+
+class NoState(dict[Any, Any]):
+    """`optimizer.state`, and each entry in it. It raises, so a loop that edits moments cannot do nothing."""
+
+    @classmethod
+    def of(cls, params: Iterable[torch.Tensor]) -> NoState:
+        return cls({param: cls() for param in params})
+
+    def refuse(self, *_: Any) -> NoReturn:
+        raise UsageError(
+            "optimizer.state is not used: the state is sharded. Read it with full_state(param), change it by "
+            "loading an edited full_state_dict(), and reset it by building a new optimizer."
+        )
+
+    __getitem__ = __setitem__ = __delitem__ = __contains__ = get = setdefault = clear = pop = refuse
+    update = refuse  # type: ignore[assignment]
+
+
+def require_unedited(optimizer: torch.optim.Optimizer, members: Sequence[Sequence[torch.Tensor]]) -> None:
+    """Raise if the program has replaced `state`, or changed which parameters are in which group."""
+    if not isinstance(optimizer.state, NoState):
+        NoState().refuse()
+    for group in optimizer.param_groups:
+        if isinstance(group, ParamGroup):
+            group.follow_given()
+    lists = [group["params"] for group in optimizer.param_groups]
+    same_sizes = list(map(len, lists)) == list(map(len, members))
+    if not same_sizes or not all(all(map(operator.is_, *pair)) for pair in zip(lists, members, strict=True)):
+        raise UsageError(
+            "The parameters in param_groups were edited. Add some with add_param_group(), stop training one "
+            "with requires_grad_(False), or build a new optimizer."
+        )

@@ -1,0 +1,94 @@
+"""Making the ranks' copies of the model equal, and checking that they are."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Iterable, Mapping
+
+import torch
+from torch import nn
+
+from fp8_distopt.comm.agreement import first_difference
+from fp8_distopt.comm.control import ControlGroup
+from fp8_distopt.comm.transport import Transport
+from fp8_distopt.errors import RankMismatchError
+from fp8_distopt.fp8.frozen import drop_master_if_frozen
+from fp8_distopt.fp8.weight import Fp8Weight
+from fp8_distopt.optim.buffers.fp8_library import library_storage_of, storage_of
+from fp8_distopt.optim.buffers.param_table import Groups, ParamTable
+from fp8_distopt.precision import resolve_precision
+from fp8_distopt.runtime.tensors import host_bytes, is_ordinary
+
+Named = Mapping[str, torch.Tensor]
+
+
+def unmanaged_tensors(model: nn.Module | None, table: ParamTable) -> dict[str, torch.Tensor]:
+    """Return the model's buffers, and its frozen parameters that are not in the table."""
+    return {
+        name: tensor
+        for name, tensor in ((*model.named_parameters(), *model.named_buffers()) if model is not None else ())
+        if id(tensor) not in table.by_id
+        and not tensor.requires_grad
+        and tensor.device == table.device
+        and (is_ordinary(tensor) or storage_of(tensor) is not None)
+    }
+
+
+def require_same_setup(
+    control: ControlGroup, settings: Mapping[str, object], groups: Groups, table: ParamTable, unmanaged: Named
+) -> None:
+    """Collective. Raise on every rank unless all would lay out the same buckets and broadcast the same."""
+    lines = [f"{key}={value}" for key, value in settings.items()]
+    lines += [f"{resolve_precision(group['precision'])} in group {n}" for n, group in enumerate(groups)]
+    lines += [info.describe() for info in table]
+    lines += [f"'{name}' ({t.dtype}, shape {tuple(t.shape)})" for name, t in unmanaged.items()]
+    lines += [f"'{info.name}' next in the model's order" for info in reversed(table.bucket_order)]
+    if difference := first_difference(control, lines):
+        raise RankMismatchError(
+            f"{difference} Build the same model and the same optimizer on every rank of the group."
+        )
+
+
+def broadcast_unmanaged(tensors: Named, transport: Transport) -> None:
+    """Collective."""
+    for tensor in tensors.values():
+        if transport.size > 1:
+            broadcast_in_place(tensor, transport)
+        drop_master_if_frozen(tensor)
+
+
+def broadcast_in_place(tensor: torch.Tensor, transport: Transport) -> None:
+    """Collective. Give every rank the values of rank 0, for a tensor of any kind."""
+    if isinstance(tensor, Fp8Weight):
+        master, values = tensor.fp8.master, tensor.fp8.whole_values().float()
+        transport.broadcast(values)
+        # A needless copy would cost a sharded master its low bits.
+        if master is None or not master.sharded or not torch.equal(values, tensor.fp8.whole_values()):
+            tensor.copy_(values)
+    elif (fp8 := library_storage_of(tensor)) is not None:
+        fp8.broadcast(transport)
+    elif tensor.numel():
+        values = tensor.contiguous()
+        transport.broadcast(values)
+        if values is not tensor:
+            tensor.copy_(values)
+
+
+def differing_weight(control: ControlGroup, named: Iterable[tuple[str, torch.Tensor]]) -> str | None:
+    """Collective. Describe the first weight whose bits differ between two ranks."""
+    if control.size == 1:
+        return None
+    return first_difference(control, [f"'{name}' with hash {_hash(weight):08x}" for name, weight in named])
+
+
+def _hash(weight: torch.Tensor) -> int:
+    tensors: list[torch.Tensor | None] = [weight]
+    if isinstance(weight, Fp8Weight):
+        tensors = [weight.codes, weight.scale, weight.transposed_codes, weight.transposed_scale]
+    elif (fp8 := library_storage_of(weight)) is not None:
+        tensors = [fp8.data, fp8.scale]  # a rank that has run no backward may lack the transpose
+    value = 0
+    for tensor in tensors:
+        if tensor is not None:
+            value = zlib.crc32(host_bytes(tensor), value)
+    return value

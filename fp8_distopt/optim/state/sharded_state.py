@@ -1,0 +1,127 @@
+"""Reading an engine's sharded state. `restore.py` writes it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+from fp8_distopt.comm.control import ControlGroup
+from fp8_distopt.comm.mesh import Mesh
+from fp8_distopt.kernels.reference.state import adopt_outside_writes, decode
+from fp8_distopt.optim.buffers.param_and_grad_buffer import ParamAndGradBuffer
+from fp8_distopt.optim.buffers.param_table import ParamInfo, ParamTable
+from fp8_distopt.optim.rules.rule import UpdateRule
+from fp8_distopt.optim.rules.updater import Updater
+from fp8_distopt.optim.state import parts
+from fp8_distopt.optim.state.parts import Parts, Piece
+from fp8_distopt.optim.weights.fp8_scales import Fp8Scales
+from fp8_distopt.optim.weights.param_sync import ParamSync
+from fp8_distopt.runtime.bits import bitcast
+
+
+@dataclass(frozen=True)
+class ShardedState:
+    """What state dicts and checkpoints see of an engine. Call `adopt_writes` before reading masters."""
+
+    buffer: ParamAndGradBuffer
+    scales: Fp8Scales
+    param_sync: ParamSync
+    updater: Updater
+    rules: Sequence[UpdateRule]  # of each group
+    mesh: Mesh
+
+    @property
+    def params(self) -> ParamTable:
+        return self.buffer.table
+
+    @property
+    def control(self) -> ControlGroup:
+        return self.mesh.control
+
+    @property
+    def steps(self) -> torch.Tensor:
+        """Each parameter's step count, on the device."""
+        return self.buffer.steps
+
+    @property
+    def last_norm(self) -> torch.Tensor:
+        return self.updater.last_norm
+
+    @property
+    def skipped_steps(self) -> torch.Tensor:
+        return self.updater.skipped_steps
+
+    def counters(self) -> dict[str, Any]:
+        return {"skipped_steps": int(self.skipped_steps), "grad_norm": float(self.last_norm)}
+
+    def restore_counters(self, counters: Mapping[str, Any]) -> None:
+        self.last_norm.copy_(torch.tensor(counters.get("grad_norm", 0.0), dtype=self.last_norm.dtype))
+        self.skipped_steps.fill_(counters.get("skipped_steps", 0))
+
+    def adopt_writes(self) -> None:
+        """Complete the gathers, and take over values that the program has given the weights."""
+        self.param_sync.wait_for_all()
+        for bucket in self.buffer.buckets:
+            bucket.weights.adopt_writes()
+
+    def own_elements(self, info: ParamInfo) -> slice:
+        """Return the elements of a parameter whose state this rank holds."""
+        return self.buffer.locate(info.index)[1].in_param
+
+    def own_pieces(self, info: ParamInfo) -> dict[str, Piece]:
+        """Return this rank's piece of each sharded part."""
+        bucket, fragment = self.buffer.locate(info.index)
+
+        def get(name: str, stored: torch.Tensor, length: int) -> torch.Tensor:
+            if name == parts.MASTER and bucket.formats.has_16_bit_copy:
+                stored = adopt_outside_writes(stored, bucket.shard.weight[fragment.chunks])
+            return stored.reshape(-1)[:length]
+
+        pieces = {}
+        for name, stored in parts.stored_parts(bucket.shard, parts.quantities(info), fragment.chunks).items():
+            span, whole = (
+                parts.span_of(name, at) for at in (fragment.in_param, slice(0, info.param.numel()))
+            )
+            pieces[name] = Piece(
+                span, whole.stop, stored.dtype, partial(get, name, stored, span.stop - span.start)
+            )
+        return pieces
+
+    def replicated_parts(self, info: ParamInfo) -> Parts:
+        if info.fp8 is None:
+            return {}
+        history = self.scales.history_of(info.index)
+        return {parts.FP8_SCALE: info.fp8.scale} | ({} if history is None else {parts.AMAX_HISTORY: history})
+
+    def full_state(self, info: ParamInfo, adopt_writes: bool = False) -> dict[str, torch.Tensor]:
+        """Collective. Gather and decode one parameter's state. `adopt_writes` covers only its bucket."""
+        bucket, fragment = self.buffer.locate(info.index)
+        if adopt_writes:
+            self.param_sync.wait_for(info.index)
+            bucket.weights.adopt_writes()
+        state = {
+            name: info.view(
+                self.gather(own.view(-1)[: fragment.numel], fragment.in_param, info.param.numel())
+            )
+            for name, own in zip(parts.quantities(info), decode(bucket.shard, fragment.chunks), strict=True)
+        }
+        return state | {"step": self.steps[info.index].clone()}
+
+    def gather(
+        self, own: torch.Tensor, span: slice, total: int, scratch: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        """Collective. Assemble a flat tensor from each rank's stretch of it, in `scratch` if that fits."""
+        if not total:
+            return own.new_empty(0)
+        per_word = max(4 // own.itemsize, 1)
+        count = -(-total // per_word) * per_word
+        fits = scratch is not None and scratch.dtype == own.dtype and len(scratch) >= count
+        whole = scratch[:count].zero_() if scratch is not None and fits else own.new_zeros(count)
+        whole[span] = own
+        words = bitcast(whole, torch.int32)
+        self.mesh.shards.all_reduce(words, "sum")  # as integers, which keeps every bit of a -0 or a NaN
+        return bitcast(words, own.dtype)[:total]

@@ -1,0 +1,143 @@
+"""The state machine that all-gathers updated weights. Every gather starts in `ParamSync._launch_next`.
+
+States of a bucket:
+    current     Every rank has all its weights, and the transposes match them.
+    queued      Its shard is updated, but the gather is not launched yet.
+    in flight   The gather is launched. As in the queued state, only the own shard is valid.
+
+A gather *overlaps* if it may outlast the step. That is allowed only if every module that hands out one of the
+bucket's weights calls `wait_for` first (see `module_hooks.py`).
+
+Invariants:
+    Gathers are launched in the order of the queue, which is the same on every rank.
+    A weight is read only while its bucket is current.
+    Without `one_ahead`, a queued gather is launched at once. With it, an overlapping gather is launched when
+    the one before it completes, so reading a weight is then collective.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Sequence
+
+from fp8_distopt.comm.transport import Transport, Work
+from fp8_distopt.errors import UsageError
+from fp8_distopt.kernels.interface import Kernels
+from fp8_distopt.optim.buffers.bucket import Bucket
+from fp8_distopt.optim.buffers.param_table import ParamInfo
+from fp8_distopt.runtime import torch_private
+from fp8_distopt.runtime.graphs import GraphState
+from fp8_distopt.runtime.profiler import phase
+
+
+class ParamSync:
+    def __init__(
+        self,
+        buckets: Sequence[Bucket],
+        transport: Transport,
+        kernels: Kernels,
+        graphs: GraphState,
+        one_ahead: bool,
+    ) -> None:
+        self._buckets, self._transport, self._kernels, self._graphs = buckets, transport, kernels, graphs
+        self._bucket_of = {index: bucket for bucket in buckets for index in bucket.members}
+        self._pending: dict[Bucket, list[Work]] = {}  # queued buckets have no work yet
+        self._queue: deque[Bucket] = deque()
+        self._one_ahead = one_ahead
+        self._unread: set[int] = set()  # parameters that nothing has waited for since their gather was queued
+        self._may_overlap: set[Bucket] = set()
+        self.blocking = False  # suspends the overlap
+
+    def allow_overlap(self, guarded: set[int]) -> None:
+        """Let a bucket's gather overlap if all its parameters are in `guarded`."""
+        self._may_overlap = {b for b in self._buckets if guarded.issuperset(b.members)}
+
+    def stop_overlap(self) -> None:
+        self._may_overlap.clear()
+        with torch_private.no_dispatch_modes():  # the caller may be in the middle of tracing
+            self.wait_for_all()
+
+    def enqueue(self, bucket: Bucket) -> None:
+        """Queue the gather of a bucket whose shard has just been written."""
+        bucket.weights.before_gather()
+        self._pending[bucket] = []
+        self._queue.append(bucket)
+        if self._overlaps(bucket):
+            self._unread.update(bucket.members)
+        if not (self._one_ahead and self._overlaps(bucket)):
+            self.launch_all()
+
+    def start(self) -> None:
+        """Complete the gathers that cannot overlap, and make sure that the next one is in flight."""
+        for bucket in [bucket for bucket in self._pending if not self._overlaps(bucket)]:
+            self._finish(bucket)
+        self._launch_ahead()
+
+    def launch_all(self) -> None:
+        while self._queue:
+            self._launch_next()
+
+    def wait_for(self, index: int) -> None:
+        """Make one parameter's bucket current."""
+        self._unread.discard(index)
+        if (bucket := self._bucket_of.get(index)) is not None:
+            self._make_current(bucket)
+
+    def wait_for_all(self) -> None:
+        self._unread.clear()
+        self.launch_all()
+        for bucket in reversed(self._buckets):
+            self._make_current(bucket)
+
+    def wait_for_launched(self) -> bool:
+        """Complete the gathers in flight, and launch none. Returns whether every bucket is then current."""
+        for bucket in [bucket for bucket, works in self._pending.items() if works]:
+            self._complete(bucket)
+        return not self._queue
+
+    def require_waited(self, info: ParamInfo) -> None:
+        """Refuse the gradient of a weight that nothing waited for: forward must have read it too early."""
+        if info.index in self._unread:
+            raise UsageError(
+                f"'{info.name}' was used through a reference kept from before step(), while its new values "
+                "were still arriving. Read it from its module each time, call optimizer.wait_for_params() "
+                "before using it, or pass overlap_param_sync=False."
+            )
+
+    def _make_current(self, bucket: Bucket) -> None:
+        if self._may_overlap and self._graphs.active:
+            if self._pending:
+                raise UsageError(
+                    "A CUDA graph capture began while weights were still being gathered. "
+                    "Call optimizer.wait_for_params() before the capture."
+                )
+            self._may_overlap.clear()  # a replay runs no Python, so it cannot wait
+        # Another stream may have ended the gather, or may still be reading the weights that a step rewrites.
+        bucket.weight_fence.enter()
+        if bucket in self._pending:
+            self._finish(bucket)
+
+    def _finish(self, bucket: Bucket) -> None:
+        while not self._pending[bucket]:
+            self._launch_next()
+        self._complete(bucket)
+        self._launch_ahead()
+
+    def _complete(self, bucket: Bucket) -> None:
+        with phase("wait for weights", bucket.number):
+            for work in self._pending.pop(bucket):
+                work.wait()
+        with phase("transpose", bucket.number):
+            bucket.weights.after_gather(self._kernels)
+
+    def _overlaps(self, bucket: Bucket) -> bool:
+        return bucket in self._may_overlap and not self.blocking
+
+    def _launch_ahead(self) -> None:
+        if self._queue and len(self._queue) == len(self._pending):  # none is in flight
+            self._launch_next()
+
+    def _launch_next(self) -> None:
+        bucket = self._queue.popleft()
+        with phase("all-gather", bucket.number):
+            self._pending[bucket] = [self._transport.all_gather(part) for part in bucket.weights.gathered()]

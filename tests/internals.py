@@ -1,0 +1,9 @@
+"""The one place where tests reach into an optimizer's engine."""
+
+
+def components(optimizer):
+    return optimizer._engine._parts
+
+
+def buckets(optimizer):
+    return components(optimizer).buffer.buckets
