@@ -114,27 +114,26 @@ class Engine:
         else:
             parts.hooks.finish(Call.SUM)
 
-    def grad_norm(self, indices: frozenset[int] | None = None, scaled: bool = True) -> torch.Tensor:
-        """Collective. Return the 2-norm of the averaged gradients, times the pending factor if `scaled`.
+    def grad_norm(self, indices: frozenset[int] | None = None, raw: bool = False) -> torch.Tensor:
+        """Collective. Return the 2-norm of the averaged and scaled gradients, or with `raw`, of their sums.
 
         It sums them first if need be. From an update until the next gradient, it gives that update's norms.
         """
-        parts, stage = self._parts, self._step.stage
-        if stage is Stage.CONSUMED:
+        parts, step = self._parts, self._step
+        if step.stage is Stage.CONSUMED:
             self.rendezvous(Call.LAST_NORM)
         else:
             self.finish_grad_sync(last=False)
             parts.norm.measure()
-        if stage is not Stage.SUMMED or indices is not None:
-            norm = self._averaged(parts.norm.total(indices))
-            return norm * self._step.factor if scaled else norm
+        if step.stage is not Stage.SUMMED or indices is not None:
+            total = parts.norm.total(indices)
+            return total if raw else self._averaged(total) * step.factor
         used = parts.hooks.stepped
         if self._options.update_unused:
             used = {info.index for info in parts.table.trainable if info.param.requires_grad}
-        total, used_anywhere = parts.norm.total_and_used(used)
-        norm = self._averaged(total)
-        self._measured = norm * self._step.factor, used_anywhere
-        return self._measured[0] if scaled else norm
+        step.raw_norm, used_anywhere = parts.norm.total_and_used(used)
+        self._measured = self._averaged(step.raw_norm) * step.factor, used_anywhere
+        return step.raw_norm if raw else self._measured[0]
 
     def scale_grads(self, factor: Factor) -> None:
         """Multiply the gradients by `factor`. It costs nothing: `update` applies it as it reads them."""

@@ -112,17 +112,14 @@ class ApexGradientMethods(DistributedAdam):
         if (version := engine.grad_status().version) != self._norms_version:
             self._norms_version = version
             norms.clear()
-        after_step = engine.step_state.stage is Stage.CONSUMED
+        step = engine.step_state
+        if step.stage is Stage.CONSUMED:
+            norms.setdefault(None, step.raw_norm)
         if force or chosen not in norms:
-            if after_step and chosen is None and not force:
-                return engine.state.last_norm.clone()
-            norms[chosen] = norms[None] = engine.grad_norm(chosen, scaled=False)
+            norms[chosen] = norms[None] = engine.grad_norm(chosen, raw=True)
         # After a step, the factor includes the rank count already.
-        return (
-            norms[chosen]
-            * engine.step_state.factor
-            * (1 if self.average_grad_sync or after_step else engine.ranks)
-        )
+        undo_average = 1 if self.average_grad_sync or step.stage is Stage.CONSUMED else engine.ranks
+        return norms[chosen] * (step.factor * undo_average) / engine.ranks
 
     def clip_grad_norm(
         self, max_norm: float, parameters: Params | None = None, norm_type: float = 2.0

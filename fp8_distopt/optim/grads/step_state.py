@@ -37,6 +37,7 @@ class StepState:
         self._factor: Factor | None = None
         self._overflow_flags: list[torch.Tensor] = []
         self.inverse_loss_scale: torch.Tensor | None = None  # from a GradScaler
+        self.raw_norm = torch.zeros_like(self._one)  # of the sums of the last step, before any factor
         self.stage = Stage.EMPTY
         self.resets = 0
 
