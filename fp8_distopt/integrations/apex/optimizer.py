@@ -130,7 +130,7 @@ class DistributedFusedAdam(ApexGradientMethods):
             overlap_param_sync=overlap_param_sync,
             kernels=kernels,
         )
-        self.device, self.distributed_rank = self._engine.device, self._engine.state.mesh.shards.rank
+        self.device, self.distributed_rank = self._engine.device, self._engine.state.shard_rank
 
     def parameters(self) -> Iterator[torch.Tensor]:
         # Listing them must not wait for a gather, as `group["params"]` would.

@@ -43,6 +43,10 @@ class ShardedState:
         return self.mesh.control
 
     @property
+    def shard_rank(self) -> int:
+        return self.mesh.shards.rank
+
+    @property
     def steps(self) -> torch.Tensor:
         """Each parameter's step count, on the device."""
         return self.buffer.steps

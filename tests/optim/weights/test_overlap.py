@@ -197,3 +197,18 @@ def train_compiled(when):
 @pytest.mark.parametrize("when", ["before the optimizer", "at once", "after eager steps"])
 def test_compiled_code_never_reads_a_stale_weight(ranks, when):
     ranks.run(2, train_compiled, when=when)
+
+
+def compile_one_of_two_models():
+    torch.compiler.reset()
+    models, transports = (mlp(), mlp()), (LazyTransport(), LazyTransport())
+    optimizers = [build(model, transport=t) for model, t in zip(models, transports, strict=True)]
+    runners = torch.compile(models[0], backend="aot_eager", fullgraph=True), models[1]
+    for runner, optimizer in zip(runners, optimizers, strict=True):
+        runner(batch(0)).square().sum().backward()
+        optimizer.step()
+    return [transport.events[-1] == "gather ends" for transport in transports]
+
+
+def test_compiling_one_model_leaves_the_overlap_of_another_on(ranks):
+    assert ranks.run(2, compile_one_of_two_models) == [[True, False]] * 2
