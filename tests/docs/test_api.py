@@ -15,8 +15,10 @@ from fp8_distopt.checkpoint.save import PendingSave
 from tests.docs.pages import PACKAGE, PAGES, spans
 
 API = PAGES["api.md"]
-# common/ holds code that the adapters share, and is not an adapter.
-ADAPTERS = sorted({path.stem for path in PACKAGE.glob("integrations/[a-z]*")} - {"common"})
+# Neither has public names: the adapters share common/, and the engine loads the other as a plug-in.
+ADAPTERS = sorted(
+    {path.stem for path in PACKAGE.glob("integrations/[a-z]*")} - {"common", "transformer_engine"}
+)
 
 
 def documented(anchor):
@@ -50,7 +52,8 @@ def test_the_top_level_names_and_signatures_match():
 
 @pytest.mark.parametrize("cls", [fd.DistributedAdam, fd.Fp8Weight, PendingSave], ids=lambda cls: cls.__name__)
 def test_a_class_has_exactly_the_documented_members(cls):
-    members = {name for name in vars(cls) if not name.startswith("_")}
+    ours = [base for base in cls.__mro__ if base.__module__.startswith("fp8_distopt")]
+    members = {name for base in ours for name in vars(base) if not name.startswith("_")}
     if issubclass(cls, torch.Tensor):
         members -= set(dir(torch.Tensor)) - {"dequantize"}
     names = documented(cls.__name__.lower())

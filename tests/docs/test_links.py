@@ -46,3 +46,10 @@ def test_the_ci_page_has_every_target_and_stage():
     assert set(targets) - set(spans(page.prose)) == set()
     called = re.findall(r"sh 'make (\S+)'", (REPOSITORY / "Jenkinsfile").read_text())
     assert [span for row in page.rows("jenkins") for span in spans(row[3]) if "=" not in span] == called
+
+
+def test_the_contributing_guide_names_real_files():
+    text = (REPOSITORY / "CONTRIBUTING.md").read_text()
+    paths = [span for span in spans(text) if span.endswith((".py", "/"))] + re.findall(r"\]\(([^)]+)\)", text)
+    assert len(paths) > 10
+    assert [p for p in paths if not (REPOSITORY / p).exists() and not (PACKAGE / "optim" / p).exists()] == []
