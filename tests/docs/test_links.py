@@ -50,6 +50,6 @@ def test_the_ci_page_has_every_target_and_stage():
 
 def test_the_contributing_guide_names_real_files():
     text = (REPOSITORY / "CONTRIBUTING.md").read_text()
-    paths = [span for span in spans(text) if span.endswith((".py", "/"))] + re.findall(r"\]\(([^)]+)\)", text)
+    paths = re.findall(r"`([\w/]+(?:\.py|/))`", text) + re.findall(r"\]\(([^)]+)\)", text)
     assert len(paths) > 10
     assert [p for p in paths if not (REPOSITORY / p).exists() and not (PACKAGE / "optim" / p).exists()] == []

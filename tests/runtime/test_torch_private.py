@@ -18,16 +18,6 @@ from fp8_distopt.runtime import torch_private
 aten = torch.ops.aten
 SOURCE = Path(torch_private.__file__)
 PACKAGE = SOURCE.parents[1]
-NOT_YET_SCANNED = (
-    "optim/",
-    "integrations/",
-    "bench/",
-    "pretrain/",
-    "checkpoint/",
-    "fp8/foreign.py",
-    "fp8/transformer_engine.py",
-    "fp8/lookup.py",
-)
 
 
 class RecordOps(TorchDispatchMode):
@@ -381,6 +371,5 @@ def test_the_scan_finds_each_kind_of_use(source, found):
 def test_no_other_module_uses_a_private_torch_name():
     attributes = private_attributes_of_torch_objects()
     paths = {path.relative_to(PACKAGE).as_posix(): path for path in PACKAGE.rglob("*.py") if path != SOURCE}
-    paths = {name: path for name, path in paths.items() if not name.startswith(NOT_YET_SCANNED)}
     found = {name: private_uses(path.read_text(), attributes) for name, path in paths.items()}
     assert {name: uses for name, uses in found.items() if uses} == {}
