@@ -13,6 +13,7 @@ from torch import nn
 
 from fp8_distopt.errors import CheckpointError
 from fp8_distopt.runtime.tensors import host_bytes
+from fp8_distopt.runtime.torch_private import rebuild_tensor
 
 _TE = "transformer_engine"
 _RECIPES = f"{_TE}.common.recipe"
@@ -53,7 +54,7 @@ class _AllowlistUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         known: dict[tuple[str, str], Any] = {
             ("collections", "OrderedDict"): OrderedDict,
-            ("torch._utils", "_rebuild_tensor_v2"): torch._utils._rebuild_tensor_v2,
+            ("torch._utils", "_rebuild_tensor_v2"): rebuild_tensor,
             ("torch.storage", "_load_from_bytes"): _load_storage,  # torch's version runs arbitrary code
         }
         for trusted in filter(callable, torch.serialization.get_safe_globals()):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Union
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -14,11 +14,26 @@ from fp8_distopt.optim.memory import MemoryReport
 from fp8_distopt.pretrain.ranks import RankInfo
 from fp8_distopt.pretrain.settings import Change, Settings
 
-if TYPE_CHECKING:
-    from fp8_distopt.pretrain.gpt.config import TrainConfig
-    from fp8_distopt.pretrain.nemo.config import NemoConfig
 
-RunConfig = Union["TrainConfig", "NemoConfig"]
+@dataclass(frozen=True)
+class RunConfig(Protocol):
+    """The settings that the loop reads from either trainer's config."""
+
+    steps: int
+    batch_size: int
+    seq_len: int
+    lr: float
+    resume: bool
+    save: bool
+    save_interval: int
+    keep_checkpoints: int
+    timeout: float
+
+    def changeable_keys(self) -> list[str]: ...
+
+    def learning_rate(self, step: int) -> float: ...
+
+    def validates_after(self, step: int) -> bool: ...
 
 
 @dataclass

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import _subclasses, nn
 from torch.autograd import Variable, profiler
-from torch.utils import _python_dispatch, _pytree
+from torch.utils import _device, _python_dispatch, _pytree
 
 # Autograd's state during a backward pass.
 current_autograd_node = torch._C._current_autograd_node
@@ -28,6 +28,9 @@ no_dispatch_modes = _python_dispatch._disable_current_modes
 has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
 tree_leaves = _pytree.tree_leaves
 tree_map_only = _pytree.tree_map_only
+rebuild_tensor = torch._utils._rebuild_tensor_v2  # what a pickled tensor calls
+device_factories = _device._device_constructors  # those that `with torch.device(...)` affects; cached
+unpatched_type = torch._C.TensorBase.type
 make_wrapper_tensor = torch.Tensor._make_wrapper_subclass
 disabled_torch_function = torch._C._disabled_torch_function_impl
 is_functional_tensor = torch._is_functional_tensor

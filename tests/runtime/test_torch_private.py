@@ -294,6 +294,25 @@ def test_dcp_runs_on_one_rank_without_a_warning(tmp_path):
     assert torch.equal(loaded["a"], saved["a"])
 
 
+def test_a_module_with_its_own_state_loader_is_recognized():
+    assert torch_private.has_own_state_loader(nn.BatchNorm1d(1))
+    assert not torch_private.has_own_state_loader(nn.Linear(1, 1))
+
+
+def test_a_pickled_tensor_calls_rebuild_tensor():
+    assert torch.ones(1).__reduce_ex__(2)[0] is torch_private.rebuild_tensor
+
+
+def test_the_device_factories_are_cached():
+    assert torch_private.device_factories() is torch_private.device_factories()
+    assert any(factory.__name__ == "zeros" for factory in torch_private.device_factories())
+
+
+def test_unpatched_type_ignores_a_patch(monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "type", lambda self: "patched")
+    assert torch_private.unpatched_type(torch.ones(1)) == "torch.FloatTensor"
+
+
 def test_every_name_is_tested():
     body = ast.parse(SOURCE.read_text()).body
     defined = {node.name for node in body if isinstance(node, ast.FunctionDef)}

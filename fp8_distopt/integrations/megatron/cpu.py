@@ -16,9 +16,8 @@ import torch
 from megatron.core.tensor_parallel import layers
 from megatron.core.tensor_parallel import random as megatron_random
 from megatron.core.transformer.moe import moe_utils, token_dispatcher
-from torch.utils import _device
 
-from fp8_distopt.runtime import devices
+from fp8_distopt.runtime import devices, torch_private
 
 _CPU = torch.device("cpu")
 _FACTORIES = ("arange", "empty", "empty_like", "full", "ones", "tensor", "zeros", "zeros_like")
@@ -49,7 +48,7 @@ def run_on_cpu() -> ExitStack:
     if devices.device_count("cuda") or torch.Tensor.cuda is _stay:
         return undo
     # `with torch.device(...)` knows the factories by identity, and remembers them on its first use.
-    _device._device_constructors()
+    torch_private.device_factories()
     for owner, replacements in _redirections().items():
         for name, replacement in replacements.items():
             undo.enter_context(patch.object(owner, name, replacement))
@@ -131,7 +130,7 @@ def _stay(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
 
 def _type_as_megatron_expects(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     """Megatron's own optimizers sort parameters by names such as `torch.cuda.FloatTensor`."""
-    result = torch._C.TensorBase.type(tensor, *args, **kwargs)
+    result = torch_private.unpatched_type(tensor, *args, **kwargs)
     caller = sys._getframe(1).f_globals.get("__name__", "")
     if isinstance(result, str) and caller.startswith("megatron.core.optimizer"):
         return result.replace("torch.", "torch.cuda.")
