@@ -213,11 +213,11 @@ class Engine:
         self._step.forget_unscale()
         if set_to_none:
             parts.hooks.discard_all()
-        for info in parts.table.stateless if set_to_none else parts.table:
-            if set_to_none:
+            for info in parts.table.stateless:
                 info.param.grad = None
-            elif info.param.grad is not None:
-                info.param.grad.detach().zero_()
+        else:
+            for grad in (info.param.grad for info in parts.table if info.param.grad is not None):
+                grad.detach().zero_()
         self._step.reset()
 
     def set_requires_grad_sync(self, required: bool) -> None:
@@ -355,9 +355,8 @@ class Engine:
     @property
     def _parts(self) -> Components:
         if self._components is None:
-            raise UsageError(
-                f"This optimizer can no longer be used: {self._released_because}. Use a new one."
-            )
+            reason = self._released_because
+            raise UsageError(f"This optimizer can no longer be used: {reason}. Use a new one.")
         return self._components
 
     def _averaged(self, summed: Any) -> Any:
@@ -371,22 +370,18 @@ class Engine:
         """Collective. The ranks compare first, so that all of them pass or fail the later checks together."""
         options, model = self._options, self._model()
         table = ParamTable(groups, list(map(self._rule_of, groups)), model, self._attributes, stateful)
-        settings = {
-            key: getattr(options, key) for key in ("bucket_cap_mb", "shard_grads", "check_replicas_every")
-        }
         shards = options.shard_size or self.ranks
-        replicas.require_same_setup(
-            self._mesh.control, {"shard_size": shards, **settings}, groups, table, self._unmanaged(table)
-        )
+        names = ("bucket_cap_mb", "shard_grads", "check_replicas_every")
+        settings = {"shard_size": shards} | {name: getattr(options, name) for name in names}
+        replicas.require_same_setup(self._mesh.control, settings, groups, table, self._unmanaged(table))
         check_params(table, model, shards)
         return table
 
     def _build(self, table: ParamTable, groups: Groups) -> None:
         params = [info.param for info in table]
         ownership.release_owners(params, "a newer optimizer took over its parameters")
-        self._components = Components(
-            self._context, table, groups, list(map(self._rule_of, groups)), self._model()
-        )
+        rules = list(map(self._rule_of, groups))
+        self._components = Components(self._context, table, groups, rules, self._model())
         ownership.claim(params, self)
 
     def _close(self, launch_gathers: bool = True) -> None:

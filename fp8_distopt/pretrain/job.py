@@ -14,26 +14,7 @@ from fp8_distopt.optim.memory import MemoryReport
 from fp8_distopt.pretrain.ranks import RankInfo
 from fp8_distopt.pretrain.settings import Change, Settings
 
-
-@dataclass(frozen=True)
-class RunConfig(Protocol):
-    """The settings that the loop reads from either trainer's config."""
-
-    steps: int
-    batch_size: int
-    seq_len: int
-    lr: float
-    resume: bool
-    save: bool
-    save_interval: int
-    keep_checkpoints: int
-    timeout: float
-
-    def changeable_keys(self) -> list[str]: ...
-
-    def learning_rate(self, step: int) -> float: ...
-
-    def validates_after(self, step: int) -> bool: ...
+RunConfig = Any  # a `TrainConfig` or a `NemoConfig`, which use the same names for what the loop reads
 
 
 @dataclass
