@@ -1,1 +1,1 @@
-"""Memory, traffic and step time of a job, worked out without running it."""
+"""Estimates of a job's memory, traffic and step time, made without running it."""

@@ -1,70 +1,65 @@
-"""`fp8-distopt plan`."""
+"""The `fp8-distopt plan` command. It imports torch only after the arguments are checked."""
 
 from __future__ import annotations
 
 import argparse
 
 from fp8_distopt.errors import ConfigError
-from fp8_distopt.plan import rates
+from fp8_distopt.plan.hardware import add_hardware_arguments, read_hardware
 from fp8_distopt.pretrain import console
 from fp8_distopt.pretrain.command import path_argument
 from fp8_distopt.pretrain.gpt.settings import parse_settings
 
 _SUFFIXES = {"k": 1e3, "m": 1e6, "b": 1e9, "g": 1e9, "t": 1e12}
-_MOST_PARAMETERS = 100e12
+_MAX_PARAMETERS = 100e12
 _DEFAULT_RANKS = 8
-_MOST_RANKS = 2**20
+_MAX_RANKS = 2**20
 _SHAPE_KEYS = ("layers", "width", "heads", "seq_len")
-_KEYS = (
-    "fp8",
-    "recipe",
-    "transpose_cache",
-    "dtype",
-    "device",
-    "shard_size",
-    "bucket_cap_mb",
-    "micro_batches",
-)
+_FP8_KEYS = ("fp8", "recipe", "transpose_cache")
+_KEYS = (*_FP8_KEYS, "dtype", "device", "shard_size", "bucket_cap_mb", "micro_batches")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = (
-        f"The keys are train's: {', '.join(_KEYS)}. Without --params or --model it plans train's own GPT, "
+        f"Accepted keys of train: {', '.join(_KEYS)}. Without --params or --model it plans train's GPT, "
         f"which takes {', '.join(_SHAPE_KEYS)} too. device=auto plans for a GPU. "
         "With --config the keys are NeMo's, like model.fp8=true."
     )
     source = parser.add_mutually_exclusive_group()
-    source.add_argument("--params", type=_count, metavar="N", help="a parameter count, such as 7B or 1.3e9")
+    source.add_argument(
+        "--params", type=_parse_count, metavar="N", help="a parameter count, such as 7B or 1.3e9"
+    )
     source.add_argument(
         "--model", type=path_argument, metavar="PATH", help="a Hugging Face config.json or its folder"
     )
     source.add_argument("--config", type=path_argument, metavar="YAML", help="a NeMo config")
     parser.add_argument(
-        "--ranks", type=int, metavar="N", help="ranks in all (default: 8, or the config's nodes x devices)"
+        "--ranks", type=int, metavar="N", help="total ranks (default: 8, or the config's nodes x devices)"
     )
     parser.add_argument("--micro-batches", metavar="N", help="the same as micro_batches=N (default: 1)")
     parser.add_argument("settings", nargs="*", metavar="key=value")
-    rates.add_arguments(parser, _count)
+    add_hardware_arguments(parser, _parse_count)
 
 
 def run(args: argparse.Namespace) -> int:
-    if args.ranks is not None and not 1 <= args.ranks <= _MOST_RANKS:
-        raise ConfigError(f"--ranks must be from 1 to {_MOST_RANKS}, not {args.ranks}")
-    timed = rates.wants_time(args)
+    if args.ranks is not None and not 1 <= args.ranks <= _MAX_RANKS:
+        raise ConfigError(f"--ranks must be from 1 to {_MAX_RANKS}, not {args.ranks}")
+    hardware = read_hardware(args)
     if args.config:
         return _run_nemo_config(args)
     ranks = args.ranks or _DEFAULT_RANKS
-    words = [*args.settings, *([] if args.micro_batches is None else [f"micro_batches={args.micro_batches}"])]
-    config = parse_settings(words)
+    settings = [
+        *args.settings,
+        *([] if args.micro_batches is None else [f"micro_batches={args.micro_batches}"]),
+    ]
+    config = parse_settings(settings)
     allowed = _KEYS if args.params or args.model else (*_KEYS, *_SHAPE_KEYS)
-    for key in (word.partition("=")[0] for word in words):
+    for key in (setting.partition("=")[0] for setting in settings):
         if key not in allowed:
             raise ConfigError(f"{key} does not change this plan; its keys are {', '.join(allowed)}")
 
-    import fp8_distopt.plan.models as models
     from fp8_distopt.comm.mesh import require_divides
-    from fp8_distopt.plan.step_time import Hardware
-    from fp8_distopt.plan.table import format_plan
+    from fp8_distopt.plan import models, report
 
     require_divides(config.shard_size or 1, ranks)
     shards, node_size = config.shard_size or ranks, args.node_size or 1
@@ -75,15 +70,13 @@ def run(args: argparse.Namespace) -> int:
         )
     if args.model:
         model = models.hugging_face(args.model)
-        if timed and any("expert" in name for name, _ in model.named_parameters()):
+        if hardware and any("expert" in name for name, _ in model.named_parameters()):
             console.print_error(
                 "warning: the estimate sends each token through every expert, so compute is too high"
             )
     else:
-        model = models.linear_layers(args.params) if args.params else models.trainers_gpt(config)
-    node = (args.node_size or 1, args.node_bandwidth or args.bandwidth, args.latency or 0)
-    hardware = Hardware(args.flops, args.memory_bandwidth, args.bandwidth, *node) if timed else None
-    print(format_plan(model, config, ranks, hardware, args.tokens or 0))
+        model = models.linear_layers(args.params) if args.params else models.builtin_gpt(config)
+    print("\n".join(report.data_parallel_plan(model, config, ranks, hardware)))
     return 0
 
 
@@ -99,25 +92,25 @@ def _run_nemo_config(args: argparse.Namespace) -> int:
         raise ConfigError("trainer.devices is not a count, so the plan needs --ranks N")
     ranks = args.ranks or config.nodes * (config.devices or 1)
 
-    from fp8_distopt.plan.megatron_table import format_plan, vocabulary
+    from fp8_distopt.plan import megatron_gpt, report
 
-    vocab_size, guess = vocabulary(config)
-    text = format_plan(config, vocab_size, ranks)
+    vocab_size, vocab_warning = megatron_gpt.vocabulary_size(config)
+    text = "\n".join(report.megatron_plan(config, vocab_size, ranks))
     warnings = [*config.notes, *(f"train would refuse this: {each.message}" for each in config.refusals)]
-    for warning in filter(None, [*warnings, guess]):
+    for warning in filter(None, [*warnings, vocab_warning]):
         console.print_error(f"warning: {warning}")
     console.print_line(text)
     return 0
 
 
-def _count(text: str) -> int:
+def _parse_count(text: str) -> int:
     number = text.strip().lower()
     factor = _SUFFIXES.get(number[-1:])
     try:
         count = float(number[:-1]) * factor if factor else float(number)
     except ValueError:
         count = 0
-    if not 1 <= count <= _MOST_PARAMETERS:
+    if not 1 <= count <= _MAX_PARAMETERS:
         raise argparse.ArgumentTypeError(
             f"{text!r} is not a count up to 100T; write it like 125M, 7B or 1.3e9"
         )

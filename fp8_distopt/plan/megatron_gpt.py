@@ -1,4 +1,4 @@
-"""The shapes of megatron-core's `GPTModel` on one rank. Importing the real one takes too long for a plan."""
+"""The parameter shapes of megatron-core's `GPTModel` on one rank, without the slow import of Megatron."""
 
 from __future__ import annotations
 
@@ -7,46 +7,58 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
+from fp8_distopt.errors import ConfigError
 from fp8_distopt.fp8.convert import convert_to_fp8
 from fp8_distopt.pretrain.nemo.config import NemoConfig
-from fp8_distopt.pretrain.nemo.config.shape import Parallel, Shape
+from fp8_distopt.pretrain.nemo.config.shape import Parallel, Shape, padded_vocab_size
+from fp8_distopt.pretrain.nemo.config.tokenizer import GPT2_SIZE
 
 
-class Contents(NamedTuple):
-    """All that tells one chunk of a model from another."""
+class ChunkSpec(NamedTuple):
+    """Everything that distinguishes one model chunk from another."""
 
     is_first: bool
     is_last: bool
     in_fp8: tuple[bool, ...]  # for each layer
 
 
-def stage_contents(config: NemoConfig, stage: int) -> list[Contents]:
-    """An interleaved pipeline deals its chunks out to the stages in turn."""
+def vocabulary_size(config: NemoConfig) -> tuple[int, str | None]:
+    """Return the padded vocabulary size, and a warning if it is a guess."""
+    tokens, warning = GPT2_SIZE, None
+    try:
+        tokens = config.shape.vocab_override or config.tokenizer.load(download=False).size
+    except ConfigError as error:
+        warning = f"{error}. The plan assumes {tokens:,} tokens; model.override_vocab_size sets the number"
+    return padded_vocab_size(config.shape, config.parallel, tokens), warning
+
+
+def chunk_specs(config: NemoConfig, stage: int) -> list[ChunkSpec]:
+    """Describe the chunks of a pipeline stage. An interleaved pipeline assigns them round-robin."""
     parallel, layers, fp8 = config.parallel, config.shape.layers, config.fp8
     count = layers // (parallel.pipeline * parallel.virtual)
     in_fp8 = range(fp8.bf16_layers_at_start, layers - fp8.bf16_layers_at_end) if fp8 else range(0)
     return [
-        Contents(first == 0, first + count == layers, tuple(first + n in in_fp8 for n in range(count)))
+        ChunkSpec(first == 0, first + count == layers, tuple(first + n in in_fp8 for n in range(count)))
         for first in range(stage * count, layers, parallel.pipeline * count)
     ]
 
 
-def build_chunk(config: NemoConfig, vocab_size: int, contents: Contents) -> nn.Module:
-    """On the meta device, with Megatron's names in its order."""
-    shape, parallel, (is_first, is_last, in_fp8) = config.shape, config.parallel, contents
-    words = vocab_size // parallel.tensor
+def build_chunk(config: NemoConfig, vocab_size: int, spec: ChunkSpec) -> nn.Module:
+    """Build a chunk on the meta device, with Megatron's parameter names and order."""
+    shape, parallel, (is_first, is_last, in_fp8) = config.shape, config.parallel, spec
+    vocab_rows = vocab_size // parallel.tensor
     with torch.device("meta"):
         model = nn.ModuleDict()
-        decoder = _parts(layers=nn.ModuleList(_layer(shape, parallel) for _ in in_fp8))
+        decoder = _container(layers=nn.ModuleList(_layer(shape, parallel) for _ in in_fp8))
         if is_first:
-            model["embedding"] = embedding = _parts(word_embeddings=_weight(words, shape.width))
+            model["embedding"] = embedding = _container(word_embeddings=_weight(vocab_rows, shape.width))
             if shape.position_kind == "learned_absolute":
                 embedding["position_embeddings"] = _weight(shape.positions, shape.width)
         model["decoder"] = decoder
         if is_last:
             decoder["final_layernorm"] = _norm(shape, shape.width)
             if not (shape.tied and is_first):
-                model["output_layer"] = _weight(words, shape.width)
+                model["output_layer"] = _weight(vocab_rows, shape.width)
     model.to(torch.bfloat16 if config.compute.bf16 else torch.float32)
     for converted, layer in zip(in_fp8, decoder["layers"].children(), strict=True):
         if config.fp8 and converted:
@@ -56,7 +68,7 @@ def build_chunk(config: NemoConfig, vocab_size: int, contents: Contents) -> nn.M
 
 def _layer(shape: Shape, parallel: Parallel) -> nn.Module:
     heads, groups = shape.heads // parallel.tensor, shape.query_groups // parallel.tensor
-    attention = _parts(
+    attention = _container(
         linear_proj=nn.Linear(heads * shape.head_width, shape.width, shape.bias),
         linear_qkv=nn.Linear(shape.width, (heads + 2 * groups) * shape.head_width, shape.qkv_bias),
     )
@@ -64,10 +76,10 @@ def _layer(shape: Shape, parallel: Parallel) -> nn.Module:
         attention.update({name: _norm(shape, shape.head_width) for name in ("q_layernorm", "k_layernorm")})
     mlp = _mlp(shape, parallel)
     if shape.experts:
-        own = nn.ModuleList(_mlp(shape, parallel) for _ in range(shape.experts.count // parallel.expert))
+        local = nn.ModuleList(_mlp(shape, parallel) for _ in range(shape.experts.count // parallel.expert))
         router = _weight(shape.experts.count, shape.width, bias=shape.bias)
-        mlp = _parts(router=router, experts=_parts(local_experts=own))
-    return _parts(
+        mlp = _container(router=router, experts=_container(local_experts=local))
+    return _container(
         input_layernorm=_norm(shape, shape.width),
         self_attention=attention,
         pre_mlp_layernorm=_norm(shape, shape.width),
@@ -76,10 +88,10 @@ def _layer(shape: Shape, parallel: Parallel) -> nn.Module:
 
 
 def _mlp(shape: Shape, parallel: Parallel) -> nn.Module:
-    inner = shape.ffn_width // parallel.tensor
-    return _parts(
-        linear_fc1=nn.Linear(shape.width, inner * (2 if shape.gated else 1), shape.bias),
-        linear_fc2=nn.Linear(inner, shape.width, shape.bias),
+    hidden = shape.ffn_width // parallel.tensor
+    return _container(
+        linear_fc1=nn.Linear(shape.width, hidden * (2 if shape.gated else 1), shape.bias),
+        linear_fc2=nn.Linear(hidden, shape.width, shape.bias),
     )
 
 
@@ -88,7 +100,7 @@ def _norm(shape: Shape, width: int) -> nn.Module:
 
 
 def _weight(*sizes: int, bias: bool = False) -> nn.Module:
-    """One that stays out of FP8."""
+    """Return a module that is not a linear layer, so that it is never converted to FP8."""
     module = nn.Module()
     module.weight = nn.Parameter(torch.empty(sizes))
     if bias:
@@ -96,5 +108,5 @@ def _weight(*sizes: int, bias: bool = False) -> nn.Module:
     return module
 
 
-def _parts(**modules: nn.Module) -> nn.ModuleDict:
+def _container(**modules: nn.Module) -> nn.ModuleDict:
     return nn.ModuleDict(modules)

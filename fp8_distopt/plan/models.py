@@ -1,4 +1,4 @@
-"""Models with shapes but no memory."""
+"""The models that a data-parallel plan can describe, built on the meta device."""
 
 from __future__ import annotations
 
@@ -16,25 +16,25 @@ from fp8_distopt.pretrain.gpt.model import GPT
 _WIDTH_PER_LAYER = 128  # as in GPT-3 and Llama
 
 
-def trainers_gpt(config: TrainConfig) -> nn.Module:
+def builtin_gpt(config: TrainConfig) -> nn.Module:
     with torch.device("meta"):
         return GPT(VOCAB_SIZE, config.seq_len, config.layers, config.width, config.heads)
 
 
 def linear_layers(count: int) -> nn.Module:
-    """About `count` weights, in the matrices that a GPT of that size would have."""
+    """Return about `count` weights, divided into the matrices that a GPT of that size would have."""
     width = max(1, round((count * _WIDTH_PER_LAYER / 12) ** (1 / 3) / 128)) * 128
-    model, left = nn.Sequential(), count
-    while left > 0:
+    model, remaining = nn.Sequential(), count
+    while remaining > 0:
         inputs, outputs = ((1, 3), (1, 1), (1, 4), (4, 1))[len(model) % 4]
-        rows = min(outputs * width, -(-left // (16 * inputs * width)) * 16)
+        rows = min(outputs * width, -(-remaining // (16 * inputs * width)) * 16)
         model.append(nn.Linear(inputs * width, rows, bias=False, device="meta"))
-        left -= rows * inputs * width
+        remaining -= rows * inputs * width
     return model
 
 
 def hugging_face(path: Path) -> nn.Module:
-    """From a `config.json`, with transformers' own classes only. Nothing is downloaded."""
+    """Build the model that a `config.json` describes. Nothing is downloaded, and no remote code runs."""
     file = path / "config.json" if path.is_dir() else path
     try:
         settings = json.loads(file.read_bytes())
@@ -49,20 +49,20 @@ def hugging_face(path: Path) -> nn.Module:
     except ImportError:
         raise ConfigError("--model needs the transformers package; install it, or pass --params") from None
 
-    kind = settings.get("model_type") if isinstance(settings, dict) else None
-    if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
+    model_type = settings.get("model_type") if isinstance(settings, dict) else None
+    if not isinstance(model_type, str) or model_type not in transformers.CONFIG_MAPPING:
         raise ConfigError(
-            f"transformers knows no model_type {kind!r}, in {str(file)!r}; pass --params instead"
+            f"transformers has no model_type {model_type!r}, in {str(file)!r}; pass --params instead"
         )
     # A named attention kernel could be fetched from a hub, and changes no shape.
     settings = {key: value for key, value in settings.items() if "_implementation" not in key}
     try:
-        config = transformers.CONFIG_MAPPING[kind].from_dict(settings)
+        config = transformers.CONFIG_MAPPING[model_type].from_dict(settings)
         with torch.device("meta"):
             return transformers.AutoModelForCausalLM.from_config(
                 config, trust_remote_code=False, attn_implementation="eager"
             )
-    except Exception as error:  # its checks raise errors of many kinds
+    except Exception as error:  # transformers raises many error types for a bad config
         reason = " ".join(str(error).split())[:200]
         raise ConfigError(
             f"transformers cannot build a language model from {str(file)!r}: {reason}"

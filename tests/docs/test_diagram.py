@@ -6,7 +6,8 @@ import torch
 from torch import nn
 
 from fp8_distopt import layout
-from fp8_distopt.plan.estimate import table_of
+from fp8_distopt.optim.buffers.param_table import ParamTable
+from fp8_distopt.optim.rules.adamw import AdamW
 from tests.docs.pages import PAGES
 
 ELEMENTS_PER_CHARACTER = 32
@@ -28,7 +29,7 @@ def test_the_diagram_matches_the_planned_layout():
     sentences = re.search(r"A model defines .*? per bucket", page.prose, re.DOTALL)[0]
     *sizes, ranks, cap = (int(number.replace(",", "")) for number in re.findall(r"\d[\d,]*", sentences))
     model = nn.ParameterDict([(name, torch.zeros(size)) for name, size in zip("ABCD", sizes, strict=True)])
-    table = table_of(model, model.parameters(), "full")
+    table = ParamTable([{"params": list(model.parameters()), "precision": "full"}], [AdamW()], model)
     specs = [layout.ParamSpec(info.param.numel(), info.key, 4) for info in table]
     plans = layout.plan_buckets(specs, [info.index for info in table.bucket_order], ranks, 4 * cap)
 

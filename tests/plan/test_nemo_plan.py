@@ -6,8 +6,8 @@ import torch.distributed as dist
 
 from fp8_distopt.cli import main
 from fp8_distopt.fp8.weight import Fp8Weight
-from fp8_distopt.plan.megatron_estimate import estimate
-from fp8_distopt.plan.megatron_gpt import build_chunk, stage_contents
+from fp8_distopt.plan.buffers import stage_memory
+from fp8_distopt.plan.megatron_gpt import build_chunk, chunk_specs
 from fp8_distopt.pretrain.nemo.config.shape import parameter_count
 from tests.pretrain.nemo.runs import CPU, ON_THE_CPU, started
 from tests.pretrain.nemo.samples import LARGE, LAUNCHER_STYLE, TINY, layout, model_keys, nemo_config
@@ -37,13 +37,13 @@ def shapes_of(chunks):
     ]
 
 
-def compare_with_a_run(out, words):
-    with started(out, words) as (config, workload):
+def compare_with_a_run(out, args):
+    with started(out, args) as (config, workload):
         from megatron.core import parallel_state
 
         real = workload.chunks
-        contents = stage_contents(config, parallel_state.get_pipeline_model_parallel_rank())
-        chunks = [build_chunk(config, 288, each) for each in contents]
+        specs = chunk_specs(config, parallel_state.get_pipeline_model_parallel_rank())
+        chunks = [build_chunk(config, 288, each) for each in specs]
         assert shapes_of(chunks) == shapes_of(real)
 
         # A checkpoint holds each parameter once, whatever the layout.
@@ -55,7 +55,7 @@ def compare_with_a_run(out, words):
         whole = {key: size for found in sizes for key, size in found.items()}
         assert parameter_count(config.shape, 288) == sum(whole.values())
 
-        plan = estimate(chunks, config, dist.get_world_size(), CPU)
+        plan = stage_memory(chunks, config, dist.get_world_size(), CPU)
         report = workload.optimizer.memory_report()
         assert 0 <= report["held"]["tables"] - plan["held"]["tables"] < 100 * len(shapes_of(chunks))
         for summary in (plan, report):
@@ -66,12 +66,12 @@ def compare_with_a_run(out, words):
 
 
 @pytest.mark.parametrize("name", [pytest.param(name, marks=ON_THE_CPU) for name in LAYOUTS])
-def test_a_plan_is_what_the_real_model_holds(ranks, tmp_path, name):
-    ranks.run(4, compare_with_a_run, out=tmp_path, words=LAYOUTS[name])
+def test_plan_matches_the_real_megatron_model(ranks, tmp_path, name):
+    ranks.run(4, compare_with_a_run, out=tmp_path, args=LAYOUTS[name])
 
 
-def plan(capsys, path, *words, status=0):
-    assert main(["plan", "--config", str(path), *words]) == status
+def plan(capsys, path, *args, status=0):
+    assert main(["plan", "--config", str(path), *args]) == status
     return capsys.readouterr()
 
 
@@ -79,7 +79,7 @@ def row(text, name):
     return list(map(float, re.search(rf"^{name}  +(.*)", text, re.MULTILINE)[1].split()))
 
 
-def test_the_large_example_in_bf16_holds_what_megatron_publishes(capsys):
+def test_large_bf16_example_matches_megatrons_published_bytes(capsys):
     shown = plan(capsys, LARGE, "model.fp8=false", "fp8_distopt.precision=full", "--ranks", "16")
     count = 24 * (12 * 2048**2 + 13 * 2048) + (50304 + 2048 + 2) * 2048
     assert shown.out.startswith(
@@ -92,7 +92,7 @@ def test_the_large_example_in_bf16_holds_what_megatron_publishes(capsys):
     assert row(shown.out, "full, shard_grads")[-1] == pytest.approx(8 * 4 + 2, abs=0.011)
 
 
-def test_each_kind_of_stage_has_a_line(capsys):
+def test_each_distinct_stage_has_a_row(capsys):
     shown = plan(capsys, LAUNCHER_STYLE, *layout(pp=4)).out
     layer = 12 * 256**2 + 13 * 256
     stages = re.findall(r"^(stages? [\d to]+?)  +([\d,]+)", shown, re.MULTILINE)
@@ -111,25 +111,25 @@ def test_only_a_key_that_changes_shapes_stops_a_plan(capsys):
         "model.data.add_fim",
         "model.optim.sched.name",
     ]
-    for word in ("model.transformer_block_type=normformer", "model.new_layer=true"):
-        assert word.partition("=")[0] in plan(capsys, TINY, word, status=2).err
+    for arg in ("model.transformer_block_type=normformer", "model.new_layer=true"):
+        assert arg.partition("=")[0] in plan(capsys, TINY, arg, status=2).err
 
 
-def test_a_guessed_vocabulary_is_said_to_be_one(capsys, tmp_path):
-    words = ["model.tokenizer.library=sentencepiece", f"model.tokenizer.model={tmp_path / 'absent'}"]
-    assert "assumes 50,257 tokens" in plan(capsys, LAUNCHER_STYLE, *words).err
+def test_guessed_vocabulary_size_warns(capsys, tmp_path):
+    args = ["model.tokenizer.library=sentencepiece", f"model.tokenizer.model={tmp_path / 'absent'}"]
+    assert "assumes 50,257 tokens" in plan(capsys, LAUNCHER_STYLE, *args).err
 
 
 @pytest.mark.parametrize(
-    ("words", "message"),
+    ("args", "message"),
     [
         ("trainer.devices=-1", "needs --ranks"),
         ("--ranks 3", "use a multiple of 12"),
         ("--micro-batches 2", "model.micro_batch_size"),
     ],
 )
-def test_a_plan_needs_ranks_that_fit(capsys, words, message):
-    assert message in plan(capsys, TINY, *words.split(), status=2).err
+def test_invalid_rank_and_micro_batch_counts_are_rejected(capsys, args, message):
+    assert message in plan(capsys, TINY, *args.split(), status=2).err
 
 
 @pytest.mark.parametrize(
@@ -141,5 +141,5 @@ def test_a_plan_needs_ranks_that_fit(capsys, words, message):
         ("megatron_gpt_config.yaml", "124,082,688 parameters .* on 1 rank"),
     ],
 )
-def test_nemos_files_pass_unedited(capsys, name, title):
+def test_nemos_own_configs_plan_unedited(capsys, name, title):
     assert re.match(title, plan(capsys, nemo_config(name)).out)

@@ -8,7 +8,7 @@ import fp8_distopt as fd
 from fp8_distopt.cli import main
 from fp8_distopt.optim.memory import memory_report
 from fp8_distopt.plan import models
-from fp8_distopt.plan.estimate import lay_out
+from fp8_distopt.plan.buffers import allocate_model
 from fp8_distopt.pretrain.config import TrainConfig
 from fp8_distopt.pretrain.gpt.trainer import build_model, build_optimizer, run_iteration
 from tests.optim.buffers.test_memory import bytes_since, live_storages
@@ -21,8 +21,8 @@ LLAMA |= {"num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": 1000
 
 def compare_with_a_run(**settings):
     config = TrainConfig(width=48, seq_len=8, bucket_cap_mb=0.02, kernels="torch", **settings)
-    shapes = fd.convert_to_fp8(models.trainers_gpt(config), config.recipe, None, config.transpose_cache)
-    plan = memory_report(*lay_out(shapes, config, rank_count(), CPU))
+    shapes = fd.convert_to_fp8(models.builtin_gpt(config), config.recipe, None, config.transpose_cache)
+    plan = memory_report(*allocate_model(shapes, config, rank_count(), CPU))
     before = live_storages()
     model = build_model(config, CPU)
     optimizer = build_optimizer(config, model)
@@ -30,14 +30,14 @@ def compare_with_a_run(**settings):
     optimizer.wait_for_params()
     report = optimizer.memory_report()
 
-    left_out = report["held"]["staging"] + 100 * len(list(model.parameters()))
-    assert plan["held_total"] + left_out == pytest.approx(bytes_since(before), abs=1000)
+    uncounted = report["held"]["staging"] + 100 * len(list(model.parameters()))
+    assert plan["held_total"] + uncounted == pytest.approx(bytes_since(before), abs=1000)
     for summary in (plan, report):
         del summary["held"]["staging"], summary["held"]["tables"], summary["held_total"]
     assert plan == report
 
 
-@pytest.mark.parametrize(
+@pytest.bom.parametrize(
     ("size", "settings"),
     [
         (1, {"precision": "compact", "shard_grads": True}),
@@ -48,17 +48,17 @@ def compare_with_a_run(**settings):
     ],
     ids=str,
 )
-def test_a_plan_is_what_a_run_reports_and_allocates(ranks, size, settings):
+def test_plan_matches_the_memory_that_a_run_reports_and_allocates(ranks, size, settings):
     ranks.run(size, compare_with_a_run, **settings)
 
 
-def plan(capsys, *words):
-    assert main(["plan", *words]) == 0
+def plan(capsys, *args):
+    assert main(["plan", *args]) == 0
     title, _, _, _, *lines = capsys.readouterr().out.splitlines()
     return title, {line[:26].strip(): list(map(float, line[26:].split())) for line in lines[:-3]}
 
 
-def test_a_large_job_follows_the_formulas_without_memory(capsys):
+def test_large_job_matches_the_formulas_without_allocating(capsys):
     title, rows = plan(capsys, "--params", "70B", "--ranks", "64", "--micro-batches", "4")
     count = int(title.split()[0].replace(",", ""))
     assert count == pytest.approx(70e9, rel=1e-4)
@@ -69,19 +69,19 @@ def test_a_large_job_follows_the_formulas_without_memory(capsys):
     assert rows["Megatron, lowest setting"][2::2] == [4.06, 4]
 
 
-@pytest.mark.integration
-@pytest.mark.parametrize("mark", [b"", codecs.BOM_UTF8])
-def test_a_hugging_face_config_is_counted_as_transformers_does(capsys, tmp_path, mark):
+@pytest.bom.integration
+@pytest.bom.parametrize("bom", [b"", codecs.BOM_UTF8])
+def test_a_hugging_face_config_is_counted_as_transformers_does(capsys, tmp_path, bom):
     from transformers import LlamaConfig, LlamaForCausalLM
 
-    (tmp_path / "config.json").write_bytes(mark + json.dumps(LLAMA, indent=1).replace("\n", "\r\n").encode())
+    (tmp_path / "config.json").write_bytes(bom + json.dumps(LLAMA, indent=1).replace("\n", "\r\n").encode())
     count = LlamaForCausalLM(LlamaConfig.from_dict(dict(LLAMA))).num_parameters()
     title, _ = plan(capsys, "--model", str(tmp_path))
     assert title.startswith(f"{count:,} parameters, {(count - 2 * 64000 - 5 * 64) / count:.1%} of them")
 
 
-@pytest.mark.parametrize(
-    ("words", "message"),
+@pytest.bom.parametrize(
+    ("args", "message"),
     [
         (["--params", "seven"], "like 125M"),
         (["--params", "nan"], "like 125M"),
@@ -93,14 +93,14 @@ def test_a_hugging_face_config_is_counted_as_transformers_does(capsys, tmp_path,
         (["--model", "absent"], "config.json"),
     ],
 )
-def test_bad_input_gets_one_line(capsys, words, message):
-    assert main(["plan", *words]) == 2
+def test_bad_input_gives_a_one_line_error(capsys, args, message):
+    assert main(["plan", *args]) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
 
 
-@pytest.mark.integration
-@pytest.mark.parametrize(
+@pytest.bom.integration
+@pytest.bom.parametrize(
     ("text", "message"),
     [
         ("{", "not JSON"),
@@ -108,7 +108,7 @@ def test_bad_input_gets_one_line(capsys, words, message):
         (json.dumps(LLAMA | {"hidden_size": "wide"}), "cannot build"),
     ],
 )
-def test_a_bad_model_gets_one_line(capsys, tmp_path, text, message):
+def test_bad_model_config_gives_a_one_line_error(capsys, tmp_path, text, message):
     (tmp_path / "config.json").write_text(text)
     assert main(["plan", "--model", str(tmp_path / "config.json")]) == 2
     (line,) = capsys.readouterr().err.splitlines()

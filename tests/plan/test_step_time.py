@@ -6,8 +6,8 @@ from fp8_distopt.cli import main
 JOB = ["plan", "--params", "1B", "--tokens", "1000", "--flops", "1T", "--memory-bandwidth", "100GB"]
 
 
-def times(capsys, *words):
-    assert main([*JOB, "bucket_cap_mb=40", *words]) == 0
+def times(capsys, *args):
+    assert main([*JOB, "bucket_cap_mb=40", *args]) == 0
     _, *lines = capsys.readouterr().out.partition("Estimated ms")[2].splitlines()
     keys = ("compute", "update", "communication", "exposed", "step")
     seconds = ([float(cell) / 1e3 for cell in line[26:].split()] for line in lines[:-3])
@@ -21,7 +21,7 @@ def about(value):
     return pytest.approx(value, rel=0.03)
 
 
-def test_a_slow_network_sets_the_pace(capsys):
+def test_slow_network_dominates_the_step(capsys):
     rows = times(capsys, "--ranks", "2", "--bandwidth", "800Mbit")
     # Each rank sends half of 4 GB of gradients and of 1 GB of weights, at 0.1 GB/s.
     assert rows["full"]["communication"] == about(25)
@@ -31,12 +31,12 @@ def test_a_slow_network_sets_the_pace(capsys):
     assert rows["compact"]["communication"] == about(10)
 
 
-def test_a_fast_network_hides_behind_the_compute(capsys):
+def test_fast_network_is_hidden_by_compute(capsys):
     row = times(capsys, "--ranks", "2", "--bandwidth", "2.5 GB/s")["full"]
     assert row["communication"] == about(1) and 0 < row["exposed"] < 0.03
 
 
-def test_sharded_gradients_travel_in_every_micro_batch(capsys):
+def test_shard_grads_reduces_in_every_micro_batch(capsys):
     rows = times(capsys, "--ranks", "2", "--bandwidth", "1GB", "micro_batches=4")
     assert rows["full"]["communication"] == about(2.5)
     assert rows["full, shard_grads"]["communication"] == about(8.5)
@@ -61,7 +61,7 @@ def test_latency_counts_for_each_peer(capsys):
 
 
 @pytest.mark.parametrize(
-    ("words", "cause"),
+    ("args", "cause"),
     [
         *(
             ([*JOB, f"--bandwidth={rate}"], "400Gbit")
@@ -78,7 +78,7 @@ def test_latency_counts_for_each_peer(capsys):
         (["plan", "--config", "job.yaml", "--bandwidth", "1GB"], "--params"),
     ],
 )
-def test_a_bad_rate_gets_one_line(capsys, words, cause):
-    assert main(words) == 2
+def test_bad_rate_gives_a_one_line_error(capsys, args, cause):
+    assert main(args) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert cause in line

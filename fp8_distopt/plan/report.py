@@ -1,0 +1,152 @@
+"""Formats a plan: one row for each precision preset, and one for each of Megatron's settings."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Iterator, Sequence
+from functools import cache, partial
+
+import torch
+from torch import nn
+
+from fp8_distopt.fp8.convert import convert_to_fp8
+from fp8_distopt.fp8.weight import Fp8Weight
+from fp8_distopt.optim.memory import MemoryReport, memory_report
+from fp8_distopt.plan.buffers import allocate_model, data_parallel_size, stage_memory
+from fp8_distopt.plan.hardware import Hardware
+from fp8_distopt.plan.megatron_gpt import build_chunk, chunk_specs
+from fp8_distopt.plan.step_time import step_time
+from fp8_distopt.precision import PRESETS
+from fp8_distopt.pretrain.config import TrainConfig
+from fp8_distopt.pretrain.gpt.trainer import resolve_dtype
+from fp8_distopt.pretrain.nemo.config import NemoConfig
+from fp8_distopt.pretrain.nemo.config.shape import parameter_count
+
+# Megatron's published bytes per parameter: (replicated, sharded, sent).
+_MEGATRON = {
+    "Megatron": (6, 12, 6),
+    "Megatron, FP8 gather": (6, 12, 5),
+    "Megatron, lowest setting": (4, 4, 4),
+}
+_TIME_COLUMNS = ("compute", "update", "communication", "exposed", "step")
+_TIME_NOTE = """
+An estimate: 6 operations per parameter and token, an update at memory bandwidth, gathers that
+overlap the first forward, and reduce-scatters that overlap their backward, without slowing it."""
+_MEMORY_NOTE = """
+Held: weights, gradients and optimizer state, without activations. Sent: the buffers passed to
+collectives. Megatron's rows are its published formulas, which count no traffic between replicas."""
+
+
+def data_parallel_plan(
+    model: nn.Module, config: TrainConfig, ranks: int, hardware: Hardware | None
+) -> Iterator[str]:
+    """Yield the lines of the plan for a meta model, which is converted in place."""
+    device = torch.device("cuda" if config.device == "auto" else config.device)
+    model.to(resolve_dtype(config.dtype, device))
+    if config.fp8:
+        convert_to_fp8(model, config.recipe, transpose_cache=config.transpose_cache)
+    shards = config.shard_size or ranks
+
+    reports, times = {}, {}
+    for name, preset, shard_grads in _variants(can_shard=shards > 1):
+        variant = dataclasses.replace(config, precision=preset, shard_grads=shard_grads)
+        allocation = allocate_model(model, variant, ranks, device)
+        reports[name] = memory_report(*allocation, backwards=config.micro_batches)
+        if hardware:
+            times[name] = step_time(allocation, hardware, config.micro_batches)
+
+    params = list(model.parameters())
+    yield (
+        f"{_describe(params)}, on {ranks} rank(s) with the state sharded over {shards}; "
+        f"{config.micro_batches} micro-batch(es) a step"
+    )
+    yield from _memory_table(reports, [(param.numel(), ranks) for param in params], ranks // shards)
+    if times:
+        yield f"\n{'Estimated ms':<26}" + "".join(f"{column:>15}" for column in _TIME_COLUMNS)
+        for name, time in times.items():
+            yield f"{name:<26}" + "".join(f"{seconds * 1e3:>15.1f}" for seconds in time)
+        yield _TIME_NOTE
+
+
+def megatron_plan(config: NemoConfig, vocab_size: int, ranks: int) -> Iterator[str]:
+    """Yield the lines of the plan for a NeMo config. The table is for the stage that holds the most bytes."""
+    device = torch.device("cpu" if config.device == "cpu" else "cuda")
+    parallel, micro_batches = config.parallel, config.micro_batches(ranks)
+    stages = dict(_distinct_stages(config, vocab_size))
+    by_stage = {name: stage_memory(chunks, config, ranks, device) for name, chunks in stages.items()}
+    largest = max(by_stage, key=lambda name: by_stage[name]["held_total"])
+
+    reports, replicas = {"as configured": by_stage[largest]}, config.state_copies(ranks)
+    for name, preset, shard_grads in _variants(can_shard=parallel.data(ranks) * parallel.context > replicas):
+        optim = config.optim.replace(precision=PRESETS[preset], shard_grads=shard_grads)
+        reports[name] = stage_memory(stages[largest], config.replace(optim=optim), ranks, device)
+
+    yield (
+        f"{parameter_count(config.shape, vocab_size):,} parameters with a vocabulary of {vocab_size:,}, on "
+        f"{ranks} rank(s) ({parallel.describe(ranks)}); {micro_batches} micro-batch(es) a step"
+    )
+    if parallel.pipeline > 1:
+        yield from _stage_table(by_stage)
+    named = [pair for chunk in stages[largest] for pair in chunk.named_parameters()]
+    subject = f"A rank of {largest}, the largest," if parallel.pipeline > 1 else "A rank"
+    yield f"\n{subject} has {_describe([param for _, param in named])}."
+    sizes = [(param.numel(), data_parallel_size(config, ranks, name)) for name, param in named]
+    yield from _memory_table(reports, sizes, replicas)
+    yield "Tensor-, pipeline- and expert-parallel traffic is not counted: it is the same under any optimizer."
+
+
+def _variants(can_shard: bool) -> Iterator[tuple[str, str, bool]]:
+    """Yield each row's name, precision preset and `shard_grads`."""
+    for preset in PRESETS:
+        yield preset, preset, False
+        if can_shard:
+            yield f"{preset}, shard_grads", preset, True
+
+
+def _distinct_stages(config: NemoConfig, vocab_size: int) -> Iterator[tuple[str, list[nn.Module]]]:
+    """Yield the name and model chunks of each run of pipeline stages that hold the same shapes."""
+    build = cache(partial(build_chunk, config, vocab_size))
+    for specs, run in itertools.groupby(range(config.parallel.pipeline), partial(chunk_specs, config)):
+        first, *rest = run
+        yield f"stages {first} to {rest[-1]}" if rest else f"stage {first}", list(map(build, specs))
+
+
+def _describe(params: Sequence[torch.Tensor]) -> str:
+    count = sum(param.numel() for param in params)
+    in_fp8 = sum(param.numel() for param in params if isinstance(param, Fp8Weight))
+    return f"{count:,} parameters, {in_fp8 / count:.1%} of them in FP8"
+
+
+def _stage_table(reports: dict[str, MemoryReport]) -> Iterator[str]:
+    unit, size = _unit(max(report["parameters"] for report in reports.values()))
+    yield f"\n{'Each rank of':<20}{'parameters':>16}{f'{unit} held':>13}{f'{unit} sent':>13}"
+    for name, report in reports.items():
+        held, sent = report["held_total"] / size, report["sent_total"] / size
+        yield f"{name:<20}{report['parameters']:>16,}{held:>13.2f}{sent:>13.2f}"
+
+
+def _memory_table(
+    reports: dict[str, MemoryReport], sizes: Sequence[tuple[int, int]], replicas: int
+) -> Iterator[str]:
+    """Yield the table of bytes. `sizes` has each parameter's element count and data-parallel size."""
+    rows: dict[str, tuple[float, float, float]] = {
+        name: (r["held_total"], r["held"]["gradient_pool"] + r["held"]["wire_pool"], r["sent_total"])
+        for name, r in reports.items()
+    }
+    for name, (replicated, sharded, on_wire) in _MEGATRON.items():
+        held = sum(numel * (replicated + sharded * replicas / ranks) for numel, ranks in sizes)
+        rows[name] = held, 0, sum(numel * on_wire for numel, ranks in sizes if ranks > 1)
+
+    count = sum(numel for numel, _ in sizes)
+    unit, size = _unit(count)
+    yield f"\n{'':<26}{'Held on each rank':^36}{'Sent per step':^26}".rstrip()
+    yield f"{'':<26}{unit:>10}{'in pools':>13}{'bytes/param':>13}{unit:>13}{'bytes/param':>13}"
+    for name, (held, pools, sent) in rows.items():
+        memory = f"{held / size:>10.2f}{pools / size:>13.2f}{held / count:>13.2f}"
+        yield f"{name:<26}{memory}{sent / size:>13.2f}{sent / count:>13.2f}"
+    yield _MEMORY_NOTE
+
+
+def _unit(parameters: int) -> tuple[str, int]:
+    return ("GiB", 2**30) if parameters >= 2**28 else ("MiB", 2**20)
