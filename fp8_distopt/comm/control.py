@@ -59,7 +59,7 @@ def open_private_gloo(group: dist.ProcessGroup, members: range) -> Gloo:
     """
     number = _groups_opened[group] = _groups_opened.get(group, 0) + 1
     store = dist.PrefixStore(f"fp8_distopt/{number}/{members[0]}", group_store(group))
-    with _batch_scheduling():
+    with batch_scheduling():
         return join_gloo(store, members.index(group.rank()), len(members), group_timeout(group))
 
 
@@ -71,7 +71,7 @@ def join_gloo(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Gl
 
 
 @contextmanager
-def _batch_scheduling() -> Iterator[None]:
+def batch_scheduling() -> Iterator[None]:
     """Start new threads under SCHED_BATCH, where waking does not preempt.
 
     On a busy core, gloo's thread would otherwise preempt the sender that holds its lock, and spin on the

@@ -13,10 +13,10 @@ from torch import nn
 from fp8_distopt import ownership
 from fp8_distopt.errors import ConfigError, UsageError
 from fp8_distopt.fp8.convert import convert_to_fp8
-from fp8_distopt.integrations.common import saving, versions
+from fp8_distopt.integrations.common import save_rendezvous, versions
 from fp8_distopt.integrations.common.broadcast import broadcast_model
 from fp8_distopt.integrations.common.clipped_adam import ClippedAdam
-from fp8_distopt.integrations.common.takeover import checked_options, take_over
+from fp8_distopt.integrations.common.conversion import checked_options, convert_adamw
 from fp8_distopt.optim.state.model_state import narrow_storages
 from fp8_distopt.runtime.torch_private import parameter_dict, state_dict_hooks
 
@@ -29,18 +29,18 @@ __all__ = ["Accelerator", "convert_to_fp8"]
 
 
 class PreparedAdam(AcceleratedOptimizer):
-    """What `prepare()` returns. The `DistributedAdam` is its `optimizer`."""
+    """The wrapper that `prepare()` returns. Its `optimizer` is the `DistributedAdam`."""
 
     optimizer: ClippedAdam
-    model: nn.Module | None  # which holds it weakly, though it may be a list of several made just for it
-    gathered: dict[str, Any] | None = None  # the whole state, while it is being saved
+    model: nn.Module | None  # the optimizer's reference is weak, and a ModuleList of models has no other
+    gathered_state: dict[str, Any] | None = None  # the full state dict, during a save
 
     def state_dict(self) -> dict[str, Any]:
-        return self.optimizer.state_dict() if self.gathered is None else self.gathered
+        return self.optimizer.state_dict() if self.gathered_state is None else self.gathered_state
 
     def step(self, closure: Any = None) -> None:
         super().step(closure)
-        # Accelerate takes any call of step() for an update, but this optimizer skips by itself.
+        # Accelerate assumes that step() updated, but this optimizer skips a non-finite step internally.
         if self.scaler is not None and self.gradient_state.sync_gradients:
             self._is_overflow = not self.optimizer.grad_norm.isfinite()
 
@@ -57,7 +57,7 @@ class Accelerator(accelerate.Accelerator):
         self,
         *args: Any,
         optimizer_options: Mapping[str, Any] | None = None,
-        save_timeout: float = saving.SAVE_TIMEOUT,
+        save_timeout: float = save_rendezvous.SAVE_TIMEOUT,
         **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
@@ -67,7 +67,7 @@ class Accelerator(accelerate.Accelerator):
     def adopt(
         cls, stock: accelerate.Accelerator, optimizer_options: Mapping[str, Any] | None, save_timeout: float
     ) -> None:
-        """For an accelerator that another library has just built."""
+        """Convert a stock accelerator that another library has just built, in place."""
         stock.__class__ = cls
         stock._configure(optimizer_options, save_timeout)
 
@@ -75,7 +75,7 @@ class Accelerator(accelerate.Accelerator):
         placements = [None] * len(args) if device_placement is None else device_placement
         if len(args) < 2 or len(placements) != len(args):
             return super().prepare(*args, device_placement=device_placement)
-        # Models go first: the optimizer lays its buckets out on the device that they end up on.
+        # Models go first: the optimizer allocates its buckets on their final device.
         order = sorted(range(len(args)), key=lambda i: not isinstance(args[i], nn.Module))
         results = super().prepare(*(args[i] for i in order), device_placement=[placements[i] for i in order])
         return tuple(results[order.index(i)] for i in range(len(args)))
@@ -83,23 +83,23 @@ class Accelerator(accelerate.Accelerator):
     def prepare_model(
         self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
     ) -> nn.Module:
-        prepared = super().prepare_model(model, device_placement, evaluation_mode=True)  # which skips DDP
+        prepared = super().prepare_model(model, device_placement, evaluation_mode=True)  # skips DDP
         if not evaluation_mode:
-            keeps_own_buffers = self.ddp_handler is not None and not self.ddp_handler.broadcast_buffers
-            broadcast_model(model, self.device, keeps_own_buffers)
-            # Accelerate saves one of the tensors that share a storage, whichever optimizer packs them.
+            local_buffers = self.ddp_handler is not None and not self.ddp_handler.broadcast_buffers
+            broadcast_model(model, self.device, local_buffers)
+            # Accelerate treats tensors that share a storage as tied, and would save only one per bucket.
             for module in model.modules():
                 if parameter_dict(module) and narrow_storages not in state_dict_hooks(module):
                     module.register_state_dict_post_hook(narrow_storages)
-            self._unchecked = True
+            self._check_gradients = True
         return prepared
 
     def prepare_optimizer(
         self, optimizer: torch.optim.Optimizer, device_placement: Any = None
     ) -> PreparedAdam:
         if not isinstance(optimizer, PreparedAdam):
-            adam = take_over(optimizer, model := self._model_of(optimizer), self._optimizer_options)
-            # Placing it would save and load a shard that is on the device already.
+            adam = convert_adamw(optimizer, model := self._model_of(optimizer), self._optimizer_options)
+            # Device placement would save and reload a shard that is already on the device.
             optimizer = PreparedAdam(adam, device_placement=False, scaler=self.scaler)
             optimizer.model = model
         if optimizer not in self._optimizers:
@@ -108,21 +108,21 @@ class Accelerator(accelerate.Accelerator):
 
     @contextmanager
     def no_sync(self, model: nn.Module) -> Iterator[None]:
-        """Pauses every optimizer. That cannot change a result, since `step()` sends whatever is left."""
-        with ExitStack() as pauses:
+        """Enter `no_sync` on every optimizer. No result changes, since `step()` reduces what remains."""
+        with ExitStack() as stack:
             for prepared in self._optimizers:
-                pauses.enter_context(prepared.optimizer.no_sync())
+                stack.enter_context(prepared.optimizer.no_sync())
             yield
 
     def backward(self, loss: torch.Tensor, **kwargs: Any) -> None:
         super().backward(loss, **kwargs)
-        if self._unchecked and self.num_processes > 1:
+        if self._check_gradients and self.num_processes > 1:
             self._require_averaged_gradients()
 
     def clip_grad_norm_(
         self, parameters: torch.Tensor | Iterable[torch.Tensor], max_norm: float, norm_type: float = 2
     ) -> torch.Tensor:
-        """Collective. Returns the norm of the rank-averaged gradients. The next `step()` does the scaling."""
+        """Collective. Return the norm of the rank-averaged gradients. The next `step()` applies the clip."""
         if norm_type != 2:
             raise ConfigError(f"DistributedAdam cannot clip with norm_type={norm_type!r}. Use the 2-norm.")
         optimizer = self._optimizer_of([parameters] if isinstance(parameters, torch.Tensor) else parameters)
@@ -141,34 +141,34 @@ class Accelerator(accelerate.Accelerator):
         )
 
     def save_state(self, *args: Any, **kwargs: Any) -> Any:
-        """Collective. Writes Accelerate's usual files."""
-        everywhere = self.project_configuration.save_on_each_node
-        writes = self.is_local_main_process if everywhere else self.is_main_process
-        with self.whole_states("save_state()", writes):
+        """Collective. Write Accelerate's usual files, with the full optimizer state."""
+        on_each_node = self.project_configuration.save_on_each_node
+        writes = self.is_local_main_process if on_each_node else self.is_main_process
+        with self.full_state_dicts("save_state()", writes):
             return super().save_state(*args, **kwargs)
 
     def load_state(self, *args: Any, **kwargs: Any) -> None:
-        """Collective."""
-        kwargs.setdefault("map_location", "cpu")  # the whole state may not fit on a device
+        """Collective. Load Accelerate's usual files, of which each rank keeps its shard."""
+        kwargs.setdefault("map_location", "cpu")  # the full state may not fit on a device
         super().load_state(*args, **kwargs)
 
     @contextmanager
-    def whole_states(self, call: str, writes: bool) -> Iterator[None]:
-        """Collective. In here a prepared optimizer's `state_dict()` is whole, on the ranks that write."""
+    def full_state_dicts(self, call: str, writes: bool) -> Iterator[None]:
+        """Collective. Within the block, an optimizer's `state_dict()` is the full one on ranks that write."""
         if self._optimizers:
-            saving.await_other_ranks(call, self._save_timeout)
+            save_rendezvous.wait_for_all_ranks(call, self._save_timeout)
         try:
             for prepared in self._optimizers:
-                prepared.gathered = prepared.optimizer.full_state_dict(keep=writes)
+                prepared.gathered_state = prepared.optimizer.full_state_dict(keep=writes)
             yield
         finally:
             for prepared in self._optimizers:
-                prepared.gathered = None
+                prepared.gathered_state = None
 
     def _configure(self, optimizer_options: Mapping[str, Any] | None, save_timeout: float) -> None:
         self._optimizer_options = checked_options(optimizer_options)
-        self._save_timeout = saving.checked_timeout(save_timeout)
-        self._unchecked = False  # a model has been prepared since the gradients were last found averaged
+        self._save_timeout = save_rendezvous.checked_timeout(save_timeout)
+        self._check_gradients = False  # some prepared model may lack a prepared optimizer
         kind = self.distributed_type.value
         if kind != "NO" and not kind.startswith("MULTI_"):
             raise ConfigError(
@@ -176,7 +176,7 @@ class Accelerator(accelerate.Accelerator):
                 "arguments and in `accelerate config`: DistributedAdam shards its state by itself."
             )
         if self.parallelism_config is not None:
-            raise ConfigError("DistributedAdam takes all ranks as data-parallel. Remove parallelism_config.")
+            raise ConfigError("DistributedAdam treats all ranks as data-parallel. Remove parallelism_config.")
         if self.fp8_enabled:
             raise ConfigError(
                 "mixed_precision='fp8' would replace the model's layers. "
@@ -194,37 +194,34 @@ class Accelerator(accelerate.Accelerator):
             )
 
     def _model_of(self, optimizer: torch.optim.Optimizer) -> nn.Module | None:
-        held = {id(param) for group in optimizer.param_groups for param in group["params"]}
-        models = [model for model in self._models if any(id(param) in held for param in model.parameters())]
+        owned = {id(param) for group in optimizer.param_groups for param in group["params"]}
+        models = [model for model in self._models if any(id(param) in owned for param in model.parameters())]
         return nn.ModuleList(models) if len(models) > 1 else next(iter(models), None)
 
     def _optimizer_of(self, parameters: Iterable[torch.Tensor]) -> ClippedAdam:
         listed = {id(param): param for param in parameters if param.requires_grad}
         for prepared in self._optimizers:
-            held = {id(p) for group in prepared.param_groups for p in group["params"] if p.requires_grad}
-            if (
-                held
-                and held <= listed.keys()
-                and all(listed[key].grad is None for key in listed.keys() - held)
-            ):
+            owned = {id(p) for group in prepared.param_groups for p in group["params"] if p.requires_grad}
+            others_have_grads = any(listed[key].grad is not None for key in listed.keys() - owned)
+            if owned and owned <= listed.keys() and not others_have_grads:
                 return prepared.optimizer
         raise ConfigError(
             "clip_grad_norm_() takes all of one optimizer's parameters, and no others that have gradients. "
-            "Clip each prepared optimizer's in a call of its own, and freeze parameters that none trains."
+            "Call it once per prepared optimizer, and freeze the parameters that no optimizer trains."
         )
 
     def _require_averaged_gradients(self) -> None:
-        """With DDP an optimizer works even if it was never prepared. Here the ranks would drift apart."""
-        idle = False
+        """Reject gradients of a model without a prepared optimizer. DDP would have averaged them."""
+        unowned = False
         for model in self._models:
             trainable = [(name, param) for name, param in model.named_parameters() if param.requires_grad]
             if not trainable or any(ownership.owner_of(param) is not None for _, param in trainable):
                 continue
-            idle = True
+            unowned = True
             for name, param in trainable:
                 if param.grad is not None:
                     raise UsageError(
                         f"'{name}' of {type(model).__name__} has a gradient that nothing averages over the "
                         "ranks. Pass its optimizer to accelerator.prepare(), or freeze that model."
                     )
-        self._unchecked = idle
+        self._check_gradients = unowned

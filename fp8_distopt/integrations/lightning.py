@@ -11,10 +11,10 @@ import torch
 from fp8_distopt import ownership
 from fp8_distopt.errors import ConfigError
 from fp8_distopt.fp8.convert import convert_to_fp8
-from fp8_distopt.integrations.common import saving, versions
+from fp8_distopt.integrations.common import save_rendezvous, versions
 from fp8_distopt.integrations.common.broadcast import broadcast_model
 from fp8_distopt.integrations.common.clipped_adam import ClippedAdam
-from fp8_distopt.integrations.common.takeover import checked_options, take_over
+from fp8_distopt.integrations.common.conversion import checked_options, convert_adamw
 from fp8_distopt.optim.buffers.fp8_library import storage_of
 
 versions.require("lightning", (2, 6), extra="lightning")
@@ -38,7 +38,7 @@ _PROCESS_OPTIONS = (
     "start_method",
 )
 # These change how DDP works, but not what it computes.
-_IDLE_DDP_OPTIONS = ("find_unused_parameters", "static_graph", "gradient_as_bucket_view")
+_IGNORED_DDP_OPTIONS = ("find_unused_parameters", "static_graph", "gradient_as_bucket_view")
 
 
 class DistributedAdamStrategy(DDPStrategy):
@@ -57,22 +57,22 @@ class DistributedAdamStrategy(DDPStrategy):
         self,
         *,
         optimizer_options: Mapping[str, Any] | None = None,
-        save_timeout: float = saving.SAVE_TIMEOUT,
+        save_timeout: float = save_rendezvous.SAVE_TIMEOUT,
         **kwargs: Any,
     ) -> None:
         for name in kwargs:
-            if name not in (*_PROCESS_OPTIONS, *_IDLE_DDP_OPTIONS):
+            if name not in (*_PROCESS_OPTIONS, *_IGNORED_DDP_OPTIONS):
                 raise ConfigError(
                     f"DistributedAdamStrategy does not take {name}=: it uses no DDP wrapper. "
                     "DistributedAdam's own keywords go in optimizer_options."
                 )
         super().__init__(**kwargs)
         self._optimizer_options = checked_options(optimizer_options)
-        self._save_timeout = saving.checked_timeout(save_timeout)
+        self._save_timeout = save_rendezvous.checked_timeout(save_timeout)
 
     def setup(self, trainer: Trainer) -> None:
         if trainer.state.fn == TrainerFn.FITTING:
-            self._refuse_what_would_differ(trainer)
+            self._reject_unsupported(trainer)
             super().setup(trainer)
             # The module calls its precision plugin directly, which offers no hook for this.
             self.precision_plugin.clip_gradients = _clip_gradients
@@ -84,37 +84,36 @@ class DistributedAdamStrategy(DDPStrategy):
         broadcast_model(self.model, self.root_device)
 
     def configure_ddp(self) -> None:
-        """The optimizer reduces the gradients."""
+        """Skip the DDP wrapper, since the optimizer reduces the gradients."""
 
     def setup_optimizers(self, trainer: Trainer) -> None:
         super().setup_optimizers(trainer)
-        # Assigned again, because Lightning's wrappers derive from each optimizer's class.
-        self.optimizers = [
-            take_over(o, self.lightning_module, self._optimizer_options) for o in self.optimizers
-        ]
+        # Reassign the list, because Lightning's wrappers subclass each optimizer's class.
+        module, options = self.lightning_module, self._optimizer_options
+        self.optimizers = [convert_adamw(optimizer, module, options) for optimizer in self.optimizers]
         self._groups = [optimizer.param_groups for optimizer in self.optimizers]
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
-        """A fine-tuning callback resumes by assigning `param_groups`, with the groups that it had added."""
-        for optimizer, own in zip(self.optimizers, self._groups, strict=True):
-            assigned, optimizer.param_groups = optimizer.param_groups, own
-            for group in assigned[len(own) :]:
+        """Add the groups that a fine-tuning callback restored by assigning `param_groups`, then load."""
+        for optimizer, original in zip(self.optimizers, self._groups, strict=True):
+            assigned, optimizer.param_groups = optimizer.param_groups, original
+            for group in assigned[len(original) :]:
                 optimizer.add_param_group(group)
         super().load_optimizer_state_dict(checkpoint)
 
     @contextmanager
     def block_backward_sync(self) -> Iterator[None]:
-        with ExitStack() as pauses:
+        with ExitStack() as stack:
             for optimizer in self.optimizers:
-                pauses.enter_context(optimizer.no_sync())
+                stack.enter_context(optimizer.no_sync())
             yield
 
     def optimizer_state(self, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
-        saving.await_other_ranks("trainer.save_checkpoint()", self._save_timeout)
+        save_rendezvous.wait_for_all_ranks("trainer.save_checkpoint()", self._save_timeout)
         return _unwrapped(optimizer).full_state_dict(keep=self.is_global_zero)
 
     def teardown(self) -> None:
-        """Unlike DDP's, leaves a trained module on its device: its weights lie in the optimizer's buckets."""
+        """Tear down as DDP does, but keep a trained module on its device: its weights are bucket views."""
         self.precision_plugin.__dict__.pop("clip_gradients", None)
         module = self.lightning_module
         if module is None:
@@ -123,10 +122,10 @@ class DistributedAdamStrategy(DDPStrategy):
             self.model = self._layer_sync.revert(self.model)
         if all(ownership.owner_of(param) is None for param in module.parameters()):
             module.cpu()
-        for part in (self.cluster_environment, self.precision_plugin, self.accelerator, self.checkpoint_io):
-            part.teardown()
+        for plugin in (self.cluster_environment, self.precision_plugin, self.accelerator, self.checkpoint_io):
+            plugin.teardown()
 
-    def _refuse_what_would_differ(self, trainer: Trainer) -> None:
+    def _reject_unsupported(self, trainer: Trainer) -> None:
         plugin = type(self.precision_plugin)
         if not plugin.clip_gradients.__module__.startswith("lightning."):
             raise ConfigError(
@@ -138,12 +137,12 @@ class DistributedAdamStrategy(DDPStrategy):
             if isinstance(callback, WeightAveraging | StochasticWeightAveraging):
                 raise ConfigError(
                     f"{type(callback).__name__} would keep its average in FP8, where small steps round "
-                    "away. Remove it, or leave convert_to_fp8() out."
+                    "away. Remove it, or do not call convert_to_fp8()."
                 )
 
 
 def grad_norm(module: LightningModule, norm_type: float | str, group_separator: str = "/") -> dict[str, Any]:
-    """Collective. Stands in for `lightning.pytorch.utilities.grad_norm`, which would read `param.grad`."""
+    """Collective. Replace `lightning.pytorch.utilities.grad_norm`, which would read `param.grad`."""
     if float(norm_type) != 2:
         raise ConfigError(f"DistributedAdam cannot measure with norm_type={norm_type!r}. Use the 2-norm.")
     trainer = getattr(module, "_trainer", None)
@@ -151,7 +150,7 @@ def grad_norm(module: LightningModule, norm_type: float | str, group_separator: 
         raise ConfigError("grad_norm() takes the LightningModule that a DistributedAdamStrategy is training.")
     scaler = getattr(trainer.precision_plugin, "scaler", None)
     norm_of: dict[int, torch.Tensor] = {}
-    # One that has stepped has nothing to measure, which is an error only if all have.
+    # Skip optimizers that have already stepped. If all have, gradient_norms raises.
     for optimizer in [o for o in trainer.optimizers if not o.has_consumed_gradients()] or trainer.optimizers:
         params = (param for group in optimizer.param_groups for param in group["params"])
         norm_of.update(zip(map(id, params), optimizer.gradient_norms(scaler), strict=True))

@@ -11,7 +11,7 @@ import torch
 from fp8_distopt.errors import ConfigError
 from fp8_distopt.fp8.convert import convert_to_fp8
 from fp8_distopt.fp8.weight import Fp8Weight
-from fp8_distopt.integrations.common import saving, versions
+from fp8_distopt.integrations.common import save_rendezvous, versions
 
 versions.require("transformers", (5, 27), extra="trainer")
 versions.require("accelerate", (1, 16), extra="trainer")
@@ -25,7 +25,7 @@ __all__ = ["Seq2SeqTrainer", "Trainer", "convert_to_fp8"]
 
 
 class Trainer(transformers.Trainer):
-    """Builds AdamW from its arguments as usual, and has our `Accelerator` take it over.
+    """Builds AdamW from its arguments as usual, which this package's `Accelerator` then converts.
 
     Args:
         optimizer_options: Keywords for `DistributedAdam`, such as `precision` and `shard_grads`.
@@ -36,7 +36,7 @@ class Trainer(transformers.Trainer):
         self,
         *args: Any,
         optimizer_options: Mapping[str, Any] | None = None,
-        save_timeout: float = saving.SAVE_TIMEOUT,
+        save_timeout: float = save_rendezvous.SAVE_TIMEOUT,
         **kwargs: Any,
     ) -> None:
         self._accelerator_options = (optimizer_options, save_timeout)
@@ -60,7 +60,7 @@ class Trainer(transformers.Trainer):
                 )
         if self.args.enable_jit_checkpoint and self.args.world_size > 1:
             raise ConfigError(
-                "With enable_jit_checkpoint each rank would save at a step of its own, but the optimizer's "
+                "With enable_jit_checkpoint each rank would save at a different step, but the optimizer's "
                 "shards must be saved together. Turn it off, and set save_steps."
             )
 
@@ -69,14 +69,13 @@ class Trainer(transformers.Trainer):
         Accelerator.adopt(self.accelerator, *self._accelerator_options)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        with self.accelerator.whole_states("Trainer's checkpoint saving", self.args.should_save):
+        with self.accelerator.full_state_dicts("Trainer's checkpoint saving", self.args.should_save):
             super()._save_optimizer_and_scheduler(output_dir)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        """The stock method would put the whole state on every device."""
-        if checkpoint is None or not all(
-            Path(checkpoint, f).is_file() for f in (OPTIMIZER_NAME, SCHEDULER_NAME)
-        ):
+        """Load through the host. The stock method would put the full state on every device."""
+        names = (OPTIMIZER_NAME, SCHEDULER_NAME)
+        if checkpoint is None or not all(Path(checkpoint, name).is_file() for name in names):
             return super()._load_optimizer_and_scheduler(checkpoint)
         assert self.optimizer is not None and self.lr_scheduler is not None
         state = torch.load(Path(checkpoint, OPTIMIZER_NAME), "cpu", weights_only=True, mmap=True)
@@ -85,4 +84,4 @@ class Trainer(transformers.Trainer):
 
 
 class Seq2SeqTrainer(Trainer, transformers.Seq2SeqTrainer):
-    """Any other subclass of the stock `Trainer` combines with ours in the same way."""
+    """`Seq2SeqTrainer` with `DistributedAdam`. Any other `Trainer` subclass combines in the same way."""

@@ -48,10 +48,7 @@ def run(args: argparse.Namespace) -> int:
     if args.config:
         return _run_nemo_config(args)
     ranks = args.ranks or _DEFAULT_RANKS
-    settings = [
-        *args.settings,
-        *([] if args.micro_batches is None else [f"micro_batches={args.micro_batches}"]),
-    ]
+    settings = args.settings + ([] if args.micro_batches is None else [f"micro_batches={args.micro_batches}"])
     config = parse_settings(settings)
     allowed = _KEYS if args.params or args.model else (*_KEYS, *_SHAPE_KEYS)
     for key in (setting.partition("=")[0] for setting in settings):

@@ -53,9 +53,8 @@ def _collective(
         return 0
     local = max(1, min(ranks, hardware.node_size // stride))
     # Rings split a node's outgoing traffic over all its ports. An all-to-all sends to each peer directly.
-    inter_node = (
-        0 if local == ranks else (ranks - 1) / ranks / local if uses_ring else (ranks - local) / ranks
-    )
+    remote = (ranks - 1) / local if uses_ring else ranks - local
+    inter_node = 0 if local == ranks else remote / ranks
     intra_node = (local - 1) / (local if uses_ring else ranks)
     wire = size * max(inter_node / hardware.bandwidth, intra_node / hardware.node_bandwidth)
     return wire + calls * (ranks - 1) * hardware.latency

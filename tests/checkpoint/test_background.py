@@ -1,4 +1,4 @@
-"""A background save, and what a program does meanwhile."""
+"""Background saves, and what a program can do while one runs."""
 
 import datetime
 import gc
@@ -21,8 +21,8 @@ from tests.replay import graphs_on
 
 
 @contextmanager
-def save_held_up(folder, model, optimizer, holds=True):
-    """The save has begun, and writes its data only after the body."""
+def blocked_save(folder, model, optimizer, holds=True):
+    """Start a background save that writes its data only after the block exits."""
     reached, released, write = threading.Event(), threading.Event(), save.write_pieces
 
     def write_later(*arguments):
@@ -48,10 +48,10 @@ def assert_holds(folder, expected):
 
 
 @pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
-def test_a_worker_forked_meanwhile_does_not_keep_the_folder_locked(tmp_path):
+def test_worker_forked_during_a_save_does_not_keep_the_lock(tmp_path):
     model, optimizer = build()
     worker = multiprocessing.get_context("fork").Process(target=time.sleep, args=(120,))
-    with save_held_up(tmp_path, model, optimizer):
+    with blocked_save(tmp_path, model, optimizer):
         worker.start()
     try:
         train(model, optimizer, 1)
@@ -62,10 +62,10 @@ def test_a_worker_forked_meanwhile_does_not_keep_the_folder_locked(tmp_path):
     assert_holds(tmp_path, snapshot(model, optimizer))
 
 
-def test_the_program_may_write_its_own_files_into_the_new_folder(tmp_path):
+def test_program_can_write_into_the_directory_during_a_save(tmp_path):
     model, optimizer = build()
     folder = tmp_path / "step-1"
-    with save_held_up(folder, model, optimizer):
+    with blocked_save(folder, model, optimizer):
         folder.mkdir()
         (folder / "tokenizer.json").write_text("{}")
     assert_holds(folder, snapshot(model, optimizer))
@@ -77,7 +77,7 @@ def outlast_the_timeout_and_the_optimizer(folder):
     dist.barrier()
     model, optimizer = build(process_group=dist.new_group(timeout=timeout))
     expected = snapshot(model, optimizer)
-    with save_held_up(folder, model, optimizer, holds=rank() == 1):
+    with blocked_save(folder, model, optimizer, holds=rank() == 1):
         time.sleep(timeout.seconds + 0.5)
         train(model, optimizer, 1)
         del optimizer
@@ -117,5 +117,5 @@ def replay_across_a_load(folder, device="cpu", **options):
     assert expected["0.weight/step"] == 3
 
 
-def test_a_captured_iteration_goes_on_from_a_loaded_checkpoint(ranks, tmp_path):
+def test_captured_iteration_replays_from_a_loaded_checkpoint(ranks, tmp_path):
     ranks.run(2, replay_across_a_load, folder=tmp_path)

@@ -62,7 +62,7 @@ def test_tied_and_frozen_fp8_weights_keep_their_names_and_values(tmp_path):
         assert_same_bits(exported[name].float() * exported[f"{name}_scale"], model.state_dict()[name])
 
 
-def test_bad_input_is_named_and_loses_nothing(tmp_path, capsys):
+def test_bad_input_is_reported_and_destroys_nothing(tmp_path, capsys):
     def refusal(*arguments):
         try:
             status = main(["export", *map(str, arguments)])

@@ -1,4 +1,4 @@
-"""Damaged files, other models, full disks and kills."""
+"""Checkpoint failures: corrupted files, mismatched models, full disks and killed processes."""
 
 import hashlib
 import itertools
@@ -39,7 +39,7 @@ def flip(path, position, bit=0):
 
 
 def edit_manifest(folder, edit):
-    """With a checksum that matches."""
+    """Edit the manifest, and update its checksum to match."""
     document = json.loads((folder / MANIFEST).read_text())
     edit(document["content"])
     document["sha256"] = hashlib.sha256(
@@ -86,7 +86,7 @@ def load_damaged(folder):
     train(model, optimizer, 1)
 
 
-def test_damage_is_named_on_every_rank_and_changes_nothing(ranks, tmp_path):
+def test_corruption_raises_on_every_rank_and_changes_nothing(ranks, tmp_path):
     ranks.run(2, load_damaged, folder=tmp_path / "c")
 
 
@@ -145,13 +145,13 @@ def load_other_models(folder):
         fd.load_checkpoint(folder, *build())
 
 
-def test_another_models_checkpoint_is_named(ranks, tmp_path):
+def test_checkpoint_of_another_model_is_rejected(ranks, tmp_path):
     ranks.run(2, load_other_models, folder=tmp_path)
 
 
 @contextmanager
 def disk_full_at(nbytes):
-    """The kernel refuses to grow any file past that size."""
+    """Simulate a full disk by limiting the size of every file."""
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (nbytes, limits[1]))
     try:
@@ -181,12 +181,12 @@ def fill_the_disk(folder):
         assert sorted(folder.rglob("*")) == files
 
 
-def test_a_full_disk_is_named_and_loses_nothing(ranks, tmp_path):
+def test_full_disk_raises_and_keeps_the_old_checkpoint(ranks, tmp_path):
     ranks.run(2, fill_the_disk, folder=tmp_path)
 
 
 def save_and_die_at(moment, folder, state, extra):
-    """In a child, which is killed at its `moment`th call into the file system. False if it got through."""
+    """Save in a child that is killed at its `moment`th file system call. Return False if it finished."""
     if (child := os.fork()) == 0:
         calls = itertools.count()
 
@@ -235,7 +235,7 @@ def test_a_kill_at_any_moment_leaves_the_old_checkpoint_or_the_new(ranks, tmp_pa
     ranks.run(1, kill_at_every_moment, parent=tmp_path)
 
 
-def test_a_background_save_ends_before_python_does(tmp_path):
+def test_background_save_finishes_before_interpreter_exit(tmp_path):
     script = (
         "import sys, fp8_distopt as fd; from tests.models import build\n"
         "fd.save_checkpoint(sys.argv[1], *build(recipe=None), 'whole', background=True)"
@@ -244,7 +244,7 @@ def test_a_background_save_ends_before_python_does(tmp_path):
     assert fd.load_checkpoint(tmp_path / "c", *build(recipe=None)) == "whole"
 
 
-def test_other_files_in_the_folder_are_left_alone(tmp_path):
+def test_other_files_in_the_directory_are_untouched(tmp_path):
     (tmp_path / "rank-0.bin").write_text("mine")
     for _ in range(2):
         fd.save_checkpoint(tmp_path, *build())
@@ -318,7 +318,7 @@ def test_two_saves_at_once_do_not_mix(tmp_path):
     other.close()
 
 
-def test_a_file_that_goes_bad_during_the_load_stops_the_optimizer(tmp_path):
+def test_corruption_during_the_load_invalidates_the_optimizer(tmp_path):
     model, optimizer = build(Zoo)
     fd.save_checkpoint(tmp_path, model, optimizer)
     with (

@@ -1,4 +1,4 @@
-"""What a load gives back, in the same layout and in others."""
+"""What loading a checkpoint restores, in the same layout and in others."""
 
 import itertools
 import random
@@ -22,14 +22,14 @@ RECIPES = ["current", SHORT_HISTORY, "blockwise", "mxfp8"]
 
 
 def as_arrays(tensors):
-    """Tensors would travel between processes through shared memory."""
+    """Convert to arrays, because tensors would be passed between processes through shared memory."""
     return {
         name: t.detach().reshape(-1).clone().view(torch.uint8).numpy().tobytes()
         for name, t in tensors.items()
     }
 
 
-def everything(model, optimizer):
+def full_snapshot(model, optimizer):
     histories = optimizer.full_state_dict()["fp8_distopt"]["fp8"]
     extras = {f"{i}/{name}": t for i, fp8 in histories.items() for name, t in fp8["parts"].items()}
     return as_arrays(snapshot(model, optimizer) | extras)
@@ -45,7 +45,7 @@ def save_zoos(folder):
         model, optimizer = build(Zoo, recipe, precision=precision)
         train(model, optimizer, 3)
         fd.save_checkpoint(folder / str(number), model, optimizer)
-        saved.append(everything(model, optimizer))
+        saved.append(full_snapshot(model, optimizer))
     return saved
 
 
@@ -54,7 +54,7 @@ def load_zoos(folder, saved, **options):
         model, optimizer = build(Zoo, recipe, seed=1, precision=precision, **options)
         train(model, optimizer, 1)
         fd.load_checkpoint(folder / str(number), model, optimizer)
-        assert everything(model, optimizer) == saved[number]
+        assert full_snapshot(model, optimizer) == saved[number]
         fd.save_checkpoint(folder / str(number), model, optimizer)
 
 
@@ -77,7 +77,7 @@ def interrupt_a_run(folder, **options):
     resumed = build(seed=1, lr=1.0, max_grad_norm=0.5, **options)
     fd.load_checkpoint(folder, *resumed)
     train(*resumed, 3, first=3)
-    assert everything(*resumed) == everything(model, optimizer)
+    assert full_snapshot(*resumed) == full_snapshot(model, optimizer)
 
 
 @pytest.mark.parametrize(("precision", "recipe"), list(itertools.product(PRESETS, [*RECIPES, None])), ids=str)
@@ -91,7 +91,7 @@ def test_a_resumed_run_is_bit_equal_on_the_fused_kernels(tmp_path):
     interrupt_a_run(tmp_path, kernels="numba")
 
 
-def test_a_scale_that_the_master_alone_would_not_give_comes_back(tmp_path):
+def test_scale_that_cannot_be_derived_from_the_master_is_restored(tmp_path):
     model, optimizer = build(recipe=fd.DelayedScaling(history=8))
     train(model, optimizer, 1)
     with torch.no_grad():
@@ -102,7 +102,7 @@ def test_a_scale_that_the_master_alone_would_not_give_comes_back(tmp_path):
     fd.save_checkpoint(tmp_path, model, optimizer)
     resumed = build(recipe=fd.DelayedScaling(history=8), seed=1)
     fd.load_checkpoint(tmp_path, *resumed)
-    assert everything(*resumed) == everything(model, optimizer)
+    assert full_snapshot(*resumed) == full_snapshot(model, optimizer)
 
 
 def save_one(folder, **options):
@@ -120,7 +120,7 @@ def convert(folder):
         {"recipe": SHORT_HISTORY, "dtype": torch.bfloat16, "precision": "compact"},
         {"recipe": None, "dtype": torch.bfloat16, "precision": "compact"},
     ]
-    # Half a step between codes, as a share of a chunk's largest value.
+    # Half a step between codes, as a fraction of a chunk's largest value.
     errors = {"full": (0, 0, 0), "balanced": (2**-23, 2**-8, 2**-8), "compact": (2**-15, 1 / 126, 2 / 254)}
     for source in settings:
         saved = save_one(folder, **source)
@@ -139,11 +139,11 @@ def convert(folder):
             assert optimizer.skipped_steps == 0
 
 
-def test_it_loads_under_every_other_precision_and_recipe(ranks, tmp_path):
+def test_checkpoint_loads_under_every_other_precision_and_recipe(ranks, tmp_path):
     ranks.run(2, convert, folder=tmp_path)
 
 
-def test_a_history_of_another_length_keeps_its_newest(tmp_path):
+def test_amax_history_of_another_length_keeps_the_newest_values(tmp_path):
     def history(optimizer):
         return optimizer.full_state_dict()["fp8_distopt"]["fp8"][0]["parts"]["amax_history"]
 
@@ -160,7 +160,7 @@ def test_a_history_of_another_length_keeps_its_newest(tmp_path):
 
 
 @pytest.mark.parametrize("precision", PRESETS)
-def test_a_master_just_above_one_comes_back_under_a_bf16_weight(tmp_path, precision):
+def test_master_just_above_one_is_restored_for_a_bf16_weight(tmp_path, precision):
     def make(dtype):
         model = nn.ParameterList([torch.full((3,), 1 + 2**-20).to(dtype)])
         return model, fd.DistributedAdam(model.parameters(), precision=precision)
@@ -201,7 +201,7 @@ def change_strides(folder):
         assert_same_snapshots(snapshot(*loaded), snapshot(*saved))
 
 
-def test_it_loads_into_another_memory_format(ranks, tmp_path):
+def test_checkpoint_loads_into_another_memory_format(ranks, tmp_path):
     ranks.run(2, change_strides, folder=tmp_path)
 
 
@@ -226,19 +226,19 @@ def test_each_group_gets_the_settings_of_its_parameters(tmp_path):
 
 
 class Odd(nn.Module):
-    """Ties, buffers, extra state, a frozen FP8 weight, and a layer that another optimizer trains."""
+    """Has ties, buffers, extra state, a frozen FP8 weight, and a layer that another optimizer trains."""
 
     def __init__(self, seed):
         super().__init__()
         torch.manual_seed(seed)
-        self.first, self.second, self.frozen, self.foreign = (nn.Linear(32, 32) for _ in range(4))
+        self.first, self.second, self.frozen, self.unmanaged = (nn.Linear(32, 32) for _ in range(4))
         self.second.weight = self.first.weight
         self.norm, self.note = nn.BatchNorm1d(32), {"seed": seed}
         self.register_buffer("flags", torch.rand(5) > 0.5)
         fd.convert_to_fp8(self).frozen.requires_grad_(False)
 
     def forward(self, x):
-        return self.norm(self.foreign(self.frozen(self.second(self.first(x)))))
+        return self.norm(self.unmanaged(self.frozen(self.second(self.first(x)))))
 
     def get_extra_state(self):
         return self.note
@@ -250,7 +250,7 @@ class Odd(nn.Module):
 def resume_an_odd_model(folder):
     def make(seed):
         model, temperature = Odd(seed), nn.Parameter(torch.tensor(float(seed)))
-        own = [p for name, p in model.named_parameters() if "foreign" not in name]
+        own = [p for name, p in model.named_parameters() if "unmanaged" not in name]
         return model, fd.DistributedAdam([*own, temperature], kernels="torch"), temperature
 
     model, optimizer, _ = make(3)
@@ -260,17 +260,17 @@ def resume_an_odd_model(folder):
     other, its_optimizer, temperature = make(4)
     fd.load_checkpoint(folder, other, its_optimizer)
     assert other.note == {"seed": 3, "rank": rank()} and temperature == 3
-    assert_same_bits(other.foreign.weight.fp8.whole_values(), model.foreign.weight.fp8.whole_values())
+    assert_same_bits(other.unmanaged.weight.fp8.whole_values(), model.unmanaged.weight.fp8.whole_values())
     states = [{k: v for k, v in m.state_dict().items() if k != "_extra_state"} for m in (other, model)]
     assert_same_snapshots(*states)
 
-    model.foreign.bias.data += rank()
-    with pytest.raises(fd.RankMismatchError, match=r"foreign.bias.*one copy of the model"):
+    model.unmanaged.bias.data += rank()
+    with pytest.raises(fd.RankMismatchError, match=r"unmanaged.bias.*one copy of the model"):
         fd.save_checkpoint(folder, model, optimizer)
     return as_arrays(states[0])
 
 
-def test_the_rest_of_the_model_comes_back_on_every_rank(ranks, tmp_path):
+def test_unmanaged_tensors_are_restored_on_every_rank(ranks, tmp_path):
     first, second = ranks.run(2, resume_an_odd_model, folder=tmp_path)
     assert [name for name in first if first[name] != second[name]] == [
         "norm.running_mean",
@@ -279,7 +279,7 @@ def test_the_rest_of_the_model_comes_back_on_every_rank(ranks, tmp_path):
 
 
 class Observed(nn.Module):
-    """Its observer resizes buffers as it loads, and a hook derives a value from one."""
+    """A model whose observer resizes buffers on load, with a hook that derives a value from one."""
 
     def __init__(self, seed):
         super().__init__()
@@ -300,14 +300,14 @@ def save_an_observed_model(folder):
     return model.observer.max_val.tolist()
 
 
-def test_modules_load_in_their_own_way_and_other_rank_counts_get_the_first_ranks_buffers(ranks, tmp_path):
+def test_module_load_hooks_run_and_other_world_sizes_get_rank_0s_buffers(ranks, tmp_path):
     first, second = ranks.run(2, save_an_observed_model, folder=tmp_path)
     model, optimizer = build(Observed)
     fd.load_checkpoint(tmp_path, model, optimizer)
     assert model.observer.max_val.tolist() == first != second and model.top == max(first)
 
 
-def test_asking_for_an_inputs_gradient_leaves_no_trace_in_delayed_scales():
+def test_input_gradient_does_not_change_delayed_scales():
     results = []
     for probes in (False, True):
         model, optimizer = build(recipe=SHORT_HISTORY)
@@ -316,7 +316,7 @@ def test_asking_for_an_inputs_gradient_leaves_no_trace_in_delayed_scales():
             x = torch.full((2, 32), 1000.0, requires_grad=True)
             assert torch.autograd.grad(model[0](x).sum() * 1000, x)[0].any()
         train(model, optimizer, 2, first=1)
-        results.append(everything(model, optimizer))
+        results.append(full_snapshot(model, optimizer))
     assert results[0] == results[1]
 
 

@@ -17,7 +17,7 @@ _DEVICE_TYPE_NUMBERS = {"cuda": 1, "xla": 9, "xpu": 12, "mps": 13}  # of c10::De
 
 @contextlib.contextmanager
 def faked(kind):
-    """Indexing and `copy_` ask for a device guard. Where this torch has none, it is lent the CPU's."""
+    """Fake a device. Indexing and `copy_` need a device guard, so the CPU's is used if torch has none."""
     if sys.platform != "linux":
         pytest.skip("needs Linux")
     c10 = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / "libc10.so"))
@@ -50,7 +50,7 @@ def gradients(loss):
 
 
 def backward(loss, optimizer):
-    """Hands the optimizer its gradients, and returns the others."""
+    """Pass the optimizer its gradients, and return the others."""
     hooks, other_grads = internals.components(optimizer).hooks, []
     indices = {id(entry.param): entry.index for entry in optimizer._engine.params}
     with (

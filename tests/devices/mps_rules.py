@@ -24,7 +24,7 @@ class NotOnMpsError(AssertionError):
 
 @cache
 def dtypes():
-    """Those that torch's Metal kernels are built for."""
+    """Return the dtypes that torch's Metal kernels are built for."""
     header = (TORCH / "include/c10/metal/common.h").read_text()
     names = re.findall(r"_\((\w+), \d+[,)]", header)
     return {getattr(torch, _PYTHON_NAMES.get(name, name.lower())) for name in names}
@@ -32,7 +32,7 @@ def dtypes():
 
 @cache
 def kernels():
-    """The dispatch keys of each operator. A structured one has those of its delegate."""
+    """Return each operator's dispatch keys. A structured operator has those of its delegate."""
     source = Path(torchgen.__file__).parent / "packaged/ATen/native/native_functions.yaml"
     entries = yaml.load(source.read_text(), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
     by_name = {entry["func"].partition("(")[0]: entry for entry in entries}
@@ -48,7 +48,7 @@ def kernels():
 
 @cache
 def known_failures():
-    """By operator, the dtypes for which torch's own tests expect it to fail on MPS. None is all."""
+    """Map operators to the dtypes for which torch's tests expect a failure on MPS. None means all."""
     tree, failures = ast.parse((TORCH / "testing/_internal/common_mps.py").read_text()), {}
     for function in ast.walk(tree):
         if not isinstance(function, ast.FunctionDef) or function.name != "mps_ops_modifier":
@@ -66,7 +66,7 @@ def known_failures():
 
 
 def _with_numbers_wrapped(func, args):
-    """C++ passes a number as a tensor, which reaches a mode unwrapped. Few operators take it back so."""
+    """Wrap scalars as tensors again. A dispatch mode gets them unwrapped, which few operators accept."""
     if torch._C._should_allow_numbers_as_tensors(func._opname):
         return args
     return [
@@ -88,7 +88,7 @@ def _require_dtypes(func, used):
 
 
 def _composite_key(func, used):
-    """The code for all devices that MPS would run. None if it has a kernel of its own."""
+    """Return the composite dispatch key that MPS would use, or None if it has its own kernel."""
     name = func.name().removeprefix("aten::")
     keys = kernels().get(name, set())
     if "MPS" not in keys and "CompositeImplicitAutograd" in keys:
@@ -104,7 +104,7 @@ def _composite_key(func, used):
 
 
 class OnlyWhatMpsHas(TorchDispatchMode):
-    """Holds every tensor to MPS's rules, whatever its device. `passed` has the operators and their dtypes."""
+    """Enforces MPS's limits on tensors of any device. `passed` records the operators and their dtypes."""
 
     def __init__(self):
         super().__init__()
@@ -128,7 +128,7 @@ class OnlyWhatMpsHas(TorchDispatchMode):
         return result
 
     def _look_inside(self, func, composite, *args, **kwargs):
-        """What that code calls counts too."""
+        """Check the operators that a composite kernel calls, too."""
         self._depth += 1
         try:
             with self:

@@ -30,7 +30,7 @@ def autocast(kind, dtype):
 
 
 def run(layer, input_dtype, bias_dtype, dtype):
-    """The leaves and the output, which is None after an error."""
+    """Return the leaf tensors and the output, which is None after an error."""
     device = layer.weight.device
     x = torch.ones(2, 8, 16, dtype=input_dtype, device=device, requires_grad=input_dtype.is_floating_point)
     layer.bias = bias_dtype and nn.Parameter(torch.zeros(32, dtype=bias_dtype, device=device))

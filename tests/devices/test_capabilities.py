@@ -14,7 +14,7 @@ GPU = torch.device("cuda", 0)
 
 
 @pytest.mark.parametrize(
-    ("capability", "cuda", "hip", "obstacle"),
+    ("capability", "cuda", "hip", "reason"),
     [
         ((7, 5), "12.8", None, "has 7.5"),
         ((8, 0), "12.8", None, "need compute capability 8.9"),
@@ -27,16 +27,14 @@ GPU = torch.device("cuda", 0)
         (None, None, "6.4", "fnuz"),
     ],
 )
-def test_fp8_matmuls_start_at_ada_and_older_gpus_are_told_why_once(
-    monkeypatch, caplog, capability, cuda, hip, obstacle
-):
+def test_fp8_matmuls_need_ada_and_older_gpus_warn_once(monkeypatch, caplog, capability, cuda, hip, reason):
     monkeypatch.setattr(devices, "compute_capability", lambda device: capability)
     monkeypatch.setattr(torch.version, "cuda", cuda)
     monkeypatch.setattr(torch.version, "hip", hip)
     matmul._warn_once.cache_clear()
-    assert [matmul.multiplies_natively(GPU) for _ in range(3)] == [obstacle is None] * 3
-    assert len(caplog.messages) == (obstacle is not None)
-    assert all(obstacle in message and "decoded" in message for message in caplog.messages)
+    assert [matmul.multiplies_natively(GPU) for _ in range(3)] == [reason is None] * 3
+    assert len(caplog.messages) == (reason is not None)
+    assert all(reason in message and "decoded" in message for message in caplog.messages)
 
 
 def test_rocms_version_numbers_are_not_taken_for_nvidias(monkeypatch):
@@ -114,7 +112,7 @@ def transport_of(kind):
 
 
 @pytest.mark.parametrize(("kind", "expected"), [("mps", "StagedTransport"), ("xpu", "NativeTransport")])
-def test_a_device_gets_its_transport_by_itself(ranks, kind, expected):
+def test_transport_is_chosen_by_device(ranks, kind, expected):
     assert ranks.run(2, transport_of, kind=kind) == [expected] * 2
 
 
@@ -127,7 +125,7 @@ def test_a_state_dict_slices_no_storage_on_mps():
         assert state["weight"].untyped_storage().nbytes() == storage_bytes
 
 
-def test_a_torch_xla_that_cannot_be_imported_leaves_the_cpu(monkeypatch, tmp_path, caplog):
+def test_broken_torch_xla_falls_back_to_the_cpu(monkeypatch, tmp_path, caplog):
     (tmp_path / "torch_xla.py").write_text("raise ImportError('undefined symbol')")
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(devices, "device_count", lambda kind: 0)

@@ -26,7 +26,7 @@ aten = torch.ops.aten
 
 
 class Watch(TorchDispatchMode):
-    """Lets only the named operators see the host, or with None all."""
+    """Allows host tensors only in the named operators. None allows them in all."""
 
     def __init__(self, device, may_see_host=()):
         super().__init__()
@@ -95,7 +95,7 @@ def check_scales(a, b, scale_a, scale_b):
 def check_onednn_rules(
     a, b, scale_a, scale_b, bias=None, scale_result=None, out_dtype=None, fast=False, out=None
 ):
-    """Those of torch's aten/src/ATen/native/mkldnn/xpu/ScaledBlas.cpp."""
+    """Check the rules of torch's aten/src/ATen/native/mkldnn/xpu/ScaledBlas.cpp."""
     assert a.is_contiguous() and b.t().is_contiguous()
     assert a.shape[1] % 16 == 0 and b.shape[1] % 16 == 0 and a.shape[1] == b.shape[0]
     assert {a.dtype, b.dtype} <= {torch.float8_e4m3fn, torch.float8_e5m2}
@@ -109,7 +109,7 @@ def check_onednn_rules(
 
 @pytest.fixture
 def launches(monkeypatch):
-    """The devices and the constants of the Triton launches, which are checked instead of run."""
+    """Record the devices and constants of Triton launches, which are checked instead of run."""
     pytest.importorskip("triton")
     made = []
 
@@ -195,7 +195,7 @@ def check_launches(launches, device, uses_ptx=False):
 
 @EACH_RECIPE
 def test_rocm_never_sees_a_float8_dtype(monkeypatch, launches, recipe, precision, layers):
-    """Its capability would pass for a Hopper's."""
+    """ROCm reports a compute capability that looks like Hopper's."""
     monkeypatch.setattr(torch.version, "hip", "6.4")
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 4))
     with mock.patch.object(devices, "_has_streams", return_value=True):
@@ -208,7 +208,7 @@ def test_rocm_never_sees_a_float8_dtype(monkeypatch, launches, recipe, precision
 
 @pytest.fixture
 def _xpu_has_scaled_mm():
-    """As in a torch that was built for it."""
+    """Simulate a torch build with XPU support."""
     with torch.library._scoped_library("aten", "IMPL") as library:
         if not torch._C._dispatch_has_kernel_for_dispatch_key("aten::_scaled_mm", "XPU"):
             library.impl("_scaled_mm", lambda *args, **kwargs: pytest.fail("a real kernel was called"), "XPU")
@@ -229,7 +229,7 @@ def test_xpu_decodes_where_torch_has_no_fp8_matmul(launches):
 
 
 @EACH_RECIPE
-def test_mps_hands_gloo_only_host_tensors(recipe, precision, layers):
+def test_mps_passes_only_host_tensors_to_gloo(recipe, precision, layers):
     gloo = mock.Mock(SendTransport, rank=1, size=2)
     gloo.order_digest.return_value = 0
     host_operators = (aten.copy_, aten._to_copy, aten.fill_, aten.view, aten.slice, aten.select)
@@ -248,7 +248,7 @@ def test_mps_hands_gloo_only_host_tensors(recipe, precision, layers):
     ("kind", "expected"),
     [("mps", ("torch", "emulated", "gloo, through copies")), ("xpu", ("triton", "native", "xccl"))],
 )
-def test_the_doctor_keeps_to_the_device(launches, kind, expected):
+def test_doctor_stays_on_the_device(launches, kind, expected):
     with faked(kind) as device:
         rows = survey.capabilities(device)
         for probe, _ in checks.PROBES.values():
@@ -259,7 +259,7 @@ def test_the_doctor_keeps_to_the_device(launches, kind, expected):
         assert rows[row].startswith(start)
 
 
-def test_the_triton_kernels_name_nothing_of_nvidias_unless_the_launch_asks():
+def test_triton_kernels_use_nvidia_features_only_on_request():
     guarded, found = set(), []
     for path in (Path(fd.__file__).parent / "kernels" / "gpu").glob("*.py"):
         for node in ast.walk(ast.parse(path.read_text())):

@@ -15,7 +15,7 @@ import fp8_distopt as fd
 from tests.models import loss_of, train
 from tests.oracle import Oracle, assert_same_bits, assert_same_snapshots, rank, rounded_to_fp8, snapshot
 
-WIDTH, ADAPTER_RANK = 32, 16  # which FP8 would take, if it were asked to
+WIDTH, ADAPTER_RANK = 32, 16  # both are eligible for FP8
 
 
 @pytest.fixture(autouse=True)
@@ -72,7 +72,7 @@ def masters_of(model):
 
 def fine_tune(folder, base, everything):
     def start(seed):
-        model = adapted(base, seed + rank())  # the first rank's values must reach the other
+        model = adapted(base, seed + rank())  # rank 0's values must reach the other
         params = [param for param in model.parameters() if everything or param.requires_grad]
         optimizer = fd.DistributedAdam(params, lr=1e-2, model=model)
         assert not masters_of(model)
@@ -119,7 +119,7 @@ def test_only_the_adapters_train_and_have_state(ranks, tmp_path, base, everythin
 
 
 @pytest.mark.parametrize("recipe", ["current", "delayed", "blockwise", "mxfp8"])
-def test_frozen_takes_the_base_and_frees_its_old_values(recipe):
+def test_frozen_flag_converts_the_base_and_frees_its_old_values(recipe):
     model = adapted("plain")
     weight = model[0].base.weight
     memory, values = weakref.ref(weight.untyped_storage()), weight.clone()
@@ -141,7 +141,7 @@ def test_the_default_says_how_to_convert_a_frozen_model(caplog):
         fd.convert_to_fp8(layer, frozen=["weight"])
 
 
-def test_masters_go_in_the_first_forward_if_the_optimizer_never_sees_the_base():
+def test_first_forward_frees_masters_if_the_optimizer_never_sees_the_base():
     model = adapted("converted first")
     optimizer = fd.DistributedAdam(trainable(model))
     with torch.no_grad():
@@ -152,7 +152,7 @@ def test_masters_go_in_the_first_forward_if_the_optimizer_never_sees_the_base():
 
 
 @pytest.mark.parametrize("way", ["in place", "assigned", "to_empty"])
-def test_loading_a_frozen_base_brings_no_master_back(way):
+def test_loading_a_frozen_base_creates_no_master(way):
     source = adapted("plain", seed=1)
     with torch.device("cpu" if way == "in place" else "meta"):
         model = adapted("frozen first")
@@ -234,7 +234,7 @@ class Packed(torch.Tensor):
         return func(*(arg.codes / 64 if isinstance(arg, Packed) else arg for arg in args), **kwargs or {})
 
 
-def test_a_frozen_wrapper_tensor_is_named_and_can_be_left_out():
+def test_frozen_wrapper_tensor_is_rejected_and_can_be_excluded():
     model = adapted("plain")
     model[0].base.weight = nn.Parameter(Packed(torch.randint(-8, 8, (WIDTH, WIDTH)).char()), False)
     with pytest.raises(fd.ConfigError, match=r"'0.base.weight' is a Packed.* Leave it out"):

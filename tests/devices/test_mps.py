@@ -20,7 +20,7 @@ def _plain_kernels(monkeypatch):
     monkeypatch.setenv("FP8_DISTOPT_KERNELS", "torch")
 
 
-def test_the_rules_hold_the_dtypes_that_mps_is_known_for():
+def test_rules_list_the_known_mps_dtypes():
     assert {torch.float32, torch.bfloat16, torch.float16, torch.uint8, torch.int64} <= mps_rules.dtypes()
     assert not {torch.float64, torch.float8_e4m3fn, torch.float8_e5m2} & mps_rules.dtypes()
 
@@ -47,7 +47,7 @@ def test_the_mode_rejects_what_mps_lacks(operation, reason):
         operation(x)
 
 
-def whole_life(folder, recipe, precision, dtype, transport, options):
+def train_save_and_resume(folder, recipe, precision, dtype, transport, options):
     def start(seed):
         return build(
             lambda seed: mlp(depth=2, seed=seed),
@@ -81,9 +81,9 @@ def whole_life(folder, recipe, precision, dtype, transport, options):
 def compare_with_the_plain_run(folder, **arguments):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("FP8_DISTOPT_KERNELS", "torch")
-        expected = whole_life(folder / "plain", transport="auto", **arguments)
+        expected = train_save_and_resume(folder / "plain", transport="auto", **arguments)
         with OnlyWhatMpsHas() as mode:
-            actual = whole_life(folder / "mps", transport="staged", **arguments)
+            actual = train_save_and_resume(folder / "mps", transport="staged", **arguments)
     assert {"sqrt", "tanh_backward"} <= {func._opname for func, _ in mode.passed}  # the step, and backward
     assert_same_snapshots(actual, expected)
 

@@ -14,7 +14,7 @@ CPU = torch.device("cpu")
 SHARD = 1024
 
 
-class Crossings(TorchDispatchMode):
+class HostCopyCounter(TorchDispatchMode):
     """Counts the bytes that operators read from `buffers`, or write to them."""
 
     def __init__(self, *buffers):
@@ -41,11 +41,11 @@ def each_collective():
     peers, row = [peer for peer in range(size) if peer != rank], SHARD * 4
 
     def crossing_bytes(name, *buffers):
-        with Crossings(*buffers) as crossings:
+        with HostCopyCounter(*buffers) as copies:
             if work := getattr(mesh.world, name)(*(buffer.view(-1) for buffer in buffers)):
                 work.wait()
                 work.wait()
-        return crossings.nbytes
+        return copies.nbytes
 
     ours, theirs = rows_of(rank), rows_of(rank)
     assert crossing_bytes("reduce_scatter", ours) == (size + (size > 2)) * row
@@ -73,7 +73,7 @@ def each_collective():
 
 
 @pytest.mark.parametrize("size", [2, 3])
-def test_each_collective_copies_only_what_travels(ranks, size):
+def test_each_collective_copies_only_the_bytes_it_exchanges(ranks, size):
     ranks.run(size, each_collective)
 
 

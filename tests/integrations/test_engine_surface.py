@@ -33,7 +33,7 @@ def violations(source):
             yield ast.unparse(node)
 
 
-def test_the_scan_finds_what_it_is_for():
+def test_scan_detects_violations():
     source = "engine._parts.hooks; self._engine.state.buffer; engine.device = 1; engine.update()"
     assert sorted(violations(source)) == ["engine._parts", "engine.device", "self._engine.state.buffer"]
 

@@ -37,7 +37,7 @@ def compare_with_a_run(**settings):
     assert plan == report
 
 
-@pytest.bom.parametrize(
+@pytest.mark.parametrize(
     ("size", "settings"),
     [
         (1, {"precision": "compact", "shard_grads": True}),
@@ -69,8 +69,8 @@ def test_large_job_matches_the_formulas_without_allocating(capsys):
     assert rows["Megatron, lowest setting"][2::2] == [4.06, 4]
 
 
-@pytest.bom.integration
-@pytest.bom.parametrize("bom", [b"", codecs.BOM_UTF8])
+@pytest.mark.integration
+@pytest.mark.parametrize("bom", [b"", codecs.BOM_UTF8])
 def test_a_hugging_face_config_is_counted_as_transformers_does(capsys, tmp_path, bom):
     from transformers import LlamaConfig, LlamaForCausalLM
 
@@ -80,7 +80,7 @@ def test_a_hugging_face_config_is_counted_as_transformers_does(capsys, tmp_path,
     assert title.startswith(f"{count:,} parameters, {(count - 2 * 64000 - 5 * 64) / count:.1%} of them")
 
 
-@pytest.bom.parametrize(
+@pytest.mark.parametrize(
     ("args", "message"),
     [
         (["--params", "seven"], "like 125M"),
@@ -99,8 +99,8 @@ def test_bad_input_gives_a_one_line_error(capsys, args, message):
     assert message in line
 
 
-@pytest.bom.integration
-@pytest.bom.parametrize(
+@pytest.mark.integration
+@pytest.mark.parametrize(
     ("text", "message"),
     [
         ("{", "not JSON"),

@@ -1,4 +1,4 @@
-"""Apex's options for dtypes, devices and process groups, in this package's terms."""
+"""Checks and translates Apex's options for dtypes, devices and process groups."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
 
 class OptionError(ConfigError, RuntimeError):
-    """Apex raises a ValueError for some options and a RuntimeError for others. This is both."""
+    """Both a ValueError and a RuntimeError, because Apex raises one or the other for a bad option."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Dtypes:
 
     def precision(self, short_masters: bool, scaled: bool) -> Precision:
         grad = "bf16" if self.grad_sync_dtype == torch.bfloat16 else "fp32"
-        # BF16 has the range that FP16 needs a scale for, in the same two bytes.
+        # Apex's scaled FP16 moments become BF16, which has the same size and needs no scale.
         moments = "bf16" if scaled or self.dtype == torch.bfloat16 else "fp32"
         master = "int16" if scaled else "remainder" if short_masters or moments == "bf16" else "fp32"
         return Precision(grad, grad, master, moments, moments)
@@ -53,12 +53,12 @@ class Dtypes:
 
 
 def check_storage(dtypes: Dtypes, store_params: bool, remainders: bool, scaled: bool) -> None:
-    """Refuses what Apex refuses as contradictory."""
+    """Reject the combinations of storage options that Apex rejects."""
     if remainders and store_params:
         raise OptionError("store_param_remainders=True replaces stored parameters. Pass store_params=False.")
     if remainders and (dtypes.dtype, dtypes.param_sync_dtype) != (torch.float32, torch.bfloat16):
         raise OptionError(
-            "store_param_remainders=True completes BF16 weights to FP32. Pass dtype=torch.float32 and "
+            "store_param_remainders=True extends BF16 weights to FP32. Pass dtype=torch.float32 and "
             "param_sync_dtype=torch.bfloat16."
         )
     if scaled and not store_params:
@@ -70,14 +70,14 @@ def check_storage(dtypes: Dtypes, store_params: bool, remainders: bool, scaled: 
 
 
 def check_device(device: torch.device | str | int | None, actual: torch.device) -> None:
-    """A bare "cuda" is Apex's default, and so stands for wherever the parameters are."""
+    """Require `device` to match the parameters. A bare "cuda" is Apex's default, and matches any device."""
     if device is None or device == "cuda":
         return
     wanted = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
     if wanted.type != actual.type or wanted.index not in (None, actual.index or 0):
         raise OptionError(
-            f"device={device!r}, but the parameters are on {actual}, and their state lives with them. "
-            "Move the model first, or leave device out."
+            f"device={device!r}, but the parameters are on {actual}, where their state must be too. "
+            "Move the model first, or omit device."
         )
 
 
@@ -90,17 +90,17 @@ def size_of(group: dist.ProcessGroup | None) -> int:
 
 
 def shard_size(
-    whole: dist.ProcessGroup | None,
+    process_group: dist.ProcessGroup | None,
     distributed: dist.ProcessGroup | None,
     redundant: dist.ProcessGroup | None,
 ) -> int:
-    """Only the sizes matter: which ranks share a copy of the state cannot change the result."""
-    ranks = size_of(whole)
+    """Return the number of shards. Only the groups' sizes are used: membership cannot change the result."""
+    ranks = size_of(process_group)
     shards = ranks if distributed is None else size_of(distributed)
-    copies = 1 if redundant is None else size_of(redundant)
-    if shards * copies != ranks:
+    replicas = 1 if redundant is None else size_of(redundant)
+    if shards * replicas != ranks:
         raise OptionError(
-            f"distributed_process_group has {shards} rank(s) and redundant_process_group {copies}, but "
+            f"distributed_process_group has {shards} rank(s) and redundant_process_group {replicas}, but "
             f"process_group has {ranks}. Pass groups whose sizes multiply to that."
         )
     return shards
@@ -116,6 +116,6 @@ def warn_of_low_utilization(bucket_bytes: Iterable[int], cap_bytes: float) -> No
     if sizes and (share := sum(sizes) / sum(max(size, cap_bytes) for size in sizes)) < 0.7:
         warnings.warn(
             f"The buckets reach {share:.1%} of their cap. That wastes no memory here, but smaller buckets "
-            "would leave earlier in backward. Consider decreasing the bucket_cap_mb argument.",
+            "are reduced earlier in backward. Consider decreasing the bucket_cap_mb argument.",
             stacklevel=4,
         )

@@ -1,8 +1,9 @@
-"""Gives every rank the first rank's model, as wrapping it in DDP would."""
+"""Broadcasts rank 0's model to every rank, as wrapping it in DDP would."""
 
 from __future__ import annotations
 
 import zlib
+from itertools import zip_longest
 
 import torch
 import torch.distributed as dist
@@ -15,16 +16,16 @@ from fp8_distopt.runtime.tensors import host_bytes
 
 
 @torch.no_grad()
-def broadcast_model(model: nn.Module, device: torch.device, keeps_own_buffers: bool = False) -> None:
-    """Collective. Leaves out the parameters that a `DistributedAdam` keeps alike already."""
+def broadcast_model(model: nn.Module, device: torch.device, local_buffers: bool = False) -> None:
+    """Collective. Broadcast parameters and buffers, except those that a `DistributedAdam` keeps in sync."""
     if not dist.is_initialized() or dist.get_world_size() == 1:
         return
     if getattr(model, "_ddp_params_and_buffers_to_ignore", None):
         raise ConfigError(
-            "_ddp_params_and_buffers_to_ignore is not supported: every rank gets the first one's tensors. "
+            "_ddp_params_and_buffers_to_ignore is not supported: every rank gets rank 0's tensors. "
             "Keep those that differ by rank outside the prepared model."
         )
-    if keeps_own_buffers:
+    if local_buffers:
         lines = [f"'{name}' with hash {zlib.crc32(host_bytes(t)):08x}" for name, t in model.named_buffers()]
         _require_same(lines, "broadcast_buffers=False needs equal buffers here: fill them after prepare().")
     tensors = {
@@ -39,15 +40,16 @@ def broadcast_model(model: nn.Module, device: torch.device, keeps_own_buffers: b
     for tensor in tensors.values():
         values = (tensor.dequantize() if isinstance(tensor, Fp8Weight) else tensor).contiguous()
         if values.numel():
-            dist.broadcast(values.reshape(-1).view(torch.uint8), src=0)  # gloo refuses some dtypes
+            dist.broadcast(values.reshape(-1).view(torch.uint8), src=0)  # gloo rejects some dtypes
         if values is not tensor and dist.get_rank() != 0:
             tensor.copy_(values)
 
 
-def _require_same(lines: list[str], mend: str) -> None:
-    every: list[list[str]] = [[] for _ in range(dist.get_world_size())]
-    dist.all_gather_object(every, lines)
-    for rank, theirs in enumerate(every):
-        for first, other in zip([*every[0], "nothing more"], [*theirs, "nothing more"], strict=False):
+def _require_same(lines: list[str], fix: str) -> None:
+    """Compare over the default process group, since no optimizer has opened a control group yet."""
+    by_rank: list[list[str]] = [[] for _ in range(dist.get_world_size())]
+    dist.all_gather_object(by_rank, lines)
+    for rank, theirs in enumerate(by_rank):
+        for first, other in zip_longest(by_rank[0], theirs, fillvalue="nothing more"):
             if first != other:
-                raise RankMismatchError(f"Rank 0 has {first}, where rank {rank} has {other}. {mend}")
+                raise RankMismatchError(f"Rank 0 has {first}, where rank {rank} has {other}. {fix}")

@@ -1,4 +1,4 @@
-"""From Megatron's configs and wrapped chunks to the optimizer."""
+"""`get_megatron_optimizer`, which builds the optimizer from Megatron's configs and wrapped model chunks."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from megatron.core import optimizer as megatron_optimizer
-from megatron.core import parallel_state
 from megatron.core.process_groups_config import ProcessGroupCollection
 
 from fp8_distopt.errors import ConfigError
@@ -39,45 +38,44 @@ def get_megatron_optimizer(
     bucket_cap_mb: float | None = None,
     kernels: str = "auto",
 ) -> MegatronOptimizer:
-    """Collective. Takes the arguments of Megatron's function, and then some of `DistributedAdam`'s.
+    """Collective. Build the optimizer from Megatron's arguments and some keywords of `DistributedAdam`.
 
     Without `precision` or `bucket_cap_mb`, Megatron's own settings give the formats and the bucket size.
     """
     options.check_optimizer_config(config)
     _check_arguments(model_chunks, dump_param_to_param_group_map)
-    chosen = None if precision is None else resolve_precision(precision)
+    explicit = None if precision is None else resolve_precision(precision)
     cap_mb = positive_or_none("bucket_cap_mb", bucket_cap_mb)
     param_groups = _param_groups(config, model_chunks, config_overrides)
     group_of = {id(param): n for n, group in enumerate(param_groups) for param in group["params"]}
-    given = pg_collection or model_chunks[0].given_groups
-    _require_unshared_positions(given)
+    groups = pg_collection or model_chunks[0].given_groups or _global_groups()
+    _require_unshared_position_embeddings(groups)
 
     optimizers: list[ChunkOptimizer] = []
     for number, chunk in enumerate(model_chunks):
         ddp_config = chunk.ddp_config
-        expert_tp_group = _expert_tp_group(given, chunk)
-        reader = AttributeReader(chunk.module, chunk.config, chunk.tp_group, expert_tp_group, shard_grads)
+        reader = AttributeReader(chunk, getattr(groups, "expt_tp", None) or chunk.tp_group, shard_grads)
         named = [(name, param) for name, param in chunk.module.named_parameters() if param.requires_grad]
-        members = [
+        params = [
             ChunkParam(
                 param,
                 group_of[id(param)],
-                chosen or options.precision_of(config, ddp_config, name, param.dtype, is_tied(param)),
+                explicit or options.precision_of(config, ddp_config, name, param.dtype, is_tied(param)),
                 reader.attributes(name, param),
             )
             for name, param in named
         ]
-        _require_fusable(members)
-        # Experts see the tokens of all data-parallel ranks, so they are divided by that count too.
+        _require_fusable(params)
+        # Experts see the tokens of all data-parallel ranks, so their gradients take the same factor.
         factor = 1.0 if chunk.config.calculate_per_token_loss else 1 / chunk.dp_cp_group.size()
-        own = []
+        attached = []
         for experts, group, shard_group in (
             (False, chunk.dp_cp_group, chunk.intra_dp_cp_group),
             (True, chunk.expt_dp_group, chunk.intra_expt_dp_group),
         ):
-            if on_group := [member for member in members if is_expert(member.param) == experts]:
+            if subset := [p for p in params if is_expert(p.param) == experts]:
                 settings = Options(
-                    bucket_cap_mb=cap_mb or _bucket_cap_mb(ddp_config, members),
+                    bucket_cap_mb=cap_mb or _bucket_cap_mb(ddp_config, params),
                     shard_grads=shard_grads,
                     shard_size=shard_group.size(),
                     overlap_param_sync=ddp_config.overlap_param_gather,
@@ -85,13 +83,13 @@ def get_megatron_optimizer(
                     gather_one_ahead=number > 0 or not config.overlap_param_gather_with_optimizer_step,
                     grad_factor=factor,
                 )
-                own.append(ChunkOptimizer(on_group, param_groups, AdamW(), chunk.module, group, settings))
-        summed_again = any(reader.is_summed_again(name, param) for name, param in named)
-        chunk.attach(own, summed_again or chunk.config.calculate_per_token_loss)
-        optimizers += own
+                attached.append(ChunkOptimizer(subset, param_groups, AdamW(), chunk.module, group, settings))
+        needs_finalize = any(reader.needs_finalize(name, param) for name, param in named)
+        chunk.attach(attached, needs_finalize or chunk.config.calculate_per_token_loss)
+        optimizers += attached
 
     device = torch.device(torch.cuda.current_device() if devices.device_count("cuda") else "cpu")
-    chain = ChainedOptimizer(optimizers, param_groups, _whole_job(given, model_chunks[0]), device)
+    chain = ChainedOptimizer(optimizers, param_groups, _norm_groups(groups, model_chunks[0]), device)
     return MegatronOptimizer(chain, config, model_chunks)
 
 
@@ -111,7 +109,7 @@ def _check_arguments(chunks: Sequence[object], dump_path: str | None) -> None:
 
 
 def _param_groups(config: Any, chunks: Sequence[Any], overrides: Any) -> list[dict[str, Any]]:
-    """Megatron's own groups, the same on every rank and in its order, with Adam's settings filled in."""
+    """Return Megatron's parameter groups in its order, the same on every rank, with Adam's defaults."""
     if overrides is None:
         overrides = megatron_optimizer.get_standard_config_overrides(config)
     megatron_optimizer.check_config_overrides_consistency(config, overrides)
@@ -127,18 +125,18 @@ def _param_groups(config: Any, chunks: Sequence[Any], overrides: Any) -> list[di
     return sorted(groups, key=lambda group: group["is_expert_parallel"])
 
 
-def _bucket_cap_mb(ddp_config: Any, members: Sequence[ChunkParam]) -> float | None:
-    """Convert Megatron's bucket size, which counts elements."""
+def _bucket_cap_mb(ddp_config: Any, params: Sequence[ChunkParam]) -> float | None:
+    """Convert Megatron's bucket size from elements to MiB."""
     elements = ddp_config.bucket_size
     if elements is None and (count := getattr(ddp_config, "num_buckets", None)):
-        elements = -(-sum(member.param.numel() for member in members) // count)
+        elements = -(-sum(p.param.numel() for p in params) // count)
     if positive_or_none("bucket_size", elements) is None:
         return None
-    return elements * min(m.precision.grad_bytes(m.param.dtype) for m in members) / MIB
+    return elements * min(p.precision.grad_bytes(p.param.dtype) for p in params) / MIB
 
 
-def _require_fusable(members: Sequence[ChunkParam]) -> None:
-    for param, _, precision, attributes in members:
+def _require_fusable(params: Sequence[ChunkParam]) -> None:
+    for param, _, precision, attributes in params:
         if attributes.fused and precision.grad == "bf16" and param.dtype != torch.bfloat16:
             raise ConfigError(
                 f"gradient_accumulation_fusion cannot add {param.dtype} gradients into BF16 buckets. "
@@ -146,11 +144,13 @@ def _require_fusable(members: Sequence[ChunkParam]) -> None:
             )
 
 
-def _require_unshared_positions(given: Any) -> None:
-    if given is None:
-        group = parallel_state.get_position_embedding_group(check_initialized=False)
-    else:
-        group = getattr(given, "pos_embd", None)
+def _global_groups() -> ProcessGroupCollection:
+    """Return the groups of `parallel_state` that the optimizer needs and the wrapper does not hold."""
+    return ProcessGroupCollection.use_mpu_process_groups(["pos_embd", "expt_tp", "intra_dist_opt"])
+
+
+def _require_unshared_position_embeddings(groups: ProcessGroupCollection) -> None:
+    group = getattr(groups, "pos_embd", None)
     if isinstance(group, dist.ProcessGroup) and group.size() > 1:
         raise ConfigError(
             "Position embeddings are shared between pipeline stages (pos_embd), which is not supported: "
@@ -158,20 +158,9 @@ def _require_unshared_positions(given: Any) -> None:
         )
 
 
-def _expert_tp_group(given: Any, chunk: DistributedDataParallel) -> dist.ProcessGroup:
-    if given is None:
-        return parallel_state.get_expert_tensor_parallel_group()
-    return getattr(given, "expt_tp", None) or chunk.tp_group
-
-
-def _whole_job(given: Any, chunk: DistributedDataParallel) -> list[dist.ProcessGroup]:
-    """Return the group that shares one copy of the state, and then the group across the copies."""
-    if given is None:
-        one_copy = parallel_state.get_intra_distributed_optimizer_instance_group()
-    else:
-        one_copy = getattr(given, "intra_dist_opt", None)
-    if one_copy is None:
-        assert dist.group.WORLD is not None
+def _norm_groups(groups: ProcessGroupCollection, chunk: DistributedDataParallel) -> list[Any]:
+    """Return the groups that reduce the norm: within one optimizer instance, then across the instances."""
+    if (instance := getattr(groups, "intra_dist_opt", None)) is None:
         return [dist.group.WORLD]
-    has_copies = chunk.ddp_config.num_distributed_optimizer_instances > 1
-    return [one_copy, chunk.inter_dist_opt_group] if has_copies else [one_copy]
+    has_replicas = chunk.ddp_config.num_distributed_optimizer_instances > 1
+    return [instance, chunk.inter_dist_opt_group] if has_replicas else [instance]

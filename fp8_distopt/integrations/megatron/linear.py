@@ -28,12 +28,12 @@ logger = logging.getLogger(__name__)
 Chunk = TypeVar("Chunk", bound=nn.Module)
 PARALLEL_LINEARS = (tensor_parallel.ColumnParallelLinear, tensor_parallel.RowParallelLinear)
 
-_considered: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # layers that `convert_to_fp8` has ruled on
-_weight_behind = WeakIdKeyDictionary()  # of each dense copy in a sharded state dict
+_visited: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # layers that `convert_to_fp8` converted or skipped
+_source_weight = WeakIdKeyDictionary()  # maps a dequantized copy in a sharded state dict to its weight
 
 
 class Fp8ParallelLayer(Fp8Layer):
-    """Replaces the matmul, and leaves the rest of the layer's forward to Megatron."""
+    """Replaces the matmul of a parallel linear. The rest of its forward is Megatron's."""
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.plain_class.forward(self, *args, **kwargs)
@@ -49,19 +49,19 @@ class Fp8ParallelLayer(Fp8Layer):
         return fp8_linear(input, weight, call["bias"])
 
     def sharded_state_dict(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        """With a dense copy: a load fills it piece by piece, and each piece would round an FP8 weight."""
+        """Return a dequantized copy, because a load writes in pieces and each write would requantize."""
         state = super().sharded_state_dict(*args, **kwargs)  # type: ignore[misc]
         for sharded in state.values():
             if isinstance(weight := sharded.data, Fp8Weight):
                 sharded.data = weight.dequantize()
-                _weight_behind[sharded.data] = weight
+                _source_weight[sharded.data] = weight
         return state
 
 
 def templates_by_parameter(model_state: Any) -> dict[int, Any]:
-    """The entries of a model's sharded state dict, by the id of the parameter that each stands for."""
+    """Return the sharded tensors of a model's sharded state dict, keyed by the id of their parameter."""
     return {
-        id(_weight_behind.get(value.data, value.data)): value
+        id(_source_weight.get(value.data, value.data)): value
         for value in nested_values(model_state)
         if isinstance(value, ShardedTensor | ShardedTensorFactory) and value.data is not None
     }
@@ -75,22 +75,22 @@ def convert_to_fp8(
     bf16_layers_at_end: int = 0,
     filter: Callable[[nn.Module, str], bool] | None = None,
 ) -> Chunk:
-    """Stores the weights of a chunk's parallel linears in FP8, in place, and returns the chunk.
+    """Store the weights of a chunk's parallel linears in FP8, in place, and return the chunk.
 
     The output layer keeps its dtype, and so do the first and last transformer layers, counted over all
-    pipeline stages. `filter(module, name)` narrows the choice.
+    pipeline stages. `filter(module, name)` selects among the eligible layers.
     """
     if not isinstance(model_chunk, nn.Module):
         raise ConfigError(f"Expected a model chunk, not a {type(model_chunk).__name__}. Convert one by one.")
     for end, count in (("start", bf16_layers_at_start), ("end", bf16_layers_at_end)):
         if type(count) is not int or count < 0:
-            raise ConfigError(f"bf16_layers_at_{end}={count!r} is impossible. Pass a count of layers.")
+            raise ConfigError(f"bf16_layers_at_{end}={count!r} is invalid. Pass a number of layers.")
     resolved, layers = resolve_recipe(recipe), _unconverted_layers(model_chunk)
-    chosen, faults = {}, set()
+    chosen, unsupported = {}, set()
     for name, layer in layers.items():
-        reason = _reason_of_place(model_chunk, name, bf16_layers_at_start, bf16_layers_at_end)
-        if reason is None and (reason := _obstacle(layer)):
-            faults.add(reason)
+        reason = _excluded_by_position(model_chunk, name, bf16_layers_at_start, bf16_layers_at_end)
+        if reason is None and (reason := _unsupported_reason(layer)):
+            unsupported.add(reason)
         elif reason is None and filter is not None and not filter(layer, name):
             reason = "the filter excludes it"
         if reason:
@@ -98,18 +98,18 @@ def convert_to_fp8(
         else:
             chosen[name] = layer
     convert_layers(chosen, resolved, transpose_cache, Fp8ParallelLayer)
-    _considered.update(layers.values())
-    if faults and not chosen:
-        logger.warning("convert_to_fp8 converted no layer: %s.", "; ".join(sorted(faults)))
+    _visited.update(layers.values())
+    if unsupported and not chosen:
+        logger.warning("convert_to_fp8 converted no layer: %s.", "; ".join(sorted(unsupported)))
     return model_chunk
 
 
 def follow_fp8_settings(model_chunk: nn.Module, config: Any) -> None:
-    """Converts by the `fp8*` settings, which Megatron ignores in these layers, unless the caller has."""
+    """Apply the `fp8*` settings, which Megatron's own linears ignore, unless `convert_to_fp8` has run."""
     layers = _unconverted_layers(model_chunk)
-    if not config.fp8 or any(module in _considered for module in model_chunk.modules()):
+    if not config.fp8 or any(module in _visited for module in model_chunk.modules()):
         return
-    if any(_reason_of_place(model_chunk, name, 0, 0) is None for name in layers):
+    if any(_excluded_by_position(model_chunk, name, 0, 0) is None for name in layers):
         ends = (config.num_layers_at_start_in_bf16, config.num_layers_at_end_in_bf16)
         start, end = ends if config.first_last_layers_bf16 else (0, 0)
         convert_to_fp8(model_chunk, recipe_of(config), True, start, end)
@@ -123,21 +123,22 @@ def _unconverted_layers(chunk: nn.Module) -> dict[str, nn.Module]:
     }
 
 
-def _reason_of_place(chunk: nn.Module, name: str, at_start: int, at_end: int) -> str | None:
+def _excluded_by_position(chunk: nn.Module, name: str, at_start: int, at_end: int) -> str | None:
+    """Return why the layer's position in the model keeps it out of FP8, or None."""
     path, weight = name.split("."), chunk.get_submodule(name).weight
     if path[-1] == "output_layer" or getattr(weight, "is_embedding_or_output_parameter", False):
         return "it is the output layer"
     if "mtp" in path:  # multi-token prediction numbers its layers from 1 again
         return None
     for depth in range(len(path)):
-        holder: Any = chunk.get_submodule(".".join(path[:depth]))
-        if (number := getattr(holder, "layer_number", None)) is not None:
-            inside = at_start < number <= holder.config.num_layers - at_end
+        ancestor: Any = chunk.get_submodule(".".join(path[:depth]))
+        if (number := getattr(ancestor, "layer_number", None)) is not None:
+            inside = at_start < number <= ancestor.config.num_layers - at_end
             return None if inside else "it is in one of the first or last layers"
     return None
 
 
-def _obstacle(layer: nn.Module) -> str | None:
+def _unsupported_reason(layer: nn.Module) -> str | None:
     if not any(type(layer)._forward_impl is base._forward_impl for base in PARALLEL_LINEARS):  # type: ignore[attr-defined]
         return "it has a matmul of its own"
     return weight_obstacle(layer)

@@ -1,4 +1,4 @@
-"""Megatron's settings: each is honoured, cannot change the result, or is refused by name."""
+"""Checks and translates Megatron's settings. Each is honored, has no effect on results, or is rejected."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ _REASONS = {
     "optimizer": "this optimizer is Adam",
     "decoupled_weight_decay": "weight decay is AdamW's",
     "optimizer_cpu_offload": "the state stays on the device, and precision='compact' shrinks it",
-    "optimizer_cuda_graph": "step() reads on the host whether it succeeded",
+    "optimizer_cuda_graph": "step() reads its success flag on the host",
     "use_layer_wise_distributed_optimizer": "the state is sharded by bucket",
     "check_for_large_grads": "only the global norm is taken",
     "fp4_param_gather": "there are no FP4 weights",
@@ -50,21 +50,21 @@ _REASONS = {
     "use_custom_fsdp": _NO_FSDP,
     "delay_wgrad_compute": _NO_DELAY,
 }
-# Of the model's config: the only value that works, and why.
+# Fields of the model config, each with its only supported value and the reason.
 _MODEL_FIELDS: dict[str, tuple[Any, str]] = {
     "cuda_graph_impl": ("none", _NO_GRAPHS),
     "enable_cuda_graph": (False, _NO_GRAPHS),
     "external_cuda_graph": (False, _NO_GRAPHS),
     "delay_wgrad_compute": (False, _NO_DELAY),
     "overlap_dispatch_backward_with_experts_wgrad": (False, _NO_DELAY),
-    "gtp_weight_remat_size": (1, "weights must be whole on each rank"),
-    "expert_gtp_weight_remat_size": (1, "weights must be whole on each rank"),
+    "gtp_weight_remat_size": (1, "weights cannot be sharded"),
+    "expert_gtp_weight_remat_size": (1, "weights cannot be sharded"),
     "has_cond_embedder": (False, _ACROSS_STAGES),
     "flextron": (False, _ACROSS_STAGES),
 }
 _INTERLEAVED_ON_CPU_FIELDS: dict[str, tuple[Any, str]] = {
     "batch_p2p_comm": (False, "gloo pairs an interleaved pipeline's batched sends wrongly"),
-    "deallocate_pipeline_outputs": (False, "an interleaved pipeline would free what gloo is still sending"),
+    "deallocate_pipeline_outputs": (False, "an interleaved pipeline would free tensors that gloo is sending"),
 }
 _FP8_FIELDS: dict[str, tuple[Any, str]] = {
     "fp8_wgrad": (True, "all three matmuls of an FP8 layer take FP8 operands"),
@@ -79,24 +79,24 @@ _MASTERS = {torch.float32: "fp32", torch.float16: "int16"}
 
 
 def check_optimizer_config(config: Any) -> None:
-    _refuse_changed_fields(config, OptimizerConfig, _FREE_OPTIMIZER_FIELDS)
+    _require_defaults(config, OptimizerConfig, _FREE_OPTIMIZER_FIELDS)
     if config.lr is None:
         raise ConfigError("OptimizerConfig.lr is None. Set the peak learning rate.")
 
 
 def check_ddp_config(ddp_config: Any) -> None:
-    _refuse_changed_fields(ddp_config, DistributedDataParallelConfig, _FREE_DDP_FIELDS)
+    _require_defaults(ddp_config, DistributedDataParallelConfig, _FREE_DDP_FIELDS)
 
 
 def check_model_config(config: Any) -> None:
-    _refuse(config, _MODEL_FIELDS)
+    _require_values(config, _MODEL_FIELDS)
     if config.virtual_pipeline_model_parallel_size and not devices.device_count("cuda"):
-        _refuse(config, _INTERLEAVED_ON_CPU_FIELDS)
+        _require_values(config, _INTERLEAVED_ON_CPU_FIELDS)
 
 
 def recipe_of(config: Any) -> Recipe:
-    """From a model config's `fp8*` settings."""
-    _refuse(config, _FP8_FIELDS)
+    """Return the FP8 recipe that a model config's `fp8*` settings describe."""
+    _require_values(config, _FP8_FIELDS)
     name = _choose("fp8_recipe", getattr(config.fp8_recipe, "value", config.fp8_recipe), _RECIPE_NAMES)
     gradient = _choose("fp8", config.fp8, {"e4m3": E4M3, "hybrid": E5M2})
     if name != "delayed":
@@ -110,7 +110,7 @@ def recipe_of(config: Any) -> Recipe:
 
 
 def precision_of(config: Any, ddp_config: Any, name: str, dtype: torch.dtype, tied: bool) -> Precision:
-    """The formats that Megatron's settings ask for one parameter."""
+    """Return the precision that Megatron's settings select for one parameter."""
     wire = "fp32" if ddp_config.grad_reduce_in_fp32 or dtype != torch.bfloat16 else "bf16"
     patterns = getattr(ddp_config, "param_name_patterns_for_fp32_local_accumulation", ())
     # The copies of a tied parameter have different names, and must have one format.
@@ -133,24 +133,23 @@ def _choose(name: str, value: Any, choices: Mapping[Any, Any]) -> Any:
     return choices[value]
 
 
-def _refuse_changed_fields(config: Any, kind: type, free: str) -> None:
-    """A field that a later release adds is refused too, unless it has its default."""
-    if not isinstance(config, kind):
-        raise ConfigError(f"Expected Megatron's {kind.__name__}, not a {type(config).__name__}.")
-    fixed = {
+def _require_defaults(config: Any, config_class: type, free: str) -> None:
+    """Require the default in each field that `free` does not match, including those of later releases."""
+    if not isinstance(config, config_class):
+        raise ConfigError(f"Expected Megatron's {config_class.__name__}, not a {type(config).__name__}.")
+    rules = {
         field.name: (
             field.default_factory() if callable(field.default_factory) else field.default,
             _REASONS.get(field.name, "fp8_distopt does not know this setting"),
         )
-        for field in dataclasses.fields(kind)
+        for field in dataclasses.fields(config_class)
         if not any(fnmatch(field.name, pattern) for pattern in free.split())
     }
-    _refuse(config, fixed)
+    _require_values(config, rules)
 
 
-def _refuse(config: Any, fixed: Mapping[str, tuple[Any, str]]) -> None:
-    for name, (only, reason) in fixed.items():
-        if (value := getattr(config, name, only)) != only:
-            raise ConfigError(
-                f"{type(config).__name__}.{name}={value!r} is not supported: {reason}. Set it to {only!r}."
-            )
+def _require_values(config: Any, rules: Mapping[str, tuple[Any, str]]) -> None:
+    for name, (required, reason) in rules.items():
+        if (value := getattr(config, name, required)) != required:
+            setting = f"{type(config).__name__}.{name}={value!r}"
+            raise ConfigError(f"{setting} is not supported: {reason}. Set it to {required!r}.")

@@ -35,7 +35,7 @@ class NemoJob(jobs.Job):
         config.param_sync_func = optimizer._try_start_bucket_param_sync
 
     def step(self):
-        """Returns the norm."""
+        """Return the norm."""
         self.optimizer.zero_grad()
         self.backward()
         for param in self.tied:
@@ -48,7 +48,7 @@ class NemoJob(jobs.Job):
         return norm
 
     def save(self, folder):
-        """Returns the optimizer's keys."""
+        """Return the optimizer's keys."""
         state = self._state()
         keys = {value.key for value in nested_values(state["optimizer"]) if hasattr(value, "key")}
         with jobs._writing_from_threads():

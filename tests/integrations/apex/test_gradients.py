@@ -42,7 +42,7 @@ def measure_between_backwards(shard_size, **options):
         close(optimizer.clip_grad_norm(0.1), clip_grad_norm_(twins.masters, 0.1))
         close(optimizer.grad_norm(force=True), norm_of(twins.masters))
         optimizer.step()
-        if dist.get_rank() == 0:  # known, so one rank may ask
+        if dist.get_rank() == 0:  # cached, so one rank may ask alone
             close(optimizer.grad_norm(), norm_of(twins.masters))
         close(optimizer.grad_norm(twins.params[0]), norm_of(twins.masters[:1]))
         twins.step_reference()
@@ -66,7 +66,7 @@ def test_norms_can_be_taken_at_any_time(ranks, size, options):
 
 
 class DelegatingScaler(torch.amp.GradScaler):
-    """Hands the unscaling to the optimizer, as NeMo's does."""
+    """Delegates the unscaling to the optimizer, as NeMo's does."""
 
     def _unscale_grads_(self, optimizer, *args):
         return optimizer.unscale_grads(*args)
@@ -134,7 +134,7 @@ def test_a_norm_that_only_some_ranks_ask_for_is_an_error(ranks):
     ranks.run(2, ask_on_one_rank)
 
 
-def test_misuse_is_named():
+def test_misuse_raises_a_clear_error():
     model = mlp(depth=1)
     optimizer, first = build(model), next(model.parameters())
     loss_of(model, 0).backward()

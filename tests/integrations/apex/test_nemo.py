@@ -23,7 +23,7 @@ from tests.ranks import torchrun
 NEMO = {"kind": MegatronDistributedFusedAdam, "contiguous_grad_buffer": True}
 
 
-def mark_norms(greedy):
+def flag_norm_params(greedy):
     def mark(model):
         for param in model[-2].parameters():
             param._disable_overlap_grad_sync, param._disable_greedy_grad_copy = True, not greedy
@@ -32,7 +32,7 @@ def mark_norms(greedy):
 
 
 def drive(greedy, **options):
-    twins = Twins(prepare=mark_norms(greedy), dtype="fp32", grad_sync_dtype=32, **NEMO, **options)
+    twins = Twins(prepare=flag_norm_params(greedy), dtype="fp32", grad_sync_dtype=32, **NEMO, **options)
     optimizer, model = twins.optimizer, twins.model
     assert isinstance(optimizer, DistributedFusedAdam)
     for layer in (model[2], model[0]):
@@ -72,12 +72,12 @@ def drive_on_nodes_of_one(**options):
         ({"greedy": True, "distribute_within_nodes": True}, 1),
     ],
 )
-def test_marked_gradients_stay_whole_until_the_norm(ranks, options, shards):
+def test_flagged_gradients_stay_unsharded_until_the_norm(ranks, options, shards):
     assert ranks.run(2, drive_on_nodes_of_one, **options) == [shards] * 2
 
 
 def reduce_chunk_by_chunk():
-    twins = Twins(bucket_cap_mb=1, prepare=mark_norms(True), **NEMO)
+    twins = Twins(bucket_cap_mb=1, prepare=flag_norm_params(True), **NEMO)
     optimizer, chunks = twins.optimizer, [twins.params[2:], twins.params[:2]]
     for chunk in chunks:
         optimizer.init_params_bucket(chunk)
@@ -99,7 +99,7 @@ def reduce_chunk_by_chunk():
     twins.compare()
 
 
-def test_try_grad_sync_sends_only_complete_buckets_and_each_once(ranks):
+def test_try_grad_sync_reduces_only_complete_buckets_and_each_once(ranks):
     ranks.run(2, reduce_chunk_by_chunk)
 
 
@@ -137,10 +137,10 @@ def test_the_norm_and_a_skipped_step_span_the_job(ranks):
 
 
 @pytest.mark.filterwarnings("ignore:The buckets")
-def test_marks_choose_the_formats():
+def test_parameter_attributes_choose_the_formats():
     model = mlp(depth=1).bfloat16()
     model[0].weight._with_fp32_optimizer = True
-    mark_norms(True)(model)
+    flag_norm_params(True)(model)
     optimizer = build(model, dtype="bf16", **NEMO)
     optimizer.zero_grad()
     loss_of(model, 0).backward()
@@ -160,7 +160,7 @@ def test_marks_choose_the_formats():
 
 
 def train_gpt(layout, folder):
-    """On megatron-core's own model, schedules and checkpoints."""
+    """Train with megatron-core's own model, schedules and checkpoints."""
     from megatron.core import parallel_state
 
     from tests.integrations.apex.gpt import NemoJob

@@ -40,7 +40,7 @@ def follow(options):
 
 
 @pytest.mark.parametrize("options", SAME_RESULT, ids=lambda options: "-".join(options))
-def test_it_follows_ddp_with_adamw(ranks, options):
+def test_matches_ddp_with_adamw(ranks, options):
     ranks.run(2, follow, options=options)
 
 
@@ -233,7 +233,7 @@ def test_fp8_weights_train_as_under_distributed_adam(ranks):
 
 
 @pytest.mark.filterwarnings("ignore:The buckets")
-def test_an_unused_parameter_steps_as_in_apex_and_a_frozen_one_rests():
+def test_unused_parameter_steps_as_in_apex_and_frozen_one_does_not():
     used, unused, frozen, late = (torch.nn.Parameter(torch.ones(3)) for _ in range(4))
     frozen.requires_grad_(False)
     optimizer = DistributedFusedAdam([used, unused, frozen], lr=0.5, weight_decay=0.5, kernels="torch")
@@ -276,7 +276,7 @@ def test_the_arguments_have_apexs_order_and_defaults():
         ({"bucket_cap_mb": 0}, "bucket_cap_mb"),
     ],
 )
-def test_impossible_options_are_refused_by_name(options, message):
+def test_invalid_options_are_rejected_by_name(options, message):
     with pytest.raises(fd.ConfigError, match=message):
         build(mlp(depth=1), **options)
 
@@ -294,5 +294,5 @@ def warn():
         optimizer.step()
 
 
-def test_it_warns_where_an_option_has_less_effect_than_in_apex(ranks):
+def test_options_with_less_effect_than_in_apex_warn(ranks):
     ranks.run(2, warn)

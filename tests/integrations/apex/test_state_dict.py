@@ -1,4 +1,4 @@
-"""Apex's format 2."""
+"""State dicts in version 2 of Apex's format."""
 
 import io
 
@@ -48,7 +48,7 @@ def write_and_read():
     twins.train(2).compare()
 
 
-def test_it_writes_and_reads_what_apex_does(ranks):
+def test_state_dict_matches_apexs_format(ranks):
     ranks.run(2, write_and_read)
 
 
@@ -77,7 +77,7 @@ def load_zoo(data, **options):
 
 
 @pytest.mark.parametrize("options", [{}, {"dtype": torch.bfloat16}], ids=["fp32", "bf16"])
-def test_it_loads_on_any_rank_count(ranks, options):
+def test_state_dict_loads_at_any_world_size(ranks, options):
     data = ranks.run(2, save_zoo, **options)[1]
     load_zoo(data, **options)
     ranks.run(2, load_zoo, data=save_zoo(**options), **options)

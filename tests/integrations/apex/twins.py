@@ -1,4 +1,4 @@
-"""One model twice: under the adapter, and under DDP with torch's AdamW on FP32 masters."""
+"""Two copies of one model: under the adapter, and under DDP with torch's AdamW on FP32 masters."""
 
 import contextlib
 import copy

@@ -20,7 +20,7 @@ CLIP = 0.05
 
 
 def launched(function):
-    """With the variables that torchrun would have set."""
+    """Run with the environment variables that torchrun would set."""
 
     @functools.wraps(function)
     def wrapper(**arguments):
@@ -60,7 +60,7 @@ def make_loader(rows=80):
 
 @contextlib.contextmanager
 def counted_reductions():
-    """Yields a function that says how often each bucket was reduce-scattered."""
+    """Yield a function that says how often each bucket was reduce-scattered."""
     with mock.patch.object(
         GradStore, "reduce_scatter", autospec=True, side_effect=GradStore.reduce_scatter
     ) as send:
@@ -87,7 +87,7 @@ def assert_identical(run, other):
 
 
 def assert_resumes(train, folder, saved, ours, stock):
-    """Ours resumes exactly, and each side resumes from the other. `saved` names a run's checkpoint."""
+    """Check an exact resume, and that each side resumes from the other. `saved` names a run's checkpoint."""
     assert_identical(train(True, folder / "resumed", resume=folder / "ours" / saved), ours)
     assert_same_run(train(True, folder / "switched", resume=folder / "stock" / saved), stock)
     assert_same_run(train(False, folder / "back", resume=folder / "ours" / saved), stock)

@@ -81,7 +81,7 @@ def follow_adamw(folder):
         support.assert_same_run(train(True, folder / "sharded", options=options), stock)
 
 
-def test_it_follows_stock_accelerate_across_resumes_and_rank_counts(ranks, tmp_path):
+def test_matches_stock_accelerate_across_resumes_and_world_sizes(ranks, tmp_path):
     ranks.run(2, follow_adamw, folder=tmp_path)
     ranks.run(1, support.resume_alone, train=train_second_epoch, folder=tmp_path, saved="0")
 
@@ -135,7 +135,7 @@ def save_on_rank_0(folder):
             accelerator.save_state(folder / "state")
         assert not (folder / "state").exists()
     accelerator.wait_for_everyone()
-    with accelerator.whole_states("this test", writes=accelerator.is_main_process):
+    with accelerator.full_state_dicts("this test", writes=accelerator.is_main_process):
         assert bool(optimizer.state_dict()) == accelerator.is_main_process  # the others hold no copy
     saved = safetensors.torch.load_file(folder / "model" / "model.safetensors")
     torch.testing.assert_close(saved, dict(model.state_dict()), rtol=0, atol=0)
@@ -170,12 +170,12 @@ def clip_in_other_ways():
     torch.testing.assert_close(*runs, rtol=1e-3, atol=1e-5)
 
 
-def test_a_clip_applies_to_the_gradients_at_hand(ranks):
+def test_clip_applies_only_to_the_current_gradients(ranks):
     ranks.run(2, clip_in_other_ways)
 
 
 @launched
-def take_over_other_optimizers():
+def convert_other_optimizers():
     accelerator = make_accelerator()
     model = support.make_layers(seed=0)
     optimizer = torch.optim.Adam(model.named_parameters(), **ADAMW)
@@ -196,8 +196,8 @@ def take_over_other_optimizers():
     assert type(accelerator)(cpu=True).prepare(own).optimizer is own
 
 
-def test_state_and_hooks_survive_the_takeover(ranks):
-    ranks.run(2, take_over_other_optimizers)
+def test_state_and_hooks_survive_the_conversion(ranks):
+    ranks.run(2, convert_other_optimizers)
 
 
 @launched
@@ -262,7 +262,7 @@ def refuse():
         accelerator.clip_grad_norm_(model.parameters(), 1.0)
 
 
-def test_what_would_differ_from_ddp_is_refused_by_name(ranks):
+def test_unsupported_uses_are_rejected_by_name(ranks):
     ranks.run(2, refuse)
 
 

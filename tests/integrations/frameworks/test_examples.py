@@ -25,7 +25,7 @@ def losses_in(output):
 
 @launched
 def run_example(name, folder, arguments=()):
-    """On the reused ranks, which have imported the frameworks already and must keep their process group."""
+    """Run on the reused ranks, which have imported the frameworks and must keep their process group."""
     previous, output = os.getcwd(), io.StringIO()
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(sys, "argv", [name, *map(str, arguments)]))

@@ -103,7 +103,7 @@ def follow_adamw(folder):
     support.assert_resumes(train, folder, "epoch=0.ckpt", ours, stock)
 
 
-def test_it_follows_ddp_across_resumes_and_rank_counts(ranks, tmp_path):
+def test_matches_ddp_across_resumes_and_world_sizes(ranks, tmp_path):
     ranks.run(2, follow_adamw, folder=tmp_path)
     ranks.run(1, support.resume_alone, train=train, folder=tmp_path, saved="epoch=0.ckpt")
 
@@ -199,7 +199,7 @@ def refuse(folder):
     dist.barrier()
 
 
-def test_what_would_differ_from_ddp_or_hang_is_refused_by_name(ranks, tmp_path):
+def test_unsupported_uses_are_rejected_by_name(ranks, tmp_path):
     ranks.run(2, refuse, folder=tmp_path)
 
 

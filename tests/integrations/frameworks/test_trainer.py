@@ -74,7 +74,7 @@ def follow_adamw(folder):
     support.assert_resumes(train, folder, "checkpoint-3", ours, stock)
 
 
-def test_it_follows_the_stock_trainer_across_resumes_and_rank_counts(ranks, tmp_path):
+def test_matches_the_stock_trainer_across_resumes_and_world_sizes(ranks, tmp_path):
     ranks.run(2, follow_adamw, folder=tmp_path)
     ranks.run(1, support.resume_alone, train=train, folder=tmp_path, saved="checkpoint-3")
 
@@ -110,7 +110,7 @@ def learn_in_fp8(folder):
         train(True, folder / "resumed", folder / "whole" / "checkpoint-8", **settings), whole
     )
 
-    # The worst is asked for, so that the model that comes back is not the last one.
+    # Select the worst checkpoint, so that the restored model is not the last one.
     best = {"eval_strategy": "steps", "load_best_model_at_end": True, "greater_is_better": True}
     trainer = make_trainer(True, folder / "best", **settings | best | {"max_steps": 2, "save_steps": 1})
     trainer.train()
@@ -142,5 +142,5 @@ def refuse(folder):
             make_trainer(True, folder)
 
 
-def test_what_would_differ_from_ddp_is_refused_by_name(ranks, tmp_path):
+def test_unsupported_uses_are_rejected_by_name(ranks, tmp_path):
     ranks.run(2, refuse, folder=tmp_path)

@@ -38,7 +38,7 @@ RESHARDABLE = {
 
 @contextlib.contextmanager
 def parallel(tp=1, pp=1, vp=None, cp=1, ep=1, etp=None, instances=1):
-    """Leaves the reused process as it was."""
+    """Initialize Megatron's parallel state, and restore the reused process on exit."""
     gc.collect()  # an earlier job's cycles hold its groups, each with a thread that polls
     before = set(dist.distributed_c10d._world.pg_map)
     with ours.run_on_cpu():
@@ -181,7 +181,7 @@ class Job:
             config.grad_sync_func, config.param_sync_func = each("start_grad_sync"), each("start_param_sync")
 
     def backward(self, forward_only=False):
-        """Returns the global batch's mean loss."""
+        """Return the global batch's mean loss."""
         data_ranks = parallel_state.get_data_parallel_world_size()
         generator = torch.Generator().manual_seed(self.steps)
         starts = torch.randint(VOCABULARY, (GLOBAL_BATCH, 1), generator=generator)
@@ -227,7 +227,7 @@ class Job:
         self.optimizer.zero_grad()
 
     def step(self):
-        """Returns the loss, and what the optimizer's step returned."""
+        """Return the loss, and what the optimizer's step returned."""
         self.clear()
         loss = self.backward()
         success, norm, zeros = self.optimizer.step()

@@ -32,7 +32,7 @@ BEYOND_TWO_RANKS = [name for name, layout in LAYOUTS.items() if layout.ranks > 2
 
 
 def largest_gaps(actual, expected):
-    """The largest relative differences in loss and in gradient norm, between two lists of steps."""
+    """Return the largest relative differences in loss and in gradient norm, between two lists of steps."""
     assert [step[1] for step in actual] == [step[1] for step in expected]
     pairs = list(zip(actual, expected, strict=True))
     return tuple(max(abs(a[i] / b[i] - 1) for a, b in pairs if b[i] is not None) for i in (0, 2))

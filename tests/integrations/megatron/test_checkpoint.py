@@ -14,7 +14,7 @@ GATED = {"gated_linear_unit": True, "activation_func": torch.nn.functional.silu}
 
 
 def save_midway(parallel, side, folder, metadata=None, **options):
-    """Returns the steps after the save."""
+    """Return the steps after the save."""
     from tests.integrations.megatron import jobs
 
     with jobs.parallel(**parallel):
@@ -38,7 +38,7 @@ def resume(parallel, side, folder, save_again=None, **options):
 
 
 def optimizer_tensors(folder):
-    """Read by torch alone."""
+    """Read the optimizer's tensors with torch alone."""
     import torch.distributed.checkpoint as dcp
 
     listed = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata

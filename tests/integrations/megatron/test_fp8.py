@@ -15,7 +15,7 @@ pytestmark = pytest.mark.integration
 
 
 def train_and_list_copies(parallel, **options):
-    """Returns the steps, and a digest of each weight and its state under a key that its copies share."""
+    """Return the steps, and digests of each weight and its state under a key that its copies share."""
     from megatron.core import parallel_state
 
     from tests.integrations.megatron import jobs
@@ -56,7 +56,7 @@ def assert_learns_with_equal_copies(results, parallel):
 @pytest.mark.parametrize("name", slow_among(LAYOUTS, *BEYOND_TWO_RANKS))
 def test_fp8_learns_and_copies_stay_bit_equal(ranks, name):
     size, parallel, model = LAYOUTS[name]
-    # Most get "compact", whose rounding by chance is the likeliest to part the copies.
+    # Most use "compact", whose stochastic rounding is the likeliest to make the copies diverge.
     precision = "full" if name in ("tp2", "pp2-interleaved", "experts-ep2-dp4") else "compact"
     results = ranks.run(
         size, train_and_list_copies, parallel=parallel, model=model, fp8={}, precision=precision
@@ -91,7 +91,7 @@ def test_fp8_stays_near_megatron_in_bf16(ranks):
 
 
 def compare_layers(sequence_parallel):
-    """Small integers are exact in FP8 and their sums in FP32, so Megatron's own layers are an exact judge."""
+    """Small integers are exact in FP8 and their sums in FP32, so Megatron's layers are an exact oracle."""
     from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 
     from fp8_distopt.integrations.megatron import convert_to_fp8

@@ -1,4 +1,4 @@
-"""Megatron's settings are honoured or refused by name, and one call switches its scripts over."""
+"""Megatron's settings are honored or rejected by name, and `install()` patches its scripts."""
 
 import dataclasses
 import re
@@ -34,7 +34,7 @@ REFUSED = [
 
 
 def build(model=(), ddp=(), adam=(), **options):
-    """Sets the fields afterwards: Megatron's own checks of some want Transformer Engine."""
+    """Set the fields after construction, since Megatron's checks of some need Transformer Engine."""
     from megatron.core.distributed import DistributedDataParallelConfig
     from megatron.core.optimizer import OptimizerConfig
 
@@ -116,7 +116,7 @@ def switch():
     from tests.integrations.megatron import jobs
 
     def importer(name):
-        """Takes the two names as Megatron-LM and Megatron-Bridge do."""
+        """Import the two names as Megatron-LM and Megatron-Bridge do."""
         module = ModuleType(name)
         module.DDP = megatron.core.distributed.DistributedDataParallel
         module.get_megatron_optimizer = megatron.core.optimizer.get_megatron_optimizer

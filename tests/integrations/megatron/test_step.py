@@ -26,7 +26,7 @@ def snapshot(job):
     }
 
 
-def spoil_each_rank(**options):
+def inject_non_finite_on_each_rank(**options):
     from tests.integrations.megatron import jobs
 
     with jobs.parallel(tp=2, pp=2):
@@ -54,8 +54,8 @@ def spoil_each_rank(**options):
             job.step()
 
 
-def test_one_rank_that_is_not_finite_makes_all_skip(ranks):
-    ranks.run(4, spoil_each_rank, precision="compact")
+def test_non_finite_gradient_on_one_rank_skips_the_step_on_all(ranks):
+    ranks.run(4, inject_non_finite_on_each_rank, precision="compact")
 
 
 def trace_step():
@@ -85,7 +85,7 @@ def trace_step():
         return events, [[entry.name for entry, _ in bucket.members.values()] for bucket in buckets]
 
 
-def test_gathers_run_one_ahead_and_buckets_leave_in_the_last_backward(ranks):
+def test_gathers_run_one_ahead_and_reductions_launch_in_the_last_backward(ranks):
     events, buckets = ranks.run(2, trace_step)[0]
     assert events.count("gather") == events.count("reduce") == len(buckets) > 10
     assert events[: events.index("stepped")] == ["gather"]
@@ -114,7 +114,7 @@ def with_and_without_overlap(parallel, **options):
 @pytest.mark.parametrize(
     ("size", "parallel"), [(2, {}), *slow((4, {"pp": 2, "vp": 2}))], ids=["data", "interleaved"]
 )
-def test_overlap_and_evaluation_change_no_bit(ranks, size, parallel):
+def test_overlap_and_evaluation_are_bit_equal(ranks, size, parallel):
     options = {"model": FUSED, "fp8": {"recipe": "delayed"}, "precision": "compact"}
     ranks.run(size, with_and_without_overlap, parallel=parallel, **options)
 
@@ -194,5 +194,5 @@ def misuse():
         oracle.assert_same_snapshots(snapshot(job), snapshot(clean))
 
 
-def test_calls_in_the_wrong_order_are_named_and_leave_no_trace(ranks):
+def test_calls_in_the_wrong_order_raise_and_change_nothing(ranks):
     ranks.run(2, misuse)

@@ -31,7 +31,7 @@ DTYPES = {
 
 
 class _Absent(type):
-    """Whatever else the library names while it is imported."""
+    """A placeholder for any other name that Transformer Engine looks up during import."""
 
     def __getattr__(cls, name):
         if name.startswith("__"):
@@ -79,7 +79,7 @@ def _codes(scaled, dtype):
 
 
 def _cast(x, block, dtype, power_of_two, least=0.0):
-    """The bytes, and each block's inverse scale."""
+    """Return the FP8 codes and each block's inverse scale."""
     amax = F.max_pool2d(x.abs()[None], block, ceil_mode=True)[0].clamp(min=least)
     scale = torch.where(amax > 0, torch.full_like(amax, torch.finfo(dtype).max) / amax, 1.0)
     if power_of_two:
@@ -152,7 +152,7 @@ def fp8_transpose(data, dtype, out=None):
 
 
 def dequantize(tensor, dtype):
-    """Only for the tensors that the library cannot decode in Python."""
+    """Dequantize the tensors that the library cannot decode in Python."""
     fp8 = DTYPES[tensor._fp8_dtype.name]
     if hasattr(tensor, "_data"):
         return (tensor._data.view(fp8).float() * tensor._scale_inv).to(DTYPES[dtype.name])
@@ -165,7 +165,7 @@ def dequantize(tensor, dtype):
 
 @torch.no_grad()
 def as_matmuls_read(tensor, columnwise):
-    """FP32 values from one of the tensor's two copies, by the library's own `dequantize`."""
+    """Return the FP32 values of one of the tensor's two copies, using the library's own `dequantize`."""
     if not hasattr(tensor, "_quantizer"):
         return tensor.float()
     parts = tensor.get_metadata()

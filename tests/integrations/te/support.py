@@ -1,4 +1,4 @@
-"""Ranks of their own, since the stand-in must not reach other tests, and a model for them."""
+"""A test model and dedicated ranks, since the Transformer Engine stand-in must not affect other tests."""
 
 import functools
 import importlib
@@ -21,7 +21,7 @@ FP8 = torch.float8_e4m3fn
 
 
 def on_ranks(size):
-    """Runs a test's body on the ranks."""
+    """Run a test's body on the ranks."""
 
     def decorate(body):
         @functools.wraps(body)
@@ -58,7 +58,7 @@ def recipe_named(name):
 
 
 class Model(nn.Module):
-    """Sizes that leave blocks cut short and scales padded. Ranks start from different weights."""
+    """Its sizes give partial blocks and padded scales. Ranks start from different weights."""
 
     def __init__(self, name, seed=0, dtype=torch.float32, fuse=False, device="cpu", exact=True, **options):
         super().__init__()
@@ -94,7 +94,7 @@ def train(model, optimizer, steps):
 
 
 def oracle_for(model, **options):
-    """Before the optimizer is built. Hooks feed it, so the layers must not fuse."""
+    """Build the oracle, before the optimizer. Hooks feed it, so the layers must not use fusion."""
     initial = [
         (name, nn.Parameter(getattr(param, "get_high_precision_init_val", param.detach)().to(param.device)))
         for name, param in model.named_parameters()
@@ -127,7 +127,7 @@ def values(weight, columnwise=False):
 
 
 def assert_is_cast_of(weight, master, name, multiplier=None):
-    """Both copies, as the library decodes them. `multiplier` is the one that delayed scaling gave."""
+    """Check both copies as Transformer Engine decodes them. `multiplier` is the delayed scale."""
     master, block = master.cpu(), BLOCKS.get(name.rstrip("+"), tuple(master.shape))
     amax = torch.nn.functional.max_pool2d(master.abs()[None], block, ceil_mode=True)[0]
     amax = amax.clamp(min=0.09 if name.endswith("+") else 0)
@@ -190,7 +190,7 @@ def check_against_adamw(name, device="cpu", dtype=torch.float32, **options):
 
 
 def check_fused_against_unfused(name, device="cpu", **options):
-    """Backwards outside `no_sync` too, a discarded one, and one that is not for the weights."""
+    """Cover backwards outside `no_sync`, a discarded one, and one that skips the weights."""
     states = []
     for fuse in (False, True):
         model = Model(name, fuse=fuse, device=device)

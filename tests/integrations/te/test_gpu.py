@@ -23,12 +23,12 @@ def gpu_ranks():
 
 @pytest.fixture
 def run(gpu_ranks, name):
-    if reason := gpu_ranks.run(1, _obstacle, "nccl", name=name)[0]:
+    if reason := gpu_ranks.run(1, _skip_reason, "nccl", name=name)[0]:
         pytest.skip(reason)
     return lambda size, job: gpu_ranks.run(size, job, "nccl", name=name)
 
 
-def _obstacle(name):
+def _skip_reason(name):
     checks = importlib.import_module("transformer_engine.pytorch.fp8").FP8GlobalStateManager
     kind = {"blockwise": "fp8_block_scaling", "mxfp8": "mxfp8"}.get(name, "fp8")
     return getattr(checks, f"is_{kind}_available")()[1]

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.integration
 
 @pytest.mark.parametrize("name", [*RECIPES, "current+", "blockwise+"])
 @on_ranks(2)
-def test_it_is_adamw_and_both_copies_are_cast_in_place(name):
+def test_matches_adamw_and_casts_both_copies_in_place(name):
     model, optimizer = support.check_against_adamw(name, bucket_cap_mb=1)
     data = [support.buffers(w).get("data", getattr(w, "_rowwise_data", None)) for w in model.quantized]
     assert data[0].untyped_storage() is data[1].untyped_storage()
@@ -77,7 +77,7 @@ def test_unused_layers_and_skipped_steps_change_nothing(name):
 
 
 @on_ranks(2)
-def test_ranks_that_are_told_different_scales_take_the_safest():
+def test_ranks_with_different_scales_use_the_safest():
     model = Model("delayed")
     optimizer = build(model)
     model(0).backward()
@@ -122,7 +122,7 @@ def zero_the_last_rows(model, other):
 def test_writes_from_outside_are_adopted(write):
     for name in RECIPES:
         model, other = Model(name), Model(name, seed=1)
-        optimizer, _ = build(model, bucket_cap_mb=1), build(other)  # which makes its ranks alike
+        optimizer, _ = build(model, bucket_cap_mb=1), build(other)  # building it syncs the ranks
         train(model, optimizer, [0])
         exact = [optimizer.full_state(weight)["master"] for weight in model.quantized]
         with torch.no_grad():
@@ -181,7 +181,7 @@ def test_masters_outlive_a_regrouping_and_their_optimizer(name):
 @pytest.mark.parametrize("name", ["current", "mxfp8"])
 @pytest.mark.parametrize("listed", [True, False])
 @on_ranks(2)
-def test_frozen_weights_are_the_first_ranks(name, listed):
+def test_frozen_weights_come_from_rank_0(name, listed):
     model = Model(name)
     first = values(model.up.weight)
     dist.broadcast(first, 0)

@@ -21,7 +21,7 @@ def on_the_cpu(test):
 
 def write_documents(prefix, first):
     """Ten documents. Each counts up from a multiple of ten, so each token identifies its document."""
-    from fp8_distopt.integrations.megatron.version import require_megatron
+    from fp8_distopt.integrations.common.versions import require_megatron
 
     require_megatron()
     from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder

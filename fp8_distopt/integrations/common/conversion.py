@@ -1,4 +1,4 @@
-"""Turns the AdamW that a script has built into a `DistributedAdam`."""
+"""Converts the AdamW that a script has built into a `DistributedAdam`, in place."""
 
 from __future__ import annotations
 
@@ -9,18 +9,19 @@ from typing import Any, cast
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
 from fp8_distopt.errors import ConfigError
 from fp8_distopt.integrations.common.clipped_adam import ClippedAdam
 from fp8_distopt.optim.adam import DistributedAdam
 from fp8_distopt.optim.rules.adamw import AdamW
 
-# The framework decides these, and clips by a setting of its own.
-_NOT_OPTIONS = ("model", "process_group", "max_grad_norm")
+# The adapter sets these, and the framework has its own clipping setting.
+_RESERVED = ("model", "process_group", "max_grad_norm")
 
 
 def checked_options(options: Mapping[str, Any] | None) -> dict[str, Any]:
-    """Checks the names now. The optimizer checks the values when it is built."""
+    """Check the names in `optimizer_options`. The optimizer checks the values when it is built."""
     if options is None:
         return {}
     if not isinstance(options, Mapping):
@@ -28,7 +29,7 @@ def checked_options(options: Mapping[str, Any] | None) -> dict[str, Any]:
             f"optimizer_options={options!r} is not a dict. Pass one like {{'precision': 'compact'}}."
         )
     keywords = inspect.signature(DistributedAdam).parameters.values()
-    known = [key.name for key in keywords if key.kind is key.KEYWORD_ONLY and key.name not in _NOT_OPTIONS]
+    known = [key.name for key in keywords if key.kind is key.KEYWORD_ONLY and key.name not in _RESERVED]
     for name in options:
         if name not in known:
             raise ConfigError(
@@ -38,17 +39,15 @@ def checked_options(options: Mapping[str, Any] | None) -> dict[str, Any]:
     return dict(options)
 
 
-def take_over(
-    optimizer: torch.optim.Optimizer, model: nn.Module | None, options: Mapping[str, Any]
-) -> ClippedAdam:
-    """Collective. Works in place, so schedulers and the script's own references stay valid."""
+def convert_adamw(optimizer: Optimizer, model: nn.Module | None, options: Mapping[str, Any]) -> ClippedAdam:
+    """Collective. Convert the optimizer in place, so that schedulers and other references stay valid."""
     if isinstance(optimizer, ClippedAdam):
         return optimizer
     step = vars(optimizer).get("step")
     if step is not None and not hasattr(step, "_wrapped_by_lr_sched"):
         raise ConfigError("The optimizer's step() has been replaced. Use register_step_post_hook() instead.")
     if type(optimizer) is not DistributedAdam:
-        _rebuild(optimizer, model, options)
+        _reinitialize(optimizer, model, options)
     elif options:
         raise ConfigError(
             f"The optimizer is a DistributedAdam already, so optimizer_options={dict(options)} cannot "
@@ -56,33 +55,33 @@ def take_over(
         )
     optimizer.__class__ = ClippedAdam
     if step is not None:
-        _tell_schedulers_of_steps(optimizer)
+        _track_step_calls(optimizer)
     return cast(ClippedAdam, optimizer)
 
 
-def _rebuild(optimizer: torch.optim.Optimizer, model: nn.Module | None, options: Mapping[str, Any]) -> None:
+def _reinitialize(optimizer: Optimizer, model: nn.Module | None, options: Mapping[str, Any]) -> None:
     groups = _adamw_groups(optimizer)
     settings = {key: optimizer.defaults[key] for key in AdamW.hyperparameters}
     state = optimizer.state_dict() if optimizer.state else None
-    plain_class, before = type(optimizer), vars(optimizer)
+    plain_class, old_vars = type(optimizer), vars(optimizer)
     optimizer.__class__, optimizer.__dict__ = ClippedAdam, {}
     try:
         ClippedAdam.__init__(cast(ClippedAdam, optimizer), groups, model=model, **settings, **options)
     except BaseException:
-        optimizer.__class__, optimizer.__dict__ = plain_class, before
+        optimizer.__class__, optimizer.__dict__ = plain_class, old_vars
         raise
     if state is not None:
         optimizer.load_state_dict(state)
     replaced = {"step", *vars(optimizer)}
-    vars(optimizer).update({k: v for k, v in before.items() if k.endswith("_hooks") or k not in replaced})
+    vars(optimizer).update({k: v for k, v in old_vars.items() if k.endswith("_hooks") or k not in replaced})
 
 
-def _adamw_groups(optimizer: torch.optim.Optimizer) -> list[dict[str, Any]]:
-    kind = type(optimizer)
-    if kind not in (torch.optim.AdamW, torch.optim.Adam):  # a subclass may have other arithmetic
+def _adamw_groups(optimizer: Optimizer) -> list[dict[str, Any]]:
+    cls = type(optimizer)
+    if cls not in (torch.optim.AdamW, torch.optim.Adam):  # a subclass may have other arithmetic
         raise ConfigError(
-            f"The optimizer is a {kind.__module__}.{kind.__name__}, which DistributedAdam cannot stand in "
-            "for. Use torch.optim.AdamW, or the framework's own classes in place of this adapter."
+            f"The optimizer is a {cls.__module__}.{cls.__name__}, which DistributedAdam cannot "
+            "replace. Use torch.optim.AdamW, or the framework's own classes in place of this adapter."
         )
     groups = []
     for group in optimizer.param_groups:
@@ -97,8 +96,8 @@ def _adamw_groups(optimizer: torch.optim.Optimizer) -> list[dict[str, Any]]:
     return groups
 
 
-def _tell_schedulers_of_steps(optimizer: torch.optim.Optimizer) -> None:
-    """Leaves the two marks by which torch's schedulers check that they step after their optimizer."""
+def _track_step_calls(optimizer: Optimizer) -> None:
+    """Wrap `step` with the two attributes by which torch's schedulers check the order of the calls."""
     reference = weakref.ref(optimizer)
 
     def step(*args: Any, **kwargs: Any) -> Any:

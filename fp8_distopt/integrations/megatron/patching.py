@@ -1,4 +1,4 @@
-"""One call that makes Megatron-LM and Megatron-Bridge build this wrapper and this optimizer."""
+"""`install()`, which makes Megatron-LM and Megatron-Bridge build this package's wrapper and optimizer."""
 
 from __future__ import annotations
 
@@ -22,11 +22,10 @@ def install(
     bucket_cap_mb: float | None = None,
     kernels: str = "auto",
 ) -> ExitStack:
-    """Call it before the model is built. The keywords are those of `get_megatron_optimizer`.
+    """Replace Megatron's `DistributedDataParallel` and `get_megatron_optimizer`, which gets the keywords.
 
-    Neither framework has a registry, so this rebinds Megatron's two names: where later imports find them,
-    and in the script and the `megatron` modules that have imported them already. As a `with` block it
-    restores those at the end.
+    Call it before building the model. Neither framework has a registry, so the two names are rebound in the
+    script and in every imported `megatron` module. A `with` block restores them on exit.
     """
     if precision is not None:
         resolve_precision(precision)
@@ -58,7 +57,7 @@ def install(
 
 
 def _require_distributed_checkpoints() -> None:
-    """Megatron-LM would otherwise fail only at its first save."""
+    """Reject other checkpoint formats now, and not at Megatron-LM's first save."""
     args: Any = getattr(sys.modules.get("megatron.training.global_vars"), "_GLOBAL_ARGS", None)
     if getattr(args, "save", None) and not args.no_save_optim and args.ckpt_format != "torch_dist":
         raise ConfigError(f"--ckpt-format {args.ckpt_format} is not supported. Use torch_dist.")

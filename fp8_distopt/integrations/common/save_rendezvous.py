@@ -1,4 +1,4 @@
-"""Turns a save that only rank 0 has called into an error, where it would hang."""
+"""The rendezvous before a save, which raises instead of hanging if only rank 0 is saving."""
 
 from __future__ import annotations
 
@@ -17,15 +17,15 @@ _ARRIVALS = "fp8_distopt/ranks waiting to save"
 
 def checked_timeout(seconds: Any) -> float:
     if isinstance(seconds, bool) or not isinstance(seconds, Real) or not float(seconds) > 0:
-        raise ConfigError(f"save_timeout={seconds!r} is impossible. Pass a number of seconds above 0.")
+        raise ConfigError(f"save_timeout={seconds!r} is invalid. Pass a number of seconds above 0.")
     return float(seconds)
 
 
-def await_other_ranks(call: str, seconds: float) -> None:
-    """Raises on rank 0 unless all others come in time.
+def wait_for_all_ranks(call: str, seconds: float) -> None:
+    """Raise on rank 0 unless all other ranks arrive within `seconds`.
 
-    Scripts written for DDP often save on rank 0 alone, while the others wait in a barrier that no collective
-    of ours would ever meet. The job's store counts the arrivals, because a timeout there breaks nothing.
+    Scripts written for DDP often save on rank 0 alone while the others wait in a barrier. Arrivals are
+    counted in the job's store, because a collective that times out would break its process group.
     """
     if not dist.is_initialized() or (others := dist.get_world_size() - 1) == 0:
         return
@@ -38,7 +38,7 @@ def await_other_ranks(call: str, seconds: float) -> None:
         if time.monotonic() > deadline:
             raise UsageError(
                 f"Rank 0 called {call}, but {others - arrived} of the other ranks did not within "
-                f"{seconds:g} s. Each holds a part of the optimizer's state, so call it on every rank; only "
+                f"{seconds:g} s. Each holds a shard of the optimizer's state, so call it on every rank; only "
                 "one of them writes. If they are merely slow, pass a longer save_timeout."
             )
         time.sleep(0.01)
