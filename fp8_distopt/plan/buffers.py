@@ -1,6 +1,6 @@
 """Allocates the optimizer's real buffers on the meta device, so that a plan needs no formulas for bytes.
 
-The result lacks gloo's staging buffer, and about 100 bytes of index tables per tensor.
+The result lacks gloo's staging buffer, and the engine's small per-tensor tables.
 """
 
 from __future__ import annotations
