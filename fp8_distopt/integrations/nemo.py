@@ -20,7 +20,8 @@ from fp8_distopt.errors import ConfigError, UsageError
 from fp8_distopt.integrations.apex import DistributedFusedAdam, options
 from fp8_distopt.integrations.transformer_engine.wgrad_fusion import lost_gradient_reason
 from fp8_distopt.optim.buffers.attributes import BucketGroup
-from fp8_distopt.optim.engine import Engine, Options
+from fp8_distopt.optim.engine import Engine
+from fp8_distopt.optim.options import Options
 from fp8_distopt.optim.state.state_dicts import OWN_KEY
 from fp8_distopt.precision import Precision
 from fp8_distopt.runtime import devices

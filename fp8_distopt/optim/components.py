@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -11,8 +11,7 @@ import torch
 from torch import nn
 
 from fp8_distopt.comm.mesh import Mesh
-from fp8_distopt.comm.transport import LocalTransport, Transport
-from fp8_distopt.errors import ConfigError
+from fp8_distopt.comm.transport import LocalTransport
 from fp8_distopt.fp8.matmul import Destination
 from fp8_distopt.kernels.interface import Kernels
 from fp8_distopt.layout import BucketPlan
@@ -24,7 +23,7 @@ from fp8_distopt.optim.grads.grad_sync import GradSync
 from fp8_distopt.optim.grads.hooks import GradHooks
 from fp8_distopt.optim.grads.norm import GradNorm
 from fp8_distopt.optim.grads.step_state import StepState
-from fp8_distopt.optim.rules.rule import UpdateRule
+from fp8_distopt.optim.options import Context
 from fp8_distopt.optim.rules.updater import Updater
 from fp8_distopt.optim.state.model_state import hook_state_dicts
 from fp8_distopt.optim.state.sharded_state import ShardedState
@@ -33,63 +32,6 @@ from fp8_distopt.optim.weights.fp8_storage import Fp8WeightStorage
 from fp8_distopt.optim.weights.module_hooks import ModuleHooks
 from fp8_distopt.optim.weights.param_sync import ParamSync
 from fp8_distopt.runtime import devices
-from fp8_distopt.runtime.graphs import GraphState
-
-
-@dataclass(frozen=True)
-class Options:
-    """An engine's fixed settings. Those up to `check_replicas_every` are `DistributedAdam`'s keywords.
-
-    Args:
-        gather_one_ahead: Launch each gather when the one before it completes. Model-parallel jobs set
-            CUDA_DEVICE_MAX_CONNECTIONS=1, where a queue full of gathers would stall the forward.
-        wait_after_backward: A backward's stream waits for its reductions, as a graph capture needs. A
-            pipeline has other work to do meanwhile.
-        broadcast_unmanaged: Give every rank rank 0's buffers and frozen parameters, as DDP does.
-        offer_main_grad: Let another library's fused layers ask for their place in the buckets.
-        update_unused: Update every unfrozen parameter on every step, with one shared step count.
-        grad_factor: What the summed gradients are multiplied by. By default they are averaged.
-        job: All ranks of a model-parallel job, which then share the norm and skip steps together.
-    """
-
-    bucket_cap_mb: float | None = None
-    shard_grads: bool = False
-    shard_size: int | None = None
-    overlap_grad_sync: bool = True
-    overlap_param_sync: bool = True
-    kernels: str = "auto"
-    transport: str | Transport = "auto"
-    check_replicas_every: int | None = None
-    gather_one_ahead: bool = False
-    wait_after_backward: bool = True
-    broadcast_unmanaged: bool = True
-    offer_main_grad: bool = True
-    update_unused: bool = False
-    grad_factor: float | None = None
-    job: Transport | None = None
-
-    def __post_init__(self) -> None:
-        for name, unit in (("shard_size", "ranks"), ("check_replicas_every", "steps")):
-            if (count := getattr(self, name)) is not None and (type(count) is not int or count < 1):
-                raise ConfigError(f"{name}={count!r} is impossible. Pass a count of {unit}, or None.")
-        if not isinstance(self.shard_grads, bool):
-            raise ConfigError(f"shard_grads={self.shard_grads!r} is impossible. Pass True or False.")
-        if self.shard_grads and not self.overlap_grad_sync:
-            raise ConfigError(
-                "shard_grads=True needs overlap_grad_sync=True: without it, every bucket is held whole until "
-                "backward ends. Change one of the two."
-            )
-
-
-@dataclass(frozen=True)
-class Context:
-    """What the components share, and what stays the same from one layout to the next."""
-
-    options: Options
-    mesh: Mesh
-    kernels: Kernels
-    graphs: GraphState
-    step: StepState
 
 
 @dataclass
@@ -129,32 +71,24 @@ class Components:
     """Building them is collective. It moves the parameters into buckets, and hooks them and the model."""
 
     def __init__(
-        self,
-        context: Context,
-        table: ParamTable,
-        groups: Groups,
-        rules: Sequence[UpdateRule],
-        model: nn.Module | None,
+        self, context: Context, step: StepState, table: ParamTable, groups: Groups, model: nn.Module | None
     ) -> None:
-        options, mesh, kernels, graphs = context.options, context.mesh, context.kernels, context.graphs
+        options, mesh, kernels = context.options, context.mesh, context.kernels
         device, scatters = table.device, not isinstance(mesh.shards, LocalTransport)
         sharding = Sharding(
             mesh.shards.rank, mesh.shards.size, mesh.replicas.size, scatters, options.shard_grads and scatters
         )
         self.table, self._kernels = table, kernels
-        self.buffer, self.scales = buffer, scales = allocate(
-            table, sharding, options.bucket_cap_mb, device, mesh
-        )
-        self.param_sync = ParamSync(buffer.buckets, mesh.shards, kernels, graphs, options.gather_one_ahead)
-        self.grad_sync = GradSync(buffer, scales, mesh, kernels, graphs, options.overlap_grad_sync)
-        self.norm = GradNorm(buffer, mesh, kernels, graphs, options.job)
-        self.updater = Updater(buffer, scales, groups, rules, mesh.world, kernels, graphs)
-        self.state = ShardedState(buffer, scales, self.param_sync, self.updater, rules, mesh)
-        self.updater.hyperparameters.refresh(groups)
+        buffer, scales = allocate(table, sharding, options.bucket_cap_mb, device, mesh)
+        self.buffer, self.scales = buffer, scales
+        self.param_sync = ParamSync(buffer.buckets, context)
+        self.grad_sync = GradSync(buffer, scales, context)
+        self.norm = GradNorm(buffer, context)
+        self.updater = Updater(buffer, scales, groups, context)
+        self.state = ShardedState(buffer, scales, self.param_sync, self.updater, mesh)
         self.trainable_params = [info.param for info in table.trainable]
 
-        waits = options.wait_after_backward and devices.supports_graphs(device)
-        self.hooks = hooks = GradHooks(table, self.grad_sync, self.param_sync, context.step, graphs, waits)
+        self.hooks = hooks = GradHooks(table, self.grad_sync, self.param_sync, step, context)
         overlaps = options.overlap_param_sync and scatters and not devices.is_traced(device)
         self._module_hooks = ModuleHooks(model if overlaps else None, table, self.param_sync)
         self._state_dict_hooks = hook_state_dicts(model, table.by_id)

@@ -12,7 +12,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -24,10 +24,11 @@ from fp8_distopt.kernels import select_kernels
 from fp8_distopt.optim.buffers.attributes import ParamAttributes
 from fp8_distopt.optim.buffers.param_checks import check_params
 from fp8_distopt.optim.buffers.param_table import Groups, ParamInfo, ParamTable
-from fp8_distopt.optim.components import Components, Context, Options
+from fp8_distopt.optim.components import Components
 from fp8_distopt.optim.grads.rendezvous import Call
-from fp8_distopt.optim.grads.step_state import Factor, Stage, StepState
+from fp8_distopt.optim.grads.step_state import Factor, Measurement, Stage, StepState
 from fp8_distopt.optim.memory import MemoryReport, memory_report
+from fp8_distopt.optim.options import Context, Options
 from fp8_distopt.optim.rules.rule import UpdateRule
 from fp8_distopt.optim.state import replicas
 from fp8_distopt.optim.state.regroup import Carryover
@@ -35,15 +36,9 @@ from fp8_distopt.optim.state.sharded_state import ShardedState
 from fp8_distopt.runtime import devices
 from fp8_distopt.runtime.graphs import GraphState
 
-__all__ = ["Call", "Engine", "Options", "Stage", "check_max_norm", "clip_factor"]
+__all__ = ["Call", "Engine", "Stage", "check_max_norm", "clip_factor"]
 
 Attributes = Mapping[int, ParamAttributes]  # by the id of a parameter
-
-
-class GradStatus(NamedTuple):
-    present: bool  # this rank has gradients, or has taken part in a reduction, since the last step
-    scaled: bool  # a factor is pending
-    version: object  # changes whenever the gradients do
 
 
 def check_max_norm(max_norm: float) -> None:
@@ -85,10 +80,9 @@ class Engine:
             mesh.close()
             raise
         self._step, self._graphs = StepState(self.device), GraphState(self.device)
-        self._context = Context(options, mesh, kernels, self._graphs, self._step)
+        self._context = Context(options, mesh, kernels, self._graphs)
         self._components: Components | None = None
         self._released_because: str | None = None
-        self._measured: tuple[torch.Tensor, torch.Tensor] | None = None  # this step's norm and used flags
         self._has_grad_views = False
         self._build(table, groups)
         replicas.broadcast_unmanaged(self._unmanaged(table), mesh.world)
@@ -110,7 +104,7 @@ class Engine:
         parts.param_sync.launch_all()  # every rank launches its gathers before its reductions
         if last:
             parts.hooks.finish_for_step()
-            step.stage, self._measured = Stage.SUMMED, None
+            step.stage, step.measured = Stage.SUMMED, None
         else:
             parts.hooks.finish(Call.SUM)
 
@@ -131,9 +125,9 @@ class Engine:
         used = parts.hooks.stepped
         if self._options.update_unused:
             used = {info.index for info in parts.table.trainable if info.param.requires_grad}
-        step.raw_norm, used_anywhere = parts.norm.total_and_used(used)
-        self._measured = self._averaged(step.raw_norm) * step.factor, used_anywhere
-        return step.raw_norm if raw else self._measured[0]
+        (total, used_anywhere), factor = parts.norm.total_and_used(used), step.factor
+        step.measured = Measurement(total, factor, self._averaged(total) * factor, used_anywhere)
+        return total if raw else step.measured.norm
 
     def scale_grads(self, factor: Factor) -> None:
         """Multiply the gradients by `factor`. It costs nothing: `update` applies it as it reads them."""
@@ -146,18 +140,18 @@ class Engine:
         Every parameter is then updated, so that copies on ranks that use them differently stay equal.
         A bucket's gather is queued as soon as it is updated, and can overlap the next bucket's update.
         """
-        parts, steps = self._parts, self._parts.buffer.steps
+        parts, step, steps = self._parts, self._step, self._parts.buffer.steps
         self.finish_grad_sync()
         if job_norm is not None:
-            self._measured = job_norm, torch.ones_like(steps, dtype=torch.bool)
-        elif self._measured is None:
+            step.measured = Measurement(job_norm, 1, job_norm, torch.ones_like(steps, dtype=torch.bool))
+        elif step.measured is None:
             self.grad_norm()
-        assert self._measured is not None
-        (norm, used), grad_scale = self._measured, self._averaged(self._step.factor)
+        measured = cast(Measurement, step.measured)
         if self._options.update_unused:
             steps.copy_(steps.max())
-        self._step.consume(norm)
-        parts.updater.run(norm, used, grad_scale, on_updated=parts.param_sync.enqueue)
+        grad_scale = self._averaged(step.factor)
+        step.consume(measured)
+        parts.updater.run(measured.norm, measured.used, grad_scale, on_updated=parts.param_sync.enqueue)
         # Makes autograd refuse a graph from before this step, as it does after any optimizer's.
         torch.autograd.graph.increment_version(parts.trainable_params)
 
@@ -220,10 +214,12 @@ class Engine:
                 grad.detach().zero_()
         self._step.reset()
 
-    def set_requires_grad_sync(self, required: bool) -> None:
-        """Choose whether backward launches reductions, or only accumulates."""
-        if self._components is not None:
-            self._components.grad_sync.paused = not required
+    def set_requires_grad_sync(self, required: bool) -> bool:
+        """Choose whether backward launches reductions, or only accumulates. Returns the earlier choice."""
+        if (parts := self._components) is None:
+            return required
+        earlier, parts.grad_sync.paused = not parts.grad_sync.paused, not required
+        return earlier
 
     def start_grad_sync(self, complete: set[int] | None = None) -> None:
         """Collective. Launch the buckets that are not deferred, or those that `complete` covers."""
@@ -243,16 +239,14 @@ class Engine:
         parts, self._has_grad_views = self._parts, True
         bucket = parts.buffer.locate(info.index)[0]
         assert bucket.grads is not None
-        if fused and info.index not in parts.hooks.fused:
-            parts.hooks.fused.add(info.index)
+        if fused and info.index not in parts.grad_sync.fused:
             parts.grad_sync.open_for_fused([info.index])
         return info.view(bucket.grads[bucket.members[info.index][1].span])
 
     def open_grad_views(self) -> None:
         """Make the fused views ready for the next backward to add to."""
-        sync = self._parts.grad_sync
         if self._step.stage is not Stage.SUMMED:
-            sync.open_for_fused([i for i in self._parts.hooks.fused if not sync.is_open_for_fused(i)])
+            self._parts.grad_sync.open_for_fused()
 
     def wait_for_params(self, launch: bool = True) -> None:
         """Complete the gathers. Without `launch`, only those that are in flight."""
@@ -267,11 +261,15 @@ class Engine:
         self._parts.grad_sync.rendezvous(call)
         self._parts.hooks.mark_all_once_reduced()
 
-    def grad_status(self) -> GradStatus:
-        """Take in what the program has done to `.grad`, and describe the gradients."""
-        sync, step = self._parts.grad_sync, self._step
+    def grad_version(self) -> object:
+        """Take in what the program has done to `.grad`. The result changes whenever the gradients do."""
         self._parts.hooks.collect()
-        return GradStatus(bool(sync.used or sync.has_reduced), step.is_scaled, (step.resets, sync.version))
+        return self._step.resets, self._parts.grad_sync.version
+
+    def has_grads(self) -> bool:
+        """Whether this rank has got gradients, or has joined a reduction, since the last step."""
+        self._parts.hooks.collect()
+        return bool(self._parts.grad_sync.used or self._parts.grad_sync.has_reduced)
 
     @property
     def step_state(self) -> StepState:
@@ -352,12 +350,14 @@ class Engine:
             self._mesh.close()
             del self._mesh, self._context
 
+    def require_alive(self) -> None:
+        if (reason := self._released_because) is not None:
+            raise UsageError(f"This optimizer can no longer be used: {reason}. Use a new one.")
+
     @property
     def _parts(self) -> Components:
-        if self._components is None:
-            reason = self._released_because
-            raise UsageError(f"This optimizer can no longer be used: {reason}. Use a new one.")
-        return self._components
+        self.require_alive()
+        return cast(Components, self._components)
 
     def _averaged(self, summed: Any) -> Any:
         factor = self._options.grad_factor
@@ -380,8 +380,7 @@ class Engine:
     def _build(self, table: ParamTable, groups: Groups) -> None:
         params = [info.param for info in table]
         ownership.release_owners(params, "a newer optimizer took over its parameters")
-        rules = list(map(self._rule_of, groups))
-        self._components = Components(self._context, table, groups, rules, self._model())
+        self._components = Components(self._context, self._step, table, groups, self._model())
         ownership.claim(params, self)
 
     def _close(self, launch_gathers: bool = True) -> None:

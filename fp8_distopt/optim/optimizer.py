@@ -18,8 +18,9 @@ from torch.optim.optimizer import ParamsT
 from fp8_distopt.comm.agreement import fail_together
 from fp8_distopt.errors import ConfigError, RankMismatchError, UsageError
 from fp8_distopt.optim.buffers.param_table import Groups
-from fp8_distopt.optim.engine import Call, Engine, Options, clip_factor
+from fp8_distopt.optim.engine import Call, Engine, clip_factor
 from fp8_distopt.optim.memory import MemoryReport
+from fp8_distopt.optim.options import Options
 from fp8_distopt.optim.rules.hyperparameters import FP32_MAX, positive_or_none, read_group
 from fp8_distopt.optim.rules.rule import UpdateRule
 from fp8_distopt.optim.state import state_dicts
@@ -74,29 +75,33 @@ class DistributedOptimizer(torch.optim.Optimizer):
         self._engine = engine = self._make_engine(model, process_group, settings)
         weakref.finalize(self, engine.release, "it was dropped, or the program is ending")
         self._check_replicas_every, self._steps_taken = settings.check_replicas_every, 0
-        self._no_sync_depth = 0
-        self._max_norm = torch.zeros_like(engine.state.last_norm)  # on the device, for a captured step
+        self._clip_threshold = torch.zeros_like(engine.state.last_norm)  # on the device, for a captured step
         self.max_grad_norm = max_grad_norm
         self._wrap_containers()
 
     @disable_dynamo
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Collective. Update the weights, unless a gradient is non-finite, and consume the gradients."""
+        self._engine.require_alive()
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        self._step()
+        self._run_phases()
         return loss
 
     @torch.no_grad()
-    def _step(self, *factors: float | torch.Tensor) -> None:
+    def _run_phases(self, *factors: float | torch.Tensor) -> None:
         engine = self._engine
         self._prepare_step()
-        engine.finish_grad_sync()
-        for factor in (*factors, *self._grad_scaler_factor()):
-            engine.scale_grads(factor)
-        norm = engine.grad_norm()
-        engine.scale_grads(clip_factor(norm, self._max_norm))
-        engine.update()
+        try:
+            engine.finish_grad_sync()
+            for factor in (*factors, *self._grad_scaler_factor()):
+                engine.scale_grads(factor)
+            norm = engine.grad_norm()
+            engine.scale_grads(clip_factor(norm, self._clip_threshold))
+            engine.update()
+        except BaseException:
+            engine.zero_grad()  # so that neither its sums nor its factors reach the next step
+            raise
         engine.start_param_sync()
         if optimizer_hooks(self, "step_post"):  # they mostly read the new weights
             engine.wait_for_params()
@@ -112,13 +117,12 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
         With `shard_grads` there is nowhere to accumulate, so they communicate all the same.
         """
-        self._no_sync_depth += 1
-        self._engine.set_requires_grad_sync(False)
+        self._engine.require_alive()
+        earlier = self._engine.set_requires_grad_sync(False)
         try:
             yield
         finally:
-            self._no_sync_depth -= 1
-            self._engine.set_requires_grad_sync(not self._no_sync_depth)
+            self._engine.set_requires_grad_sync(earlier)
 
     @property
     def grad_norm(self) -> torch.Tensor:
@@ -136,11 +140,13 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
     @max_grad_norm.setter
     def max_grad_norm(self, value: float | None) -> None:
+        self._engine.require_alive()
         self._max_grad_norm = positive_or_none("max_grad_norm", value)
         self._set_clip_threshold(self._max_grad_norm or math.inf)
 
     def wait_for_params(self) -> None:
         """Complete any gather in flight. Only a reference to a weight kept across `step()` needs this."""
+        self._engine.require_alive()
         self._engine.wait_for_params()
 
     @torch.no_grad()
@@ -250,11 +256,11 @@ class DistributedOptimizer(torch.optim.Optimizer):
         engine = self._engine
         self._require_unedited()
         engine.add_unfrozen(self.param_groups)
-        engine.prepare_step(self.param_groups)
         self._steps_taken += 1
         every = self._check_replicas_every
         if every and (self._steps_taken % every == 0 or devices.is_capturing(engine.device)):
             self.check_replicas()
+        engine.prepare_step(self.param_groups)
 
     def _translate_state_dict(self, state_dict: Mapping[str, Any]) -> Mapping[str, Any]:
         return state_dict
@@ -272,16 +278,15 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
     def _set_clip_threshold(self, value: float) -> None:
         value = min(value, FP32_MAX)
-        if devices.is_traced(self._max_norm.device):  # XLA would compile a fill anew for each value
-            self._max_norm.copy_(torch.tensor(value, dtype=self._max_norm.dtype, device="cpu"))
+        if devices.is_traced(self._clip_threshold.device):  # XLA would compile a fill anew for each value
+            self._clip_threshold.copy_(torch.tensor(value, dtype=self._clip_threshold.dtype, device="cpu"))
         else:
-            self._max_norm.fill_(value)
+            self._clip_threshold.fill_(value)
 
     def _grad_scaler_factor(self) -> list[torch.Tensor]:
         """During its call a GradScaler sets `found_inf`, and also `grad_scale` unless it has unscaled."""
         engine = self._engine
         if hasattr(self, "found_inf") and engine.step_state.inverse_loss_scale is None and engine.ranks > 1:
-            engine.zero_grad()
             raise UsageError(
                 "The GradScaler saw no gradient from a backward on this rank, so it cannot learn of an "
                 "overflow on the others. Run a backward on every rank before scaler.step(). If only newly "

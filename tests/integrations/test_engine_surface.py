@@ -10,7 +10,7 @@ PUBLIC = {name for name in vars(Engine) if not name.startswith("_")} | {"device"
 # What the engine's `state` and `step_state` hand out for reading. The rest of them is the engine's own.
 READABLE = {
     "state": {"control", "steps", "last_norm", "shard_rank"},
-    "step_state": {"stage", "factor", "raw_norm", "inverse_loss_scale"},
+    "step_state": {"stage", "factor", "measured", "is_scaled", "inverse_loss_scale"},
 }
 
 

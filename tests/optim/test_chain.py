@@ -7,9 +7,9 @@ from torch import nn
 
 import fp8_distopt as fd
 from fp8_distopt.optim.buffers.attributes import BucketGroup, ParamAttributes
-from fp8_distopt.optim.chain import ChainedOptimizer
-from fp8_distopt.optim.chunk import ChunkOptimizer, ChunkParam
-from fp8_distopt.optim.engine import Options, clip_factor
+from fp8_distopt.optim.chain import ChainedOptimizer, ChunkOptimizer, ChunkParam
+from fp8_distopt.optim.engine import clip_factor
+from fp8_distopt.optim.options import Options
 from fp8_distopt.optim.rules.adamw import AdamW
 from fp8_distopt.precision import resolve_precision
 from tests import oracle

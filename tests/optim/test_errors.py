@@ -175,3 +175,51 @@ def disagree():
 
 def test_different_models_or_a_ddp_wrapper_fail_on_every_rank(ranks):
     ranks.run(3, disagree)
+
+
+def one_weight(kind=fd.DistributedAdam, **options):
+    """With these settings a step moves the weight by a thousandth of the gradient that it applied."""
+    model = torch.nn.ParameterList([torch.zeros(4)])
+    settings = {"lr": 1.0, "eps": 1e3, "betas": (0.0, 0.0), "weight_decay": 0.0, "kernels": "torch"}
+    return model, kind(model.parameters(), **settings, **options)
+
+
+@pytest.mark.parametrize("then", ["nothing", "backward", "assign"])
+def test_a_step_that_fails_halfway_leaves_nothing_to_the_next(monkeypatch, then):
+    model, optimizer = one_weight()
+    (5 * model[0].sum()).backward()
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr("fp8_distopt.kernels.reference.sum_squares", lambda *_: 1 / 0)
+        optimizer.step()
+    if then == "backward":
+        model[0].sum().backward()
+    elif then == "assign":
+        model[0].grad = torch.ones(4)
+    optimizer.step()
+    assert model[0][0].item() == pytest.approx(0 if then == "nothing" else -1e-3, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda optimizer: optimizer.no_sync().__enter__(),
+        lambda optimizer: optimizer.wait_for_params(),
+        lambda optimizer: setattr(optimizer, "max_grad_norm", 1.0),
+        lambda optimizer: optimizer.step(lambda: 1 / 0),
+    ],
+)
+def test_every_use_of_a_released_optimizer_is_an_error(use):
+    model, optimizer = one_weight()
+    _newer = fd.DistributedAdam(model.parameters(), kernels="torch")
+    with pytest.raises(fd.UsageError, match="no longer be used"):
+        use(optimizer)
+
+
+def test_a_subclass_may_keep_its_own_step_counter():
+    class Counting(fd.DistributedAdam):
+        _step = _max_norm = 0
+
+    model, optimizer = one_weight(Counting)
+    model[0].sum().backward()
+    optimizer.step()
+    assert model[0][0].item() == pytest.approx(-1e-3, rel=0.01)

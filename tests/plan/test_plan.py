@@ -30,7 +30,7 @@ def compare_with_a_run(**settings):
     optimizer.wait_for_params()
     report = optimizer.memory_report()
 
-    uncounted = report["held"]["staging"] + 100 * len(list(model.parameters()))
+    uncounted = report["held"]["staging"] + 30 * len(list(model.parameters()))
     assert plan["held_total"] + uncounted == pytest.approx(bytes_since(before), abs=1000)
     for summary in (plan, report):
         del summary["held"]["staging"], summary["held"]["tables"], summary["held_total"]

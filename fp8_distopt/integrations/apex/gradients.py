@@ -34,7 +34,7 @@ class ApexGradientMethods(DistributedAdam):
         self._norms_version: object = None
         self._viewed: set[int] = set()  # parameters whose gradient buffers the program may add to
         self._complete: set[int] = set()  # parameters whose gradients the program has declared complete
-        self._last_backward_is_next = False
+        self._no_sync_depth, self._last_backward_is_next = 0, False
         super().__init__(*args, **kwargs)
         self._update_grad_sync()
 
@@ -55,7 +55,7 @@ class ApexGradientMethods(DistributedAdam):
         if grad_scaler and record.get("stage") is OptState.READY:
             factors.append(_inverse_scale(grad_scaler))
         self._rule.decoupled = self.adam_w_mode
-        self._step(*factors, *([] if self.average_grad_sync else [engine.ranks]))
+        self._run_phases(*factors, *([] if self.average_grad_sync else [engine.ranks]))
         record["found_inf_per_device"] = _overflow_flags(engine.state.last_norm) if record else {}
         if not self._norms_span_job:  # there the program chooses the parameters, to leave copies out
             self._norms.pop(None, None)
@@ -73,10 +73,12 @@ class ApexGradientMethods(DistributedAdam):
     @contextmanager
     def no_sync(self, greedy_grad_copy: bool = False) -> Iterator[None]:
         """Backwards in here only accumulate, always straight into the buckets."""
+        self._no_sync_depth += 1
+        self._update_grad_sync()
         try:
-            with super().no_sync():
-                yield
+            yield
         finally:
+            self._no_sync_depth -= 1
             self._last_backward_is_next = True
             self._update_grad_sync()
 
@@ -109,12 +111,12 @@ class ApexGradientMethods(DistributedAdam):
         self._fix_layout()
         engine.add_unfrozen(self.param_groups)
         chosen = None if parameters is None else frozenset(info.index for info in self._infos_of(parameters))
-        if (version := engine.grad_status().version) != self._norms_version:
+        if (version := engine.grad_version()) != self._norms_version:
             self._norms_version = version
             norms.clear()
         step = engine.step_state
-        if step.stage is Stage.CONSUMED:
-            norms.setdefault(None, step.raw_norm)
+        if step.stage is Stage.CONSUMED and step.measured is not None:
+            norms.setdefault(None, step.measured.raw_norm)
         if force or chosen not in norms:
             norms[chosen] = norms[None] = engine.grad_norm(chosen, raw=True)
         # After a step, the factor includes the rank count already.
@@ -127,7 +129,7 @@ class ApexGradientMethods(DistributedAdam):
         """Return `grad_norm(parameters)`, and clip all gradients by it."""
         check_max_norm(max_norm)
         norm = self.grad_norm(parameters, norm_type)
-        self._engine.scale_grads(clip_factor(norm, max_norm))
+        self._scale_grads(clip_factor(norm, max_norm))
         return norm
 
     def unscale_grads(
@@ -147,9 +149,13 @@ class ApexGradientMethods(DistributedAdam):
         elif inv_scale is None and grad_scaler is None:
             raise OptionError("unscale_grads() got no factor. Pass inv_scale or grad_scaler.")
         flags = _overflow_flags(self.grad_norm())
-        self._engine.scale_grads(torch.as_tensor(1.0 if inv_scale is None else inv_scale))
+        self._scale_grads(torch.as_tensor(1.0 if inv_scale is None else inv_scale))
         record.update(found_inf_per_device=flags, stage=OptState.UNSCALED)
         return flags
+
+    def _scale_grads(self, factor: torch.Tensor) -> None:
+        if self._engine.step_state.stage is not Stage.CONSUMED:  # or it would apply to the next step
+            self._engine.scale_grads(factor)
 
     def _infos_of(self, params: Params) -> list[ParamInfo]:
         by_id = self._engine.params.by_id

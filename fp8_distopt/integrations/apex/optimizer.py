@@ -22,7 +22,8 @@ from fp8_distopt.integrations.apex.narrow_gather import GatherAs
 from fp8_distopt.integrations.apex.options import Dtypes, OptionError
 from fp8_distopt.layout import MIB
 from fp8_distopt.optim.buffers.attributes import BucketGroup, ParamAttributes
-from fp8_distopt.optim.engine import Call, Engine, Options
+from fp8_distopt.optim.engine import Call, Engine
+from fp8_distopt.optim.options import Options
 from fp8_distopt.optim.rules.hyperparameters import positive_or_none
 from fp8_distopt.optim.state.containers import NoState
 from fp8_distopt.runtime.torch_private import disable_dynamo

@@ -25,9 +25,7 @@ class ClippedAdam(DistributedAdam):
     def has_consumed_gradients(self) -> bool:
         """Whether a step has consumed them, and neither a backward nor `zero_grad()` has followed."""
         engine = self._engine
-        return not engine.grad_status().present and any(
-            i.param.grad is not None for i in engine.params.trainable
-        )
+        return not engine.has_grads() and any(i.param.grad is not None for i in engine.params.trainable)
 
     @torch.no_grad()
     def gradient_norms(self, scaler: torch.amp.GradScaler | None = None) -> torch.Tensor:
@@ -52,4 +50,5 @@ class ClippedAdam(DistributedAdam):
         self._set_clip_threshold(min(self._pending_max_norm(), self.max_grad_norm or math.inf))
 
     def _pending_max_norm(self) -> float:
-        return self._requested_max_norm if self._engine.grad_status().scaled else math.inf
+        self._engine.grad_version()  # notices a model.zero_grad(), which ends the request
+        return self._requested_max_norm if self._engine.step_state.is_scaled else math.inf

@@ -16,9 +16,8 @@ from fp8_distopt.integrations.megatron.attributes import AttributeReader, is_exp
 from fp8_distopt.integrations.megatron.optimizer import MegatronOptimizer
 from fp8_distopt.integrations.megatron.wrapper import DistributedDataParallel
 from fp8_distopt.layout import MIB
-from fp8_distopt.optim.chain import ChainedOptimizer
-from fp8_distopt.optim.chunk import ChunkOptimizer, ChunkParam
-from fp8_distopt.optim.engine import Options
+from fp8_distopt.optim.chain import ChainedOptimizer, ChunkOptimizer, ChunkParam
+from fp8_distopt.optim.options import Options
 from fp8_distopt.optim.rules.adamw import AdamW
 from fp8_distopt.optim.rules.hyperparameters import positive_or_none, read_group
 from fp8_distopt.precision import Precision, resolve_precision

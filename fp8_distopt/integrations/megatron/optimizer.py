@@ -15,6 +15,8 @@ from fp8_distopt.integrations.megatron.wrapper import DistributedDataParallel
 from fp8_distopt.optim.chain import ChainedOptimizer
 from fp8_distopt.optim.engine import clip_factor
 from fp8_distopt.optim.memory import MemoryReport
+from fp8_distopt.optim.rules.adamw import AdamW
+from fp8_distopt.optim.rules.hyperparameters import read_group
 
 _USE_SHARDED = "Save sharded_state_dict() with megatron.core.dist_checkpointing (--ckpt-format torch_dist)."
 
@@ -66,6 +68,8 @@ class MegatronOptimizer(optimizer.MegatronOptimizer):
         return int(self.optimizer.count_zeros())
 
     def step_with_ready_grads(self) -> bool:
+        for group in self.param_groups:  # also those without parameters here, so that all ranks raise
+            read_group(AdamW(), group, self.optimizer.device)
         chain, norm = self.optimizer, self._measure() if self._norm is None else self._norm
         chain.scale_grads(
             self._unscale * clip_factor(norm, self._max_norm) if self._max_norm > 0 else self._unscale
@@ -160,7 +164,6 @@ class MegatronOptimizer(optimizer.MegatronOptimizer):
             chunk.require_finalized()
         # Kept for the update, because the scaler may change its scale before then.
         self._unscale = (self.grad_scaler.inv_scale if self.grad_scaler else self._one).view(())
-        self.optimizer.finish_grad_sync()
         return self.optimizer.grad_norm() * self._unscale
 
     def _prepare(self) -> float:

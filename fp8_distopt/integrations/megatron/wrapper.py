@@ -19,7 +19,7 @@ from fp8_distopt.errors import ConfigError, UsageError
 from fp8_distopt.integrations.megatron import options
 from fp8_distopt.integrations.megatron.attributes import is_expert
 from fp8_distopt.integrations.megatron.linear import follow_fp8_settings
-from fp8_distopt.optim.chunk import ChunkOptimizer
+from fp8_distopt.optim.chain import ChunkOptimizer
 from fp8_distopt.optim.state.replicas import broadcast_in_place
 from fp8_distopt.runtime import devices
 

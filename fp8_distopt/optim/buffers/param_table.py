@@ -131,7 +131,7 @@ class ParamTable:
                         index, name, param, number, key, own, _strides(param), _signature(param), library_fp8
                     )
                 )
-        self.device = self._infos[0].param.device
+        self.rules, self.device = rules, self._infos[0].param.device
         self.by_id = {id(info.param): info for info in self}
         self.by_group = [list(group["params"]) for group in groups]
         self.trainable = [info for info in self if info.trainable]

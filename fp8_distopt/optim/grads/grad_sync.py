@@ -20,23 +20,21 @@ Invariants:
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
 import torch
 
-from fp8_distopt.comm.mesh import Mesh
 from fp8_distopt.errors import RankMismatchError, UsageError
 from fp8_distopt.fp8.matmul import Destination
-from fp8_distopt.kernels.interface import Kernels
 from fp8_distopt.optim.buffers.param_and_grad_buffer import ParamAndGradBuffer
 from fp8_distopt.optim.grads.reducer import Reducer
 from fp8_distopt.optim.grads.rendezvous import Call, ReduceTimeout, warn_if_slow
 from fp8_distopt.optim.grads.store import GradStore, ShardedGradStore, all_reduce_over_replicas
+from fp8_distopt.optim.options import Context
 from fp8_distopt.optim.weights.fp8_scales import Fp8Scales
 from fp8_distopt.runtime import devices
-from fp8_distopt.runtime.graphs import GraphState
 from fp8_distopt.runtime.profiler import phase
 
 _UNEVEN_DISCARDS = (
@@ -80,17 +78,14 @@ class _Pass:
 
 
 class GradSync:
-    def __init__(
-        self,
-        buffer: ParamAndGradBuffer,
-        scales: Fp8Scales,
-        mesh: Mesh,
-        kernels: Kernels,
-        graphs: GraphState,
-        overlap: bool,
-    ) -> None:
-        self._buffer, self._scales, self._graphs, self._overlap = buffer, scales, graphs, overlap
-        self._transport, self._control = mesh.shards, mesh.control
+    def __init__(self, buffer: ParamAndGradBuffer, scales: Fp8Scales, context: Context) -> None:
+        mesh, kernels = context.mesh, context.kernels
+        self._buffer, self._scales, self._graphs = buffer, scales, context.graphs
+        self._transport, self._control, self._overlap = (
+            mesh.shards,
+            mesh.control,
+            context.options.overlap_grad_sync,
+        )
         self._timeout = ReduceTimeout(mesh.control, buffer.table.device)
         reducer = Reducer(mesh.shards, kernels, buffer.wire_pool, self._timeout.may_wait)
         self._replicas = Reducer(mesh.replicas, kernels, buffer.wire_pool, self._timeout.may_wait)
@@ -111,6 +106,8 @@ class GradSync:
         self._summed_early = False  # like the last, but the same on every rank
         self.version = 0  # grows whenever this rank's gradients change
         self.used: set[int] = set()  # the parameters that have a gradient on this rank
+        self.fused: set[int] = set()  # those that kernels add to in the bucket, without autograd
+        self._fused_are_open = False
         self.paused = False  # as under `no_sync`
 
     @property
@@ -136,15 +133,17 @@ class GradSync:
     def write(self, index: int, grad: torch.Tensor) -> None:
         _write(self.destination(index), grad)
 
-    def open_for_fused(self, indices: Iterable[int]) -> None:
-        """Let fused kernels add to these gradients in place, until their buckets are reduced."""
-        for index in indices:
+    def open_for_fused(self, indices: Collection[int] = ()) -> None:
+        """Let fused kernels add to these gradients in place, or to all of `fused`, until they are reduced."""
+        self.fused.update(indices)
+        for index in indices or (() if self._fused_are_open else self.fused):
             sync = self._bucket_of[index]
             self.used.add(index)
             self._open(sync)
             sync.open_for_fused = True
             if not sync.store.holds(index):
                 sync.store.destination(index).tensor.zero_()
+        self._fused_are_open |= not indices
 
     def is_open_for_fused(self, index: int) -> bool:
         sync = self._bucket_of[index]
@@ -197,7 +196,7 @@ class GradSync:
     def discard(self, indices: Iterable[int]) -> None:
         self.end_pass()  # one that a failed backward left open; the other ranks count on its collectives
         for index in indices if self.has_reduced else self.used.intersection(indices):
-            sync = self._bucket_of[index]
+            sync, self._fused_are_open = self._bucket_of[index], False
             if sync.was_reduced and sync.store.holds(index) and self._last_discard != self._passes:
                 self._last_discard = self._passes
                 self._discards = hash((self._discards, self._passes)) % 2**62
@@ -254,7 +253,7 @@ class GradSync:
         return self._pass
 
     def _reset(self) -> set[int]:
-        self._timed_out = self._timeout.expired = False
+        self._timed_out = self._timeout.expired = self._fused_are_open = False
         self.finalize()
         used, self.used = self.used, set()
         for sync in self._buckets:
@@ -330,7 +329,8 @@ class GradSync:
     def _launch(self, sync: _BucketSync) -> None:
         self._open(sync)
         sync.store.reduce_scatter()
-        sync.state, sync.was_reduced, sync.open_for_fused = BucketState.REDUCED, True, False
+        sync.state, sync.was_reduced = BucketState.REDUCED, True
+        sync.open_for_fused = self._fused_are_open = False
 
     def _open(self, sync: _BucketSync) -> None:
         self._keep_sum_on_one_replica()

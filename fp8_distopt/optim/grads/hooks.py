@@ -27,26 +27,20 @@ from fp8_distopt.optim.grads.grad_sync import GradSync
 from fp8_distopt.optim.grads.rendezvous import Call
 from fp8_distopt.optim.grads.sentinel import GradSentinel
 from fp8_distopt.optim.grads.step_state import Stage, StepState
+from fp8_distopt.optim.options import Context
 from fp8_distopt.optim.weights.param_sync import ParamSync
-from fp8_distopt.runtime import torch_private
-from fp8_distopt.runtime.graphs import GraphState
+from fp8_distopt.runtime import devices, torch_private
 
 
 class GradHooks:
-    """With `wait_after_backward`, the stream of a backward waits for the reductions that it launched."""
-
     def __init__(
-        self,
-        table: ParamTable,
-        sync: GradSync,
-        param_sync: ParamSync,
-        step: StepState,
-        graphs: GraphState,
-        wait_after_backward: bool,
+        self, table: ParamTable, sync: GradSync, param_sync: ParamSync, step: StepState, context: Context
     ) -> None:
         self._params = {info.index: info for info in table.trainable}
-        self._sync, self._param_sync, self.step, self._graphs = sync, param_sync, step, graphs
-        self._wait_after_backward = wait_after_backward
+        self._sync, self._param_sync, self.step, self._graphs = sync, param_sync, step, context.graphs
+        self._wait_after_backward = context.options.wait_after_backward and devices.supports_graphs(
+            table.device
+        )
         self._in_param_grad = [info for info in table.trainable if info.key.bucket_group.in_param_grad]
         hooked = [info for info in table.trainable if not info.key.bucket_group.in_param_grad]
         self._sentinels = {info.index: GradSentinel(info, self) for info in hooked}
@@ -56,7 +50,6 @@ class GradHooks:
         self._accumulator_hooks: dict[int, RemovableHandle] = {}
         self.stepped: set[int] = set()  # had a gradient in the last step, which has not been cleared since
         self.zeroed: set[int] = set()  # as in torch, a gradient of zeros still causes an update
-        self.fused: set[int] = set()  # kernels add into their buckets without autograd
         self._take = torch.compiler.disable(self._take_gradient)
         hook = torch.compiler.disable(self._hook_accumulator)
         self._handles = [_register_hook(info.param, partial(hook, info.index)) for info in hooked]
@@ -202,7 +195,7 @@ class GradHooks:
     def _admit(self, info: ParamInfo) -> None:
         self._notice_backward()
         self.step.admit(info.name, bool(self._sync.used))
-        if info.index in self.fused and not self._sync.is_open_for_fused(info.index):
+        if info.index in self._sync.fused and not self._sync.is_open_for_fused(info.index):
             raise UsageError(
                 f"The gradient of '{info.name}' was added to main_grad while its bucket was not open, so it "
                 "is lost. Call zero_grad() before a step's first forward, run every backward but the last "

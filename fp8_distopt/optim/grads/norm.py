@@ -3,43 +3,24 @@
 from __future__ import annotations
 
 import itertools
-from functools import cached_property
 
 import torch
 
-from fp8_distopt.comm.mesh import Mesh
-from fp8_distopt.comm.transport import Transport
-from fp8_distopt.kernels.interface import Kernels
 from fp8_distopt.optim.buffers.param_and_grad_buffer import ParamAndGradBuffer
+from fp8_distopt.optim.options import Context
 from fp8_distopt.runtime import devices
-from fp8_distopt.runtime.graphs import GraphState
 from fp8_distopt.runtime.profiler import phase
 
 _MASKS_KEPT = 1024
 
 
 class GradNorm:
-    """Norms are of the plain sums over the ranks, before any factor. Call `measure` first.
+    """Norms are of the plain sums over the ranks, before any factor. Call `measure` first."""
 
-    `job` spans all ranks of a model-parallel job. With it, a norm covers their parameters too.
-    """
-
-    def __init__(
-        self,
-        buffer: ParamAndGradBuffer,
-        mesh: Mesh,
-        kernels: Kernels,
-        graphs: GraphState,
-        job: Transport | None,
-    ) -> None:
-        table, squares = buffer.table, buffer.squares
-        self._buffer, self._world, self._kernels, self._graphs, self._job = (
-            buffer,
-            mesh.world,
-            kernels,
-            graphs,
-            job,
-        )
+    def __init__(self, buffer: ParamAndGradBuffer, context: Context) -> None:
+        table, squares, mesh = buffer.table, buffer.squares, context.mesh
+        self._buffer, self._world, self._job = buffer, mesh.world, context.options.job
+        self._kernels, self._graphs = context.kernels, context.graphs
         self._is_first_replica = mesh.replicas.rank == 0  # the others hold the same sums
         sizes = [len(bucket.shard.owners) for bucket in buffer.buckets]
         self._squares_of = squares.split(sizes) if sizes else ()
@@ -97,12 +78,9 @@ class GradNorm:
         """Count this rank's share of the zero gradient elements. Padding is zero, so count the others."""
         nonzero = torch.cat([bucket.shard.grad.count_nonzero(dim=1) for bucket in self._buffer.buckets])
         counted = nonzero if self._counted is None else nonzero * self._counted
-        return (self._counted_numel - counted.sum()) * self._is_first_replica
-
-    @cached_property
-    def _counted_numel(self) -> int:
-        counted = (info for info in self._buffer.table.trainable if info.attributes.in_norm)
-        return sum(self._buffer.locate(info.index)[1].numel for info in counted)
+        infos = (info for info in self._buffer.table.trainable if info.attributes.in_norm)
+        numel = sum(self._buffer.locate(info.index)[1].numel for info in infos)
+        return (numel - counted.sum()) * self._is_first_replica
 
     def _chunk_owners(self) -> torch.Tensor:
         return torch.cat([bucket.shard.owners for bucket in self._buffer.buckets])

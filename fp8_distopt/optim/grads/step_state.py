@@ -14,6 +14,7 @@ from __future__ import annotations
 
 import warnings
 from enum import Enum, auto
+from typing import NamedTuple
 
 import torch
 
@@ -29,6 +30,13 @@ class Stage(Enum):
     CONSUMED = auto()
 
 
+class Measurement(NamedTuple):
+    raw_norm: torch.Tensor  # of the sums, before any factor
+    factor: Factor  # as it was then, so without the clip that follows from the norm
+    norm: torch.Tensor
+    used: torch.Tensor  # flags the parameters to update
+
+
 class StepState:
     """It outlives a regrouping of the buckets, which may come in the middle of a step."""
 
@@ -37,7 +45,7 @@ class StepState:
         self._factor: Factor | None = None
         self._overflow_flags: list[torch.Tensor] = []
         self.inverse_loss_scale: torch.Tensor | None = None  # from a GradScaler
-        self.raw_norm = torch.zeros_like(self._one)  # of the sums of the last step, before any factor
+        self.measured: Measurement | None = None  # of the sums for the update
         self.stage = Stage.EMPTY
         self.resets = 0
 
@@ -73,12 +81,12 @@ class StepState:
         self._factor, self.stage = None, Stage.EMPTY
         self.resets += 1
 
-    def consume(self, norm: torch.Tensor) -> None:
+    def consume(self, measured: Measurement) -> None:
         """End the step, and tell a GradScaler whether any rank overflowed."""
         for flag in self._overflow_flags:
-            flag.copy_(~norm.isfinite())
+            flag.copy_(~measured.norm.isfinite())
         self._overflow_flags.clear()
-        self._factor, self.inverse_loss_scale, self.stage = self.factor, None, Stage.CONSUMED
+        self._factor, self.inverse_loss_scale, self.stage = measured.factor, None, Stage.CONSUMED
 
     def note_unscale(self, found_inf: torch.Tensor, inverse: torch.Tensor) -> None:
         """Record a GradScaler's request, which comes once for each dtype. It reads `found_inf` later."""

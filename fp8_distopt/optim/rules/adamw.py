@@ -9,9 +9,11 @@ from typing import Any, ClassVar
 import torch
 
 from fp8_distopt.errors import ConfigError
-from fp8_distopt.kernels.interface import Kernels, ScaleTable, Shard
+from fp8_distopt.kernels.interface import Kernels
+from fp8_distopt.optim.buffers.bucket import Bucket
+from fp8_distopt.optim.buffers.param_table import Slot
 from fp8_distopt.optim.rules.hyperparameters import checked_number
-from fp8_distopt.optim.rules.rule import Slot, Tensors, UpdateRule
+from fp8_distopt.optim.rules.rule import Tables, Tensors, UpdateRule
 
 
 class AdamW(UpdateRule):
@@ -54,15 +56,8 @@ class AdamW(UpdateRule):
         # In the order of the columns in `kernels/interface.py`.
         return mix1, beta2, mix2, 1 - lr * decay, step_size, denominator_scale, eps, l2
 
-    def update(
-        self,
-        kernels: Kernels,
-        shard: Shard,
-        coefficients: torch.Tensor,
-        steps: torch.Tensor,
-        table: ScaleTable,
-    ) -> None:
-        kernels.adam(shard, coefficients, steps, table)
+    def update(self, kernels: Kernels, bucket: Bucket, tables: Tables) -> None:
+        kernels.adam(bucket.shard, *tables)
 
     def normalize_saved(self, group: Mapping[str, Any]) -> Mapping[str, Any]:
         """Without weight decay, `torch.optim.Adam` is AdamW."""

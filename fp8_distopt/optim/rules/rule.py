@@ -4,17 +4,22 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 
 from fp8_distopt.kernels import reference
-from fp8_distopt.kernels.interface import Kernels, ScaleTable, Shard
+from fp8_distopt.kernels.interface import Kernels, ScaleTable
+from fp8_distopt.optim.buffers.bucket import Bucket
 from fp8_distopt.optim.buffers.param_table import Slot
 
-__all__ = ["Slot", "Tensors", "UpdateRule"]
-
 Tensors = Sequence[torch.Tensor]
+
+
+class Tables(NamedTuple):
+    coefficients: torch.Tensor  # a row per parameter: ACTIVE, GRAD_SCALE, then the rule's own columns
+    steps: torch.Tensor
+    scales: ScaleTable
 
 
 class UpdateRule(ABC):
@@ -58,18 +63,9 @@ class UpdateRule(ABC):
         """
         raise NotImplementedError(f"{type(self).__name__} must override formula() or update().")
 
-    def update(
-        self,
-        kernels: Kernels,
-        shard: Shard,
-        coefficients: torch.Tensor,
-        steps: torch.Tensor,
-        table: ScaleTable,
-    ) -> None:
-        """Update one shard in plain torch operations. Override it to launch a fused kernel instead."""
-        reference.update(
-            lambda p, g, state, c: self.formula(p, g, state, c[2:]), shard, coefficients, steps, table
-        )
+    def update(self, kernels: Kernels, bucket: Bucket, tables: Tables) -> None:
+        """Apply `formula` to a bucket's shard. Override it to use a fused kernel, or whole matrices."""
+        reference.update(lambda p, g, state, c: self.formula(p, g, state, c[2:]), bucket.shard, *tables)
 
     def normalize_saved(self, group: Mapping[str, Any]) -> Mapping[str, Any]:
         """Translate the settings of a saved group from an equivalent optimizer."""

@@ -8,16 +8,14 @@ from typing import cast
 
 import torch
 
-from fp8_distopt.comm.transport import Transport
-from fp8_distopt.kernels.interface import Kernels
 from fp8_distopt.optim.buffers.bucket import Bucket
 from fp8_distopt.optim.buffers.param_and_grad_buffer import ParamAndGradBuffer
 from fp8_distopt.optim.buffers.param_table import Groups
+from fp8_distopt.optim.options import Context
 from fp8_distopt.optim.rules.hyperparameters import HyperparameterTable, read_group
-from fp8_distopt.optim.rules.rule import UpdateRule
+from fp8_distopt.optim.rules.rule import Tables, UpdateRule
 from fp8_distopt.optim.weights.fp8_scales import Fp8Scales
 from fp8_distopt.optim.weights.fp8_storage import Fp8WeightStorage
-from fp8_distopt.runtime.graphs import GraphState
 from fp8_distopt.runtime.profiler import phase
 
 
@@ -28,17 +26,16 @@ class Updater:
     """
 
     def __init__(
-        self,
-        buffer: ParamAndGradBuffer,
-        scales: Fp8Scales,
-        groups: Groups,
-        rules: Sequence[UpdateRule],
-        world: Transport,
-        kernels: Kernels,
-        graphs: GraphState,
+        self, buffer: ParamAndGradBuffer, scales: Fp8Scales, groups: Groups, context: Context
     ) -> None:
-        self._buffer, self._scales, self._world, self._kernels = buffer, scales, world, kernels
+        self._buffer, self._scales, self._world, self._kernels = (
+            buffer,
+            scales,
+            context.mesh.world,
+            context.kernels,
+        )
         squares, device = buffer.squares, buffer.table.device
+        self.rules = rules = cast(Sequence[UpdateRule], buffer.table.rules)
         widths = [len(read_group(rule, group, device)) for rule, group in zip(rules, groups, strict=True)]
         self._widths = dict(zip(rules, widths, strict=True))
         self._group_of = torch.tensor([info.group for info in buffer.table], dtype=torch.int32, device=device)
@@ -47,7 +44,8 @@ class Updater:
             for bucket in buffer.buckets
             if isinstance(bucket.weights, Fp8WeightStorage) and not bucket.key.own_scales
         }
-        self.hyperparameters = HyperparameterTable(rules, widths, squares, graphs)
+        self.hyperparameters = HyperparameterTable(rules, widths, squares, context.graphs)
+        self.hyperparameters.refresh(groups)
         self.last_norm = squares.new_zeros(())
         self.skipped_steps = squares.new_zeros((), dtype=torch.int64)
 
@@ -73,7 +71,9 @@ class Updater:
             rule = cast(UpdateRule, bucket.key.rule)
             with phase(rule.name, bucket.number):
                 coefficients = tables[rule].to(bucket.formats.arithmetic)
-                rule.update(self._kernels, bucket.shard, coefficients, self._buffer.steps, self._scales.table)
+                rule.update(
+                    self._kernels, bucket, Tables(coefficients, self._buffer.steps, self._scales.table)
+                )
 
         if self._sharing_scales:
             self._update_with_shared_scales(update)
@@ -99,9 +99,7 @@ class Updater:
     def _coefficients(
         self, rule: UpdateRule, active: torch.Tensor, grad_scale: float | torch.Tensor
     ) -> torch.Tensor:
-        """Build a table with a row per parameter: ACTIVE, GRAD_SCALE, then the rule's own columns."""
-        lr, *settings = self.hyperparameters.table.index_select(0, self._group_of).unbind(1)[
-            : self._widths[rule]
-        ]
+        columns = self.hyperparameters.table.index_select(0, self._group_of).unbind(1)
+        lr, *settings = columns[: self._widths[rule]]
         own = rule.coefficients(lr, settings, self._buffer.steps.clamp(min=1))
         return torch.stack([active.to(lr.dtype), torch.ones_like(lr) * grad_scale, *own], dim=1)

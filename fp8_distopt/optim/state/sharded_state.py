@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
 import torch
 
-from fp8_distopt.comm.control import ControlGroup
 from fp8_distopt.comm.mesh import Mesh
 from fp8_distopt.kernels.reference.state import adopt_outside_writes, decode
 from fp8_distopt.optim.buffers.param_and_grad_buffer import ParamAndGradBuffer
-from fp8_distopt.optim.buffers.param_table import ParamInfo, ParamTable
-from fp8_distopt.optim.rules.rule import UpdateRule
+from fp8_distopt.optim.buffers.param_table import ParamInfo
 from fp8_distopt.optim.rules.updater import Updater
 from fp8_distopt.optim.state import parts
 from fp8_distopt.optim.state.parts import Parts, Piece
@@ -23,41 +20,25 @@ from fp8_distopt.optim.weights.param_sync import ParamSync
 from fp8_distopt.runtime.bits import bitcast
 
 
-@dataclass(frozen=True)
 class ShardedState:
     """What state dicts and checkpoints see of an engine. Call `adopt_writes` before reading masters."""
 
-    buffer: ParamAndGradBuffer
-    scales: Fp8Scales
-    param_sync: ParamSync
-    updater: Updater
-    rules: Sequence[UpdateRule]  # of each group
-    mesh: Mesh
-
-    @property
-    def params(self) -> ParamTable:
-        return self.buffer.table
-
-    @property
-    def control(self) -> ControlGroup:
-        return self.mesh.control
-
-    @property
-    def shard_rank(self) -> int:
-        return self.mesh.shards.rank
-
-    @property
-    def steps(self) -> torch.Tensor:
-        """Each parameter's step count, on the device."""
-        return self.buffer.steps
-
-    @property
-    def last_norm(self) -> torch.Tensor:
-        return self.updater.last_norm
-
-    @property
-    def skipped_steps(self) -> torch.Tensor:
-        return self.updater.skipped_steps
+    def __init__(
+        self,
+        buffer: ParamAndGradBuffer,
+        scales: Fp8Scales,
+        param_sync: ParamSync,
+        updater: Updater,
+        mesh: Mesh,
+    ) -> None:
+        self.buffer, self.scales, self.param_sync, self.mesh = buffer, scales, param_sync, mesh
+        self.params, self.rules = buffer.table, updater.rules
+        self.control, self.shard_rank = mesh.control, mesh.shards.rank
+        self.steps, self.last_norm, self.skipped_steps = (
+            buffer.steps,
+            updater.last_norm,
+            updater.skipped_steps,
+        )
 
     def counters(self) -> dict[str, Any]:
         return {"skipped_steps": int(self.skipped_steps), "grad_norm": float(self.last_norm)}

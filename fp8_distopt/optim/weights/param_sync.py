@@ -11,7 +11,7 @@ bucket's weights calls `wait_for` first (see `module_hooks.py`).
 Invariants:
     Gathers are launched in the order of the queue, which is the same on every rank.
     A weight is read only while its bucket is current.
-    Without `one_ahead`, a queued gather is launched at once. With it, an overlapping gather is launched when
+    A queued gather is launched at once. But with `gather_one_ahead`, an overlapping gather is launched when
     the one before it completes, so reading a weight is then collective.
 """
 
@@ -20,30 +20,23 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Sequence
 
-from fp8_distopt.comm.transport import Transport, Work
+from fp8_distopt.comm.transport import Work
 from fp8_distopt.errors import UsageError
-from fp8_distopt.kernels.interface import Kernels
 from fp8_distopt.optim.buffers.bucket import Bucket
 from fp8_distopt.optim.buffers.param_table import ParamInfo
+from fp8_distopt.optim.options import Context
 from fp8_distopt.runtime import torch_private
-from fp8_distopt.runtime.graphs import GraphState
 from fp8_distopt.runtime.profiler import phase
 
 
 class ParamSync:
-    def __init__(
-        self,
-        buckets: Sequence[Bucket],
-        transport: Transport,
-        kernels: Kernels,
-        graphs: GraphState,
-        one_ahead: bool,
-    ) -> None:
-        self._buckets, self._transport, self._kernels, self._graphs = buckets, transport, kernels, graphs
+    def __init__(self, buckets: Sequence[Bucket], context: Context) -> None:
+        self._buckets, self._transport = buckets, context.mesh.shards
+        self._kernels, self._graphs = context.kernels, context.graphs
         self._bucket_of = {index: bucket for bucket in buckets for index in bucket.members}
         self._pending: dict[Bucket, list[Work]] = {}  # queued buckets have no work yet
         self._queue: deque[Bucket] = deque()
-        self._one_ahead = one_ahead
+        self._one_ahead = context.options.gather_one_ahead
         self._unread: set[int] = set()  # parameters that nothing has waited for since their gather was queued
         self._may_overlap: set[Bucket] = set()
         self.blocking = False  # suspends the overlap

@@ -12,6 +12,7 @@ from fp8_distopt.integrations.apex import DistributedFusedAdam
 from tests import oracle
 from tests.integrations.apex.twins import Twins, build
 from tests.models import loss_of, mlp
+from tests.optim.test_errors import one_weight
 
 pytestmark = pytest.mark.filterwarnings("ignore:The buckets")
 
@@ -171,3 +172,21 @@ def test_a_clip_takes_the_last_norm_as_in_apex_and_ends_with_its_gradients():
     optimizer.step()
     optimizer.load_state_dict(optimizer.full_state_dict())
     torch.testing.assert_close(optimizer.full_state(model[0])["exp_avg"], torch.full((4,), 0.1))
+
+
+def test_a_clip_after_the_step_does_not_reach_the_next_one():
+    model, optimizer = one_weight(DistributedFusedAdam)
+    for _ in range(2):
+        model[0].grad = torch.ones(4)
+        optimizer.step()
+        assert optimizer.clip_grad_norm(0.01) == 2
+    assert model[0][0].item() == pytest.approx(-2e-3, rel=0.01)
+
+
+@pytest.mark.parametrize(("gradient", "max_norm"), [(math.inf, None), (5.0, 1.0)])
+def test_the_norm_after_a_step_leaves_the_steps_own_clip_out(gradient, max_norm):
+    model, optimizer = one_weight(DistributedFusedAdam)
+    optimizer.max_grad_norm = max_norm
+    (gradient * model[0].sum()).backward()
+    optimizer.step()
+    assert optimizer.grad_norm() == 2 * gradient

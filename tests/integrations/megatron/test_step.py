@@ -169,7 +169,9 @@ def misuse():
     with jobs.parallel():
         job, clean = (jobs.Job("ours", model=FUSED | {"calculate_per_token_loss": True}) for _ in range(2))
         job.backward()
-        with pytest.raises(fd.UsageError, match="arrived after the gradients had been summed"):
+        with pytest.raises(
+            fd.UsageError, match="arrived after the gradients had been clipped, unscaled, or summed"
+        ):
             job.backward()
         job.clear()
         with patch.object(job.config, "finalize_model_grads_func", None):
@@ -196,3 +198,23 @@ def misuse():
 
 def test_calls_in_the_wrong_order_raise_and_change_nothing(ranks):
     ranks.run(2, misuse)
+
+
+def retry_a_refused_step():
+    from tests.integrations.megatron import jobs
+
+    with jobs.parallel():
+        job, clean = (jobs.Job("ours", adam={"loss_scale": 1024.0}) for _ in range(2))
+        for each in (job, clean):
+            each.clear()
+            each.backward()
+        job.optimizer.param_groups.append(job.optimizer.param_groups[0] | {"params": [], "lr": -1.0})
+        with pytest.raises(fd.ConfigError, match="lr=-1"):
+            job.optimizer.step()
+        job.optimizer.param_groups.pop()
+        assert job.optimizer.step() == clean.optimizer.step()
+        oracle.assert_same_snapshots(snapshot(job), snapshot(clean))
+
+
+def test_a_bad_group_without_parameters_here_is_refused_and_the_step_can_be_retried(ranks):
+    ranks.run(1, retry_a_refused_step)

@@ -13,12 +13,12 @@ ADAMW = {"lr": 0.01, "betas": (0.9, 0.99), "eps": 1e-8, "weight_decay": 0.1}
 
 
 def test_groups_with_different_rules_share_one_norm_and_one_state_dict():
-    rules = {"sgd": Sgd(), "adamw": AdamW()}
+    rules = {"sgd": Sgd, "adamw": AdamW}
 
     def build(first, second):
         groups = [{"params": [first], "algorithm": "sgd", **SETTINGS}, {"params": [second], **ADAMW}]
         return DistributedOptimizer(
-            groups, lambda group: rules[group["algorithm"]], {"algorithm": "adamw"}, max_grad_norm=1.0
+            groups, lambda group: rules[group["algorithm"]](), {"algorithm": "adamw"}, max_grad_norm=1.0
         )
 
     ours = [nn.Parameter(torch.randn(size)) for size in (300, 5)]

@@ -7,8 +7,9 @@ import torch
 import torch.distributed as dist
 
 import fp8_distopt as fd
+from fp8_distopt.optim.buffers.param_table import Slot
 from fp8_distopt.optim.optimizer import DistributedOptimizer
-from fp8_distopt.optim.rules.rule import Slot, UpdateRule
+from fp8_distopt.optim.rules.rule import UpdateRule
 from tests.models import TINY_BUCKETS, batch, mlp
 
 SETTINGS = {"lr": 0.05, "momentum": 0.9}

@@ -1,0 +1,64 @@
+"""An engine's settings, and the context that all its components share."""
+
+from dataclasses import dataclass
+
+from fp8_distopt.comm.mesh import Mesh
+from fp8_distopt.comm.transport import Transport
+from fp8_distopt.errors import ConfigError
+from fp8_distopt.kernels.interface import Kernels
+from fp8_distopt.runtime.graphs import GraphState
+
+
+@dataclass(frozen=True)
+class Options:
+    """An engine's fixed settings. Those up to `check_replicas_every` are `DistributedAdam`'s keywords.
+
+    Args:
+        gather_one_ahead: Launch each gather when the one before it completes. Model-parallel jobs set
+            CUDA_DEVICE_MAX_CONNECTIONS=1, where a queue full of gathers would stall the forward.
+        wait_after_backward: A backward's stream waits for its reductions, as a graph capture needs. A
+            pipeline has other work to do meanwhile.
+        broadcast_unmanaged: Give every rank rank 0's buffers and frozen parameters, as DDP does.
+        offer_main_grad: Let another library's fused layers ask for their place in the buckets.
+        update_unused: Update every unfrozen parameter on every step, with one shared step count.
+        grad_factor: What the summed gradients are multiplied by. By default they are averaged.
+        job: All ranks of a model-parallel job, which then share the norm and skip steps together.
+    """
+
+    bucket_cap_mb: float | None = None
+    shard_grads: bool = False
+    shard_size: int | None = None
+    overlap_grad_sync: bool = True
+    overlap_param_sync: bool = True
+    kernels: str = "auto"
+    transport: str | Transport = "auto"
+    check_replicas_every: int | None = None
+    gather_one_ahead: bool = False
+    wait_after_backward: bool = True
+    broadcast_unmanaged: bool = True
+    offer_main_grad: bool = True
+    update_unused: bool = False
+    grad_factor: float | None = None
+    job: Transport | None = None
+
+    def __post_init__(self) -> None:
+        for name, unit in (("shard_size", "ranks"), ("check_replicas_every", "steps")):
+            if (count := getattr(self, name)) is not None and (type(count) is not int or count < 1):
+                raise ConfigError(f"{name}={count!r} is impossible. Pass a count of {unit}, or None.")
+        if not isinstance(self.shard_grads, bool):
+            raise ConfigError(f"shard_grads={self.shard_grads!r} is impossible. Pass True or False.")
+        if self.shard_grads and not self.overlap_grad_sync:
+            raise ConfigError(
+                "shard_grads=True needs overlap_grad_sync=True: without it, every bucket is held whole until "
+                "backward ends. Change one of the two."
+            )
+
+
+@dataclass(frozen=True)
+class Context:
+    """It stays the same from one layout of the buckets to the next."""
+
+    options: Options
+    mesh: Mesh
+    kernels: Kernels
+    graphs: GraphState
