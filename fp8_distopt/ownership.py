@@ -18,12 +18,12 @@ class Owner(Protocol):
 _owners: weakref.WeakValueDictionary[int, Owner] = weakref.WeakValueDictionary()
 
 
-def claim(params: Iterable[torch.Tensor], owner: Owner) -> None:
+def register(params: Iterable[torch.Tensor], owner: Owner) -> None:
     for param in params:
         _owners[id(param)] = owner
 
 
-def disclaim(params: Iterable[torch.Tensor], owner: Owner) -> None:
+def unregister(params: Iterable[torch.Tensor], owner: Owner) -> None:
     for param in params:
         if _owners.get(id(param)) is owner:
             del _owners[id(param)]

@@ -33,7 +33,7 @@ def run_benchmarks(names: Sequence[str], args: argparse.Namespace) -> None:
     device = devices.default_device() if args.device is None else devices.parse(args.device)
     devices.activate(device)
     config = _gpt_config(args.settings, gpt.default_config(device), _GPT_KEYS)
-    with_compile = devices.fp8_matmul_obstacle(device) is None if args.compile is None else args.compile
+    with_compile = devices.fp8_matmul_problem(device) is None if args.compile is None else args.compile
     pool = _pool_config(device, args.nproc, args.threads)
     distributed = DistributedBenchmarks(
         pool, _baselines(args.peers), args.rounds, args.tune, args.millions, args.batch, args.gbit

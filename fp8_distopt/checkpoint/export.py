@@ -77,5 +77,7 @@ def _cast(master: torch.Tensor, saved: Saved, record: TensorRecord) -> tuple[tor
         assert computed is not None
         scale = computed
     scale = scale_values(scale).contiguous()
-    codes = reference.encode(master.float() * reference.spread(scale.reciprocal(), block, master.shape), fmt)
+    codes = reference.encode(
+        master.float() * reference.expand_scales(scale.reciprocal(), block, master.shape), fmt
+    )
     return codes.view(fmt.dtype), scale

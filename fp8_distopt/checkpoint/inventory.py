@@ -12,7 +12,7 @@ from fp8_distopt.errors import ConfigError
 from fp8_distopt.optim.buffers.fp8_library import storage_of
 from fp8_distopt.optim.buffers.param_table import ParamInfo
 from fp8_distopt.optim.state.sharded_state import ShardedState
-from fp8_distopt.runtime.tensors import is_ordinary
+from fp8_distopt.runtime.tensors import is_plain
 from fp8_distopt.runtime.torch_private import has_own_state_loader, parameter_dict
 
 
@@ -61,7 +61,7 @@ def take_inventory(model: nn.Module, sharded: ShardedState) -> Inventory:
         name = ".".join(word for word in key.split(".") if word != "_orig_mod")  # torch.compile's wrapper
         if not isinstance(value, torch.Tensor) or name.endswith("_extra_state"):
             inventory.objects[name] = (key, value)
-        elif not is_ordinary(value) and storage_of(value) is None:
+        elif not is_plain(value) and storage_of(value) is None:
             raise ConfigError(
                 f"'{name}' is not a dense tensor with values, so no checkpoint can hold it. "
                 "Pass a part of the model without it, and save it yourself."

@@ -142,7 +142,7 @@ def _value(item: Item) -> Piece:
     fp8, everything = tensor.fp8, slice(0, tensor.numel())
     master, trains_elsewhere = fp8.master, fp8.link is None and tensor.requires_grad
     if master is not None and not master.sharded and (master.learned or trains_elsewhere):
-        return Piece(everything, tensor.numel(), torch.float32, lambda: fp8.whole_values().float())
+        return Piece(everything, tensor.numel(), torch.float32, lambda: fp8.unrounded_values().float())
     # BF16 holds every FP8 value times a power of two.
     return Piece(everything, tensor.numel(), torch.bfloat16, partial(fp8.dequantize, torch.bfloat16))
 

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from fp8_distopt.errors import ConfigError
-from fp8_distopt.runtime.tensors import host_bytes, is_ordinary
+from fp8_distopt.runtime.tensors import host_bytes, is_plain
 
 _SEQUENCES: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset, "Size": torch.Size}
 _MAPPINGS: dict[str, Any] = {"dict": dict, "OrderedDict": OrderedDict, "Counter": Counter}
@@ -49,7 +49,7 @@ def to_json(value: Any, where: str) -> Any:
         return {"path": str(value)}
     if kind is torch.dtype:
         return {"dtype": dtype_name(value)}
-    if kind in (torch.Tensor, torch.nn.Parameter) and is_ordinary(value):
+    if kind in (torch.Tensor, torch.nn.Parameter) and is_plain(value):
         return {"tensor": [dtype_name(value.dtype), list(value.shape), _base64(host_bytes(value))]}
     if (kind is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind in "biufcSU":
         tag = "ndarray" if kind is np.ndarray else "numpy"

@@ -30,7 +30,7 @@ def connect(group: dist.ProcessGroup | None, device: torch.device, transport: st
         raise ConfigError(
             f"Unknown transport={transport!r}. Use 'auto', 'native', 'staged' or a Transport object."
         )
-    replica = replica_of(device) if devices.is_traced(device) else Replica(0, 1, 1)
+    replica = replica_of(device) if devices.is_xla(device) else Replica(0, 1, 1)
     group = _resolve_group(group, replica)
     if group is None:
         gloo = open_gloo_between_threads(replica) if replica.replicas > 1 else None

@@ -120,7 +120,7 @@ def _choose_layers(
     for name, module in model.named_modules():
         if isinstance(module, Fp8Layer) or _linear_base(module) is None:
             continue
-        if reason := "it is the output head" if id(module) in heads else _obstacle(module, frozen):
+        if reason := "it is the output head" if id(module) in heads else _problem(module, frozen):
             skipped[name] = reason
         elif filter is not None and not filter(module, name):
             skipped[name] = "the filter excludes it"
@@ -158,14 +158,14 @@ def _output_head(module: nn.Module) -> object:
         return None
 
 
-def _obstacle(layer: nn.Module, frozen: bool) -> str | None:
+def _problem(layer: nn.Module, frozen: bool) -> str | None:
     base = _linear_base(layer)
     if base is None or type(layer).forward is not base.forward or "forward" in vars(layer):
         return "it has a forward of its own"
-    return weight_obstacle(layer, frozen)
+    return weight_problem(layer, frozen)
 
 
-def weight_obstacle(layer: nn.Module, frozen: bool = False) -> str | None:
+def weight_problem(layer: nn.Module, frozen: bool = False) -> str | None:
     """Return why the layer's weight cannot be stored in FP8, or None if it can."""
     weight = parameter_dict(layer).get("weight")
     if weight is None or type(weight) not in (nn.Parameter, FakeTensor):

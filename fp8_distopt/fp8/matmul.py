@@ -38,26 +38,26 @@ class Destination(NamedTuple):
     add: Callable[[torch.Tensor], object] | None
 
 
-def native_obstacle(device: torch.device, block: Block | None = None) -> str | None:
+def native_problem(device: torch.device, block: Block | None = None) -> str | None:
     """Return why matmuls with these scales are emulated on this device, or None if they are native."""
-    obstacle = devices.fp8_matmul_obstacle(device)
-    if obstacle is None and block is not None:
-        obstacle = devices.block_matmul_obstacle(device, block)
-    if obstacle is None and _needs_self_test(device):
-        obstacle = _run_self_test(device)
-    return obstacle
+    problem = devices.fp8_matmul_problem(device)
+    if problem is None and block is not None:
+        problem = devices.block_matmul_problem(device, block)
+    if problem is None and _needs_self_test(device):
+        problem = _run_self_test(device)
+    return problem
 
 
 def multiplies_natively(device: torch.device, block: Block | None = None) -> bool:
-    obstacle = native_obstacle(device, block)
-    if obstacle is not None and not devices.is_host(device) and device.type != "meta":
-        _warn_once(obstacle)
-    return obstacle is None
+    problem = native_problem(device, block)
+    if problem is not None and not devices.is_host(device) and device.type != "meta":
+        _warn_once(problem)
+    return problem is None
 
 
 @cache
-def _warn_once(obstacle: str) -> None:
-    logger.warning("%s. Weights are still stored and sent in FP8, but are decoded for each matmul.", obstacle)
+def _warn_once(problem: str) -> None:
+    logger.warning("%s. Weights are still stored and sent in FP8, but are decoded for each matmul.", problem)
 
 
 def _needs_self_test(device: torch.device) -> bool:
@@ -165,7 +165,7 @@ class Fp8Matmul(NamedTuple):
         """Write or add a @ b.T to `destination`, without a temporary where possible."""
         target, add = destination
         native, emulated = self._is_native(a, b), decoded_dtype(target.device, self.layer_dtype)
-        in_place = not native and not devices.is_traced(target.device)  # XLA has no addmm with beta=0
+        in_place = not native and not devices.is_xla(target.device)  # XLA has no addmm with beta=0
         if native and add is None:
             scaled_mm(*_native_arguments(a, b), out_dtype=target.dtype, out=target)
         elif in_place and emulated == target.dtype and (add is None or emulated == torch.float32):

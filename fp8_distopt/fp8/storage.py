@@ -116,9 +116,9 @@ class Fp8Storage:
 
     def element_scales(self, scale: torch.Tensor) -> torch.Tensor:
         """Expand scales that are shaped like this weight's to one per element, flattened."""
-        return reference.spread(scale, self.recipe.weight_block, self.data.shape).reshape(-1)
+        return reference.expand_scales(scale, self.recipe.weight_block, self.data.shape).reshape(-1)
 
-    def whole_values(self) -> torch.Tensor:
+    def unrounded_values(self) -> torch.Tensor:
         """Return the most precise values that every rank has: the master, unless it is sharded or absent."""
         if self.master is None or self.master.sharded:
             return self.dequantize(torch.float32)
@@ -178,7 +178,7 @@ class Fp8Storage:
         if not relative:
             self._exports.clear()  # this may be the load that follows a change to a state dict
         # An unowned weight's master is edited directly, so that small changes accumulate.
-        known = self.whole_values() if self.link is None else self.dequantize(dtype)
+        known = self.unrounded_values() if self.link is None else self.dequantize(dtype)
         before = known.to(dtype)
         after = before.clone()
         yield after

@@ -169,7 +169,7 @@ class Fp8Weight(WrapperTensor):
         return devices.in_dispatch(device, partial(_run_on_dense_values, func, args, kwargs), (args, kwargs))
 
     def _view_of(self, whole: torch.Tensor) -> torch.Tensor:
-        if self.is_contiguous() and devices.is_traced(whole.device):  # XLA's as_strided is a gather
+        if self.is_contiguous() and devices.is_xla(whole.device):  # XLA's as_strided is a gather
             return whole.view(-1).narrow(0, int(self.storage_offset()), self.numel()).view(self.shape)
         return whole.as_strided(self.shape, self.stride(), self.storage_offset())
 
@@ -213,7 +213,7 @@ def _run_on_dense_values(func: Any, args: Any, kwargs: Any) -> Any:
 
     with ExitStack() as edits:
         for weight in written:
-            if devices.is_traced(weight.device) and not weight.is_contiguous():
+            if devices.is_xla(weight.device) and not weight.is_contiguous():
                 raise UsageError(
                     "XLA cannot write through a strided view of an FP8 weight. Change weight.dequantize(), "
                     "and write it back with weight.copy_()."

@@ -42,7 +42,7 @@ class Shard:
     weight: torch.Tensor  # uint8, if FP8
     fp8_format: Fp8Format | None = None
     block: Block | None = None
-    own_scales: torch.Tensor | None = None  # E8M0 [chunks, blocks], if no block crosses a chunk
+    local_scales: torch.Tensor | None = None  # E8M0 [chunks, blocks], if no block crosses a chunk
 
 
 class ScaleTable(NamedTuple):
@@ -179,7 +179,7 @@ class Kernels(Casts, Protocol):
     def adam(self, shard: Shard, coefficients: torch.Tensor, steps: torch.Tensor, table: ScaleTable) -> None:
         """Update the state and the masters, and cast the weights from the masters as stored.
 
-        FP8 weights with `own_scales` get new scales at once. Others use the table's multipliers and update
+        FP8 weights with `local_scales` get new scales at once. Others use the table's multipliers and update
         its amaxes. A 16-bit weight that differs from the cast of its master was overwritten, and replaces it.
         """
 

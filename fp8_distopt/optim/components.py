@@ -89,7 +89,7 @@ class Components:
         self.trainable_params = [info.param for info in table.trainable]
 
         self.hooks = hooks = GradHooks(table, self.grad_sync, self.param_sync, step, context)
-        overlaps = options.overlap_param_sync and scatters and not devices.is_traced(device)
+        overlaps = options.overlap_param_sync and scatters and not devices.is_xla(device)
         self._module_hooks = ModuleHooks(model if overlaps else None, table, self.param_sync)
         self._state_dict_hooks = hook_state_dicts(model, table.by_id)
         library, destination = loaded_library(), hooks.direct_destination if options.offer_main_grad else None
@@ -98,7 +98,7 @@ class Components:
             if info.fp8 is not None:
                 wait, target = self.param_sync.wait_for, hooks.direct_destination
                 info.fp8.link = _WeightLink(kernels, partial(wait, info.index), partial(target, info.index))
-        devices.run_traced(device)
+        devices.mark_step(device)
 
     def close(self, launch_gathers: bool = True) -> None:
         """Remove every hook. Without `launch_gathers`, queued gathers wait until a weight is read."""

@@ -160,7 +160,7 @@ class Engine:
         if launch_all:
             self._parts.param_sync.launch_all()
         self._parts.param_sync.start()
-        devices.run_traced(self.device)
+        devices.mark_step(self.device)
 
     # Other views of the norm.
 
@@ -191,7 +191,7 @@ class Engine:
                 "averages its gradient over the ranks. Pass it in, freeze it, or all-reduce it yourself.",
                 stacklevel=1,
             )
-        self._graphs.note_step()
+        self._graphs.record_step()
         self._parts.updater.hyperparameters.refresh(groups)
 
     def assign_hyperparameters(self, number: int, group: Mapping[str, Any]) -> None:
@@ -381,10 +381,10 @@ class Engine:
         params = [info.param for info in table]
         ownership.release_owners(params, "a newer optimizer took over its parameters")
         self._components = Components(self._context, self._step, table, groups, self._model())
-        ownership.claim(params, self)
+        ownership.register(params, self)
 
     def _close(self, launch_gathers: bool = True) -> None:
         if (parts := self._components) is not None:
             self._components = None
             parts.close(launch_gathers)
-            ownership.disclaim((info.param for info in parts.table), self)
+            ownership.unregister((info.param for info in parts.table), self)

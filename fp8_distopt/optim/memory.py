@@ -99,7 +99,7 @@ def _sent(buffer: ParamAndGradBuffer, scales: Fp8Scales, backwards: int) -> dict
             for b in buckets
         )
     if sharding.scatters or sharding.replicas > 1:
-        shares_scales = any(b.key.fp8_format and not b.key.own_scales for b in buckets)
+        shares_scales = any(b.key.fp8_format and not b.key.local_scales for b in buckets)
         norm = (1 + len(buffer.table)) * buffer.squares.itemsize
         sent["scalars"] = norm + scales.table.amax_bits.nbytes * shares_scales
     return sent

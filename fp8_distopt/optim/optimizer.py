@@ -278,7 +278,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
     def _set_clip_threshold(self, value: float) -> None:
         value = min(value, FP32_MAX)
-        if devices.is_traced(self._clip_threshold.device):  # XLA would compile a fill anew for each value
+        if devices.is_xla(self._clip_threshold.device):  # XLA would compile a fill anew for each value
             self._clip_threshold.copy_(torch.tensor(value, dtype=self._clip_threshold.dtype, device="cpu"))
         else:
             self._clip_threshold.fill_(value)

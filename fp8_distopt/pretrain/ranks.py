@@ -71,7 +71,7 @@ def run_on_rank0(control: ControlGroup, action: Callable[[], T]) -> T:
 def mean_over_ranks(value: torch.Tensor) -> torch.Tensor:
     """Average `value` over all ranks in place, and return it."""
     if dist.is_initialized():
-        devices.run_traced(value.device)  # on XLA, reading a pending value would compute it twice
+        devices.mark_step(value.device)  # on XLA, reading a pending value would compute it twice
         reduced = value.cpu() if devices.collective_backend(value.device) == "gloo" else value
         dist.all_reduce(reduced)
         value.copy_(reduced.div_(dist.get_world_size()))

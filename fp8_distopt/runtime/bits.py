@@ -14,7 +14,7 @@ from fp8_distopt.runtime import devices, xla
 
 def bitcast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """Return `tensor.view(dtype)`. Do not write to the result: on XLA it is a copy."""
-    return xla.bitcast(tensor, dtype) if devices.is_traced(tensor.device) else tensor.view(dtype)
+    return xla.bitcast(tensor, dtype) if devices.is_xla(tensor.device) else tensor.view(dtype)
 
 
 def shift_left(integers: torch.Tensor, places: int) -> torch.Tensor:
@@ -27,7 +27,7 @@ def shift_right(integers: torch.Tensor, places: int) -> torch.Tensor:
 
 def _shift_operand(integers: torch.Tensor, places: int) -> torch.Tensor | int:
     """Return the shift as an operand. On XLA a Python int would widen the result to 64 bits."""
-    return integers.new_full((), places) if devices.is_traced(integers.device) else places
+    return integers.new_full((), places) if devices.is_xla(integers.device) else places
 
 
 def magnitude_bits(values: torch.Tensor) -> torch.Tensor:

@@ -90,7 +90,7 @@ def describe(device: torch.device) -> str:
     if is_host(device):
         capability = torch.backends.cpu.get_cpu_capability()
         return f"CPU ({platform.machine()}, {capability}), {torch.get_num_threads()} thread(s)"
-    if is_traced(device):
+    if is_xla(device):
         return f"XLA's {xla.hardware()} device"
     name = torch.get_device_module(device).get_device_name(device) if _has_streams(device) else str(device)
     generation = compute_capability(device)
@@ -109,18 +109,18 @@ def activate(device: torch.device, local_rank: int = 0, local_ranks: int = 1) ->
     """Make `device` the default accelerator of this process."""
     if _has_streams(device):
         torch.accelerator.set_device_index(device)
-    elif is_traced(device) and xla.hardware() != "CPU" and local_ranks > 1:
+    elif is_xla(device) and xla.hardware() != "CPU" and local_ranks > 1:
         xla.init_replica(local_rank, local_ranks)
 
 
 def random_state(device: torch.device) -> Any:
-    if is_traced(device):
+    if is_xla(device):
         return xla.library().core.xla_model.get_rng_state(device)
     return torch.get_device_module(device).get_rng_state(device)
 
 
 def set_random_state(state: Any, device: torch.device) -> None:
-    if is_traced(device):
+    if is_xla(device):
         xla.library().core.xla_model.set_rng_state(state, device)
     else:
         torch.get_device_module(device).set_rng_state(state, device)
@@ -135,7 +135,7 @@ def made_current(device: torch.device) -> AbstractContextManager[Any]:
 def synchronize(device: torch.device) -> None:
     if _has_streams(device):
         torch.accelerator.synchronize(device)
-    elif is_traced(device):
+    elif is_xla(device):
         xla.run_pending(device, wait=True)
     elif device.type == "mps" and device_count("mps"):
         torch.mps.synchronize()
@@ -151,13 +151,13 @@ def stages_collectives(device: torch.device) -> bool:
 
     XLA needs that unless the processes are replicas of one runtime, which its CPU device does not support.
     """
-    return device.type == "mps" or (is_traced(device) and xla.replica_of(device).replicas == 1)
+    return device.type == "mps" or (is_xla(device) and xla.replica_of(device).replicas == 1)
 
 
 def describe_collectives(device: torch.device) -> str:
     if stages_collectives(device):
         return "staged through the host and gloo"
-    return "XLA's own" if is_traced(device) else collective_backend(device)
+    return "XLA's own" if is_xla(device) else collective_backend(device)
 
 
 def has_pointers(device: torch.device) -> bool:
@@ -165,23 +165,23 @@ def has_pointers(device: torch.device) -> bool:
     return device.type not in ("mps", "xla")
 
 
-def is_traced(device: torch.device) -> bool:
-    """Return whether operations are recorded lazily and compiled later, as on XLA.
+def is_xla(device: torch.device) -> bool:
+    """Return whether it is an XLA device, whose operations are recorded lazily and compiled later.
 
     Such tensors have no addresses. Their views alias only within one dtype, and report no strides or offsets.
     """
     return device.type == "xla"
 
 
-def run_traced(device: torch.device) -> None:
+def mark_step(device: torch.device) -> None:
     """Cut the lazy trace here and run it. Cutting at the same place in every step avoids recompiling."""
-    if is_traced(device):
+    if is_xla(device):
         xla.run_pending(device)
 
 
 def require_supported_mode(device: torch.device, stepping: bool = False) -> None:
     """Raise for the XLA modes in which weight updates would be silently lost."""
-    if is_traced(device):
+    if is_xla(device):
         xla.require_plain_mode()
         if stepping:
             xla.require_no_dynamo()
@@ -189,7 +189,7 @@ def require_supported_mode(device: torch.device, stepping: bool = False) -> None
 
 def in_dispatch(device: torch.device, run: Callable[[], T], arguments: object) -> T:
     """Run the body of a `__torch_dispatch__` that creates or writes to views on the device."""
-    return xla.with_working_views(run, arguments) if is_traced(device) else run()
+    return xla.with_working_views(run, arguments) if is_xla(device) else run()
 
 
 def default_kernels(device: torch.device) -> str:
@@ -212,7 +212,7 @@ def compute_capability(device: torch.device) -> tuple[int, int] | None:
     return torch.cuda.get_device_capability(device) if is_nvidia else None
 
 
-def fp8_matmul_obstacle(device: torch.device) -> str | None:
+def fp8_matmul_problem(device: torch.device) -> str | None:
     """Return why the device cannot run FP8 matmuls, or None if it can."""
     if device.type == "xpu":
         offered = torch_private.has_kernel("aten::_scaled_mm", "XPU")
@@ -230,7 +230,7 @@ def fp8_matmul_obstacle(device: torch.device) -> str | None:
     return None
 
 
-def block_matmul_obstacle(device: torch.device, block: Block) -> str | None:
+def block_matmul_problem(device: torch.device, block: Block) -> str | None:
     """Return why a device with FP8 matmuls cannot use these block scales, or None if it can."""
     if device.type == "xpu":
         return "FP8 matmuls with block scales are not used on xpu"

@@ -26,10 +26,10 @@ class GraphState:
         """Keep `tensor` alive, since a graph reads memory without owning it."""
         self._kept.append(tensor)
 
-    def note_backward(self) -> None:
+    def record_backward(self) -> None:
         self._backward_was_captured |= self.active
 
-    def note_step(self) -> None:
+    def record_step(self) -> None:
         """Record a step. Raise if it is eager but the backward before it was captured."""
         backward_was_captured, self._backward_was_captured = self._backward_was_captured, False
         if self.active:

@@ -11,7 +11,7 @@ from fp8_distopt.runtime import devices
 from fp8_distopt.runtime.torch_private import storage_id
 
 
-def is_ordinary(tensor: torch.Tensor) -> bool:
+def is_plain(tensor: torch.Tensor) -> bool:
     """Return whether this is a plain strided tensor with data: not sparse, quantized, lazy or a wrapper."""
     wrapper = hasattr(tensor, "__tensor_flatten__") or nn.parameter.is_lazy(tensor)
     quantized = tensor.is_quantized or type(tensor).dequantize is not torch.Tensor.dequantize
@@ -37,7 +37,7 @@ def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
 
 def with_strides(flat: torch.Tensor, shape: Sequence[int], strides: Sequence[int]) -> torch.Tensor:
     """Return a dense view of `flat`. XLA has no strides, and its `as_strided` ignores a view's offset."""
-    return flat.view(shape) if devices.is_traced(flat.device) else flat.as_strided(shape, strides)
+    return flat.view(shape) if devices.is_xla(flat.device) else flat.as_strided(shape, strides)
 
 
 def in_memory_order(dense: torch.Tensor) -> torch.Tensor:
@@ -62,7 +62,7 @@ def overlapping_pairs(tensors: Sequence[torch.Tensor]) -> Iterator[tuple[int, in
     extents = sorted(
         (storage_id(tensor.untyped_storage()), int(tensor.storage_offset()) * tensor.itemsize, position)
         for position, tensor in enumerate(tensors)
-        if is_ordinary(tensor) and tensor.numel() and is_dense(tensor) and _has_known_offset(tensor)
+        if is_plain(tensor) and tensor.numel() and is_dense(tensor) and _has_known_offset(tensor)
     )
     max_end, max_position = (0, 0), 0  # the furthest (storage, byte) so far, and the tensor that ends there
     for storage, start, position in extents:
@@ -74,4 +74,4 @@ def overlapping_pairs(tensors: Sequence[torch.Tensor]) -> Iterator[tuple[int, in
 
 def _has_known_offset(tensor: torch.Tensor) -> bool:
     """Return whether `storage_offset()` is reliable. XLA reports none for a view of part of a storage."""
-    return not devices.is_traced(tensor.device) or tensor.nbytes == tensor.untyped_storage().nbytes()
+    return not devices.is_xla(tensor.device) or tensor.nbytes == tensor.untyped_storage().nbytes()

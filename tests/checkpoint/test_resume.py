@@ -260,7 +260,9 @@ def resume_an_odd_model(folder):
     other, its_optimizer, temperature = make(4)
     fd.load_checkpoint(folder, other, its_optimizer)
     assert other.note == {"seed": 3, "rank": rank()} and temperature == 3
-    assert_same_bits(other.unmanaged.weight.fp8.whole_values(), model.unmanaged.weight.fp8.whole_values())
+    assert_same_bits(
+        other.unmanaged.weight.fp8.unrounded_values(), model.unmanaged.weight.fp8.unrounded_values()
+    )
     states = [{k: v for k, v in m.state_dict().items() if k != "_extra_state"} for m in (other, model)]
     assert_same_snapshots(*states)
 

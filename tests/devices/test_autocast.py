@@ -67,7 +67,7 @@ def test_every_mix_of_dtypes_on_the_cpu(weight_dtype, dtype):
 @pytest.mark.parametrize(("kind", "native"), [("cuda", True), ("cuda", False), ("xpu", True), ("mps", False)])
 def test_dtypes_on_fake_devices(monkeypatch, kind, native, dtype):
     """Fake operators let some wrong dtypes through, so the CPU's layer says which mixes are errors."""
-    monkeypatch.setattr(devices, "fp8_matmul_obstacle", lambda device: None if native else "It decodes")
+    monkeypatch.setattr(devices, "fp8_matmul_problem", lambda device: None if native else "It decodes")
     f32, bf16, f16 = NOMINAL
     mixes = [(f32, f32, f32), (bf16, bf16, None), (f16, f16, f16), (f32, bf16, f16), (bf16, f16, f32)]
     mixes += [(f32, torch.float64, f32), (f32, f32, torch.float64), (f16, f16, bf16)]

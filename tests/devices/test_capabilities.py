@@ -90,7 +90,7 @@ def test_an_fp8_matmul_that_fails_its_self_test_is_not_used(monkeypatch, caplog,
     """The CPU and its `_scaled_mm` stand in for an XPU."""
     monkeypatch.setenv("FP8_DISTOPT_KERNELS", "torch")
     monkeypatch.setattr(devices, "is_host", lambda device: False)
-    monkeypatch.setattr(devices, "fp8_matmul_obstacle", lambda device: None)
+    monkeypatch.setattr(devices, "fp8_matmul_problem", lambda device: None)
     scaled_mm = mock.Mock(wraps=partial(fault, torch._scaled_mm) if fault else torch._scaled_mm)
     monkeypatch.setattr(matmul, "scaled_mm", scaled_mm)
     for cached in (matmul._warn_once, matmul._run_self_test):

@@ -168,7 +168,7 @@ def test_loading_a_frozen_base_creates_no_master(way):
 @pytest.mark.parametrize("way", ["moving average", "AdamW", "fused AdamW"])
 def test_small_updates_add_up_across_frozen_forwards(way):
     layer, x = fd.convert_to_fp8(nn.Linear(16, 16, bias=False)), torch.ones(1, 16)
-    first = layer.weight.fp8.whole_values().clone()
+    first = layer.weight.fp8.unrounded_values().clone()
     optimizer = torch.optim.AdamW(layer.parameters(), 1e-4, weight_decay=0, fused=way == "fused AdamW")
     for _ in range(20):
         if way == "moving average":
@@ -178,7 +178,7 @@ def test_small_updates_add_up_across_frozen_forwards(way):
             optimizer.step()
             optimizer.zero_grad()
         layer.requires_grad_(False)(x)
-    torch.testing.assert_close(layer.weight.fp8.whole_values(), first - 2e-3)
+    torch.testing.assert_close(layer.weight.fp8.unrounded_values(), first - 2e-3)
 
 
 @pytest.mark.parametrize("given", ["all", "trainable"])
@@ -199,7 +199,7 @@ def test_a_checkpoint_keeps_a_moving_averages_master(tmp_path, given):
 def alternate(given):
     torch.manual_seed(0)
     model = fd.convert_to_fp8(nn.ModuleList(nn.Linear(32, 32, bias=False) for _ in range(2)))
-    first = model[0].weight.fp8.whole_values().clone()
+    first = model[0].weight.fp8.unrounded_values().clone()
     for phase in range(5):
         model.requires_grad_(False)[phase % 2].requires_grad_()
         params = (model if given == "all" else model[phase % 2]).parameters()

@@ -136,7 +136,7 @@ def test_a_second_derivative_is_refused():
 )
 @pytest.mark.parametrize("compiled", [False, True])
 def test_the_native_path_on_the_cpus_own_scaled_mm(monkeypatch, compiled, make, transpose_cache, batch_shape):
-    monkeypatch.setattr(devices, "fp8_matmul_obstacle", lambda device: None)
+    monkeypatch.setattr(devices, "fp8_matmul_problem", lambda device: None)
     torch.compiler.reset()
     wrap = partial(torch.compile, backend="aot_eager", fullgraph=True, disable=not compiled)
     with torch.profiler.profile() as profile:
@@ -145,7 +145,7 @@ def test_the_native_path_on_the_cpus_own_scaled_mm(monkeypatch, compiled, make, 
 
 
 def test_the_native_path_writes_and_adds_into_the_bucket(monkeypatch):
-    monkeypatch.setattr(devices, "fp8_matmul_obstacle", lambda device: None)
+    monkeypatch.setattr(devices, "fp8_matmul_problem", lambda device: None)
     model = mlp()
     oracle, optimizer = Oracle(model), fd.DistributedAdam(fd.convert_to_fp8(model).parameters())
     layers = sum(isinstance(param, fd.Fp8Weight) for param in model.parameters())

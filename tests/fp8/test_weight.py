@@ -106,7 +106,7 @@ def test_small_updates_of_a_stock_optimizer_add_up():
         optimizer.zero_grad()
         layer(torch.ones(32)).sum().backward()
         optimizer.step()
-    torch.testing.assert_close(layer.weight.fp8.whole_values(), expected)
+    torch.testing.assert_close(layer.weight.fp8.unrounded_values(), expected)
 
 
 def test_a_change_of_dtype_keeps_the_parameter_and_its_master():

@@ -42,7 +42,7 @@ def test_every_kind_of_parameter_follows_adamw(kernels):
 )
 def test_the_three_matmuls(monkeypatch, make, batch_shape, transpose_cache, dtype, decoded):
     if decoded:
-        monkeypatch.setattr(devices, "fp8_matmul_obstacle", lambda device: "this test decodes")
+        monkeypatch.setattr(devices, "fp8_matmul_problem", lambda device: "this test decodes")
     # One rounding to BF16, or the FP8 units' short partial sums. A wrong operand is off by 2^-4 or more.
     check_three_matmuls(make().to(GPU, dtype), batch_shape, transpose_cache, tolerance=2**-7)
 

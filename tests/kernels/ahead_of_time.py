@@ -29,17 +29,17 @@ CPU = torch.device("cpu")
 
 
 def make_every_launch():
-    own_scales = torch.zeros(37, 8, dtype=torch.uint8)
+    local_scales = torch.zeros(37, 8, dtype=torch.uint8)
     for stored, preset, options in [
         *((stored, "full", {}) for stored in STORED),
         (E4M3, "compact", {}),
         (torch.bfloat16, "balanced", {}),
         (E4M3, "full", {"block": Block(128, 128)}),
-        (E4M3, "compact", {"block": MX_BLOCK, "own_scales": own_scales}),
+        (E4M3, "compact", {"block": MX_BLOCK, "local_scales": local_scales}),
     ]:
         shard = make_shard(stored, torch.ones(37, CHUNK), [0] * 37, CPU, PRESETS[preset], **options)
         run_adam(gpu, shard, make_coefficients(shard))
-        if shard.fp8_format and shard.own_scales is None:
+        if shard.fp8_format and shard.local_scales is None:
             gpu.recast(shard, make_table(CPU))
     for dtype in (torch.float32, torch.float64, torch.bfloat16):
         gpu.sum_squares(

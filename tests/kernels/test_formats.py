@@ -213,7 +213,7 @@ def test_blocks_that_cross_chunks_find_their_slots(kernels, device, block):
 
 def test_mxfp8_blocks_inside_chunks_are_scaled_by_the_adam_kernel(kernels, device):
     master, scales = uneven(5, CHUNK), torch.zeros(5, 8, dtype=torch.uint8, device=device)
-    shard = make_shard(E4M3, master, [0] * 5, device, block=MX_BLOCK, own_scales=scales)
+    shard = make_shard(E4M3, master, [0] * 5, device, block=MX_BLOCK, local_scales=scales)
     run_adam(kernels, shard, make_coefficients(shard))
     codes, expected = expected_block_cast(shard.master, E4M3.dtype, MX_BLOCK)
     assert_same_bits(shard.weight, codes)

@@ -63,15 +63,15 @@ def test_a_callback_runs_after_the_gradients_are_accumulated():
 
 
 def test_disable_dynamo_keeps_a_function_out_of_the_graph():
-    def is_traced():
+    def is_xla():
         return torch.compiler.is_dynamo_compiling()
 
     def add(x, ask):
         return x + ask()
 
     compiled = torch.compile(add, backend="eager")
-    assert compiled(torch.zeros(()), is_traced) == 1
-    assert compiled(torch.zeros(()), torch_private.disable_dynamo(is_traced)) == 0
+    assert compiled(torch.zeros(()), is_xla) == 1
+    assert compiled(torch.zeros(()), torch_private.disable_dynamo(is_xla)) == 0
 
 
 def test_dispatch_modes_can_be_read_and_suspended():

@@ -74,7 +74,7 @@ def test_noise_remainders_and_the_wire():
         reference.encode_wire(grads, wire, 0)
         summed = torch.zeros_like(grads[0])
         reference.sum_wire(wire, grads[0], 0, summed, False, seed)
-        weight, remainder = state.split(state.step_off_ties(values))
+        weight, remainder = state.split(state.nudge_ties(values))
         return noise.for_chunks(seed, 2), summed, weight, remainder, state.join(weight, remainder)
 
     grads = torch.randn(2, 3, 256).bfloat16()

@@ -41,7 +41,7 @@ def test_reads_and_writes_give_the_cpus_values(name, held):
         optimizer = fd.DistributedAdam(layer.parameters()) if held else None
         with torch.no_grad():
             result = USES[name](layer.weight) + 0
-        master = optimizer.full_state(layer.weight)["master"] if held else layer.weight.fp8.whole_values()
+        master = optimizer.full_state(layer.weight)["master"] if held else layer.weight.fp8.unrounded_values()
         return result, layer.weight.dequantize(), master
 
     torch.testing.assert_close(on_replicas(1, use)[0], use(0, "cpu"), rtol=0, atol=0)

@@ -16,7 +16,7 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fp8_distopt.errors import ConfigError
-from fp8_distopt.fp8.convert import convert_layers, weight_obstacle
+from fp8_distopt.fp8.convert import convert_layers, weight_problem
 from fp8_distopt.fp8.linear import fp8_linear
 from fp8_distopt.fp8.module import Fp8Layer
 from fp8_distopt.fp8.weight import Fp8Weight
@@ -141,4 +141,4 @@ def _excluded_by_position(chunk: nn.Module, name: str, at_start: int, at_end: in
 def _unsupported_reason(layer: nn.Module) -> str | None:
     if not any(type(layer)._forward_impl is base._forward_impl for base in PARALLEL_LINEARS):  # type: ignore[attr-defined]
         return "it has a matmul of its own"
-    return weight_obstacle(layer)
+    return weight_problem(layer)

@@ -181,7 +181,7 @@ class TeTensorStorage(LibraryFp8Storage):
         if not torch.equal(kept := self._reconciled(master, span), master):
             self.master.write(kept)
 
-    def whole_values(self) -> torch.Tensor:
+    def unrounded_values(self) -> torch.Tensor:
         if not self._took_over:  # not before now: an earlier optimizer may still have held the weight
             self._took_over, left = True, vars(self._tensor).get(_LEFT_MASTER)
             self.master = left if left is not None and left.values.device == self.data.device else None
@@ -190,7 +190,7 @@ class TeTensorStorage(LibraryFp8Storage):
         if self.master is None and (initial := get_initial()) is not None:
             flat = initial.to(self.data.device, torch.float32).reshape(-1)
             return self._reconciled(flat, slice(None)).view(self.data.shape)  # a load may have come since
-        return super().whole_values()
+        return super().unrounded_values()
 
     def cast_from(self, values: torch.Tensor) -> None:
         recipe = self.recipe
@@ -207,7 +207,9 @@ class TeTensorStorage(LibraryFp8Storage):
 
     def cast_with(self, values: torch.Tensor, scale: torch.Tensor) -> None:
         self.scale.copy_(scale.view(self.scale.shape))
-        multipliers = reference.spread(self.scale, self.recipe.weight_block, self.data.shape).reciprocal()
+        multipliers = reference.expand_scales(
+            self.scale, self.recipe.weight_block, self.data.shape
+        ).reciprocal()
         self.data.copy_(reference.encode(values.float() * multipliers, self.recipe.weight))
         if self.transposed is not None:
             self.transposed.copy_(self.data.t())

@@ -27,7 +27,7 @@ class TeWeightStorage(Fp8WeightStorage):
         super().__init__(plan, table, rank, scales)
         self._tensors = [fp8 for fp8 in self._storages if isinstance(fp8, TeTensorStorage)]
         self._snapshot: list[torch.Tensor] = []
-        needs_rule = not self.key.own_scales and not all(fp8.recipe.is_like_ours for fp8 in self._tensors)
+        needs_rule = not self.key.local_scales and not all(fp8.recipe.is_like_ours for fp8 in self._tensors)
         if needs_rule and not isinstance(scales.rule, TeScaleRule):
             held = [(table[index].fp8, span) for index, span in scales.spans.items()]
             scales.rule = TeScaleRule(

@@ -36,11 +36,11 @@ def adam(shard: Shard, coefficients: torch.Tensor, steps: torch.Tensor, table: S
     tables = _arrays(shard.owners, shard.places, coefficients)
     state = _arrays(shard.grad, shard.master, *shard.state, shard.state_scales, shard.weight)
     geometry, multipliers, amax_bits = _arrays(*table)
-    uses_table = shard.fp8_format is not None and shard.own_scales is None
+    uses_table = shard.fp8_format is not None and shard.local_scales is None
     amaxes = np.empty((len(shard.owners) * uses_table, GRANULES if shard.block else 1), np.int32)
-    own_scales = _NO_SCALES if shard.own_scales is None else shard.own_scales.numpy()
+    local_scales = _NO_SCALES if shard.local_scales is None else shard.local_scales.numpy()
     block, fmt = tuple(shard.block or (0, 0)), codec.describe(shard.fp8_format or E4M3)
-    launch(step.adam, *tables, steps.numpy(), *state, geometry, multipliers, own_scales, amaxes, block, fmt)
+    launch(step.adam, *tables, steps.numpy(), *state, geometry, multipliers, local_scales, amaxes, block, fmt)
     if uses_table:
         step.reduce_amaxes(*tables, geometry, amax_bits, amaxes, block)
 

@@ -131,7 +131,7 @@ def join(weight: np.uint16, remainder: np.int16) -> f32:
 
 @inline
 def split(new: f32, old: f32) -> tuple[np.uint16, np.int16]:
-    """Equivalent to the reference's `step_off_ties` followed by its `split`."""
+    """Equivalent to the reference's `nudge_ties` followed by its `split`."""
     bits = codec.to_bits(new)
     bits = u32(bits - u32(1)) if (u32(bits & u32(0x1FFFF)) == u32(0x8000)) & (new != old) else bits
     bits = u32(codec.QUIET_NAN_BITS) if codec.magnitude_bits(new) > u32(FP32_INF_BITS) else bits

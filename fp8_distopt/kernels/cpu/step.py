@@ -97,7 +97,7 @@ def adam(
     weight: Array,
     geometry: Array,
     multipliers: Array,
-    own_scales: Array,
+    local_scales: Array,
     amaxes: Array,
     block: tuple[int, int],
     fmt: codec.Description,
@@ -106,7 +106,7 @@ def adam(
     for c in prange(owners.shape[0]):
         use_widest_vectors()
         if table[owners[c], columns.ACTIVE] != 0:
-            cast = (geometry, multipliers, own_scales, amaxes, block, fmt)
+            cast = (geometry, multipliers, local_scales, amaxes, block, fmt)
             _adam_chunk(c, owners[c], places[c], table, steps, (g, p, m, v, scales, weight), cast)
 
 

@@ -92,13 +92,13 @@ def _encode(weight: Array, c: int, staged: Scratch, multipliers: Scratch, fmt: c
 def _finish_fp8(
     weight: Array, master: Array, scales: Array, c: int, staged: Scratch, seed: u32, where: Any, cast: Any
 ) -> None:
-    (owner, place), (geometry, multipliers, own_scales, amaxes, block, fmt) = where, cast
+    (owner, place), (geometry, multipliers, local_scales, amaxes, block, fmt) = where, cast
     state.commit(master, scales, c, staged, seed)
     factors = scratch(f32(0))
-    if own_scales.size:
+    if local_scales.size:
         for number in range(CHUNK // MX_COLUMNS):
             scale = codec.scale_from_amax(codec.amax_bits(staged, number * MX_COLUMNS, MX_COLUMNS), fmt)
-            codec.write_scale(own_scales, (c, number), scale)
+            codec.write_scale(local_scales, (c, number), scale)
             for i in range(MX_COLUMNS):
                 factors[number * MX_COLUMNS + i] = f32(1) / scale
         _encode(weight, c, staged, factors, fmt)

@@ -46,7 +46,7 @@ def sum_squares(grad: torch.Tensor, out: torch.Tensor) -> None:
 def adam(shard: Shard, coefficients: torch.Tensor, steps: torch.Tensor, table: ScaleTable) -> None:
     chunks = len(shard.owners)
     state = (shard.grad, shard.master, *shard.state, shard.state_scales)
-    arguments = (shard.owners, shard.places, coefficients, steps, *state, shard.weight, shard.own_scales)
+    arguments = (shard.owners, shard.places, coefficients, steps, *state, shard.weight, shard.local_scales)
     launch(step.adam, _grid(chunks, _ADAM["ROWS"]), *arguments, *table, chunks, **_scaling(shard), **_ADAM)
 
 

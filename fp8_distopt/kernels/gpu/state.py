@@ -74,7 +74,7 @@ def join(weight: tl.tensor, remainder: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def split(new: tl.tensor, old: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Equivalent to the reference's `step_off_ties` followed by its `split`."""
+    """Equivalent to the reference's `nudge_ties` followed by its `split`."""
     bits = new.to(tl.int32, bitcast=True)
     bits = tl.where(((bits & 0x1FFFF) == 0x8000) & (new != old), bits - 1, bits)
     bits = tl.where(magnitude_bits(new) > _INF, 0x7FC00000, bits)

@@ -56,7 +56,7 @@ def adam(
     exp_avg_sq: tl.tensor,
     state_scales: tl.tensor,
     weights: tl.tensor,
-    own_scales: tl.tensor,
+    local_scales: tl.tensor,
     geometry: tl.tensor,
     multipliers: tl.tensor,
     amax_bits: tl.tensor,
@@ -67,7 +67,7 @@ def adam(
     E4M3: tl.constexpr,
     HARDWARE: tl.constexpr,
 ) -> None:
-    """`own_scales` is None unless every scaling block lies within one chunk."""
+    """`local_scales` is None unless every scaling block lies within one chunk."""
     BITS: tl.constexpr = weights.dtype.element_ty.primitive_bitwidth
     INT16_MASTER: tl.constexpr = masters.dtype.element_ty == tl.int16
     chunk, offs = program_chunks(ROWS)
@@ -89,7 +89,7 @@ def adam(
     row = coefficients + owner * COEFFICIENTS
     active = mask & (tl.load(row + ACTIVE) != 0)
     seed = parameter_seed(steps, owner, 0)
-    if BITS == 8 and own_scales is None:  # load early, because the compiler moves no load above a store
+    if BITS == 8 and local_scales is None:  # load early, because the compiler moves no load above a store
         slot = _slots(geometry, owner, place, BLOCK_ROWS, BLOCK_COLUMNS)
         multiplier = tl.load(multipliers + slot, mask=mask, other=0.0)
         recorded = tl.load(amax_bits + slot, mask=mask, other=0, cache_modifier=".cg")
@@ -124,8 +124,8 @@ def adam(
             tl.store(weights + offs, narrow(p, weights.dtype.element_ty), mask=active)
 
     if BITS == 8:
-        if own_scales is not None:
-            scaled = _scale_by_own_blocks(p, own_scales, chunk, active, BLOCK_COLUMNS, E4M3)
+        if local_scales is not None:
+            scaled = _scale_by_own_blocks(p, local_scales, chunk, active, BLOCK_COLUMNS, E4M3)
         else:
             amax = chunk_amax(p) if BLOCK_ROWS == 0 else _group_amax(p, CHUNK // GRANULE)
             # Atomics on one address serialize. A stale `recorded` is too low, and only costs an atomic.
@@ -232,7 +232,7 @@ def _group_amax(values: tl.tensor, GROUPS: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _scale_by_own_blocks(
     p: tl.tensor,
-    own_scales: tl.tensor,
+    local_scales: tl.tensor,
     chunk: tl.tensor,
     active: tl.tensor,
     COLUMNS: tl.constexpr,
@@ -240,5 +240,5 @@ def _scale_by_own_blocks(
 ) -> tl.tensor:
     BLOCKS: tl.constexpr = CHUNK // COLUMNS
     scale = scale_from_amax(_group_amax(p, BLOCKS), E4M3)
-    store_scale(own_scales + (chunk * BLOCKS + tl.arange(0, BLOCKS)[None, :]), scale, active)
+    store_scale(local_scales + (chunk * BLOCKS + tl.arange(0, BLOCKS)[None, :]), scale, active)
     return p * _expand(invert(scale))

@@ -11,7 +11,7 @@ from fp8_distopt.recipes import MX_BLOCK, Block, Fp8Format
 from fp8_distopt.runtime.bits import largest_magnitude, magnitude_bits
 
 
-def spread(scale: torch.Tensor, block: Block | None, shape: torch.Size) -> torch.Tensor:
+def expand_scales(scale: torch.Tensor, block: Block | None, shape: torch.Size) -> torch.Tensor:
     """Expand per-tensor or per-block scales to one FP32 scale per element."""
     if block is None:
         return scale.expand(shape)
@@ -64,14 +64,14 @@ def _cast_blocks(x: torch.Tensor, fmt: Fp8Format, block: Block) -> tuple[torch.T
     padded.narrow(0, 0, x.shape[0]).narrow(1, 0, x.shape[1]).copy_(x)
     amax = largest_magnitude(padded.reshape(down, block.rows, across, block.columns), (1, 3))
     scale = scale_from_amax(amax, fmt.max_exponent)
-    codes = encode(x * spread(scale.reciprocal(), block, x.shape), fmt)
+    codes = encode(x * expand_scales(scale.reciprocal(), block, x.shape), fmt)
     return codes, to_e8m0(scale) if block.scale_dtype == torch.uint8 else scale
 
 
 def dequantize(
     data: torch.Tensor, scale: torch.Tensor, fmt: Fp8Format, dtype: torch.dtype, block: Block | None = None
 ) -> torch.Tensor:
-    return (decode(data, fmt) * spread(scale, block, data.shape)).to(dtype)
+    return (decode(data, fmt) * expand_scales(scale, block, data.shape)).to(dtype)
 
 
 def transpose(data: torch.Tensor, cache: torch.Tensor, table: MatrixTable) -> None:

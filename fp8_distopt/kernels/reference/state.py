@@ -115,7 +115,7 @@ def join(weight: Tensor, remainder: Tensor) -> Tensor:
     return bitcast(shift_left(high, 16) + low, torch.float32)
 
 
-def step_off_ties(new: Tensor, old: Tensor | None = None) -> Tensor:
+def nudge_ties(new: Tensor, old: Tensor | None = None) -> Tensor:
     """Move changed values one ulp off the ties that torch rounds down, so that `split` matches its cast."""
     bits = bitcast(new, torch.int32)
     on_tie = (bits & 0x1FFFF) == 0x8000

@@ -58,7 +58,7 @@ def update(
     for column, slot in enumerate(zip(shard.formats.state, shard.state, slots, strict=True), start=1):
         store(column, *slot)
     if shard.formats.master is Format.REMAINDER:
-        weight, master = state.split(state.step_off_ties(master, old))
+        weight, master = state.split(state.nudge_ties(master, old))
         _write_where(active, shard.weight, weight)
     elif shard.formats.has_16_bit_copy:
         _write_where(active, shard.weight, master.to(shard.weight.dtype))
@@ -78,10 +78,10 @@ def recast(shard: Shard, table: ScaleTable) -> None:
 
 def _cast_fp8(shard: Shard, master: torch.Tensor, active: torch.Tensor, table: ScaleTable) -> None:
     assert shard.fp8_format is not None
-    if shard.own_scales is not None:
-        groups = master.view(*shard.own_scales.shape, -1)
+    if shard.local_scales is not None:
+        groups = master.view(*shard.local_scales.shape, -1)
         scales = scale_from_amax(largest_magnitude(groups, 2), shard.fp8_format.max_exponent)
-        _write_where(active, shard.own_scales, to_e8m0(scales))
+        _write_where(active, shard.local_scales, to_e8m0(scales))
         multipliers = scales.reciprocal()
     else:
         groups, slots = _granules(master), _slots(shard, table)

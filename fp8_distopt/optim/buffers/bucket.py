@@ -49,7 +49,7 @@ class Bucket:
             weight=weight,
             fp8_format=key.fp8_format,
             block=key.block,
-            own_scales=weights.own_scales,
+            local_scales=weights.local_scales,
         )
 
     def own_chunks(self, flat: torch.Tensor) -> torch.Tensor:

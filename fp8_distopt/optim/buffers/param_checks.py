@@ -8,7 +8,7 @@ from fp8_distopt.errors import ConfigError
 from fp8_distopt.optim.buffers.fp8_library import loaded_library
 from fp8_distopt.optim.buffers.param_table import ParamInfo, ParamTable
 from fp8_distopt.precision import FLOAT_FORMATS
-from fp8_distopt.runtime.tensors import is_ordinary, overlapping_pairs
+from fp8_distopt.runtime.tensors import is_plain, overlapping_pairs
 
 
 def check_params(table: ParamTable, model: nn.Module | None, shards: int) -> None:
@@ -37,7 +37,7 @@ def _problem(info: ParamInfo, table: ParamTable, shards: int) -> str | None:
         return "has no values yet. Initialize or load the model before building the optimizer."
     if (library := loaded_library()) and (reason := library.unsupported_reason(param, info.trainable)):
         return reason
-    if info.fp8 is None and not is_ordinary(param):
+    if info.fp8 is None and not is_plain(param):
         return (
             f"is a {type(param).__name__} with layout {param.layout}, which cannot be packed into a bucket. "
             "Leave it out of this optimizer."

@@ -47,7 +47,7 @@ class BucketKey:
     bucket_group: BucketGroup
     fp8_format: Fp8Format | None = None
     block: Block | None = None
-    own_scales: bool = False  # no block crosses a chunk, so each rank scales its shard alone
+    local_scales: bool = False  # no block crosses a chunk, so each rank scales its shard alone
     from_library: bool = False  # FP8 tensors of another library
 
     def __str__(self) -> str:
@@ -168,8 +168,8 @@ def _bucket_key(
     if fp8 is None:
         return BucketKey(param.dtype, formats, rule, bucket_group)
     fmt, block = fp8.recipe.weight, fp8.recipe.weight_block
-    own_scales = block == MX_BLOCK and param.shape[1] % MX_BLOCK.columns == 0
-    return BucketKey(weight.dtype, formats, rule, bucket_group, fmt, block, own_scales, fp8 is library_fp8)
+    local_scales = block == MX_BLOCK and param.shape[1] % MX_BLOCK.columns == 0
+    return BucketKey(weight.dtype, formats, rule, bucket_group, fmt, block, local_scales, fp8 is library_fp8)
 
 
 def _signature(param: torch.Tensor) -> tuple[torch.dtype, tuple[int, ...], torch.device]:

@@ -82,7 +82,7 @@ class Pool:
     def _allocate(self, nbytes: int) -> Lease:
         device = self._device
         memory = (
-            None if devices.is_traced(device) else host_memory.zeros(nbytes, dtype=torch.uint8, device=device)
+            None if devices.is_xla(device) else host_memory.zeros(nbytes, dtype=torch.uint8, device=device)
         )
         return Lease(nbytes, device, memory, StreamFence(device))
 

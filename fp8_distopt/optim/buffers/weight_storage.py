@@ -19,7 +19,7 @@ class WeightStorage:
     """Weights in their own dtype, as views of one flat buffer. Subclasses hold them in other ways.
 
     The engine calls `pack` and `init_masters` once. In each step it calls `adopt_writes`, lets a kernel
-    write `own_weights` and `own_scales`, calls `before_gather`, all-gathers `gathered()`, and calls
+    write `own_weights` and `local_scales`, calls `before_gather`, all-gathers `gathered()`, and calls
     `after_gather` before anything reads a weight.
     """
 
@@ -28,7 +28,7 @@ class WeightStorage:
         self.members = [(table[placement.index], placement) for placement in plan.placements]
         self.buffer = host_memory.zeros(plan.numel, dtype=self.key.dtype, device=table.device)
         self.own_weights = self.buffer[plan.shard(rank)]
-        self.own_scales: torch.Tensor | None = None
+        self.local_scales: torch.Tensor | None = None
         self._views = [info.view(self.buffer[placement.span]) for info, placement in self.members]
 
     def pack(self, mesh: Mesh) -> torch.Tensor:

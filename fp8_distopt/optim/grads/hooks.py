@@ -243,7 +243,7 @@ class GradHooks:
         if enclosing is not None:  # a reentrant checkpoint ran this backward inside another
             enclosing.register_hook(self._notice_backward)
             return
-        self._graphs.note_backward()
+        self._graphs.record_backward()
         self._sync.end_pass()
         if self._graphs.has_step:  # a replay may come next, and finds the buckets as they are
             self._sync.finalize()

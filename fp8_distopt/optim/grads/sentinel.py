@@ -79,7 +79,7 @@ class GradSentinel(WrapperTensor):
             return None
         if func is torch_private.AMP_UNSCALE_OP:
             grads, found_inf, inverse = args
-            owner.step.note_unscale(found_inf, inverse)
+            owner.step.record_unscale(found_inf, inverse)
             if assigned := [grad for grad in grads if not isinstance(grad, GradSentinel)]:
                 func(assigned, found_inf, inverse)
             return None

@@ -88,7 +88,7 @@ class StepState:
         self._overflow_flags.clear()
         self._factor, self.inverse_loss_scale, self.stage = measured.factor, None, Stage.CONSUMED
 
-    def note_unscale(self, found_inf: torch.Tensor, inverse: torch.Tensor) -> None:
+    def record_unscale(self, found_inf: torch.Tensor, inverse: torch.Tensor) -> None:
         """Record a GradScaler's request, which comes once for each dtype. It reads `found_inf` later."""
         self.inverse_loss_scale = inverse
         self._overflow_flags.append(found_inf)

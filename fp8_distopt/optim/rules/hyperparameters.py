@@ -61,7 +61,7 @@ class HyperparameterTable:
 
     def _write(self, number: int, group: Group) -> None:
         written, row = self._written[number], read_group(self._rules[number], group, self.table.device)
-        if devices.is_traced(self.table.device):
+        if devices.is_xla(self.table.device):
             return self._upload(number, row)
         for column, value in enumerate(row):
             if isinstance(value, torch.Tensor):

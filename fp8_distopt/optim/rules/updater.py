@@ -42,7 +42,7 @@ class Updater:
         self._sharing_scales = {
             bucket: bucket.weights
             for bucket in buffer.buckets
-            if isinstance(bucket.weights, Fp8WeightStorage) and not bucket.key.own_scales
+            if isinstance(bucket.weights, Fp8WeightStorage) and not bucket.key.local_scales
         }
         self.hyperparameters = HyperparameterTable(rules, widths, squares, context.graphs)
         self.hyperparameters.refresh(groups)

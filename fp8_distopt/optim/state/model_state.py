@@ -15,7 +15,7 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from fp8_distopt.runtime import devices
-from fp8_distopt.runtime.tensors import is_dense, is_ordinary
+from fp8_distopt.runtime.tensors import is_dense, is_plain
 from fp8_distopt.runtime.torch_private import parameter_dict, storage_id
 
 # Tied weights share one narrowed storage, so that they are saved once.
@@ -36,11 +36,7 @@ def hook_state_dicts(model: nn.Module | None, param_ids: Container[int]) -> list
 def narrow_storages(module: nn.Module, state: dict[str, Any], prefix: str, _metadata: Any) -> None:
     for name in parameter_dict(module):
         saved = state.get(prefix + name)
-        if (
-            type(saved) is not torch.Tensor
-            or not is_ordinary(saved)
-            or not devices.has_pointers(saved.device)
-        ):
+        if type(saved) is not torch.Tensor or not is_plain(saved) or not devices.has_pointers(saved.device):
             continue
         bucket, start = saved.untyped_storage(), int(saved.storage_offset()) * saved.itemsize
         if saved.nbytes < bucket.nbytes() and is_dense(saved):

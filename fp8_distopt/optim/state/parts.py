@@ -162,7 +162,7 @@ def decode(quantity: str, parts: Parts) -> torch.Tensor:
 def encode(quantity: str, values: torch.Tensor, fmt: Format) -> Parts:
     """Round chunks of a quantity to the nearest values of a format."""
     if fmt is Format.REMAINDER:
-        weight, remainder = state.split(state.step_off_ties(values.float()))
+        weight, remainder = state.split(state.nudge_ties(values.float()))
         return {"weight": weight, "remainder": remainder}
     if not fmt.scaled:
         return {quantity: values.to(fmt.dtype)}

@@ -17,7 +17,7 @@ from fp8_distopt.fp8.weight import Fp8Weight
 from fp8_distopt.optim.buffers.fp8_library import library_storage_of, storage_of
 from fp8_distopt.optim.buffers.param_table import Groups, ParamTable
 from fp8_distopt.precision import resolve_precision
-from fp8_distopt.runtime.tensors import host_bytes, is_ordinary
+from fp8_distopt.runtime.tensors import host_bytes, is_plain
 
 Named = Mapping[str, torch.Tensor]
 
@@ -30,7 +30,7 @@ def unmanaged_tensors(model: nn.Module | None, table: ParamTable) -> dict[str, t
         if id(tensor) not in table.by_id
         and not tensor.requires_grad
         and tensor.device == table.device
-        and (is_ordinary(tensor) or storage_of(tensor) is not None)
+        and (is_plain(tensor) or storage_of(tensor) is not None)
     }
 
 
@@ -60,10 +60,10 @@ def broadcast_unmanaged(tensors: Named, transport: Transport) -> None:
 def broadcast_in_place(tensor: torch.Tensor, transport: Transport) -> None:
     """Collective. Give every rank the values of rank 0, for a tensor of any kind."""
     if isinstance(tensor, Fp8Weight):
-        master, values = tensor.fp8.master, tensor.fp8.whole_values().float()
+        master, values = tensor.fp8.master, tensor.fp8.unrounded_values().float()
         transport.broadcast(values)
         # A needless copy would cost a sharded master its low bits.
-        if master is None or not master.sharded or not torch.equal(values, tensor.fp8.whole_values()):
+        if master is None or not master.sharded or not torch.equal(values, tensor.fp8.unrounded_values()):
             tensor.copy_(values)
     elif (fp8 := library_storage_of(tensor)) is not None:
         fp8.broadcast(transport)

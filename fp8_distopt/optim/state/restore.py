@@ -62,7 +62,7 @@ def restore(state: ShardedState, saved_of: Callable[[ParamInfo], Saved], communi
     for bucket in state.buffer.buckets:
         state.param_sync.enqueue(bucket)
     state.param_sync.wait_for_all()
-    devices.run_traced(table.device)
+    devices.mark_step(table.device)
     torch.autograd.graph.increment_version([info.param for info in table.trainable])
 
 

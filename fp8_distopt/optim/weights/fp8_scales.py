@@ -49,7 +49,7 @@ class Fp8Scales:
         self.spans: dict[int, slice] = {}
         self._input_spans: dict[int, slice] = {}
         for info in (params[placement.index] for plan in plans for placement in plan.placements):
-            if info.fp8 is None or info.key.own_scales:
+            if info.fp8 is None or info.key.local_scales:
                 continue
             recipe, (rows, columns) = info.fp8.recipe, info.param.shape
             down, across = recipe.weight_block.grid(rows, columns) if recipe.weight_block else (1, 1)

@@ -28,7 +28,7 @@ class Fp8WeightStorage(WeightStorage):
     """FP8 codes, and the transposes of those weights that cache one.
 
     Scales live in the shared `Fp8Scales` table, except MXFP8's, which are E8M0 bytes held here. Those
-    are computed by each rank alone and gathered with the codes (`own_scales`), unless blocks cross chunks:
+    are computed by each rank alone and gathered with the codes (`local_scales`), unless blocks cross chunks:
     then they have slots in the table as well.
     """
 
@@ -36,10 +36,10 @@ class Fp8WeightStorage(WeightStorage):
         super().__init__(plan, table, rank)
         self._scales, self._is_mx = scales, self.key.block == MX_BLOCK
         self._storages = [cast(Fp8Storage, info.fp8) for info, _ in self.members]
-        if self.key.own_scales:
+        if self.key.local_scales:
             own, width = plan.shard(rank), MX_BLOCK.columns
             self._e8m0 = self.buffer.new_zeros(plan.numel // width)
-            self.own_scales = self._e8m0[own.start // width : own.stop // width].view(-1, CHUNK // width)
+            self.local_scales = self._e8m0[own.start // width : own.stop // width].view(-1, CHUNK // width)
         else:
             first, last = (scales.spans[plan.placements[end].index] for end in (0, -1))
             self._slots = slice(first.start, last.stop)
@@ -48,7 +48,7 @@ class Fp8WeightStorage(WeightStorage):
         self._matrices: list[Matrix] = []
         cached, cache_size, cache_scales = [], 0, 0
         for fp8, at in zip(self._storages, plan.placements, strict=True):
-            if self.key.own_scales:
+            if self.key.local_scales:
                 scale_offset = at.offset // MX_BLOCK.columns
             else:
                 scale_offset = scales.spans[at.index].start - self._slots.start
@@ -66,7 +66,7 @@ class Fp8WeightStorage(WeightStorage):
         formats = self.key.formats
         masters = host_memory.zeros(self.plan.numel, dtype=torch.float32, device=self.buffer.device)
         for fp8, (info, placement) in zip(self._storages, self.members, strict=True):
-            info.view(masters[placement.span]).copy_(fp8.whole_values())
+            info.view(masters[placement.span]).copy_(fp8.unrounded_values())
         mesh.world.broadcast(masters)
         if formats is not None:
             self._inherit_sharded_masters(masters, mesh)
@@ -109,7 +109,7 @@ class Fp8WeightStorage(WeightStorage):
             self._e8m0.copy_(to_e8m0(self._scales.values[self._slots]))
 
     def gathered(self) -> list[torch.Tensor]:
-        return [self.buffer, self._e8m0] if self.key.own_scales else [self.buffer]
+        return [self.buffer, self._e8m0] if self.key.local_scales else [self.buffer]
 
     def after_gather(self, kernels: Kernels) -> None:
         if self._cached is not None and self._is_mx and self.key.fp8_format is not None:

@@ -12,7 +12,7 @@ from fp8_distopt.checkpoint.reader import read_extra
 from fp8_distopt.checkpoint.save import save_checkpoint
 from fp8_distopt.comm.mesh import require_divides
 from fp8_distopt.errors import ConfigError
-from fp8_distopt.fp8.matmul import decoded_dtype, native_obstacle
+from fp8_distopt.fp8.matmul import decoded_dtype, native_problem
 from fp8_distopt.kernels import resolve_kernels, select_kernels
 from fp8_distopt.optim.memory import MemoryReport
 from fp8_distopt.precision import resolve_precision
@@ -47,7 +47,7 @@ class GptJob:
         device = self.device(0)
         if devices.is_host(device):
             return limit
-        return 1 if devices.is_traced(device) else min(limit, devices.device_count(device.type))
+        return 1 if devices.is_xla(device) else min(limit, devices.device_count(device.type))
 
     def check(self, rank_info: RankInfo) -> None:
         config = self.config
@@ -106,7 +106,7 @@ class GptJob:
         if config.fp8:
             block = resolve_recipe(config.recipe).input_block
             decoded = str(decoded_dtype(device, resolve_dtype(config.dtype, device))).removeprefix("torch.")
-            emulated = native_obstacle(device, block) is not None
+            emulated = native_problem(device, block) is not None
             if not devices.casts_fp8_exactly(device) or not facts[0].startswith("triton"):
                 facts.append("FP8 casts in software")
             facts.append(f"FP8 matmuls emulated in {decoded}" if emulated else "FP8 matmuls native")

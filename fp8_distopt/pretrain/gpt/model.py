@@ -69,7 +69,7 @@ def generate(model: GPT, prompt: bytes, length: int, temperature: float, seed: i
     start = len(tokens)
     for _ in range(length):
         context = tokens[-model.seq_len :]
-        padding = [0] * (model.seq_len - len(context)) * devices.is_traced(device)  # XLA compiles per shape
+        padding = [0] * (model.seq_len - len(context)) * devices.is_xla(device)  # XLA compiles per shape
         logits = model(torch.tensor([context + padding], device=device)).cpu()[0, len(context) - 1].float()
         # The Gumbel-max trick samples the softmax without dividing by a temperature that may be zero.
         noise = -torch.empty_like(logits).exponential_(generator=generator).log()

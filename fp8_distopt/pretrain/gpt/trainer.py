@@ -28,7 +28,7 @@ def resolve_dtype(name: str, device: torch.device) -> torch.dtype:
 
 def build_model(config: TrainConfig, device: torch.device) -> GPT:
     torch.manual_seed(config.seed)
-    with torch.device("cpu") if devices.is_traced(device) else device:  # XLA would compile each initializer
+    with torch.device("cpu") if devices.is_xla(device) else device:  # XLA would compile each initializer
         model = GPT(VOCAB_SIZE, config.seq_len, config.layers, config.width, config.heads)
     model.to(device, resolve_dtype(config.dtype, device))
     model.head.weight = model.token_embedding.weight  # a move to XLA unties them
@@ -128,7 +128,7 @@ class Trainer:
         for batch in batches:
             self._copy_local_slice(batch)
             losses += [next_token_loss(self.model, sequences) for sequences in self.inputs]
-            devices.run_traced(self.inputs.device)
+            devices.mark_step(self.inputs.device)
         return mean_over_ranks(torch.stack(losses).mean())
 
     def _run_graphed(self) -> torch.Tensor:
