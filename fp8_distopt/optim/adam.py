@@ -1,7 +1,5 @@
 """`DistributedAdam`, the optimizer that users build."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -1,7 +1,5 @@
 """A model-parallel job: an engine for each model chunk, and a chain that steps them with one norm."""
 
-from __future__ import annotations
-
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence

@@ -1,7 +1,5 @@
 """Builds an engine's components around one layout of the buckets, and takes them apart again."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -6,8 +6,6 @@ Front ends (`optimizer.py`, `chain.py`, the adapters) differ in when they call a
 The engine's other methods steer the gradients and gathers between steps, and give access to the state.
 """
 
-from __future__ import annotations
-
 import warnings
 import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping

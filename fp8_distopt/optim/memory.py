@@ -1,7 +1,5 @@
 """The memory report: what the optimizer holds and sends, counted from its live buffers."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Sequence
 from typing import TypedDict

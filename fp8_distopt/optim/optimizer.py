@@ -1,7 +1,5 @@
 """`DistributedOptimizer`: the `torch.optim.Optimizer` interface over one engine, for any update rule."""
 
-from __future__ import annotations
-
 import math
 import sys
 import weakref

@@ -1,7 +1,5 @@
 """The methods of Apex's `DistributedFusedAdam` that sum, measure, scale and consume the gradients."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any

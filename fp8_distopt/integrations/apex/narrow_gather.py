@@ -3,8 +3,6 @@
 It is the one case in which a weight is not the plain cast of its master.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import torch

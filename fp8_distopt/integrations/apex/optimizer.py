@@ -1,7 +1,5 @@
 """Apex's `DistributedFusedAdam`: its arguments and methods, over this package's engine."""
 
-from __future__ import annotations
-
 import itertools
 import math
 import warnings

@@ -1,7 +1,5 @@
 """Checks and translates Apex's options for dtypes, devices and process groups."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass

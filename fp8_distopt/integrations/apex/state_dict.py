@@ -1,7 +1,5 @@
 """Apex's state dict format 2, to and from the whole state in AdamW's format."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The `Fp8Library` plug-in for Transformer Engine's FP8 weights. Users never import it: the engine does."""
 
-from __future__ import annotations
-
 import torch
 
 from fp8_distopt.integrations.transformer_engine import tensors

@@ -1,7 +1,5 @@
 """Transformer Engine's rules for a weight's scale, which need not be a power of two."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 

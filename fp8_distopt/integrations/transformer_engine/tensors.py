@@ -3,8 +3,6 @@
 Its matmuls take each buffer's address and shape and ignore strides, so whatever they read is contiguous.
 """
 
-from __future__ import annotations
-
 import re
 import sys
 import warnings

@@ -1,7 +1,5 @@
 """The weight storage of a bucket of Transformer Engine's FP8 weights."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch

@@ -4,8 +4,6 @@ Its layers call `param.get_main_grad()` in each backward if the parameter has `_
 Layers without fusion never ask, and their gradients come through autograd.
 """
 
-from __future__ import annotations
-
 import sys
 import warnings
 from collections.abc import Callable

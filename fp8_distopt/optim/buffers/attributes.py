@@ -1,7 +1,5 @@
 """What a training framework tells the engine about a parameter."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """A bucket: the weights and gradients of some trainable parameters, and one rank's shard of their state."""
 
-from __future__ import annotations
-
 import torch
 
 from fp8_distopt.kernels.interface import Shard

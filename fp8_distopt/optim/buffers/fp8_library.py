@@ -3,8 +3,6 @@
 A plug-in is imported only once the program has imported its library, so others pay nothing for it.
 """
 
-from __future__ import annotations
-
 import importlib
 import sys
 from abc import ABC, abstractmethod

@@ -1,7 +1,5 @@
 """All the buckets and pools of one engine on one rank. Built on the meta device, it is a memory plan."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """The checks that parameters must pass before they are moved into buckets."""
 
-from __future__ import annotations
-
 from torch import nn
 
 from fp8_distopt.errors import ConfigError

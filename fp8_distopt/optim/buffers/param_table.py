@@ -1,7 +1,5 @@
 """The optimizer's parameters: their names, their order, and which of them can share a bucket."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """A few scratch buffers that the buckets lease in turn, for whole gradients and for the wire format."""
 
-from __future__ import annotations
-
 import itertools
 import warnings
 from collections.abc import Callable, Iterable

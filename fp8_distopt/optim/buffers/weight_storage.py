@@ -1,7 +1,5 @@
 """The weight-storage seam: how one bucket's weights are held, written and gathered."""
 
-from __future__ import annotations
-
 from typing import cast
 
 import torch

@@ -18,8 +18,6 @@ Invariants:
     Buckets close at the same moments with and without overlap, so the sums are bit-equal.
 """
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto

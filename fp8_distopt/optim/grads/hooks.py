@@ -9,8 +9,6 @@ A parameter is *marked* while its `.grad` is our sentinel. If a marked parameter
 the program has cleared or replaced it, and `reconcile` does the same to the bucket.
 """
 
-from __future__ import annotations
-
 import itertools
 import operator
 from collections.abc import Callable, Sequence

@@ -1,7 +1,5 @@
 """The gradient norm, for every front end. It is taken on the summed shards and stays on the device."""
 
-from __future__ import annotations
-
 import itertools
 
 import torch

@@ -4,8 +4,6 @@ FP32 uses the transport's own reduce-scatter. BF16 and FP8 go by all-to-all and 
 ring would round at each hop. A rank's own part is never rounded to the wire format.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 

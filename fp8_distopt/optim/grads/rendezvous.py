@@ -1,7 +1,5 @@
 """The collective calls that ranks rendezvous for, and how long a rank waits for the others."""
 
-from __future__ import annotations
-
 import logging
 import threading
 from collections.abc import Iterator

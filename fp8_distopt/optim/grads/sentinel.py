@@ -4,8 +4,6 @@ With a placeholder there, `model.zero_grad()` can discard a backward, and a call
 error instead of a silent no-op.
 """
 
-from __future__ import annotations
-
 from typing import Any, Protocol
 
 import torch

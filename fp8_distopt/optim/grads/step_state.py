@@ -10,8 +10,6 @@ A gradient that arrived after a factor would therefore be scaled as well, so `ad
 the old factor is kept, so that norms of the last step can still be asked for.
 """
 
-from __future__ import annotations
-
 import warnings
 from enum import Enum, auto
 from typing import NamedTuple

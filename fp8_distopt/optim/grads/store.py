@@ -4,8 +4,6 @@ No buffer is zeroed between steps. A parameter's first gradient overwrites what 
 parameters that got none are zeroed, just before the reduce-scatter.
 """
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterable
 from enum import IntEnum

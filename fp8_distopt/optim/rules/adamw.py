@@ -1,7 +1,5 @@
 """AdamW as an update rule. Its formula is the fused `adam` kernel of each back end."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar

@@ -1,7 +1,5 @@
 """Hyperparameters: their checks, and their copy on the device, which a CUDA graph reads on each replay."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import Any

@@ -1,7 +1,5 @@
 """The update-rule seam: all that the engine knows about the optimizer's arithmetic."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple

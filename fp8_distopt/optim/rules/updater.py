@@ -1,7 +1,5 @@
 """Runs the update rules over the buckets. Every decision is made on the device, and nothing is read back."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from typing import cast

@@ -1,7 +1,5 @@
 """The settings of parameter groups, to and from saved state."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict

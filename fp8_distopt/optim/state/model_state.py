@@ -4,8 +4,6 @@ A parameter is a view of its bucket. As such it would drag the whole bucket into
 would refuse it. So each saved weight gets a storage of its own over the same memory.
 """
 
-from __future__ import annotations
-
 import weakref
 from collections.abc import Container
 from typing import Any

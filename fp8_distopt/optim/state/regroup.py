@@ -1,7 +1,5 @@
 """Carries state and gradients over to a new layout, as after `add_param_group` or unfreezing."""
 
-from __future__ import annotations
-
 import torch
 
 from fp8_distopt.fp8.weight import Fp8Weight

@@ -1,7 +1,5 @@
 """Making the ranks' copies of the model equal, and checking that they are."""
 
-from __future__ import annotations
-
 import zlib
 from collections.abc import Iterable, Mapping
 

@@ -4,8 +4,6 @@ All state enters here: from a checkpoint, a state dict or an earlier layout. Cal
 `Engine.overwriting()`.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 

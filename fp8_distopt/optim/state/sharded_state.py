@@ -1,7 +1,5 @@
 """Reading an engine's sharded state. `restore.py` writes it."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from functools import partial
 from typing import Any

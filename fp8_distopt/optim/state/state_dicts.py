@@ -1,7 +1,5 @@
 """The two state dicts: one rank's shard, and the whole state in the format of torch's own optimizers."""
 
-from __future__ import annotations
-
 import itertools
 import math
 import warnings

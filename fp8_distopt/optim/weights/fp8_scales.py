@@ -5,8 +5,6 @@ output gradient follow. The update kernel casts with the old scales and records 
 all-reduce then gives the new scales. They are powers of two and seldom move, so few weights are cast twice.
 """
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Sequence
 

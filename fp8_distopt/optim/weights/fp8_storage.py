@@ -1,7 +1,5 @@
 """The weight storage of a bucket of FP8 weights."""
 
-from __future__ import annotations
-
 from typing import cast
 
 import torch

@@ -1,7 +1,5 @@
 """Makes the model's modules wait for a weight's gather before they hand the weight out."""
 
-from __future__ import annotations
-
 import weakref
 from collections.abc import Callable
 from functools import partial

@@ -15,8 +15,6 @@ Invariants:
     the one before it completes, so reading a weight is then collective.
 """
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Sequence
 
