@@ -94,20 +94,20 @@ class Precision:
                 "Gradients held in BF16 have no FP32 bits to send. Pass wire='bf16', which also sums in FP32."
             )
 
-    def formats(self, weight: Format, moments: Sequence[int] = (1, 2)) -> Formats:
+    def formats(self, weight: Format, nonnegative: Sequence[bool] = (False, True)) -> Formats:
         """Choose the formats for weights stored as `weight`. FP64 weights keep everything in FP64.
 
-        `moments` has a 1 for each state slot that is signed, and a 2 for each that is never negative.
+        `nonnegative` says of each state slot whether it is never negative, like a second moment.
         """
         if weight is Format.FP64:
-            return Formats(weight, weight, weight, weight, (weight,) * len(moments))
+            return Formats(weight, weight, weight, weight, (weight,) * len(nonnegative))
         master = Format.FP32
         if weight is Format.BF16 and self.master != "fp32":
             master = Format.REMAINDER
         elif weight is Format.FP8 and self.master == "int16":
             master = Format.SCALED_INT16
-        names = {1: self.exp_avg, 2: self.exp_avg_sq.replace("int8", "uint8")}
-        state = tuple(_NAMED[names[moment]] for moment in moments)
+        names = self.exp_avg, self.exp_avg_sq.replace("int8", "uint8")
+        state = tuple(_NAMED[names[flag]] for flag in nonnegative)
         return Formats(weight, _NAMED[self.grad], _NAMED[self.wire], master, state)
 
     def grad_bytes(self, dtype: torch.dtype) -> int:

@@ -2,7 +2,7 @@
 
 
 def components(optimizer):
-    return optimizer._engine._parts
+    return optimizer._engine._components
 
 
 def buckets(optimizer):

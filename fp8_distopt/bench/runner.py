@@ -30,7 +30,7 @@ _GPT_KEYS = (*_DEMO_KEYS, "lr", "kernels", "bucket_cap_mb", "transpose_cache")
 def run_benchmarks(names: Sequence[str], args: argparse.Namespace) -> None:
     if args.threads:
         torch.set_num_threads(args.threads)
-    device = devices.default_device() if args.device is None else devices.parse(args.device)
+    device = devices.default_bench_device() if args.device is None else devices.parse(args.device)
     devices.activate(device)
     config = _gpt_config(args.settings, gpt.default_config(device), _GPT_KEYS)
     with_compile = devices.fp8_matmul_problem(device) is None if args.compile is None else args.compile

@@ -16,7 +16,7 @@ from fp8_distopt.checkpoint.values import parse_dtype
 from fp8_distopt.errors import CheckpointError, ConfigError
 from fp8_distopt.kernels import reference
 from fp8_distopt.kernels.scales import scale_values
-from fp8_distopt.optim.state.parts import FP8_SCALE, Saved
+from fp8_distopt.optim.state.parts import FP8_SCALE, SavedState
 from fp8_distopt.recipes import FORMATS, Block
 from fp8_distopt.runtime.files import atomic_write
 
@@ -61,23 +61,19 @@ def write_safetensors(path: Path, tensors: dict[str, torch.Tensor], metadata: di
         raise CheckpointError(f"Cannot write '{path}': {error}") from error
 
 
-def _cast(master: torch.Tensor, saved: Saved, record: TensorRecord) -> tuple[torch.Tensor, torch.Tensor]:
+def _cast(master: torch.Tensor, saved: SavedState, record: TensorRecord) -> tuple[torch.Tensor, torch.Tensor]:
     """Return the exact codes that the model trained with, and their scales in FP32."""
     assert record.scaling is not None
-    fmt, block = (
-        FORMATS[record.scaling["format"]],
-        record.scaling["block"] and Block(*record.scaling["block"]),
-    )
+    fmt = FORMATS[record.scaling["format"]]
+    block = record.scaling["block"] and Block(*record.scaling["block"])
     if FP8_SCALE in saved.dtypes:
-        scale = saved.read({FP8_SCALE: slice(None)})[FP8_SCALE].view(
-            block.grid(*master.shape) if block else ()
-        )
+        shape = block.grid(*master.shape) if block else ()
+        scale = saved.read({FP8_SCALE: slice(None)})[FP8_SCALE].view(shape)
     else:
         computed = reference.quantize(master, fmt, data=True, transposed=False, block=block).scale
         assert computed is not None
         scale = computed
     scale = scale_values(scale).contiguous()
-    codes = reference.encode(
-        master.float() * reference.expand_scales(scale.reciprocal(), block, master.shape), fmt
-    )
+    multipliers = reference.expand_scales(scale.reciprocal(), block, master.shape)
+    codes = reference.encode(master.float() * multipliers, fmt)
     return codes.view(fmt.dtype), scale

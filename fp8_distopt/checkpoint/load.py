@@ -12,10 +12,10 @@ import torch
 from torch import nn
 
 from fp8_distopt.checkpoint.background import finish_background_saves
-from fp8_distopt.checkpoint.calls import begin, failures_named, folder_path
-from fp8_distopt.checkpoint.inventory import Inventory, take_inventory
+from fp8_distopt.checkpoint.common import check_call_and_get_engine, failures_named, folder_path
 from fp8_distopt.checkpoint.manifest import MODEL_OBJECTS, extra_key, part_key
 from fp8_distopt.checkpoint.matching import match_names, match_settings
+from fp8_distopt.checkpoint.named_tensors import NamedTensors, collect_named_tensors
 from fp8_distopt.checkpoint.pickles import sanitize_state
 from fp8_distopt.checkpoint.reader import CheckpointReader
 from fp8_distopt.checkpoint.values import from_json
@@ -24,11 +24,11 @@ from fp8_distopt.comm.control import ControlGroup
 from fp8_distopt.errors import CheckpointError
 from fp8_distopt.fp8.frozen import drop_master_if_frozen
 from fp8_distopt.fp8.weight import Fp8Weight
-from fp8_distopt.optim.buffers.fp8_library import LibraryFp8Storage, library_storage_of
-from fp8_distopt.optim.engine import Call
+from fp8_distopt.optim.buffers.external_fp8 import ExternalFp8Storage, external_storage_of
+from fp8_distopt.optim.engine import CollectiveCall
 from fp8_distopt.optim.optimizer import DistributedOptimizer
 from fp8_distopt.optim.state.group_settings import load_settings
-from fp8_distopt.optim.state.parts import FP8_SCALE, Saved, describe_scaling
+from fp8_distopt.optim.state.parts import FP8_SCALE, SavedState, describe_scaling
 from fp8_distopt.optim.state.restore import needed_spans, restore
 from fp8_distopt.optim.state.sharded_state import ShardedState
 
@@ -40,7 +40,7 @@ def load_checkpoint(folder: str | os.PathLike[str], model: nn.Module, optimizer:
     The ranks, buckets, precision and recipe may differ from the saved run's. Every byte is checked before
     any is used, so an error leaves both as they were.
     """
-    engine = begin(Call.LOAD, optimizer)
+    engine = check_call_and_get_engine(CollectiveCall.LOAD, optimizer)
     control, action = engine.state.control, f"Loading '{folder}' failed"
     with fail_together(control), failures_named(action):
         if failure := finish_background_saves():
@@ -48,34 +48,34 @@ def load_checkpoint(folder: str | os.PathLike[str], model: nn.Module, optimizer:
         optimizer._require_unedited()
         reader = CheckpointReader(folder_path(folder))
         reader.read_as(control.rank, control.size)
-        inventory, objects = take_inventory(model, engine.state), reader.value(MODEL_OBJECTS)
-        names = match_names(inventory, reader.manifest, objects)
-        objects = {n: sanitize_state(model, key, objects[n]) for n, (key, _) in inventory.objects.items()}
-        settings = match_settings(
-            inventory, reader.manifest, names, optimizer.param_groups, engine.state.rules
-        )
+        named, objects = collect_named_tensors(model, engine.state), reader.value(MODEL_OBJECTS)
+        names = match_names(named, reader.manifest, objects)
+        objects = {n: sanitize_state(model, key, objects[n]) for n, (key, _) in named.objects.items()}
+        settings = match_settings(named, reader.manifest, names, optimizer.param_groups, engine.state.rules)
         reader.require_files(range(control.rank, len(reader.manifest.file_bytes), control.size))
         extra = _own_extra(reader, control)
     if difference := first_difference(control, [f"save {reader.manifest.token} in its folder"]):
         raise CheckpointError(f"{difference} Give every rank the same checkpoint.")
 
     saved = {name: reader.saved(saved_name) for name, saved_name in names.items()}
-    stateless = ((item.info, saved[name]) for name, item in inventory.tensors.items() if not item.has_state)
-    if new_state := [info for info, found in stateless if info is not None and "value" not in found.dtypes]:
+    stateless = ((item.info, saved[name]) for name, item in named.tensors.items() if not item.has_state)
+    if newly_trainable := [
+        info for info, found in stateless if info is not None and "value" not in found.dtypes
+    ]:
         with fail_together(control), failures_named(action):  # which part this rank needs is not known yet
             keys = list(reader.manifest.arrays)[control.rank :: control.size]
             reader.verify(dict.fromkeys(keys, slice(None)))
-        engine.regroup(optimizer.param_groups, new_state)
-        inventory = take_inventory(model, engine.state)
+        engine.rebuild_buckets(optimizer.param_groups, newly_trainable)
+        named = collect_named_tensors(model, engine.state)
     with fail_together(control), failures_named(action):
-        reader.verify(_needed_spans(engine.state, inventory, saved, names))
+        reader.verify(_needed_spans(engine.state, named, saved, names))
 
-    by_param = {item.info: saved[name] for name, item in inventory.tensors.items()}
+    by_param = {item.info: saved[name] for name, item in named.tensors.items()}
     action += " halfway, so build the model and the optimizer anew"
-    with engine.overwriting(), failures_named(action):
+    with engine.release_on_error(), failures_named(action):
         restore(engine.state, by_param.__getitem__)
         with fail_together(control), failures_named(action):
-            _load_the_rest(model, inventory, saved, objects)
+            _load_the_rest(model, named, saved, objects)
         engine.state.restore_counters(from_json(reader.manifest.counters))
         load_settings(optimizer.param_groups, settings)
     return extra
@@ -94,11 +94,11 @@ def _own_extra(reader: CheckpointReader, control: ControlGroup) -> Any:
 
 
 def _needed_spans(
-    state: ShardedState, inventory: Inventory, saved: Mapping[str, Saved], names: Mapping[str, str]
+    state: ShardedState, named: NamedTensors, saved: Mapping[str, SavedState], names: Mapping[str, str]
 ) -> dict[str, slice]:
     wanted: dict[str, slice] = {}
-    for name, item in inventory.tensors.items():
-        spans = saved[name].spans(saved[name].dtypes, saved[name].everything)
+    for name, item in named.tensors.items():
+        spans = saved[name].spans(saved[name].dtypes, saved[name].full_range)
         if item.info is not None and item.has_state:
             spans = needed_spans(state, item.info, saved[name])
         wanted |= {part_key(names[name], part): span for part, span in spans.items()}
@@ -106,12 +106,12 @@ def _needed_spans(
 
 
 def _load_the_rest(
-    model: nn.Module, inventory: Inventory, saved: Mapping[str, Saved], objects: Mapping[str, Any]
+    model: nn.Module, named: NamedTensors, saved: Mapping[str, SavedState], objects: Mapping[str, Any]
 ) -> None:
     """Load parameters without state, then all else through the model, so that its load hooks run."""
-    through_the_model = OrderedDict((key, objects[name]) for name, (key, _) in inventory.objects.items())
-    vars(through_the_model)["_metadata"] = inventory.versions
-    for name, item in inventory.tensors.items():
+    through_the_model = OrderedDict((key, objects[name]) for name, (key, _) in named.objects.items())
+    vars(through_the_model)["_metadata"] = named.versions
+    for name, item in named.tensors.items():
         if item.has_state:
             continue
         values, tensor = saved[name].whole("master"), item.tensor
@@ -119,22 +119,22 @@ def _load_the_rest(
             through_the_model[item.key] = values
         elif isinstance(tensor, Fp8Weight) and _is_master_only(saved[name]):
             tensor.fp8.replace(values.to(tensor.device), learned=True)
-        elif isinstance(tensor, Fp8Weight) and tensor.fp8.link is None:
+        elif isinstance(tensor, Fp8Weight) and tensor.fp8.owner is None:
             tensor.fp8.replace(values.to(tensor.device))
             drop_master_if_frozen(tensor)
-        elif (fp8 := library_storage_of(tensor)) is not None:
+        elif (fp8 := external_storage_of(tensor)) is not None:
             _cast_library_weight(fp8, values.to(tensor.device).contiguous(), saved[name])
         else:
             tensor.copy_(values)
     model.load_state_dict(through_the_model, strict=False)
 
 
-def _is_master_only(saved: Saved) -> bool:
+def _is_master_only(saved: SavedState) -> bool:
     """Whether it is the master of an FP8 weight that another optimizer trains, or that is frozen for now."""
     return saved.scaling is not None and saved.dtypes == {"value": torch.float32}
 
 
-def _cast_library_weight(fp8: LibraryFp8Storage, values: torch.Tensor, saved: Saved) -> None:
+def _cast_library_weight(fp8: ExternalFp8Storage, values: torch.Tensor, saved: SavedState) -> None:
     if FP8_SCALE in saved.dtypes and saved.scaling == describe_scaling(fp8):
         fp8.cast_with(values, saved.read({FP8_SCALE: slice(None)})[FP8_SCALE])
     else:

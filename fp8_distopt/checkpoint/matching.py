@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from fp8_distopt.checkpoint.inventory import Inventory
 from fp8_distopt.checkpoint.manifest import Manifest
+from fp8_distopt.checkpoint.named_tensors import NamedTensors
 from fp8_distopt.checkpoint.values import from_json, parse_dtype, to_json
 from fp8_distopt.errors import CheckpointError, ConfigError
 from fp8_distopt.optim.buffers.param_table import Groups
@@ -14,12 +14,12 @@ from fp8_distopt.optim.rules.rule import UpdateRule
 from fp8_distopt.optim.state.group_settings import loadable_settings
 
 
-def match_names(inventory: Inventory, manifest: Manifest, objects: Collection[str]) -> dict[str, str]:
-    """Return the checkpoint's name for each tensor of the inventory. Tied ones may come in any order."""
+def match_names(named: NamedTensors, manifest: Manifest, objects: Collection[str]) -> dict[str, str]:
+    """Return the checkpoint's name for each of the model's tensors. Tied ones may come in any order."""
     saved = {alias: name for name, record in manifest.tensors.items() for alias in (name, *record.aliases)}
-    ours = [alias for name, item in inventory.tensors.items() for alias in (name, *item.aliases)]
-    _require_same_names([*ours, *inventory.objects], [*saved, *objects])
-    for name, item in inventory.tensors.items():
+    ours = [alias for name, item in named.tensors.items() for alias in (name, *item.aliases)]
+    _require_same_names([*ours, *named.objects], [*saved, *objects])
+    for name, item in named.tensors.items():
         if name not in saved:
             raise _another_model(f"its '{name}' is not a tensor")
         record, tensor = manifest.tensors[saved[name]], item.tensor
@@ -33,8 +33,8 @@ def match_names(inventory: Inventory, manifest: Manifest, objects: Collection[st
         if (record.group is None) != (item.info is None):
             holder, other = ("this", "the saved") if record.group is None else ("the saved", "this")
             raise CheckpointError(
-                f"'{name}' is in {holder} optimizer, but not in {other} one. Give both the same parameters: "
-                "call add_param_group() before the load if the saved run had, and after it if not."
+                f"'{name}' is in {holder} optimizer, but not in {other} one. If the saved run had added "
+                "this parameter, call add_param_group() before loading. Otherwise call it afterwards."
             )
         slots = item.info.key.rule.slots if item.info is not None and "value" not in record.parts else ()
         if missing := [slot.name for slot in slots if slot.name not in record.parts]:
@@ -42,11 +42,11 @@ def match_names(inventory: Inventory, manifest: Manifest, objects: Collection[st
                 f"The checkpoint has no {missing[0]!r} for '{name}'. "
                 "Load it with the kind of optimizer that saved it."
             )
-    return {name: saved[name] for name in inventory.tensors}
+    return {name: saved[name] for name in named.tensors}
 
 
 def match_settings(
-    inventory: Inventory,
+    named: NamedTensors,
     manifest: Manifest,
     names: Mapping[str, str],
     groups: Groups,
@@ -55,7 +55,7 @@ def match_settings(
     """Return, for each group, the settings under which its parameters were saved."""
     saved = from_json(manifest.groups)
     found: dict[int, dict[int, str]] = {}  # for each group: a parameter's name from each saved group
-    for name, item in inventory.tensors.items():
+    for name, item in named.tensors.items():
         if item.info is not None and (source := manifest.tensors[names[name]].group) is not None:
             found.setdefault(item.info.group, {}).setdefault(source, name)
     settings = []
@@ -64,9 +64,7 @@ def match_settings(
         fallback = saved[number] if len(saved) == len(groups) else group
         sources = {name: saved[source] for source, name in found.get(number, {}).items()} or {"": fallback}
         try:
-            (first, loaded), *others = (
-                (name, loadable_settings(rule, each)) for name, each in sources.items()
-            )
+            (first, loaded), *others = [(name, loadable_settings(rule, g)) for name, g in sources.items()]
         except ConfigError as error:
             raise CheckpointError(f"The checkpoint's settings cannot be used: {error}") from error
         for name, other in others:

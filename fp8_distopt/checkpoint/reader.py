@@ -26,35 +26,27 @@ from torch.distributed.checkpoint.metadata import (
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 from torch.futures import Future
 
-from fp8_distopt.checkpoint import driver, manifest
+from fp8_distopt.checkpoint import local_dcp, manifest
 from fp8_distopt.checkpoint.folder import is_complete
-from fp8_distopt.checkpoint.manifest import (
-    BLOCK_BYTES,
-    CRC_DIGITS,
-    Extent,
-    Manifest,
-    damaged,
-    part_key,
-    rank_key,
-)
+from fp8_distopt.checkpoint.manifest import BLOCK_BYTES, CRC_DIGITS, Manifest, damaged, part_key, rank_key
 from fp8_distopt.checkpoint.values import from_json, parse_dtype
 from fp8_distopt.errors import CheckpointError
-from fp8_distopt.optim.state.parts import Parts, Saved
+from fp8_distopt.optim.state.parts import Parts, SavedState
 from fp8_distopt.runtime.tensors import host_bytes
 
 
 class CheckpointReader(StorageReader):
-    """Also a `storage_reader` for `torch.distributed.checkpoint.load`, with the arrays' keys."""
+    """Reads and verifies a checkpoint's arrays. It works as a `storage_reader` for torch's DCP too."""
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self._rank = 0
         self.reset(folder)
 
     def read_as(self, rank: int, ranks: int) -> None:
-        """From now on, give that rank its own version of an array, if as many ranks saved."""
+        """Read per-rank arrays as `rank` if `ranks` ranks saved the checkpoint, and otherwise as rank 0."""
         self._rank = rank if ranks == len(self.manifest.file_bytes) else 0
 
-    def saved(self, name: str) -> Saved:
+    def saved(self, name: str) -> SavedState:
         record = self.manifest.tensors[name]
 
         def read(wanted: Mapping[str, slice]) -> Parts:
@@ -62,7 +54,9 @@ class CheckpointReader(StorageReader):
             return dict(zip(wanted, found.values(), strict=True))
 
         dtypes = {part: self._arrays[part_key(name, part)].properties.dtype for part in record.parts}
-        return Saved(tuple(record.shape), tuple(record.strides), record.step, record.scaling, dtypes, read)
+        return SavedState(
+            tuple(record.shape), tuple(record.strides), record.step, record.scaling, dtypes, read
+        )
 
     def value(self, key: str) -> Any:
         """Read an array that holds a Python value."""
@@ -78,7 +72,7 @@ class CheckpointReader(StorageReader):
             key: torch.empty(chunk.sizes, dtype=self._arrays[key].properties.dtype, device="cpu")
             for key, chunk in chunks.items()
         }
-        driver.load(_ExtentPlanner(self._items(chunks), tensors), self)
+        local_dcp.load(_ExtentPlanner(self._items(chunks), tensors), self)
         return dict(zip(wanted, tensors.values(), strict=True))
 
     def verify(self, wanted: Mapping[str, slice]) -> None:
@@ -93,10 +87,8 @@ class CheckpointReader(StorageReader):
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
         for item in plan.items:
-            target, dtype = (
-                planner.resolve_tensor(item),
-                self._arrays[item.storage_index.fqn].properties.dtype,
-            )
+            target = planner.resolve_tensor(item)
+            dtype = self._arrays[item.storage_index.fqn].properties.dtype
             is_direct = target.is_cpu and target.is_contiguous() and target.dtype == dtype
             landing = target if is_direct else torch.empty(item.lengths, dtype=dtype, device="cpu")
             raw, filled = host_bytes(landing), 0
@@ -179,7 +171,7 @@ class CheckpointReader(StorageReader):
     def _checked_bytes(self, item: ReadItem) -> Iterator[memoryview]:
         key, number = item.storage_index.fqn, item.storage_index.index
         assert number is not None
-        extent: Extent = self.manifest.arrays[key].extents[number]
+        extent = self.manifest.arrays[key].extents[number]
         width = self._arrays[key].properties.dtype.itemsize
         start = item.storage_offsets[0] * width
         stop, end = start + item.lengths[0] * width, extent.length * width

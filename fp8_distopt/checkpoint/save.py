@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import nn
 
 from fp8_distopt.checkpoint.background import PendingSave, finish_background_saves
-from fp8_distopt.checkpoint.calls import begin, failures_named, folder_path
+from fp8_distopt.checkpoint.common import check_call_and_get_engine, failures_named, folder_path
 from fp8_distopt.checkpoint.folder import SaveTransaction
 from fp8_distopt.checkpoint.manifest import Array, Extent, Manifest, data_file
 from fp8_distopt.checkpoint.snapshot import Snapshot, take_snapshot
@@ -22,7 +22,7 @@ from fp8_distopt.checkpoint.writer import write_pieces
 from fp8_distopt.comm.agreement import fail_together
 from fp8_distopt.comm.control import ControlGroup
 from fp8_distopt.errors import CheckpointError
-from fp8_distopt.optim.engine import Call
+from fp8_distopt.optim.engine import CollectiveCall
 from fp8_distopt.optim.optimizer import DistributedOptimizer
 from fp8_distopt.runtime.files import partial_path
 
@@ -41,7 +41,7 @@ def save_checkpoint(
     A checkpoint that is already in `folder` is replaced, and stays loadable until then. With `background`,
     this rank's share is copied to host memory and written while training goes on.
     """
-    engine = begin(Call.SAVE, optimizer)
+    engine = check_call_and_get_engine(CollectiveCall.SAVE, optimizer)
     control = engine.state.control
     background = not control.all_reduce_max([not background])[0]  # one rank may have been told to stop
     with fail_together(control):

@@ -13,18 +13,18 @@ from typing import Any
 import torch
 from torch import nn
 
-from fp8_distopt.checkpoint.inventory import Inventory, Item, take_inventory
 from fp8_distopt.checkpoint.manifest import EXTRA, MODEL_OBJECTS, TensorRecord, extra_key, part_key, rank_key
+from fp8_distopt.checkpoint.named_tensors import NamedTensor, NamedTensors, collect_named_tensors
 from fp8_distopt.checkpoint.values import dtype_name, to_json
 from fp8_distopt.comm.agreement import fail_together, first_difference
 from fp8_distopt.comm.control import ControlGroup
 from fp8_distopt.errors import RankMismatchError
 from fp8_distopt.fp8.weight import Fp8Weight
-from fp8_distopt.optim.buffers.fp8_library import library_storage_of, storage_of
+from fp8_distopt.optim.buffers.external_fp8 import external_storage_of, storage_of
 from fp8_distopt.optim.buffers.param_table import Groups
+from fp8_distopt.optim.state.consistency import differing_weight
 from fp8_distopt.optim.state.group_settings import saved_settings
 from fp8_distopt.optim.state.parts import FP8_SCALE, Piece, describe_scaling
-from fp8_distopt.optim.state.replicas import differing_weight
 from fp8_distopt.optim.state.sharded_state import ShardedState
 from fp8_distopt.runtime.tensors import contiguous_strides, host_bytes
 
@@ -38,20 +38,20 @@ class Snapshot:
 
 
 def take_snapshot(model: nn.Module, state: ShardedState, groups: Groups, extra: Any, copy: bool) -> Snapshot:
-    """Collective. Without `copy`, its pieces are the live state."""
+    """Collective. List the pieces that this rank writes: host copies with `copy`, or else live views."""
     control = state.control
     with fail_together(control):
-        inventory = take_inventory(model, state)
+        named = collect_named_tensors(model, state)
         settings = to_json(list(map(saved_settings, state.rules, groups)), "param_groups")
-        objects = _encoded({name: value for name, (_, value) in inventory.objects.items()}, "state_dict()")
+        objects = _encoded({name: value for name, (_, value) in named.objects.items()}, "state_dict()")
         own_extra = _encoded(extra, "extra")
-    _require_replicated(state, inventory)
-    per_rank = {part_key(n, "value"): item.tensor for n, item in inventory.tensors.items() if item.is_buffer}
+    _require_replicated(state, named)
+    per_rank = {part_key(n, "value"): item.tensor for n, item in named.tensors.items() if item.is_buffer}
     per_rank |= {MODEL_OBJECTS: objects, EXTRA: own_extra}
     differing = _differing_from_rank_0(control, per_rank)
 
     with fail_together(control):
-        tensors, pieces = _list_tensors(state, inventory)
+        tensors, pieces = _list_tensors(state, named)
         if control.rank == 0:
             pieces |= {extra_key(0): _whole(own_extra), MODEL_OBJECTS: _whole(objects)}
         pieces |= {rank_key(key, control.rank): _whole(per_rank[key]) for key in differing}
@@ -74,9 +74,9 @@ def _differing_from_rank_0(control: ControlGroup, tensors: dict[str, torch.Tenso
     return [key for key, digest, first in zip(tensors, ours, firsts, strict=True) if digest != first]
 
 
-def _require_replicated(state: ShardedState, inventory: Inventory) -> None:
+def _require_replicated(state: ShardedState, named: NamedTensors) -> None:
     """Only one rank writes a parameter that is outside the optimizer, so all must have the same one."""
-    items, control = inventory.tensors.items(), state.control
+    items, control = named.tensors.items(), state.control
     lines = [f"'{name}' of shape {tuple(item.tensor.shape)}" for name, item in items]
     outside = [(n, i.tensor) for n, i in items if i.info is None and isinstance(i.tensor, nn.Parameter)]
     if difference := first_difference(control, lines) or differing_weight(control, outside):
@@ -87,12 +87,12 @@ def _require_replicated(state: ShardedState, inventory: Inventory) -> None:
 
 
 def _list_tensors(
-    state: ShardedState, inventory: Inventory
+    state: ShardedState, named: NamedTensors
 ) -> tuple[dict[str, TensorRecord], dict[str, Piece]]:
     steps, mesh = state.steps.tolist(), state.mesh
     loads = [(0, rank) for rank in range(mesh.control.size)]
     tensors, pieces = {}, dict[str, Piece]()
-    for name, item in inventory.tensors.items():
+    for name, item in named.tensors.items():
         tensor, info = item.tensor, item.info
         if info is not None and item.has_state:
             sharded, strides = state.own_pieces(info), info.strides
@@ -126,21 +126,21 @@ def _whole(tensor: torch.Tensor) -> Piece:
     return Piece(slice(0, tensor.numel()), tensor.numel(), tensor.dtype, tensor.detach)
 
 
-def _stateless_parts(item: Item) -> dict[str, Piece]:
-    if (fp8 := library_storage_of(item.tensor)) is None:
+def _stateless_parts(item: NamedTensor) -> dict[str, Piece]:
+    if (fp8 := external_storage_of(item.tensor)) is None:
         return {"value": _value(item)}
-    fp8.read_back()  # its scale may be no power of two, and may not follow from its values
+    fp8.copy_from_tensor()  # its scale may be no power of two, and may not follow from its values
     count = item.tensor.numel()
     value = Piece(slice(0, count), count, torch.float32, partial(fp8.dequantize, torch.float32))
     return {"value": value, FP8_SCALE: _whole(fp8.scale)}
 
 
-def _value(item: Item) -> Piece:
+def _value(item: NamedTensor) -> Piece:
     tensor = item.tensor
     if not isinstance(tensor, Fp8Weight):
         return _whole(tensor)
     fp8, everything = tensor.fp8, slice(0, tensor.numel())
-    master, trains_elsewhere = fp8.master, fp8.link is None and tensor.requires_grad
+    master, trains_elsewhere = fp8.master, fp8.owner is None and tensor.requires_grad
     if master is not None and not master.sharded and (master.learned or trains_elsewhere):
         return Piece(everything, tensor.numel(), torch.float32, lambda: fp8.unrounded_values().float())
     # BF16 holds every FP8 value times a power of two.

@@ -15,7 +15,7 @@ from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
-from fp8_distopt.checkpoint import driver
+from fp8_distopt.checkpoint import local_dcp
 from fp8_distopt.checkpoint.manifest import BLOCK_BYTES, CRC_DIGITS, Array, Extent
 from fp8_distopt.checkpoint.values import dtype_name
 from fp8_distopt.optim.state.parts import Piece
@@ -25,7 +25,7 @@ from fp8_distopt.runtime.tensors import host_bytes
 def write_pieces(path: Path, rank: int, pieces: Mapping[str, Piece]) -> tuple[int, dict[str, Array]]:
     """Write the pieces back to back. Return the file's size and the extents written, by array key."""
     writer = _FileWriter(path, rank)
-    driver.save(_PiecePlanner(pieces), writer)
+    local_dcp.save(_PiecePlanner(pieces), writer)
     arrays = {key: Array(dtype_name(piece.dtype), piece.total, []) for key, piece in pieces.items()}
     for result in writer.results:
         arrays[result.index.fqn].extents.append(result.storage_data)

@@ -14,7 +14,7 @@ from fp8_distopt.comm.control import Gloo, Tag, message_tag
 from fp8_distopt.comm.native import REDUCE_OPS
 from fp8_distopt.comm.thread import CommThread
 from fp8_distopt.comm.transport import Reduction, Transport, Work, as_bytes
-from fp8_distopt.runtime import host_memory
+from fp8_distopt.runtime import allocation
 
 _ONE_HOP_MAX_RANKS, _ONE_HOP_MAX_BYTES = 8, 2**16
 
@@ -95,7 +95,7 @@ class SendTransport(Transport):
         own = shards[self.rank]
         needed = len(self._peers) * own.nbytes
         if self._staging.numel() < needed:
-            self._staging = host_memory.zeros(needed, dtype=torch.uint8, device=own.device)
+            self._staging = allocation.zeros(needed, dtype=torch.uint8, device=own.device)
         received = self._staging[:needed].view(own.dtype).view(len(self._peers), own.numel())
         receives = [
             self._gloo.recv([shard], peer, tag)

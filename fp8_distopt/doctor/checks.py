@@ -5,12 +5,12 @@ from functools import partial
 
 import torch
 
-from fp8_distopt.fp8.matmul import Destination, Fp8Matmul, multiplies_natively
+from fp8_distopt.fp8.matmul import Fp8Matmul, GradTarget, multiplies_natively
 from fp8_distopt.kernels import reference
 from fp8_distopt.kernels.formats import STATE_SCALES, fp8_wire_bytes
 from fp8_distopt.kernels.interface import (
     COEFFICIENTS,
-    Delay,
+    DelayedScaleState,
     Kernels,
     Matrix,
     MatrixTable,
@@ -63,7 +63,9 @@ def _casts(fmt: Fp8Format, kernels: Kernels, device: torch.device) -> list[torch
 def _recipe_casts(kernels: Kernels, device: torch.device) -> list[torch.Tensor]:
     x = _random(device, 144, 160).bfloat16()
     results: list[torch.Tensor | None] = []
-    delay = Delay(torch.full((1,), 2.0**-7, device=device), torch.zeros(1, dtype=torch.int32, device=device))
+    delay = DelayedScaleState(
+        torch.full((1,), 2.0**-7, device=device), torch.zeros(1, dtype=torch.int32, device=device)
+    )
     blocks = [RECIPES["blockwise"].weight_block, RECIPES["blockwise"].input_block, MX_BLOCK]
     for block, delayed in [(None, None), (None, delay), *((block, None) for block in blocks)]:
         results += kernels.quantize(x, E4M3, data=True, transposed=True, block=block, delay=delayed)
@@ -87,9 +89,9 @@ def _squares(kernels: Kernels, device: torch.device) -> list[torch.Tensor]:
 
 
 def _seed(device: torch.device) -> RoundingSeed:
-    owners = torch.tensor(_OWNERS, dtype=torch.int32, device=device)
-    places = torch.arange(len(_OWNERS), dtype=torch.int32, device=device)
-    return RoundingSeed(owners, places, torch.tensor([3, 5], device=device), 7)
+    param_ids = torch.tensor(_OWNERS, dtype=torch.int32, device=device)
+    chunk_ids = torch.arange(len(_OWNERS), dtype=torch.int32, device=device)
+    return RoundingSeed(param_ids, chunk_ids, torch.tensor([3, 5], device=device), 7)
 
 
 def _adam(stored: torch.dtype, preset: str, kernels: Kernels, device: torch.device) -> list[torch.Tensor]:
@@ -99,11 +101,13 @@ def _adam(stored: torch.dtype, preset: str, kernels: Kernels, device: torch.devi
     master = (master * 16).to(formats.master.dtype)
     moments = (exp_avg * 16).to(formats.state[0].dtype), (root.square() * 8).to(formats.state[1].dtype)
     weight = torch.zeros_like(master, dtype=stored) if fmt else master.to(stored)
-    owners, places, steps, _ = _seed(device)
+    param_ids, chunk_ids, steps, _ = _seed(device)
     scales = grad.new_full((len(_OWNERS), STATE_SCALES), 2.0**-8)
-    shard = Shard(formats, owners, places, grad.to(formats.grad.dtype), master, moments, scales, weight, fmt)
-    geometry = owners.new_tensor([[0, 1, 1], [1, 1, 1]])
-    table = ScaleTable(geometry, grad.new_tensor([0.5, 0.25]), owners.new_zeros(2))
+    shard = Shard(
+        formats, param_ids, chunk_ids, grad.to(formats.grad.dtype), master, moments, scales, weight, fmt
+    )
+    geometry = param_ids.new_tensor([[0, 1, 1], [1, 1, 1]])
+    table = ScaleTable(geometry, grad.new_tensor([0.5, 0.25]), param_ids.new_zeros(2))
     kernels.adam(shard, _random(device, 2, COEFFICIENTS).abs().clamp(0.1, 0.9), steps, table)
     results = [*decode(shard), table.amax_bits.view(torch.float32), weight.clone()]
     if fmt:
@@ -130,7 +134,7 @@ def _matmul(recipe: Recipe, kernels: Kernels, device: torch.device) -> list[torc
     weight_rows, _ = matmul.operands(weight, recipe.weight, True, False, recipe.weight_block)
     assert x_rows and x_columns and grad_columns and weight_rows
     product = torch.empty(48, 384, device=device)
-    matmul.multiply_into(grad_columns, x_columns, Destination(product, None))
+    matmul.multiply_into(grad_columns, x_columns, GradTarget(product, None))
     return [product, matmul.multiply(x_rows, weight_rows, torch.bfloat16, fast=True).float()]
 
 

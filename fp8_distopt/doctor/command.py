@@ -12,7 +12,10 @@ def run(args: argparse.Namespace) -> int:
     from fp8_distopt.kernels import resolve_kernels, select_kernels
     from fp8_distopt.runtime import devices
 
-    device = devices.for_rank(devices.best_kind(), 0) if args.device is None else devices.parse(args.device)
+    if args.device is None:
+        device = devices.for_rank(devices.default_device_type(), 0)
+    else:
+        device = devices.parse(args.device)
     devices.activate(device)
     kernels = select_kernels("auto", device)
     _print_section("This machine", survey.capabilities(device))

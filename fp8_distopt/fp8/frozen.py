@@ -14,5 +14,5 @@ def drop_master_if_frozen(weight: torch.Tensor) -> None:
     """
     if isinstance(weight, Fp8Weight) and not weight.requires_grad:
         fp8 = weight.fp8
-        if fp8.master is not None and fp8.link is None and not fp8.master.learned:
+        if fp8.master is not None and fp8.owner is None and not fp8.master.learned:
             fp8.master = None

@@ -14,7 +14,7 @@ from fp8_distopt.fp8.matmul import Fp8Matmul, Operand, k_multiple
 from fp8_distopt.fp8.storage import ACTIVATION_SLOT, GRADIENT_SLOT, Fp8Storage
 from fp8_distopt.fp8.weight import Fp8Weight
 from fp8_distopt.kernels import traceable
-from fp8_distopt.kernels.interface import Delay
+from fp8_distopt.kernels.interface import DelayedScaleState
 from fp8_distopt.recipes import Recipe
 from fp8_distopt.runtime.torch_private import will_execute_node
 
@@ -33,7 +33,7 @@ def fp8_linear(
     fp8, compiling = weight.fp8, torch.compiler.is_compiling()
     if not compiling and torch.is_grad_enabled():
         drop_master_if_frozen(weight)
-    call = _Call(
+    call = _LinearConfig(
         Fp8Matmul(traceable if compiling else fp8.kernels, fp8.native_matmul, dtype),
         fp8.recipe,
         inputs_first,
@@ -90,7 +90,7 @@ def _inner_tensors(weight: Fp8Weight) -> _InnerTensors:
     )
 
 
-class _Call(NamedTuple):
+class _LinearConfig(NamedTuple):
     matmul: Fp8Matmul
     recipe: Recipe
     inputs_first: bool
@@ -106,7 +106,7 @@ class _Call(NamedTuple):
         stored = Operand(inner.codes, inner.scale, fmt, block)
         return self.matmul.transpose(stored) if transposed else stored
 
-    def delay(self, inner: _InnerTensors, slot: int) -> Delay | None:
+    def delay(self, inner: _InnerTensors, slot: int) -> DelayedScaleState | None:
         """Return a slot's delayed scale, and where the cast leaves its amax if a step can follow.
 
         The input's amax goes to a temporary, because it counts only if a backward follows.
@@ -116,13 +116,13 @@ class _Call(NamedTuple):
         amax_bits = inner.delayed_amaxes.narrow(0, slot, 1) if self.wants_weight_grad else None
         if amax_bits is not None and (slot == ACTIVATION_SLOT or self.storage is None):
             amax_bits = torch.zeros_like(amax_bits)
-        return Delay(inner.delayed_scales.narrow(0, slot, 1), amax_bits)
+        return DelayedScaleState(inner.delayed_scales.narrow(0, slot, 1), amax_bits)
 
     def record_amaxes(self, amaxes: torch.Tensor, of_input: torch.Tensor, of_grad: torch.Tensor) -> None:
-        """Raise the layer's amaxes in backward.
+        """Update the layer's running amaxes in backward.
 
-        Compiled code needs a single write to the whole tensor that depends on the gradient. Otherwise the
-        partitioner reads `amaxes` in forward, and backward overwrites what other passes recorded since.
+        Under torch.compile, one operation that depends on the gradient must update all slots. Otherwise
+        AOTAutograd moves the read into forward, and amaxes that were recorded in between are lost.
         """
         if self.storage is None:
             amaxes.clamp_(min=torch.cat([torch.full_like(of_input, -(2**31)), of_input, of_grad]))
@@ -133,7 +133,12 @@ class _Call(NamedTuple):
 class _Fp8Linear(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: torch.Tensor, weight: Fp8Weight, bias: torch.Tensor | None, call: _Call, *tensors: Any
+        ctx: Any,
+        x: torch.Tensor,
+        weight: Fp8Weight,
+        bias: torch.Tensor | None,
+        call: _LinearConfig,
+        *tensors: Any,
     ) -> torch.Tensor:
         matmul, recipe, inner = call.matmul, call.recipe, _InnerTensors(*tensors)
         delay = call.delay(inner, ACTIVATION_SLOT)
@@ -167,7 +172,7 @@ class _Fp8Linear(torch.autograd.Function):
         delay = call.delay(inner, GRADIENT_SLOT)
         # No step follows torch.autograd.grad(y, x), so it must not affect the delayed scales.
         if wants_x and wants_weight and call.storage is not None and not _weight_grad_is_used(ctx):
-            wants_weight, delay = False, delay and Delay(delay.scale, None)
+            wants_weight, delay = False, delay and DelayedScaleState(delay.scale, None)
         grad_x = grad_weight = grad_bias = None
         with _no_autocast(grad.device):
             rows, columns = matmul.operands(
@@ -180,7 +185,7 @@ class _Fp8Linear(torch.autograd.Function):
             if wants_weight:
                 x_columns = Operand(x_codes, x_scale, recipe.activation, recipe.input_block)
                 a, b = (x_columns, columns) if call.inputs_first else (columns, x_columns)
-                if direct := call.storage and call.storage.link and call.storage.link.gradient_target():
+                if direct := call.storage and call.storage.owner and call.storage.owner.gradient_target():
                     matmul.multiply_into(a, b, direct)
                 else:
                     grad_weight = matmul.multiply(a, b, weight.dtype)

@@ -11,9 +11,9 @@ import torch
 import torch.nn.functional as F
 
 from fp8_distopt.kernels import reference
-from fp8_distopt.kernels.interface import Casts, Delay
+from fp8_distopt.kernels.interface import Casts, DelayedScaleState
 from fp8_distopt.recipes import E4M3, E5M2, MX_COLUMNS, Block, Fp8Format
-from fp8_distopt.runtime import devices, host_memory
+from fp8_distopt.runtime import allocation, devices
 from fp8_distopt.runtime.torch_private import no_dispatch_modes, scaled_mm
 
 logger = logging.getLogger(__name__)
@@ -31,7 +31,7 @@ class Operand(NamedTuple):
     decoded: torch.Tensor | None = None  # the dequantized values, if two emulated matmuls share them
 
 
-class Destination(NamedTuple):
+class GradTarget(NamedTuple):
     """Where a product goes: it is passed to `add` if there is one, and otherwise overwrites `tensor`."""
 
     tensor: torch.Tensor
@@ -90,7 +90,7 @@ def _matches_emulation(device: torch.device, formats: tuple[Fp8Format, ...], dty
     (a, b), matmul, bias = operands, Fp8Matmul(reference, True), draw(48)
     product = (decoded[0].unsqueeze(1) * decoded[1]).sum(2)  # not a matmul, which autocast would round
     written = torch.zeros(5, 48, dtype=dtype, device=device)
-    matmul.multiply_into(a, b, Destination(written, None))
+    matmul.multiply_into(a, b, GradTarget(written, None))
     pairs = (written, product), (matmul.multiply(a, b, dtype, bias.to(device), fast=True), product + bias)
     return all(torch.allclose(ours.cpu().float(), exact, rtol=2**-6, atol=2**-6) for ours, exact in pairs)
 
@@ -119,7 +119,7 @@ class Fp8Matmul(NamedTuple):
         by_rows: bool,
         by_columns: bool,
         block: Block | None = None,
-        delay: Delay | None = None,
+        delay: DelayedScaleState | None = None,
     ) -> tuple[Operand | None, Operand | None]:
         """Quantize `x`. Return its row-wise operand and its transposed one, each only if requested."""
         if not by_rows and not by_columns:
@@ -161,7 +161,7 @@ class Fp8Matmul(NamedTuple):
             product = scaled_mm(*arguments, bias=fused, out_dtype=dtype, use_fast_accum=fast)
         return product.add_(bias) if bias is not None and fused is None else product
 
-    def multiply_into(self, a: Operand, b: Operand, destination: Destination) -> None:
+    def multiply_into(self, a: Operand, b: Operand, destination: GradTarget) -> None:
         """Write or add a @ b.T to `destination`, without a temporary where possible."""
         target, add = destination
         native, emulated = self._is_native(a, b), decoded_dtype(target.device, self.layer_dtype)
@@ -171,7 +171,7 @@ class Fp8Matmul(NamedTuple):
         elif in_place and emulated == target.dtype and (add is None or emulated == torch.float32):
             target.addmm_(*self._decode_both(a, b), beta=int(add is not None))
         elif in_place:
-            product = host_memory.transient(*target.shape, dtype=emulated, device=target.device)
+            product = allocation.transient(*target.shape, dtype=emulated, device=target.device)
             (add or target.copy_)(torch.mm(*self._decode_both(a, b), out=product))
         else:
             (add or target.copy_)(self.multiply(a, b, target.dtype if native else emulated))

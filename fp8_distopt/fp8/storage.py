@@ -4,7 +4,7 @@ Terms: the *codes* (`data`) are the FP8 bytes, and value = code * scale. The *tr
 transposed codes for backward. The *master* is the high-precision copy in which updates accumulate.
 
 States:
-- Unowned (`link` is None). The master is complete, and a write edits it directly. It is None for a frozen
+- Unowned (`owner` is None). The master is complete, and a write edits it directly. It is None for a frozen
   weight that holds no updates. It outlives an optimizer, so that the next one loses no precision.
 - Owned by an optimizer. The tensors are views of its buffers, and the master is this rank's slice. A write
   sets the codes from the dequantized values, which all ranks share, and then fits the master to them.
@@ -27,7 +27,7 @@ import torch
 
 from fp8_distopt.errors import UsageError
 from fp8_distopt.fp8.master import MasterPiece, round_within
-from fp8_distopt.fp8.matmul import Destination, multiplies_natively
+from fp8_distopt.fp8.matmul import GradTarget, multiplies_natively
 from fp8_distopt.kernels import reference, select_kernels
 from fp8_distopt.kernels.interface import Kernels
 from fp8_distopt.recipes import MX_BLOCK, DelayedScaling, Recipe
@@ -43,7 +43,7 @@ DELAYED_SLOTS = 3
 _Tensors = tuple[torch.Tensor, torch.Tensor, torch.Tensor | None, torch.Tensor | None]
 
 
-class OptimizerLink(Protocol):
+class OwnerCallbacks(Protocol):
     """The callbacks of the optimizer that owns a weight."""
 
     kernels: Kernels
@@ -51,7 +51,7 @@ class OptimizerLink(Protocol):
     def wait(self) -> None:
         """Finish this weight's all-gather, if one is in flight."""
 
-    def gradient_target(self) -> Destination | None:
+    def gradient_target(self) -> GradTarget | None:
         """Return where this backward may write the weight's gradient directly, or None if it may not."""
 
 
@@ -65,7 +65,7 @@ class Fp8Storage:
     master: MasterPiece | None = None
     delayed_scales: torch.Tensor | None = None  # FP32 [DELAYED_SLOTS], which the optimizer sets
     delayed_amaxes: torch.Tensor | None = None  # int32 [DELAYED_SLOTS], which the optimizer reads
-    link: OptimizerLink | None = None
+    owner: OwnerCallbacks | None = None
 
     def __post_init__(self) -> None:
         devices.require_supported_mode(self.data.device)
@@ -75,7 +75,7 @@ class Fp8Storage:
         self.aliases: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._exports: list[tuple[weakref.ref[torch.UntypedStorage], torch.Tensor, int]] = []
         self._replacements = 0
-        self._snapshot_owner: Callable[[], OptimizerLink | None] = lambda: None
+        self._snapshot_owner: Callable[[], OwnerCallbacks | None] = lambda: None
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
         """Pickle only the constructor's arguments, because the loading device may have other capabilities."""
@@ -95,16 +95,16 @@ class Fp8Storage:
 
     def release(self) -> None:
         """Return to the unowned state."""
-        self.link = None
+        self.owner = None
         self._reset_delayed_scales()
 
     @property
     def kernels(self) -> Kernels:
-        return self.link.kernels if self.link else select_kernels("auto", self.data.device)
+        return self.owner.kernels if self.owner else select_kernels("auto", self.data.device)
 
     def wait(self) -> None:
-        if self.link is not None:
-            self.link.wait()
+        if self.owner is not None:
+            self.owner.wait()
         if self._exports:
             self._check_exports()
 
@@ -168,23 +168,23 @@ class Fp8Storage:
 
     @contextmanager
     def editing(
-        self, dtype: torch.dtype, relative: bool = False, loads: bool = False
+        self, dtype: torch.dtype, relative: bool = False, initializes: bool = False
     ) -> Iterator[torch.Tensor]:
         """Yield dense values to modify in place, then write the changes to the codes and the master.
 
         A `relative` change, such as a decay, shifts the master by the same amount instead of replacing it. A
-        change that `loads` values, such as an initialization, does not count as an update.
+        change that `initializes` the values, such as a load, does not count as an update.
         """
         if not relative:
             self._exports.clear()  # this may be the load that follows a change to a state dict
         # An unowned weight's master is edited directly, so that small changes accumulate.
-        known = self.unrounded_values() if self.link is None else self.dequantize(dtype)
+        known = self.unrounded_values() if self.owner is None else self.dequantize(dtype)
         before = known.to(dtype)
         after = before.clone()
         yield after
-        if self.link is None:
+        if self.owner is None:
             self._snapshot_owner = lambda: None
-            learned = not loads or (self.master is not None and self.master.learned)
+            learned = not initializes or (self.master is not None and self.master.learned)
             self.replace(torch.where(after == before, known, after), learned)
         elif not torch.equal(after, before):
             self._write_owned(before, after, relative)
@@ -192,14 +192,15 @@ class Fp8Storage:
     def snapshot(self) -> Fp8Storage:
         """Return a copy that `restore` accepts."""
         earlier = self.copy_to(self.data.device)
-        if self.link is not None:
-            earlier._snapshot_owner = weakref.ref(self.link)
+        if self.owner is not None:
+            earlier._snapshot_owner = weakref.ref(self.owner)
         return earlier
 
     def restore(self, earlier: Fp8Storage) -> bool:
         """Roll back to `earlier`, master included. Return False unless it is a snapshot of this weight."""
         ours, theirs = self.master, earlier.master
-        if ours is None or theirs is None or self.link is None or earlier._snapshot_owner() is not self.link:
+        same_owner = self.owner is not None and earlier._snapshot_owner() is self.owner
+        if ours is None or theirs is None or not same_owner:
             return False
         self.wait()
         ours.write(theirs.read())

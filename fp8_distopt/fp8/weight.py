@@ -201,7 +201,7 @@ def _run_on_dense_values(func: Any, args: Any, kwargs: Any) -> Any:
     written = list(_written_weights(func, args, kwargs))
     matrices: dict[Fp8Storage, torch.Tensor] = {}
     name = func.overloadpacket.__name__.removeprefix("_foreach_")
-    relative, loads = name in _RELATIVE_WRITES, name in _LOADS
+    relative, initializes = name in _RELATIVE_WRITES, name in _LOADS
     originals: dict[int, Fp8Weight] = {}
 
     def dense(weight: Fp8Weight) -> torch.Tensor:
@@ -219,7 +219,9 @@ def _run_on_dense_values(func: Any, args: Any, kwargs: Any) -> Any:
                     "and write it back with weight.copy_()."
                 )
             if weight.fp8 not in matrices:
-                matrices[weight.fp8] = edits.enter_context(weight.fp8.editing(weight.dtype, relative, loads))
+                matrices[weight.fp8] = edits.enter_context(
+                    weight.fp8.editing(weight.dtype, relative, initializes)
+                )
         dense_args, dense_kwargs = tree_map_only(Fp8Weight, dense, (args, kwargs))
         result = func(*dense_args, **dense_kwargs)
     return tree_map_only(torch.Tensor, lambda out: originals.get(id(out), out), result) if written else result

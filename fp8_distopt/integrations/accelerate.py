@@ -15,8 +15,8 @@ from fp8_distopt.errors import ConfigError, UsageError
 from fp8_distopt.fp8.convert import convert_to_fp8
 from fp8_distopt.integrations.common import save_rendezvous, versions
 from fp8_distopt.integrations.common.broadcast import broadcast_model
-from fp8_distopt.integrations.common.clipped_adam import ClippedAdam
 from fp8_distopt.integrations.common.conversion import checked_options, convert_adamw
+from fp8_distopt.integrations.common.deferred_clip import DeferredClipAdam
 from fp8_distopt.optim.state.model_state import narrow_storages
 from fp8_distopt.runtime.torch_private import parameter_dict, state_dict_hooks
 
@@ -31,7 +31,7 @@ __all__ = ["Accelerator", "convert_to_fp8"]
 class PreparedAdam(AcceleratedOptimizer):
     """The wrapper that `prepare()` returns. Its `optimizer` is the `DistributedAdam`."""
 
-    optimizer: ClippedAdam
+    optimizer: DeferredClipAdam
     model: nn.Module | None  # the optimizer's reference is weak, and a ModuleList of models has no other
     gathered_state: dict[str, Any] | None = None  # the full state dict, during a save
 
@@ -198,7 +198,7 @@ class Accelerator(accelerate.Accelerator):
         models = [model for model in self._models if any(id(param) in owned for param in model.parameters())]
         return nn.ModuleList(models) if len(models) > 1 else next(iter(models), None)
 
-    def _optimizer_of(self, parameters: Iterable[torch.Tensor]) -> ClippedAdam:
+    def _optimizer_of(self, parameters: Iterable[torch.Tensor]) -> DeferredClipAdam:
         listed = {id(param): param for param in parameters if param.requires_grad}
         for prepared in self._optimizers:
             owned = {id(p) for group in prepared.param_groups for p in group["params"] if p.requires_grad}

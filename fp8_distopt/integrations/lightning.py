@@ -13,9 +13,9 @@ from fp8_distopt.errors import ConfigError
 from fp8_distopt.fp8.convert import convert_to_fp8
 from fp8_distopt.integrations.common import save_rendezvous, versions
 from fp8_distopt.integrations.common.broadcast import broadcast_model
-from fp8_distopt.integrations.common.clipped_adam import ClippedAdam
 from fp8_distopt.integrations.common.conversion import checked_options, convert_adamw
-from fp8_distopt.optim.buffers.fp8_library import storage_of
+from fp8_distopt.integrations.common.deferred_clip import DeferredClipAdam
+from fp8_distopt.optim.buffers.external_fp8 import storage_of
 
 versions.require("lightning", (2, 6), extra="lightning")
 
@@ -174,5 +174,5 @@ def _clip_gradients(
     _unwrapped(optimizer).clip_next_step(clip_val)
 
 
-def _unwrapped(optimizer: Any) -> ClippedAdam:
+def _unwrapped(optimizer: Any) -> DeferredClipAdam:
     return optimizer.optimizer if isinstance(optimizer, LightningOptimizer) else optimizer

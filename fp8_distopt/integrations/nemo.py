@@ -74,16 +74,16 @@ class MegatronDistributedFusedAdam(DistributedFusedAdam):
         return super().parameters()
 
     def zero_grad(self, set_to_none: bool = False) -> None:
-        for info in self._engine.params.trainable:
+        for info in self._engine.params.stateful:
             if _deferral(info.param) != (info.key.bucket_group.deferred, info.key.bucket_group.in_param_grad):
                 if self._viewed:
                     raise UsageError(
                         f"The _disable_* attributes of '{info.name}' changed after its main_grad was set. "
                         "Set them before the first zero_grad()."
                     )
-                self._choices_changed = True
+                self._requests_changed = True
         super().zero_grad(set_to_none)
-        for info in self._engine.params.trainable if self.contiguous_grad_buffer else ():
+        for info in self._engine.params.stateful if self.contiguous_grad_buffer else ():
             if reason := lost_gradient_reason(info.param):
                 raise UsageError(f"'{info.name}' {reason}")
             if info.index not in self._viewed or "main_grad" not in vars(info.param):
@@ -92,7 +92,7 @@ class MegatronDistributedFusedAdam(DistributedFusedAdam):
     @torch.no_grad()
     def try_grad_sync(self, params: Iterable[torch.Tensor]) -> None:
         """Collective. Launch the reduction of buckets whose parameters have all been passed in this step."""
-        self._fix_layout()
+        self._finalize_buckets()
         own = self._engine.params.by_id
         self._complete.update(own[id(param)].index for param in params if id(param) in own)
         self._engine.start_grad_sync(self._complete)
@@ -101,7 +101,7 @@ class MegatronDistributedFusedAdam(DistributedFusedAdam):
         self._engine.wait_for_grads()
 
     def _try_start_bucket_param_sync(self, params: Iterable[torch.Tensor] | None = None) -> None:
-        """Gathers are launched in a fixed order. Without `params`, the next one is in flight already."""
+        """With any `params`, launch all queued all-gathers. Without, do nothing: the next is in flight."""
         if params is not None:
             self._engine.start_param_sync(launch_all=True)
 
@@ -159,11 +159,14 @@ class MegatronDistributedFusedAdam(DistributedFusedAdam):
         self, model: nn.Module | None, process_group: dist.ProcessGroup | None, settings: Options
     ) -> Engine:
         # With a contiguous buffer, fused layers add to the main_grad that `zero_grad` sets.
-        settings = replace(settings, offer_main_grad=not self.contiguous_grad_buffer)
+        settings = replace(settings, provide_te_main_grad=not self.contiguous_grad_buffer)
         if dist.is_initialized() and (world := dist.group.WORLD) is not None:
             self._norms_span_job, waits = True, not self.contiguous_grad_buffer
             settings = replace(
-                settings, job=NativeTransport(world), gather_one_ahead=True, wait_after_backward=waits
+                settings,
+                norm_group=NativeTransport(world),
+                prefetch_one_bucket=True,
+                wait_after_backward=waits,
             )
         return super()._make_engine(model, process_group, settings)
 

@@ -23,7 +23,7 @@ INT8_MAX_CODE = 127
 UINT8_MAX_CODE = 255
 SMALLEST_SCALE = 2.0**-126
 
-# A chunk's first element gets the noise mix(mix(mix(step + salt) + parameter) + 3 * place + stream), and each
+# A chunk's first element gets the noise mix(mix(mix(step + salt) + parameter) + 3 * chunk + stream), and each
 # later element adds GOLDEN, which gives uniform noise for one addition per element. mix is Chris Wellons's
 # public-domain "lowbias32". The stream is the tensor's column in `state_scales`, or 0 for gradients.
 MIX_FIRST, MIX_SECOND, GOLDEN = 0x7FEB352D, 0x846CA68B, 0x61C88647

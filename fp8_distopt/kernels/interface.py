@@ -1,6 +1,7 @@
 """The functions that every kernel backend implements, and the tables that they take.
 
-A *chunk* is CHUNK consecutive elements of one parameter, and a *granule* is 16 elements of a chunk.
+A *chunk* is CHUNK consecutive elements of one parameter, and a *granule* is 16 of them: FP8 widths are
+multiples of 16, so a granule has one scale.
 `amax_bits` is the FP32 bit pattern of a largest magnitude as int32, so that an integer maximum keeps NaN.
 """
 
@@ -21,6 +22,7 @@ from fp8_distopt.recipes import MX_BLOCK, Block, Fp8Format
 #   m += (g - m) * MIX1
 #   v = v * BETA2 + (g * MIX2) * g
 #   p = p * DECAY - (m * STEP_SIZE) / (sqrt(v) * DENOM_SCALE + EPS)
+# MIX1 and MIX2 are 1 - beta1 and 1 - beta2.
 # A parameter whose ACTIVE is 0 is skipped. Every update rule's table starts with ACTIVE and GRAD_SCALE.
 ACTIVE, GRAD_SCALE, MIX1, BETA2, MIX2, DECAY, STEP_SIZE, DENOM_SCALE, EPS, L2 = range(10)
 COEFFICIENTS = 10
@@ -33,8 +35,8 @@ class Shard:
     """One rank's shard of a bucket. The data tensors have shape [chunks, CHUNK]."""
 
     formats: Formats
-    owners: torch.Tensor  # int32 [chunks]: the index of each chunk's parameter
-    places: torch.Tensor  # int32 [chunks]: each chunk's index within its parameter
+    param_ids: torch.Tensor  # int32 [chunks]: the index of each chunk's parameter
+    chunk_ids: torch.Tensor  # int32 [chunks]: each chunk's index within its parameter
     grad: torch.Tensor
     master: torch.Tensor  # the same tensor as `weight`, if that is FP32 or FP64
     state: tuple[torch.Tensor, ...]  # one for each slot of the update rule
@@ -46,23 +48,23 @@ class Shard:
 
 
 class ScaleTable(NamedTuple):
-    """One slot per FP8 weight scale that the ranks must agree on. A weight's blocks are row-major."""
+    """One entry per FP8 weight scale that the ranks must agree on. A weight's blocks are row-major."""
 
-    geometry: torch.Tensor  # int32 [parameters, 3]: the first slot, the rows, and the granules per row
-    multipliers: torch.Tensor  # FP32 [slots]: a weight is the cast of its master times this
-    amax_bits: torch.Tensor  # int32 [slots]
+    geometry: torch.Tensor  # int32 [parameters, 3]: its first entry, its rows, and the granules per row
+    multipliers: torch.Tensor  # FP32 [entries]: a weight is the cast of its master times this
+    amax_bits: torch.Tensor  # int32 [entries]
 
 
 class RoundingSeed(NamedTuple):
-    """The inputs that seed stochastic rounding. `owners` and `places` are as in `Shard`."""
+    """The inputs that seed stochastic rounding. The first two are as in `Shard`."""
 
-    owners: torch.Tensor
-    places: torch.Tensor
+    param_ids: torch.Tensor
+    chunk_ids: torch.Tensor
     steps: torch.Tensor  # int64 [parameters]
     salt: int
 
 
-class Delay(NamedTuple):
+class DelayedScaleState(NamedTuple):
     """One tensor's delayed-scaling state. Each field has one element."""
 
     scale: torch.Tensor  # 0 until there is a history; the current amax is used until then
@@ -152,7 +154,7 @@ class Casts(Protocol):
         data: bool,
         transposed: bool,
         block: Block | None = None,
-        delay: Delay | None = None,
+        delay: DelayedScaleState | None = None,
     ) -> Quantized:
         """Quantize a matrix with scales from its current amaxes, or with a delayed scale.
 
@@ -193,7 +195,7 @@ class Kernels(Casts, Protocol):
         """Like `transpose` for MXFP8: dequantize each matrix, and quantize its transpose."""
 
     def accumulate(
-        self, target: torch.Tensor, addend: torch.Tensor, steps: torch.Tensor, owner: int, salt: int
+        self, target: torch.Tensor, addend: torch.Tensor, steps: torch.Tensor, param_id: int, salt: int
     ) -> None:
         """Add to one parameter's flat BF16 gradient, with stochastic rounding."""
 

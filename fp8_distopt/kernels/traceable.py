@@ -9,7 +9,7 @@ from __future__ import annotations
 import torch
 
 from fp8_distopt.kernels import select_kernels
-from fp8_distopt.kernels.interface import Delay, Quantized
+from fp8_distopt.kernels.interface import DelayedScaleState, Quantized
 from fp8_distopt.recipes import FORMATS, Block, Fp8Format
 
 Tensor = torch.Tensor
@@ -22,7 +22,7 @@ def quantize(
     data: bool,
     transposed: bool,
     block: Block | None = None,
-    delay: Delay | None = None,
+    delay: DelayedScaleState | None = None,
 ) -> Quantized:
     delayed_scale = None if delay is None else delay.scale
     results = _quantize(x, fmt.name, data, transposed, list(block or ()), delayed_scale)
@@ -57,7 +57,9 @@ def _outputs(cast: Quantized, amax_bits: Tensor | None) -> list[Tensor]:
 def _quantize(
     x: Tensor, fmt: str, data: bool, transposed: bool, block: list[int], delayed_scale: Tensor | None
 ) -> list[Tensor]:
-    delay = None if delayed_scale is None else Delay(delayed_scale, x.new_zeros(1, dtype=torch.int32))
+    delay = (
+        None if delayed_scale is None else DelayedScaleState(delayed_scale, x.new_zeros(1, dtype=torch.int32))
+    )
     cast = select_kernels("auto", x.device).quantize(
         x, FORMATS[fmt], data=data, transposed=transposed, block=_block(block), delay=delay
     )

@@ -13,7 +13,7 @@ from torch import nn
 from fp8_distopt.errors import ConfigError, UsageError
 from fp8_distopt.optim.buffers.attributes import BucketGroup, ParamAttributes
 from fp8_distopt.optim.buffers.param_table import Groups, ParamInfo
-from fp8_distopt.optim.engine import Call, Engine, Stage
+from fp8_distopt.optim.engine import CollectiveCall, Engine, Stage
 from fp8_distopt.optim.memory import MemoryReport, sum_reports
 from fp8_distopt.optim.options import Options
 from fp8_distopt.optim.rules.rule import UpdateRule
@@ -24,14 +24,14 @@ from fp8_distopt.precision import Precision
 ValuesOf = Callable[[torch.Tensor], Mapping[str, torch.Tensor]]
 
 
-class ChunkParam(NamedTuple):
+class ModelChunkParam(NamedTuple):
     param: torch.Tensor
     group: int  # its position in the job's parameter groups
     precision: Precision
     attributes: ParamAttributes
 
 
-class ChunkOptimizer:
+class ModelChunkOptimizer:
     """An engine whose parameter groups are shared with other chunks, and whose gradients are `main_grad`.
 
     A `ChainedOptimizer` takes its steps. Building it is collective.
@@ -39,8 +39,8 @@ class ChunkOptimizer:
 
     def __init__(
         self,
-        params: Sequence[ChunkParam],
-        job_groups: Groups,
+        params: Sequence[ModelChunkParam],
+        param_groups: Groups,
         rule: UpdateRule,
         model: nn.Module,
         process_group: dist.ProcessGroup | None,
@@ -49,13 +49,13 @@ class ChunkOptimizer:
         by_settings = _split_by_settings(params)
         self.group_numbers = [number for number, _ in by_settings]
         groups = [
-            {**job_groups[number], "params": own, "precision": precision}
+            {**param_groups[number], "params": own, "precision": precision}
             for (number, precision), own in by_settings.items()
         ]
-        attributes = {id(each.param): _placed(each.attributes, options.shard_grads) for each in params}
+        attributes = {id(p.param): _with_bucket_group(p.attributes, options.shard_grads) for p in params}
         # The rest of the model may differ between these ranks, as experts do, so it is not broadcast.
         options = replace(
-            options, broadcast_unmanaged=False, wait_after_backward=False, offer_main_grad=False
+            options, broadcast_unmanaged=False, wait_after_backward=False, provide_te_main_grad=False
         )
         self.engine = engine = Engine(groups, lambda _group: rule, model, process_group, options, attributes)
         weakref.finalize(
@@ -64,9 +64,10 @@ class ChunkOptimizer:
         for info in engine.params:
             own = vars(info.param)
             own.pop("main_grad", None)
-            own.pop("grad_added_to_main_grad", None)  # with it, a fused layer hands autograd garbage
-            if info.attributes.main_grad or info.attributes.fused:
-                own["main_grad"] = engine.grad_view(info, info.attributes.fused)
+            # If this attribute exists, a fused layer returns a dummy gradient, which we would accumulate.
+            own.pop("grad_added_to_main_grad", None)
+            if info.attributes.main_grad or info.attributes.fused_wgrad:
+                own["main_grad"] = engine.grad_view(info, info.attributes.fused_wgrad)
 
     @property
     def is_summed(self) -> bool:
@@ -76,7 +77,7 @@ class ChunkOptimizer:
         """Discard the gradients, and zero the `main_grad`s that fused kernels add to."""
         if not only_if_used or self.engine.step_state.stage is not Stage.EMPTY:
             self.engine.zero_grad()
-            self.engine.open_grad_views()
+            self.engine.prepare_main_grads()
 
 
 class ChainedOptimizer:
@@ -85,17 +86,18 @@ class ChainedOptimizer:
     Args:
         chunks: This rank's, of which there may be none.
         param_groups: The hyperparameters that the chunks share.
-        job: Process groups such that a sum over each in turn reaches every rank.
+        norm_groups: The norm is all-reduced over these in turn. Together they must span all ranks.
     """
 
     def __init__(
         self,
-        chunks: Sequence[ChunkOptimizer],
+        chunks: Sequence[ModelChunkOptimizer],
         param_groups: list[dict[str, Any]],
-        job: Sequence[dist.ProcessGroup],
+        norm_groups: Sequence[dist.ProcessGroup],
         device: torch.device,
     ) -> None:
-        self.chunks, self.param_groups, self.device, self._job = chunks, param_groups, device, job
+        self.chunks, self.param_groups, self.device = chunks, param_groups, device
+        self._norm_groups = norm_groups
         self.steps = self.skipped_steps = 0  # on the host, because a rank may have no engine
         self._engines = [chunk.engine for chunk in chunks]
         self._engine_of = {key: engine for engine in self._engines for key in engine.params.by_id}
@@ -114,7 +116,7 @@ class ChainedOptimizer:
         return self._norm if self._factor is None else self._norm * self._factor
 
     def scale_grads(self, factor: torch.Tensor) -> None:
-        """Multiply all gradients. It is kept out of the squares, where a loss scale could underflow."""
+        """Multiply all gradients. It applies after the square root, since its square could underflow."""
         self._factor = factor if self._factor is None else self._factor * factor
 
     @torch.no_grad()
@@ -164,8 +166,8 @@ class ChainedOptimizer:
     def full_state(self, param: torch.Tensor) -> dict[str, torch.Tensor]:
         """Collective over the parameter's data-parallel group only."""
         engine, info = self._find(param)
-        engine.rendezvous(Call.FULL_STATE)
-        return engine.state.full_state(info, adopt_writes=True)
+        engine.rendezvous(CollectiveCall.FULL_STATE)
+        return engine.state.full_state(info, sync_user_writes=True)
 
     def scaling_state(self, param: torch.Tensor) -> dict[str, torch.Tensor]:
         """Copy a weight's scale and amax history to the host. Empty unless its scaling is delayed."""
@@ -177,16 +179,16 @@ class ChainedOptimizer:
     def load(self, values_of: ValuesOf, step: int | None) -> None:
         """Load tensors as `full_state` and `scaling_state` return them. What is not given stays as it is."""
         for info in (info for engine in self._engines for info in engine.params):
-            for quantity, values in values_of(info.param).items():
-                if quantity not in parts.REPLICATED and values.shape != info.param.shape:
+            for state_key, values in values_of(info.param).items():
+                if state_key not in parts.REPLICATED and values.shape != info.param.shape:
                     raise ConfigError(
-                        f"'{info.name}' has shape {tuple(info.param.shape)}, but its saved {quantity} has "
+                        f"'{info.name}' has shape {tuple(info.param.shape)}, but its saved {state_key} has "
                         f"{tuple(values.shape)}. Load the state of the same model."
                     )
         self.steps = self.steps if step is None else step
         for engine in self._engines:
-            engine.rendezvous(Call.LOAD_STATE_DICT)
-            with engine.overwriting():
+            engine.rendezvous(CollectiveCall.LOAD_STATE_DICT)
+            with engine.release_on_error():
                 restore_whole_tensors(engine.state, values_of, self.steps)
 
     def _find(self, param: torch.Tensor) -> tuple[Engine, ParamInfo]:
@@ -203,25 +205,26 @@ class ChainedOptimizer:
         total = torch.zeros((), dtype=dtype, device=self.device)
         for term in terms:
             total += term
-        for group in self._job:
+        for group in self._norm_groups:
             dist.all_reduce(total, group=group)
         return total
 
 
-def _split_by_settings(params: Sequence[ChunkParam]) -> dict[tuple[int, Precision], list[torch.Tensor]]:
+def _split_by_settings(params: Sequence[ModelChunkParam]) -> dict[tuple[int, Precision], list[torch.Tensor]]:
     """Stochastic rounding is seeded by a parameter's index, so a tied one comes first on every rank."""
-    if sum(each.attributes.tied for each in params) > 1:
+    if sum(each.attributes.tied_across_stages for each in params) > 1:
         raise ConfigError("Only one parameter of a model chunk can be tied to another stage. Untie the rest.")
     split = defaultdict(list)
-    for each in sorted(params, key=lambda each: not each.attributes.tied):
+    for each in sorted(params, key=lambda each: not each.attributes.tied_across_stages):
         split[each.group, each.precision].append(each.param)
     return split
 
 
-def _placed(attributes: ParamAttributes, shard_grads: bool) -> ParamAttributes:
+def _with_bucket_group(attributes: ParamAttributes, shard_grads: bool) -> ParamAttributes:
     """A tied parameter is alone in its bucket, so its copies have the same shard boundaries."""
     name, deferred = attributes.bucket_group[:2]
-    stays_whole = shard_grads and (attributes.main_grad or attributes.fused)
+    stays_whole = shard_grads and (attributes.main_grad or attributes.fused_wgrad)
     return replace(
-        attributes, bucket_group=BucketGroup("tied" if attributes.tied else name, deferred or stays_whole)
+        attributes,
+        bucket_group=BucketGroup("tied" if attributes.tied_across_stages else name, deferred or stays_whole),
     )

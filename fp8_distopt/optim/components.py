@@ -10,10 +10,10 @@ from torch import nn
 
 from fp8_distopt.comm.mesh import Mesh
 from fp8_distopt.comm.transport import LocalTransport
-from fp8_distopt.fp8.matmul import Destination
+from fp8_distopt.fp8.matmul import GradTarget
 from fp8_distopt.kernels.interface import Kernels
 from fp8_distopt.layout import BucketPlan
-from fp8_distopt.optim.buffers.fp8_library import loaded_library
+from fp8_distopt.optim.buffers.external_fp8 import external_fp8_plugin
 from fp8_distopt.optim.buffers.param_and_grad_buffer import ParamAndGradBuffer, Sharding, plan_buckets
 from fp8_distopt.optim.buffers.param_table import Groups, ParamTable
 from fp8_distopt.optim.buffers.weight_storage import WeightStorage
@@ -25,20 +25,20 @@ from fp8_distopt.optim.options import Context
 from fp8_distopt.optim.rules.updater import Updater
 from fp8_distopt.optim.state.model_state import hook_state_dicts
 from fp8_distopt.optim.state.sharded_state import ShardedState
+from fp8_distopt.optim.weights.fp8_bucket_storage import Fp8BucketStorage
 from fp8_distopt.optim.weights.fp8_scales import Fp8Scales
-from fp8_distopt.optim.weights.fp8_storage import Fp8WeightStorage
 from fp8_distopt.optim.weights.module_hooks import ModuleHooks
 from fp8_distopt.optim.weights.param_sync import ParamSync
 from fp8_distopt.runtime import devices
 
 
 @dataclass
-class _WeightLink:
+class _WeightOwner:
     """How an FP8 weight reaches the optimizer that holds it."""
 
     kernels: Kernels
     wait: Callable[[], None]
-    gradient_target: Callable[[], Destination | None]
+    gradient_target: Callable[[], GradTarget | None]
 
 
 def allocate(
@@ -54,12 +54,12 @@ def allocate(
 
     def make_storage(plan: BucketPlan) -> WeightStorage:
         first = table[plan.placements[0].index]
-        key, rank = first.key, sharding.rank if first.trainable else 0
-        if key.from_library and (library := loaded_library()):
-            return library.WeightStorage(plan, table, rank, scales)
+        key, rank = first.key, sharding.rank if first.has_state else 0
+        if key.is_external and (plugin := external_fp8_plugin()):
+            return plugin.WeightStorage(plan, table, rank, scales)
         if key.fp8_format is not None:
-            return Fp8WeightStorage(plan, table, rank, scales)
-        custom = key.bucket_group.storage if first.trainable else None
+            return Fp8BucketStorage(plan, table, rank, scales)
+        custom = key.bucket_group.storage if first.has_state else None
         return (custom or WeightStorage)(plan, table, rank)
 
     return ParamAndGradBuffer(table, sharding, plans, make_storage, mesh), scales
@@ -72,9 +72,13 @@ class Components:
         self, context: Context, step: StepState, table: ParamTable, groups: Groups, model: nn.Module | None
     ) -> None:
         options, mesh, kernels = context.options, context.mesh, context.kernels
-        device, scatters = table.device, not isinstance(mesh.shards, LocalTransport)
+        device, communicates = table.device, not isinstance(mesh.shards, LocalTransport)
         sharding = Sharding(
-            mesh.shards.rank, mesh.shards.size, mesh.replicas.size, scatters, options.shard_grads and scatters
+            mesh.shards.rank,
+            mesh.shards.size,
+            mesh.replicas.size,
+            communicates,
+            options.shard_grads and communicates,
         )
         self.table, self._kernels = table, kernels
         buffer, scales = allocate(table, sharding, options.bucket_cap_mb, device, mesh)
@@ -84,18 +88,19 @@ class Components:
         self.norm = GradNorm(buffer, context)
         self.updater = Updater(buffer, scales, groups, context)
         self.state = ShardedState(buffer, scales, self.param_sync, self.updater, mesh)
-        self.trainable_params = [info.param for info in table.trainable]
+        self.trainable_params = [info.param for info in table.stateful]
 
         self.hooks = hooks = GradHooks(table, self.grad_sync, self.param_sync, step, context)
-        overlaps = options.overlap_param_sync and scatters and not devices.is_xla(device)
+        overlaps = options.overlap_param_sync and communicates and not devices.is_xla(device)
         self._module_hooks = ModuleHooks(model if overlaps else None, table, self.param_sync)
         self._state_dict_hooks = hook_state_dicts(model, table.by_id)
-        library, destination = loaded_library(), hooks.direct_destination if options.offer_main_grad else None
-        self._detach_library = library.attach(table, model, destination) if library else lambda: None
+        destination = hooks.direct_destination if options.provide_te_main_grad else None
+        plugin = external_fp8_plugin()
+        self._detach_plugin = plugin.attach(table, model, destination) if plugin else lambda: None
         for info in table:
             if info.fp8 is not None:
                 wait, target = self.param_sync.wait_for, hooks.direct_destination
-                info.fp8.link = _WeightLink(kernels, partial(wait, info.index), partial(target, info.index))
+                info.fp8.owner = _WeightOwner(kernels, partial(wait, info.index), partial(target, info.index))
         devices.mark_step(device)
 
     def close(self, launch_gathers: bool = True) -> None:
@@ -108,7 +113,7 @@ class Components:
             else:
                 current = self.param_sync.wait_for_launched()
         self.hooks.remove()
-        self._detach_library()
+        self._detach_plugin()
         if current:
             self._module_hooks.remove()
             for handle in self._state_dict_hooks:
@@ -117,6 +122,6 @@ class Components:
             if info.fp8 is not None:
                 info.fp8.release()
                 wait = partial(self.param_sync.wait_for, info.index)
-                info.fp8.link = None if current else _WeightLink(self._kernels, wait, lambda: None)
+                info.fp8.owner = None if current else _WeightOwner(self._kernels, wait, lambda: None)
         self.buffer.grad_pool.close()
         self.buffer.wire_pool.close()

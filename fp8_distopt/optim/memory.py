@@ -73,10 +73,15 @@ def _held(buffer: ParamAndGradBuffer, scales: Fp8Scales, tables: Sequence[torch.
         "masters": [shard.master for shard in shards if shard.master is not shard.weight],
         "moments": [slot for shard in shards for slot in shard.state],
         "scales": [*scales.tensors(), *(shard.state_scales for shard in shards)],
-        "tables": [*tables, buffer.steps, buffer.squares, *(t for s in shards for t in (s.owners, s.places))],
+        "tables": [
+            *tables,
+            buffer.steps,
+            buffer.chunk_squares,
+            *(t for s in shards for t in (s.param_ids, s.chunk_ids)),
+        ],
     }
     for weights in (*(bucket.weights for bucket in buffer.buckets), *buffer.frozen):
-        for heading, own in weights.held().items():
+        for heading, own in weights.tensors_by_category().items():
             tensors[heading] += own
     held = {heading: sum(tensor.nbytes for tensor in listed) for heading, listed in tensors.items()}
     return held | {"gradient_pool": buffer.grad_pool.nbytes, "wire_pool": buffer.wire_pool.nbytes}
@@ -85,19 +90,19 @@ def _held(buffer: ParamAndGradBuffer, scales: Fp8Scales, tables: Sequence[torch.
 def _sent(buffer: ParamAndGradBuffer, scales: Fp8Scales, backwards: int) -> dict[str, int]:
     buckets, sharding = buffer.buckets, buffer.sharding
     sent = dict.fromkeys(("gradients", "weights", "between_replicas", "scalars"), 0)
-    if sharding.scatters:
+    if sharding.communicates:
         sent["gradients"] = sum(
             (backwards if b.grads is None else 1) * sent_bytes(b.formats, b.plan.numel, sharding.shards)
             for b in buckets
         )
-        sent["weights"] = sum(part.nbytes for bucket in buckets for part in bucket.weights.gathered())
+        sent["weights"] = sum(flat.nbytes for b in buckets for flat in b.weights.buffers_to_gather())
     if sharding.replicas > 1:
         sent["between_replicas"] = sum(
             sent_bytes(b.formats, b.plan.shard_numel, sharding.replicas) + b.shard.grad.nbytes
             for b in buckets
         )
-    if sharding.scatters or sharding.replicas > 1:
+    if sharding.communicates or sharding.replicas > 1:
         shares_scales = any(b.key.fp8_format and not b.key.local_scales for b in buckets)
-        norm = (1 + len(buffer.table)) * buffer.squares.itemsize
+        norm = (1 + len(buffer.table)) * buffer.chunk_squares.itemsize
         sent["scalars"] = norm + scales.table.amax_bits.nbytes * shares_scales
     return sent

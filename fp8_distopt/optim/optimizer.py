@@ -16,14 +16,14 @@ from torch.optim.optimizer import ParamsT
 from fp8_distopt.comm.agreement import fail_together
 from fp8_distopt.errors import ConfigError, RankMismatchError, UsageError
 from fp8_distopt.optim.buffers.param_table import Groups
-from fp8_distopt.optim.engine import Call, Engine, clip_factor
+from fp8_distopt.optim.engine import CollectiveCall, Engine, clip_factor
 from fp8_distopt.optim.memory import MemoryReport
 from fp8_distopt.optim.options import Options
 from fp8_distopt.optim.rules.hyperparameters import FP32_MAX, positive_or_none, read_group
 from fp8_distopt.optim.rules.rule import UpdateRule
 from fp8_distopt.optim.state import state_dicts
-from fp8_distopt.optim.state.containers import NoState, ParamGroup, require_unedited
-from fp8_distopt.optim.state.replicas import differing_weight
+from fp8_distopt.optim.state.consistency import differing_weight
+from fp8_distopt.optim.state.optimizer_proxies import NoState, ParamGroup, require_unedited
 from fp8_distopt.optim.state.sharded_state import ShardedState
 from fp8_distopt.precision import Precision, resolve_precision
 from fp8_distopt.runtime import devices
@@ -75,7 +75,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         self._check_replicas_every, self._steps_taken = settings.check_replicas_every, 0
         self._clip_threshold = torch.zeros_like(engine.state.last_norm)  # on the device, for a captured step
         self.max_grad_norm = max_grad_norm
-        self._wrap_containers()
+        self._wrap_groups_and_state()
 
     @disable_dynamo
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -106,7 +106,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
     @disable_dynamo
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Discard the gradients since the last step. No bucket is zeroed: the next ones overwrite them."""
+        """Discard the gradients since the last step. The next backward overwrites the buffers."""
         self._engine.zero_grad(set_to_none)
 
     @contextmanager
@@ -154,10 +154,10 @@ class DistributedOptimizer(torch.optim.Optimizer):
             raise UsageError(
                 "This tensor is not one of the optimizer's parameters. Pass the parameter itself."
             )
-        if not info.trainable:
+        if not info.has_state:
             raise UsageError(f"'{info.name}' is frozen or an integer, so it has no optimizer state.")
-        self._engine.rendezvous(Call.FULL_STATE)
-        return self._engine.state.full_state(info, adopt_writes=True)
+        self._engine.rendezvous(CollectiveCall.FULL_STATE)
+        return self._engine.state.full_state(info, sync_user_writes=True)
 
     @torch.no_grad()
     def check_replicas(self) -> None:
@@ -168,7 +168,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
                 "A CUDA graph cannot compare the replicas. Leave check_replicas_every out, and call "
                 "check_replicas() between replays."
             )
-        engine.rendezvous(Call.CHECK_REPLICAS)
+        engine.rendezvous(CollectiveCall.CHECK_REPLICAS)
         engine.wait_for_params()
         if difference := differing_weight(engine.state.control, ((i.name, i.param) for i in engine.params)):
             raise RankMismatchError(
@@ -185,18 +185,18 @@ class DistributedOptimizer(torch.optim.Optimizer):
         if not hasattr(self, "_engine"):
             return super().add_param_group(param_group)
         engine, count = self._engine, len(self.param_groups)
-        engine.rendezvous(Call.REGROUP)
+        engine.rendezvous(CollectiveCall.REBUILD)
         self._require_unedited()
         try:
             with fail_together(engine.state.control):
                 super().add_param_group(param_group)
                 read_group(self._rule_of(param_group), param_group)
                 resolve_precision(param_group["precision"])
-            engine.regroup(self.param_groups, engine.unfrozen())
+            engine.rebuild_buckets(self.param_groups, engine.newly_unfrozen())
         except BaseException:
             del self.param_groups[count:]
             raise
-        self._wrap_containers()
+        self._wrap_groups_and_state()
 
     @disable_dynamo
     def state_dict(self) -> dict[str, Any]:
@@ -208,7 +208,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
         A rank that passes `keep=False` only contributes its shard, and gets an empty dict.
         """
-        self._engine.rendezvous(Call.FULL_STATE_DICT)
+        self._engine.rendezvous(CollectiveCall.FULL_STATE_DICT)
         if not keep:
             with torch.no_grad():
                 return state_dicts.full_state_dict(self._engine.state, self.param_groups, keep=False)
@@ -218,7 +218,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Collective. Load either kind of state dict, or torch's. Saved masters also set the weights."""
         engine = self._engine
-        engine.rendezvous(Call.LOAD_STATE_DICT)
+        engine.rendezvous(CollectiveCall.LOAD_STATE_DICT)
         self._require_unedited()
         for pre_hook in optimizer_hooks(self, "load_state_dict_pre"):
             shallow_copy = dict(state_dict)
@@ -226,10 +226,10 @@ class DistributedOptimizer(torch.optim.Optimizer):
         with torch.no_grad():
             state_dict = self._translate_state_dict(state_dict)
             parsed = state_dicts.ParsedStateDict(engine.state, self.param_groups, state_dict)
-            if parsed.new_state:
-                engine.regroup(self.param_groups, parsed.new_state)
+            if parsed.newly_trainable:
+                engine.rebuild_buckets(self.param_groups, parsed.newly_trainable)
             parsed.require_own_shard(engine.state)
-            with engine.overwriting():
+            with engine.release_on_error():
                 parsed.write(engine.state, self.param_groups)
         for post_hook in optimizer_hooks(self, "load_state_dict_post"):
             post_hook(self)
@@ -250,7 +250,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         return Engine(self.param_groups, self._rule_of, model, process_group, options)
 
     def _prepare_step(self) -> None:
-        """Take in what the program did since the last step. Errors come before any gradient is consumed."""
+        """Pick up the user's changes since the last step. Errors come before any gradient is consumed."""
         engine = self._engine
         self._require_unedited()
         engine.add_unfrozen(self.param_groups)
@@ -263,7 +263,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
     def _translate_state_dict(self, state_dict: Mapping[str, Any]) -> Mapping[str, Any]:
         return state_dict
 
-    def _wrap_containers(self) -> None:
+    def _wrap_groups_and_state(self) -> None:
         engine = self._engine
         self.state = NoState.of(info.param for info in engine.params)  # type: ignore[assignment]
         for number, group in enumerate(self.param_groups):
@@ -282,7 +282,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
             self._clip_threshold.fill_(value)
 
     def _grad_scaler_factor(self) -> list[torch.Tensor]:
-        """During its call a GradScaler sets `found_inf`, and also `grad_scale` unless it has unscaled."""
+        """Return [1 / loss scale], or [] after `unscale_()`. `GradScaler.step` sets both attributes."""
         engine = self._engine
         if hasattr(self, "found_inf") and engine.step_state.inverse_loss_scale is None and engine.ranks > 1:
             raise UsageError(

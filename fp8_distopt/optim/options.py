@@ -6,7 +6,7 @@ from fp8_distopt.comm.mesh import Mesh
 from fp8_distopt.comm.transport import Transport
 from fp8_distopt.errors import ConfigError
 from fp8_distopt.kernels.interface import Kernels
-from fp8_distopt.runtime.graphs import GraphState
+from fp8_distopt.runtime.graphs import CudaGraphState
 
 
 @dataclass(frozen=True)
@@ -14,15 +14,15 @@ class Options:
     """An engine's fixed settings. Those up to `check_replicas_every` are `DistributedAdam`'s keywords.
 
     Args:
-        gather_one_ahead: Launch each gather when the one before it completes. Model-parallel jobs set
+        prefetch_one_bucket: Launch each gather when the one before it completes. Model-parallel jobs set
             CUDA_DEVICE_MAX_CONNECTIONS=1, where a queue full of gathers would stall the forward.
-        wait_after_backward: A backward's stream waits for its reductions, as a graph capture needs. A
-            pipeline has other work to do meanwhile.
-        broadcast_unmanaged: Give every rank rank 0's buffers and frozen parameters, as DDP does.
-        offer_main_grad: Let another library's fused layers ask for their place in the buckets.
+        wait_after_backward: Make the stream wait for the reduce-scatters at the end of backward, as CUDA
+            graphs require. Pipeline schedules turn it off, to overlap them with the next model chunk.
+        broadcast_unmanaged: Broadcast the model's buffers, and frozen parameters outside the optimizer.
+        provide_te_main_grad: Give Transformer Engine's fused layers a `get_main_grad()`.
         update_unused: Update every unfrozen parameter on every step, with one shared step count.
         grad_factor: What the summed gradients are multiplied by. By default they are averaged.
-        job: All ranks of a model-parallel job, which then share the norm and skip steps together.
+        norm_group: All ranks of a model-parallel job, which then share the norm and skip steps together.
     """
 
     bucket_cap_mb: float | None = None
@@ -33,20 +33,20 @@ class Options:
     kernels: str = "auto"
     transport: str | Transport = "auto"
     check_replicas_every: int | None = None
-    gather_one_ahead: bool = False
+    prefetch_one_bucket: bool = False
     wait_after_backward: bool = True
     broadcast_unmanaged: bool = True
-    offer_main_grad: bool = True
+    provide_te_main_grad: bool = True
     update_unused: bool = False
     grad_factor: float | None = None
-    job: Transport | None = None
+    norm_group: Transport | None = None
 
     def __post_init__(self) -> None:
         for name, unit in (("shard_size", "ranks"), ("check_replicas_every", "steps")):
             if (count := getattr(self, name)) is not None and (type(count) is not int or count < 1):
-                raise ConfigError(f"{name}={count!r} is impossible. Pass a count of {unit}, or None.")
+                raise ConfigError(f"{name}={count!r} is invalid. Pass a count of {unit}, or None.")
         if not isinstance(self.shard_grads, bool):
-            raise ConfigError(f"shard_grads={self.shard_grads!r} is impossible. Pass True or False.")
+            raise ConfigError(f"shard_grads={self.shard_grads!r} is invalid. Pass True or False.")
         if self.shard_grads and not self.overlap_grad_sync:
             raise ConfigError(
                 "shard_grads=True needs overlap_grad_sync=True: without it, every bucket is held whole until "
@@ -56,9 +56,9 @@ class Options:
 
 @dataclass(frozen=True)
 class Context:
-    """It stays the same from one layout of the buckets to the next."""
+    """The options, process groups, kernels and capture state of an engine. It survives a bucket rebuild."""
 
     options: Options
     mesh: Mesh
     kernels: Kernels
-    graphs: GraphState
+    cuda_graphs: CudaGraphState

@@ -54,8 +54,8 @@ def resume_or_start(job: Job, workload: Workload, settings: Settings, control: C
 def _read_settings(workload: Workload, folder: Path) -> Settings:
     if (settings := workload.read_settings(folder)) is None:
         raise ConfigError(
-            f"{folder} was not saved by fp8-distopt train, or only one of the two jobs has --config; "
-            f"move it, or {_START_OVER}"
+            f"{folder} was not saved by fp8-distopt train, or was saved with --config and is now resumed "
+            f"without it, or the reverse; move it, or {_START_OVER}"
         )
     return settings
 

@@ -24,13 +24,13 @@ _HOPPER = (9, 0)
 _BLACKWELL = (10, 0)
 
 
-def default_device() -> torch.device:
-    """Return the first CUDA or XPU device, or else the CPU. MPS has no float8 dtypes."""
+def default_bench_device() -> torch.device:
+    """Return the first CUDA or XPU device, or the CPU. Not MPS: the baselines need float8 dtypes."""
     kind = next((kind for kind in ("cuda", "xpu") if device_count(kind)), None)
     return torch.device(kind, 0) if kind else torch.device("cpu")
 
 
-def best_kind() -> str:
+def default_device_type() -> str:
     """Return the best device type for training here. XLA's CPU device is only for tests, and never wins."""
     for kind in ("cuda", "xpu", "mps"):
         if device_count(kind):

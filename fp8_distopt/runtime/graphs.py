@@ -8,17 +8,17 @@ from fp8_distopt.errors import UsageError
 from fp8_distopt.runtime import devices
 
 
-class GraphState:
-    """Capture state of one optimizer. `has_step` becomes true once a step has been captured."""
+class CudaGraphState:
+    """Capture state of one optimizer. `step_was_captured` becomes true once a step has been captured."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._backward_was_captured = False
         self._kept: list[torch.Tensor] = []
-        self.has_step = False
+        self.step_was_captured = False
 
     @property
-    def active(self) -> bool:
+    def is_capturing(self) -> bool:
         """Whether the current stream is being captured."""
         return devices.is_capturing(self._device)
 
@@ -27,13 +27,13 @@ class GraphState:
         self._kept.append(tensor)
 
     def record_backward(self) -> None:
-        self._backward_was_captured |= self.active
+        self._backward_was_captured |= self.is_capturing
 
     def record_step(self) -> None:
         """Record a step. Raise if it is eager but the backward before it was captured."""
         backward_was_captured, self._backward_was_captured = self._backward_was_captured, False
-        if self.active:
-            self.has_step = True
+        if self.is_capturing:
+            self.step_was_captured = True
         elif backward_was_captured:
             raise UsageError(
                 "backward() was captured in a CUDA graph but step() was not, and step() cannot tell that a "

@@ -9,7 +9,7 @@ from torch.autograd import profiler
 from fp8_distopt.runtime.torch_private import is_profiling
 
 
-def phase(name: str, bucket: int | None = None) -> AbstractContextManager[object]:
+def profile_range(name: str, bucket: int | None = None) -> AbstractContextManager[object]:
     """Return a context that records a named range, or does nothing if no profiler is running."""
     if not is_profiling():
         return nullcontext()

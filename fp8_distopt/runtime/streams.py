@@ -10,14 +10,14 @@ from fp8_distopt.runtime import devices
 class StreamFence:
     """Makes the current stream wait for the stream that last used a buffer.
 
-    Call `enter()` before each use of the buffer. With a single stream, or on the CPU, it does nothing.
+    Call `wait_for_last_stream()` before each use of the buffer. With one stream it does nothing.
     """
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._last = devices.current_stream(device)
 
-    def enter(self) -> None:
+    def wait_for_last_stream(self) -> None:
         current, last = devices.current_stream(self._device), self._last
         self._last = current
         if current is None or last is None or current == last:

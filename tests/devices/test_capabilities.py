@@ -129,4 +129,4 @@ def test_broken_torch_xla_falls_back_to_the_cpu(monkeypatch, tmp_path, caplog):
     (tmp_path / "torch_xla.py").write_text("raise ImportError('undefined symbol')")
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(devices, "device_count", lambda kind: 0)
-    assert devices.best_kind() == "cpu" and "undefined symbol" in caplog.text
+    assert devices.default_device_type() == "cpu" and "undefined symbol" in caplog.text

@@ -124,9 +124,9 @@ def test_offsets_pass_two_to_the_31():
     kernels = select_kernels("triton", GPU)
     grad, master, exp_avg, exp_avg_sq = (torch.zeros(chunks, CHUNK, device=GPU) for _ in range(4))
     weight = torch.zeros(chunks, CHUNK, dtype=torch.uint8, device=GPU)
-    places = torch.arange(chunks, dtype=torch.int32, device=GPU)
+    chunk_ids = torch.arange(chunks, dtype=torch.int32, device=GPU)
     formats, state = fd.Precision().formats(Format.FP8), (exp_avg, exp_avg_sq)
-    shard = Shard(formats, places * 0, places, grad, master, state, grad.new_empty(0, 3), weight, E4M3)
+    shard = Shard(formats, chunk_ids * 0, chunk_ids, grad, master, state, grad.new_empty(0, 3), weight, E4M3)
     grad[-1, 1] = 3
     squares, table = torch.zeros(chunks, device=GPU), make_table(GPU)
     kernels.sum_squares(grad, squares)

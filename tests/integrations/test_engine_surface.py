@@ -10,7 +10,7 @@ PUBLIC = {name for name in vars(Engine) if not name.startswith("_")} | {"device"
 # What the engine's `state` and `step_state` hand out for reading. The rest of them is the engine's own.
 READABLE = {
     "state": {"control", "steps", "last_norm", "shard_rank"},
-    "step_state": {"stage", "factor", "measured", "is_scaled", "inverse_loss_scale"},
+    "step_state": {"stage", "factor", "norm_result", "is_scaled", "inverse_loss_scale"},
 }
 
 
@@ -34,8 +34,8 @@ def violations(source):
 
 
 def test_scan_detects_violations():
-    source = "engine._parts.hooks; self._engine.state.buffer; engine.device = 1; engine.update()"
-    assert sorted(violations(source)) == ["engine._parts", "engine.device", "self._engine.state.buffer"]
+    source = "engine._components.hooks; self._engine.state.buffer; engine.device = 1; engine.update()"
+    assert sorted(violations(source)) == ["engine._components", "engine.device", "self._engine.state.buffer"]
 
 
 def test_no_adapter_reaches_below_the_engines_methods():

@@ -18,7 +18,7 @@ from triton.runtime.jit import create_function_from_signature
 
 from fp8_distopt.kernels import gpu
 from fp8_distopt.kernels.formats import fp8_wire_bytes
-from fp8_distopt.kernels.interface import Delay, Matrix, MatrixTable, Quantized, RoundingSeed
+from fp8_distopt.kernels.interface import DelayedScaleState, Matrix, MatrixTable, Quantized, RoundingSeed
 from fp8_distopt.layout import CHUNK
 from fp8_distopt.precision import PRESETS
 from fp8_distopt.recipes import E4M3, E5M2, MX_BLOCK, Block
@@ -49,7 +49,7 @@ def make_every_launch():
     grads, steps = torch.zeros(3, 37, CHUNK, dtype=torch.bfloat16), torch.zeros(4, dtype=torch.int64)
     wire, seed = (
         torch.zeros(3, fp8_wire_bytes(37), dtype=torch.uint8),
-        RoundingSeed(shard.owners, shard.places, steps, 5),
+        RoundingSeed(shard.param_ids, shard.chunk_ids, steps, 5),
     )
     gpu.accumulate(grads.view(-1), grads.view(-1), steps, 1, 5)
     gpu.encode_wire(grads, wire, 1)
@@ -65,7 +65,7 @@ def make_every_launch():
             E5M2,
             torch.bfloat16,
             (True, True),
-            {"delay": Delay(torch.ones(1), torch.ones(1, dtype=torch.int32))},
+            {"delay": DelayedScaleState(torch.ones(1), torch.ones(1, dtype=torch.int32))},
         ),
         (E4M3, torch.float32, (True, False), {}),
         (E5M2, torch.float16, (False, True), {}),

@@ -15,8 +15,10 @@ def lowbias32(x):
 def specified_noise(seed, stream=0):
     """Return the noise of each element, [chunks, CHUNK], as a fraction in [0, 1)."""
     firsts = [
-        lowbias32(lowbias32(lowbias32(int(seed.steps[owner]) + seed.salt) + owner) + 3 * place + stream)
-        for owner, place in zip(seed.owners.tolist(), seed.places.tolist(), strict=True)
+        lowbias32(
+            lowbias32(lowbias32(int(seed.steps[param_id]) + seed.salt) + param_id) + 3 * chunk_id + stream
+        )
+        for param_id, chunk_id in zip(seed.param_ids.tolist(), seed.chunk_ids.tolist(), strict=True)
     ]
     return ((torch.tensor(firsts)[:, None] + torch.arange(CHUNK) * 0x61C88647) % 2**32).double() / 2**32
 

@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from fp8_distopt.kernels.interface import Delay, Matrix, MatrixTable, Quantized
+from fp8_distopt.kernels.interface import DelayedScaleState, Matrix, MatrixTable, Quantized
 from fp8_distopt.recipes import E4M3, E5M2, MX_BLOCK, Block
 from tests.oracle import (
     assert_same_bits,
@@ -147,7 +147,9 @@ def test_mxfp8s_transposes_are_a_second_quantization(kernels, device):
 def test_a_delayed_scale_saturates_records_the_amax_and_turns_inf_into_nan(kernels, device):
     x = torch.randn(80, 64)
     x[70, 3] = -9
-    delay = Delay(torch.zeros(1, device=device), torch.full((1,), -1, dtype=torch.int32, device=device))
+    delay = DelayedScaleState(
+        torch.zeros(1, device=device), torch.full((1,), -1, dtype=torch.int32, device=device)
+    )
     first = kernels.quantize(x.to(device), E4M3, data=True, transposed=False, delay=delay)
     assert first.scale.item() == expected_scale(9, E4M3.dtype)
     delay.scale.fill_(2**-8)

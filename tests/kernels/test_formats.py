@@ -64,7 +64,7 @@ def adamw_step(shard, chunks):
 @CASES
 def test_each_value_is_an_unbiased_rounding_of_adamws_result(kernels, device, stored, preset):
     shard = make_shard(stored, torch.randn(len(OWNERS), CHUNK), OWNERS, device, PRESETS[preset])
-    before, coefficients, active = copy_of(shard), make_coefficients(shard), shard.owners != 1
+    before, coefficients, active = copy_of(shard), make_coefficients(shard), shard.param_ids != 1
     coefficients[1, columns.ACTIVE] = 0
     run_adam(kernels, shard, coefficients)
 
@@ -93,7 +93,7 @@ def test_each_value_is_an_unbiased_rounding_of_adamws_result(kernels, device, st
 def test_stochastic_rounding_uses_the_specified_noise(kernels, device, stored, preset):
     shard = make_shard(stored, torch.randn(len(OWNERS), CHUNK), OWNERS, device, PRESETS[preset])
     exact = adamw_step(copy_of(shard), slice(None))
-    seed = columns.RoundingSeed(shard.owners, shard.places, torch.full((4,), STEP), 0)
+    seed = columns.RoundingSeed(shard.param_ids, shard.chunk_ids, torch.full((4,), STEP), 0)
     run_adam(kernels, shard, make_coefficients(shard))
     dtypes = [
         shard.master.dtype if shard.fp8_format else torch.float32,
@@ -112,9 +112,9 @@ def test_stochastic_rounding_uses_the_specified_noise(kernels, device, stored, p
 @pytest.mark.parametrize("back_end", [name for name in ALL_BACK_ENDS if name != "torch"])
 def test_every_backend_rounds_like_the_cpu_reference(kernels, device, stored, preset):
     shards = []
-    for back_end, place in ((kernels, device), (reference, torch.device("cpu"))):
+    for back_end, chunk_id in ((kernels, device), (reference, torch.device("cpu"))):
         torch.manual_seed(1)
-        shards.append(make_shard(stored, torch.randn(len(OWNERS), CHUNK), OWNERS, place, PRESETS[preset]))
+        shards.append(make_shard(stored, torch.randn(len(OWNERS), CHUNK), OWNERS, chunk_id, PRESETS[preset]))
         run_adam(back_end, shards[-1], make_coefficients(shards[-1]))
     for key in ("exp_avg", "exp_avg_sq"):
         assert_same_bits(tensor_of(shards[0], key), tensor_of(shards[1], key))
@@ -187,7 +187,7 @@ def test_blocks_that_cross_chunks_find_their_slots(kernels, device, block):
     grid = block.grid(*matrix.shape)
     whole = torch.cat([matrix.view(-1, CHUNK), torch.zeros(2, CHUNK)])
     shard = make_shard(E4M3, whole[skipped:], [1] * (len(whole) - skipped), device, block=block)
-    shard.places.add_(skipped)
+    shard.chunk_ids.add_(skipped)
     table = make_table(
         device, 1.0, [(0, 1, 1), (first, 144, 17), (0, 1, 1), (0, 1, 1)], first + math.prod(grid)
     )

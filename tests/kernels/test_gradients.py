@@ -14,8 +14,8 @@ RANKS, CHUNKS, RANK = 3, 11, 1
 
 
 def make_seed(device):
-    places = torch.arange(CHUNKS, dtype=torch.int32, device=device)
-    return RoundingSeed(places // 4, places, torch.tensor([5, 6, 7], device=device), 12345)
+    chunk_ids = torch.arange(CHUNKS, dtype=torch.int32, device=device)
+    return RoundingSeed(chunk_ids // 4, chunk_ids, torch.tensor([5, 6, 7], device=device), 12345)
 
 
 def send_and_sum(kernels, grads, wire_dtype, out, add):
@@ -69,10 +69,10 @@ def test_small_addends_are_not_lost_in_bf16(kernels, device, dtype):
     target, steps = torch.ones(3001, dtype=torch.bfloat16, device=device), torch.tensor([0, 9], device=device)
     addend = torch.full_like(target, 2.0**-10, dtype=dtype)
     addend[-1] = math.nan
-    expected, places = torch.ones(3000), torch.arange(-(-3001 // CHUNK))
+    expected, chunk_ids = torch.ones(3000), torch.arange(-(-3001 // CHUNK))
     for salt in range(0, 8000, 1000):
         kernels.accumulate(target, addend, steps, 1, salt)
-        seed = RoundingSeed(torch.ones_like(places), places, steps, salt)
+        seed = RoundingSeed(torch.ones_like(chunk_ids), chunk_ids, steps, salt)
         expected = specified_bf16(expected.double() + 2.0**-10, seed)
     assert (target[:-1].double().mean().item() - 1) * 2**10 == pytest.approx(8, rel=0.06)
     assert target[-1].isnan() and target[-1].view(torch.int16) == 0x7FC0

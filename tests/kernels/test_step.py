@@ -17,7 +17,7 @@ OWNERS = [2] * 3 + [0] + [1] * 2 + [3] * 37
 STORED = [E4M3, E5M2, torch.bfloat16, torch.float16, torch.float32, torch.float64]
 
 
-def make_shard(stored, master, owners, device, precision=PRESETS["full"], **options):
+def make_shard(stored, master, param_ids, device, precision=PRESETS["full"], **options):
     """Build a random shard. Masters and moments in integer formats hold random codes."""
     fmt = stored if stored in (E4M3, E5M2) else None
     formats = precision.formats(Format.FP8 if fmt else FLOAT_FORMATS[stored])
@@ -33,14 +33,14 @@ def make_shard(stored, master, owners, device, precision=PRESETS["full"], **opti
         ]
     ]
     scales = master.new_tensor([[2.0**-13, 2.0**-12, 2.0**-30]] * len(master), dtype=torch.float32)
-    places = torch.tensor([owners[:at].count(owner) for at, owner in enumerate(owners)]).to(
+    chunk_ids = torch.tensor([param_ids[:at].count(param_id) for at, param_id in enumerate(param_ids)]).to(
         device, torch.int32
     )
-    owners = torch.tensor(owners, dtype=torch.int32, device=device)
+    param_ids = torch.tensor(param_ids, dtype=torch.int32, device=device)
     return Shard(
         formats,
-        owners,
-        places,
+        param_ids,
+        chunk_ids,
         grad.to(formats.grad.dtype),
         master,
         tuple(state),
@@ -65,7 +65,7 @@ def make_table(device, multiplier=64.0, geometry=tuple((slot, 1, 1) for slot in 
 
 
 def run_adam(kernels, shard, coefficients, table=None, step=STEP):
-    device = shard.owners.device
+    device = shard.param_ids.device
     kernels.adam(shard, coefficients, torch.full((4,), step, device=device), table or make_table(device))
 
 
@@ -99,7 +99,7 @@ def tensor_of(shard, name):
 @pytest.mark.parametrize("stored", STORED, ids=lambda stored: getattr(stored, "name", str(stored)))
 def test_adam_matches_adamw_and_skips_inactive_parameters(kernels, device, stored):
     shard = make_shard(stored, torch.randn(len(OWNERS), CHUNK), OWNERS, device)
-    active = shard.owners != 1
+    active = shard.param_ids != 1
     shard.grad[~active] = math.nan
     before, coefficients, table = copy_of(shard), make_coefficients(shard), make_table(device)
     coefficients[1, columns.ACTIVE] = 0
@@ -120,7 +120,7 @@ def test_adam_matches_adamw_and_skips_inactive_parameters(kernels, device, store
     if fmt := shard.fp8_format:
         scaled = (shard.master[active] * 64).clamp(-fmt.max_value, fmt.max_value)
         assert_same_bits(shard.weight[active], scaled.to(fmt.dtype).view(torch.uint8))
-        amaxes = [shard.master[shard.owners == owner].abs().max().item() for owner in range(4)]
+        amaxes = [shard.master[shard.param_ids == param_id].abs().max().item() for param_id in range(4)]
         assert table.amax_bits.view(torch.float32)[[0, 2, 3]].tolist() == [amaxes[0], amaxes[2], amaxes[3]]
         assert table.amax_bits[1] == -1
     else:
@@ -134,7 +134,7 @@ def test_l2_decay_matches_torch_adam(kernels, device):
     coefficients[:, columns.DECAY], coefficients[3, columns.L2] = 1, DECAY
     run_adam(kernels, shard, coefficients)
 
-    for chosen, decay in ((shard.owners == 3, DECAY), (shard.owners != 3, 0)):
+    for chosen, decay in ((shard.param_ids == 3, DECAY), (shard.param_ids != 3, 0)):
         param = before.master[chosen]
         param.grad = before.grad[chosen] / 2
         adam = torch.optim.Adam([param], LR, BETAS, EPS, decay)
@@ -178,9 +178,9 @@ def test_recast_saturates_and_skips_parameters_whose_scale_is_unchanged(kernels,
     multipliers = torch.tensor([2.0**20, 0.0, 0.25, 16.0], device=device)
     shard.weight.fill_(9)
     kernels.recast(shard, make_table(device)._replace(multipliers=multipliers))
-    scaled = (shard.master * multipliers[shard.owners, None]).clamp(-fmt.max_value, fmt.max_value)
+    scaled = (shard.master * multipliers[shard.param_ids, None]).clamp(-fmt.max_value, fmt.max_value)
     expected = scaled.to(fmt.dtype).view(torch.uint8)
-    expected[shard.owners == 1] = 9
+    expected[shard.param_ids == 1] = 9
     assert_same_bits(shard.weight, expected)
 
 

@@ -7,7 +7,7 @@ from torch import nn
 
 import fp8_distopt as fd
 from fp8_distopt.optim.buffers.attributes import BucketGroup, ParamAttributes
-from fp8_distopt.optim.chain import ChainedOptimizer, ChunkOptimizer, ChunkParam
+from fp8_distopt.optim.chain import ChainedOptimizer, ModelChunkOptimizer, ModelChunkParam
 from fp8_distopt.optim.engine import clip_factor
 from fp8_distopt.optim.options import Options
 from fp8_distopt.optim.rules.adamw import AdamW
@@ -21,7 +21,7 @@ SETTINGS = {"lr": 0.01, "betas": (0.9, 0.99), "eps": 1e-8, "weight_decay": 0.1}
 
 def build(model, attributes, group=None, precision="full", shard_grads=False, transport="auto"):
     params = [
-        ChunkParam(param, 0, resolve_precision(precision), attributes.get(name, ParamAttributes()))
+        ModelChunkParam(param, 0, resolve_precision(precision), attributes.get(name, ParamAttributes()))
         for name, param in model.named_parameters()
     ]
     options = Options(
@@ -29,11 +29,11 @@ def build(model, attributes, group=None, precision="full", shard_grads=False, tr
         shard_grads,
         kernels="torch",
         transport=transport,
-        gather_one_ahead=True,
+        prefetch_one_bucket=True,
         grad_factor=1 / dist.get_world_size(group),
     )
     groups = [dict(SETTINGS)]
-    chunk = ChunkOptimizer(params, groups, AdamW(), model, group, options)
+    chunk = ModelChunkOptimizer(params, groups, AdamW(), model, group, options)
     return chunk.engine, ChainedOptimizer([chunk], groups, [dist.group.WORLD], torch.device("cpu"))
 
 
@@ -51,14 +51,14 @@ def follow_adamw(shard_grads):
     model = nn.Sequential(*(nn.Linear(24, 24) for _ in range(3)))
     judge = oracle.Oracle(model, max_grad_norm=0.1, **SETTINGS)
     attributes = {
-        "0.weight": ParamAttributes(fused=True),
-        "2.weight": ParamAttributes(BucketGroup(deferred=True), fused=True),
+        "0.weight": ParamAttributes(fused_wgrad=True),
+        "2.weight": ParamAttributes(BucketGroup(deferred=True), fused_wgrad=True),
     }
     engine, chain = build(model, attributes, shard_grads=shard_grads, transport=LazyTransport())
     torch.manual_seed(dist.get_rank())
     for _ in range(3):
         for is_last in (False, True):
-            engine.open_grad_views()
+            engine.prepare_main_grads()
             engine.set_requires_grad_sync(is_last)
             loss = model(torch.randn(4, 24)).square().sum()
             judge.observe(loss / 4)
@@ -83,11 +83,13 @@ def test_fused_deferred_and_scaled_gradients_follow_adamw(ranks, shard_grads):
 
 def add_after_the_reduction_started():
     model = nn.Linear(4, 4)
-    engine, _chain = build(model, {"weight": ParamAttributes(fused=True)})
-    engine.open_grad_views()
+    engine, _chain = build(model, {"weight": ParamAttributes(fused_wgrad=True)})
+    engine.prepare_main_grads()
     first, second = (model(torch.ones(4)).sum() for _ in range(2))
     first.backward()
-    with pytest.raises(fd.UsageError, match=r"'weight' was added to main_grad while its bucket was not open"):
+    with pytest.raises(
+        fd.UsageError, match=r"'weight' was added to main_grad before that was zeroed, or after"
+    ):
         second.backward()
     engine.finish_grad_sync()
 
@@ -120,7 +122,9 @@ def step_copies(tied):
     alone, _ = dist.new_subgroups(1)
     shared = nn.Parameter(torch.randn(600))
     model = nn.ParameterList([*(torch.ones(5) for _ in range(2 * rank)), shared])
-    _, chain = build(model, {str(2 * rank): ParamAttributes(tied=tied, in_norm=rank == 0)}, alone, "compact")
+    _, chain = build(
+        model, {str(2 * rank): ParamAttributes(tied_across_stages=tied, in_norm=rank == 0)}, alone, "compact"
+    )
     for _ in range(3):
         shared.square().sum().backward()
         expected = 2 * shared.detach().norm()

@@ -5,7 +5,7 @@ import torch
 
 from fp8_distopt.kernels import reference
 from fp8_distopt.kernels.formats import fp8_wire_bytes
-from fp8_distopt.kernels.interface import Delay, RoundingSeed
+from fp8_distopt.kernels.interface import DelayedScaleState, RoundingSeed
 from fp8_distopt.kernels.reference import noise, state
 from fp8_distopt.recipes import E4M3, E5M2, MX_BLOCK, Block
 from fp8_distopt.runtime import bits
@@ -59,7 +59,9 @@ def test_quantizing_keeps_outliers_and_shows_non_finite_values(fmt, block, outli
 def test_a_delayed_scale_does_not_hide_an_infinity():
     def cast(x, scale, amax_bits):
         amax_bits = amax_bits.clone()
-        codes = reference.quantize(x, E4M3, data=True, transposed=False, delay=Delay(scale, amax_bits)).data
+        codes = reference.quantize(
+            x, E4M3, data=True, transposed=False, delay=DelayedScaleState(scale, amax_bits)
+        ).data
         return reference.decode(codes, E4M3), amax_bits
 
     x = torch.randn(16, 16) * 1000
@@ -68,8 +70,8 @@ def test_a_delayed_scale_does_not_hide_an_infinity():
 
 
 def test_noise_remainders_and_the_wire():
-    def run(values, grads, owners, steps):
-        seed = RoundingSeed(owners, owners * 1000, steps, 2**31 - 2)
+    def run(values, grads, param_ids, steps):
+        seed = RoundingSeed(param_ids, param_ids * 1000, steps, 2**31 - 2)
         wire = grads.new_zeros(2, fp8_wire_bytes(3), dtype=torch.uint8)
         reference.encode_wire(grads, wire, 0)
         summed = torch.zeros_like(grads[0])
@@ -92,7 +94,7 @@ def test_a_master_keeps_its_low_bits_unless_its_weight_was_written(dtype):
     weight = master.to(dtype)
     weight[::2] = 3.0
     expected = torch.where(torch.arange(256) % 2 == 0, 3.0, master)
-    assert_same_bits(on_xla(state.adopt_outside_writes, master, weight), expected)
+    assert_same_bits(on_xla(state.apply_user_writes, master, weight), expected)
 
 
 def test_integers_divide_exactly_beyond_a_floats_digits():

@@ -18,7 +18,7 @@ Params = Iterable[torch.Tensor] | torch.Tensor
 
 
 class ApexGradientMethods(DistributedAdam):
-    """The base of `DistributedFusedAdam`, which sets the attributes below and implements `_fix_layout`."""
+    """The base of `DistributedFusedAdam`, which sets the attributes below."""
 
     adam_w_mode: bool
     average_grad_sync: bool
@@ -36,8 +36,8 @@ class ApexGradientMethods(DistributedAdam):
         super().__init__(*args, **kwargs)
         self._update_grad_sync()
 
-    def _fix_layout(self) -> None:
-        """End the choice of dtypes and bucket order. Collective, if that changes the buckets."""
+    def _finalize_buckets(self) -> None:
+        """Apply the `init_params` calls so far, with defaults for the rest. Collective if buckets change."""
         raise NotImplementedError
 
     @disable_dynamo
@@ -47,7 +47,7 @@ class ApexGradientMethods(DistributedAdam):
         """Collective. Update the weights, unless a gradient is non-finite, and consume the gradients."""
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        self._fix_layout()
+        self._finalize_buckets()
         engine, factors = self._engine, list[float | torch.Tensor]()
         record = scaler_state(grad_scaler, self) if grad_scaler and grad_scaler.is_enabled() else {}
         if grad_scaler and record.get("stage") is OptState.READY:
@@ -55,7 +55,7 @@ class ApexGradientMethods(DistributedAdam):
         self._rule.decoupled = self.adam_w_mode
         self._run_phases(*factors, *([] if self.average_grad_sync else [engine.ranks]))
         record["found_inf_per_device"] = _overflow_flags(engine.state.last_norm) if record else {}
-        if not self._norms_span_job:  # there the program chooses the parameters, to leave copies out
+        if not self._norms_span_job:  # NeMo's norm leaves out tensor-parallel copies, so keep it
             self._norms.pop(None, None)
         self._begin_iteration()
         return loss
@@ -65,7 +65,7 @@ class ApexGradientMethods(DistributedAdam):
     def zero_grad(self, set_to_none: bool = False) -> None:
         """Discard the gradients, and any factor on them. `set_to_none` changes nothing."""
         self._engine.zero_grad()
-        self._engine.open_grad_views()
+        self._engine.prepare_main_grads()
         self._begin_iteration()
 
     @contextmanager
@@ -85,9 +85,9 @@ class ApexGradientMethods(DistributedAdam):
         """View the gradient in its bucket. Additions count from `zero_grad` until the bucket is reduced."""
         if not self.contiguous_grad_buffer:
             raise UsageError("grad_buffer_view() needs contiguous_grad_buffer=True. Pass it when building.")
-        self._fix_layout()
+        self._finalize_buckets()
         (info,) = self._infos_of(param)
-        if not info.trainable:
+        if not info.has_state:
             raise UsageError(f"'{info.name}' is frozen, so it has no gradient buffer. Leave it out.")
         self._viewed.add(info.index)
         self._update_grad_sync()
@@ -96,25 +96,25 @@ class ApexGradientMethods(DistributedAdam):
     @torch.no_grad()
     def grad_sync(self) -> None:
         """Collective. Sum the gradients so far. More may follow."""
-        self._fix_layout()
-        self._engine.finish_grad_sync(last=False)
+        self._finalize_buckets()
+        self._engine.finish_grad_sync(for_step=False)
 
     @torch.no_grad()
     def grad_norm(  # type: ignore[override]
         self, parameters: Params | None = None, norm_type: float = 2.0, force: bool = False
     ) -> torch.Tensor:
-        """Collective, unless it was asked for since the gradients last changed, or a step has taken it."""
+        """Return the gradient norm. It is cached until the gradients change. Only a miss is collective."""
         require_two_norm(norm_type)
         engine, norms = self._engine, self._norms
-        self._fix_layout()
+        self._finalize_buckets()
         engine.add_unfrozen(self.param_groups)
         chosen = None if parameters is None else frozenset(info.index for info in self._infos_of(parameters))
         if (version := engine.grad_version()) != self._norms_version:
             self._norms_version = version
             norms.clear()
         step = engine.step_state
-        if step.stage is Stage.CONSUMED and step.measured is not None:
-            norms.setdefault(None, step.measured.raw_norm)
+        if step.stage is Stage.CONSUMED and step.norm_result is not None:
+            norms.setdefault(None, step.norm_result.raw_norm)
         if force or chosen not in norms:
             norms[chosen] = norms[None] = engine.grad_norm(chosen, raw=True)
         # After a step, the factor includes the rank count already.
@@ -136,7 +136,7 @@ class ApexGradientMethods(DistributedAdam):
         inv_scale: torch.Tensor | None = None,
         grad_scaler: torch.amp.GradScaler | None = None,
     ) -> dict[torch.device, torch.Tensor]:
-        """Collective. Takes a factor, first or by name, or a scaler. Returns the overflow flag."""
+        """Collective. Pass `inv_scale` (also positionally) or `grad_scaler`. Returns the overflow flag."""
         record: dict[str, Any] = {}
         inv_scale = args[0] if inv_scale is None and args else inv_scale
         if grad_scaler is not None and grad_scaler.is_enabled():

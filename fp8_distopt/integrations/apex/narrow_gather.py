@@ -22,12 +22,12 @@ class GatherAs:
 
     def __call__(self, plan: BucketPlan, table: ParamTable, rank: int) -> WeightStorage:
         own, wire = table[plan.placements[0].index].param.dtype, self.dtype
-        loses_bits = (
-            torch.promote_types(own, wire) != wire if wire.is_floating_point else wire.itemsize < own.itemsize
+        fits = (
+            torch.promote_types(own, wire) == wire
+            if wire.is_floating_point
+            else wire.itemsize >= own.itemsize
         )
-        return (
-            NarrowGatherStorage(plan, table, rank, wire) if loses_bits else WeightStorage(plan, table, rank)
-        )
+        return WeightStorage(plan, table, rank) if fits else NarrowGatherStorage(plan, table, rank, wire)
 
 
 class NarrowGatherStorage(WeightStorage):
@@ -49,8 +49,8 @@ class NarrowGatherStorage(WeightStorage):
         _widen(self._wire, self.buffer)
         return values
 
-    def adopt_writes(self) -> None:
-        super().adopt_writes()
+    def sync_user_writes(self) -> None:
+        super().sync_user_writes()
         seen, sent = self.buffer[self._own], torch.empty_like(self.own_weights)
         _widen(self._wire[self._own], sent)
         torch.where(seen == sent, self.own_weights, seen, out=self.own_weights)
@@ -58,13 +58,13 @@ class NarrowGatherStorage(WeightStorage):
     def before_gather(self) -> None:
         _narrow(self.own_weights, self._wire[self._own])
 
-    def gathered(self) -> list[torch.Tensor]:
+    def buffers_to_gather(self) -> list[torch.Tensor]:
         return [self._wire]
 
     def after_gather(self, kernels: Kernels) -> None:
         _widen(self._wire, self.buffer)
 
-    def held(self) -> dict[str, list[torch.Tensor]]:
+    def tensors_by_category(self) -> dict[str, list[torch.Tensor]]:
         return {"weights": [self.buffer, self.own_weights, self._wire]}
 
 

@@ -20,10 +20,10 @@ from fp8_distopt.integrations.apex.narrow_gather import GatherAs
 from fp8_distopt.integrations.apex.options import Dtypes, OptionError
 from fp8_distopt.layout import MIB
 from fp8_distopt.optim.buffers.attributes import BucketGroup, ParamAttributes
-from fp8_distopt.optim.engine import Call, Engine
+from fp8_distopt.optim.engine import CollectiveCall, Engine
 from fp8_distopt.optim.options import Options
 from fp8_distopt.optim.rules.hyperparameters import positive_or_none
-from fp8_distopt.optim.state.containers import NoState
+from fp8_distopt.optim.state.optimizer_proxies import NoState
 from fp8_distopt.runtime.torch_private import disable_dynamo
 
 
@@ -111,9 +111,9 @@ class DistributedFusedAdam(ApexGradientMethods):
         self.with_scaled_states = with_scaled_states
         self._bias_correction, self._asked_device = bias_correction, device
         self._cap_mb = positive_or_none("bucket_cap_mb", bucket_cap_mb) or 100.0
-        self._chosen: dict[int, tuple[str, Dtypes]] = {}  # by id: a bucket's name, and the dtypes
+        self._requested: dict[int, tuple[str, Dtypes]] = {}  # by id: a bucket's name, and the dtypes
         self._priority: dict[int, int] = {}  # by id: the order in which they were passed to `init_params`
-        self._choices_changed = False
+        self._requests_changed = False
         super().__init__(
             params,
             lr,
@@ -144,7 +144,7 @@ class DistributedFusedAdam(ApexGradientMethods):
                 raise OptionError("A group's 'precision' is not supported. Pass dtypes to init_params().")
             param_group.setdefault("bias_correction", self._bias_correction)
         super().add_param_group(param_group)
-        self._choices_changed = True
+        self._requests_changed = True
 
     def init_params(
         self,
@@ -154,7 +154,7 @@ class DistributedFusedAdam(ApexGradientMethods):
         param_sync_dtype: torch.dtype | None = None,
     ) -> None:
         """Set the dtypes and the bucket order of parameters that have none yet. Call it on every rank."""
-        self._choose(params, "", dtype, grad_sync_dtype, param_sync_dtype)
+        self._record_init_params(params, "", dtype, grad_sync_dtype, param_sync_dtype)
 
     def init_params_bucket(
         self,
@@ -164,18 +164,20 @@ class DistributedFusedAdam(ApexGradientMethods):
         param_sync_dtype: torch.dtype | None = None,
     ) -> None:
         """As `init_params`, and keep these parameters in buckets of their own."""
-        self._choose(params, f"bucket {len(self._chosen)}", dtype, grad_sync_dtype, param_sync_dtype)
+        self._record_init_params(
+            params, f"bucket {len(self._requested)}", dtype, grad_sync_dtype, param_sync_dtype
+        )
 
     def init_param_buffer(self) -> None:
         """The parameters are always views of their buckets."""
         self.contiguous_param_buffer = True
-        self._fix_layout()
+        self._finalize_buckets()
 
     def zero_grad(self, set_to_none: bool = False) -> None:
         if self.contiguous_grad_buffer:
-            self._fix_layout()
+            self._finalize_buckets()
         super().zero_grad(set_to_none)
-        self._apply_choices()
+        self._apply_requests()
 
     def param_sync(self) -> None:
         self.wait_for_params()
@@ -186,12 +188,12 @@ class DistributedFusedAdam(ApexGradientMethods):
     ) -> dict[str, Any]:
         """Collective. Format 2: all state, on every rank's CPU. As in Apex, it ignores `gather_on_root`."""
         format_2.require_format(format_2.FORMAT if state_dict_format is None else state_dict_format)
-        self._fix_layout()
-        self._engine.rendezvous(Call.FULL_STATE_DICT)
+        self._finalize_buckets()
+        self._engine.rendezvous(CollectiveCall.FULL_STATE_DICT)
         return self._hooked_state_dict(format_2.write)
 
     def _translate_state_dict(self, state_dict: Mapping[str, Any]) -> Mapping[str, Any]:
-        self._fix_layout()
+        self._finalize_buckets()
         with fail_together(self._engine.state.control):
             return format_2.read(self._engine.params, state_dict)
 
@@ -206,17 +208,17 @@ class DistributedFusedAdam(ApexGradientMethods):
         settings = replace(settings, broadcast_unmanaged=False, update_unused=True)
         return Engine(self.param_groups, self._rule_of, model, process_group, settings, self._attributes())
 
-    def _wrap_containers(self) -> None:
+    def _wrap_groups_and_state(self) -> None:
         engine = self._engine
         for group in self.param_groups if self.capturable else ():
             if not isinstance(group["lr"], torch.Tensor):  # programs write to it between replays
                 group["lr"] = torch.full((), group["lr"], dtype=torch.float32, device=engine.device)
-        super()._wrap_containers()
+        super()._wrap_groups_and_state()
         self.state = state = _StepOnly()  # type: ignore[assignment]
         state.steps = lambda: engine.state.steps
 
     def _bucket_group(self, param: torch.Tensor) -> BucketGroup:
-        name, dtypes = self._chosen.get(id(param), ("", self._dtypes))
+        name, dtypes = self._requested.get(id(param), ("", self._dtypes))
         precision = dtypes.precision(not self.store_params, self.with_scaled_states)
         return BucketGroup(name, precision=precision, storage=GatherAs(dtypes.param_sync_dtype))
 
@@ -227,7 +229,7 @@ class DistributedFusedAdam(ApexGradientMethods):
             for param in group["params"]
         }
 
-    def _choose(
+    def _record_init_params(
         self,
         params: Params | None,
         bucket: str,
@@ -235,7 +237,7 @@ class DistributedFusedAdam(ApexGradientMethods):
         grad_sync_dtype: torch.dtype | None = None,
         param_sync_dtype: torch.dtype | None = None,
     ) -> None:
-        """Only record the choice, since a model may come layer by layer. The last call applies them all."""
+        """Only record the request, since a model may come layer by layer. The last call applies them all."""
         dtypes = Dtypes(
             dtype or self.dtype,
             grad_sync_dtype or self.grad_sync_dtype,
@@ -245,30 +247,30 @@ class DistributedFusedAdam(ApexGradientMethods):
         given = [params] if isinstance(params, torch.Tensor) else params
         # As in Apex, tensors that the optimizer does not hold are ignored.
         keys = own if given is None else map(id, given)
-        if not (fresh := [key for key in keys if key in own and key not in self._chosen]):
+        if not (fresh := [key for key in keys if key in own and key not in self._requested]):
             return
         if dtypes != self._dtypes:
             dtypes.warn_of_fp16(self.with_scaled_states)
         for key in fresh:
-            self._chosen[key] = (bucket, dtypes)
+            self._requested[key] = (bucket, dtypes)
             if given is not None:
                 self._priority.setdefault(key, len(self._priority))
-        self._choices_changed = True
-        if len(self._chosen) == len(own):
-            self._apply_choices()
+        self._requests_changed = True
+        if len(self._requested) == len(own):
+            self._apply_requests()
             options.warn_of_low_utilization(self._engine.bucket_bytes(), self._cap_mb * MIB)
 
-    def _apply_choices(self) -> None:
-        """Collective, if the buckets change. Until then, a newly added parameter has the defaults."""
+    def _apply_requests(self) -> None:
+        """Rebuild the buckets if the wanted dtypes or order differ from theirs. Collective in that case."""
         engine = self._engine
-        if self._choices_changed:
+        if self._requests_changed:
             wanted = self._attributes()
             if wanted != {id(info.param): info.attributes for info in engine.params}:
-                engine.rendezvous(Call.REGROUP)
-                engine.regroup(self.param_groups, attributes=wanted)
-            self._choices_changed = False
+                engine.rendezvous(CollectiveCall.REBUILD)
+                engine.rebuild_buckets(self.param_groups, attributes=wanted)
+            self._requests_changed = False
 
-    def _fix_layout(self) -> None:
-        if len(self._chosen) < len(self._engine.params):
-            self._choose(None, "")
-        self._apply_choices()
+    def _finalize_buckets(self) -> None:
+        if len(self._requested) < len(self._engine.params):
+            self._record_init_params(None, "")
+        self._apply_requests()

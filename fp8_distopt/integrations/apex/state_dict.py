@@ -13,7 +13,7 @@ from fp8_distopt.optim.state.sharded_state import ShardedState
 from fp8_distopt.optim.state.state_dicts import OWN_KEY
 
 FORMAT = 2
-_QUANTITIES = {"param": "master", "exp_avg": "exp_avg", "exp_avg_sq": "exp_avg_sq"}
+_STATE_KEYS = {"param": "master", "exp_avg": "exp_avg", "exp_avg_sq": "exp_avg_sq"}
 _NOT_APEX = {"precision", *AdamW.fixed_options}
 
 
@@ -38,7 +38,7 @@ def write(sharded: ShardedState, groups: Groups) -> dict[str, Any]:
             values = values.to(torch.promote_types(values.dtype, torch.float32), copy=True)
             record = {"master": values.cpu()}
             record |= {name: torch.zeros_like(record["master"]) for name in ("exp_avg", "exp_avg_sq")}
-        state[info.index] = {theirs: record[ours].contiguous() for theirs, ours in _QUANTITIES.items()}
+        state[info.index] = {theirs: record[ours].contiguous() for theirs, ours in _STATE_KEYS.items()}
     saved_groups = [
         {key: value for key, value in group.items() if key not in _NOT_APEX} | {"lr": float(group["lr"])}
         for group in whole["param_groups"]
@@ -64,11 +64,11 @@ def read(params: ParamTable, saved: Mapping[str, Any]) -> dict[str, Any]:
     keys = [key for group in saved["param_groups"] for key in group["params"]]
     records = {}
     for key, info in zip(keys, params, strict=False):  # the loader compares the counts
-        if missing := [name for name in _QUANTITIES if name not in state.get(key, ())]:
+        if missing := [name for name in _STATE_KEYS if name not in state.get(key, ())]:
             raise ConfigError(f"The state of '{info.name}' has no {missing[0]!r}. Load a whole state dict.")
         # A frozen parameter needs state only if it was once trained.
-        if info.trainable or info.param.requires_grad or state[key]["exp_avg_sq"].any():
-            records[key] = {ours: state[key][theirs] for theirs, ours in _QUANTITIES.items()}
+        if info.has_state or info.param.requires_grad or state[key]["exp_avg_sq"].any():
+            records[key] = {ours: state[key][theirs] for theirs, ours in _STATE_KEYS.items()}
             records[key]["step"] = state["step"]
     own = saved.get(OWN_KEY, {"format": state_dicts.FORMAT})
     return {"state": records, "param_groups": saved["param_groups"], OWN_KEY: own}

@@ -12,7 +12,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from fp8_distopt.errors import ConfigError
-from fp8_distopt.integrations.common.clipped_adam import ClippedAdam
+from fp8_distopt.integrations.common.deferred_clip import DeferredClipAdam
 from fp8_distopt.optim.adam import DistributedAdam
 from fp8_distopt.optim.rules.adamw import AdamW
 
@@ -39,9 +39,11 @@ def checked_options(options: Mapping[str, Any] | None) -> dict[str, Any]:
     return dict(options)
 
 
-def convert_adamw(optimizer: Optimizer, model: nn.Module | None, options: Mapping[str, Any]) -> ClippedAdam:
+def convert_adamw(
+    optimizer: Optimizer, model: nn.Module | None, options: Mapping[str, Any]
+) -> DeferredClipAdam:
     """Collective. Convert the optimizer in place, so that schedulers and other references stay valid."""
-    if isinstance(optimizer, ClippedAdam):
+    if isinstance(optimizer, DeferredClipAdam):
         return optimizer
     step = vars(optimizer).get("step")
     if step is not None and not hasattr(step, "_wrapped_by_lr_sched"):
@@ -53,10 +55,10 @@ def convert_adamw(optimizer: Optimizer, model: nn.Module | None, options: Mappin
             f"The optimizer is a DistributedAdam already, so optimizer_options={dict(options)} cannot "
             "apply. Pass those to its constructor, or build a torch.optim.AdamW instead."
         )
-    optimizer.__class__ = ClippedAdam
+    optimizer.__class__ = DeferredClipAdam
     if step is not None:
         _track_step_calls(optimizer)
-    return cast(ClippedAdam, optimizer)
+    return cast(DeferredClipAdam, optimizer)
 
 
 def _reinitialize(optimizer: Optimizer, model: nn.Module | None, options: Mapping[str, Any]) -> None:
@@ -64,9 +66,11 @@ def _reinitialize(optimizer: Optimizer, model: nn.Module | None, options: Mappin
     settings = {key: optimizer.defaults[key] for key in AdamW.hyperparameters}
     state = optimizer.state_dict() if optimizer.state else None
     plain_class, old_vars = type(optimizer), vars(optimizer)
-    optimizer.__class__, optimizer.__dict__ = ClippedAdam, {}
+    optimizer.__class__, optimizer.__dict__ = DeferredClipAdam, {}
     try:
-        ClippedAdam.__init__(cast(ClippedAdam, optimizer), groups, model=model, **settings, **options)
+        DeferredClipAdam.__init__(
+            cast(DeferredClipAdam, optimizer), groups, model=model, **settings, **options
+        )
     except BaseException:
         optimizer.__class__, optimizer.__dict__ = plain_class, old_vars
         raise
@@ -90,9 +94,8 @@ def _adamw_groups(optimizer: Optimizer) -> list[dict[str, Any]]:
                 "torch.optim.Adam adds its weight decay to the gradient, which DistributedAdam does not. "
                 "Use torch.optim.AdamW, or weight_decay=0."
             )
-        groups.append(
-            {k: v for k, v in group.items() if k not in (*AdamW.ignored_options, "decoupled_weight_decay")}
-        )
+        dropped = (*AdamW.ignored_options, "decoupled_weight_decay")
+        groups.append({key: value for key, value in group.items() if key not in dropped})
     return groups
 
 
@@ -102,7 +105,7 @@ def _track_step_calls(optimizer: Optimizer) -> None:
 
     def step(*args: Any, **kwargs: Any) -> Any:
         vars(reference())["_opt_called"] = True
-        return ClippedAdam.step(cast(ClippedAdam, reference()), *args, **kwargs)
+        return DeferredClipAdam.step(cast(DeferredClipAdam, reference()), *args, **kwargs)
 
     vars(step)["_wrapped_by_lr_sched"] = True
     vars(optimizer)["step"] = step

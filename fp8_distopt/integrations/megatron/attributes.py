@@ -62,9 +62,9 @@ class AttributeReader:
         return ParamAttributes(
             BucketGroup(self._bucket_groups.get(id(param), ""), deferred),
             in_norm=self._counts_in_norm(param),
-            tied=is_tied(param),
+            tied_across_stages=is_tied(param),
             main_grad=self.needs_finalize(name, param) or not self._shard_grads,
-            fused=fused,
+            fused_wgrad=fused,
         )
 
     def _counts_in_norm(self, param: torch.Tensor) -> bool:

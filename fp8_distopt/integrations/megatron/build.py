@@ -16,7 +16,7 @@ from fp8_distopt.integrations.megatron.attributes import AttributeReader, is_exp
 from fp8_distopt.integrations.megatron.optimizer import MegatronOptimizer
 from fp8_distopt.integrations.megatron.wrapper import DistributedDataParallel
 from fp8_distopt.layout import MIB
-from fp8_distopt.optim.chain import ChainedOptimizer, ChunkOptimizer, ChunkParam
+from fp8_distopt.optim.chain import ChainedOptimizer, ModelChunkOptimizer, ModelChunkParam
 from fp8_distopt.optim.options import Options
 from fp8_distopt.optim.rules.adamw import AdamW
 from fp8_distopt.optim.rules.hyperparameters import positive_or_none, read_group
@@ -50,13 +50,13 @@ def get_megatron_optimizer(
     groups = pg_collection or model_chunks[0].given_groups or _global_groups()
     _require_unshared_position_embeddings(groups)
 
-    optimizers: list[ChunkOptimizer] = []
+    optimizers: list[ModelChunkOptimizer] = []
     for number, chunk in enumerate(model_chunks):
         ddp_config = chunk.ddp_config
         reader = AttributeReader(chunk, getattr(groups, "expt_tp", None) or chunk.tp_group, shard_grads)
         named = [(name, param) for name, param in chunk.module.named_parameters() if param.requires_grad]
         params = [
-            ChunkParam(
+            ModelChunkParam(
                 param,
                 group_of[id(param)],
                 explicit or options.precision_of(config, ddp_config, name, param.dtype, is_tied(param)),
@@ -79,10 +79,12 @@ def get_megatron_optimizer(
                     shard_size=shard_group.size(),
                     overlap_param_sync=ddp_config.overlap_param_gather,
                     kernels=kernels,
-                    gather_one_ahead=number > 0 or not config.overlap_param_gather_with_optimizer_step,
+                    prefetch_one_bucket=number > 0 or not config.overlap_param_gather_with_optimizer_step,
                     grad_factor=factor,
                 )
-                attached.append(ChunkOptimizer(subset, param_groups, AdamW(), chunk.module, group, settings))
+                attached.append(
+                    ModelChunkOptimizer(subset, param_groups, AdamW(), chunk.module, group, settings)
+                )
         needs_finalize = any(reader.needs_finalize(name, param) for name, param in named)
         chunk.attach(attached, needs_finalize or chunk.config.calculate_per_token_loss)
         optimizers += attached
@@ -124,7 +126,7 @@ def _param_groups(config: Any, chunks: Sequence[Any], overrides: Any) -> list[di
     return sorted(groups, key=lambda group: group["is_expert_parallel"])
 
 
-def _bucket_cap_mb(ddp_config: Any, params: Sequence[ChunkParam]) -> float | None:
+def _bucket_cap_mb(ddp_config: Any, params: Sequence[ModelChunkParam]) -> float | None:
     """Convert Megatron's bucket size from elements to MiB."""
     elements = ddp_config.bucket_size
     if elements is None and (count := getattr(ddp_config, "num_buckets", None)):
@@ -134,9 +136,9 @@ def _bucket_cap_mb(ddp_config: Any, params: Sequence[ChunkParam]) -> float | Non
     return elements * min(p.precision.grad_bytes(p.param.dtype) for p in params) / MIB
 
 
-def _require_fusable(params: Sequence[ChunkParam]) -> None:
+def _require_fusable(params: Sequence[ModelChunkParam]) -> None:
     for param, _, precision, attributes in params:
-        if attributes.fused and precision.grad == "bf16" and param.dtype != torch.bfloat16:
+        if attributes.fused_wgrad and precision.grad == "bf16" and param.dtype != torch.bfloat16:
             raise ConfigError(
                 f"gradient_accumulation_fusion cannot add {param.dtype} gradients into BF16 buckets. "
                 "Train in BF16, or pass precision='full'."

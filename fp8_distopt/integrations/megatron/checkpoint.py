@@ -20,7 +20,7 @@ from fp8_distopt.optim.state.group_settings import loadable_settings
 
 LAYOUT = "fully_reshardable"
 _LAYOUT_KEY = "distrib_optim_sharding_type"
-_QUANTITIES = {"param": "master", "exp_avg": "exp_avg", "exp_avg_sq": "exp_avg_sq"}
+_STATE_KEYS = {"param": "master", "exp_avg": "exp_avg", "exp_avg_sq": "exp_avg_sq"}
 _GROUP_IDENTITY = ("wd_mult", "lr_mult", "is_expert_parallel", "is_decoupled_lr")
 
 Group = dict[str, Any]
@@ -75,8 +75,8 @@ class Checkpointer:
                 if only_first_keeps and self.chain.data_parallel_rank(param) > 0:
                     continue
                 tensors[name] = {
-                    key: _like(template, f"{prefix}optimizer.state.{key}", state.get(quantity))
-                    for key, quantity in _QUANTITIES.items()
+                    key: _fp32_sharded_like(template, f"{prefix}optimizer.state.{key}", state.get(state_key))
+                    for key, state_key in _STATE_KEYS.items()
                 }
             result[number] = self.settings(section.groups)
             result[number] |= {"param_state": tensors, "param_state_sharding_type": LAYOUT}
@@ -99,9 +99,8 @@ class Checkpointer:
                     "and --dist-ckpt-optim-fully-reshardable, or start afresh with --no-load-optim."
                 )
             known = {_identity(group) for group in groups}
-            groups += [
-                g for g in section.get("optimizer", {}).get("param_groups", ()) if _identity(g) not in known
-            ]
+            saved_groups = section.get("optimizer", {}).get("param_groups", ())
+            groups += [group for group in saved_groups if _identity(group) not in known]
             tensors |= section.get("param_state") or {}
             histories |= loaded_histories(self.chunks[0], section)
             scaler = section.get("grad_scaler", scaler)
@@ -119,14 +118,12 @@ class Checkpointer:
 
         def values_of(param: torch.Tensor) -> dict[str, torch.Tensor]:
             name = names[id(param)]
-            own = {_QUANTITIES[key]: value for key, value in tensors.get(name, {}).items()}
+            own = {_STATE_KEYS[key]: value for key, value in tensors.get(name, {}).items()}
             return own | histories.get(name, {})
 
         self.chain.load(values_of, step)
         for group, saved in zip(self.chain.param_groups, loaded, strict=True):
-            group.update(
-                {key: value for key, value in saved.items() if key not in ("step", "bias_correction")}
-            )
+            group.update({k: v for k, v in saved.items() if k not in ("step", "bias_correction")})
         if self.grad_scaler and scaler:
             self.grad_scaler.load_state_dict(scaler)
 
@@ -151,9 +148,8 @@ class Checkpointer:
             for flag in (False, True)
         )
         first_is_apart = self.config.overlap_param_gather_with_optimizer_step
-        sections = [_Section(dense, {}) for _ in range(1 + first_is_apart)] + (
-            [_Section(expert, {})] if expert else []
-        )
+        sections = [_Section(dense, {}) for _ in range(1 + first_is_apart)]
+        sections += [_Section(expert, {})] if expert else []
         for number, chunk in enumerate(self.chunks):
             for name, param in _trainable(chunk):
                 section = sections[-1] if is_expert(param) else sections[first_is_apart and number > 0]
@@ -171,8 +167,8 @@ def _unwrapped(name: str) -> str:
     return name
 
 
-def _like(template: Any, prefix: str, values: torch.Tensor | None) -> Any:
-    """Without values, zeros to load into: a checkpoint may have a smaller padded vocabulary."""
+def _fp32_sharded_like(template: Any, prefix: str, values: torch.Tensor | None) -> Any:
+    """Lay out `values` like `template`. For a load it holds zeros, which stay in any vocabulary padding."""
     shape = template.data.shape
     data = torch.zeros(shape, dtype=torch.float32, device="cpu") if values is None else values.float().cpu()
     dtype = {"dtype": data.dtype} if isinstance(template, ShardedTensor) else {}

@@ -22,7 +22,7 @@ def sharded_histories(
     is_loading: bool,
     metadata: dict[str, Any],
 ) -> dict[str, Any]:
-    """Collective. Empty if there are none to save, or none that this layout can load."""
+    """Collective. Wrap the histories in a ShardedObject. Empty if there are none, or the layout changed."""
     config, own = chunk.config, {}
     layout = [dist.get_world_size(), *(getattr(config, f"{name}_parallel_size") for name in _SIZES)]
     if not is_loading:

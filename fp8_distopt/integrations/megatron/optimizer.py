@@ -71,9 +71,8 @@ class MegatronOptimizer(optimizer.MegatronOptimizer):
         for group in self.param_groups:  # also those without parameters here, so that all ranks raise
             read_group(AdamW(), group, self.optimizer.device)
         chain, norm = self.optimizer, self._measure() if self._norm is None else self._norm
-        chain.scale_grads(
-            self._unscale * clip_factor(norm, self._max_norm) if self._max_norm > 0 else self._unscale
-        )
+        clip = clip_factor(norm, self._max_norm) if self._max_norm > 0 else 1
+        chain.scale_grads(self._unscale * clip)
         self._norm, self._max_norm = None, 0.0
         updated = chain.update()
         chain.start_param_sync()
@@ -116,7 +115,7 @@ class MegatronOptimizer(optimizer.MegatronOptimizer):
 
     @torch.no_grad()
     def reload_model_params(self, state_dict: dict[str, Any] | None = None) -> None:
-        """Masters adopt what is written to the weights anyway. With `state_dict` they take its values."""
+        """Load the masters from `state_dict`, if given. Writes to the weights reach them without this."""
         self.wait_for_params()
         if state_dict is not None:
             self._checkpoint().load_masters(state_dict)

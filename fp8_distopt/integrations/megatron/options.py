@@ -17,7 +17,7 @@ from fp8_distopt.recipes import E4M3, E5M2, RECIPES, DelayedScaling, Recipe
 from fp8_distopt.runtime import devices
 
 # Patterns of the fields that may have any value. docs/megatron.md says what each does here.
-_FREE_OPTIMIZER_FIELDS = """
+_ACCEPTED_OPTIMIZER_FIELDS = """
     lr min_lr decoupled_lr decoupled_min_lr weight_decay apply_wd_to_qk_layernorm adam_* clip_grad
     grad_norm_skip_threshold log_num_zeros_in_grad fp16 bf16 params_dtype *loss_scale* hysteresis
     use_precision_aware_optimizer store_param_remainders main_grads_dtype main_params_dtype exp_avg*_dtype
@@ -25,7 +25,7 @@ _FREE_OPTIMIZER_FIELDS = """
     fp8_recipe reuse_grad_buf_for_mxfp8_param_ag sgd_* muon_* adaptive_muon_* lion_* soap_*
     optimizer_offload_fraction use_torch_optimizer_for_cpu_offload overlap_cpu_optimizer_d2h_h2d pin_cpu_*
 """
-_FREE_DDP_FIELDS = """
+_ACCEPTED_DDP_FIELDS = """
     grad_reduce_in_fp32 param_name_patterns_for_fp32_local_accumulation overlap_grad_reduce
     overlap_param_gather align_param_gather use_distributed_optimizer num_distributed_optimizer_instances
     check_for_nan_in_grad bucket_size num_buckets pad_buckets_for_high_nccl_busbw average_in_collective
@@ -79,13 +79,13 @@ _MASTERS = {torch.float32: "fp32", torch.float16: "int16"}
 
 
 def check_optimizer_config(config: Any) -> None:
-    _require_defaults(config, OptimizerConfig, _FREE_OPTIMIZER_FIELDS)
+    _require_defaults(config, OptimizerConfig, _ACCEPTED_OPTIMIZER_FIELDS)
     if config.lr is None:
         raise ConfigError("OptimizerConfig.lr is None. Set the peak learning rate.")
 
 
 def check_ddp_config(ddp_config: Any) -> None:
-    _require_defaults(ddp_config, DistributedDataParallelConfig, _FREE_DDP_FIELDS)
+    _require_defaults(ddp_config, DistributedDataParallelConfig, _ACCEPTED_DDP_FIELDS)
 
 
 def check_model_config(config: Any) -> None:

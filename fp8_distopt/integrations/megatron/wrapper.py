@@ -19,8 +19,8 @@ from fp8_distopt.errors import ConfigError, UsageError
 from fp8_distopt.integrations.megatron import options
 from fp8_distopt.integrations.megatron.attributes import is_expert
 from fp8_distopt.integrations.megatron.linear import follow_fp8_settings
-from fp8_distopt.optim.chain import ChunkOptimizer
-from fp8_distopt.optim.state.replicas import broadcast_in_place
+from fp8_distopt.optim.chain import ModelChunkOptimizer
+from fp8_distopt.optim.state.consistency import broadcast_in_place
 from fp8_distopt.runtime import devices
 
 
@@ -60,24 +60,24 @@ class DistributedDataParallel(MegatronDDP):
         self.force_all_reduce = False
         self.use_forward_hook = ddp_config.overlap_param_gather
         self.remove_forward_pre_hook_handles: dict[Any, Any] = {}
-        self._optimizers: Sequence[ChunkOptimizer] | None = None
+        self._optimizers: Sequence[ModelChunkOptimizer] | None = None
         self._needs_finalize = False
         self._no_sync_depth = 0
 
-    def attach(self, optimizers: Sequence[ChunkOptimizer], needs_finalize: bool) -> None:
+    def attach(self, optimizers: Sequence[ModelChunkOptimizer], needs_finalize: bool) -> None:
         self._optimizers, self._needs_finalize = optimizers, needs_finalize
         self._reduce_during_backward(False)
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
         for optimizer in self._optimizers or () if torch.is_grad_enabled() else ():
-            optimizer.engine.open_grad_views()
+            optimizer.engine.prepare_main_grads()
         return self.module(*inputs, **kwargs)
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
         """Buckets are reduced during the backward that follows this block, if `overlap_grad_reduce` is set.
 
-        Without it nothing tells which backward is the last, and they wait for `finish_grad_sync`.
+        If it is never entered, the last backward is unknown, so all buckets wait for `finish_grad_sync`.
         """
         self._no_sync_depth += 1
         self._reduce_during_backward(False)
@@ -85,7 +85,7 @@ class DistributedDataParallel(MegatronDDP):
             yield
         finally:
             self._no_sync_depth -= 1
-            # That schedule splits a microbatch into many backwards, each of which would reduce every bucket.
+            # This option splits a microbatch into many backwards, each of which would reduce every bucket.
             piecewise = self.config.overlap_moe_expert_parallel_comm
             overlaps = self.ddp_config.overlap_grad_reduce and not piecewise
             self._reduce_during_backward(overlaps and not self._no_sync_depth)
@@ -160,7 +160,7 @@ class DistributedDataParallel(MegatronDDP):
         for optimizer in self._optimizers or ():
             optimizer.engine.set_requires_grad_sync(allowed)
 
-    def _attached(self) -> Sequence[ChunkOptimizer]:
+    def _attached(self) -> Sequence[ModelChunkOptimizer]:
         if self._optimizers is None:
             raise UsageError(
                 "This chunk has no buckets yet. Pass it to fp8_distopt's get_megatron_optimizer before the "

@@ -1,9 +1,9 @@
-"""The `Fp8Library` plug-in for Transformer Engine's FP8 weights. Users never import it: the engine does."""
+"""The `ExternalFp8Plugin` for Transformer Engine's FP8 weights. Users never import it: the engine does."""
 
 import torch
 
 from fp8_distopt.integrations.transformer_engine import tensors
-from fp8_distopt.integrations.transformer_engine.weight_storage import TeWeightStorage as WeightStorage
+from fp8_distopt.integrations.transformer_engine.weight_storage import TeBucketStorage as WeightStorage
 from fp8_distopt.integrations.transformer_engine.wgrad_fusion import attach, lost_gradient_reason
 
 __all__ = ["WeightStorage", "attach", "storage_of", "unsupported_reason"]

@@ -13,12 +13,12 @@ _LARGEST_MULTIPLIER = 2.0**126
 
 @dataclass(frozen=True)
 class TeScaling(Recipe):
-    """How it scales a weight. Its layers scale their inputs themselves.
+    """How TE scales a weight. TE's layers scale their own inputs.
 
     Args:
         power_of_two: Otherwise the amax lands exactly on the format's largest value.
         least_amax: A smaller amax counts as this.
-        delayed: Its quantizer chooses the scale before each step, and is told the amax afterwards.
+        delayed: TE's quantizer chooses the scale before each step, and is told the amax afterwards.
     """
 
     power_of_two: bool = True
@@ -40,8 +40,8 @@ class TeMXFP8(TeScaling):
     weight_block = MX_BLOCK
 
 
-def te_scale(amax: torch.Tensor, max_exponent: int | torch.Tensor, top: torch.Tensor) -> torch.Tensor:
-    """Return the scale that brings `amax` to `top`, or a power of two where `top` is 0."""
-    exact = (top / amax).clamp(max=_LARGEST_MULTIPLIER).reciprocal()
-    usable = (top > 0) & (amax > 0) & (amax < math.inf)
+def te_scale(amax: torch.Tensor, max_exponent: int | torch.Tensor, fp8_max: torch.Tensor) -> torch.Tensor:
+    """Return the scale that brings `amax` to `fp8_max`, or a power of two where `fp8_max` is 0."""
+    exact = (fp8_max / amax).clamp(max=_LARGEST_MULTIPLIER).reciprocal()
+    usable = (fp8_max > 0) & (amax > 0) & (amax < math.inf)
     return torch.where(usable, exact, scale_from_amax(amax, max_exponent))

@@ -1,6 +1,6 @@
 """Transformer Engine's FP8 tensor classes. They are recognized by name, so the library is never imported.
 
-Its matmuls take each buffer's address and shape and ignore strides, so whatever they read is contiguous.
+TE's matmuls take each buffer's address and shape and ignore strides, so whatever they read is contiguous.
 """
 
 import re
@@ -15,7 +15,7 @@ from fp8_distopt.comm.transport import Transport
 from fp8_distopt.errors import UsageError
 from fp8_distopt.integrations.transformer_engine.scaling import TeBlockwise, TeMXFP8, TeScaling, te_scale
 from fp8_distopt.kernels import reference
-from fp8_distopt.optim.buffers.fp8_library import LibraryFp8Storage
+from fp8_distopt.optim.buffers.external_fp8 import ExternalFp8Storage
 from fp8_distopt.recipes import E4M3, E5M2, MX_BLOCK, Block
 
 OLDEST, NEWEST = (2, 7), (2, 21)
@@ -23,7 +23,7 @@ OLDEST, NEWEST = (2, 7), (2, 21)
 PACKAGE = "transformer_engine"
 _FORMATS = {"kFloat8E4M3": E4M3, "kFloat8E5M2": E5M2}
 _LEFT_MASTER = "_fp8_distopt_master"  # on the parameter, from one optimizer to the next
-# It multiplies by the reciprocal of a scale, and our reciprocal of that may differ in its last bit.
+# TE multiplies by the reciprocal of a scale, and our reciprocal of that may differ in its last bit.
 _SLACK = 2.0**-20
 _OTHER_RECIPE = (
     "Build the layer with DelayedScaling, Float8CurrentScaling, Float8BlockScaling or MXFP8BlockScaling "
@@ -52,12 +52,12 @@ _FIELDS = {
 
 
 def is_from_te(thing: object) -> bool:
-    """Whether a tensor or a layer is of one of its classes."""
+    """Whether a tensor or a layer is of one of TE's classes."""
     return any(kind.__module__.startswith(f"{PACKAGE}.") for kind in type(thing).__mro__)
 
 
 def unsupported_reason(tensor: Any) -> str | None:
-    """Say why one of its tensors cannot be held, as the rest of a sentence that starts with its name."""
+    """Say why a TE tensor cannot be held, as the rest of a sentence that starts with its name."""
     if problem := version_problem():
         return problem
     kind, quantizer = type(tensor).__name__, getattr(tensor, "_quantizer", None)
@@ -113,10 +113,10 @@ def _recipe(tensor: Any) -> TeScaling:
     )
 
 
-class TeTensorStorage(LibraryFp8Storage):
-    """The storage of one supported tensor. Making one changes nothing.
+class TeTensorStorage(ExternalFp8Storage):
+    """Wraps one supported TE tensor. Constructing it does not modify the tensor.
 
-    The tensor shares `data` and `transposed`, and has its own copy of the scales. The library writes to all
+    The tensor shares `data` and `transposed`, and has its own copy of the scales. TE writes to all
     of them without telling anyone, so writes are detected afterwards.
 
     Block scales are padded at the end of both dimensions. MXFP8's columnwise copy is a second quantization
@@ -148,7 +148,7 @@ class TeTensorStorage(LibraryFp8Storage):
         return [part for part in self._columnwise if part is not None and part is not self.transposed]
 
     def quantizer_state(self) -> tuple[torch.Tensor, torch.Tensor]:
-        """Return delayed scaling's multiplier to cast with, and its amax to raise. Both may move."""
+        """Return views of the quantizer's `scale` and `amax`. Do not cache them: TE may reallocate both."""
         quantizer = self._tensor._quantizer
         return quantizer.scale.view(1), quantizer.amax.view(1)
 
@@ -157,17 +157,17 @@ class TeTensorStorage(LibraryFp8Storage):
         return {name: getattr(self.recipe, name) for name in names}
 
     def broadcast(self, transport: Transport) -> None:
-        self.read_back()
+        self.copy_from_tensor()
         for part in (self.data, self.scale):
             transport.broadcast(part)
         if self.transposed is not None:
             self.transposed.copy_(self.data.t())
-        self.publish()
+        self.copy_to_tensor()
 
-    def adopt_writes(self) -> None:
+    def sync_user_writes(self) -> None:
         """Replace the master with the weight's value wherever it no longer rounds to the weight."""
         old_scale = self.scale.clone()
-        self.read_back()
+        self.copy_from_tensor()
         if self.master is None or not self.master.values.numel():
             return
         master, span = self.master.read(), self.master.span
@@ -183,7 +183,7 @@ class TeTensorStorage(LibraryFp8Storage):
         if not self._took_over:  # not before now: an earlier optimizer may still have held the weight
             self._took_over, left = True, vars(self._tensor).get(_LEFT_MASTER)
             self.master = left if left is not None and left.values.device == self.data.device else None
-        self.adopt_writes()
+        self.sync_user_writes()
         get_initial = getattr(self._tensor, "get_high_precision_init_val", lambda: None)
         if self.master is None and (initial := get_initial()) is not None:
             flat = initial.to(self.data.device, torch.float32).reshape(-1)
@@ -194,10 +194,10 @@ class TeTensorStorage(LibraryFp8Storage):
         recipe = self.recipe
         if recipe.is_like_ours:
             super().cast_from(values)
-            return self.publish()
+            return self.copy_to_tensor()
         amax = _amax(values.float().abs(), recipe.weight_block)
-        top = torch.full_like(amax, 0 if recipe.power_of_two else recipe.weight.max_value)
-        scale = te_scale(amax.clamp(min=recipe.least_amax), recipe.weight.max_exponent, top)
+        fp8_max = torch.full_like(amax, 0 if recipe.power_of_two else recipe.weight.max_value)
+        scale = te_scale(amax.clamp(min=recipe.least_amax), recipe.weight.max_exponent, fp8_max)
         if recipe.delayed:  # the present scale stays, unless the values have outgrown it
             scale = torch.where(scale > self.scale * (1 + _SLACK), scale, self.scale)
             self.quantizer_state()[1].clamp_(min=amax)
@@ -205,13 +205,11 @@ class TeTensorStorage(LibraryFp8Storage):
 
     def cast_with(self, values: torch.Tensor, scale: torch.Tensor) -> None:
         self.scale.copy_(scale.view(self.scale.shape))
-        multipliers = reference.expand_scales(
-            self.scale, self.recipe.weight_block, self.data.shape
-        ).reciprocal()
-        self.data.copy_(reference.encode(values.float() * multipliers, self.recipe.weight))
+        scales = reference.expand_scales(self.scale, self.recipe.weight_block, self.data.shape)
+        self.data.copy_(reference.encode(values.float() * scales.reciprocal(), self.recipe.weight))
         if self.transposed is not None:
             self.transposed.copy_(self.data.t())
-        self.publish()
+        self.copy_to_tensor()
 
     def _reconciled(self, master: torch.Tensor, span: slice) -> torch.Tensor:
         """Keep the masters that still round to their codes, and take the weight's value elsewhere."""
@@ -245,7 +243,7 @@ class TeTensorStorage(LibraryFp8Storage):
         if self.master is not None:
             vars(self._tensor)[_LEFT_MASTER] = self.master
 
-    def read_back(self) -> None:
+    def copy_from_tensor(self) -> None:
         tensor, moved = self._tensor, not self.is_in_place()
         data, scale = (getattr(tensor, name) for name in self._fields[:2])
         if moved and data is not None:
@@ -261,10 +259,10 @@ class TeTensorStorage(LibraryFp8Storage):
         if moved:
             if self.transposed is not None:
                 self.transposed.copy_(self.data.t())
-            self.publish()
+            self.copy_to_tensor()
 
-    def publish(self) -> None:
-        """Bring all that its matmuls read up to date, in place."""
+    def copy_to_tensor(self) -> None:
+        """Bring all that TE's matmuls read up to date, in place."""
         tensor, fields = self._tensor, self._fields
         if self._columnwise[0] is None and self.is_in_place():  # a first backward may have made one
             self._columnwise = self._columnwise_now()

@@ -10,12 +10,12 @@ from fp8_distopt.integrations.transformer_engine.tensors import TeTensorStorage
 from fp8_distopt.kernels.interface import Kernels, ScaleTable
 from fp8_distopt.layout import BucketPlan
 from fp8_distopt.optim.buffers.param_table import ParamTable
+from fp8_distopt.optim.weights.fp8_bucket_storage import Fp8BucketStorage
 from fp8_distopt.optim.weights.fp8_scales import Fp8Scales, ScaleRule
-from fp8_distopt.optim.weights.fp8_storage import Fp8WeightStorage
 from fp8_distopt.runtime import devices, torch_private
 
 
-class TeWeightStorage(Fp8WeightStorage):
+class TeBucketStorage(Fp8BucketStorage):
     """Points the library's tensors at the bucket, and tells them of every change.
 
     To detect the library's own writes, it keeps a snapshot of this rank's codes and of the scales.
@@ -28,9 +28,8 @@ class TeWeightStorage(Fp8WeightStorage):
         needs_rule = not self.key.local_scales and not all(fp8.recipe.is_like_ours for fp8 in self._tensors)
         if needs_rule and not isinstance(scales.rule, TeScaleRule):
             held = [(table[index].fp8, span) for index, span in scales.spans.items()]
-            scales.rule = TeScaleRule(
-                [(f, span) for f, span in held if isinstance(f, TeTensorStorage)], scales.values
-            )
+            members = [(fp8, span) for fp8, span in held if isinstance(fp8, TeTensorStorage)]
+            scales.rule = TeScaleRule(members, scales.values)
 
     def pack(self, mesh: Mesh) -> torch.Tensor:
         masters = super().pack(mesh)
@@ -40,7 +39,7 @@ class TeWeightStorage(Fp8WeightStorage):
                 fp8.drop_initial_values()
         return masters
 
-    def adopt_writes(self) -> None:
+    def sync_user_writes(self) -> None:
         """Reads one flag on the host, so it is left out of a CUDA graph."""
         for info, _ in self.members:
             info.require_unchanged()
@@ -50,17 +49,17 @@ class TeWeightStorage(Fp8WeightStorage):
         changed = (codes != old_codes).any() | (scales != old_scales).any()
         if not all(fp8.is_in_place() for fp8 in self._tensors) or bool(changed):
             for fp8 in self._tensors:
-                fp8.adopt_writes()
+                fp8.sync_user_writes()
             self._take_snapshot()
 
     def after_gather(self, kernels: Kernels) -> None:
         super().after_gather(kernels)
         for fp8 in self._tensors:
-            fp8.publish()
+            fp8.copy_to_tensor()
         self._take_snapshot()
 
-    def held(self) -> dict[str, list[torch.Tensor]]:
-        held = super().held()
+    def tensors_by_category(self) -> dict[str, list[torch.Tensor]]:
+        held = super().tensors_by_category()
         held["tables"] += self._snapshot
         held["transposes"] += [copy for fp8 in self._tensors for copy in fp8.extra_transposes()]
         return held
@@ -85,19 +84,19 @@ class TeWeightStorage(Fp8WeightStorage):
 
 
 class TeScaleRule(ScaleRule):
-    """Applies `TeScaling` to its weights' slots. A delayed scale also uses the spare slot after its own."""
+    """Applies `TeScaling`. A delayed scale rides through the all-reduce in the padding after its slot."""
 
     def __init__(self, members: Sequence[tuple[TeTensorStorage, slice]], values: torch.Tensor) -> None:
-        self._tops, self._least = torch.zeros_like(values), torch.zeros_like(values)
+        self._fp8_max, self._least = torch.zeros_like(values), torch.zeros_like(values)
         for fp8, span in members:
-            self._tops[span] = 0 if fp8.recipe.power_of_two else fp8.recipe.weight.max_value
+            self._fp8_max[span] = 0 if fp8.recipe.power_of_two else fp8.recipe.weight.max_value
             self._least[span] = fp8.recipe.least_amax
         self._delayed = [fp8 for fp8, _ in members if fp8.recipe.delayed]
         firsts = [span.start for fp8, span in members if fp8.recipe.delayed]
         self._slots = torch.tensor(firsts, dtype=torch.int64, device=values.device)
 
     def tensors(self) -> list[torch.Tensor]:
-        return [self._tops, self._least, self._slots]
+        return [self._fp8_max, self._least, self._slots]
 
     def before_update(self, table: ScaleTable) -> None:
         """Ranks that ran different forwards may have different scales. The amaxes' all-reduce picks one."""
@@ -109,7 +108,7 @@ class TeScaleRule(ScaleRule):
     def choose(self, amax_bits: torch.Tensor, max_exponents: torch.Tensor) -> torch.Tensor:
         """Also passes the amaxes of all ranks on to the quantizers of delayed scaling."""
         amaxes = amax_bits.clamp(min=0).view(torch.float32)
-        scales = te_scale(amaxes.maximum(self._least), max_exponents, self._tops)
+        scales = te_scale(amaxes.maximum(self._least), max_exponents, self._fp8_max)
         if self._delayed:
             scales.index_copy_(0, self._slots, amaxes.index_select(0, self._slots + 1))
             theirs = [fp8.quantizer_state()[1] for fp8 in self._delayed]

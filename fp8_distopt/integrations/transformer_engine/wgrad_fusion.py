@@ -1,6 +1,6 @@
 """Lets the weight-gradient matmuls of `fuse_wgrad_accumulation` add straight into the buckets.
 
-Its layers call `param.get_main_grad()` in each backward if the parameter has `__fsdp_param__`.
+TE's layers call `param.get_main_grad()` in each backward if the parameter has `__fsdp_param__`.
 Layers without fusion never ask, and their gradients come through autograd.
 """
 
@@ -13,12 +13,12 @@ import torch
 from torch import nn
 
 from fp8_distopt.errors import UsageError
-from fp8_distopt.fp8.matmul import Destination
+from fp8_distopt.fp8.matmul import GradTarget
 from fp8_distopt.integrations.transformer_engine.tensors import PACKAGE, is_from_te, version_problem
 from fp8_distopt.optim.buffers.param_table import ParamInfo, ParamTable
 from fp8_distopt.runtime import torch_private
 
-DestinationOf = Callable[[int], Destination | None]
+DestinationOf = Callable[[int], GradTarget | None]
 
 
 class _MainGrad:
@@ -41,12 +41,10 @@ class _MainGrad:
 def attach(
     table: ParamTable, model: nn.Module | None, destination_of: DestinationOf | None
 ) -> Callable[[], None]:
-    """Give its layers' matrices a `get_main_grad`, unless `destination_of` is None. Returns the undo."""
+    """Give TE layers' matrices a `get_main_grad`, unless `destination_of` is None. Returns the undo."""
     layers = filter(is_from_te, model.modules()) if model is not None else ()
-    in_layers = {
-        id(param) for layer in layers for param in layer.parameters(recurse=False) if param.dim() == 2
-    }
-    infos = [info for info in table if info.library_fp8 is not None or id(info.param) in in_layers]
+    in_layers = {id(p) for layer in layers for p in layer.parameters(recurse=False) if p.dim() == 2}
+    infos = [info for info in table if info.external_fp8 is not None or id(info.param) in in_layers]
 
     def detach() -> None:
         for info in infos:
@@ -58,9 +56,8 @@ def attach(
     if destination_of is None:
         return lambda: None
     for info in infos:
-        vars(info.param).update(
-            __fsdp_param__=True, get_main_grad=_MainGrad(partial(_main_grad, info, destination_of))
-        )
+        get_main_grad = _MainGrad(partial(_main_grad, info, destination_of))
+        vars(info.param).update(__fsdp_param__=True, get_main_grad=get_main_grad)
     return detach
 
 
@@ -100,7 +97,7 @@ def _fusion_problem(info: ParamInfo) -> str | None:
         )
     if problem := version_problem():
         return problem
-    if not info.trainable:
+    if not info.has_state:
         return "was frozen when the optimizer was built. Take a step after unfreezing it, before a backward."
     if torch_private.count_grad_hooks(param) > 1:
         return "has a hook, which fuse_wgrad_accumulation would never call. Remove one of the two."

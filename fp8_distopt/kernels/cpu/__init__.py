@@ -12,7 +12,7 @@ from fp8_distopt.kernels.cpu.runtime import launch
 from fp8_distopt.kernels.cpu.weights import GRANULES
 from fp8_distopt.kernels.formats import fp8_wire_parts
 from fp8_distopt.kernels.interface import (
-    Delay,
+    DelayedScaleState,
     Matrix,
     MatrixTable,
     Quantized,
@@ -21,7 +21,7 @@ from fp8_distopt.kernels.interface import (
     Shard,
 )
 from fp8_distopt.recipes import E4M3, MX_BLOCK, Block, Fp8Format
-from fp8_distopt.runtime import host_memory
+from fp8_distopt.runtime import allocation
 
 _PASSED_AS = {torch.bfloat16: torch.uint16, torch.float16: torch.int16}  # Numba has no 16-bit floats
 _BAND_SIZE = 2**19  # elements dequantized at a time, so that they stay in the CPU cache
@@ -33,11 +33,11 @@ def sum_squares(grad: torch.Tensor, out: torch.Tensor) -> None:
 
 
 def adam(shard: Shard, coefficients: torch.Tensor, steps: torch.Tensor, table: ScaleTable) -> None:
-    tables = _arrays(shard.owners, shard.places, coefficients)
+    tables = _arrays(shard.param_ids, shard.chunk_ids, coefficients)
     state = _arrays(shard.grad, shard.master, *shard.state, shard.state_scales, shard.weight)
     geometry, multipliers, amax_bits = _arrays(*table)
     uses_table = shard.fp8_format is not None and shard.local_scales is None
-    amaxes = np.empty((len(shard.owners) * uses_table, GRANULES if shard.block else 1), np.int32)
+    amaxes = np.empty((len(shard.param_ids) * uses_table, GRANULES if shard.block else 1), np.int32)
     local_scales = _NO_SCALES if shard.local_scales is None else shard.local_scales.numpy()
     block, fmt = tuple(shard.block or (0, 0)), codec.describe(shard.fp8_format or E4M3)
     launch(step.adam, *tables, steps.numpy(), *state, geometry, multipliers, local_scales, amaxes, block, fmt)
@@ -46,7 +46,9 @@ def adam(shard: Shard, coefficients: torch.Tensor, steps: torch.Tensor, table: S
 
 
 def recast(shard: Shard, table: ScaleTable) -> None:
-    arrays = _arrays(shard.owners, shard.places, shard.master, shard.state_scales, shard.weight, *table[:2])
+    arrays = _arrays(
+        shard.param_ids, shard.chunk_ids, shard.master, shard.state_scales, shard.weight, *table[:2]
+    )
     if not arrays[-1].any():  # no scale changed; launch anyway, so that it compiles in the first step
         arrays[0] = arrays[0][:0]
     launch(step.recast, *arrays, tuple(shard.block or (0, 0)), codec.describe(shard.fp8_format))
@@ -74,7 +76,7 @@ def quantize(
     data: bool,
     transposed: bool,
     block: Block | None = None,
-    delay: Delay | None = None,
+    delay: DelayedScaleState | None = None,
 ) -> Quantized:
     values = x.detach().float().contiguous()
     if block is not None:
@@ -97,7 +99,7 @@ def quantize(
 def dequantize(
     data: torch.Tensor, scale: torch.Tensor, fmt: Fp8Format, dtype: torch.dtype, block: Block | None = None
 ) -> torch.Tensor:
-    values = host_memory.transient(*data.shape, dtype=torch.float32, device=data.device)
+    values = allocation.transient(*data.shape, dtype=torch.float32, device=data.device)
     if block is None:
         flat = (data.numpy().reshape(-1), values.numpy().reshape(-1))
         launch(casts.dequantize, *flat, np.float32(scale.item()), codec.describe(fmt))
@@ -107,9 +109,9 @@ def dequantize(
 
 
 def accumulate(
-    target: torch.Tensor, addend: torch.Tensor, steps: torch.Tensor, owner: int, salt: int
+    target: torch.Tensor, addend: torch.Tensor, steps: torch.Tensor, param_id: int, salt: int
 ) -> None:
-    launch(gradients.accumulate, *_arrays(target, addend.detach(), steps), owner, salt)
+    launch(gradients.accumulate, *_arrays(target, addend.detach(), steps), param_id, salt)
 
 
 def encode_wire(grads: torch.Tensor, wire: torch.Tensor, rank: int) -> None:

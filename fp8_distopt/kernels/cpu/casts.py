@@ -56,10 +56,10 @@ def dequantize(codes: Array, values: Array, scale: np.float32, fmt: codec.Descri
 
 
 @inline
-def _patch(number: Any, shape: tuple[int, ...], height: int) -> tuple[Any, ...]:
-    """Return the top, bottom, left and width of a patch: a unit of work one block high and one chunk wide."""
-    band, place = divmod(np.int64(number), (shape[1] + CHUNK - 1) // CHUNK)
-    top, left = band * height, place * CHUNK
+def _work_item(number: Any, shape: tuple[int, ...], height: int) -> tuple[Any, ...]:
+    """Return the top, bottom, left and width of a unit of work, one block high and one chunk wide."""
+    band, column = divmod(np.int64(number), (shape[1] + CHUNK - 1) // CHUNK)
+    top, left = band * height, column * CHUNK
     return top, min(top + height, shape[0]), left, min(CHUNK, shape[1] - left)
 
 
@@ -70,7 +70,7 @@ def _patches(shape: tuple[int, ...], height: int) -> int:
 
 @inline
 def _quantize_patch(number: Any, values: Array, codes: Array, scales: Array, block: Any, fmt: Any) -> None:
-    top, bottom, left, width = _patch(number, values.shape, block[0])
+    top, bottom, left, width = _work_item(number, values.shape, block[0])
     amaxes, multipliers = scratch(np.float32(0)), scratch(np.float32(0))
     for i in range(width):
         amaxes[i] = values[top, np.uint64(left + i)]
@@ -104,7 +104,7 @@ def quantize_blocks(
 
 @inline
 def _dequantize_patch(number: Any, codes: Array, scales: Array, values: Array, block: Any, fmt: Any) -> None:
-    top, bottom, left, width = _patch(number, codes.shape, block[0])
+    top, bottom, left, width = _work_item(number, codes.shape, block[0])
     factors, band, first = scratch(np.float32(0)), top // block[0], left // block[1]
     for part, start in enumerate(range(0, width, block[1])):
         scale = codec.read_scale(scales, (band, first + part))

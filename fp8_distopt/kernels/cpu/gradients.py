@@ -17,10 +17,10 @@ _E4M3 = codec.describe(E4M3)
 
 
 @kernel()
-def accumulate(target: Array, addend: Array, steps: Array, owner: int, salt: int) -> None:
-    for place in prange((target.size + CHUNK - 1) // CHUNK):
+def accumulate(target: Array, addend: Array, steps: Array, param_id: int, salt: int) -> None:
+    for chunk_id in prange((target.size + CHUNK - 1) // CHUNK):
         use_widest_vectors()
-        start, seed = np.int64(place) * CHUNK, noise.seed(steps, owner, np.int64(place), salt, 0)
+        start, seed = np.int64(chunk_id) * CHUNK, noise.seed(steps, param_id, np.int64(chunk_id), salt, 0)
         for i in range(min(CHUNK, int(target.size - start))):
             at = np.uint64(start + i)
             total = codec.read(target, at) + codec.read(addend, at)
@@ -90,13 +90,13 @@ def sum_wire(
     rank: int,
     out: Array,
     add: bool,
-    owners: Array,
-    places: Array,
+    param_ids: Array,
+    chunk_ids: Array,
     steps: Array,
     salt: int,
 ) -> None:
     """`scales` is the same buffer as `wire`, viewed as FP32."""
     for c in prange(own.shape[0]):
         use_widest_vectors()
-        seed = noise.seed(steps, owners[c], places[c], salt, 0)
+        seed = noise.seed(steps, param_ids[c], chunk_ids[c], salt, 0)
         _sum_chunk(wire, scales, own, rank, out, add, np.int64(c), seed)

@@ -20,9 +20,11 @@ def _mix(x: u32) -> u32:
 
 
 @inline
-def seed(steps: np.ndarray, owner: int, place: int, salt: int, stream: int) -> u32:
-    """Return the seed of chunk number `place` of parameter `owner`."""
-    return _mix(u32(_mix(u32(_mix(u32(steps[owner] + salt)) + u32(owner))) + u32(3 * place + stream)))
+def seed(steps: np.ndarray, param_id: int, chunk_id: int, salt: int, stream: int) -> u32:
+    """Return the seed of chunk number `chunk_id` of parameter `param_id`."""
+    return _mix(
+        u32(_mix(u32(_mix(u32(steps[param_id] + salt)) + u32(param_id))) + u32(3 * chunk_id + stream))
+    )
 
 
 @inline

@@ -60,9 +60,11 @@ def _update(g: Any, p: Any, m: Any, v: Any, row: tuple[Any, ...]) -> tuple[Any, 
 
 
 @inline
-def _adam_chunk(c: Any, owner: int, place: int, table: Array, steps: Array, arrays: Any, cast: Any) -> None:
+def _adam_chunk(
+    c: Any, param_id: int, chunk_id: int, table: Array, steps: Array, arrays: Any, cast: Any
+) -> None:
     g, p, m, v, scales, weight = arrays
-    row = _row(table, owner)
+    row = _row(table, param_id)
     new_p, new_m, new_v = scratch(table), scratch(table), scratch(table)
     p_scale = state.scale_of(p, scales, c, formats.MASTER)
     m_scale = state.scale_of(m, scales, c, formats.EXP_AVG)
@@ -77,16 +79,16 @@ def _adam_chunk(c: Any, owner: int, place: int, table: Array, steps: Array, arra
     if m.itemsize < 4:  # encoding the moments is compute-bound, so prefetch the next chunk meanwhile
         ahead = (c + 1) * CHUNK
         _prefetch(g, ahead), _prefetch(p, ahead), _prefetch(m, ahead), _prefetch(v, ahead)
-    state.commit(m, scales, c, new_m, noise.seed(steps, owner, place, 0, formats.EXP_AVG))
-    state.commit(v, scales, c, new_v, noise.seed(steps, owner, place, 0, formats.EXP_AVG_SQ))
-    seed = noise.seed(steps, owner, place, 0, formats.MASTER)
-    weights.finish(weight, p, scales, c, new_p, seed, (owner, place), cast)
+    state.commit(m, scales, c, new_m, noise.seed(steps, param_id, chunk_id, 0, formats.EXP_AVG))
+    state.commit(v, scales, c, new_v, noise.seed(steps, param_id, chunk_id, 0, formats.EXP_AVG_SQ))
+    seed = noise.seed(steps, param_id, chunk_id, 0, formats.MASTER)
+    weights.finish(weight, p, scales, c, new_p, seed, (param_id, chunk_id), cast)
 
 
 @kernel()
 def adam(
-    owners: Array,
-    places: Array,
+    param_ids: Array,
+    chunk_ids: Array,
     table: Array,
     steps: Array,
     g: Array,
@@ -103,23 +105,29 @@ def adam(
     fmt: codec.Description,
 ) -> None:
     """`amaxes` receives the amax of each chunk of FP8 weights, or of each granule with block scales."""
-    for c in prange(owners.shape[0]):
+    for c in prange(param_ids.shape[0]):
         use_widest_vectors()
-        if table[owners[c], columns.ACTIVE] != 0:
+        if table[param_ids[c], columns.ACTIVE] != 0:
             cast = (geometry, multipliers, local_scales, amaxes, block, fmt)
-            _adam_chunk(c, owners[c], places[c], table, steps, (g, p, m, v, scales, weight), cast)
+            _adam_chunk(c, param_ids[c], chunk_ids[c], table, steps, (g, p, m, v, scales, weight), cast)
 
 
 @kernel(parallel=False)
 def reduce_amaxes(
-    owners: Array, places: Array, table: Array, geometry: Array, amax_bits: Array, amaxes: Array, block: Any
+    param_ids: Array,
+    chunk_ids: Array,
+    table: Array,
+    geometry: Array,
+    amax_bits: Array,
+    amaxes: Array,
+    block: Any,
 ) -> None:
     slots = scratch(0)
-    for c in range(owners.shape[0]):
-        if table[owners[c], columns.ACTIVE] != 0:
-            slots[0] = geometry[owners[c], 0]
+    for c in range(param_ids.shape[0]):
+        if table[param_ids[c], columns.ACTIVE] != 0:
+            slots[0] = geometry[param_ids[c], 0]
             if block[0]:
-                weights.find_slots(slots, geometry, owners[c], places[c], block)
+                weights.find_slots(slots, geometry, param_ids[c], chunk_ids[c], block)
             for group in range(amaxes.shape[1]):
                 if amaxes[c, group] > amax_bits[slots[group]]:
                     amax_bits[slots[group]] = amaxes[c, group]
@@ -137,18 +145,18 @@ def _recast_run(
 
 
 @inline
-def _recast_blocks(c: Any, owner: int, place: int, arrays: Any, block: Any, fmt: Any) -> None:
+def _recast_blocks(c: Any, param_id: int, chunk_id: int, arrays: Any, block: Any, fmt: Any) -> None:
     p, scales, weight, geometry, multipliers = arrays
     slots = scratch(0)
-    weights.find_slots(slots, geometry, owner, place, block)
+    weights.find_slots(slots, geometry, param_id, chunk_id, block)
     for granule in range(GRANULES):
         _recast_run(c, granule * GRANULE, GRANULE, multipliers[slots[granule]], p, scales, weight, fmt)
 
 
 @kernel()
 def recast(
-    owners: Array,
-    places: Array,
+    param_ids: Array,
+    chunk_ids: Array,
     p: Array,
     scales: Array,
     weight: Array,
@@ -157,9 +165,11 @@ def recast(
     block: tuple[int, int],
     fmt: codec.Description,
 ) -> None:
-    for c in prange(owners.shape[0]):
+    for c in prange(param_ids.shape[0]):
         use_widest_vectors()
         if block[0]:
-            _recast_blocks(c, owners[c], places[c], (p, scales, weight, geometry, multipliers), block, fmt)
+            _recast_blocks(
+                c, param_ids[c], chunk_ids[c], (p, scales, weight, geometry, multipliers), block, fmt
+            )
         else:
-            _recast_run(c, 0, CHUNK, multipliers[geometry[owners[c], 0]], p, scales, weight, fmt)
+            _recast_run(c, 0, CHUNK, multipliers[geometry[param_ids[c], 0]], p, scales, weight, fmt)

@@ -67,12 +67,12 @@ stage_master = by_dtype(
 
 
 @inline
-def find_slots(slots: Scratch, geometry: Array, owner: int, place: int, block: tuple[int, int]) -> None:
+def find_slots(slots: Scratch, geometry: Array, param_id: int, chunk_id: int, block: tuple[int, int]) -> None:
     """Find the scale table's slot for each granule of a chunk. Zero padding counts as the last row."""
-    first, rows, width = geometry[owner, 0], geometry[owner, 1], geometry[owner, 2]
+    first, rows, width = geometry[param_id, 0], geometry[param_id, 1], geometry[param_id, 2]
     shift = 3 if block[1] == 8 * GRANULE else 1  # a block is 8 or 2 granules wide
     across = (width + (1 << shift) - 1) >> shift
-    row, column = divmod(place * GRANULES, width)
+    row, column = divmod(chunk_id * GRANULES, width)
     base = first + min(row, rows - 1) // block[0] * across
     for granule in range(GRANULES):
         slots[granule] = base + (column >> shift)
@@ -92,7 +92,7 @@ def _encode(weight: Array, c: int, staged: Scratch, multipliers: Scratch, fmt: c
 def _finish_fp8(
     weight: Array, master: Array, scales: Array, c: int, staged: Scratch, seed: u32, where: Any, cast: Any
 ) -> None:
-    (owner, place), (geometry, multipliers, local_scales, amaxes, block, fmt) = where, cast
+    (param_id, chunk_id), (geometry, multipliers, local_scales, amaxes, block, fmt) = where, cast
     state.commit(master, scales, c, staged, seed)
     factors = scratch(f32(0))
     if local_scales.size:
@@ -104,14 +104,14 @@ def _finish_fp8(
         _encode(weight, c, staged, factors, fmt)
     elif block[0]:
         slots = scratch(0)
-        find_slots(slots, geometry, owner, place, block)
+        find_slots(slots, geometry, param_id, chunk_id, block)
         for granule in range(GRANULES):
             amaxes[c, granule] = codec.amax_bits(staged, granule * GRANULE, GRANULE)
             for i in range(GRANULE):
                 factors[granule * GRANULE + i] = multipliers[slots[granule]]
         _encode(weight, c, staged, factors, fmt)
     else:
-        multiplier, amax = multipliers[geometry[owner, 0]], u32(0)
+        multiplier, amax = multipliers[geometry[param_id, 0]], u32(0)
         for i in range(CHUNK):
             weight[c, i] = codec.encode_fp8(staged[i] * multiplier, fmt)
             amax = max(amax, codec.magnitude_bits(staged[i]))

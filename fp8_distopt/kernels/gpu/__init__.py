@@ -7,7 +7,15 @@ from typing import Any
 import torch
 
 from fp8_distopt.kernels.gpu import casts, gradients, step
-from fp8_distopt.kernels.interface import TILE, Delay, MatrixTable, Quantized, RoundingSeed, ScaleTable, Shard
+from fp8_distopt.kernels.interface import (
+    TILE,
+    DelayedScaleState,
+    MatrixTable,
+    Quantized,
+    RoundingSeed,
+    ScaleTable,
+    Shard,
+)
 from fp8_distopt.layout import CHUNK
 from fp8_distopt.recipes import E4M3, Block, Fp8Format
 from fp8_distopt.runtime import devices
@@ -44,15 +52,16 @@ def sum_squares(grad: torch.Tensor, out: torch.Tensor) -> None:
 
 
 def adam(shard: Shard, coefficients: torch.Tensor, steps: torch.Tensor, table: ScaleTable) -> None:
-    chunks = len(shard.owners)
+    chunks = len(shard.param_ids)
     state = (shard.grad, shard.master, *shard.state, shard.state_scales)
-    arguments = (shard.owners, shard.places, coefficients, steps, *state, shard.weight, shard.local_scales)
+    ids = (shard.param_ids, shard.chunk_ids)
+    arguments = (*ids, coefficients, steps, *state, shard.weight, shard.local_scales)
     launch(step.adam, _grid(chunks, _ADAM["ROWS"]), *arguments, *table, chunks, **_scaling(shard), **_ADAM)
 
 
 def recast(shard: Shard, table: ScaleTable) -> None:
-    chunks = len(shard.owners)
-    arguments = (shard.owners, shard.places, shard.master, shard.state_scales, shard.weight, *table[:2])
+    chunks = len(shard.param_ids)
+    arguments = (shard.param_ids, shard.chunk_ids, shard.master, shard.state_scales, shard.weight, *table[:2])
     grid, columns = _grid(chunks, _RECAST["PASSES"] * _RECAST["ROWS"]), shard.state_scales.shape[1]
     launch(step.recast, grid, *arguments, chunks, SCALE_COLUMNS=columns, **_scaling(shard), **_RECAST)
 
@@ -74,7 +83,7 @@ def quantize(
     data: bool,
     transposed: bool,
     block: Block | None = None,
-    delay: Delay | None = None,
+    delay: DelayedScaleState | None = None,
 ) -> Quantized:
     result = Quantized.empty(x, block, data, transposed)
     values, cast = x.detach().contiguous(), _cast_args(fmt, x.device)
@@ -108,10 +117,10 @@ def dequantize(
 
 
 def accumulate(
-    target: torch.Tensor, addend: torch.Tensor, steps: torch.Tensor, owner: int, salt: int
+    target: torch.Tensor, addend: torch.Tensor, steps: torch.Tensor, param_id: int, salt: int
 ) -> None:
     grid = _grid(len(target), _GRADS["ROWS"] * CHUNK)
-    launch(gradients.accumulate, grid, target, addend, steps, owner, salt, len(target), **_GRADS)
+    launch(gradients.accumulate, grid, target, addend, steps, param_id, salt, len(target), **_GRADS)
 
 
 def encode_wire(grads: torch.Tensor, wire: torch.Tensor, rank: int) -> None:

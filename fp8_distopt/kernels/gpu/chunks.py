@@ -34,13 +34,13 @@ def _mix(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def parameter_seed(steps: tl.tensor, owner: tl.tensor, salt: tl.tensor) -> tl.tensor:
-    return _mix(_mix((tl.load(steps + owner) + salt).to(tl.uint32)) + owner.to(tl.uint32))
+def parameter_seed(steps: tl.tensor, param_id: tl.tensor, salt: tl.tensor) -> tl.tensor:
+    return _mix(_mix((tl.load(steps + param_id) + salt).to(tl.uint32)) + param_id.to(tl.uint32))
 
 
 @triton.jit
-def chunk_noise(seed: tl.tensor, place: tl.tensor, STREAM: tl.constexpr) -> tl.tensor:
-    first = _mix(seed + 3 * place.to(tl.uint32) + STREAM)
+def chunk_noise(seed: tl.tensor, chunk_id: tl.tensor, STREAM: tl.constexpr) -> tl.tensor:
+    first = _mix(seed + 3 * chunk_id.to(tl.uint32) + STREAM)
     return first + tl.arange(0, CHUNK)[None, :].to(tl.uint32) * _GOLDEN
 
 

@@ -19,7 +19,7 @@ def accumulate(
     target: tl.tensor,
     addend: tl.tensor,
     steps: tl.tensor,
-    owner: int,
+    param_id: int,
     salt: int,
     numel: tl.int64,
     ROWS: tl.constexpr,
@@ -28,7 +28,7 @@ def accumulate(
     mask = offs < numel
     total = widen(tl.load(target + offs, mask=mask, other=0))
     total += widen(tl.load(addend + offs, mask=mask, other=0))
-    noise = chunk_noise(parameter_seed(steps, tl.full((), 0, tl.int32) + owner, salt), chunk, 0)
+    noise = chunk_noise(parameter_seed(steps, tl.full((), 0, tl.int32) + param_id, salt), chunk, 0)
     tl.store(target + offs, round_to_bf16(total, noise), mask=mask)
 
 
@@ -57,8 +57,8 @@ def sum_wire(
     wire: tl.tensor,
     own: tl.tensor,
     out: tl.tensor,
-    owners: tl.tensor,
-    places: tl.tensor,
+    param_ids: tl.tensor,
+    chunk_ids: tl.tensor,
     steps: tl.tensor,
     row_length: tl.int64,
     chunks: int,
@@ -84,9 +84,9 @@ def sum_wire(
         total += tl.where(peer == rank, local, part)
         row += row_length
     if out.dtype.element_ty == tl.int16:
-        owner = tl.load(owners + chunk, mask=mask, other=0)
+        param_id = tl.load(param_ids + chunk, mask=mask, other=0)
         noise = chunk_noise(
-            parameter_seed(steps, owner, salt), tl.load(places + chunk, mask=mask, other=0), 0
+            parameter_seed(steps, param_id, salt), tl.load(chunk_ids + chunk, mask=mask, other=0), 0
         )
         tl.store(out + offs, round_to_bf16(total, noise), mask=mask)
     else:

@@ -31,7 +31,7 @@ def load_moment(values: tl.tensor, scale: tl.tensor, mask: tl.tensor) -> tl.tens
 def store_moment(
     values: tl.tensor, scale_out: tl.tensor, value: tl.tensor, noise: tl.tensor, mask: tl.tensor
 ) -> None:
-    """An approximate sqrt suffices: it errs only next to a code, which is then chosen either way."""
+    """An approximate sqrt suffices: where it is off by one, both candidates round to the same code."""
     STORED: tl.constexpr = values.dtype.element_ty
     if tl.int16 == STORED:
         stored = round_to_bf16(value, noise)

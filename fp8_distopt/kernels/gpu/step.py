@@ -46,8 +46,8 @@ def sum_squares(grads: tl.tensor, out: tl.tensor, chunks: int, ROWS: tl.constexp
 
 @triton.jit
 def adam(
-    owners: tl.tensor,
-    places: tl.tensor,
+    param_ids: tl.tensor,
+    chunk_ids: tl.tensor,
     coefficients: tl.tensor,
     steps: tl.tensor,
     grads: tl.tensor,
@@ -84,13 +84,13 @@ def adam(
         old = tl.where(widen(narrow(old, weights.dtype.element_ty)) == current, old, current)
     elif INT16_MASTER:
         old = old.to(tl.float32) * tl.load(scales + MASTER, mask=mask, other=0.0)
-    owner = tl.load(owners + chunk, mask=mask, other=0)
-    place = tl.load(places + chunk, mask=mask, other=0)
-    row = coefficients + owner * COEFFICIENTS
+    param_id = tl.load(param_ids + chunk, mask=mask, other=0)
+    chunk_id = tl.load(chunk_ids + chunk, mask=mask, other=0)
+    row = coefficients + param_id * COEFFICIENTS
     active = mask & (tl.load(row + ACTIVE) != 0)
-    seed = parameter_seed(steps, owner, 0)
+    seed = parameter_seed(steps, param_id, 0)
     if BITS == 8 and local_scales is None:  # load early, because the compiler moves no load above a store
-        slot = _slots(geometry, owner, place, BLOCK_ROWS, BLOCK_COLUMNS)
+        slot = _slots(geometry, param_id, chunk_id, BLOCK_ROWS, BLOCK_COLUMNS)
         multiplier = tl.load(multipliers + slot, mask=mask, other=0.0)
         recorded = tl.load(amax_bits + slot, mask=mask, other=0, cache_modifier=".cg")
 
@@ -106,9 +106,9 @@ def adam(
         change = tl.div_rn(numerator, tl.sqrt_rn(v) * tl.load(row + DENOM_SCALE) + tl.load(row + EPS))
     p = old * tl.load(row + DECAY) - change
 
-    state.store_moment(exp_avg + offs, scales + EXP_AVG, m, chunk_noise(seed, place, EXP_AVG), active)
+    state.store_moment(exp_avg + offs, scales + EXP_AVG, m, chunk_noise(seed, chunk_id, EXP_AVG), active)
     state.store_moment(
-        exp_avg_sq + offs, scales + EXP_AVG_SQ, v, chunk_noise(seed, place, EXP_AVG_SQ), active
+        exp_avg_sq + offs, scales + EXP_AVG_SQ, v, chunk_noise(seed, chunk_id, EXP_AVG_SQ), active
     )
     if BITS == 16 and INT16_MASTER:
         weight, remainder = state.split(p, old)
@@ -116,7 +116,7 @@ def adam(
         tl.store(weights + offs, weight, mask=active)
     elif INT16_MASTER:
         p = state.store_scaled_master(
-            masters + offs, scales + MASTER, p, chunk_noise(seed, place, MASTER), active
+            masters + offs, scales + MASTER, p, chunk_noise(seed, chunk_id, MASTER), active
         )
     else:
         tl.store(masters + offs, p, mask=active)
@@ -136,8 +136,8 @@ def adam(
 
 @triton.jit
 def recast(
-    owners: tl.tensor,
-    places: tl.tensor,
+    param_ids: tl.tensor,
+    chunk_ids: tl.tensor,
     masters: tl.tensor,
     state_scales: tl.tensor,
     weights: tl.tensor,
@@ -155,13 +155,15 @@ def recast(
     """Scales rarely change, so a program checks PASSES * ROWS chunks at once and usually exits early."""
     start = tl.program_id(0).to(tl.int64) * (PASSES * ROWS)
     all_chunks = start + tl.arange(0, PASSES * ROWS)[:, None]
-    found = _multipliers(all_chunks, chunks, owners, places, geometry, multipliers, BLOCK_ROWS, BLOCK_COLUMNS)
+    found = _multipliers(
+        all_chunks, chunks, param_ids, chunk_ids, geometry, multipliers, BLOCK_ROWS, BLOCK_COLUMNS
+    )
     if tl.max(magnitude_bits(found)) != 0:
         for number in range(PASSES):
             chunk = start + number * ROWS + tl.arange(0, ROWS)[:, None]
             offs = chunk * CHUNK + tl.arange(0, CHUNK)[None, :]
             own = _multipliers(
-                chunk, chunks, owners, places, geometry, multipliers, BLOCK_ROWS, BLOCK_COLUMNS
+                chunk, chunks, param_ids, chunk_ids, geometry, multipliers, BLOCK_ROWS, BLOCK_COLUMNS
             )
             changed = chunk_amax(own) != 0
             master = tl.load(masters + offs, mask=changed, other=0).to(tl.float32)
@@ -179,33 +181,35 @@ def recast(
 def _multipliers(
     chunk: tl.tensor,
     chunks: tl.tensor,
-    owners: tl.tensor,
-    places: tl.tensor,
+    param_ids: tl.tensor,
+    chunk_ids: tl.tensor,
     geometry: tl.tensor,
     multipliers: tl.tensor,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
 ) -> tl.tensor:
     mask = chunk < chunks
-    owner = tl.load(owners + chunk, mask=mask, other=0)
-    slot = _slots(geometry, owner, tl.load(places + chunk, mask=mask, other=0), BLOCK_ROWS, BLOCK_COLUMNS)
+    param_id = tl.load(param_ids + chunk, mask=mask, other=0)
+    slot = _slots(
+        geometry, param_id, tl.load(chunk_ids + chunk, mask=mask, other=0), BLOCK_ROWS, BLOCK_COLUMNS
+    )
     return tl.load(multipliers + slot, mask=mask, other=0.0)
 
 
 @triton.jit
 def _slots(
     geometry: tl.tensor,
-    owner: tl.tensor,
-    place: tl.tensor,
+    param_id: tl.tensor,
+    chunk_id: tl.tensor,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
 ) -> tl.tensor:
     """Return the scale table's slots: [ROWS, 1] per tensor, or [ROWS, granules] with block scales."""
-    slot = tl.load(geometry + owner * 3).to(tl.int64)
+    slot = tl.load(geometry + param_id * 3).to(tl.int64)
     if BLOCK_ROWS != 0:
         PER_BLOCK: tl.constexpr = BLOCK_COLUMNS // GRANULE
-        rows, width = tl.load(geometry + owner * 3 + 1), tl.load(geometry + owner * 3 + 2)
-        granule = place * (CHUNK // GRANULE) + tl.arange(0, CHUNK // GRANULE)[None, :]
+        rows, width = tl.load(geometry + param_id * 3 + 1), tl.load(geometry + param_id * 3 + 2)
+        granule = chunk_id * (CHUNK // GRANULE) + tl.arange(0, CHUNK // GRANULE)[None, :]
         row = granule // width
         across = (granule - row * width) // PER_BLOCK
         slot += tl.minimum(row, rows - 1) // BLOCK_ROWS * ((width + PER_BLOCK - 1) // PER_BLOCK) + across

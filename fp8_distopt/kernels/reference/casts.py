@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from fp8_distopt.kernels.interface import Delay, MatrixTable, Quantized
+from fp8_distopt.kernels.interface import DelayedScaleState, MatrixTable, Quantized
 from fp8_distopt.kernels.reference.codec import decode, encode
 from fp8_distopt.kernels.scales import scale_from_amax, scale_values, to_e8m0
 from fp8_distopt.recipes import MX_BLOCK, Block, Fp8Format
@@ -28,7 +28,7 @@ def quantize(
     data: bool,
     transposed: bool,
     block: Block | None = None,
-    delay: Delay | None = None,
+    delay: DelayedScaleState | None = None,
 ) -> Quantized:
     x = x.float()
     result = Quantized.empty(x, block, data, transposed)
@@ -46,7 +46,7 @@ def quantize(
 
 
 def _cast_per_tensor(
-    x: torch.Tensor, fmt: Fp8Format, delay: Delay | None
+    x: torch.Tensor, fmt: Fp8Format, delay: DelayedScaleState | None
 ) -> tuple[torch.Tensor, torch.Tensor]:
     amax = largest_magnitude(x, (0, 1)) if x.numel() else x.new_zeros(())
     scale = scale_from_amax(amax, fmt.max_exponent)

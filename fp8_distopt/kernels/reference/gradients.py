@@ -16,10 +16,10 @@ from fp8_distopt.runtime.bits import bitcast, largest_magnitude
 
 
 def accumulate(
-    target: torch.Tensor, addend: torch.Tensor, steps: torch.Tensor, owner: int, salt: int
+    target: torch.Tensor, addend: torch.Tensor, steps: torch.Tensor, param_id: int, salt: int
 ) -> None:
-    places = torch.arange(-(-len(target) // CHUNK), dtype=torch.int32, device=target.device)
-    bits = noise.for_chunks(RoundingSeed(torch.full_like(places, owner), places, steps, salt))
+    chunk_ids = torch.arange(-(-len(target) // CHUNK), dtype=torch.int32, device=target.device)
+    bits = noise.for_chunks(RoundingSeed(torch.full_like(chunk_ids, param_id), chunk_ids, steps, salt))
     bits = bits.view(-1).narrow(0, 0, len(target))
     target.copy_(round_to_bf16(target.float() + addend.float(), bits))
 

@@ -17,9 +17,11 @@ def _mix(x: torch.Tensor) -> torch.Tensor:
 
 
 def for_chunks(seed: RoundingSeed, stream: int = 0) -> torch.Tensor:
-    owners, places, steps, salt = seed
-    seeds = _mix(_mix(_mix(steps.index_select(0, owners).int() + salt) + owners) + 3 * places + stream)
-    return seeds.unsqueeze(1) + torch.arange(CHUNK, dtype=torch.int32, device=places.device) * GOLDEN
+    param_ids, chunk_ids, steps, salt = seed
+    seeds = _mix(
+        _mix(_mix(steps.index_select(0, param_ids).int() + salt) + param_ids) + 3 * chunk_ids + stream
+    )
+    return seeds.unsqueeze(1) + torch.arange(CHUNK, dtype=torch.int32, device=chunk_ids.device) * GOLDEN
 
 
 def uniform(noise: torch.Tensor) -> torch.Tensor:

@@ -30,7 +30,7 @@ def decode(shard: Shard, chunks: slice = slice(None)) -> list[Tensor]:
     if shard.formats.master is Format.REMAINDER:
         master = join(weight, master)
     elif shard.formats.has_16_bit_copy:
-        master = adopt_outside_writes(master, weight)
+        master = apply_user_writes(master, weight)
     return [master, *(values.to(master.dtype) for values in state)]
 
 
@@ -50,7 +50,7 @@ def encode_scaled(fmt: Format, values: Tensor, noise: Tensor) -> tuple[Tensor, T
     return (_encode_int8 if fmt is Format.SCALED_INT8 else _encode_uint8)(values, noise)
 
 
-def adopt_outside_writes(master: Tensor, weight: Tensor) -> Tensor:
+def apply_user_writes(master: Tensor, weight: Tensor) -> Tensor:
     """Return the master, or the 16-bit weight wherever that no longer equals the master's cast."""
     # Compare bits, because XLA drops a rounding whose result is only compared.
     cast, seen = (bitcast(tensor, torch.int16).int() for tensor in (master.to(weight.dtype), weight))

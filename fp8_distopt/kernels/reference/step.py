@@ -42,8 +42,8 @@ def update(
     formula: Formula, shard: Shard, coefficients: torch.Tensor, steps: torch.Tensor, table: ScaleTable
 ) -> None:
     """Decode a shard, apply `formula`, and store its results and the new weights in their formats."""
-    c = coefficients.index_select(0, shard.owners).unsqueeze(2).unbind(1)  # each [chunks, 1]
-    active, seed = c[columns.ACTIVE] != 0, RoundingSeed(shard.owners, shard.places, steps, 0)
+    c = coefficients.index_select(0, shard.param_ids).unsqueeze(2).unbind(1)  # each [chunks, 1]
+    active, seed = c[columns.ACTIVE] != 0, RoundingSeed(shard.param_ids, shard.chunk_ids, steps, 0)
     old, *slots = state.decode(shard)
     master, *slots = formula(old, shard.grad * c[columns.GRAD_SCALE], slots, c)
 
@@ -94,11 +94,11 @@ def _cast_fp8(shard: Shard, master: torch.Tensor, active: torch.Tensor, table: S
 
 def _slots(shard: Shard, table: ScaleTable) -> torch.Tensor:
     """Return each granule's slot in the table, [chunks, granules]. Zero padding counts as the last row."""
-    first, rows, width = table.geometry.index_select(0, shard.owners).long().unsqueeze(2).unbind(1)
+    first, rows, width = table.geometry.index_select(0, shard.param_ids).long().unsqueeze(2).unbind(1)
     granules = CHUNK // GRANULE
     if shard.block is None:
         return first.repeat(1, granules)
-    granule = shard.places.unsqueeze(1) * granules + torch.arange(granules, device=first.device)
+    granule = shard.chunk_ids.unsqueeze(1) * granules + torch.arange(granules, device=first.device)
     row, per_block = torch.minimum(floor_divide(granule, width), rows - 1), shard.block.columns // GRANULE
     return first + row // shard.block.rows * -(-width // per_block) + granule % width // per_block
 

@@ -9,7 +9,7 @@ from fp8_distopt.precision import Precision
 
 
 class BucketGroup(NamedTuple):
-    """Parameters share a bucket only if their bucket groups are equal.
+    """Options that select a set of buckets. Parameters share a bucket only if theirs are equal.
 
     Args:
         name: Keeps otherwise equal groups apart.
@@ -34,14 +34,14 @@ class ParamAttributes:
         bucket_group: Which parameters it may share a bucket with.
         priority: Parameters with lower values fill the buckets first. Ties go by the model's order.
         in_norm: False if the global norm counts a copy on another rank instead.
-        tied: Another pipeline stage has a copy, which must stay bit-equal.
+        tied_across_stages: Another pipeline stage has a copy, which must stay bit-equal.
         main_grad: `param.main_grad` is a view of its gradient in the bucket.
-        fused: A fused kernel adds into `main_grad` without autograd, so it must start from zero.
+        fused_wgrad: A fused kernel adds into `main_grad` without autograd, so it must start from zero.
     """
 
     bucket_group: BucketGroup = BucketGroup()  # noqa: RUF009
     priority: float = math.inf
     in_norm: bool = True
-    tied: bool = False
+    tied_across_stages: bool = False
     main_grad: bool = False
-    fused: bool = False
+    fused_wgrad: bool = False

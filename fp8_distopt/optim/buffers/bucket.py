@@ -5,7 +5,7 @@ import torch
 from fp8_distopt.kernels.interface import Shard
 from fp8_distopt.layout import CHUNK
 from fp8_distopt.optim.buffers.weight_storage import WeightStorage
-from fp8_distopt.runtime import host_memory
+from fp8_distopt.runtime import allocation
 from fp8_distopt.runtime.streams import StreamFence
 
 
@@ -23,23 +23,23 @@ class Bucket:
         self.members = {info.index: (info, placement) for info, placement in weights.members}
         self.grad_fence, self.weight_fence = StreamFence(device), StreamFence(device)
         self.grads = (
-            None if shard_grads else host_memory.zeros(plan.numel, dtype=formats.grad.dtype, device=device)
+            None if shard_grads else allocation.zeros(plan.numel, dtype=formats.grad.dtype, device=device)
         )
         weight = weights.own_weights.view(-1, CHUNK)
 
         def zeros(dtype: torch.dtype) -> torch.Tensor:
-            return host_memory.zeros(*weight.shape, dtype=dtype, device=device)
+            return allocation.zeros(*weight.shape, dtype=dtype, device=device)
 
         scaled = [fmt.scaled for fmt in (formats.master, *formats.state)]
         runs = torch.tensor(plan.chunk_runs(rank), dtype=torch.int32, device=device)
-        owners, starts = (
+        param_ids, starts = (
             column.repeat_interleave(runs.select(1, 2), output_size=len(weight))
             for column in runs.unbind(1)[:2]
         )
         self.shard = Shard(
             formats=formats,
-            owners=owners,
-            places=torch.arange(len(weight), dtype=torch.int32, device=device) - starts,
+            param_ids=param_ids,
+            chunk_ids=torch.arange(len(weight), dtype=torch.int32, device=device) - starts,
             grad=zeros(formats.grad.dtype) if self.grads is None else self.own_chunks(self.grads),
             master=weight if formats.weight is formats.master else zeros(formats.master.dtype),
             state=tuple(zeros(fmt.dtype) for fmt in formats.state),
@@ -54,6 +54,6 @@ class Bucket:
         """View this rank's shard of a bucket-sized tensor as [chunks, CHUNK]."""
         return flat[self.plan.shard(self.rank)].view(-1, CHUNK)
 
-    def unfrozen(self) -> set[int]:
+    def requiring_grad(self) -> set[int]:
         """Return the indices of the parameters that require gradients now."""
         return {index for index, (info, _) in self.members.items() if info.param.requires_grad}

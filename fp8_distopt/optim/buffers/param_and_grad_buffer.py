@@ -13,7 +13,7 @@ from fp8_distopt.optim.buffers.param_table import ParamTable
 from fp8_distopt.optim.buffers.pool import Pool
 from fp8_distopt.optim.buffers.weight_storage import WeightStorage
 from fp8_distopt.precision import Format, Formats
-from fp8_distopt.runtime import devices, host_memory
+from fp8_distopt.runtime import allocation, devices
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Sharding:
     rank: int
     shards: int
     replicas: int
-    scatters: (
+    communicates: (
         bool  # collectives run: there are several shards, or one rank was asked to use its process group
     )
     shard_grads: bool
@@ -39,15 +39,17 @@ def plan_buckets(
         layout.ParamSpec(i.param.numel(), i.key, i.key.formats.grad.dtype.itemsize if i.key.formats else 4)
         for i in table
     ]
-    trainable, frozen = (
-        [i.index for i in table.bucket_order if i.trainable == flag] for flag in (True, False)
-    )
+    trainable = [info.index for info in table.bucket_order if info.has_state]
+    frozen = [info.index for info in table.bucket_order if not info.has_state]
     plans = layout.plan_buckets(specs, trainable, sharding.shards, cap, sharding.replicas)
     return plans + layout.plan_buckets(specs, frozen, 1, cap)
 
 
 class ParamAndGradBuffer:
-    """Allocates one bucket at a time. With a `mesh` it is collective, and moves the parameters in."""
+    """Unlike Megatron's, it is one allocation per bucket: see `Bucket.grads` and `WeightStorage.buffer`.
+
+    With a `mesh`, building it is collective, and moves the parameters in.
+    """
 
     def __init__(
         self,
@@ -63,7 +65,7 @@ class ParamAndGradBuffer:
         for plan in plans:
             weights = make_storage(plan)
             values = None if mesh is None else weights.pack(mesh)
-            host_memory.release_freed(device, weights.buffer.nbytes)
+            allocation.release_freed(device, weights.buffer.nbytes)
             if weights.key.formats is None:
                 self.frozen.append(weights)
                 continue
@@ -79,9 +81,9 @@ class ParamAndGradBuffer:
         self.wire_pool = Pool(map(self._wire_bytes, self.buckets), device)
         self.steps = torch.zeros(len(table), dtype=torch.int64, device=device)
         has_fp64 = any(bucket.formats.arithmetic == torch.float64 for bucket in self.buckets)
-        chunks = sum(len(bucket.shard.owners) for bucket in self.buckets)
+        chunks = sum(len(bucket.shard.param_ids) for bucket in self.buckets)
         # The sum of squared gradients of each chunk of this rank's shards.
-        self.squares = torch.zeros(chunks, dtype=torch.float64 if has_fp64 else torch.float32, device=device)
+        self.chunk_squares = self.steps.new_zeros(chunks, dtype=torch.float64 if has_fp64 else torch.float32)
 
     def locate(self, index: int) -> tuple[Bucket, layout.Fragment]:
         """Return the bucket of a trainable parameter, and the fragment of it in this rank's shard."""
@@ -91,7 +93,7 @@ class ParamAndGradBuffer:
     def _wire_bytes(self, bucket: Bucket) -> int:
         sharding, plan = self.sharding, bucket.plan
         return max(
-            wire_buffer_bytes(bucket.formats, plan.numel, sharding.shards) * sharding.scatters,
+            wire_buffer_bytes(bucket.formats, plan.numel, sharding.shards) * sharding.communicates,
             wire_buffer_bytes(bucket.formats, plan.shard_numel, sharding.replicas) * (sharding.replicas > 1),
         )
 

@@ -3,7 +3,7 @@
 from torch import nn
 
 from fp8_distopt.errors import ConfigError
-from fp8_distopt.optim.buffers.fp8_library import loaded_library
+from fp8_distopt.optim.buffers.external_fp8 import external_fp8_plugin
 from fp8_distopt.optim.buffers.param_table import ParamInfo, ParamTable
 from fp8_distopt.precision import FLOAT_FORMATS
 from fp8_distopt.runtime.tensors import is_plain, overlapping_pairs
@@ -33,7 +33,7 @@ def _problem(info: ParamInfo, table: ParamTable, shards: int) -> str | None:
         return "is listed twice. List each parameter once."
     if nn.parameter.is_lazy(param) or param.is_meta:
         return "has no values yet. Initialize or load the model before building the optimizer."
-    if (library := loaded_library()) and (reason := library.unsupported_reason(param, info.trainable)):
+    if (library := external_fp8_plugin()) and (reason := library.unsupported_reason(param, info.has_state)):
         return reason
     if info.fp8 is None and not is_plain(param):
         return (
@@ -45,12 +45,12 @@ def _problem(info: ParamInfo, table: ParamTable, shards: int) -> str | None:
             f"is on {param.device}, but '{table[0].name}' is on {table.device}. "
             "Use one optimizer for each device."
         )
-    if info.trainable and param.dtype not in FLOAT_FORMATS:
+    if info.has_state and param.dtype not in FLOAT_FORMATS:
         return (
             f"is a trainable {param.dtype} tensor. Train FP32, BF16, FP16 or FP64 parameters, "
             "and get FP8 weights from convert_to_fp8(model)."
         )
-    if info.trainable and info.key.rule.whole_matrices and shards > 1:
+    if info.has_state and info.key.rule.whole_matrices and shards > 1:
         return (
             f"is updated by {info.key.rule.name}, which needs whole matrices, but shards cut through them. "
             "Pass shard_size=1."

@@ -12,7 +12,7 @@ from fp8_distopt.errors import UsageError
 from fp8_distopt.fp8.storage import Fp8Storage
 from fp8_distopt.fp8.weight import Fp8Weight
 from fp8_distopt.optim.buffers.attributes import BucketGroup, ParamAttributes
-from fp8_distopt.optim.buffers.fp8_library import LibraryFp8Storage, library_storage_of
+from fp8_distopt.optim.buffers.external_fp8 import ExternalFp8Storage, external_storage_of
 from fp8_distopt.precision import FLOAT_FORMATS, Format, Formats, resolve_precision
 from fp8_distopt.recipes import MX_BLOCK, Block, Fp8Format
 from fp8_distopt.runtime.tensors import contiguous_strides, is_dense, with_strides
@@ -20,18 +20,18 @@ from fp8_distopt.runtime.tensors import contiguous_strides, is_dense, with_strid
 Groups = Sequence[dict[str, Any]]  # as in `optimizer.param_groups`
 
 
-class Slot(NamedTuple):
+class StateSlot(NamedTuple):
     """One state tensor of an update rule. It has the parameter's shape, and starts at zero."""
 
     name: str
-    moment: int  # 1 is signed and 2 is never negative. It selects the field of `Precision` that applies.
+    nonnegative: bool = False  # if so it is stored as `Precision.exp_avg_sq` says, and otherwise as `exp_avg`
 
 
 class StateSpec(Protocol):
     """The part of an `UpdateRule` that decides what is allocated."""
 
     name: str
-    slots: tuple[Slot, ...]
+    slots: tuple[StateSlot, ...]
     whole_matrices: bool
 
 
@@ -46,7 +46,7 @@ class BucketKey:
     fp8_format: Fp8Format | None = None
     block: Block | None = None
     local_scales: bool = False  # no block crosses a chunk, so each rank scales its shard alone
-    from_library: bool = False  # FP8 tensors of another library
+    is_external: bool = False  # Transformer Engine's tensors
 
     def __str__(self) -> str:
         stored = self.fp8_format.name if self.fp8_format else str(self.dtype).removeprefix("torch.")
@@ -65,16 +65,16 @@ class ParamInfo:
     attributes: ParamAttributes
     strides: tuple[int, ...]  # the order of its elements in the buckets
     signature: tuple[torch.dtype, tuple[int, ...], torch.device]  # when the optimizer was built
-    library_fp8: LibraryFp8Storage | None
+    external_fp8: ExternalFp8Storage | None
 
     @property
-    def trainable(self) -> bool:
+    def has_state(self) -> bool:
         """Whether it has optimizer state. A parameter keeps its state when it is frozen later."""
         return self.key.formats is not None
 
     @property
     def fp8(self) -> Fp8Storage | None:
-        return self.param.fp8 if isinstance(self.param, Fp8Weight) else self.library_fp8
+        return self.param.fp8 if isinstance(self.param, Fp8Weight) else self.external_fp8
 
     def require_unchanged(self) -> None:
         if (now := _signature(self.param)) != self.signature:
@@ -119,21 +119,21 @@ class ParamTable:
             for param, given in zip(
                 group["params"], group.get("param_names", itertools.repeat("")), strict=False
             ):
-                index, library_fp8 = len(self._infos), library_storage_of(param)
+                index, external_fp8 = len(self._infos), external_storage_of(param)
                 name = names.get(id(param)) or given or f"parameter {index}"
                 own = (attributes or {}).get(id(param), ParamAttributes())
                 has_state = param.requires_grad or id(param) in stateful
-                key = _bucket_key(param, library_fp8, group, rule, own.bucket_group, has_state)
+                key = _bucket_key(param, external_fp8, group, rule, own.bucket_group, has_state)
                 self._infos.append(
                     ParamInfo(
-                        index, name, param, number, key, own, _strides(param), _signature(param), library_fp8
+                        index, name, param, number, key, own, _strides(param), _signature(param), external_fp8
                     )
                 )
         self.rules, self.device = rules, self._infos[0].param.device
         self.by_id = {id(info.param): info for info in self}
         self.by_group = [list(group["params"]) for group in groups]
-        self.trainable = [info for info in self if info.trainable]
-        self.stateless = [info for info in self if not info.trainable]
+        self.stateful = [info for info in self if info.has_state]
+        self.stateless = [info for info in self if not info.has_state]
         # Gradients mostly arrive in the reverse of the order in which a model defines its parameters.
         position = {key: number for number, key in enumerate(names)}
         self.bucket_order = sorted(
@@ -152,22 +152,22 @@ class ParamTable:
 
 def _bucket_key(
     param: torch.Tensor,
-    library_fp8: LibraryFp8Storage | None,
+    external_fp8: ExternalFp8Storage | None,
     group: Mapping[str, Any],
     rule: StateSpec,
     bucket_group: BucketGroup,
     has_state: bool,
 ) -> BucketKey:
-    fp8 = param.fp8 if isinstance(param, Fp8Weight) else library_fp8
+    fp8 = param.fp8 if isinstance(param, Fp8Weight) else external_fp8
     # Other dtypes cannot train. `check_params` refuses them once the ranks have compared their tables.
     weight = Format.FP8 if fp8 else FLOAT_FORMATS.get(param.dtype, Format.FP32)
     precision = bucket_group.precision or resolve_precision(group["precision"])
-    formats = precision.formats(weight, [slot.moment for slot in rule.slots]) if has_state else None
+    formats = precision.formats(weight, [slot.nonnegative for slot in rule.slots]) if has_state else None
     if fp8 is None:
         return BucketKey(param.dtype, formats, rule, bucket_group)
     fmt, block = fp8.recipe.weight, fp8.recipe.weight_block
     local_scales = block == MX_BLOCK and param.shape[1] % MX_BLOCK.columns == 0
-    return BucketKey(weight.dtype, formats, rule, bucket_group, fmt, block, local_scales, fp8 is library_fp8)
+    return BucketKey(weight.dtype, formats, rule, bucket_group, fmt, block, local_scales, fp8 is external_fp8)
 
 
 def _signature(param: torch.Tensor) -> tuple[torch.dtype, tuple[int, ...], torch.device]:

@@ -8,23 +8,23 @@ from dataclasses import dataclass
 import torch
 
 from fp8_distopt.comm.transport import Work
-from fp8_distopt.runtime import devices, host_memory
+from fp8_distopt.runtime import allocation, devices
 from fp8_distopt.runtime.streams import StreamFence
 
 POOL_SIZE = 4
 
-MayWait = Callable[[Work], bool]  # whether it is safe to block on a collective
+TimedWait = Callable[[Work], bool]  # blocks on a collective for a while, and tells whether it ended
 
 
 @dataclass(eq=False)
 class Lease:
-    """One buffer of a pool, and its current use."""
+    """One buffer of a pool, and the state of its lease. It exists also while nobody holds it."""
 
     nbytes: int
     device: torch.device
     memory: torch.Tensor | None  # bytes; None on XLA, which cannot view them in another dtype
     fence: StreamFence
-    number: int | None = None  # counts the pool's acquisitions; None while the buffer is free
+    acquired_at: int | None = None  # counts the pool's acquisitions; None while the buffer is free
     in_flight: tuple[Work, Callable[[], None]] | None = None  # a collective, and the call that completes it
 
     def buffer(self, nbytes: int, dtype: torch.dtype) -> torch.Tensor:
@@ -33,8 +33,8 @@ class Lease:
         return self.memory.narrow(0, 0, nbytes).view(dtype)
 
     def release(self) -> None:
-        self.fence.enter()
-        self.number = self.in_flight = None
+        self.fence.wait_for_last_stream()
+        self.acquired_at = self.in_flight = None
 
 
 class Pool:
@@ -51,13 +51,13 @@ class Pool:
     def nbytes(self) -> int:
         return sum(lease.nbytes for lease in self._leases)
 
-    def acquire(self, nbytes: int, may_wait: MayWait) -> Lease:
+    def acquire(self, nbytes: int, wait: TimedWait) -> Lease:
         fitting = [lease for lease in self._leases if lease.nbytes >= nbytes]
-        # A small bucket may stay open all through backward, and should not keep an embedding's buffer.
+        # Prefer small buffers, so that a small, slowly filled bucket does not tie up the largest one.
         smallest = [lease for lease in fitting if lease.nbytes <= 2 * fitting[0].nbytes]
-        lease = _free_one(smallest, may_wait) or _free_one(fitting, may_wait) or self._grow(nbytes)
-        lease.fence.enter()
-        lease.number = next(self._numbers)
+        lease = _free_one(smallest, wait) or _free_one(fitting, wait) or self._grow(nbytes)
+        lease.fence.wait_for_last_stream()
+        lease.acquired_at = next(self._numbers)
         return lease
 
     def close(self) -> None:
@@ -67,7 +67,8 @@ class Pool:
 
     def _grow(self, nbytes: int) -> Lease:
         warnings.warn(
-            "The pool of gradient buffers has grown, because more buckets were open at once than it holds. "
+            "The pool of gradient buffers has grown, because more buckets were being filled or reduced at "
+            "once than it has buffers. "
             "Buckets are reduced in the reverse of the model's order, so a parameter that is unused on a "
             "rank, or used out of that order, delays the rest. Freeze it, or define modules in the "
             "order of use.",
@@ -80,17 +81,18 @@ class Pool:
     def _allocate(self, nbytes: int) -> Lease:
         device = self._device
         memory = (
-            None if devices.is_xla(device) else host_memory.zeros(nbytes, dtype=torch.uint8, device=device)
+            None if devices.is_xla(device) else allocation.zeros(nbytes, dtype=torch.uint8, device=device)
         )
         return Lease(nbytes, device, memory, StreamFence(device))
 
 
-def _free_one(leases: list[Lease], may_wait: MayWait) -> Lease | None:
+def _free_one(leases: list[Lease], wait: TimedWait) -> Lease | None:
     for lease in leases:
-        if lease.number is None:
+        if lease.acquired_at is None:
             return lease
-    oldest = min((each for each in leases if each.in_flight), key=lambda each: each.number or 0, default=None)
-    if oldest is None or oldest.in_flight is None or not may_wait(oldest.in_flight[0]):
+    in_flight = [lease for lease in leases if lease.in_flight]
+    oldest = min(in_flight, key=lambda lease: lease.acquired_at or 0, default=None)
+    if oldest is None or oldest.in_flight is None or not wait(oldest.in_flight[0]):
         return None
     oldest.in_flight[1]()
     return oldest

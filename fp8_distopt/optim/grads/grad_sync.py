@@ -1,17 +1,17 @@
 """The state machine that reduce-scatters gradients from their buckets into their shards.
 
 Terms:
-    pass        One reduce-scatter of each bucket, in the layout's order. Each backward outside `no_sync` runs
+    round       One reduce-scatter of each bucket, in the layout's order. Each backward outside `no_sync` runs
                 one, and announces it on the control group without waiting for an answer.
     rendezvous  A blocking exchange on the control group, at the start of every collective call. The ranks
-                compare which call they are in, and run further passes until none has gradients left to send.
-                So a rank that ran fewer backwards joins the others' passes instead of hanging.
-    late        A gradient that arrived after its bucket closed in this pass, as for a shared layer under
-                reentrant checkpointing. It waits in a tensor of its own for the next pass.
-    deferred    A bucket that takes part only in the passes of a rendezvous.
+                compare which call they are in, and run further rounds until none has gradients left to send.
+                So a rank that ran fewer backwards joins the others' rounds instead of hanging.
+    late        A gradient that arrived after its bucket closed in this round, as for a shared layer under
+                reentrant checkpointing. It waits in a tensor of its own for the next round.
+    deferred    A bucket that takes part only in the rounds of a rendezvous.
 
 States of a bucket: EMPTY -> LOCAL (a gradient is written) -> REDUCED (launched) -> LOCAL (another backward)
-and so on, until `finish` or `discard` makes it EMPTY again.
+and so on, until `reduce_all` or `discard` makes it EMPTY again.
 
 Invariants:
     Every rank launches the same reduce-scatters in the same order, whatever order gradients arrive in.
@@ -25,15 +25,15 @@ from enum import Enum, auto
 import torch
 
 from fp8_distopt.errors import RankMismatchError, UsageError
-from fp8_distopt.fp8.matmul import Destination
+from fp8_distopt.fp8.matmul import GradTarget
 from fp8_distopt.optim.buffers.param_and_grad_buffer import ParamAndGradBuffer
+from fp8_distopt.optim.grads.collective_calls import CollectiveCall, ReduceTimeout, warn_if_slow
 from fp8_distopt.optim.grads.reducer import Reducer
-from fp8_distopt.optim.grads.rendezvous import Call, ReduceTimeout, warn_if_slow
 from fp8_distopt.optim.grads.store import GradStore, ShardedGradStore, all_reduce_over_replicas
 from fp8_distopt.optim.options import Context
 from fp8_distopt.optim.weights.fp8_scales import Fp8Scales
 from fp8_distopt.runtime import devices
-from fp8_distopt.runtime.profiler import phase
+from fp8_distopt.runtime.profiler import profile_range
 
 _UNEVEN_DISCARDS = (
     "The ranks cleared their gradients after different numbers of backward calls, so this step would mix "
@@ -44,8 +44,8 @@ _SHARED_GROUP = (
     "Two optimizers on one process group reduced their buckets in different orders on different ranks. "
     "Use one optimizer with several parameter groups, or run the backwards under each one's no_sync()."
 )
-_CALLS = list(Call)
-_REDUCING_CALLS = (Call.STEP, Call.SUM)
+_CALLS = list(CollectiveCall)
+_REDUCING_CALLS = (CollectiveCall.STEP, CollectiveCall.EARLY_SYNC)
 
 
 class BucketState(Enum):
@@ -61,15 +61,15 @@ class _BucketSync:
     state: BucketState = BucketState.EMPTY
     late: dict[int, torch.Tensor] = field(default_factory=dict)
     was_reduced: bool = False  # at any time since the last step
-    open_for_fused: bool = False  # fused kernels may add to it
+    main_grad_ready: bool = False  # fused kernels may add to it
 
     def reset(self) -> None:
-        self.state, self.was_reduced, self.open_for_fused = BucketState.EMPTY, False, False
+        self.state, self.was_reduced, self.main_grad_ready = BucketState.EMPTY, False, False
         self.store.reset()
 
 
 @dataclass
-class _Pass:
+class _Round:
     awaited: list[set[int]]  # per bucket, the parameters whose gradients have not arrived
     closed: int = 0  # buckets before this one take no more gradients
     launched: int = 0
@@ -78,15 +78,12 @@ class _Pass:
 class GradSync:
     def __init__(self, buffer: ParamAndGradBuffer, scales: Fp8Scales, context: Context) -> None:
         mesh, kernels = context.mesh, context.kernels
-        self._buffer, self._scales, self._graphs = buffer, scales, context.graphs
-        self._transport, self._control, self._overlap = (
-            mesh.shards,
-            mesh.control,
-            context.options.overlap_grad_sync,
-        )
+        self._buffer, self._scales, self._cuda_graphs = buffer, scales, context.cuda_graphs
+        self._transport, self._control = mesh.shards, mesh.control
+        self._overlap = context.options.overlap_grad_sync
         self._timeout = ReduceTimeout(mesh.control, buffer.table.device)
-        reducer = Reducer(mesh.shards, kernels, buffer.wire_pool, self._timeout.may_wait)
-        self._replicas = Reducer(mesh.replicas, kernels, buffer.wire_pool, self._timeout.may_wait)
+        reducer = Reducer(mesh.shards, kernels, buffer.wire_pool, self._timeout.wait_with_timeout)
+        self._replicas = Reducer(mesh.replicas, kernels, buffer.wire_pool, self._timeout.wait_with_timeout)
         self._buckets = [
             _BucketSync(
                 (ShardedGradStore if b.grads is None else GradStore)(b, buffer, reducer, mesh.world.rank),
@@ -95,109 +92,112 @@ class GradSync:
             for b in buffer.buckets
         ]
         self._bucket_of = {index: sync for sync in self._buckets for index in sync.store.bucket.members}
-        self._reduces_in_backward = buffer.sharding.scatters and not all(b.deferred for b in self._buckets)
-        self._pass: _Pass | None = None
-        self._passes = 0  # since the last step
-        self._last_discard = self._discards = 0  # the pass count at the last discard, and a hash of all such
-        self._timed_out = False  # other ranks have not joined this rank's last pass
-        self._replicas_hold_sum = False  # after `finish(Call.SUM)`, so only one may contribute it again
-        self._summed_early = False  # like the last, but the same on every rank
+        self._communicates = buffer.sharding.communicates
+        self._reduces_in_backward = self._communicates and not all(b.deferred for b in self._buckets)
+        self._round: _Round | None = None
+        self._rounds = 0  # since the last step
+        # The round in which reduced gradients were last cleared, and a hash of all those rounds. The ranks
+        # compare the hash, to detect uneven calls of zero_grad().
+        self._last_discard = self._discard_hash = 0
+        self._timed_out = False  # other ranks have not joined this rank's last round
+        self._replicas_hold_sum = False  # all have the global sum, so all but one must zero it before adding
+        self._summed_early = False  # a local backward does not clear this one, so all ranks can branch on it
         self.version = 0  # grows whenever this rank's gradients change
         self.used: set[int] = set()  # the parameters that have a gradient on this rank
         self.fused: set[int] = set()  # those that kernels add to in the bucket, without autograd
-        self._fused_are_open = False
-        self.paused = False  # as under `no_sync`
+        self._main_grads_ready = False
+        self.requires_grad_sync = True
 
     @property
     def has_reduced(self) -> bool:
-        return self._passes > 0
+        return self._rounds > 0
 
     def begin_backward(self) -> None:
-        """Wait for the others to join the last pass. If they do not, this backward's gradients are late."""
-        if self._pass is None and self.has_reduced:
-            self._timed_out = not self._timeout.may_wait()
+        """Wait for the others to join the last round. If they do not, this backward's gradients are late."""
+        if self._round is None and self.has_reduced:
+            self._timed_out = not self._timeout.wait_with_timeout()
 
-    def destination(self, index: int) -> Destination:
+    def destination(self, index: int) -> GradTarget:
         """Return where a parameter's next gradient goes, and count it as written."""
         sync = self._bucket_of[index]
         self.used.add(index)
         self.version += 1
-        closed = self._timed_out or (self._pass is not None and sync.store.bucket.number < self._pass.closed)
-        if closed and not sync.deferred:
+        closed = self._round is not None and sync.store.bucket.number < self._round.closed
+        if (closed or self._timed_out) and not sync.deferred:
             return self._late_destination(sync, index)
-        self._open(sync)
+        self._make_writable(sync)
         return sync.store.destination(index)
 
     def write(self, index: int, grad: torch.Tensor) -> None:
         _write(self.destination(index), grad)
 
-    def open_for_fused(self, indices: Collection[int] = ()) -> None:
-        """Let fused kernels add to these gradients in place, or to all of `fused`, until they are reduced."""
+    def prepare_main_grads(self, indices: Collection[int] = ()) -> None:
+        """Make these parameters' `main_grad`s writable, zeroing stale ones. By default, all of `fused`."""
         self.fused.update(indices)
-        for index in indices or (() if self._fused_are_open else self.fused):
+        for index in indices or (() if self._main_grads_ready else self.fused):
             sync = self._bucket_of[index]
             self.used.add(index)
-            self._open(sync)
-            sync.open_for_fused = True
+            self._make_writable(sync)
+            sync.main_grad_ready = True
             if not sync.store.holds(index):
                 sync.store.destination(index).tensor.zero_()
-        self._fused_are_open |= not indices
+        self._main_grads_ready |= not indices
 
-    def is_open_for_fused(self, index: int) -> bool:
+    def is_main_grad_ready(self, index: int) -> bool:
         sync = self._bucket_of[index]
-        return sync.open_for_fused and sync.store.holds(index)
+        return sync.main_grad_ready and sync.store.holds(index)
 
     def mark_ready(self, index: int) -> None:
         """Note a complete gradient, and launch each bucket that is now full along with all before it."""
-        paused = self.paused and not self._buffer.sharding.shard_grads
+        paused = not (self.requires_grad_sync or self._buffer.sharding.shard_grads)
         if paused or self._timed_out or not self._reduces_in_backward:
             return
-        current = self._pass or self._begin_pass()
+        current = self._round or self._begin_round()
         current.awaited[self._bucket_of[index].store.bucket.number].discard(index)
         while current.closed < len(self._buckets) and not current.awaited[current.closed]:
             current.closed += 1
         if self._overlap:
             self._launch_up_to(current, current.closed)
 
-    def launch_all(self) -> None:
-        """Run a pass outside backward, unless the last one left nothing to reduce."""
-        self.end_pass()
-        if any(self._unreduced()) and self._reduces_in_backward and not self._timed_out:
-            self._begin_pass()
-            self.end_pass()
-
-    def launch_within(self, indices: set[int]) -> None:
-        """Collective. Run a pass over only the buckets whose parameters are all among `indices`."""
-        self.end_pass()
+    def launch_outside_backward(self, complete: set[int] | None) -> None:
+        """Collective. Run a round if any bucket is unreduced: of all, or of those that `complete` covers."""
+        self.end_round()
         wanted = [
-            unreduced and bucket.unfrozen() <= indices
-            for unreduced, bucket in zip(self._unreduced(), self._buffer.buckets, strict=True)
+            sync.state is not BucketState.REDUCED
+            and not sync.deferred
+            and (complete is None or sync.store.bucket.requiring_grad() <= complete)
+            for sync in self._buckets
         ]
-        if any(wanted) and self._buffer.sharding.scatters and not self._timed_out:
-            self._control.start_all_reduce_max(self._message(Call.STEP, wanted))
-            self._run_pass(wanted)
+        if not any(wanted) or not self._communicates or self._timed_out:
+            return
+        if complete is None:
+            self._begin_round()
+            self.end_round()
+        else:
+            self._control.start_all_reduce_max(self._message(CollectiveCall.STEP, wanted))
+            self._run_round(wanted)
 
     def wait(self) -> None:
         for sync in self._buckets:
             sync.store.wait()
 
-    def end_pass(self) -> None:
-        if self._pass is not None:
-            self._launch_up_to(self._pass, len(self._buckets))
-            self._pass = None
+    def end_round(self) -> None:
+        if self._round is not None:
+            self._launch_up_to(self._round, len(self._buckets))
+            self._round = None
 
-    def finalize(self) -> None:
+    def wait_and_zero_unused(self) -> None:
         """Complete the reductions in flight, and zero the parameters that got no gradient."""
         for sync in self._buckets:
-            sync.store.finalize()
+            sync.store.wait_and_zero_unused()
 
     def discard(self, indices: Iterable[int]) -> None:
-        self.end_pass()  # one that a failed backward left open; the other ranks count on its collectives
+        self.end_round()  # one that a failed backward left open; the other ranks count on its collectives
         for index in indices if self.has_reduced else self.used.intersection(indices):
-            sync, self._fused_are_open = self._bucket_of[index], False
-            if sync.was_reduced and sync.store.holds(index) and self._last_discard != self._passes:
-                self._last_discard = self._passes
-                self._discards = hash((self._discards, self._passes)) % 2**62
+            sync, self._main_grads_ready = self._bucket_of[index], False
+            if sync.was_reduced and sync.store.holds(index) and self._last_discard != self._rounds:
+                self._last_discard = self._rounds
+                self._discard_hash = hash((self._discard_hash, self._rounds)) % 2**62
             if index in self.used:
                 self._scales.discard_input_amaxes(index)
                 self.version += 1
@@ -207,85 +207,84 @@ class GradSync:
             if sync.store.is_empty() and not sync.late:
                 sync.reset()
 
-    def rendezvous(self, call: Call) -> None:
+    def rendezvous(self, call: CollectiveCall) -> None:
         """Collective. Raise on every rank unless all are making the same call."""
         if self._control.size == 1:
             return
-        self.end_pass()
+        self.end_round()
         with warn_if_slow(call):
             mismatch = self._rendezvous(call)
         if mismatch not in (None, _UNEVEN_DISCARDS):  # that one is for the next step to report
             raise RankMismatchError(mismatch)
 
-    def finish(self, call: Call) -> set[int]:
+    def reduce_all(self, call: CollectiveCall) -> set[int]:
         """Collective. Leave the sums in the shards, and return the parameters that this rank used.
 
-        After `Call.SUM`, later gradients add to the sums. After `Call.STEP`, they overwrite them.
+        After EARLY_SYNC, later gradients add to the sums. After STEP, they overwrite them.
         """
-        self.end_pass()
+        self.end_round()
         mismatch = self._rendezvous(call)
-        summed_early, self._summed_early, passes = self._summed_early, False, self._passes
+        summed_early, self._summed_early, rounds = self._summed_early, False, self._rounds
         used = self._reset()
         if mismatch:
             raise RankMismatchError(mismatch)
         if self._replicas.transport.size > 1:
             if not summed_early or self._control.all_reduce_max([not self._replicas_hold_sum])[0]:
                 self._keep_sum_on_one_replica()
-                with phase("sum over replicas"):
+                with profile_range("sum over replicas"):
                     all_reduce_over_replicas(self._buffer, self._replicas)
-            self._replicas_hold_sum = call is Call.SUM
-        if call is Call.SUM:
-            self.used, self._passes, self._summed_early = used, passes + 1, True
+            self._replicas_hold_sum = call is CollectiveCall.EARLY_SYNC
+        if call is CollectiveCall.EARLY_SYNC:
+            self.used, self._rounds, self._summed_early = used, rounds + 1, True
             for sync in self._buckets:
-                sync.store.keep_sum(self._passes)
+                sync.store.mark_all_written(self._rounds)
                 sync.state, sync.was_reduced = BucketState.REDUCED, True
         return used
 
-    def _unreduced(self) -> list[bool]:
-        return [sync.state is not BucketState.REDUCED and not sync.deferred for sync in self._buckets]
-
-    def _begin_pass(self) -> _Pass:
-        self._control.start_all_reduce_max(self._message(Call.STEP, [not b.deferred for b in self._buckets]))
-        self._pass = _Pass([set() if b.deferred else b.store.bucket.unfrozen() for b in self._buckets])
-        self._passes += 1
-        return self._pass
+    def _begin_round(self) -> _Round:
+        wanted = [not sync.deferred for sync in self._buckets]
+        self._control.start_all_reduce_max(self._message(CollectiveCall.STEP, wanted))
+        awaited = [set() if b.deferred else b.store.bucket.requiring_grad() for b in self._buckets]
+        self._round = _Round(awaited)
+        self._rounds += 1
+        return self._round
 
     def _reset(self) -> set[int]:
-        self._timed_out = self._timeout.expired = self._fused_are_open = False
-        self.finalize()
+        self._timed_out = self._timeout.expired = self._main_grads_ready = False
+        self.wait_and_zero_unused()
         used, self.used = self.used, set()
         for sync in self._buckets:
             sync.reset()
-        self._passes = self._last_discard = self._discards = 0
+        self._rounds = self._last_discard = self._discard_hash = 0
         return used
 
-    def _late_destination(self, sync: _BucketSync, index: int) -> Destination:
+    def _late_destination(self, sync: _BucketSync, index: int) -> GradTarget:
         bucket = sync.store.bucket
         info, placement = bucket.members[index]
-        if self._graphs.has_step or self._graphs.active:
+        if self._cuda_graphs.step_was_captured or self._cuda_graphs.is_capturing:
             raise UsageError(
                 f"A second gradient of '{info.name}' arrived after its bucket's reduce-scatter had started, "
                 "which a CUDA graph cannot follow. Checkpoint shared layers with use_reentrant=False."
             )
-        bucket.grad_fence.enter()
+        bucket.grad_fence.wait_for_last_stream()
         add = index in sync.late
         if not add:
             flat = bucket.shard.grad.new_empty(placement.numel, dtype=bucket.formats.arithmetic)
             sync.late[index] = info.view(flat)
         devices.keep_for_current_stream(sync.late[index])
-        return Destination(sync.late[index], sync.late[index].add_ if add else None)
+        return GradTarget(sync.late[index], sync.late[index].add_ if add else None)
 
-    def _rendezvous(self, call: Call) -> str | None:
-        """Return what the ranks did differently. Only a step or a sum asks for passes; others join them."""
-        asks = call in _REDUCING_CALLS and self._buffer.sharding.scatters
+    def _rendezvous(self, call: CollectiveCall) -> str | None:
+        """Run the rounds that any rank still needs. Return an error message if the ranks disagree."""
+        asks = call in _REDUCING_CALLS and self._communicates
         while True:
             unsent = [asks and (b.state is BucketState.LOCAL or bool(b.late)) for b in self._buckets]
-            with phase("rendezvous"):
+            with profile_range("rendezvous"):
                 result = self._control.all_reduce_max(self._message(call, unsent))
             discards, negated_discards, order, negated_order, last, negated_first, *wanted = result
             if not any(wanted):
                 break
-            self._run_pass(wanted)
+            self._run_round(wanted)
         if order != -negated_order:
             raise RankMismatchError(_SHARED_GROUP)  # at once: the mismatched collectives may never end
         if last != -negated_first:
@@ -298,13 +297,13 @@ class GradSync:
             )
         return _UNEVEN_DISCARDS if discards != -negated_discards else None
 
-    def _message(self, call: Call, wanted: Sequence[bool]) -> list[int]:
+    def _message(self, call: CollectiveCall, wanted: Sequence[bool]) -> list[int]:
         """Under a MAX all-reduce, a value and its negation show whether all ranks have the same one."""
         order, number = self._transport.order_digest(), _CALLS.index(call)
-        return [self._discards, -self._discards, order, -order, number, -number, *wanted]
+        return [self._discard_hash, -self._discard_hash, order, -order, number, -number, *wanted]
 
-    def _run_pass(self, wanted: Sequence[int]) -> None:
-        self._passes += 1
+    def _run_round(self, wanted: Sequence[int]) -> None:
+        self._rounds += 1
         for sync, launch in zip(self._buckets, wanted, strict=True):
             if launch:
                 self._launch(sync)
@@ -312,27 +311,27 @@ class GradSync:
     def _keep_sum_on_one_replica(self) -> None:
         if self._replicas_hold_sum and self._replicas.transport.rank:
             for bucket in self._buffer.buckets:
-                bucket.grad_fence.enter()
+                bucket.grad_fence.wait_for_last_stream()
                 bucket.shard.grad.zero_()
         self._replicas_hold_sum = False
 
-    def _launch_up_to(self, current: _Pass, end: int) -> None:
+    def _launch_up_to(self, current: _Round, end: int) -> None:
         for sync in self._buckets[current.launched : end]:
             if not sync.deferred:
-                late, sync.late = sync.late, {}  # with overlap, these would have missed this pass
+                late, sync.late = sync.late, {}  # held back, for equal sums with and without overlap
                 self._launch(sync)
                 sync.late = late
             current.launched += 1
 
     def _launch(self, sync: _BucketSync) -> None:
-        self._open(sync)
+        self._make_writable(sync)
         sync.store.reduce_scatter()
         sync.state, sync.was_reduced = BucketState.REDUCED, True
-        sync.open_for_fused = self._fused_are_open = False
+        sync.main_grad_ready = self._main_grads_ready = False
 
-    def _open(self, sync: _BucketSync) -> None:
+    def _make_writable(self, sync: _BucketSync) -> None:
         self._keep_sum_on_one_replica()
-        sync.store.open(was_reduced=sync.state is BucketState.REDUCED)
+        sync.store.make_writable(was_reduced=sync.state is BucketState.REDUCED)
         sync.state = BucketState.LOCAL
         while sync.late:
             index, grad = sync.late.popitem()
@@ -340,5 +339,5 @@ class GradSync:
             _write(sync.store.destination(index), grad)
 
 
-def _write(destination: Destination, grad: torch.Tensor) -> None:
+def _write(destination: GradTarget, grad: torch.Tensor) -> None:
     (destination.add or destination.tensor.copy_)(grad)

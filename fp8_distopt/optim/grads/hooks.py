@@ -3,10 +3,10 @@
 A gradient gets into its bucket in one of three ways:
     A pre-hook on the parameter's AccumulateGrad node takes it, so autograd never allocates `param.grad`.
     A weight-gradient matmul writes it directly (`direct_destination`).
-    The program assigns a tensor to `param.grad`, which `reconcile` finds.
+    The user assigns a tensor to `param.grad`, which `apply_grad_edits` finds.
 
-A parameter is *marked* while its `.grad` is our sentinel. If a marked parameter's `.grad` is anything else,
-the program has cleared or replaced it, and `reconcile` does the same to the bucket.
+While a gradient is in a bucket, `.grad` is a placeholder. If it has become anything else, the user has
+cleared or replaced the gradient, and `apply_grad_edits` does the same to the bucket.
 """
 
 import itertools
@@ -19,11 +19,11 @@ import torch
 from torch.utils.hooks import RemovableHandle
 
 from fp8_distopt.errors import UsageError
-from fp8_distopt.fp8.matmul import Destination
+from fp8_distopt.fp8.matmul import GradTarget
 from fp8_distopt.optim.buffers.param_table import ParamInfo, ParamTable
+from fp8_distopt.optim.grads.collective_calls import CollectiveCall
 from fp8_distopt.optim.grads.grad_sync import GradSync
-from fp8_distopt.optim.grads.rendezvous import Call
-from fp8_distopt.optim.grads.sentinel import GradSentinel
+from fp8_distopt.optim.grads.placeholder import GradPlaceholder
 from fp8_distopt.optim.grads.step_state import Stage, StepState
 from fp8_distopt.optim.options import Context
 from fp8_distopt.optim.weights.param_sync import ParamSync
@@ -34,19 +34,18 @@ class GradHooks:
     def __init__(
         self, table: ParamTable, sync: GradSync, param_sync: ParamSync, step: StepState, context: Context
     ) -> None:
-        self._params = {info.index: info for info in table.trainable}
-        self._sync, self._param_sync, self.step, self._graphs = sync, param_sync, step, context.graphs
-        self._wait_after_backward = context.options.wait_after_backward and devices.supports_graphs(
-            table.device
-        )
-        self._in_param_grad = [info for info in table.trainable if info.key.bucket_group.in_param_grad]
-        hooked = [info for info in table.trainable if not info.key.bucket_group.in_param_grad]
-        self._sentinels = {info.index: GradSentinel(info, self) for info in hooked}
+        self._params = {info.index: info for info in table.stateful}
+        self._sync, self._param_sync, self.step = sync, param_sync, step
+        self._cuda_graphs, options = context.cuda_graphs, context.options
+        self._wait_after_backward = options.wait_after_backward and devices.supports_graphs(table.device)
+        self._in_param_grad = [info for info in table.stateful if info.key.bucket_group.in_param_grad]
+        hooked = [info for info in table.stateful if not info.key.bucket_group.in_param_grad]
+        self._placeholders = {info.index: GradPlaceholder(info, self) for info in hooked}
         self._hooked = [info.param for info in hooked]
-        self._marked: set[int] = set()
+        self._has_placeholder: set[int] = set()
         self._backwards: set[int] = set()  # autograd's ids of the running backwards that were noticed
         self._accumulator_hooks: dict[int, RemovableHandle] = {}
-        self.stepped: set[int] = set()  # had a gradient in the last step, which has not been cleared since
+        self.with_grad: set[int] = set()  # have a gradient in this step, or kept one from the last
         self.zeroed: set[int] = set()  # as in torch, a gradient of zeros still causes an update
         self._take = torch.compiler.disable(self._take_gradient)
         hook = torch.compiler.disable(self._hook_accumulator)
@@ -55,65 +54,66 @@ class GradHooks:
     def remove(self) -> None:
         for handle in (*self._handles, *self._accumulator_hooks.values()):
             handle.remove()
-        del self._take, self._sentinels  # cycles, which would keep the buckets until the next collection
+        del self._take, self._placeholders  # cycles, which would keep the buckets until the next collection
         for info in self._params.values():
-            if isinstance(info.param.grad, GradSentinel):
+            if isinstance(info.param.grad, GradPlaceholder):
                 info.param.grad = None
 
-    def finish(self, call: Call) -> set[int]:
+    def finish(self, call: CollectiveCall) -> set[int]:
         """Collective. Collect all gradients and sum them. Returns the parameters that this rank used."""
-        self.collect()
-        if call is Call.STEP:
+        self.collect_param_grads()
+        if call is CollectiveCall.STEP:
             self._backwards.clear()
-        used = self._sync.finish(call)
-        self.mark_all_once_reduced()
+        used = self._sync.reduce_all(call)
+        self.set_placeholders_if_reduced()
         return used
 
     def finish_for_step(self) -> None:
-        """Collective. As `finish`, and leaves the parameters to update in `stepped`."""
-        # A graph reads assigned tensors on every replay, so the program goes on writing to them.
-        static = [(i.param, i.param.grad) for i in self._params.values()] if self._graphs.active else []
-        used = self.finish(Call.STEP)
+        """Collective. As `finish`, and leaves the parameters to update in `with_grad`."""
+        # Under capture, put back the tensors that the user assigned to .grad: they are the graph's inputs.
+        infos = self._params.values() if self._cuda_graphs.is_capturing else ()
+        static = [(info.param, info.param.grad) for info in infos]
+        used = self.finish(CollectiveCall.STEP)
         for param, grad in static:
-            if not isinstance(grad, GradSentinel):
+            if not isinstance(grad, GradPlaceholder):
                 param.grad = grad
-        self.stepped, self.zeroed = used | self.zeroed, set()
+        self.with_grad, self.zeroed = used | self.zeroed, set()
 
-    def collect(self) -> None:
-        """As `reconcile`, and also move the gradients that were left in `param.grad` into their buckets."""
-        self.reconcile()
+    def collect_param_grads(self) -> None:
+        """As `apply_grad_edits`, and move gradients that were left in `param.grad` into their buckets."""
+        self.apply_grad_edits()
         for info in self._in_param_grad:
             if (grad := info.param.grad) is not None:
                 self._write(info, grad)
                 info.param.grad = None
 
-    def reconcile(self) -> None:
-        """Follow what the program did to `.grad`: None discards a gradient, and a tensor replaces it."""
-        if self._untouched():
+    def apply_grad_edits(self) -> None:
+        """Follow what the user did to `.grad`: None discards a gradient, and a tensor replaces it."""
+        if self._no_grad_was_edited():
             return
         had_gradients, assigned = bool(self._sync.used) or self.step.stage is Stage.SUMMED, []
-        for index, sentinel in self._sentinels.items():
+        for index, placeholder in self._placeholders.items():
             info = self._params[index]
             grad = info.param.grad
-            if grad is not (sentinel if index in self._marked else None):
+            if grad is not (placeholder if index in self._has_placeholder else None):
                 self._sync.discard([index])
-                for indices in (self._marked, self.stepped, self.zeroed):
+                for indices in (self._has_placeholder, self.with_grad, self.zeroed):
                     indices.discard(index)
                 if grad is not None:
                     assigned.append((info, grad))
-        if had_gradients and not self._sync.used and not self._marked:
+        if had_gradients and not self._sync.used and not self._has_placeholder:
             self.step.reset()
         for info, grad in assigned:
             self._write(info, grad)
-            if self._graphs.active:
-                self._graphs.keep(grad)
+            if self._cuda_graphs.is_capturing:
+                self._cuda_graphs.keep(grad)
 
-    def replay(
+    def restore_after_rebuild(
         self,
         indices: Sequence[int],
         gradient_of: Callable[[ParamInfo], torch.Tensor | None],
         zeroed: set[int],
-        stepped: set[int],
+        with_grad: set[int],
     ) -> None:
         """Take over the gradients of an earlier layout, as if they came from one backward."""
         for index in indices:
@@ -124,19 +124,19 @@ class GradHooks:
                     info.param.grad = None
             elif (carried := gradient_of(info)) is not None:
                 self._sync.write(index, carried)
-            self._mark(index)
+            self._set_placeholder(index)
             self._sync.mark_ready(index)
-        self._sync.end_pass()
-        self.zeroed, self.stepped = zeroed, stepped
-        for index in zeroed | stepped:
-            self._mark(index)
+        self._sync.end_round()
+        self.zeroed, self.with_grad = zeroed, with_grad
+        for index in zeroed | with_grad:
+            self._set_placeholder(index)
 
     def holds(self, index: int) -> bool:
         """Whether a parameter may have a gradient that no step has consumed."""
         return index in self._sync.used or self._sync.has_reduced
 
     def zero(self, index: int) -> None:
-        if index in self._sync.used or index in self.stepped:
+        if index in self._sync.used or index in self.with_grad:
             self.zeroed.add(index)
         self._sync.discard([index])
 
@@ -144,32 +144,32 @@ class GradHooks:
         self._sync.discard(self._params)
         for info in self._params.values():
             info.param.grad = None
-        for indices in (self._marked, self.stepped, self.zeroed, self._backwards):
+        for indices in (self._has_placeholder, self.with_grad, self.zeroed, self._backwards):
             indices.clear()
 
-    def direct_destination(self, index: int) -> Destination | None:
+    def direct_destination(self, index: int) -> GradTarget | None:
         """Return where a matmul may write this gradient itself. None if autograd or a hook must see it."""
-        if index not in self._sentinels:  # it stays in .grad, or was unfrozen and has no bucket yet
+        if index not in self._placeholders:  # it stays in .grad, or was unfrozen and has no bucket yet
             return None
         param = self._params[index].param
         has_user_hook = torch_private.count_grad_hooks(param) != 1
         if not param.requires_grad or has_user_hook or not _accumulator_will_run(param):
             return None
-        self._admit(self._params[index])
-        self._mark(index)
+        self._begin_gradient(self._params[index])
+        self._set_placeholder(index)
         return self._sync.destination(index)
 
-    def mark_all_once_reduced(self) -> None:
+    def set_placeholders_if_reduced(self) -> None:
         """Any shard may now hold other ranks' gradients, which `model.zero_grad()` must discard too."""
-        if self._sync.has_reduced and len(self._marked) < len(self._sentinels):
+        if self._sync.has_reduced and len(self._has_placeholder) < len(self._placeholders):
             for index in self._params:
-                self._mark(index)
+                self._set_placeholder(index)
 
-    def _untouched(self) -> bool:
-        """Check the two common cases, all marked or none, in one pass that stays out of the interpreter."""
-        if 0 < len(self._marked) < len(self._hooked):
+    def _no_grad_was_edited(self) -> bool:
+        """Fast path: true if no `.grad` was changed. It uses `map` to avoid a Python loop."""
+        if 0 < len(self._has_placeholder) < len(self._hooked):
             return False
-        expected = self._sentinels.values() if self._marked else itertools.repeat(None)
+        expected = self._placeholders.values() if self._has_placeholder else itertools.repeat(None)
         return all(map(operator.is_, map(operator.attrgetter("grad"), self._hooked), expected))
 
     def _hook_accumulator(self, index: int, _grad: torch.Tensor | None) -> None:
@@ -183,20 +183,21 @@ class GradHooks:
     def _take_gradient(self, index: int, grads: tuple[torch.Tensor | None]) -> tuple[None]:
         info = self._params[index]
         self._param_sync.require_waited(info)
-        self._admit(info)
+        self._begin_gradient(info)
         if grads[0] is not None and info.param.requires_grad:  # it may have been frozen since forward
             self._write(info, grads[0])
         self._sync.mark_ready(index)
-        self.mark_all_once_reduced()
+        self.set_placeholders_if_reduced()
         return (None,)
 
-    def _admit(self, info: ParamInfo) -> None:
+    def _begin_gradient(self, info: ParamInfo) -> None:
         self._notice_backward()
-        self.step.admit(info.name, bool(self._sync.used))
-        if info.index in self._sync.fused and not self._sync.is_open_for_fused(info.index):
+        self.step.check_can_accumulate(info.name, bool(self._sync.used))
+        if info.index in self._sync.fused and not self._sync.is_main_grad_ready(info.index):
             raise UsageError(
-                f"The gradient of '{info.name}' was added to main_grad while its bucket was not open, so it "
-                "is lost. Call zero_grad() before a step's first forward, run every backward but the last "
+                f"The gradient of '{info.name}' was added to main_grad before that was zeroed, or after its "
+                "reduce-scatter began, so it is lost. "
+                "Call zero_grad() before a step's first forward, run every backward but the last "
                 "under no_sync(), and take norms only after the last. Or turn gradient accumulation "
                 "fusion off."
             )
@@ -207,7 +208,7 @@ class GradHooks:
             raise UsageError(
                 f"'{info.name}' has a sparse gradient, which AdamW cannot use. Set sparse=False."
             )
-        self._mark(info.index)
+        self._set_placeholder(info.index)
         if self.step.stage is Stage.CONSUMED:
             self.step.reset()
         with torch.no_grad():
@@ -215,18 +216,18 @@ class GradHooks:
                 grad = grad.to(torch.promote_types(grad.dtype, torch.float32)) / inverse
             self._sync.write(info.index, grad)
 
-    def _mark(self, index: int) -> None:
-        if index not in self._marked and index in self._sentinels:
+    def _set_placeholder(self, index: int) -> None:
+        if index not in self._has_placeholder and index in self._placeholders:
             self._params[index].require_unchanged()
-            self._params[index].param.grad = self._sentinels[index]
-            self._marked.add(index)
+            self._params[index].param.grad = self._placeholders[index]
+            self._has_placeholder.add(index)
 
     def _notice_backward(self, *_: Any) -> None:
         backward = torch_private.current_backward_id()
         if backward not in self._backwards:
             self._backwards.add(backward)
             self._sync.begin_backward()
-            self.reconcile()
+            self.apply_grad_edits()
             if self.step.inverse_loss_scale is not None and self._sync.used:
                 raise UsageError(
                     "A backward would add to gradients that a GradScaler has unscaled. "
@@ -241,10 +242,10 @@ class GradHooks:
         if enclosing is not None:  # a reentrant checkpoint ran this backward inside another
             enclosing.register_hook(self._notice_backward)
             return
-        self._graphs.record_backward()
-        self._sync.end_pass()
-        if self._graphs.has_step:  # a replay may come next, and finds the buckets as they are
-            self._sync.finalize()
+        self._cuda_graphs.record_backward()
+        self._sync.end_round()
+        if self._cuda_graphs.step_was_captured:  # a replay may come next, and finds the buckets as they are
+            self._sync.wait_and_zero_unused()
         if self._wait_after_backward:
             self._sync.wait()
 

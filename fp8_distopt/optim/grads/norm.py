@@ -1,58 +1,69 @@
-"""The gradient norm, for every front end. It is taken on the summed shards and stays on the device."""
+"""The gradient norm, taken on the summed shards. A step uses `total_and_used`, and a chain `local_sum`."""
 
 import itertools
 
 import torch
 
+from fp8_distopt.errors import ConfigError
 from fp8_distopt.optim.buffers.param_and_grad_buffer import ParamAndGradBuffer
 from fp8_distopt.optim.options import Context
 from fp8_distopt.runtime import devices
-from fp8_distopt.runtime.profiler import phase
+from fp8_distopt.runtime.profiler import profile_range
 
 _MASKS_KEPT = 1024
 
 
+def check_max_norm(max_norm: float) -> None:
+    if isinstance(max_norm, bool) or not max_norm > 0:
+        raise ConfigError(f"max_norm={max_norm!r} is invalid. Pass a number above 0.")
+
+
+def clip_factor(norm: torch.Tensor, max_norm: float | torch.Tensor) -> torch.Tensor:
+    """Return the factor that `torch.nn.utils.clip_grad_norm_` would apply."""
+    return (max_norm / (norm + 1e-6)).clamp(max=1.0)
+
+
 class GradNorm:
-    """Norms are of the plain sums over the ranks, before any factor. Call `measure` first."""
+    """Norms of the sums over the ranks, before averaging or clipping. Call `compute_squares` first."""
 
     def __init__(self, buffer: ParamAndGradBuffer, context: Context) -> None:
-        table, squares, mesh = buffer.table, buffer.squares, context.mesh
-        self._buffer, self._world, self._job = buffer, mesh.world, context.options.job
-        self._kernels, self._graphs = context.kernels, context.graphs
+        table, squares, mesh = buffer.table, buffer.chunk_squares, context.mesh
+        self._buffer, self._world, self._norm_group = buffer, mesh.world, context.options.norm_group
+        self._kernels, self._cuda_graphs = context.kernels, context.cuda_graphs
         self._is_first_replica = mesh.replicas.rank == 0  # the others hold the same sums
-        sizes = [len(bucket.shard.owners) for bucket in buffer.buckets]
+        sizes = [len(bucket.shard.param_ids) for bucket in buffer.buckets]
         self._squares_of = squares.split(sizes) if sizes else ()
-        self._trainable = squares.new_tensor([info.trainable for info in table])
+        self._trainable = squares.new_tensor([info.has_state for info in table])
         self._totals = squares.new_zeros(1 + len(table))  # the sum of squares, then a flag for each parameter
         self._masks: dict[frozenset[int], torch.Tensor] = {}  # kept, because a graph capture cannot make one
         in_norm = frozenset(info.index for info in table if info.attributes.in_norm)
-        self._counted = None if len(in_norm) == len(table) else self._chunk_mask(in_norm)
+        self._in_norm_mask = None if len(in_norm) == len(table) else self._chunk_mask(in_norm)
 
     def tensors(self) -> list[torch.Tensor]:
-        return [self._trainable, self._totals, *([] if self._counted is None else [self._counted])]
+        return [self._trainable, self._totals, *([] if self._in_norm_mask is None else [self._in_norm_mask])]
 
-    def measure(self) -> None:
+    def compute_squares(self) -> None:
         """Sum the squares of each chunk of this rank's shards."""
         for bucket, squares in zip(self._buffer.buckets, self._squares_of, strict=True):
-            with phase("norm", bucket.number):
+            with profile_range("norm", bucket.number):
                 self._kernels.sum_squares(bucket.shard.grad, squares)
 
     def local_sum(self, indices: frozenset[int] | None = None) -> torch.Tensor:
         """Return this rank's term of the squared norm of some parameters, or of all."""
-        squares = self._buffer.squares
+        squares = self._buffer.chunk_squares
         if not self._is_first_replica:
             return squares.new_zeros(())
         if indices is not None and len(squares):
             squares = torch.where(self._chunk_mask(indices), squares, 0)
-        # Copies are multiplied by zero, so that a NaN in one still skips the step everywhere.
-        return (squares if self._counted is None else squares * self._counted).sum()
+        # Parameters that another rank counts are multiplied by zero, so a NaN in one still skips the step.
+        return (squares if self._in_norm_mask is None else squares * self._in_norm_mask).sum()
 
     def total(self, indices: frozenset[int] | None = None) -> torch.Tensor:
         """Collective. Return the norm of some parameters, or of all."""
         total = self.local_sum(indices)
-        if self._job is not None:
+        if self._norm_group is not None:
             total = total.float()  # ranks with other parameters may have no FP64 ones
-        (self._job or self._world).all_reduce(total, "sum")
+        (self._norm_group or self._world).all_reduce(total, "sum")
         return total.sqrt()
 
     def total_and_used(self, used: set[int]) -> tuple[torch.Tensor, torch.Tensor]:
@@ -60,41 +71,41 @@ class GradNorm:
         total, flags = self._totals.select(0, 0), self._totals.narrow(0, 1, len(self._trainable))
         total.copy_(self.local_sum())
         self._write_flags(flags, used)
-        with phase("all-reduce the norm"):
+        with profile_range("all-reduce the norm"):
             self._world.all_reduce(self._totals, "sum")
-        return total.sqrt() if self._job is None else self.total(), flags > 0
+        return total.sqrt() if self._norm_group is None else self.total(), flags > 0
 
     def per_param(self) -> torch.Tensor:
         """Collective. Return the norm of each parameter of the table."""
-        sums = self._buffer.squares.new_zeros(len(self._trainable))
+        sums = self._buffer.chunk_squares.new_zeros(len(self._trainable))
         if self._buffer.buckets and self._is_first_replica:
-            sums.index_add_(0, self._chunk_owners(), self._buffer.squares)
+            sums.index_add_(0, self._chunk_param_ids(), self._buffer.chunk_squares)
         self._world.all_reduce(sums, "sum")
         return sums.sqrt()
 
     def local_zeros(self) -> torch.Tensor:
-        """Count this rank's share of the zero gradient elements. Padding is zero, so count the others."""
+        """Count this rank's share of the zero gradient elements. Subtracting leaves the padding out."""
         nonzero = torch.cat([bucket.shard.grad.count_nonzero(dim=1) for bucket in self._buffer.buckets])
-        counted = nonzero if self._counted is None else nonzero * self._counted
-        infos = (info for info in self._buffer.table.trainable if info.attributes.in_norm)
+        counted = nonzero if self._in_norm_mask is None else nonzero * self._in_norm_mask
+        infos = (info for info in self._buffer.table.stateful if info.attributes.in_norm)
         numel = sum(self._buffer.locate(info.index)[1].numel for info in infos)
         return (numel - counted.sum()) * self._is_first_replica
 
-    def _chunk_owners(self) -> torch.Tensor:
-        return torch.cat([bucket.shard.owners for bucket in self._buffer.buckets])
+    def _chunk_param_ids(self) -> torch.Tensor:
+        return torch.cat([bucket.shard.param_ids for bucket in self._buffer.buckets])
 
     def _chunk_mask(self, indices: frozenset[int]) -> torch.Tensor:
         if indices not in self._masks:
-            if len(self._masks) >= _MASKS_KEPT and not self._graphs.has_step:
+            if len(self._masks) >= _MASKS_KEPT and not self._cuda_graphs.step_was_captured:
                 self._masks.clear()
             flags = [index in indices for index in range(len(self._trainable))]
             self._masks[indices] = torch.tensor(flags, device=self._trainable.device)
-        return self._masks[indices].index_select(0, self._chunk_owners())
+        return self._masks[indices].index_select(0, self._chunk_param_ids())
 
     def _write_flags(self, flags: torch.Tensor, used: set[int]) -> None:
-        if len(used) == len(self._buffer.table.trainable):
+        if len(used) == len(self._buffer.table.stateful):
             flags.copy_(self._trainable)
-        elif self._graphs.active:  # a graph cannot hold a copy from pageable memory
+        elif self._cuda_graphs.is_capturing:  # a graph cannot hold a copy from pageable memory
             start = 0
             for is_used, run in itertools.groupby(index in used for index in range(len(flags))):
                 length = len(list(run))

@@ -14,9 +14,9 @@ from fp8_distopt.kernels.interface import Kernels, RoundingSeed
 from fp8_distopt.layout import CHUNK
 from fp8_distopt.optim.buffers.bucket import Bucket
 from fp8_distopt.optim.buffers.param_and_grad_buffer import wire_buffer_bytes
-from fp8_distopt.optim.buffers.pool import Lease, MayWait, Pool
+from fp8_distopt.optim.buffers.pool import Lease, Pool, TimedWait
 from fp8_distopt.precision import Format
-from fp8_distopt.runtime.profiler import phase
+from fp8_distopt.runtime.profiler import profile_range
 
 
 class _Reduction:
@@ -34,8 +34,8 @@ class _Reduction:
         if self._pending is None:
             return
         (bucket, work, finish, leases), self._pending = self._pending, None
-        bucket.grad_fence.enter()
-        with phase("wait for gradients", bucket.number):
+        bucket.grad_fence.wait_for_last_stream()
+        with profile_range("wait for gradients", bucket.number):
             work.wait()
             finish()
         for lease in leases:
@@ -47,7 +47,7 @@ class Reducer:
     transport: Transport
     kernels: Kernels
     wire_pool: Pool
-    may_wait: MayWait
+    wait_with_timeout: TimedWait
 
     def launch(
         self,
@@ -69,7 +69,7 @@ class Reducer:
             keep = (lambda: (out.add_ if add else out.copy_)(own)) if lease else lambda: None
             return _Reduction(bucket, self.transport.reduce_scatter(whole), keep, leases)
 
-        leases.append(self.wire_pool.acquire(needed, self.may_wait))
+        leases.append(self.wire_pool.acquire(needed, self.wait_with_timeout))
         scratch = leases[-1].buffer(needed, formats.wire.dtype)
         if formats.wire is formats.grad:
             outgoing, incoming = whole.view(ranks, -1), scratch.view(ranks, -1)

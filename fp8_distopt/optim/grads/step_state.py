@@ -1,7 +1,7 @@
 """How far the current step has come, and the factor that its gradients are still to be multiplied by.
 
 Scaling never touches the gradients: the update kernel applies the product of all factors as it reads them.
-A gradient that arrived after a factor would therefore be scaled as well, so `admit` refuses it.
+A gradient that arrived after a factor would be scaled as well, so `check_can_accumulate` refuses it.
 
     EMPTY -> ACCUMULATING -> SUMMED -> CONSUMED
        gradient arrives   finish_grad_sync   update
@@ -28,9 +28,9 @@ class Stage(Enum):
     CONSUMED = auto()
 
 
-class Measurement(NamedTuple):
+class NormResult(NamedTuple):
     raw_norm: torch.Tensor  # of the sums, before any factor
-    factor: Factor  # as it was then, so without the clip that follows from the norm
+    factor: Factor  # the pending factor when the norm was taken, before clipping
     norm: torch.Tensor
     used: torch.Tensor  # flags the parameters to update
 
@@ -43,7 +43,7 @@ class StepState:
         self._factor: Factor | None = None
         self._overflow_flags: list[torch.Tensor] = []
         self.inverse_loss_scale: torch.Tensor | None = None  # from a GradScaler
-        self.measured: Measurement | None = None  # of the sums for the update
+        self.norm_result: NormResult | None = None  # of the sums for the update
         self.stage = Stage.EMPTY
         self.resets = 0
 
@@ -63,15 +63,15 @@ class StepState:
             factor = self._one * factor.detach().reshape(()).to(self._one.device)
         self._factor = factor if self._factor is None else self._factor * factor
 
-    def admit(self, name: str, has_gradients: bool) -> None:
-        """Let a backward add a gradient, or raise. This is the admission check of every front end."""
+    def check_can_accumulate(self, name: str, has_gradients: bool) -> None:
+        """Let a backward add a gradient, or raise. Every front end relies on this one check."""
         if self.stage is Stage.SUMMED or (self.is_scaled and has_gradients):
             raise UsageError(
                 f"A gradient of '{name}' arrived after the gradients had been clipped, unscaled, or summed "
                 "for the step. Do that only after the last backward of a step (in Accelerate, under "
                 "`if accelerator.sync_gradients`), or step or clear the gradients first."
             )
-        if self.stage is Stage.CONSUMED or self._factor is not None:  # what it was for is gone
+        if self.stage is Stage.CONSUMED or self._factor is not None:  # its gradients were consumed or cleared
             self.reset()
         self.stage = Stage.ACCUMULATING
 
@@ -79,12 +79,12 @@ class StepState:
         self._factor, self.stage = None, Stage.EMPTY
         self.resets += 1
 
-    def consume(self, measured: Measurement) -> None:
+    def consume(self, norm_result: NormResult) -> None:
         """End the step, and tell a GradScaler whether any rank overflowed."""
         for flag in self._overflow_flags:
-            flag.copy_(~measured.norm.isfinite())
+            flag.copy_(~norm_result.norm.isfinite())
         self._overflow_flags.clear()
-        self._factor, self.inverse_loss_scale, self.stage = measured.factor, None, Stage.CONSUMED
+        self._factor, self.inverse_loss_scale, self.stage = norm_result.factor, None, Stage.CONSUMED
 
     def record_unscale(self, found_inf: torch.Tensor, inverse: torch.Tensor) -> None:
         """Record a GradScaler's request, which comes once for each dtype. It reads `found_inf` later."""

@@ -12,7 +12,7 @@ from functools import partial
 import torch
 
 from fp8_distopt.comm.transport import Work
-from fp8_distopt.fp8.matmul import Destination
+from fp8_distopt.fp8.matmul import GradTarget
 from fp8_distopt.kernels.formats import salt
 from fp8_distopt.kernels.interface import RoundingSeed
 from fp8_distopt.optim.buffers.bucket import Bucket
@@ -21,7 +21,7 @@ from fp8_distopt.optim.buffers.pool import Lease
 from fp8_distopt.optim.grads.reducer import Reducer
 from fp8_distopt.precision import Format
 from fp8_distopt.runtime import torch_private
-from fp8_distopt.runtime.profiler import phase
+from fp8_distopt.runtime.profiler import profile_range
 from fp8_distopt.runtime.tensors import in_memory_order
 
 
@@ -45,14 +45,14 @@ class _Views:
 class GradStore:
     """Keeps whole gradients in the bucket. After a reduce-scatter, only the own shard is valid.
 
-    `rank` counts all ranks, so that each accumulates with noise of its own.
+    `rank` is this rank's number in the whole data-parallel group. It seeds stochastic rounding.
     """
 
     def __init__(self, bucket: Bucket, buffer: ParamAndGradBuffer, reducer: Reducer, rank: int) -> None:
         self.bucket, self._buffer, self._reducer, self._rank = bucket, buffer, reducer, rank
         self._views = None if bucket.grads is None else _Views(bucket, bucket.grads)
         self._writes: Counter[int] = Counter()  # by parameter; the others' elements are stale
-        self._passes = 0
+        self._rounds = 0
         self._work: Work | None = None
 
     def holds(self, index: int) -> bool:
@@ -63,49 +63,49 @@ class GradStore:
 
     def wait(self) -> None:
         """Complete the reduce-scatter in flight. Call it before every use of the bucket."""
-        self.bucket.grad_fence.enter()
+        self.bucket.grad_fence.wait_for_last_stream()
         if self._work is not None:
             work, self._work = self._work, None
             work.wait()
 
-    def open(self, was_reduced: bool) -> None:
+    def make_writable(self, was_reduced: bool) -> None:
         """Make the bucket writable. With the other shards zeroed, it can be reduced again in place."""
         self.wait()
         if was_reduced:
             own = self.bucket.plan.shard(self.bucket.rank)
             _zero([self._whole.flat[: own.start], self._whole.flat[own.stop :]])
 
-    def destination(self, index: int) -> Destination:
+    def destination(self, index: int) -> GradTarget:
         """Return where a parameter's next gradient goes, and count it as written."""
         target, earlier = self._whole.by_index[index], self._writes[index]
         self._writes[index] += 1
         if not earlier:
-            return Destination(target, None)
+            return GradTarget(target, None)
         if self.bucket.formats.grad is not Format.BF16:
-            return Destination(target, target.add_)
-        noise = salt(_Rounding.ACCUMULATE, earlier, self._passes, self._rank)
-        return Destination(target, partial(self._add_stochastically, index, target, noise))
+            return GradTarget(target, target.add_)
+        noise = salt(_Rounding.ACCUMULATE, earlier, self._rounds, self._rank)
+        return GradTarget(target, partial(self._add_stochastically, index, target, noise))
 
     def reduce_scatter(self) -> None:
         self._zero_unwritten()
         self._launch(add=False)
         self._writes = Counter(self.bucket.members.keys())
 
-    def finalize(self) -> None:
+    def wait_and_zero_unused(self) -> None:
         """Leave the sum in the shard, with zeros for the parameters that got no gradient."""
         self.wait()
         self._zero_unwritten()
 
-    def keep_sum(self, passes: int) -> None:
-        """Undo the `reset` that followed `finalize`, so that later gradients add to the sum."""
-        self._writes, self._passes = Counter(self.bucket.members.keys()), passes
+    def mark_all_written(self, rounds: int) -> None:
+        """Count the sum in the shard as written, so that later gradients add to the sum."""
+        self._writes, self._rounds = Counter(self.bucket.members.keys()), rounds
 
     def discard(self, index: int) -> None:
         self._writes.pop(index, None)
 
     def reset(self) -> None:
         self._writes.clear()
-        self._passes = 0
+        self._rounds = 0
 
     @property
     def _whole(self) -> _Views:
@@ -114,12 +114,11 @@ class GradStore:
 
     def _launch(self, add: bool, lease: Lease | None = None) -> None:
         shard = self.bucket.shard
-        seed = RoundingSeed(
-            shard.owners, shard.places, self._buffer.steps, salt(_Rounding.REDUCE, self._passes)
-        )
-        with phase("reduce-scatter", self.bucket.number):
+        noise = salt(_Rounding.REDUCE, self._rounds)
+        seed = RoundingSeed(shard.param_ids, shard.chunk_ids, self._buffer.steps, noise)
+        with profile_range("reduce-scatter", self.bucket.number):
             self._work = self._reducer.launch(self.bucket, self._whole.flat, shard.grad, add, seed, lease)
-        self._passes += 1
+        self._rounds += 1
 
     def _zero_unwritten(self) -> None:
         if not self._writes:
@@ -140,7 +139,7 @@ class GradStore:
 
 
 class ShardedGradStore(GradStore):
-    """Keeps only the shard (`shard_grads`). A pass fills a leased buffer, and adds its sum to the shard."""
+    """Keeps only the shard (`shard_grads`). A round fills a leased buffer, and adds its sum to the shard."""
 
     def __init__(self, bucket: Bucket, buffer: ParamAndGradBuffer, reducer: Reducer, rank: int) -> None:
         super().__init__(bucket, buffer, reducer, rank)
@@ -154,13 +153,13 @@ class ShardedGradStore(GradStore):
     def is_empty(self) -> bool:
         return not self._writes and not self._summed
 
-    def open(self, was_reduced: bool) -> None:
+    def make_writable(self, was_reduced: bool) -> None:
         self.wait()
         if self._lease is not None:
             return
         dtype = self.bucket.formats.grad.dtype
         nbytes = self.bucket.plan.numel * dtype.itemsize
-        self._lease = lease = self._buffer.grad_pool.acquire(nbytes, self._reducer.may_wait)
+        self._lease = lease = self._buffer.grad_pool.acquire(nbytes, self._reducer.wait_with_timeout)
         self._views = self._cached_views.get(lease) or _Views(self.bucket, lease.buffer(nbytes, dtype))
         if lease.memory is not None:
             self._cached_views[lease] = self._views
@@ -173,12 +172,12 @@ class ShardedGradStore(GradStore):
         self._summed, self._lease, self._views = set(self.bucket.members), None, None
         self._writes.clear()
 
-    def finalize(self) -> None:
+    def wait_and_zero_unused(self) -> None:
         self.wait()
         self._zero_unsummed()
 
-    def keep_sum(self, passes: int) -> None:
-        self._summed, self._passes = set(self.bucket.members), passes
+    def mark_all_written(self, rounds: int) -> None:
+        self._summed, self._rounds = set(self.bucket.members), rounds
 
     def discard(self, index: int) -> None:
         super().discard(index)
@@ -188,7 +187,7 @@ class ShardedGradStore(GradStore):
         super().reset()
         self._summed.clear()
         if self._lease is not None:
-            self.bucket.grad_fence.enter()
+            self.bucket.grad_fence.wait_for_last_stream()
             self._lease.release()
             self._lease = self._views = None
 
@@ -206,11 +205,11 @@ def all_reduce_over_replicas(buffer: ParamAndGradBuffer, reducer: Reducer) -> No
     transport, reductions = reducer.transport, []
     for bucket in buffer.buckets:
         shard = bucket.shard
-        out, owners, places = (
+        out, param_ids, chunk_ids = (
             tensor.chunk(transport.size)[transport.rank]
-            for tensor in (shard.grad, shard.owners, shard.places)
+            for tensor in (shard.grad, shard.param_ids, shard.chunk_ids)
         )
-        seed = RoundingSeed(owners, places, buffer.steps, salt(_Rounding.REPLICAS))
+        seed = RoundingSeed(param_ids, chunk_ids, buffer.steps, salt(_Rounding.REPLICAS))
         reductions.append((reducer.launch(bucket, shard.grad.view(-1), out, False, seed), shard.grad))
     gathers = []
     for reduction, grad in reductions:

@@ -9,16 +9,16 @@ import torch
 from fp8_distopt.errors import ConfigError
 from fp8_distopt.kernels.interface import Kernels
 from fp8_distopt.optim.buffers.bucket import Bucket
-from fp8_distopt.optim.buffers.param_table import Slot
+from fp8_distopt.optim.buffers.param_table import StateSlot
 from fp8_distopt.optim.rules.hyperparameters import checked_number
-from fp8_distopt.optim.rules.rule import Tables, Tensors, UpdateRule
+from fp8_distopt.optim.rules.rule import Tensors, UpdateArgs, UpdateRule
 
 
 class AdamW(UpdateRule):
     """With `decoupled` off, the weight decay is added to the gradient, as in `torch.optim.Adam`."""
 
     name = "adam"
-    slots: tuple[Slot, ...] = (Slot("exp_avg", moment=1), Slot("exp_avg_sq", moment=2))
+    slots: tuple[StateSlot, ...] = (StateSlot("exp_avg"), StateSlot("exp_avg_sq", nonnegative=True))
     hyperparameters = ("lr", "betas", "eps", "weight_decay")
     fixed_options: ClassVar[Mapping[str, Any]] = {
         "amsgrad": False,
@@ -46,16 +46,16 @@ class AdamW(UpdateRule):
         ]
 
     def coefficients(self, lr: torch.Tensor, settings: Tensors, step: torch.Tensor) -> Tensors:
-        weight_decay, eps, mix1, beta2, mix2, log_beta1, log_beta2 = settings
+        weight_decay, eps, one_minus_beta1, beta2, one_minus_beta2, log_beta1, log_beta2 = settings
         zero = torch.zeros_like(weight_decay)
         decay, l2 = (weight_decay, zero) if self.decoupled else (zero, weight_decay)
         step_size = lr / -torch.expm1(log_beta1 * step)
         denominator_scale = torch.rsqrt(-torch.expm1(log_beta2 * step))
         # In the order of the columns in `kernels/interface.py`.
-        return mix1, beta2, mix2, 1 - lr * decay, step_size, denominator_scale, eps, l2
+        return one_minus_beta1, beta2, one_minus_beta2, 1 - lr * decay, step_size, denominator_scale, eps, l2
 
-    def update(self, kernels: Kernels, bucket: Bucket, tables: Tables) -> None:
-        kernels.adam(bucket.shard, *tables)
+    def update(self, kernels: Kernels, bucket: Bucket, args: UpdateArgs) -> None:
+        kernels.adam(bucket.shard, *args)
 
     def normalize_saved(self, group: Mapping[str, Any]) -> Mapping[str, Any]:
         """Without weight decay, `torch.optim.Adam` is AdamW."""

@@ -9,7 +9,7 @@ import torch
 from fp8_distopt.errors import ConfigError, UsageError
 from fp8_distopt.optim.rules.rule import UpdateRule
 from fp8_distopt.runtime import devices
-from fp8_distopt.runtime.graphs import GraphState
+from fp8_distopt.runtime.graphs import CudaGraphState
 
 FP32_MAX = torch.finfo(torch.float32).max
 Group = Mapping[str, Any]
@@ -22,11 +22,15 @@ class HyperparameterTable:
     """
 
     def __init__(
-        self, rules: Sequence[UpdateRule], widths: Sequence[int], like: torch.Tensor, graphs: GraphState
+        self,
+        rules: Sequence[UpdateRule],
+        counts: Sequence[int],
+        like: torch.Tensor,
+        cuda_graphs: CudaGraphState,
     ) -> None:
-        self.table = like.new_zeros(len(rules), max(widths))
-        self._rules, self._graphs = rules, graphs
-        self._written: list[list[float | None]] = [[None] * max(widths) for _ in rules]
+        self.table = like.new_zeros(len(rules), max(counts))
+        self._rules, self._cuda_graphs = rules, cuda_graphs
+        self._written: list[list[float | None]] = [[None] * max(counts) for _ in rules]
         self._tensor_lrs: dict[int, torch.Tensor] = {}
         self._captured_lrs: dict[int, torch.Tensor] = {}  # what a graph copies into the table on each replay
 
@@ -39,7 +43,7 @@ class HyperparameterTable:
     def refresh(self, groups: Sequence[Group]) -> None:
         """Pick up changes that were not assignments, such as a tensor changed in place."""
         for number, group in enumerate(groups):
-            if self._graphs.active:
+            if self._cuda_graphs.is_capturing:
                 self._prepare_for_replay(number, group)
             self._write(number, group)
 
@@ -66,7 +70,7 @@ class HyperparameterTable:
                 self._cell(number, column).copy_(value.detach().reshape(()))
                 written[column] = None
             elif value != written[column]:
-                if self._graphs.active:
+                if self._cuda_graphs.is_capturing:
                     raise UsageError(
                         "A hyperparameter changed inside a CUDA graph capture, so every replay would set it "
                         "to this value again. Call scheduler.step() outside the graph."
@@ -102,7 +106,7 @@ def read_group(
 
 def positive_or_none(name: str, value: Any) -> float | None:
     if value is not None and (isinstance(value, bool) or not isinstance(value, Real) or not float(value) > 0):
-        raise ConfigError(f"{name}={value!r} is impossible. Pass a number above 0, or None.")
+        raise ConfigError(f"{name}={value!r} is invalid. Pass a number above 0, or None.")
     return None if value is None else float(value)
 
 
@@ -110,6 +114,5 @@ def checked_number(name: str, value: Any, below: float = FP32_MAX) -> float:
     """Return a hyperparameter as a float, or raise unless it is from 0 to below `below`."""
     is_scalar = isinstance(value, Real) or (isinstance(value, torch.Tensor) and value.numel() == 1)
     if not is_scalar or not 0 <= float(value) < below:
-        limit = "up, within FP32's range" if below == FP32_MAX else f"to below {below:g}"
-        raise ConfigError(f"{name}={value!r} is impossible. Pass a number from 0 {limit}.")
+        raise ConfigError(f"{name}={value!r} is invalid. Pass a number in [0, {below:g}).")
     return float(value)

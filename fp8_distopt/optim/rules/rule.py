@@ -9,12 +9,12 @@ import torch
 from fp8_distopt.kernels import reference
 from fp8_distopt.kernels.interface import Kernels, ScaleTable
 from fp8_distopt.optim.buffers.bucket import Bucket
-from fp8_distopt.optim.buffers.param_table import Slot
+from fp8_distopt.optim.buffers.param_table import StateSlot
 
 Tensors = Sequence[torch.Tensor]
 
 
-class Tables(NamedTuple):
+class UpdateArgs(NamedTuple):
     coefficients: torch.Tensor  # a row per parameter: ACTIVE, GRAD_SCALE, then the rule's own columns
     steps: torch.Tensor
     scales: ScaleTable
@@ -36,7 +36,7 @@ class UpdateRule(ABC):
     """
 
     name: str
-    slots: tuple[Slot, ...]
+    slots: tuple[StateSlot, ...]
     hyperparameters: tuple[str, ...]
     whole_matrices = False
     fixed_options: ClassVar[Mapping[str, Any]] = {}
@@ -61,9 +61,9 @@ class UpdateRule(ABC):
         """
         raise NotImplementedError(f"{type(self).__name__} must override formula() or update().")
 
-    def update(self, kernels: Kernels, bucket: Bucket, tables: Tables) -> None:
+    def update(self, kernels: Kernels, bucket: Bucket, args: UpdateArgs) -> None:
         """Apply `formula` to a bucket's shard. Override it to use a fused kernel, or whole matrices."""
-        reference.update(lambda p, g, state, c: self.formula(p, g, state, c[2:]), bucket.shard, *tables)
+        reference.update(lambda p, g, state, c: self.formula(p, g, state, c[2:]), bucket.shard, *args)
 
     def normalize_saved(self, group: Mapping[str, Any]) -> Mapping[str, Any]:
         """Translate the settings of a saved group from an equivalent optimizer."""

@@ -11,10 +11,10 @@ from fp8_distopt.optim.buffers.param_and_grad_buffer import ParamAndGradBuffer
 from fp8_distopt.optim.buffers.param_table import Groups
 from fp8_distopt.optim.options import Context
 from fp8_distopt.optim.rules.hyperparameters import HyperparameterTable, read_group
-from fp8_distopt.optim.rules.rule import Tables, UpdateRule
+from fp8_distopt.optim.rules.rule import UpdateArgs, UpdateRule
+from fp8_distopt.optim.weights.fp8_bucket_storage import Fp8BucketStorage
 from fp8_distopt.optim.weights.fp8_scales import Fp8Scales
-from fp8_distopt.optim.weights.fp8_storage import Fp8WeightStorage
-from fp8_distopt.runtime.profiler import phase
+from fp8_distopt.runtime.profiler import profile_range
 
 
 class Updater:
@@ -26,23 +26,19 @@ class Updater:
     def __init__(
         self, buffer: ParamAndGradBuffer, scales: Fp8Scales, groups: Groups, context: Context
     ) -> None:
-        self._buffer, self._scales, self._world, self._kernels = (
-            buffer,
-            scales,
-            context.mesh.world,
-            context.kernels,
-        )
-        squares, device = buffer.squares, buffer.table.device
+        self._buffer, self._scales = buffer, scales
+        self._world, self._kernels = context.mesh.world, context.kernels
+        squares, device = buffer.chunk_squares, buffer.table.device
         self.rules = rules = cast(Sequence[UpdateRule], buffer.table.rules)
-        widths = [len(read_group(rule, group, device)) for rule, group in zip(rules, groups, strict=True)]
-        self._widths = dict(zip(rules, widths, strict=True))
+        counts = [len(read_group(rule, group, device)) for rule, group in zip(rules, groups, strict=True)]
+        self._hyperparameter_counts = dict(zip(rules, counts, strict=True))
         self._group_of = torch.tensor([info.group for info in buffer.table], dtype=torch.int32, device=device)
-        self._sharing_scales = {
+        self._all_reduced_scales = {
             bucket: bucket.weights
             for bucket in buffer.buckets
-            if isinstance(bucket.weights, Fp8WeightStorage) and not bucket.key.local_scales
+            if isinstance(bucket.weights, Fp8BucketStorage) and not bucket.key.local_scales
         }
-        self.hyperparameters = HyperparameterTable(rules, widths, squares, context.graphs)
+        self.hyperparameters = HyperparameterTable(rules, counts, squares, context.cuda_graphs)
         self.hyperparameters.refresh(groups)
         self.last_norm = squares.new_zeros(())
         self.skipped_steps = squares.new_zeros((), dtype=torch.int64)
@@ -63,34 +59,33 @@ class Updater:
         self.skipped_steps.add_(~finite)
         active = used & finite
         self._buffer.steps.add_(active)
-        tables = {rule: self._coefficients(rule, active, grad_scale) for rule in self._widths}
+        steps, rules = self._buffer.steps, self._hyperparameter_counts
+        coefficients_of = {rule: self._coefficients(rule, active, grad_scale) for rule in rules}
 
         def update(bucket: Bucket) -> None:
             rule = cast(UpdateRule, bucket.key.rule)
-            with phase(rule.name, bucket.number):
-                coefficients = tables[rule].to(bucket.formats.arithmetic)
-                rule.update(
-                    self._kernels, bucket, Tables(coefficients, self._buffer.steps, self._scales.table)
-                )
+            with profile_range(rule.name, bucket.number):
+                coefficients = coefficients_of[rule].to(bucket.formats.arithmetic)
+                rule.update(self._kernels, bucket, UpdateArgs(coefficients, steps, self._scales.table))
 
-        if self._sharing_scales:
+        if self._all_reduced_scales:
             self._update_with_shared_scales(update)
         for bucket in reversed(self._buffer.buckets):  # the order in which forward needs them
-            if bucket not in self._sharing_scales:
+            if bucket not in self._all_reduced_scales:
                 update(bucket)
             on_updated(bucket)
 
     def _update_with_shared_scales(self, update: Callable[[Bucket], None]) -> None:
         """Cast with the old scales, agree on new ones, and cast again only where a scale has moved."""
-        for weights in self._sharing_scales.values():
+        for weights in self._all_reduced_scales.values():
             weights.export_scales()
         self._scales.before_update()
-        for bucket in reversed(self._sharing_scales):  # the norm has left the last gradients in the cache
+        for bucket in reversed(self._all_reduced_scales):  # the norm left these in the processor's cache
             update(bucket)
-        with phase("agree on scales"):
+        with profile_range("agree on scales"):
             self._scales.after_update(self._world)
-        for bucket, weights in self._sharing_scales.items():
-            with phase("recast", bucket.number):
+        for bucket, weights in self._all_reduced_scales.items():
+            with profile_range("recast", bucket.number):
                 self._kernels.recast(bucket.shard, self._scales.table)
             weights.import_scales()
 
@@ -98,6 +93,6 @@ class Updater:
         self, rule: UpdateRule, active: torch.Tensor, grad_scale: float | torch.Tensor
     ) -> torch.Tensor:
         columns = self.hyperparameters.table.index_select(0, self._group_of).unbind(1)
-        lr, *settings = columns[: self._widths[rule]]
+        lr, *settings = columns[: self._hyperparameter_counts[rule]]
         own = rule.coefficients(lr, settings, self._buffer.steps.clamp(min=1))
         return torch.stack([active.to(lr.dtype), torch.ones_like(lr) * grad_scale, *own], dim=1)

@@ -1,13 +1,13 @@
 """The form in which a parameter's state is saved, loaded and moved between layouts.
 
 Terms:
-    quantity  The master, or one slot of the update rule.
-    part      A named flat tensor without padding, in the format that held it. A quantity `q` is the part `q`,
-              plus `q_scales` if its format is scaled. A master may instead be `weight` plus `remainder`, and
-              a tensor without optimizer state is `value`.
-    piece     The stretch of a part that one rank holds.
+    part   A named flat tensor without padding, in the format that held it. A state key `k` ("master" or a
+           slot of the update rule) is saved as the part `k`, plus `k_scales` if its format is scaled. A
+           master may instead be `weight` plus `remainder`, and a tensor without optimizer state is `value`.
+    piece  The range of a part that one rank holds.
 
-Chunks count from a parameter's start, so scaled state moves between layouts without being rounded again.
+Quantized state has one scale per chunk. Chunks start at the parameter's first element, wherever it lies in a
+bucket, so resharding copies that state without requantizing it.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ from fp8_distopt.fp8.storage import Fp8Storage
 from fp8_distopt.kernels.interface import Shard
 from fp8_distopt.kernels.reference import state
 from fp8_distopt.layout import CHUNK
-from fp8_distopt.optim.buffers.fp8_library import LibraryFp8Storage
+from fp8_distopt.optim.buffers.external_fp8 import ExternalFp8Storage
 from fp8_distopt.optim.buffers.param_table import ParamInfo
 from fp8_distopt.precision import SCALED_FORMATS, Format
 from fp8_distopt.recipes import DelayedScaling
@@ -35,7 +35,7 @@ Parts = dict[str, torch.Tensor]
 MASTER = "master"
 FP8_SCALE, AMAX_HISTORY = REPLICATED = ("fp8_scale", "amax_history")  # every rank holds these parts whole
 
-_TO_NEAREST = -(2**31)  # the noise that stands for one half
+_TO_NEAREST = -(2**31)  # the noise value that turns stochastic rounding into round-to-nearest
 
 
 class Piece(NamedTuple):
@@ -48,7 +48,7 @@ class Piece(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Saved:
+class SavedState:
     """One tensor's saved state, read on demand. Its parts list the elements in the order of `strides`."""
 
     shape: tuple[int, ...]
@@ -59,7 +59,7 @@ class Saved:
     read: Callable[[Mapping[str, slice]], Parts]
 
     @classmethod
-    def of(cls, parts: Parts, start: int = 0, **fields: Any) -> Saved:
+    def of(cls, parts: Parts, start: int = 0, **fields: Any) -> SavedState:
         """Wrap parts in memory, which begin at element `start`."""
 
         def read(wanted: Mapping[str, slice]) -> Parts:
@@ -73,11 +73,11 @@ class Saved:
         return cls(dtypes={name: part.dtype for name, part in parts.items()}, read=read, **fields)
 
     @property
-    def everything(self) -> slice:
+    def full_range(self) -> slice:
         return slice(0, math.prod(self.shape))
 
-    def has(self, quantity: str) -> bool:
-        return any(name in self.dtypes for name in part_names(quantity))
+    def has(self, state_key: str) -> bool:
+        return any(name in self.dtypes for name in part_names(state_key))
 
     def is_ordered_as(self, strides: tuple[int, ...]) -> bool:
         dimensions = zip(self.shape, self.strides, strides, strict=True)
@@ -86,31 +86,32 @@ class Saved:
     def spans(self, names: Iterable[str], elements: slice) -> dict[str, slice]:
         return {name: span_of(name, elements) for name in names if name in self.dtypes}
 
-    def whole(self, quantity: str) -> torch.Tensor:
-        """Read and decode all of a quantity, in the tensor's shape."""
-        flat = self.read(self.spans(part_names(quantity), self.everything))
-        values = flat["value"] if "value" in flat else decode(quantity, in_chunks(flat)).view(-1)
+    def whole(self, state_key: str) -> torch.Tensor:
+        """Read and decode all of a state key, in the tensor's shape."""
+        flat = self.read(self.spans(part_names(state_key), self.full_range))
+        values = flat["value"] if "value" in flat else decode(state_key, in_chunks(flat)).view(-1)
         return values.as_strided(self.shape, self.strides)
 
 
-def quantities(info: ParamInfo) -> list[str]:
+def state_keys(info: ParamInfo) -> list[str]:
     return [MASTER, *(slot.name for slot in info.key.rule.slots)]
 
 
-def part_names(quantity: str) -> tuple[str, ...]:
-    """Return the names of all parts that may hold a quantity."""
-    return (quantity, f"{quantity}_scales", *(("weight", "remainder", "value") if quantity == MASTER else ()))
+def part_names(state_key: str) -> tuple[str, ...]:
+    """Return the names of all parts that may hold a state key."""
+    only_masters = ("weight", "remainder", "value") if state_key == MASTER else ()
+    return state_key, f"{state_key}_scales", *only_masters
 
 
 def span_of(name: str, elements: slice) -> slice:
-    """Return the stretch of a part that belongs to some elements, which start on a chunk."""
+    """Return the range of a part that belongs to some elements, which start on a chunk."""
     if name in REPLICATED:
         return slice(None)
     return slice(elements.start // CHUNK, -(-elements.stop // CHUNK)) if _is_scales(name) else elements
 
 
 def saved_fields(info: ParamInfo, step: int) -> dict[str, Any]:
-    """Return the fields of a `Saved` other than its parts."""
+    """Return the fields of a `SavedState` other than its parts."""
     scaling = describe_scaling(info.fp8)
     return {"shape": tuple(info.param.shape), "strides": info.strides, "step": step, "scaling": scaling}
 
@@ -122,11 +123,11 @@ def describe_scaling(fp8: Fp8Storage | None) -> dict[str, Any] | None:
     recipe = fp8.recipe
     block = recipe.weight_block and list(recipe.weight_block)
     scaling = {"format": recipe.weight.name, "block": block, "delayed": isinstance(recipe, DelayedScaling)}
-    return scaling | (fp8.scaling_rule() if isinstance(fp8, LibraryFp8Storage) else {})
+    return scaling | (fp8.scaling_rule() if isinstance(fp8, ExternalFp8Storage) else {})
 
 
 def stored_parts(shard: Shard, names: Sequence[str], chunks: slice) -> Parts:
-    """View some chunks of a shard as parts, with one row per chunk. `names` are its quantities."""
+    """View some chunks of a shard as parts, with one row per chunk. `names` are its state keys."""
     parts = {name: slot[chunks] for name, slot in zip(names[1:], shard.state, strict=True)}
     if shard.formats.master is Format.REMAINDER:
         parts |= {"weight": shard.weight[chunks], "remainder": shard.master[chunks]}
@@ -149,23 +150,23 @@ def in_chunks(flat: Parts) -> Parts:
     }
 
 
-def decode(quantity: str, parts: Parts) -> torch.Tensor:
-    """Decode a quantity's parts, given in chunks, to FP32 or FP64. Saved parts tell their format by dtype."""
+def decode(state_key: str, parts: Parts) -> torch.Tensor:
+    """Decode a state key's parts, given in chunks, to FP32 or FP64. Their dtype tells their format."""
     if "remainder" in parts:
         return state.join(parts["weight"], parts["remainder"])
-    values = parts["value"] if "value" in parts else parts[quantity]
-    if (scales := parts.get(f"{quantity}_scales")) is not None:
+    values = parts["value"] if "value" in parts else parts[state_key]
+    if (scales := parts.get(f"{state_key}_scales")) is not None:
         return state.decode_scaled(SCALED_FORMATS[values.dtype], values, scales)
     return values.to(torch.promote_types(values.dtype, torch.float32))
 
 
-def encode(quantity: str, values: torch.Tensor, fmt: Format) -> Parts:
-    """Round chunks of a quantity to the nearest values of a format."""
+def encode(state_key: str, values: torch.Tensor, fmt: Format) -> Parts:
+    """Round chunks of a state key to the nearest values of a format."""
     if fmt is Format.REMAINDER:
         weight, remainder = state.split(state.nudge_ties(values.float()))
         return {"weight": weight, "remainder": remainder}
     if not fmt.scaled:
-        return {quantity: values.to(fmt.dtype)}
+        return {state_key: values.to(fmt.dtype)}
     noise = values.new_full((), _TO_NEAREST, dtype=torch.int32)
     codes, scales = state.encode_scaled(fmt, values.float(), noise)
     # Values that were decoded from this format give their scale back only to within two ulps.
@@ -174,7 +175,7 @@ def encode(quantity: str, values: torch.Tensor, fmt: Format) -> Parts:
         candidates = bitcast(bits + ulps, torch.float32)
         is_exact = (state.decode_scaled(fmt, codes, candidates) == values).all(dim=1, keepdim=True)
         scales = torch.where(is_exact, candidates, scales)
-    return {quantity: codes, f"{quantity}_scales": scales}
+    return {state_key: codes, f"{state_key}_scales": scales}
 
 
 def _is_scales(name: str) -> bool:

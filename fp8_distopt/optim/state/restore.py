@@ -1,7 +1,7 @@
 """Writes saved state into the shards, in place, whatever layout and formats it came from.
 
 All state enters here: from a checkpoint, a state dict or an earlier layout. Call it inside
-`Engine.overwriting()`.
+`Engine.release_on_error()`.
 """
 
 from collections.abc import Callable, Mapping
@@ -15,10 +15,10 @@ from fp8_distopt.kernels import reference
 from fp8_distopt.kernels.interface import Shard
 from fp8_distopt.kernels.scales import scale_values
 from fp8_distopt.layout import CHUNK
-from fp8_distopt.optim.buffers.fp8_library import LibraryFp8Storage
+from fp8_distopt.optim.buffers.external_fp8 import ExternalFp8Storage
 from fp8_distopt.optim.buffers.param_table import ParamInfo
 from fp8_distopt.optim.state import parts
-from fp8_distopt.optim.state.parts import MASTER, Parts, Saved
+from fp8_distopt.optim.state.parts import MASTER, Parts, SavedState
 from fp8_distopt.optim.state.sharded_state import ShardedState
 from fp8_distopt.runtime import devices
 
@@ -27,29 +27,31 @@ _SLABS_PER_BUCKET = 16
 _SMALLEST_SLAB = 16 * CHUNK
 
 
-def needed_spans(state: ShardedState, info: ParamInfo, saved: Saved) -> dict[str, slice]:
+def needed_spans(state: ShardedState, info: ParamInfo, saved: SavedState) -> dict[str, slice]:
     """Return what `restore` will read of each part on this rank."""
-    elements = state.own_elements(info) if saved.is_ordered_as(info.strides) else saved.everything
+    elements = state.own_elements(info) if saved.is_ordered_as(info.strides) else saved.full_range
     return saved.spans(saved.dtypes, elements)
 
 
-def restore(state: ShardedState, saved_of: Callable[[ParamInfo], Saved], communicates: bool = False) -> None:
+def restore(
+    state: ShardedState, saved_of: Callable[[ParamInfo], SavedState], communicates: bool = False
+) -> None:
     """Collective. Slots that were not saved start at zero. Without a saved master, the weight stays as it is.
 
-    If `saved_of` communicates, a rank that fails cannot tell the others, which are waiting for it in there.
+    Pass `communicates` if `saved_of` runs collectives. Errors are then not shared, which would deadlock.
     """
-    state.adopt_writes()
+    state.sync_user_writes()
     table = state.params
     steps, fp8_parts = [0] * len(table), {}
     with nullcontext() if communicates else fail_together(state.control):
-        for info in table.trainable:
+        for info in table.stateful:
             saved = saved_of(info)
             steps[info.index] = saved.step
             _write_own_elements(state, info, saved)
             if info.fp8 is not None and saved.has(MASTER):
                 same_scaling = saved.scaling == parts.describe_scaling(info.fp8)
                 names = parts.REPLICATED if same_scaling else [parts.AMAX_HISTORY]
-                fp8_parts[info, info.fp8] = saved.read(saved.spans(names, saved.everything))
+                fp8_parts[info, info.fp8] = saved.read(saved.spans(names, saved.full_range))
     state.steps.copy_(torch.tensor(steps))
     # One scratch tensor for all, because a collective may hold its buffer for a while after it has ended.
     largest = max((fp8.data.numel() for _, fp8 in fp8_parts if fp8.master and fp8.master.sharded), default=0)
@@ -58,30 +60,30 @@ def restore(state: ShardedState, saved_of: Callable[[ParamInfo], Saved], communi
         _cast_from_master(state, info, fp8, found.get(parts.FP8_SCALE), scratch)
         state.scales.restore_history(info.index, found.get(parts.AMAX_HISTORY))
     for bucket in state.buffer.buckets:
-        state.param_sync.enqueue(bucket)
+        state.param_sync.schedule_gather(bucket)
     state.param_sync.wait_for_all()
     devices.mark_step(table.device)
-    torch.autograd.graph.increment_version([info.param for info in table.trainable])
+    torch.autograd.graph.increment_version([info.param for info in table.stateful])
 
 
 def restore_whole_tensors(
     state: ShardedState, values_of: Callable[[torch.Tensor], Mapping[str, torch.Tensor]], step: int
 ) -> None:
-    """Collective. Load quantities in the parameters' shapes, and replicated parts. Other state is kept."""
+    """Collective. Load state in the parameters' shapes, and replicated parts. Other state is kept."""
 
-    def saved_of(info: ParamInfo) -> Saved:
+    def saved_of(info: ParamInfo) -> SavedState:
         given, elements = dict(values_of(info.param)), state.own_elements(info)
-        kept = {name for q in parts.quantities(info)[1:] if q not in given for name in parts.part_names(q)}
+        kept = {name for q in parts.state_keys(info)[1:] if q not in given for name in parts.part_names(q)}
         own = {name: piece.get() for name, piece in state.own_pieces(info).items() if name in kept}
         replicated = {name: given.pop(name) for name in parts.REPLICATED if name in given}
         if state.scales.history_of(info.index) is not None:
             own |= replicated
-        for quantity, values in given.items():
+        for state_key, values in given.items():
             dtype = torch.promote_types(values.dtype, torch.float32)
             flat = torch.empty(values.numel(), dtype=dtype, device=values.device)  # `values` may be FP8
             info.view(flat).copy_(values)
-            own[quantity] = flat[elements]
-        return Saved.of(own, elements.start, **parts.saved_fields(info, step))
+            own[state_key] = flat[elements]
+        return SavedState.of(own, elements.start, **parts.saved_fields(info, step))
 
     restore(state, saved_of)
 
@@ -91,41 +93,41 @@ def _slab_size(state: ShardedState, info: ParamInfo) -> int:
     return max(numel // _SLABS_PER_BUCKET // CHUNK * CHUNK, _SMALLEST_SLAB)
 
 
-def _write_own_elements(state: ShardedState, info: ParamInfo, saved: Saved) -> None:
-    (bucket, fragment), quantities = state.buffer.locate(info.index), parts.quantities(info)
+def _write_own_elements(state: ShardedState, info: ParamInfo, saved: SavedState) -> None:
+    (bucket, fragment), state_keys = state.buffer.locate(info.index), parts.state_keys(info)
     if fragment.numel and not saved.is_ordered_as(info.strides):
         saved = _reordered(saved, info)
-    names = [name for quantity in quantities for name in parts.part_names(quantity)]
+    names = [name for state_key in state_keys for name in parts.part_names(state_key)]
     for slab in fragment.split(_slab_size(state, info)):
         found = saved.read(saved.spans(names, slab.in_param))
         found = {name: part.to(state.params.device) for name, part in found.items()}
-        _write_chunks(bucket.shard, quantities, slab.chunks, parts.in_chunks(found))
+        _write_chunks(bucket.shard, state_keys, slab.chunks, parts.in_chunks(found))
 
 
-def _reordered(saved: Saved, info: ParamInfo) -> Saved:
-    """Decode everything: chunks are runs in memory, so another order of the elements means other scales."""
+def _reordered(saved: SavedState, info: ParamInfo) -> SavedState:
+    """Decode and reorder state that was saved with other strides. Its scales depend on the memory order."""
     flat = {}
-    for quantity in filter(saved.has, parts.quantities(info)):
-        values = saved.whole(quantity)
-        flat[quantity] = values.new_empty(values.numel())
-        info.view(flat[quantity]).copy_(values)
-    return Saved.of(flat, shape=saved.shape, strides=info.strides, step=saved.step, scaling=None)
+    for state_key in filter(saved.has, parts.state_keys(info)):
+        values = saved.whole(state_key)
+        flat[state_key] = values.new_empty(values.numel())
+        info.view(flat[state_key]).copy_(values)
+    return SavedState.of(flat, shape=saved.shape, strides=info.strides, step=saved.step, scaling=None)
 
 
-def _write_chunks(shard: Shard, quantities: list[str], chunks: slice, found: Parts) -> None:
-    stored = parts.stored_parts(shard, quantities, chunks)
-    for quantity, fmt in zip(quantities, (shard.formats.master, *shard.formats.state), strict=True):
-        names = parts.part_names(quantity)
+def _write_chunks(shard: Shard, state_keys: list[str], chunks: slice, found: Parts) -> None:
+    stored = parts.stored_parts(shard, state_keys, chunks)
+    for state_key, fmt in zip(state_keys, (shard.formats.master, *shard.formats.state), strict=True):
+        names = parts.part_names(state_key)
         ours, theirs = ({name: side[name] for name in names if name in side} for side in (stored, found))
         if not theirs:
-            if quantity != MASTER:
-                ours[quantity].zero_()
+            if state_key != MASTER:
+                ours[state_key].zero_()
             continue
         if {n: part.dtype for n, part in ours.items()} != {n: part.dtype for n, part in theirs.items()}:
-            theirs = parts.encode(quantity, parts.decode(quantity, theirs), fmt)
+            theirs = parts.encode(state_key, parts.decode(state_key, theirs), fmt)
         for name, target in ours.items():
             target.copy_(theirs[name])
-        if quantity == MASTER and shard.formats.has_16_bit_copy:
+        if state_key == MASTER and shard.formats.has_16_bit_copy:
             shard.weight[chunks] = ours[MASTER]
 
 
@@ -137,16 +139,14 @@ def _cast_from_master(
     values = fp8.master.read()
     if fp8.master.sharded:
         values = state.gather(values, fp8.master.span, fp8.data.numel(), scratch)
-    if isinstance(fp8, LibraryFp8Storage) and scale is not None:  # its own history has this amax already
+    if isinstance(fp8, ExternalFp8Storage) and scale is not None:  # its own history has this amax already
         return fp8.cast_with(values.view(fp8.data.shape), scale)
     fp8.cast_from(values.view(fp8.data.shape))
     # A delayed scale, or one that a write from outside has set, is not what the master alone would give.
     if scale is None or torch.equal(scale := scale.to(values.device).view(fp8.scale.shape), fp8.scale):
         return
     fp8.scale.copy_(scale)
-    flats, slab = (
-        (fp8.data.view(-1), values, fp8.element_scales(scale_values(scale))),
-        _slab_size(state, info),
-    )
+    flats = fp8.data.view(-1), values, fp8.element_scales(scale_values(scale))
+    slab = _slab_size(state, info)
     for codes, master, scales in zip(*(flat.split(slab) for flat in flats), strict=True):
         codes.copy_(reference.encode(master / scales, fp8.recipe.weight))

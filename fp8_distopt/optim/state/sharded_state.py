@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from fp8_distopt.comm.mesh import Mesh
-from fp8_distopt.kernels.reference.state import adopt_outside_writes, decode
+from fp8_distopt.kernels.reference.state import apply_user_writes, decode
 from fp8_distopt.optim.buffers.param_and_grad_buffer import ParamAndGradBuffer
 from fp8_distopt.optim.buffers.param_table import ParamInfo
 from fp8_distopt.optim.rules.updater import Updater
@@ -19,7 +19,7 @@ from fp8_distopt.runtime.bits import bitcast
 
 
 class ShardedState:
-    """What state dicts and checkpoints see of an engine. Call `adopt_writes` before reading masters."""
+    """What state dicts and checkpoints see of an engine. Call `sync_user_writes` before reading masters."""
 
     def __init__(
         self,
@@ -32,11 +32,8 @@ class ShardedState:
         self.buffer, self.scales, self.param_sync, self.mesh = buffer, scales, param_sync, mesh
         self.params, self.rules = buffer.table, updater.rules
         self.control, self.shard_rank = mesh.control, mesh.shards.rank
-        self.steps, self.last_norm, self.skipped_steps = (
-            buffer.steps,
-            updater.last_norm,
-            updater.skipped_steps,
-        )
+        self.steps = buffer.steps
+        self.last_norm, self.skipped_steps = updater.last_norm, updater.skipped_steps
 
     def counters(self) -> dict[str, Any]:
         return {"skipped_steps": int(self.skipped_steps), "grad_norm": float(self.last_norm)}
@@ -45,11 +42,11 @@ class ShardedState:
         self.last_norm.copy_(torch.tensor(counters.get("grad_norm", 0.0), dtype=self.last_norm.dtype))
         self.skipped_steps.fill_(counters.get("skipped_steps", 0))
 
-    def adopt_writes(self) -> None:
-        """Complete the gathers, and take over values that the program has given the weights."""
+    def sync_user_writes(self) -> None:
+        """Complete the gathers, and pick up the user's writes to the weights."""
         self.param_sync.wait_for_all()
         for bucket in self.buffer.buckets:
-            bucket.weights.adopt_writes()
+            bucket.weights.sync_user_writes()
 
     def own_elements(self, info: ParamInfo) -> slice:
         """Return the elements of a parameter whose state this rank holds."""
@@ -61,17 +58,14 @@ class ShardedState:
 
         def get(name: str, stored: torch.Tensor, length: int) -> torch.Tensor:
             if name == parts.MASTER and bucket.formats.has_16_bit_copy:
-                stored = adopt_outside_writes(stored, bucket.shard.weight[fragment.chunks])
+                stored = apply_user_writes(stored, bucket.shard.weight[fragment.chunks])
             return stored.reshape(-1)[:length]
 
-        pieces = {}
-        for name, stored in parts.stored_parts(bucket.shard, parts.quantities(info), fragment.chunks).items():
-            span, whole = (
-                parts.span_of(name, at) for at in (fragment.in_param, slice(0, info.param.numel()))
-            )
-            pieces[name] = Piece(
-                span, whole.stop, stored.dtype, partial(get, name, stored, span.stop - span.start)
-            )
+        pieces, numel = {}, info.param.numel()
+        for name, stored in parts.stored_parts(bucket.shard, parts.state_keys(info), fragment.chunks).items():
+            span, whole = parts.span_of(name, fragment.in_param), parts.span_of(name, slice(0, numel))
+            length = span.stop - span.start
+            pieces[name] = Piece(span, whole.stop, stored.dtype, partial(get, name, stored, length))
         return pieces
 
     def replicated_parts(self, info: ParamInfo) -> Parts:
@@ -80,24 +74,24 @@ class ShardedState:
         history = self.scales.history_of(info.index)
         return {parts.FP8_SCALE: info.fp8.scale} | ({} if history is None else {parts.AMAX_HISTORY: history})
 
-    def full_state(self, info: ParamInfo, adopt_writes: bool = False) -> dict[str, torch.Tensor]:
-        """Collective. Gather and decode one parameter's state. `adopt_writes` covers only its bucket."""
+    def full_state(self, info: ParamInfo, sync_user_writes: bool = False) -> dict[str, torch.Tensor]:
+        """Collective. Gather and decode one parameter's state. `sync_user_writes` covers only its bucket."""
         bucket, fragment = self.buffer.locate(info.index)
-        if adopt_writes:
+        if sync_user_writes:
             self.param_sync.wait_for(info.index)
-            bucket.weights.adopt_writes()
+            bucket.weights.sync_user_writes()
         state = {
             name: info.view(
                 self.gather(own.view(-1)[: fragment.numel], fragment.in_param, info.param.numel())
             )
-            for name, own in zip(parts.quantities(info), decode(bucket.shard, fragment.chunks), strict=True)
+            for name, own in zip(parts.state_keys(info), decode(bucket.shard, fragment.chunks), strict=True)
         }
         return state | {"step": self.steps[info.index].clone()}
 
     def gather(
         self, own: torch.Tensor, span: slice, total: int, scratch: torch.Tensor | None = None
     ) -> torch.Tensor:
-        """Collective. Assemble a flat tensor from each rank's stretch of it, in `scratch` if that fits."""
+        """Collective. Assemble a flat tensor from each rank's range of it, in `scratch` if that fits."""
         if not total:
             return own.new_empty(0)
         per_word = max(4 // own.itemsize, 1)

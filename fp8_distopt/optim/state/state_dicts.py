@@ -13,7 +13,7 @@ from fp8_distopt.errors import ConfigError, RankMismatchError
 from fp8_distopt.optim.buffers.param_table import Groups, ParamInfo
 from fp8_distopt.optim.state import parts
 from fp8_distopt.optim.state.group_settings import load_settings, loadable_settings, saved_settings
-from fp8_distopt.optim.state.parts import MASTER, Saved, on_host
+from fp8_distopt.optim.state.parts import MASTER, SavedState, on_host
 from fp8_distopt.optim.state.restore import needed_spans, restore
 from fp8_distopt.optim.state.sharded_state import ShardedState
 from fp8_distopt.runtime.tensors import contiguous_strides
@@ -36,15 +36,13 @@ def local_state_dict(state: ShardedState, groups: Groups) -> dict[str, Any]:
             "For all of it, call save_checkpoint() or full_state_dict() on every rank.",
             stacklevel=4,
         )
-    state.adopt_writes()
+    state.sync_user_writes()
     steps, records = state.steps.tolist(), {}
-    for info in state.params.trainable:
+    for info in state.params.stateful:
         own = {name: piece.get() for name, piece in state.own_pieces(info).items()}
         record = parts.saved_fields(info, steps[info.index])
-        record |= {
-            "start": state.own_elements(info).start,
-            "parts": on_host(own | state.replicated_parts(info)),
-        }
+        record["start"] = state.own_elements(info).start
+        record["parts"] = on_host(own | state.replicated_parts(info))
         records[info.index] = {label: record}
     counters = {"format": FORMAT, **state.counters()}
     return {"state": records, "param_groups": _packed(state, groups), OWN_KEY: counters}
@@ -52,9 +50,9 @@ def local_state_dict(state: ShardedState, groups: Groups) -> dict[str, Any]:
 
 def full_state_dict(state: ShardedState, groups: Groups, keep: bool = True) -> dict[str, Any]:
     """Collective. Without `keep`, this rank only contributes its shard."""
-    state.adopt_writes()
+    state.sync_user_writes()
     records, fp8 = {}, {}
-    for info in state.params.trainable:
+    for info in state.params.stateful:
         whole = state.full_state(info)
         if not keep:
             continue
@@ -65,20 +63,15 @@ def full_state_dict(state: ShardedState, groups: Groups, keep: bool = True) -> d
             fp8[info.index] = {"scaling": parts.describe_scaling(info.fp8), "parts": replicated}
     if not keep:
         return {}
-    packed = [
-        {**r.fixed_options, **group} for r, group in zip(state.rules, _packed(state, groups), strict=True)
-    ]
-    return {
-        "state": records,
-        "param_groups": packed,
-        OWN_KEY: {"format": FORMAT, **state.counters(), "fp8": fp8},
-    }
+    packed = [{**r.fixed_options, **g} for r, g in zip(state.rules, _packed(state, groups), strict=True)]
+    own = {"format": FORMAT, **state.counters(), "fp8": fp8}
+    return {"state": records, "param_groups": packed, OWN_KEY: own}
 
 
 class ParsedStateDict:
     """A state dict of either kind, checked on every rank. Parsing is collective, and writes nothing.
 
-    `new_state` lists frozen parameters for which it has state. Regroup for those before going on.
+    `newly_trainable` lists frozen parameters for which it has state. Rebuild the buckets for those next.
     """
 
     def __init__(self, state: ShardedState, groups: Groups, state_dict: Mapping[str, Any]) -> None:
@@ -91,13 +84,13 @@ class ParsedStateDict:
         lines = [f"'{info.name}' at step {self._saved[info.index].step}" for info in table]
         lines += [f"state for '{info.name}'" for info in table if self._records[info.index]]
         if difference := first_difference(state.control, lines):
-            raise RankMismatchError(f"{difference} Give every rank its part of one and the same saved state.")
-        self.new_state = [info for info in table.stateless if self._records[info.index]]
+            raise RankMismatchError(f"{difference} Load state dicts from the same step of the same run.")
+        self.newly_trainable = [info for info in table.stateless if self._records[info.index]]
 
     def require_own_shard(self, state: ShardedState) -> None:
         """Collective. Raise unless it has all the elements that this rank holds."""
         with fail_together(state.control):
-            for info in state.params.trainable:
+            for info in state.params.stateful:
                 if shard := _shard_in(self._records[info.index]):
                     _require_covered(state, info, self._saved[info.index], *shard)
 
@@ -146,30 +139,30 @@ def _shard_in(record: Record) -> tuple[str, Mapping[str, Any]] | None:
     return next(((key, value) for key, value in record.items() if str(key).startswith(_SHARD)), None)
 
 
-def _read(info: ParamInfo, record: Record, own: Mapping[str, Any]) -> Saved:
+def _read(info: ParamInfo, record: Record, own: Mapping[str, Any]) -> SavedState:
     if not record:
-        return Saved.of({}, **parts.saved_fields(info, 0))
+        return SavedState.of({}, **parts.saved_fields(info, 0))
     if not info.param.is_floating_point():
         raise ConfigError(
             f"'{info.name}' is {info.param.dtype}, but has saved state. Load the state of the same model."
         )
-    shard, quantities = _shard_in(record), parts.quantities(info)
+    shard, state_keys = _shard_in(record), parts.state_keys(info)
     present = {"step", *shard[1]["parts"]} if shard else record
-    if missing := [key for key in ("step", *quantities[1:]) if key not in present]:
+    if missing := [key for key in ("step", *state_keys[1:]) if key not in present]:
         raise ConfigError(
             f"The state of '{info.name}' has no {missing[0]!r}. Load the state of the same kind of optimizer."
         )
     if shard:
-        saved = Saved.of(**shard[1])
+        saved = SavedState.of(**shard[1])
         shapes = [tuple(saved.shape)]
     else:
-        tensors = {key: record[key] for key in quantities if key in record and (own or key != MASTER)}
+        tensors = {key: record[key] for key in state_keys if key in record and (own or key != MASTER)}
         if not all(isinstance(t, torch.Tensor) and t.is_floating_point() for t in tensors.values()):
             raise ConfigError(f"The moments of '{info.name}' are not floating-point tensors. Convert them.")
         shapes, fp8 = [tuple(t.shape) for t in tensors.values()], own.get("fp8", {}).get(info.index, {})
         shape = tuple(info.param.shape)
         fields = {"shape": shape, "strides": contiguous_strides(shape), "scaling": fp8.get("scaling")}
-        saved = Saved.of(tensors | fp8.get("parts", {}), step=int(record["step"]), **fields)
+        saved = SavedState.of(tensors | fp8.get("parts", {}), step=int(record["step"]), **fields)
     for shape in shapes:
         if shape != tuple(info.param.shape):
             raise ConfigError(
@@ -180,7 +173,7 @@ def _read(info: ParamInfo, record: Record, own: Mapping[str, Any]) -> Saved:
 
 
 def _require_covered(
-    state: ShardedState, info: ParamInfo, saved: Saved, label: str, fields: Mapping[str, Any]
+    state: ShardedState, info: ParamInfo, saved: SavedState, label: str, fields: Mapping[str, Any]
 ) -> None:
     part = MASTER if MASTER in fields["parts"] else "remainder"
     held = slice(fields["start"], fields["start"] + len(fields["parts"][part]))

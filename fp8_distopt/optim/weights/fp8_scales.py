@@ -1,8 +1,9 @@
 """The FP8 scales that all ranks must agree on, in one table.
 
-A weight has one slot, or one for each block. Under delayed scaling, two slots for its layer's input and
-output gradient follow. The update kernel casts with the old scales and records each slot's amax. One MAX
-all-reduce then gives the new scales. They are powers of two and seldom move, so few weights are cast twice.
+A *slot* is one entry of it. A weight has one slot, or one for each block. Under delayed scaling, two slots
+for its layer's input and output gradient follow. The update kernel casts with the old scales and records each
+slot's amax. One MAX all-reduce then gives the new scales. They are powers of two and seldom move, so few
+weights are cast twice.
 """
 
 from collections import defaultdict
@@ -52,13 +53,13 @@ class Fp8Scales:
             recipe, (rows, columns) = info.fp8.recipe, info.param.shape
             down, across = recipe.weight_block.grid(rows, columns) if recipe.weight_block else (1, 1)
             own = [(recipe.weight.max_exponent, down * across)]
-            if isinstance(recipe, DelayedScaling) and info.trainable:
+            if isinstance(recipe, DelayedScaling) and info.has_state:
                 own += [(fmt.max_exponent - recipe.margin, 1) for fmt in (recipe.activation, recipe.gradient)]
                 self._input_spans[info.index] = slice(total + ACTIVATION_SLOT, total + DELAYED_SLOTS)
                 delayed[recipe].append(info.index)
             count = sum(slots for _, slots in own)
             runs += [*own, (0, -count % _ALIGNMENT)]
-            geometry[info.index] = (total, rows, columns // GRANULE)
+            geometry[info.index] = (total, rows, columns // GRANULE)  # as `ScaleTable` describes
             self.spans[info.index] = slice(total, total + count)
             total += count + -count % _ALIGNMENT
 
@@ -112,7 +113,7 @@ class Fp8Scales:
         self.rule.before_update(self.table)
 
     def after_update(self, world: Transport) -> None:
-        """Collective. Set the new scales. A multiplier is left only where its scale moved, for `recast`."""
+        """Collective. Set the new scales. `table.multipliers` becomes 1 / scale where it changed, else 0."""
         amax_bits = self.table.amax_bits
         world.all_reduce(amax_bits, "max")  # as integers, so that NaN is the largest
         for history in self._histories:
@@ -143,9 +144,10 @@ class _AmaxHistory:
         """Record the table's amaxes, and replace them with the ones to compute scales from."""
         past = self.amax_bits
         new = table.index_select(0, self.slots).view(-1, DELAYED_SLOTS, 1)
-        stepped = new.narrow(1, WEIGHT_SLOT, 1) != _NO_AMAX
-        usable = stepped & (new > 0) & (new < FP32_INF_BITS)
+        with_grad = new.narrow(1, WEIGHT_SLOT, 1) != _NO_AMAX
+        usable = with_grad & (new > 0) & (new < FP32_INF_BITS)
         past.copy_(torch.where(usable, torch.cat([new, past.narrow(2, 0, past.shape[2] - 1)], dim=2), past))
-        otherwise = torch.full_like(new, _NO_AMAX)  # an input keeps its scale, but a NaN weight must show
+        # With no usable amax an input keeps its scale. A weight's passes through, so NaN gives a NaN scale.
+        otherwise = torch.full_like(new, _NO_AMAX)
         otherwise.narrow(1, WEIGHT_SLOT, 1).copy_(new.narrow(1, WEIGHT_SLOT, 1))
         table.index_copy_(0, self.slots, torch.where(usable, self.choose(past), otherwise).view(-1))

@@ -80,19 +80,19 @@ class ModuleHooks:
         self._hooked: list[tuple[weakref.ref[nn.Module], str]] = []
         if model is None:
             return
-        waiting_class, guarded, exposed = _waiting_class(sync), set[int](), set[int]()
+        waiting_class, hooked, unhookable = _waiting_class(sync), set[int](), set[int]()
         for module in model.modules():
             parameters = parameter_dict(module)
             held = {name: table.by_id[id(p)].index for name, p in parameters.items() if id(p) in table.by_id}
             if not isinstance(parameters, dict):  # TorchScript keeps them in C++
-                exposed.update(held.values())
+                unhookable.update(held.values())
             elif held:
                 waiting_class.syncs.update(getattr(parameters, "syncs", ()))
                 set_parameter_dict(module, waiting := waiting_class(parameters))
                 waiting.waits.update({name: partial(sync.wait_for, index) for name, index in held.items()})
                 self._hooked += [(weakref.ref(module), name) for name in held]
-                guarded.update(held.values())
-        sync.allow_overlap(guarded - exposed)
+                hooked.update(held.values())
+        sync.allow_overlap(hooked - unhookable)
 
     def remove(self) -> None:
         for reference, name in self._hooked:

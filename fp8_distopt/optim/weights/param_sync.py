@@ -11,8 +11,8 @@ bucket's weights calls `wait_for` first (see `module_hooks.py`).
 Invariants:
     Gathers are launched in the order of the queue, which is the same on every rank.
     A weight is read only while its bucket is current.
-    A queued gather is launched at once. But with `gather_one_ahead`, an overlapping gather is launched when
-    the one before it completes, so reading a weight is then collective.
+    A queued gather is launched at once. But with `prefetch_one_bucket`, an overlapping gather is launched
+    when the one before it completes, so reading a weight is then collective.
 """
 
 from collections import deque
@@ -24,41 +24,41 @@ from fp8_distopt.optim.buffers.bucket import Bucket
 from fp8_distopt.optim.buffers.param_table import ParamInfo
 from fp8_distopt.optim.options import Context
 from fp8_distopt.runtime import torch_private
-from fp8_distopt.runtime.profiler import phase
+from fp8_distopt.runtime.profiler import profile_range
 
 
 class ParamSync:
     def __init__(self, buckets: Sequence[Bucket], context: Context) -> None:
         self._buckets, self._transport = buckets, context.mesh.shards
-        self._kernels, self._graphs = context.kernels, context.graphs
+        self._kernels, self._cuda_graphs = context.kernels, context.cuda_graphs
         self._bucket_of = {index: bucket for bucket in buckets for index in bucket.members}
         self._pending: dict[Bucket, list[Work]] = {}  # queued buckets have no work yet
         self._queue: deque[Bucket] = deque()
-        self._one_ahead = context.options.gather_one_ahead
+        self._prefetch_one = context.options.prefetch_one_bucket
         self._unread: set[int] = set()  # parameters that nothing has waited for since their gather was queued
         self._may_overlap: set[Bucket] = set()
         self.blocking = False  # suspends the overlap
 
-    def allow_overlap(self, guarded: set[int]) -> None:
-        """Let a bucket's gather overlap if all its parameters are in `guarded`."""
-        self._may_overlap = {b for b in self._buckets if guarded.issuperset(b.members)}
+    def allow_overlap(self, hooked: set[int]) -> None:
+        """Let a bucket's gather overlap if all its parameters are in `hooked`."""
+        self._may_overlap = {b for b in self._buckets if hooked.issuperset(b.members)}
 
     def stop_overlap(self) -> None:
         self._may_overlap.clear()
         with torch_private.no_dispatch_modes():  # the caller may be in the middle of tracing
             self.wait_for_all()
 
-    def enqueue(self, bucket: Bucket) -> None:
-        """Queue the gather of a bucket whose shard has just been written."""
+    def schedule_gather(self, bucket: Bucket) -> None:
+        """Launch the gather of a bucket that has just been updated, or queue it for prefetching."""
         bucket.weights.before_gather()
         self._pending[bucket] = []
         self._queue.append(bucket)
         if self._overlaps(bucket):
             self._unread.update(bucket.members)
-        if not (self._one_ahead and self._overlaps(bucket)):
+        if not (self._prefetch_one and self._overlaps(bucket)):
             self.launch_all()
 
-    def start(self) -> None:
+    def finish_blocking_gathers(self) -> None:
         """Complete the gathers that cannot overlap, and make sure that the next one is in flight."""
         for bucket in [bucket for bucket in self._pending if not self._overlaps(bucket)]:
             self._finish(bucket)
@@ -96,7 +96,7 @@ class ParamSync:
             )
 
     def _make_current(self, bucket: Bucket) -> None:
-        if self._may_overlap and self._graphs.active:
+        if self._may_overlap and self._cuda_graphs.is_capturing:
             if self._pending:
                 raise UsageError(
                     "A CUDA graph capture began while weights were still being gathered. "
@@ -104,7 +104,7 @@ class ParamSync:
                 )
             self._may_overlap.clear()  # a replay runs no Python, so it cannot wait
         # Another stream may have ended the gather, or may still be reading the weights that a step rewrites.
-        bucket.weight_fence.enter()
+        bucket.weight_fence.wait_for_last_stream()
         if bucket in self._pending:
             self._finish(bucket)
 
@@ -115,10 +115,10 @@ class ParamSync:
         self._launch_ahead()
 
     def _complete(self, bucket: Bucket) -> None:
-        with phase("wait for weights", bucket.number):
+        with profile_range("wait for weights", bucket.number):
             for work in self._pending.pop(bucket):
                 work.wait()
-        with phase("transpose", bucket.number):
+        with profile_range("transpose", bucket.number):
             bucket.weights.after_gather(self._kernels)
 
     def _overlaps(self, bucket: Bucket) -> bool:
@@ -130,5 +130,5 @@ class ParamSync:
 
     def _launch_next(self) -> None:
         bucket = self._queue.popleft()
-        with phase("all-gather", bucket.number):
-            self._pending[bucket] = [self._transport.all_gather(part) for part in bucket.weights.gathered()]
+        with profile_range("all-gather", bucket.number):
+            self._pending[bucket] = list(map(self._transport.all_gather, bucket.weights.buffers_to_gather()))

@@ -40,7 +40,9 @@ class GptJob:
 
     def device(self, local_rank: int) -> torch.device:
         requested = self.config.device
-        return devices.for_rank(devices.best_kind() if requested == "auto" else requested, local_rank)
+        return devices.for_rank(
+            devices.default_device_type() if requested == "auto" else requested, local_rank
+        )
 
     def ranks_up_to(self, limit: int) -> int:
         """Resolve `--max-nproc`. A TPU gets one rank, because several would have to use all of its chips."""

@@ -81,7 +81,7 @@ def trace_step():
             events.append("stepped")
             job.clear()
             job.backward()
-        buckets = job.optimizer.optimizer.chunks[0].engine._parts.buffer.buckets
+        buckets = job.optimizer.optimizer.chunks[0].engine._components.buffer.buckets
         return events, [[entry.name for entry, _ in bucket.members.values()] for bucket in buckets]
 
 

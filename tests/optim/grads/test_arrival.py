@@ -155,7 +155,7 @@ def test_ranks_that_clear_differently_all_get_an_error_and_can_go_on(ranks):
 
 def run_ahead():
     model, oracle, optimizer = build()
-    with mock.patch("fp8_distopt.optim.grads.rendezvous.TIMEOUT_SECONDS", 0.2):
+    with mock.patch("fp8_distopt.optim.grads.collective_calls.TIMEOUT_SECONDS", 0.2):
         for counts in [(4, 1), (0, 3), (1, 1)]:
             for micro in range(counts[rank()]):
                 oracle.observe(loss_of(model, micro)).backward()

@@ -110,7 +110,7 @@ def test_the_pool_grows_with_a_warning_only_if_the_order_blocks_it(ranks, blocke
 def meet_between_backward_and_step():
     model = mlp(depth=8)
     oracle, optimizer = build(model)
-    with mock.patch("fp8_distopt.optim.grads.rendezvous.TIMEOUT_SECONDS", 0.2):
+    with mock.patch("fp8_distopt.optim.grads.collective_calls.TIMEOUT_SECONDS", 0.2):
         for micro in range(1 + 2 * rank()):
             oracle.observe(loss_of(model, micro)).backward()
         dist.barrier()
@@ -155,7 +155,7 @@ def meet_inside_backward(**options):
     _, optimizer = build(model, kernels="torch", **options)
     x = batch(0).requires_grad_()
     x.register_hook(lambda _: dist.barrier())
-    with mock.patch("fp8_distopt.optim.grads.rendezvous.TIMEOUT_SECONDS", 0.2):
+    with mock.patch("fp8_distopt.optim.grads.collective_calls.TIMEOUT_SECONDS", 0.2):
         (model[:-1] if rank() else model)(x).square().sum().backward()  # one rank's first bucket waits
     optimizer.step()
     return optimizer.grad_norm.item()

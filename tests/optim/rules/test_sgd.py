@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 import fp8_distopt as fd
-from fp8_distopt.optim.buffers.param_table import Slot
+from fp8_distopt.optim.buffers.param_table import StateSlot
 from fp8_distopt.optim.optimizer import DistributedOptimizer
 from fp8_distopt.optim.rules.rule import UpdateRule
 from tests.models import TINY_BUCKETS, batch, mlp
@@ -17,7 +17,7 @@ SETTINGS = {"lr": 0.05, "momentum": 0.9}
 
 class Sgd(UpdateRule):
     name = "sgd"
-    slots = (Slot("momentum_buffer", moment=1),)
+    slots = (StateSlot("momentum_buffer"),)
     hyperparameters = ("lr", "momentum")
 
     def read_group(self, group):

@@ -104,7 +104,9 @@ def _read_blends(keys: KeyReader) -> tuple[Blend, Blend | None]:
     if not isinstance(value, dict):
         return _blend(PREFIX_KEY, value), None
     if unknown := set(value) - {"train", "validation", "test"}:
-        raise ConfigError(f"{PREFIX_KEY} has train, validation and test, but no {unknown.pop()!r}")
+        raise ConfigError(
+            f"{PREFIX_KEY} has the unknown key {unknown.pop()!r}; use train, validation and test"
+        )
     train, validation = (_blend(f"{PREFIX_KEY}.{part}", value.get(part)) for part in ("train", "validation"))
     return train, validation
 

@@ -99,7 +99,7 @@ def affects(key: str) -> Affects:
     return Affects.EXECUTION if any(matches(each, key) for each in EXECUTION_ONLY) else Affects.TRAINING
 
 
-class Fixed(NamedTuple):
+class Supported(NamedTuple):
     """A key that is supported only at these values, or null."""
 
     values: tuple[Any, ...]
@@ -111,60 +111,64 @@ _OTHER_MODEL = "megatron-core's GPTModel does not implement it"
 _OTHER_CHECKPOINT = "NeMo's checkpoints cannot be loaded, and a run resumes by itself from --out"
 
 FIXED = {
-    "restore_from_path": Fixed((), _OTHER_CHECKPOINT),
-    "exp_manager.resume_from_checkpoint": Fixed((), _OTHER_CHECKPOINT),
-    "exp_manager.ema.enable": Fixed((False,), "no average of the weights is kept"),
-    "exp_manager.create_early_stopping_callback": Fixed((False,), "there is no early stopping"),
-    "exp_manager.checkpoint_callback_params.train_time_interval": Fixed(
+    "restore_from_path": Supported((), _OTHER_CHECKPOINT),
+    "exp_manager.resume_from_checkpoint": Supported((), _OTHER_CHECKPOINT),
+    "exp_manager.ema.enable": Supported((False,), "no average of the weights is kept"),
+    "exp_manager.create_early_stopping_callback": Supported((False,), "there is no early stopping"),
+    "exp_manager.checkpoint_callback_params.train_time_interval": Supported(
         (), "saves are counted in steps, by every_n_train_steps"
     ),
-    "model.resume_from_checkpoint": Fixed((), _OTHER_CHECKPOINT),
-    "model.restore_from_path": Fixed((), _OTHER_CHECKPOINT),
-    "model.restore_from_ckpt": Fixed((), _OTHER_CHECKPOINT),
-    "model.reset_lr": Fixed((False,), "a resumed run continues its schedule"),
-    "model.reset_lr_steps": Fixed((False,), "a resumed run continues its schedule"),
-    "model.skip_train": Fixed((False,), "this command always trains"),
-    "model.drop_layers": Fixed(([],), "every layer is trained"),
-    "trainer.accumulate_grad_batches": Fixed((1,), "model.global_batch_size sets the accumulation"),
-    "trainer.gradient_clip_algorithm": Fixed(("norm",), "gradients are clipped by their global norm"),
-    "model.rampup_batch_size": Fixed((), "the batch size is constant"),
-    "model.fsdp": Fixed((False,), "only the optimizer's state is sharded", True),
-    "model.name": Fixed(("", "te_gpt", "megatron_gpt_full_te_layer_autocast"), _OTHER_MODEL, True),
-    "model.transformer_block_type": Fixed(("pre_ln",), _OTHER_MODEL, True),
-    "model.attention_type": Fixed(("multihead",), _OTHER_MODEL, True),
-    "model.headscale": Fixed((False,), _OTHER_MODEL, True),
-    "model.mcore_customization_config.new_decoder_architecture": Fixed((False,), _OTHER_MODEL, True),
-    "model.mcore_customization_config.parallel_attention": Fixed((False,), _OTHER_MODEL, True),
-    "model.megatron_legacy": Fixed((False,), _OTHER_MODEL),
-    "model.normalize_attention_scores": Fixed((True,), _OTHER_MODEL),
-    "model.apply_embedding_scaling": Fixed((False,), _OTHER_MODEL),
-    "model.ffn_dropout": Fixed((0,), _OTHER_MODEL),
-    "model.window_size": Fixed((), "attention spans the whole sequence"),
-    "model.fp32_residual_connection": Fixed((False,), "residuals have the weights' dtype"),
-    "model.fp16_lm_cross_entropy": Fixed((False,), "the loss is computed in FP32"),
-    "model.moe_token_dropping": Fixed((False,), "no token is dropped"),
-    "model.moe_expert_capacity_factor": Fixed((), "no token is dropped"),
-    "model.tokenizer.trust_remote_code": Fixed((False,), "a config never runs code"),
-    "model.tokenizer.special_tokens": Fixed((), "the vocabulary is used as it is", True),
-    "model.tokenizer.additional_special_tokens": Fixed(([],), "the vocabulary is used as it is", True),
-    "model.data.add_fim": Fixed((False,), "there is no fill-in-the-middle"),
-    "model.data.data_cache_generation_only": Fixed((False,), "this command always trains"),
-    "model.optim.adam_w_mode": Fixed((True,), "weight decay is AdamW's"),
-    "model.optim.bias_correction": Fixed((True,), "the moments are always corrected"),
-    "model.optim.amsgrad": Fixed((False,), "the optimizer is AdamW"),
-    "model.optim.dtype": Fixed(("fp32", "float32", 32), "fp8_distopt.precision shrinks the state instead"),
-    "model.optim.sched.last_epoch": Fixed((-1,), "the schedule starts at the first step"),
+    "model.resume_from_checkpoint": Supported((), _OTHER_CHECKPOINT),
+    "model.restore_from_path": Supported((), _OTHER_CHECKPOINT),
+    "model.restore_from_ckpt": Supported((), _OTHER_CHECKPOINT),
+    "model.reset_lr": Supported((False,), "a resumed run continues its schedule"),
+    "model.reset_lr_steps": Supported((False,), "a resumed run continues its schedule"),
+    "model.skip_train": Supported((False,), "this command always trains"),
+    "model.drop_layers": Supported(([],), "every layer is trained"),
+    "trainer.accumulate_grad_batches": Supported((1,), "model.global_batch_size sets the accumulation"),
+    "trainer.gradient_clip_algorithm": Supported(("norm",), "gradients are clipped by their global norm"),
+    "model.rampup_batch_size": Supported((), "the batch size is constant"),
+    "model.fsdp": Supported((False,), "only the optimizer's state is sharded", True),
+    "model.name": Supported(("", "te_gpt", "megatron_gpt_full_te_layer_autocast"), _OTHER_MODEL, True),
+    "model.transformer_block_type": Supported(("pre_ln",), _OTHER_MODEL, True),
+    "model.attention_type": Supported(("multihead",), _OTHER_MODEL, True),
+    "model.headscale": Supported((False,), _OTHER_MODEL, True),
+    "model.mcore_customization_config.new_decoder_architecture": Supported((False,), _OTHER_MODEL, True),
+    "model.mcore_customization_config.parallel_attention": Supported((False,), _OTHER_MODEL, True),
+    "model.megatron_legacy": Supported((False,), _OTHER_MODEL),
+    "model.normalize_attention_scores": Supported((True,), _OTHER_MODEL),
+    "model.apply_embedding_scaling": Supported((False,), _OTHER_MODEL),
+    "model.ffn_dropout": Supported((0,), _OTHER_MODEL),
+    "model.window_size": Supported((), "attention spans the whole sequence"),
+    "model.fp32_residual_connection": Supported((False,), "residuals have the weights' dtype"),
+    "model.fp16_lm_cross_entropy": Supported((False,), "the loss is computed in FP32"),
+    "model.moe_token_dropping": Supported((False,), "no token is dropped"),
+    "model.moe_expert_capacity_factor": Supported((), "no token is dropped"),
+    "model.tokenizer.trust_remote_code": Supported((False,), "a config never runs code"),
+    "model.tokenizer.special_tokens": Supported((), "the vocabulary is used as it is", True),
+    "model.tokenizer.additional_special_tokens": Supported(([],), "the vocabulary is used as it is", True),
+    "model.data.add_fim": Supported((False,), "there is no fill-in-the-middle"),
+    "model.data.data_cache_generation_only": Supported((False,), "this command always trains"),
+    "model.optim.adam_w_mode": Supported((True,), "weight decay is AdamW's"),
+    "model.optim.bias_correction": Supported((True,), "the moments are always corrected"),
+    "model.optim.amsgrad": Supported((False,), "the optimizer is AdamW"),
+    "model.optim.dtype": Supported(
+        ("fp32", "float32", 32), "fp8_distopt.precision shrinks the state instead"
+    ),
+    "model.optim.sched.last_epoch": Supported((-1,), "the schedule starts at the first step"),
 }
 
 FIXED_WITH_FP8 = {
-    "model.fp8_interval": Fixed((1,), "scales are updated on every step"),
-    "model.fp8_wgrad": Fixed((True,), "weight gradients come from an FP8 matmul too"),
-    "model.fp8_dot_product_attention": Fixed((False,), "attention is not in FP8"),
-    "model.fp8_multi_head_attention": Fixed((False,), "attention is not in FP8"),
+    "model.fp8_interval": Supported((1,), "scales are updated on every step"),
+    "model.fp8_wgrad": Supported((True,), "weight gradients come from an FP8 matmul too"),
+    "model.fp8_dot_product_attention": Supported((False,), "attention is not in FP8"),
+    "model.fp8_multi_head_attention": Supported((False,), "attention is not in FP8"),
 }
 
 FIXED_WITH_INDEXED_DATA = {
-    "model.data.legacy_dataset": Fixed((False,), "samples come in the order of megatron-core's reader"),
-    "model.data.shuffle_documents": Fixed((True,), "megatron-core's reader always shuffles"),
-    "model.data.dataloader_type": Fixed(("single",), "samples come in the order of megatron-core's reader"),
+    "model.data.legacy_dataset": Supported((False,), "samples come in the order of megatron-core's reader"),
+    "model.data.shuffle_documents": Supported((True,), "megatron-core's reader always shuffles"),
+    "model.data.dataloader_type": Supported(
+        ("single",), "samples come in the order of megatron-core's reader"
+    ),
 }

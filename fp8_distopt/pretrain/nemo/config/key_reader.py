@@ -108,7 +108,7 @@ class KeyReader:
         """Ignore keys that have no effect in this config, such as `fp8_margin` without FP8."""
         self._ignored += patterns
 
-    def require(self, table: Mapping[str, key_lists.Fixed]) -> None:
+    def require(self, table: Mapping[str, key_lists.Supported]) -> None:
         for key, fixed in table.items():
             try:
                 value = self.value(key)

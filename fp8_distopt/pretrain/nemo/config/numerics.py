@@ -53,7 +53,7 @@ def _read_is_bf16(keys: KeyReader) -> bool:
     keys.record("trainer.precision", "bf16" if bf16 else "32")
     if bf16:
         reason = "BF16 training keeps BF16 weights with FP32 masters, and has no autocast"
-        keys.require({"model.megatron_amp_O2": key_lists.Fixed((True,), reason)})
+        keys.require({"model.megatron_amp_O2": key_lists.Supported((True,), reason)})
         if keys.value("model.megatron_amp_O2") is None:
             keys.notes.append(f"model.megatron_amp_O2 is taken to be true: {reason}")
     keys.ignore("model.megatron_amp_O2")

@@ -4,10 +4,10 @@ import torch
 
 from fp8_distopt.fp8.weight import Fp8Weight
 from fp8_distopt.optim.buffers.param_table import ParamInfo
+from fp8_distopt.optim.grads.collective_calls import CollectiveCall
 from fp8_distopt.optim.grads.hooks import GradHooks
-from fp8_distopt.optim.grads.rendezvous import Call
 from fp8_distopt.optim.grads.step_state import Stage
-from fp8_distopt.optim.state.parts import Saved, on_host, saved_fields
+from fp8_distopt.optim.state.parts import SavedState, on_host, saved_fields
 from fp8_distopt.optim.state.restore import restore
 from fp8_distopt.optim.state.sharded_state import ShardedState
 
@@ -19,15 +19,15 @@ class Carryover:
     """
 
     def __init__(self, state: ShardedState, hooks: GradHooks) -> None:
-        state.adopt_writes()
-        used = hooks.finish(Call.STEP)
+        state.sync_user_writes()
+        used = hooks.finish(CollectiveCall.STEP)
         if hooks.step.stage in (Stage.SUMMED, Stage.CONSUMED):  # both depend on the old buffers
             hooks.step.reset()
         has_gradient = state.control.all_reduce_max([info.index in used for info in state.params])
-        self._zeroed, self._stepped = hooks.zeroed, hooks.stepped
+        self._zeroed, self._with_grad = hooks.zeroed, hooks.with_grad
         self._steps, self._counters = state.steps.tolist(), state.counters()
         self._pieces, self._replicated, self._gradients, self._input_amaxes = {}, {}, {}, {}
-        for info in state.params.trainable:
+        for info in state.params.stateful:
             index, (bucket, fragment) = info.index, state.buffer.locate(info.index)
             pieces = state.own_pieces(info).items()
             self._pieces[index] = {name: (_to_host(p.get()), p.span, p.total) for name, p in pieces}
@@ -42,16 +42,15 @@ class Carryover:
         """Collective. Write it all into the new layout, one parameter at a time."""
         device = state.params.device
 
-        def saved_of(info: ParamInfo) -> Saved:
+        def saved_of(info: ParamInfo) -> SavedState:
             if info.index not in self._pieces:
-                return Saved.of({}, **saved_fields(info, 0))
+                return SavedState.of({}, **saved_fields(info, 0))
             wholes = {
                 name: state.gather(values.to(device), span, total)
                 for name, (values, span, total) in self._pieces[info.index].items()
             }
-            return Saved.of(
-                wholes | self._replicated[info.index], **saved_fields(info, self._steps[info.index])
-            )
+            fields = saved_fields(info, self._steps[info.index])
+            return SavedState.of(wholes | self._replicated[info.index], **fields)
 
         def gradient_of(info: ParamInfo) -> torch.Tensor | None:
             """Each rank contributes its old shard of the sum, so the next reduction gives that sum again."""
@@ -65,8 +64,8 @@ class Carryover:
 
         state.restore_counters(self._counters)
         restore(state, saved_of, communicates=True)
-        indices = [index for bucket in state.buffer.buckets for index in bucket.members]
-        hooks.replay(indices if self._gradients else [], gradient_of, self._zeroed, self._stepped)
+        indices = [index for bucket in state.buffer.buckets for index in bucket.members if self._gradients]
+        hooks.restore_after_rebuild(indices, gradient_of, self._zeroed, self._with_grad)
         for index, saved in self._input_amaxes.items():
             if (amaxes := _delayed_amaxes(state.params[index])) is not None:
                 amaxes.copy_(saved)

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from fp8_distopt.errors import ConfigError
-from fp8_distopt.optim.buffers.fp8_library import storage_of
+from fp8_distopt.optim.buffers.external_fp8 import storage_of
 from fp8_distopt.optim.buffers.param_table import ParamInfo
 from fp8_distopt.optim.state.sharded_state import ShardedState
 from fp8_distopt.runtime.tensors import is_plain
@@ -17,7 +17,7 @@ from fp8_distopt.runtime.torch_private import has_own_state_loader, parameter_di
 
 
 @dataclass(frozen=True)
-class Item:
+class NamedTensor:
     """One tensor to save or load."""
 
     tensor: torch.Tensor
@@ -32,22 +32,22 @@ class Item:
 
     @property
     def has_state(self) -> bool:
-        return self.info is not None and self.info.trainable
+        return self.info is not None and self.info.has_state
 
 
 @dataclass(frozen=True)
-class Inventory:
-    tensors: dict[str, Item]
+class NamedTensors:
+    tensors: dict[str, NamedTensor]
     objects: dict[str, tuple[str, Any]]  # a module's extra state, with its key
     versions: Any  # of the modules, which `load_state_dict` would otherwise take for their first
 
 
-def take_inventory(model: nn.Module, sharded: ShardedState) -> Inventory:
+def collect_named_tensors(model: nn.Module, sharded: ShardedState) -> NamedTensors:
     if not isinstance(model, nn.Module):
         raise ConfigError(
             f"The model is a {type(model).__name__}. Pass one torch.nn.Module, or a ModuleList."
         )
-    sharded.adopt_writes()
+    sharded.sync_user_writes()
     own = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
     resizable = {
         id(buffer)
@@ -56,11 +56,11 @@ def take_inventory(model: nn.Module, sharded: ShardedState) -> Inventory:
         for buffer in module.buffers(recurse=False)
     }
     state = model.state_dict(keep_vars=True)  # which decodes no FP8 weight
-    inventory, items = Inventory({}, {}, getattr(state, "_metadata", None)), dict[int, Item]()
+    named, items = NamedTensors({}, {}, getattr(state, "_metadata", None)), dict[int, NamedTensor]()
     for key, value in state.items():
         name = ".".join(word for word in key.split(".") if word != "_orig_mod")  # torch.compile's wrapper
         if not isinstance(value, torch.Tensor) or name.endswith("_extra_state"):
-            inventory.objects[name] = (key, value)
+            named.objects[name] = (key, value)
         elif not is_plain(value) and storage_of(value) is None:
             raise ConfigError(
                 f"'{name}' is not a dense tensor with values, so no checkpoint can hold it. "
@@ -71,9 +71,9 @@ def take_inventory(model: nn.Module, sharded: ShardedState) -> Inventory:
         else:
             is_direct = id(value) in own and isinstance(value, nn.Parameter)
             info = sharded.params.by_id.get(id(value))
-            item = Item(value, info, None if is_direct else key, may_resize=id(value) in resizable)
-            inventory.tensors[name] = items[id(value)] = item
+            item = NamedTensor(value, info, None if is_direct else key, may_resize=id(value) in resizable)
+            named.tensors[name] = items[id(value)] = item
     for info in sharded.params:
         if id(info.param) not in items:
-            inventory.tensors[f"(optimizer) {info.name}"] = Item(info.param, info, None)
-    return inventory
+            named.tensors[f"(optimizer) {info.name}"] = NamedTensor(info.param, info, None)
+    return named

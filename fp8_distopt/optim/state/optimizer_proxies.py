@@ -20,16 +20,19 @@ class ParamGroup(dict[str, Any]):
     """
 
     def __init__(
-        self, given: dict[str, Any], on_change: Callable[[Mapping[str, Any]], None], wait: Callable[[], None]
+        self,
+        user_dict: dict[str, Any],
+        on_change: Callable[[Mapping[str, Any]], None],
+        wait: Callable[[], None],
     ) -> None:
-        super().__init__(given)
-        self._given, self._on_change, self._wait = given, on_change, wait
+        super().__init__(user_dict)
+        self._user_dict, self._on_change, self._wait = user_dict, on_change, wait
 
     def __getitem__(self, key: str) -> Any:
         if key == "params":
             self._wait()
-        elif key in self._given and self._given[key] is not self.get(key):
-            self.follow_given()
+        elif key in self._user_dict and self._user_dict[key] is not self.get(key):
+            self.sync_from_user_dict()
         return super().__getitem__(key)
 
     def __setitem__(self, key: str, value: Any) -> None:
@@ -43,10 +46,10 @@ class ParamGroup(dict[str, Any]):
             raise UsageError("A group's precision is fixed at construction. Build a new optimizer.")
         self._on_change(dict(self.items()) | changes)
         super().update(changes)
-        self._given.update(changes)
+        self._user_dict.update(changes)
 
-    def follow_given(self) -> None:
-        if edits := {key: value for key, value in self._given.items() if value is not self.get(key)}:
+    def sync_from_user_dict(self) -> None:
+        if edits := {key: value for key, value in self._user_dict.items() if value is not self.get(key)}:
             self.update(edits)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -54,7 +57,7 @@ class ParamGroup(dict[str, Any]):
 
 
 class NoState(dict[Any, Any]):
-    """`optimizer.state`, and each entry in it. It raises, so a loop that edits moments cannot do nothing."""
+    """`optimizer.state`, and each entry in it. Any access raises, since an edit would have no effect."""
 
     @classmethod
     def of(cls, params: Iterable[torch.Tensor]) -> NoState:
@@ -76,7 +79,7 @@ def require_unedited(optimizer: torch.optim.Optimizer, members: Sequence[Sequenc
         NoState().refuse()
     for group in optimizer.param_groups:
         if isinstance(group, ParamGroup):
-            group.follow_given()
+            group.sync_from_user_dict()
     lists = [group["params"] for group in optimizer.param_groups]
     same_sizes = list(map(len, lists)) == list(map(len, members))
     if not same_sizes or not all(all(map(operator.is_, *pair)) for pair in zip(lists, members, strict=True)):

@@ -9,7 +9,7 @@ from torch import nn
 
 import fp8_distopt as fd
 from fp8_distopt.bench.workers import bytes_held
-from fp8_distopt.runtime import host_memory
+from fp8_distopt.runtime import allocation
 from tests import warm
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="other systems use torch's allocator")
@@ -18,8 +18,8 @@ CPU = torch.device("cpu")
 
 def test_a_large_buffer_is_aligned_zeroed_and_returned_to_the_system():
     before = bytes_held(CPU)
-    buffer = host_memory.zeros(2**12, 2**12 + 1, dtype=torch.bfloat16, device=CPU)
-    assert buffer.shape == (2**12, 2**12 + 1) and buffer.data_ptr() % host_memory.HUGE_PAGE == 0
+    buffer = allocation.zeros(2**12, 2**12 + 1, dtype=torch.bfloat16, device=CPU)
+    assert buffer.shape == (2**12, 2**12 + 1) and buffer.data_ptr() % allocation.HUGE_PAGE == 0
     view = buffer[-1]
     del buffer
     gc.collect()
@@ -30,7 +30,7 @@ def test_a_large_buffer_is_aligned_zeroed_and_returned_to_the_system():
 
 
 def write_in_a_child():
-    buffer = host_memory.zeros(2**22, dtype=torch.uint8, device=CPU)
+    buffer = allocation.zeros(2**22, dtype=torch.uint8, device=CPU)
     if not (child := os.fork()):
         buffer.numpy()[:] = 1
         os._exit(0)
@@ -62,7 +62,7 @@ def test_weights_in_a_mapped_buffer_train_save_and_outlive_their_optimizer():
 
 def test_transient_memory_is_reused_only_after_its_last_view_is_gone():
     def take():
-        return host_memory.transient(1024, 1024, dtype=torch.float32, device=CPU)
+        return allocation.transient(1024, 1024, dtype=torch.float32, device=CPU)
 
     row = take().fill_(1)[0].numpy()
     address, others = row.ctypes.data, [take().fill_(2) for _ in range(3)]
@@ -74,5 +74,5 @@ def test_transient_memory_is_reused_only_after_its_last_view_is_gone():
 def test_cached_memory_is_bounded():
     before = bytes_held(CPU)
     for rows in range(1024, 1064):
-        host_memory.transient(rows, 1024, dtype=torch.float32, device=CPU).zero_()
+        allocation.transient(rows, 1024, dtype=torch.float32, device=CPU).zero_()
     assert bytes_held(CPU) - before < 2**26

@@ -1,6 +1,6 @@
 """The plug-in point for FP8 weights whose tensor class and matmuls belong to another library.
 
-A plug-in is imported only once the program has imported its library, so others pay nothing for it.
+The one plug-in is for Transformer Engine. It is imported only once the program has imported that library.
 """
 
 import importlib
@@ -16,7 +16,7 @@ from fp8_distopt.fp8.storage import Fp8Storage
 from fp8_distopt.fp8.weight import Fp8Weight
 
 
-class LibraryFp8Storage(Fp8Storage, ABC):
+class ExternalFp8Storage(Fp8Storage, ABC):
     """The codes and scales of one of the library's tensors."""
 
     @abstractmethod
@@ -24,7 +24,7 @@ class LibraryFp8Storage(Fp8Storage, ABC):
         """Describe, for a checkpoint, how its scales differ from this package's."""
 
     @abstractmethod
-    def read_back(self) -> None:
+    def copy_from_tensor(self) -> None:
         """Take over the codes and scales that the library's tensor has now."""
 
     @abstractmethod
@@ -36,29 +36,29 @@ class LibraryFp8Storage(Fp8Storage, ABC):
         """Collective. Give every rank the codes and scales of rank 0."""
 
 
-class Fp8Library(Protocol):
+class ExternalFp8Plugin(Protocol):
     """What a plug-in module provides."""
 
-    WeightStorage: Callable[..., Any]  # a subclass of Fp8WeightStorage
+    WeightStorage: Callable[..., Any]  # a subclass of Fp8BucketStorage
     attach: Callable[..., Callable[[], None]]  # connects layers to the gradient buckets; returns the undo
 
-    def storage_of(self, tensor: torch.Tensor) -> LibraryFp8Storage | None:
+    def storage_of(self, tensor: torch.Tensor) -> ExternalFp8Storage | None:
         """Wrap one of the library's FP8 tensors. None for any other tensor, or an unsupported one."""
 
     def unsupported_reason(self, param: torch.Tensor, trainable: bool) -> str | None:
         """Say why the optimizer cannot hold `param`, as the rest of a sentence that starts with its name."""
 
 
-def loaded_library() -> Fp8Library | None:
+def external_fp8_plugin() -> ExternalFp8Plugin | None:
     if "transformer_engine" not in sys.modules:
         return None
-    return cast(Fp8Library, importlib.import_module("fp8_distopt.integrations.transformer_engine"))
+    return cast(ExternalFp8Plugin, importlib.import_module("fp8_distopt.integrations.transformer_engine"))
 
 
-def library_storage_of(tensor: torch.Tensor) -> LibraryFp8Storage | None:
-    return library.storage_of(tensor) if (library := loaded_library()) else None
+def external_storage_of(tensor: torch.Tensor) -> ExternalFp8Storage | None:
+    return library.storage_of(tensor) if (library := external_fp8_plugin()) else None
 
 
 def storage_of(tensor: torch.Tensor) -> Fp8Storage | None:
     """Return the FP8 storage of a tensor, whichever library made it."""
-    return tensor.fp8 if isinstance(tensor, Fp8Weight) else library_storage_of(tensor)
+    return tensor.fp8 if isinstance(tensor, Fp8Weight) else external_storage_of(tensor)

@@ -11,7 +11,7 @@ from fp8_distopt.optim.adam import DistributedAdam
 from fp8_distopt.optim.engine import check_max_norm, clip_factor
 
 
-class ClippedAdam(DistributedAdam):
+class DeferredClipAdam(DistributedAdam):
     """Clipping only lowers the threshold of the next step, which takes the norm anyway."""
 
     _requested_max_norm = math.inf
@@ -25,7 +25,7 @@ class ClippedAdam(DistributedAdam):
     def has_consumed_gradients(self) -> bool:
         """Whether a step has consumed them, and neither a backward nor `zero_grad()` has followed."""
         engine = self._engine
-        return not engine.has_grads() and any(i.param.grad is not None for i in engine.params.trainable)
+        return not engine.has_grads() and any(i.param.grad is not None for i in engine.params.stateful)
 
     @torch.no_grad()
     def gradient_norms(self, scaler: torch.amp.GradScaler | None = None) -> torch.Tensor:

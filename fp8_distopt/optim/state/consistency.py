@@ -12,7 +12,7 @@ from fp8_distopt.comm.transport import Transport
 from fp8_distopt.errors import RankMismatchError
 from fp8_distopt.fp8.frozen import drop_master_if_frozen
 from fp8_distopt.fp8.weight import Fp8Weight
-from fp8_distopt.optim.buffers.fp8_library import library_storage_of, storage_of
+from fp8_distopt.optim.buffers.external_fp8 import external_storage_of, storage_of
 from fp8_distopt.optim.buffers.param_table import Groups, ParamTable
 from fp8_distopt.precision import resolve_precision
 from fp8_distopt.runtime.tensors import host_bytes, is_plain
@@ -60,10 +60,10 @@ def broadcast_in_place(tensor: torch.Tensor, transport: Transport) -> None:
     if isinstance(tensor, Fp8Weight):
         master, values = tensor.fp8.master, tensor.fp8.unrounded_values().float()
         transport.broadcast(values)
-        # A needless copy would cost a sharded master its low bits.
+        # copy_ would overwrite a sharded master with dequantized values, so skip it if nothing changed.
         if master is None or not master.sharded or not torch.equal(values, tensor.fp8.unrounded_values()):
             tensor.copy_(values)
-    elif (fp8 := library_storage_of(tensor)) is not None:
+    elif (fp8 := external_storage_of(tensor)) is not None:
         fp8.broadcast(transport)
     elif tensor.numel():
         values = tensor.contiguous()
@@ -83,7 +83,7 @@ def _hash(weight: torch.Tensor) -> int:
     tensors: list[torch.Tensor | None] = [weight]
     if isinstance(weight, Fp8Weight):
         tensors = [weight.codes, weight.scale, weight.transposed_codes, weight.transposed_scale]
-    elif (fp8 := library_storage_of(weight)) is not None:
+    elif (fp8 := external_storage_of(weight)) is not None:
         tensors = [fp8.data, fp8.scale]  # a rank that has run no backward may lack the transpose
     value = 0
     for tensor in tensors:

@@ -8,11 +8,11 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from fp8_distopt.errors import CheckpointError, ConfigError, DistOptError
-from fp8_distopt.optim.engine import Call, Engine
+from fp8_distopt.optim.engine import CollectiveCall, Engine
 from fp8_distopt.optim.optimizer import DistributedOptimizer
 
 
-def begin(call: Call, optimizer: DistributedOptimizer) -> Engine:
+def check_call_and_get_engine(call: CollectiveCall, optimizer: DistributedOptimizer) -> Engine:
     """Collective. Check that every rank is making this call, and return the optimizer's engine."""
     if not isinstance(optimizer, DistributedOptimizer):
         raise ConfigError(f"{call.value} takes a DistributedAdam, not a {type(optimizer).__name__}.")

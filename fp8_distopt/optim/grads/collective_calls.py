@@ -17,13 +17,13 @@ logger = logging.getLogger(__name__)
 TIMEOUT_SECONDS = 20.0
 
 
-class Call(Enum):
+class CollectiveCall(Enum):
     """The public call that a rank is making. Ranks that make different ones get an error, not a hang."""
 
     STEP = "step()"
-    SUM = "grad_sync(), grad_norm() or clip_grad_norm()"
+    EARLY_SYNC = "grad_sync(), grad_norm() or clip_grad_norm()"
     LAST_NORM = "grad_norm() with no backward since the last step"
-    REGROUP = "add_param_group(), or the step() after unfreezing a parameter"
+    REBUILD = "add_param_group(), or the step() after unfreezing a parameter"
     FULL_STATE = "full_state()"
     FULL_STATE_DICT = "full_state_dict()"
     LOAD_STATE_DICT = "load_state_dict()"
@@ -43,23 +43,23 @@ class ReduceTimeout:
         self._control, self._blocks = control, devices.is_host(device) or devices.stages_collectives(device)
         self.expired = False
 
-    def may_wait(self, work: Work | None = None) -> bool:
-        """Return whether the other ranks joined in time. After one timeout it only polls."""
+    def wait_with_timeout(self, work: Work | None = None) -> bool:
+        """Block until the other ranks join, and return whether they did. After a timeout it only polls."""
         if self._blocks:
             had_expired = self.expired
             ends_within = work.ends_within if isinstance(work, TimedWork) else self._control.wait_for_pending
             self.expired = not ends_within(0 if had_expired else TIMEOUT_SECONDS)
             if self.expired and not had_expired:
                 logger.warning(
-                    "Other ranks have not caught up with a backward after %g s. Gradients are kept aside "
-                    "until they do, or until step(), which takes memory and may change the order of sums.",
+                    "Other ranks have not caught up with a backward after %g s. New gradients go into "
+                    "temporary buffers until they do. That uses memory, and may change the order of sums.",
                     TIMEOUT_SECONDS,
                 )
         return not self.expired
 
 
 @contextmanager
-def warn_if_slow(call: Call) -> Iterator[None]:
+def warn_if_slow(call: CollectiveCall) -> Iterator[None]:
     message = "%s has waited %g s for the other ranks. Every rank must call it."
     timer = threading.Timer(TIMEOUT_SECONDS, logger.warning, (message, call.value, TIMEOUT_SECONDS))
     timer.daemon = True

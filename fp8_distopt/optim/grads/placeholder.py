@@ -18,7 +18,7 @@ aten = torch.ops.aten
 
 
 class GradOwner(Protocol):
-    """What a sentinel needs of `GradHooks`."""
+    """What a placeholder needs of `GradHooks`."""
 
     step: StepState
 
@@ -27,7 +27,7 @@ class GradOwner(Protocol):
     def holds(self, index: int) -> bool: ...
 
 
-class GradSentinel(WrapperTensor):
+class GradPlaceholder(WrapperTensor):
     """A tensor without storage. It can be zeroed, or unscaled by a GradScaler; any other use is an error."""
 
     @staticmethod
@@ -50,7 +50,7 @@ class GradSentinel(WrapperTensor):
 
     @data.setter
     def data(self, values: torch.Tensor) -> None:
-        if not isinstance(values, GradSentinel):
+        if not isinstance(values, GradPlaceholder):
             raise UsageError(
                 f"The gradient of '{self.info.name}' is in a bucket. Assign to .grad, not .grad.data."
             )
@@ -62,12 +62,12 @@ class GradSentinel(WrapperTensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        first = next(x for x in torch_private.tree_leaves((args, kwargs)) if isinstance(x, GradSentinel))
+        first = next(x for x in torch_private.tree_leaves((args, kwargs)) if isinstance(x, GradPlaceholder))
         info, owner = first.info, first.owner
         if func is aten.detach.default:
-            return GradSentinel(info, owner)
+            return GradPlaceholder(info, owner)
         if func is torch_private.TO_COPY_OP and not owner.holds(info.index):
-            return GradSentinel(info, owner, like=func(info.param.new_empty(0), **kwargs))
+            return GradPlaceholder(info, owner, like=func(info.param.new_empty(0), **kwargs))
         if func is aten.zero_.default:
             devices.in_dispatch(first.device, lambda: owner.zero(info.index), ())
             return first
@@ -78,7 +78,7 @@ class GradSentinel(WrapperTensor):
         if func is torch_private.AMP_UNSCALE_OP:
             grads, found_inf, inverse = args
             owner.step.record_unscale(found_inf, inverse)
-            if assigned := [grad for grad in grads if not isinstance(grad, GradSentinel)]:
+            if assigned := [grad for grad in grads if not isinstance(grad, GradPlaceholder)]:
                 func(assigned, found_inf, inverse)
             return None
         raise UsageError(

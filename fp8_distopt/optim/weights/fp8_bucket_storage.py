@@ -16,13 +16,13 @@ from fp8_distopt.optim.buffers.param_table import ParamInfo, ParamTable
 from fp8_distopt.optim.buffers.weight_storage import WeightStorage
 from fp8_distopt.optim.weights.fp8_scales import Fp8Scales
 from fp8_distopt.recipes import MX_BLOCK, DelayedScaling
-from fp8_distopt.runtime import host_memory
+from fp8_distopt.runtime import allocation
 from fp8_distopt.runtime.bits import bitcast
 
 _NO_MASTER = torch.iinfo(torch.int32).min
 
 
-class Fp8WeightStorage(WeightStorage):
+class Fp8BucketStorage(WeightStorage):
     """FP8 codes, and the transposes of those weights that cache one.
 
     Scales live in the shared `Fp8Scales` table, except MXFP8's, which are E8M0 bytes held here. Those
@@ -56,13 +56,13 @@ class Fp8WeightStorage(WeightStorage):
                 cached.append(self._matrices[-1])
                 cache_size += at.numel
             cache_scales += 0 if fp8.transposed_scale is None else fp8.transposed_scale.numel()
-        self._cache = host_memory.zeros(cache_size, dtype=torch.uint8, device=table.device)
+        self._cache = allocation.zeros(cache_size, dtype=torch.uint8, device=table.device)
         self._cache_e8m0 = self.buffer.new_empty(cache_scales)
         self._cached = MatrixTable.build(cached, table.device) if cached else None
 
     def pack(self, mesh: Mesh) -> torch.Tensor:
         formats = self.key.formats
-        masters = host_memory.zeros(self.plan.numel, dtype=torch.float32, device=self.buffer.device)
+        masters = allocation.zeros(self.plan.numel, dtype=torch.float32, device=self.buffer.device)
         for fp8, (info, placement) in zip(self._storages, self.members, strict=True):
             info.view(masters[placement.span]).copy_(fp8.unrounded_values())
         mesh.world.broadcast(masters)
@@ -75,7 +75,7 @@ class Fp8WeightStorage(WeightStorage):
             earlier, values = fp8.master, masters[placement.span]
             self._point_at_buffers(fp8, matrix, info)
             fp8.cast_from(info.view(values))
-            if formats is None and not self.key.from_library and earlier is not None and earlier.learned:
+            if formats is None and not self.key.is_external and earlier is not None and earlier.learned:
                 # Kept for when the weight trains again. A view would keep the earlier bucket alive.
                 fp8.master = (
                     earlier.copy_to(values.device)
@@ -93,11 +93,11 @@ class Fp8WeightStorage(WeightStorage):
             fp8.master = MasterPiece(piece, at.param_start, self.plan.ranks > 1, scales, learned=True)
             fp8.master.write(values[at.chunks])
 
-    def adopt_writes(self) -> None:
+    def sync_user_writes(self) -> None:
         """Nothing to do: an `Fp8Weight` passes every write on to its master at once."""
 
     def export_scales(self) -> None:
-        """Copy MXFP8 scales into the shared table. A write from outside changes only their bytes here."""
+        """Copy MXFP8 scales into the shared table. A user's write updates only `_e8m0`."""
         if self._is_mx:
             self._scales.values[self._slots].copy_(scale_values(self._e8m0))
 
@@ -106,7 +106,7 @@ class Fp8WeightStorage(WeightStorage):
         if self._is_mx:
             self._e8m0.copy_(to_e8m0(self._scales.values[self._slots]))
 
-    def gathered(self) -> list[torch.Tensor]:
+    def buffers_to_gather(self) -> list[torch.Tensor]:
         return [self.buffer, self._e8m0] if self.key.local_scales else [self.buffer]
 
     def after_gather(self, kernels: Kernels) -> None:
@@ -115,13 +115,13 @@ class Fp8WeightStorage(WeightStorage):
         elif self._cached is not None:
             kernels.transpose(self.buffer, self._cache, self._cached)
 
-    def held(self) -> dict[str, list[torch.Tensor]]:
+    def tensors_by_category(self) -> dict[str, list[torch.Tensor]]:
         tables = [self._cached.matrices, self._cached.tile_matrix] if self._cached else []
         own = {"transposes": [self._cache], "scales": [self._e8m0, self._cache_e8m0], "tables": tables}
-        return super().held() | own
+        return super().tensors_by_category() | own
 
     def _seed_scales(self, mesh: Mesh) -> None:
-        """Set the scales that do not follow from the masters, before the first cast. There are none here."""
+        """A hook for subclasses, to set delayed scales before the first cast."""
 
     def _buffers(self, cached: bool) -> Quantized:
         scales, cache_scales = (self._e8m0, self._cache_e8m0) if self._is_mx else (None, None)
@@ -134,13 +134,13 @@ class Fp8WeightStorage(WeightStorage):
         if scale is None:
             span = self._scales.spans[info.index]
             scale = self._scales.values[span][: fp8.scale.numel()].view(fp8.scale.shape)
-            if isinstance(fp8.recipe, DelayedScaling) and info.trainable:
+            if isinstance(fp8.recipe, DelayedScaling) and info.has_state:
                 fp8.delayed_scales = self._scales.values[span]
                 fp8.delayed_amaxes = self._scales.table.amax_bits[span]
         fp8.data, fp8.scale, fp8.master = data, scale, None
 
     def _inherit_sharded_masters(self, masters: torch.Tensor, mesh: Mesh) -> None:
-        """Gather the master shards that an earlier optimizer left, and use those that still fit the codes."""
+        """Gather an earlier optimizer's masters, and keep each value that still quantizes to its FP8 byte."""
         world, placements = mesh.world, self.plan.placements
         pieces = [fp8.master if fp8.master and fp8.master.sharded else None for fp8 in self._storages]
         inherits = mesh.control.all_reduce_max([world.rank == 0 and piece is not None for piece in pieces])
