@@ -55,7 +55,7 @@ def error_of(tmp_path, monkeypatch, capsys):
         ("train --data missing.txt", "No such file"),
         ("train --data .", "is a folder"),
         ("train --data empty.txt --nproc 2 device=cpu", "is empty"),
-        ("train --data short.txt", "smaller seq_len"),
+        ("train --data short.txt", "shorter sequences"),
         ("train may_change=lr,width", "not 'width'"),
         ("train timeout=0", "timeout must be at least 1"),
         ("train recipe=best", "best"),

@@ -58,9 +58,7 @@ class ModelChunkOptimizer:
             options, broadcast_unmanaged=False, wait_after_backward=False, provide_te_main_grad=False
         )
         self.engine = engine = Engine(groups, lambda _group: rule, model, process_group, options, attributes)
-        weakref.finalize(
-            self, engine.release, "it was dropped, or the program is ending", launch_gathers=False
-        )
+        weakref.finalize(self, engine.release, "it was dropped, or the program is ending", collective=False)
         for info in engine.params:
             own = vars(info.param)
             own.pop("main_grad", None)

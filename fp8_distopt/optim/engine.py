@@ -344,11 +344,11 @@ class Engine:
             self.release("its state was only partly written when an error came")
             raise
 
-    def release(self, reason: str, launch_gathers: bool = True) -> None:
-        """Let go of the parameters for good. Launching queued gathers needs all ranks to be doing so."""
+    def release(self, reason: str, collective: bool = True) -> None:
+        """Let go of the parameters for good. Unless all ranks are doing so, it launches no queued gather."""
         if self._released_because is None:
             self._released_because = reason
-            self._close(launch_gathers)
+            self._close(collective or not self._options.prefetch_one_bucket)
             self._mesh.close()
             del self._mesh, self._context
 

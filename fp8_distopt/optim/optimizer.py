@@ -71,7 +71,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         settings = Options(positive_or_none("bucket_cap_mb", bucket_cap_mb), **options)
 
         self._engine = engine = self._make_engine(model, process_group, settings)
-        weakref.finalize(self, engine.release, "it was dropped, or the program is ending")
+        weakref.finalize(self, engine.release, "it was dropped, or the program is ending", collective=False)
         self._check_replicas_every, self._steps_taken = settings.check_replicas_every, 0
         self._clip_threshold = torch.zeros_like(engine.state.last_norm)  # on the device, for a captured step
         self.max_grad_norm = max_grad_norm

@@ -23,7 +23,7 @@ from fp8_distopt.pretrain.gpt.trainer import resolve_dtype
 from fp8_distopt.pretrain.nemo.config import NemoConfig
 from fp8_distopt.pretrain.nemo.config.shape import parameter_count
 
-# Megatron's published bytes per parameter: (replicated, sharded, sent).
+# Megatron's bytes per parameter, from its docs and its dtypes: (replicated, sharded, sent).
 _MEGATRON = {
     "Megatron": (6, 12, 6),
     "Megatron, FP8 gather": (6, 12, 5),
@@ -35,7 +35,7 @@ An estimate: 6 operations per parameter and token, an update at memory bandwidth
 overlap the first forward, and reduce-scatters that overlap their backward, without slowing it."""
 _MEMORY_NOTE = """
 Held: weights, gradients and optimizer state, without activations. Sent: the buffers passed to
-collectives. Megatron's rows are its published formulas, which count no traffic between replicas."""
+collectives. Megatron's rows are formulas, which count no traffic between replicas."""
 
 
 def data_parallel_plan(

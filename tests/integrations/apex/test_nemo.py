@@ -195,3 +195,21 @@ def test_the_example_learns(name):
     output = subprocess.check_output([*torchrun(2), script], text=True, env=environment)
     losses = [float(line.split()[3]) for line in output.splitlines()]
     assert losses[-1] < losses[0] / 3
+
+
+def drop_on_one_rank_first():
+    model = mlp()
+    options = {"overlap_param_sync": True, "model": model, "bucket_cap_mb": 0.001, "kernels": "torch"}
+    optimizer = MegatronDistributedFusedAdam(model.parameters(), **options)
+    loss_of(model, 0).backward()
+    optimizer.step()
+    for rank in range(2):
+        if rank == dist.get_rank():
+            del optimizer
+        dist.barrier()
+    return [param.tolist() for param in model.parameters()]
+
+
+def test_dropping_it_with_gathers_queued_neither_hangs_nor_leaves_stale_weights(ranks):
+    first, second = ranks.run(2, drop_on_one_rank_first)
+    assert first == second
