@@ -221,7 +221,7 @@ def test_a_non_finite_gradient_skips_the_step_everywhere(ranks, size, options, p
         (lambda: fd.Precision(grad="bf16"), "no FP32 bits"),
         (lambda: fd.Precision(exp_avg="fp8"), "fp32, bf16, int8"),
         (lambda: fd.DelayedScaling(history=0), "history=0"),
-        (lambda: fd.DelayedScaling(margin=0.5), "whole number"),
+        (lambda: fd.DelayedScaling(margin=0.5), "an integer"),
         (lambda: fd.DelayedScaling(algorithm="mean"), "most_recent"),
         (lambda: fd.DistributedAdam([{"params": mlp().parameters(), "precision": "tiny"}]), "compact"),
         (
