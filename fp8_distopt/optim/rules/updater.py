@@ -95,4 +95,5 @@ class Updater:
         columns = self.hyperparameters.table.index_select(0, self._group_of).unbind(1)
         lr, *settings = columns[: self._hyperparameter_counts[rule]]
         own = rule.coefficients(lr, settings, self._buffer.steps.clamp(min=1))
-        return torch.stack([active.to(lr.dtype), torch.ones_like(lr) * grad_scale, *own], dim=1)
+        scale = grad_scale if isinstance(grad_scale, torch.Tensor) else lr.new_full((), grad_scale)
+        return torch.stack([active.to(lr.dtype), scale.expand_as(lr), *own], dim=1)
