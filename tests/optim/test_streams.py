@@ -71,7 +71,7 @@ def find_races(fenced):
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(devices, "current_stream", lambda device: detector.current))
         if not fenced:
-            stack.enter_context(mock.patch.object(StreamFence, "enter"))
+            stack.enter_context(mock.patch.object(StreamFence, "wait_for_last_stream"))
         optimizer = fd.DistributedAdam(
             model.parameters(), model=model, kernels="torch", transport=StreamTransport(detector)
         )

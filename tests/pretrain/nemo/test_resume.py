@@ -112,9 +112,11 @@ def test_loading_runs_no_code(ranks, out):
 def test_the_two_trainers_refuse_each_others_folders(ranks, out, tmp_path, capsys):
     built_in = ["train", *TINY, "kernels=torch", "fp8=false", "steps=1", "--out"]
     assert main([*built_in, str(out)]) == 2
-    assert "only one of the two jobs has --config" in capsys.readouterr().err
+    assert "was saved with --config and is now resumed without it" in capsys.readouterr().err
     assert main([*built_in, str(tmp_path / "other")]) == 0
-    assert "only one of the two jobs has --config" in train(ranks, 1, tmp_path / "other", *EXACT, status=2)
+    assert "was saved with --config and is now resumed without it" in train(
+        ranks, 1, tmp_path / "other", *EXACT, status=2
+    )
 
 
 def test_max_time_saves_and_exits_with_status_0(ranks, tmp_path):
