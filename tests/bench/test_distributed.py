@@ -1,10 +1,12 @@
 import dataclasses
+import importlib.util
 import json
 import multiprocessing
 import os
 import socket
 import sys
 from contextlib import closing
+from unittest import mock
 
 import pytest
 import torch
@@ -53,6 +55,20 @@ def test_a_baseline_matches_adamw_in_each_of_its_settings(ranks, key):
     reference = Reference(task, 2, CPU)
     for histories in zip(*ranks.run(2, train_baseline, key=key, task=task), strict=True):
         assert reference.check(histories, BASELINES[key].low_precision) < 0.01
+
+
+def layer_types_of_the_float8_baseline():
+    model, baseline = LINEARS.model(CPU), pytorch.FSDP2_FLOAT8
+    with mock.patch.object(Linears, "model", return_value=model):
+        baseline.build(LINEARS, CPU, **baseline.speed_settings[0])
+    return [type(layer).__name__ for layer in model.modules() if isinstance(layer, torch.nn.Linear)]
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("torchao"), reason="needs the bench extra")
+def test_the_float8_baseline_converts_its_layers_with_torchao(ranks):
+    """Only its matmuls need a GPU."""
+    for names in ranks.run(2, layer_types_of_the_float8_baseline):
+        assert [name.removeprefix("FSDP") for name in names] == ["Float8Linear"] * LINEARS.layers
 
 
 def train_with_a_flaw(flaw):

@@ -76,7 +76,7 @@ def _fsdp2(
     if float8:
         ao = importlib.import_module("torchao.float8")
         config = ao.Float8LinearConfig(enable_fsdp_float8_all_gather=True)
-        ao.convert_to_float8train_loop(model, config=config, module_filter_fn=lambda _, name: name != "head")
+        ao.convert_to_float8_training(model, config=config, module_filter_fn=lambda _, name: name != "head")
         options["mp_policy"] = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
     blocks = task.blocks(model)
     for block in blocks if float8 else ():
