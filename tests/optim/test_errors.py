@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import fp8_distopt as fd
+from fp8_distopt.integrations.apex import DistributedFusedAdam
 from tests.models import loss_of, mlp, train
 from tests.oracle import rank
 
@@ -208,8 +209,9 @@ def test_a_step_that_fails_halfway_leaves_nothing_to_the_next(monkeypatch, then)
         lambda optimizer: optimizer.step(lambda: 1 / 0),
     ],
 )
-def test_every_use_of_a_released_optimizer_is_an_error(use):
-    model, optimizer = one_weight()
+@pytest.mark.parametrize("kind", [fd.DistributedAdam, DistributedFusedAdam])
+def test_every_use_of_a_released_optimizer_is_an_error(use, kind):
+    model, optimizer = one_weight(kind)
     _newer = fd.DistributedAdam(model.parameters(), kernels="torch")
     with pytest.raises(fd.UsageError, match="no longer be used"):
         use(optimizer)

@@ -45,6 +45,7 @@ class ApexGradientMethods(DistributedAdam):
         self, closure: Callable[[], Any] | None = None, *, grad_scaler: torch.amp.GradScaler | None = None
     ) -> Any:
         """Collective. Update the weights, unless a gradient is non-finite, and consume the gradients."""
+        self._engine.require_alive()
         with torch.enable_grad():
             loss = None if closure is None else closure()
         self._finalize_buckets()
@@ -71,6 +72,7 @@ class ApexGradientMethods(DistributedAdam):
     @contextmanager
     def no_sync(self, greedy_grad_copy: bool = False) -> Iterator[None]:
         """Backwards in here only accumulate, always straight into the buckets."""
+        self._engine.require_alive()
         self._no_sync_depth += 1
         self._update_grad_sync()
         try:
