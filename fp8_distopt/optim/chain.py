@@ -79,7 +79,7 @@ class ModelChunkOptimizer:
 
 
 class ChainedOptimizer:
-    """Steps all chunks of a model-parallel job together. Every method is collective over the job.
+    """Steps all chunks of a model-parallel job together. Every rank must take part in each step.
 
     Args:
         chunks: This rank's, of which there may be none.

@@ -23,9 +23,7 @@ class Sharding:
     rank: int
     shards: int
     replicas: int
-    communicates: (
-        bool  # collectives run: there are several shards, or one rank was asked to use its process group
-    )
+    communicates: bool  # there are several shards, or one rank was asked to use its process group
     shard_grads: bool
 
 

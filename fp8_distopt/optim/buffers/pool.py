@@ -68,10 +68,9 @@ class Pool:
     def _grow(self, nbytes: int) -> Lease:
         warnings.warn(
             "The pool of gradient buffers has grown, because more buckets were being filled or reduced at "
-            "once than it has buffers. "
-            "Buckets are reduced in the reverse of the model's order, so a parameter that is unused on a "
-            "rank, or used out of that order, delays the rest. Freeze it, or define modules in the "
-            "order of use.",
+            "once than it has buffers. Buckets are reduced in the reverse of the model's order, so a "
+            "parameter that is unused on a rank, or used out of that order, delays the rest. Freeze it, or "
+            "define modules in the order of use.",
             stacklevel=1,
         )
         lease = self._allocate(nbytes)

@@ -196,10 +196,9 @@ class GradHooks:
         if info.index in self._sync.fused and not self._sync.is_main_grad_ready(info.index):
             raise UsageError(
                 f"The gradient of '{info.name}' was added to main_grad before that was zeroed, or after its "
-                "reduce-scatter began, so it is lost. "
-                "Call zero_grad() before a step's first forward, run every backward but the last "
-                "under no_sync(), and take norms only after the last. Or turn gradient accumulation "
-                "fusion off."
+                "reduce-scatter began, so it is lost. Call zero_grad() before a step's first forward, run "
+                "every backward but the last under no_sync(), and take norms only after the last. Or turn "
+                "gradient accumulation fusion off."
             )
         self._param_sync.launch_all()  # ahead of any reduction, whichever weights this rank has read
 

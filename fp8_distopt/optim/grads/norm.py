@@ -1,6 +1,7 @@
 """The gradient norm, taken on the summed shards. A step uses `total_and_used`, and a chain `local_sum`."""
 
 import itertools
+from functools import cached_property
 
 import torch
 
@@ -87,9 +88,12 @@ class GradNorm:
         """Count this rank's share of the zero gradient elements. Subtracting leaves the padding out."""
         nonzero = torch.cat([bucket.shard.grad.count_nonzero(dim=1) for bucket in self._buffer.buckets])
         counted = nonzero if self._in_norm_mask is None else nonzero * self._in_norm_mask
+        return (self._counted_numel - counted.sum()) * self._is_first_replica
+
+    @cached_property
+    def _counted_numel(self) -> int:
         infos = (info for info in self._buffer.table.stateful if info.attributes.in_norm)
-        numel = sum(self._buffer.locate(info.index)[1].numel for info in infos)
-        return (numel - counted.sum()) * self._is_first_replica
+        return sum(self._buffer.locate(info.index)[1].numel for info in infos)
 
     def _chunk_param_ids(self) -> torch.Tensor:
         return torch.cat([bucket.shard.param_ids for bucket in self._buffer.buckets])

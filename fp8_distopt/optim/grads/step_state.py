@@ -36,7 +36,7 @@ class NormResult(NamedTuple):
 
 
 class StepState:
-    """It outlives a regrouping of the buckets, which may come in the middle of a step."""
+    """It outlives a rebuild of the buckets, which may come in the middle of a step."""
 
     def __init__(self, device: torch.device) -> None:
         self._one = torch.ones((), dtype=torch.float32, device=device)
