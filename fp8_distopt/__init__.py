@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from fp8_distopt.precision import Precision
     from fp8_distopt.recipes import E4M3, E5M2, BlockwiseScaling, CurrentScaling, DelayedScaling, MXFP8Scaling
 
+__version__ = "0.1.0"  # pyproject.toml reads it from here
+
 # Loaded on first use, so that the command line can answer --help without importing torch.
 _LAZY_NAMES = {
     "checkpoint.load": ("load_checkpoint",),
@@ -65,4 +67,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return __all__
+    return [*__all__, "__version__"]

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
+from fp8_distopt import __version__
 from fp8_distopt.errors import ConfigError, DistOptError
 
 # Each module defines add_arguments(parser) and run(args) -> int. Only the selected one is imported.
@@ -27,6 +28,7 @@ class _Parser(argparse.ArgumentParser):
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = _Parser(prog="fp8-distopt", description="A distributed Adam for FP8 training in PyTorch.")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     subparsers = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name, (module_name, summary) in COMMANDS.items():
         subparser = subparsers.add_parser(name, help=summary, description=summary, allow_abbrev=False)

@@ -7,6 +7,7 @@ from unittest import mock
 
 import pytest
 
+import fp8_distopt
 from fp8_distopt.cli import COMMANDS, main
 from fp8_distopt.pretrain import launch
 from fp8_distopt.pretrain.config import TrainConfig
@@ -123,6 +124,13 @@ def test_help_needs_no_torch(command):
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert "argparse" in imported
     assert not imported & {"torch", "numba", "matplotlib"}
+
+
+def test_the_version_is_printed_without_torch():
+    result = run_python("-X", "importtime", "-m", "fp8_distopt", "--version")
+    assert (result.returncode, result.stdout) == (0, f"fp8-distopt {fp8_distopt.__version__}\n")
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert "argparse" in imported and "torch" not in imported
 
 
 def test_help_lists_every_key(capsys):

@@ -43,8 +43,7 @@ def load_checkpoint(folder: str | os.PathLike[str], model: nn.Module, optimizer:
     engine = check_call_and_get_engine(CollectiveCall.LOAD, optimizer)
     control, action = engine.state.control, f"Loading '{folder}' failed"
     with fail_together(control), failures_named(action):
-        if failure := finish_background_saves():
-            raise failure
+        finish_background_saves()
         optimizer._require_unedited()
         reader = CheckpointReader(folder_path(folder))
         reader.read_as(control.rank, control.size)

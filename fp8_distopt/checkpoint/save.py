@@ -13,7 +13,11 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from fp8_distopt.checkpoint.background import PendingSave, finish_background_saves
+from fp8_distopt.checkpoint.background import (
+    PendingSave,
+    finish_background_saves,
+    finish_before_blocking_save,
+)
 from fp8_distopt.checkpoint.common import check_call_and_get_engine, failures_named, folder_path
 from fp8_distopt.checkpoint.folder import SaveTransaction
 from fp8_distopt.checkpoint.manifest import Array, Extent, Manifest, data_file
@@ -46,14 +50,12 @@ def save_checkpoint(
     background = not control.all_reduce_max([not background])[0]  # one rank may have been told to stop
     with fail_together(control):
         path = folder_path(folder)
-        # A save that blocks can make up for an earlier one, and reports its own failure.
-        if (failure := finish_background_saves()) and background:
-            raise failure
+        finish_background_saves() if background else finish_before_blocking_save(path)
         optimizer._require_unedited()
     snapshot = take_snapshot(model, engine.state, optimizer.param_groups, extra, copy=background)
     saved_by = [dist.get_rank(), dist.get_world_size()] if dist.is_initialized() else [0, 1]
     if background:
-        return PendingSave(partial(_write, control.for_background_thread(), path, snapshot, saved_by))
+        return PendingSave(partial(_write, control.for_background_thread(), path, snapshot, saved_by), path)
     _write(control, path, snapshot, saved_by)
     return PendingSave()
 

@@ -15,8 +15,10 @@ import torch.distributed as dist
 import fp8_distopt as fd
 from fp8_distopt.checkpoint import save
 from fp8_distopt.runtime import devices
+from tests import warm
 from tests.models import batch, build, train
 from tests.oracle import assert_same_snapshots, rank, snapshot
+from tests.pretrain.runs import run_python
 from tests.replay import graphs_on
 
 
@@ -70,6 +72,42 @@ def test_program_can_write_into_the_directory_during_a_save(tmp_path):
         (folder / "tokenizer.json").write_text("{}")
     assert_holds(folder, snapshot(model, optimizer))
     assert (folder / "tokenizer.json").exists() and list(tmp_path.iterdir()) == [folder]
+
+
+def fail_in_the_background(folder, then):
+    state = build(recipe=None)
+    with mock.patch.object(save, "write_pieces", side_effect=OSError("the disk is full")):
+        pending = fd.save_checkpoint(folder / "a", *state, background=True)
+        while not pending.done():
+            time.sleep(0.01)
+    if then == "wait":
+        with pytest.raises(fd.CheckpointError, match="the disk is full"):
+            pending.wait()
+    elif then.startswith("save"):
+        fd.save_checkpoint(folder / then[-1], *state)
+    (folder / "ended").touch()
+
+
+@pytest.mark.parametrize(("then", "status"), [("nothing", 1), ("wait", 0), ("save a", 0), ("save b", 1)])
+def test_a_failure_that_the_program_never_sees_fails_its_worker_process(tmp_path, then, status):
+    process = warm.start(fail_in_the_background, tmp_path, then)
+    process.join(120)
+    assert process.exitcode == status and (tmp_path / "ended").exists()
+
+
+def test_a_failure_after_the_script_has_ended_sets_the_status_and_skips_no_cleanup(tmp_path):
+    script = (
+        "import atexit, sys, threading\n"
+        "from fp8_distopt.checkpoint.background import PendingSave\n"
+        "atexit.register(print, 'cleaned up')\n"
+        "log = open(sys.argv[1], 'w'); log.write('never closed')\n"
+        "def write(): threading.main_thread().join(); raise OSError('the disk is full')\n"
+        "PendingSave(write)"
+    )
+    result = run_python("-c", script, str(tmp_path / "log"))
+    assert (result.returncode, result.stdout) == (1, "cleaned up\n")
+    assert "status 1, because a background save failed. the disk is full" in result.stderr
+    assert (tmp_path / "log").read_text() == "never closed"
 
 
 def outlast_the_timeout_and_the_optimizer(folder):
