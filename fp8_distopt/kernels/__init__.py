@@ -12,7 +12,7 @@ import torch
 
 from fp8_distopt.errors import ConfigError
 from fp8_distopt.kernels.interface import Kernels
-from fp8_distopt.runtime import devices
+from fp8_distopt.runtime import devices, forks  # noqa: F401  (forks registers its hooks on import)
 
 logger = logging.getLogger(__name__)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import types
 import warnings
 from collections.abc import Callable
 from functools import cache
@@ -15,14 +16,13 @@ from numba.core import cgutils
 from numba.extending import intrinsic, overload
 
 from fp8_distopt.layout import CHUNK
+from fp8_distopt.runtime import forks
 
 # NumPy's error model drops the zero-division checks that stop vectorization. Without Numba's runtime, a
 # helper cannot allocate, and does not count references to its arrays.
 _HELPER = {"error_model": "numpy", "forceinline": True, "_nrt": False}
 _HELPER |= {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}  # Python never calls one
 
-# Numba's fallback thread pool aborts the process if two threads enter it at once.
-_pool_lock = threading.Lock()
 _this_thread = threading.local()
 
 _CACHE_LINE = 64
@@ -114,12 +114,23 @@ def prefetcher(count: int) -> Any:
 
 def launch(loop: Callable[..., None], *arguments: object) -> None:
     """Run a kernel with as many threads as torch uses."""
-    with _pool_lock:
+    with forks.kernel_lock:
+        if forks.lost_thread_pool:  # a parallel loop would make Numba end the process
+            return _serial(loop)(*arguments)
         # Numba's count is per thread, and setting it takes as long as a small cast.
         if getattr(_this_thread, "threads", None) != (threads := torch.get_num_threads()):
             numba.set_num_threads(min(threads, _pool_size()))
             _this_thread.threads = threads
         loop(*arguments)
+
+
+@cache
+def _serial(loop: Any) -> Callable[..., None]:
+    """Return a build of a kernel that uses no threads. It needs its own name, which keys Numba's cache."""
+    source = loop.py_func
+    function = types.FunctionType(source.__code__, source.__globals__, closure=source.__closure__)
+    function.__qualname__ += "_serial"
+    return kernel(parallel=False)(function)
 
 
 @cache

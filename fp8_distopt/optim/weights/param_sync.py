@@ -15,15 +15,18 @@ Invariants:
     when the one before it completes, so reading a weight is then collective.
 """
 
+import os
 from collections import deque
 from collections.abc import Sequence
+
+import torch
 
 from fp8_distopt.comm.transport import Work
 from fp8_distopt.errors import UsageError
 from fp8_distopt.optim.buffers.bucket import Bucket
 from fp8_distopt.optim.buffers.param_table import ParamInfo
 from fp8_distopt.optim.options import Context
-from fp8_distopt.runtime import torch_private
+from fp8_distopt.runtime import devices, forks, torch_private
 from fp8_distopt.runtime.profiler import profile_range
 
 
@@ -37,6 +40,7 @@ class ParamSync:
         self._prefetch_one = context.options.prefetch_one_bucket
         self._unread: set[int] = set()  # parameters that nothing has waited for since their gather was queued
         self._may_overlap: set[Bucket] = set()
+        self._pid = os.getpid()
         self.blocking = False  # suspends the overlap
 
     def allow_overlap(self, hooked: set[int]) -> None:
@@ -129,6 +133,13 @@ class ParamSync:
             self._launch_next()
 
     def _launch_next(self) -> None:
+        if self._transport.size > 1:
+            forks.require_process(self._pid)
         bucket = self._queue.popleft()
         with profile_range("all-gather", bucket.number):
-            self._pending[bucket] = list(map(self._transport.all_gather, bucket.weights.buffers_to_gather()))
+            self._pending[bucket] = list(map(self._all_gather, bucket.weights.buffers_to_gather()))
+
+    def _all_gather(self, buffer: torch.Tensor) -> Work:
+        work = self._transport.all_gather(buffer)
+        needs_peers = self._transport.size > 1 and devices.is_host(buffer.device)
+        return forks.ForkSafeWork(work) if needs_peers else work
