@@ -13,6 +13,8 @@ import numpy as np
 import torch
 
 from fp8_distopt.errors import ConfigError
+from fp8_distopt.optim.state.load_templates import Template
+from fp8_distopt.optim.state.shard_tensor import ShardTensor
 from fp8_distopt.runtime.tensors import host_bytes, is_plain
 
 _SEQUENCES: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset, "Size": torch.Size}
@@ -32,6 +34,8 @@ def parse_dtype(name: str) -> torch.dtype:
 
 def to_json(value: Any, where: str) -> Any:
     """Encode `value`, with types that JSON lacks as `{type: content}`. `where` names it in errors."""
+    if isinstance(value, ShardTensor | Template):  # from an optimizer's state dict
+        value = value.as_plain_data() if isinstance(value, ShardTensor) else dict(value)
     kind = type(value)
     if value is None or kind in (bool, int, str) or (kind is float and math.isfinite(value)):
         return value

@@ -22,7 +22,7 @@ from fp8_distopt.integrations.transformer_engine.wgrad_fusion import lost_gradie
 from fp8_distopt.optim.buffers.attributes import BucketGroup
 from fp8_distopt.optim.engine import Engine
 from fp8_distopt.optim.options import Options
-from fp8_distopt.optim.state.state_dicts import OWN_KEY
+from fp8_distopt.optim.state.records import OWN_KEY
 from fp8_distopt.precision import Precision
 from fp8_distopt.runtime import devices
 

@@ -24,6 +24,7 @@ from fp8_distopt.optim.rules.rule import UpdateRule
 from fp8_distopt.optim.state import state_dicts
 from fp8_distopt.optim.state.consistency import differing_weight
 from fp8_distopt.optim.state.optimizer_proxies import NoState, ParamGroup, require_unedited
+from fp8_distopt.optim.state.records import record_keys
 from fp8_distopt.optim.state.sharded_state import ShardedState
 from fp8_distopt.precision import Precision, resolve_precision
 from fp8_distopt.runtime import devices
@@ -200,7 +201,9 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
     @disable_dynamo
     def state_dict(self) -> dict[str, Any]:
-        """Return a CPU copy of this rank's shard of the state. It loads only where that shard belongs."""
+        """Return a CPU copy of this rank's shard of the state, which `dcp.save` and `dcp.load` reshard."""
+        if state_dicts.is_gathering():
+            self._engine.rendezvous(CollectiveCall.FULL_STATE_DICT)
         return self._hooked_state_dict(state_dicts.local_state_dict)
 
     def full_state_dict(self, *, keep: bool = True) -> dict[str, Any]:
@@ -265,7 +268,8 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
     def _wrap_groups_and_state(self) -> None:
         engine = self._engine
-        self.state = NoState.of(info.param for info in engine.params)  # type: ignore[assignment]
+        params = (info.param for info in engine.params)
+        self.state = NoState.of(params, lambda p: record_keys(engine.state, p))  # type: ignore[assignment]
         for number, group in enumerate(self.param_groups):
             if not isinstance(group, ParamGroup):
                 on_change = partial(engine.assign_hyperparameters, number)

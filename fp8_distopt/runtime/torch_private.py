@@ -4,10 +4,12 @@ A new release of torch may move any of these. `tests/runtime/test_torch_private.
 fails if another module uses one directly. The private calls of torch_xla are in `xla.py`.
 """
 
+import sys
+import traceback
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from datetime import timedelta
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -154,6 +156,53 @@ def dcp_load(planner: Any, reader: Any) -> None:
     from torch.distributed.checkpoint.state_dict_loader import _load_state_dict
 
     _load_state_dict({}, reader, no_dist=True, planner=planner)
+
+
+class DcpHelperCall(NamedTuple):
+    gathers: bool  # it is to return whole tensors
+    keeps_result: bool  # if not, it discards this rank's result
+    flattens: bool
+    loads: bool  # it asks for the current state only to overwrite it
+
+
+def dcp_helper_call() -> DcpHelperCall | None:
+    """Describe the call of `get_optimizer_state_dict` or its relatives that is running, if one is.
+
+    They pass none of their options on to an optimizer, so this reads them from the stack.
+    """
+    calls = {
+        frame.f_code.co_name: frame.f_locals["info"]
+        for frame, _ in traceback.walk_stack(sys._getframe())
+        if frame.f_code.co_name in ("_get_optim_state_dict", "_load_optim_state_dict")
+        and frame.f_globals["__name__"] == "torch.distributed.checkpoint.state_dict"
+    }
+    if not calls:
+        return None
+    info, loads = next(iter(calls.values())), "_load_optim_state_dict" in calls
+    gathers = info.full_state_dict and not loads
+    discards = gathers and info.cpu_offload and dist.is_initialized() and dist.get_rank() != 0
+    return DcpHelperCall(gathers, not discards, info.flatten_optimizer_state_dict, loads)
+
+
+def dcp_saved_entries(mapping: object) -> Callable[[str], Any] | None:
+    """While `dcp.load` flattens `mapping`, return a function that gives a key's saved metadata."""
+    path = None
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        name = frame.f_code.co_name
+        if name == "_traverse_obj" and path is None and frame.f_locals.get("value") is mapping:
+            path = ".".join(map(str, frame.f_locals["path"]))
+        elif name == "set_up_planner" and path and (metadata := frame.f_locals.get("metadata")) is not None:
+            return lambda key: metadata.state_dict_metadata.get(f"{path}.{key}")
+    return None
+
+
+def register_dict_subclass(kind: type[dict[str, Any]]) -> None:
+    """Make torch's tree functions look inside such a dict. They rebuild it as a plain one."""
+    _pytree.register_pytree_node(
+        kind,
+        lambda mapping: (list(mapping.values()), list(mapping)),
+        lambda values, keys: dict(zip(keys, values, strict=True)),
+    )
 
 
 def has_own_state_loader(module: nn.Module) -> bool:

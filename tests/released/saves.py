@@ -9,7 +9,9 @@ import hashlib
 
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
 from torch.utils.data import DataLoader, TensorDataset
 
 import fp8_distopt as fd
@@ -94,6 +96,28 @@ def state_dict(folder, writing, preset, whole):
     if whole:
         return through_a_file(folder / "state.pt", writing, model, optimizer, optimizer.full_state_dict)
     return through_a_file(folder / f"rank-{rank()}.pt", writing, model, optimizer, optimizer.state_dict)
+
+
+def dcp_folder(folder, writing):
+    """Through `torch.distributed.checkpoint`: once with its helpers, and once with the optimizer itself."""
+    model = Small(writing)
+    optimizer = fd.DistributedAdam(
+        **adamw_arguments(model, writing), model=model, precision="compact", **OPTIONS
+    )
+    if writing:
+        train(model, optimizer, range(SAVED_AT))
+        dcp.save({"helpers": get_optimizer_state_dict(model, optimizer)}, checkpoint_id=folder / "helpers")
+        dcp.save({"optimizer": optimizer}, checkpoint_id=folder / "optimizer")
+    else:
+        loaded = {"helpers": get_optimizer_state_dict(model, optimizer)}
+        dcp.load(loaded, checkpoint_id=folder / "helpers")
+        set_optimizer_state_dict(model, optimizer, loaded["helpers"])
+        through_the_helpers = digests(model.named_parameters(), optimizer)
+        train(model, optimizer, range(1))
+        dcp.load({"optimizer": optimizer}, checkpoint_id=folder / "optimizer")
+        assert digests(model.named_parameters(), optimizer) == through_the_helpers
+    state = digests(model.named_parameters(), optimizer)
+    return {"state": state, "losses": train(model, optimizer, range(SAVED_AT, LAST))}
 
 
 def apex(folder, writing):
@@ -224,3 +248,4 @@ SAVES = {
     for preset in RECIPE_OF
 }
 SAVES |= {save.__name__: (save, {}) for save in (apex, accelerate, trainer, lightning, nemo, megatron)}
+SAVES["dcp"] = (dcp_folder, {})

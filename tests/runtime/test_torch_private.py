@@ -11,6 +11,11 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_optimizer_state_dict,
+    set_optimizer_state_dict,
+)
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fp8_distopt.runtime import torch_private
@@ -292,6 +297,35 @@ def test_dcp_runs_on_one_rank_without_a_warning(tmp_path):
         torch_private.dcp_save(Saver(), dcp.FileSystemWriter(tmp_path))
         torch_private.dcp_load(Loader(), dcp.FileSystemReader(tmp_path))
     assert torch.equal(loaded["a"], saved["a"])
+
+
+def test_an_optimizer_sees_the_options_of_dcps_helpers():
+    model, seen = nn.Linear(1, 1), []
+    optimizer = torch.optim.AdamW(model.parameters())
+    optimizer.register_state_dict_pre_hook(lambda _: seen.append(torch_private.dcp_helper_call()))
+    optimizer.state_dict()
+    get_optimizer_state_dict(model, optimizer, options=StateDictOptions(flatten_optimizer_state_dict=True))
+    full = StateDictOptions(full_state_dict=True)
+    saved = get_optimizer_state_dict(model, optimizer, options=full)
+    set_optimizer_state_dict(model, optimizer, saved, options=full)
+    assert seen == [None, (False, True, True, False), (True, True, False, False), (False, True, False, True)]
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_dict_sees_its_saved_entries_only_while_dcp_loads_it(tmp_path):
+    class Watched(dict):
+        def items(self):
+            if saved := torch_private.dcp_saved_entries(self):
+                seen.append((saved("c").size, saved("d")))
+            return super().items()
+
+    seen, state = [], {"a": [{"b": Watched(c=torch.ones(3))}]}
+    dcp.save(state, checkpoint_id=tmp_path)
+    assert not seen
+    dcp.load(state, checkpoint_id=tmp_path)
+    assert set(seen) == {((3,), None)}
+    torch_private.register_dict_subclass(Watched)
+    assert torch_private.tree_map_only(torch.Tensor, len, state) == {"a": [{"b": {"c": 3}}]}
 
 
 def test_a_module_with_its_own_state_loader_is_recognized():

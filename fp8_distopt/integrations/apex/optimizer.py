@@ -32,7 +32,7 @@ class _StepOnly(NoState):
 
     steps: Callable[[], torch.Tensor]
 
-    def __getitem__(self, key: Any) -> int:  # type: ignore[override]
+    def __getitem__(self, key: Any) -> int:
         return int(self.steps().max()) if isinstance(key, str) and key == "step" else self.refuse()
 
 

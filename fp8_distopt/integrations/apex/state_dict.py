@@ -9,8 +9,8 @@ from fp8_distopt.errors import ConfigError
 from fp8_distopt.optim.buffers.param_table import Groups, ParamTable
 from fp8_distopt.optim.rules.adamw import AdamW
 from fp8_distopt.optim.state import state_dicts
+from fp8_distopt.optim.state.records import OWN_KEY
 from fp8_distopt.optim.state.sharded_state import ShardedState
-from fp8_distopt.optim.state.state_dicts import OWN_KEY
 
 FORMAT = 2
 _STATE_KEYS = {"param": "master", "exp_avg": "exp_avg", "exp_avg_sq": "exp_avg_sq"}

@@ -10,6 +10,7 @@ import torch
 
 from fp8_distopt.errors import UsageError
 from fp8_distopt.precision import resolve_precision
+from fp8_distopt.runtime.torch_private import dcp_helper_call
 
 
 class ParamGroup(dict[str, Any]):
@@ -59,9 +60,19 @@ class ParamGroup(dict[str, Any]):
 class NoState(dict[Any, Any]):
     """`optimizer.state`, and each entry in it. Any access raises, since an edit would have no effect."""
 
+    keys_of: Callable[[torch.Tensor], Iterable[str]] | None = None
+
     @classmethod
-    def of(cls, params: Iterable[torch.Tensor]) -> NoState:
-        return cls({param: cls() for param in params})
+    def of(cls, params: Iterable[torch.Tensor], keys_of: Callable[[torch.Tensor], Iterable[str]]) -> NoState:
+        state = cls({param: cls() for param in params})
+        state.keys_of = keys_of
+        return state
+
+    def __getitem__(self, param: Any) -> Any:
+        """torch's state-dict helpers list a parameter's keys, in order to unflatten a state dict."""
+        if self.keys_of is None or dcp_helper_call() is None:
+            self.refuse()
+        return dict.fromkeys(self.keys_of(param))
 
     def refuse(self, *_: Any) -> NoReturn:
         raise UsageError(
@@ -69,7 +80,7 @@ class NoState(dict[Any, Any]):
             "loading an edited full_state_dict(), and reset it by building a new optimizer."
         )
 
-    __getitem__ = __setitem__ = __delitem__ = __contains__ = get = setdefault = clear = pop = refuse
+    __setitem__ = __delitem__ = __contains__ = get = setdefault = clear = pop = refuse
     update = refuse  # type: ignore[assignment]
 
 

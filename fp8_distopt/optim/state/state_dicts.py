@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,39 +12,53 @@ from fp8_distopt.errors import ConfigError, RankMismatchError
 from fp8_distopt.optim.buffers.param_table import Groups, ParamInfo
 from fp8_distopt.optim.state import parts
 from fp8_distopt.optim.state.group_settings import load_settings, loadable_settings, saved_settings
-from fp8_distopt.optim.state.parts import MASTER, SavedState, on_host
+from fp8_distopt.optim.state.load_templates import Template
+from fp8_distopt.optim.state.parts import MASTER, REPLICATED, SavedState, on_host
+from fp8_distopt.optim.state.records import (
+    OWN_KEY,
+    ParsedRecord,
+    Record,
+    initial_values,
+    parse_record,
+    shard_record,
+    whole_record,
+)
 from fp8_distopt.optim.state.restore import needed_spans, restore
 from fp8_distopt.optim.state.sharded_state import ShardedState
-from fp8_distopt.runtime.tensors import contiguous_strides
+from fp8_distopt.runtime.torch_private import DcpHelperCall, dcp_helper_call
 
 FORMAT = 1
-# AdamW drops this key, but carries "master" along unchanged. So without the key, a master is stale.
-OWN_KEY = "fp8_distopt"
-_SHARD = "shard "
 
-Record = Mapping[str, Any]  # one parameter's entry under "state"
+
+def is_gathering() -> bool:
+    """Whether one of torch's state-dict helpers is asking for the whole state. It gathers only DTensors."""
+    return (helper := dcp_helper_call()) is not None and helper.gathers
 
 
 def local_state_dict(state: ShardedState, groups: Groups) -> dict[str, Any]:
-    shards = state.mesh.shards
-    # The label is a key, so that a tool which merges the ranks' dicts cannot take one shard for another.
-    label = f"{_SHARD}{shards.rank} of {shards.size}"
-    if shards.size > 1:
-        warnings.warn(
-            f"state_dict() is only this rank's part of the state ({label}), so every rank must save its own. "
-            "For all of it, call save_checkpoint() or full_state_dict() on every rank.",
-            stacklevel=4,
-        )
+    """Return this rank's shard. If `is_gathering()`, it is collective and returns all shards instead."""
     state.sync_user_writes()
-    steps, records = state.steps.tolist(), {}
-    for info in state.params.stateful:
-        own = {name: piece.get() for name, piece in state.own_pieces(info).items()}
-        record = parts.saved_fields(info, steps[info.index])
-        record["start"] = state.own_elements(info).start
-        record["parts"] = on_host(own | state.replicated_parts(info))
-        records[info.index] = {label: record}
-    counters = {"format": FORMAT, **state.counters()}
-    return {"state": records, "param_groups": _packed(state, groups), OWN_KEY: counters}
+    helper, steps, counters = dcp_helper_call(), state.steps.tolist(), state.counters()
+    records: dict[int, Record] = {}
+    for info in state.params:
+        if not info.has_state:
+            if info.param.requires_grad:  # a load must find a place for its state
+                values = initial_values(info)
+                records[info.index] = whole_record(state, info, 0, counters, values)
+        elif helper is None or not helper.gathers:
+            records[info.index] = shard_record(state, info, steps[info.index], counters)
+        else:
+            values = state.full_state(info)
+            del values["step"]
+            if helper.keeps_result:
+                records[info.index] = whole_record(state, info, steps[info.index], counters, on_host(values))
+    if helper is not None and helper.loads:
+        # The helper's broadcast gives the other ranks only the keys that they have.
+        placeholders = dict.fromkeys(REPLICATED, torch.empty(0, device="cpu"))
+        records = {index: placeholders | dict(record) for index, record in records.items()}
+    own = {"format": FORMAT, **counters}
+    packed = _group_templates(state, groups, helper)
+    return {"state": records, "param_groups": packed, OWN_KEY: Template(own, list(own))}
 
 
 def full_state_dict(state: ShardedState, groups: Groups, keep: bool = True) -> dict[str, Any]:
@@ -80,24 +93,39 @@ class ParsedStateDict:
             self._records = _records(groups, state_dict)
             self._settings = list(map(loadable_settings, state.rules, state_dict["param_groups"]))
             self._own = state_dict.get(OWN_KEY, {})
-            self._saved = [_read(info, self._records[info.index], self._own) for info in table]
-        lines = [f"'{info.name}' at step {self._saved[info.index].step}" for info in table]
+            self._parsed = [parse_record(info, self._records[info.index], self._own) for info in table]
+        lines = [f"'{info.name}' at step {self._parsed[info.index].saved.step}" for info in table]
+        lines += [f"a master for '{i.name}'" for i in table if self._parsed[i.index].saved.has(MASTER)]
         lines += [f"state for '{info.name}'" for info in table if self._records[info.index]]
         if difference := first_difference(state.control, lines):
             raise RankMismatchError(f"{difference} Load state dicts from the same step of the same run.")
         self.newly_trainable = [info for info in table.stateless if self._records[info.index]]
+        # Shards of the present layout will lie on other ranks after the rebuild, so `write` gathers them.
+        self._to_gather: set[int] = set()
+        if self.newly_trainable:
+            is_other = [self._parsed[info.index].held != state.own_elements(info) for info in table.stateful]
+            anywhere = state.control.all_reduce_max([*is_other, False])
+            self._to_gather = {
+                i.index for i, other in zip(table.stateful, anywhere, strict=False) if not other
+            }
 
     def require_own_shard(self, state: ShardedState) -> None:
         """Collective. Raise unless it has all the elements that this rank holds."""
         with fail_together(state.control):
             for info in state.params.stateful:
-                if shard := _shard_in(self._records[info.index]):
-                    _require_covered(state, info, self._saved[info.index], *shard)
+                if info.index not in self._to_gather:
+                    _require_covered(state, info, self._parsed[info.index])
 
     def write(self, state: ShardedState, groups: Groups) -> None:
         """Collective."""
-        restore(state, lambda info: self._saved[info.index])
-        state.restore_counters(self._own)
+
+        def saved_of(info: ParamInfo) -> SavedState:
+            parsed = self._parsed[info.index]
+            return _gathered(state, info, parsed) if info.index in self._to_gather else parsed.saved
+
+        restore(state, saved_of, communicates=bool(self._to_gather))
+        headers = (parsed.header._asdict() for parsed in self._parsed if parsed.header is not None)
+        state.restore_counters(self._own or next(headers, {}))
         load_settings(groups, self._settings)
 
 
@@ -107,6 +135,17 @@ def _packed(state: ShardedState, groups: Groups) -> list[dict[str, Any]]:
         saved_settings(rule, group) | {"params": [next(numbers) for _ in group["params"]]}
         for rule, group in zip(state.rules, groups, strict=True)
     ]
+
+
+def _group_templates(state: ShardedState, groups: Groups, helper: DcpHelperCall | None) -> list[Template]:
+    """For torch's helpers, a group has the keys of torch's own optimizer, so that each loads the other's."""
+    templates = []
+    for rule, group in zip(state.rules, _packed(state, groups), strict=True):
+        options = dict.fromkeys(rule.ignored_options) | dict(rule.fixed_options)
+        if helper is not None and not helper.flattens and not helper.loads:
+            del group["precision"]  # no load uses it, but a flattened group must have each of its keys
+        templates.append(Template(group if helper is None else options | group, ["precision", *options]))
+    return templates
 
 
 def _records(groups: Groups, state_dict: Mapping[str, Any]) -> list[Record]:
@@ -127,61 +166,46 @@ def _records(groups: Groups, state_dict: Mapping[str, Any]) -> list[Record]:
         )
     for saved_group, group in zip(saved_groups, groups, strict=True):
         names, own_names = saved_group.get("param_names", []), group.get("param_names", [])
-        if names != own_names and sorted(names) == sorted(own_names):
+        is_by_name = all(isinstance(key, str) for key in saved_group["params"])  # torch's helpers sort these
+        if not is_by_name and names != own_names and sorted(names) == sorted(own_names):
             raise ConfigError(
                 "The saved group lists the same parameters in another order. Build the optimizer with that "
                 "order, or use save_checkpoint(), which matches them by name."
             )
-    return [state_dict["state"].get(key, {}) for group in saved_groups for key in group["params"]]
+    return [_record(state_dict["state"], key) for group in saved_groups for key in group["params"]]
 
 
-def _shard_in(record: Record) -> tuple[str, Mapping[str, Any]] | None:
-    return next(((key, value) for key, value in record.items() if str(key).startswith(_SHARD)), None)
+def _record(records: Mapping[Any, Record], key: int | str) -> Record:
+    """DCP turns keys into strings. Where it loads in place, it puts all but tensors under the string."""
+    record, by_string = records.get(key, {}), records.get(str(key), {})
+    if not record or record is by_string:
+        return by_string
+    return {**record, **{label: {**record[label], **fields} for label, fields in by_string.items()}}
 
 
-def _read(info: ParamInfo, record: Record, own: Mapping[str, Any]) -> SavedState:
-    if not record:
-        return SavedState.of({}, **parts.saved_fields(info, 0))
-    if not info.param.is_floating_point():
-        raise ConfigError(
-            f"'{info.name}' is {info.param.dtype}, but has saved state. Load the state of the same model."
-        )
-    shard, state_keys = _shard_in(record), parts.state_keys(info)
-    present = {"step", *shard[1]["parts"]} if shard else record
-    if missing := [key for key in ("step", *state_keys[1:]) if key not in present]:
-        raise ConfigError(
-            f"The state of '{info.name}' has no {missing[0]!r}. Load the state of the same kind of optimizer."
-        )
-    if shard:
-        saved = SavedState.of(**shard[1])
-        shapes = [tuple(saved.shape)]
-    else:
-        tensors = {key: record[key] for key in state_keys if key in record and (own or key != MASTER)}
-        if not all(isinstance(t, torch.Tensor) and t.is_floating_point() for t in tensors.values()):
-            raise ConfigError(f"The moments of '{info.name}' are not floating-point tensors. Convert them.")
-        shapes, fp8 = [tuple(t.shape) for t in tensors.values()], own.get("fp8", {}).get(info.index, {})
-        shape = tuple(info.param.shape)
-        fields = {"shape": shape, "strides": contiguous_strides(shape), "scaling": fp8.get("scaling")}
-        saved = SavedState.of(tensors | fp8.get("parts", {}), step=int(record["step"]), **fields)
-    for shape in shapes:
-        if shape != tuple(info.param.shape):
-            raise ConfigError(
-                f"'{info.name}' has shape {tuple(info.param.shape)}, but its saved state has {shape}. "
-                "Load the state of the same model, with its parameters in the same order."
-            )
-    return saved
+def _gathered(state: ShardedState, info: ParamInfo, parsed: ParsedRecord) -> SavedState:
+    """Collective. Join the ranks' shards of one parameter."""
+    saved, held = parsed.saved, parsed.held
+    assert held is not None
+    wholes = saved.read(saved.spans(REPLICATED, held))
+    for key in filter(saved.has, parts.state_keys(info)):
+        own = parts.decode(key, parts.in_chunks(saved.read(saved.spans(parts.part_names(key), held))))
+        own = own.view(-1)[: held.stop - held.start].to(state.params.device)
+        wholes[key] = state.gather(own, held, info.param.numel())
+    return SavedState.of(
+        wholes, shape=saved.shape, strides=saved.strides, step=saved.step, scaling=saved.scaling
+    )
 
 
-def _require_covered(
-    state: ShardedState, info: ParamInfo, saved: SavedState, label: str, fields: Mapping[str, Any]
-) -> None:
-    part = MASTER if MASTER in fields["parts"] else "remainder"
-    held = slice(fields["start"], fields["start"] + len(fields["parts"][part]))
-    needed, shards = needed_spans(state, info, saved)[part], state.mesh.shards
-    is_whole = held.stop - held.start == math.prod(saved.shape)
-    if not is_whole and needed.start < needed.stop and (needed.start < held.start or held.stop < needed.stop):
+def _require_covered(state: ShardedState, info: ParamInfo, parsed: ParsedRecord) -> None:
+    saved, _, label, held = parsed
+    if held is None or held.stop - held.start == math.prod(saved.shape):
+        return
+    needed, shards = needed_spans(state, info, saved), state.mesh.shards
+    span = next(span for name, span in needed.items() if name in (*parts.state_keys(info), "remainder"))
+    if span.start < span.stop and (span.start < held.start or held.stop < span.stop):
         raise ConfigError(
             f"This state dict is {label}, and lacks the part of '{info.name}' that shard {shards.rank} of "
             f"{shards.size} holds. Load each rank's own, with the same ranks and buckets. To move state "
-            "between layouts, use save_checkpoint() or full_state_dict()."
+            "between layouts, use save_checkpoint(), full_state_dict() or torch.distributed.checkpoint."
         )

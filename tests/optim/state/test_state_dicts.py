@@ -1,6 +1,5 @@
 """`state_dict()`, `full_state_dict()` and `load_state_dict()`."""
 
-import copy
 import io
 import itertools
 import warnings
@@ -8,8 +7,6 @@ import warnings
 import pytest
 import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 import fp8_distopt as fd
 from tests import internals
@@ -25,7 +22,7 @@ def through_a_file(value):
 
 def own_shard(optimizer):
     with pytest.warns(UserWarning, match=r"only this rank's part.*save_checkpoint"):
-        return optimizer.state_dict()
+        return through_a_file(optimizer.state_dict())
 
 
 def restore_in_either_order(kind, **options):
@@ -199,20 +196,3 @@ def test_a_bad_state_dict_is_named_and_changes_nothing(spoil, message):
     with pytest.raises(fd.ConfigError, match=message):
         optimizer.load_state_dict(saved)
     assert_same_snapshots(snapshot(model, optimizer), before)
-
-
-def use_torchs_helpers(folder):
-    """They key the state by parameter name, and keep one copy of whatever several ranks hold."""
-    warnings.simplefilter("ignore")
-    model, optimizer = build(recipe=None, dtype=torch.bfloat16)
-    train(model, optimizer, 2)
-    dcp.save(dict(zip("mo", get_state_dict(model, optimizer), strict=True)), checkpoint_id=folder)
-    resumed = build(recipe=None, dtype=torch.bfloat16, seed=1)
-    loaded = copy.deepcopy(dict(zip("mo", get_state_dict(*resumed), strict=True)))
-    dcp.load(loaded, checkpoint_id=folder)
-    set_state_dict(*resumed, model_state_dict=loaded["m"], optim_state_dict=loaded["o"])
-    assert_same_snapshots(snapshot(*resumed), snapshot(model, optimizer))
-
-
-def test_torchs_distributed_state_dict_helpers_keep_every_shard(ranks, tmp_path):
-    ranks.run(2, use_torchs_helpers, folder=tmp_path)

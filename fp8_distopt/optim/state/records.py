@@ -1,0 +1,176 @@
+"""A *record* is one parameter's entry under "state" in a state dict. This file writes and reads them.
+
+    "step", "master", a key for each slot   As in torch's optimizers. A value may be a `ShardTensor`.
+    "fp8_scale", "amax_history"             An FP8 weight's replicated parts, flattened.
+    "fp8_distopt"                           The `Header`, as one FP64 tensor.
+
+torch's state-dict helpers drop all top-level keys but "state" and "param_groups", and some of their options
+take only tensors, so a record holds everything itself. `full_state_dict()` has no header and no FP8 parts in
+its records. Release 0.1.0 saved a shard as {label: the fields of a `SavedState`}.
+"""
+
+import json
+import math
+import zlib
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from fp8_distopt.errors import ConfigError
+from fp8_distopt.optim.buffers.param_table import ParamInfo
+from fp8_distopt.optim.state import parts
+from fp8_distopt.optim.state.load_templates import RecordTemplate
+from fp8_distopt.optim.state.parts import AMAX_HISTORY, MASTER, REPLICATED, Parts, SavedState, on_host
+from fp8_distopt.optim.state.shard_tensor import LABEL_PREFIX, ShardTensor, StateShard
+from fp8_distopt.optim.state.sharded_state import ShardedState
+from fp8_distopt.runtime.tensors import contiguous_strides
+
+# AdamW drops this top-level key, but carries "master" along unchanged. So without the key, a master is stale.
+OWN_KEY = "fp8_distopt"
+
+Record = Mapping[str, Any]
+
+
+class Header(NamedTuple):
+    master_step: float  # differs from "step" once another optimizer has stepped, or has supplied the moments
+    scaling: float  # a checksum of `describe_scaling`
+    has_history: float
+    skipped_steps: float
+    grad_norm: float
+
+
+class ParsedRecord(NamedTuple):
+    saved: SavedState
+    header: Header | None = None
+    label: str = ""  # if it is a shard
+    held: slice | None = None
+
+
+def record_keys(state: ShardedState, param: torch.Tensor) -> list[str]:
+    info = state.params.by_id[id(param)]
+    return ["step", *parts.state_keys(info), OWN_KEY, *_replicated(state, info)]
+
+
+def shard_record(state: ShardedState, info: ParamInfo, step: int, counters: Mapping[str, Any]) -> Record:
+    """Copy this rank's shard to the host."""
+    shards, elements = state.mesh.shards, state.own_elements(info)
+    label = f"{LABEL_PREFIX}{shards.rank} of {shards.size}"
+    own = on_host({name: piece.get() for name, piece in state.own_pieces(info).items()})
+    # DCP would stage a 0-d tensor as a plain one, which only one rank could fill.
+    shape, strides = tuple(info.param.shape) or (1,), info.strides or (1,)
+    values = {}
+    for key in parts.state_keys(info):
+        stored = {name: own[name] for name in parts.part_names(key) if name in own}
+        shard = StateShard(key, label, shape, strides, elements.start, elements.stop, stored)
+        is_plain = (shards.size == 1 and not shard.is_encoded) or not info.param.numel()
+        values[key] = shard.values().as_strided(shape, strides) if is_plain else ShardTensor(shard)
+    fields = parts.saved_fields(info, step)
+    fields |= {"start": elements.start, "parts": own | on_host(state.replicated_parts(info))}
+    record = whole_record(state, info, step, counters, values)
+    return RecordTemplate(record, (MASTER, OWN_KEY), {label: fields})
+
+
+def initial_values(info: ParamInfo) -> Parts:
+    """Return the state that a parameter which was just unfrozen will start with."""
+    weight = info.param.detach() if info.fp8 is None else info.fp8.unrounded_values()
+    master = weight.to("cpu", torch.promote_types(weight.dtype, torch.float32), copy=True)
+    master = master.reshape(master.shape or (1,))
+    return {key: master if key == MASTER else torch.zeros_like(master) for key in parts.state_keys(info)}
+
+
+def whole_record(
+    state: ShardedState, info: ParamInfo, step: int, counters: Mapping[str, Any], values: Parts
+) -> Record:
+    replicated = {name: part.reshape(-1) for name, part in on_host(_replicated(state, info)).items()}
+    header = Header(step, _scaling_checksum(info), AMAX_HISTORY in replicated, **counters)
+    numbers = {"step": step, OWN_KEY: header}
+    own = {key: torch.tensor(value, dtype=torch.float64, device="cpu") for key, value in numbers.items()}
+    # The helpers' broadcast would scramble any other memory order.
+    values = {key: t if isinstance(t, ShardTensor) else t.contiguous() for key, t in values.items()}
+    return RecordTemplate(values | own | replicated, (MASTER, OWN_KEY))
+
+
+def parse_record(info: ParamInfo, record: Record, own: Mapping[str, Any]) -> ParsedRecord:
+    """`own` is the state dict's top-level entry under `OWN_KEY`."""
+    if not record:
+        return ParsedRecord(SavedState.of({}, **parts.saved_fields(info, 0)))
+    if not info.param.is_floating_point():
+        raise ConfigError(
+            f"'{info.name}' is {info.param.dtype}, but has saved state. Load the state of the same model."
+        )
+    labelled, state_keys = _labelled(record), parts.state_keys(info)
+    present = {"step", *labelled[1]["parts"]} if labelled else record
+    if missing := [key for key in ("step", *state_keys[1:]) if key not in present]:
+        raise ConfigError(
+            f"The state of '{info.name}' has no {missing[0]!r}. Load the state of the same kind of optimizer."
+        )
+    if labelled:
+        label, fields = labelled
+        _require_shape(info, fields["shape"])
+        length = len(fields["parts"][MASTER if MASTER in fields["parts"] else "remainder"])
+        held = slice(fields["start"], fields["start"] + length)
+        return ParsedRecord(SavedState.of(**fields), None, label, held)
+
+    step, header = int(record["step"]), _header(record)
+    has_master = bool(own) or (header is not None and header.master_step == step)
+    values = {k: _as_shard(record[k]) for k in state_keys if k in record and (has_master or k != MASTER)}
+    for value in values.values():
+        if not isinstance(value, StateShard) and not (torch.is_tensor(value) and value.is_floating_point()):
+            raise ConfigError(f"The moments of '{info.name}' are not floating-point tensors. Convert them.")
+        _require_shape(info, value.shape)
+    fp8 = own.get("fp8", {}).get(info.index, {}) if header is None else _fp8_state(info, record, header)
+    shape = tuple(info.param.shape)
+    fields = {"shape": shape, "step": step, "scaling": fp8.get("scaling")}
+    found, header = dict(fp8.get("parts", {})), header if has_master else None
+    first = next((value for value in values.values() if isinstance(value, StateShard)), None)
+    if first is None:
+        return ParsedRecord(
+            SavedState.of(values | found, strides=contiguous_strides(shape), **fields), header
+        )
+    for key, value in values.items():
+        if isinstance(value, StateShard) and (value.start, value.stop) != (first.start, first.stop):
+            raise ConfigError(f"The state of '{info.name}' mixes different shards. Load one state dict.")
+        found |= value.parts if isinstance(value, StateShard) else {key: first.take(value)}
+    saved = SavedState.of(found, first.start, strides=first.strides[: len(shape)], **fields)
+    return ParsedRecord(saved, header, first.label, slice(first.start, first.stop))
+
+
+def _replicated(state: ShardedState, info: ParamInfo) -> Parts:
+    return state.replicated_parts(info) if info.has_state else {}
+
+
+def _scaling_checksum(info: ParamInfo) -> int:
+    return zlib.crc32(json.dumps(parts.describe_scaling(info.fp8), sort_keys=True).encode())
+
+
+def _header(record: Record) -> Header | None:
+    """AdamW casts the state that it loads to the parameter's dtype, which makes a header unusable."""
+    header = record.get(OWN_KEY)
+    is_intact = isinstance(header, torch.Tensor) and header.dtype == torch.float64
+    return Header(*header.tolist()) if header is not None and is_intact else None
+
+
+def _fp8_state(info: ParamInfo, record: Record, header: Header) -> dict[str, Any]:
+    names = [name for name in REPLICATED if header.has_history or name != AMAX_HISTORY]
+    found = {name: part for name in names if torch.is_tensor(part := record.get(name)) and len(part)}
+    is_same = header.scaling == _scaling_checksum(info)
+    return {"scaling": parts.describe_scaling(info.fp8) if is_same else None, "parts": found}
+
+
+def _labelled(value: Mapping[str, Any]) -> tuple[str, Mapping[str, Any]] | None:
+    return next(((key, value[key]) for key in value if str(key).startswith(LABEL_PREFIX)), None)
+
+
+def _as_shard(value: Any) -> Any:
+    if isinstance(value, Mapping) and (labelled := _labelled(value)):  # a ShardTensor from a file
+        return StateShard(label=labelled[0], **labelled[1])
+    return value.shard if isinstance(value, ShardTensor) else value
+
+
+def _require_shape(info: ParamInfo, shape: Any) -> None:
+    if tuple(shape) != tuple(info.param.shape) and not (info.param.dim() == 0 and math.prod(shape) == 1):
+        raise ConfigError(
+            f"'{info.name}' has shape {tuple(info.param.shape)}, but its saved state has {tuple(shape)}. "
+            "Load the state of the same model, with its parameters in the same order."
+        )
