@@ -28,7 +28,7 @@ import torch
 from fp8_distopt.errors import UsageError
 from fp8_distopt.fp8.master import MasterPiece, round_within
 from fp8_distopt.fp8.matmul import GradTarget, multiplies_natively
-from fp8_distopt.kernels import reference, select_kernels
+from fp8_distopt.kernels import reference, select_kernels, traceable
 from fp8_distopt.kernels.interface import Kernels
 from fp8_distopt.recipes import MX_BLOCK, DelayedScaling, Recipe
 from fp8_distopt.runtime import devices
@@ -110,9 +110,8 @@ class Fp8Storage:
 
     def dequantize(self, dtype: torch.dtype) -> torch.Tensor:
         self.wait()
-        return self.kernels.dequantize(
-            self.data, self.scale, self.recipe.weight, dtype, self.recipe.weight_block
-        )
+        casts = self.kernels if type(self.data) is torch.Tensor else traceable  # as while compiling
+        return casts.dequantize(self.data, self.scale, self.recipe.weight, dtype, self.recipe.weight_block)
 
     def element_scales(self, scale: torch.Tensor) -> torch.Tensor:
         """Expand scales that are shaped like this weight's to one per element, flattened."""
