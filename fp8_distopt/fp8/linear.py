@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
+from torch.overrides import handle_torch_function, has_torch_function_unary
 
 from fp8_distopt.errors import UsageError
+from fp8_distopt.fp8 import differentiable
 from fp8_distopt.fp8.frozen import drop_master_if_frozen
 from fp8_distopt.fp8.matmul import Fp8Matmul, Operand, k_multiple
 from fp8_distopt.fp8.storage import ACTIVATION_SLOT, GRADIENT_SLOT, Fp8Storage
@@ -16,13 +18,22 @@ from fp8_distopt.fp8.weight import Fp8Weight
 from fp8_distopt.kernels import traceable
 from fp8_distopt.kernels.interface import DelayedScaleState
 from fp8_distopt.recipes import Recipe
-from fp8_distopt.runtime.torch_private import will_execute_node
+from fp8_distopt.runtime.torch_private import (
+    in_selective_checkpoint,
+    is_batched_grad,
+    jagged_like,
+    will_execute_node,
+)
 
 
 def fp8_linear(
     x: torch.Tensor, weight: Fp8Weight, bias: torch.Tensor | None = None, *, inputs_first: bool = False
 ) -> torch.Tensor:
     """Compute `F.linear` in FP8. `inputs_first` means a weight of shape [inputs, outputs], as in `Conv1D`."""
+    if x.is_nested or x.layout != torch.strided:
+        return _linear_of_other_layout(x, weight, bias, inputs_first)
+    if type(x) is not torch.Tensor and has_torch_function_unary(x) and not torch.compiler.is_compiling():
+        return handle_torch_function(fp8_linear, (x,), x, weight, bias, inputs_first=inputs_first)
     inputs, outputs = weight.shape if inputs_first else weight.shape[::-1]
     autocast = _autocast_dtype(x.device)
     if x.dim() == 0 or x.shape[-1] != inputs:
@@ -30,24 +41,51 @@ def fp8_linear(
     dtype = autocast or weight.dtype
     x = _validate("input", x, weight, autocast)
     bias = None if bias is None else _validate("bias", bias, weight, autocast)
-    fp8, compiling = weight.fp8, torch.compiler.is_compiling()
+    fp8, compiling, matrix = weight.fp8, torch.compiler.is_compiling(), x.reshape(-1, inputs)
+    if differentiable.is_transformed(x, weight, bias):
+        scales = None if fp8.delayed_scales is None else weight.delayed_scales
+        delay = None if scales is None else DelayedScaleState(scales.narrow(0, ACTIVATION_SLOT, 1), None)
+        y = differentiable.linear(matrix, weight.t() if inputs_first else weight, bias, fp8.recipe, delay)
+        return y.view(*x.shape[:-1], outputs)
     if not compiling and torch.is_grad_enabled():
         drop_master_if_frozen(weight)
+    # Selective checkpointing may keep any operator's result, so it must see each cast as one operator.
+    casts = traceable if compiling or in_selective_checkpoint() else fp8.kernels
     call = _LinearConfig(
-        Fp8Matmul(traceable if compiling else fp8.kernels, fp8.native_matmul, dtype),
+        Fp8Matmul(casts, fp8.native_matmul, dtype),
         fp8.recipe,
         inputs_first,
         torch.is_grad_enabled() and weight.requires_grad,
         None if compiling else fp8,
     )
-    matrix = x.reshape(-1, inputs)
     rows, block = matrix.shape[0], fp8.recipe.input_block
     needs_whole_tiles = fp8.native_matmul and (call.wants_weight_grad or block is not None)
     padding = -rows % k_multiple(block) if needs_whole_tiles else 0
     if padding:  # zero rows do not change the weight gradient
         matrix = F.pad(matrix, (0, 0, 0, padding))
     y = _Fp8Linear.apply(matrix, weight, bias, call, *_inner_tensors(weight))
+    if not compiling and call.wants_weight_grad and matrix.requires_grad and y.grad_fn is not None:
+        y.grad_fn.input_handle = differentiable.graph_handle(matrix)  # for second derivatives
     return (y.narrow(0, 0, rows) if padding else y).view(*x.shape[:-1], outputs)
+
+
+def _linear_of_other_layout(
+    x: Any, weight: Fp8Weight, bias: torch.Tensor | None, inputs_first: bool
+) -> torch.Tensor:
+    """Multiply the rows of a nested tensor as one matrix. A sparse or MKL-DNN input is not quantized."""
+    if not x.is_nested:
+        dense = weight.clone()
+        return F.linear(x, dense.t() if inputs_first else dense, bias)
+    inputs = weight.shape[0 if inputs_first else 1]
+    parts = [x] if x.layout == torch.jagged else x.unbind()
+    if any(part.dim() == 0 or part.shape[-1] != inputs for part in parts):
+        raise UsageError(f"This FP8 layer takes {inputs} features in the last dimension of a nested input.")
+    if x.layout == torch.jagged:
+        return jagged_like(fp8_linear(x.values(), weight, bias, inputs_first=inputs_first), x)
+    matrices = [part.reshape(-1, inputs) for part in parts]
+    y = fp8_linear(torch.cat(matrices), weight, bias, inputs_first=inputs_first)
+    products = zip(y.split([len(matrix) for matrix in matrices]), parts, strict=True)
+    return torch.nested.as_nested_tensor([rows.view(*part.shape[:-1], y.shape[1]) for rows, part in products])
 
 
 def _validate(
@@ -77,16 +115,20 @@ class _InnerTensors(NamedTuple):
 def _inner_tensors(weight: Fp8Weight) -> _InnerTensors:
     """Read the weight's inner tensors. Compiled code may only read those that exist."""
     fp8 = weight.fp8
-    amaxes = None if fp8.delayed_amaxes is None else weight.delayed_amaxes
-    if amaxes is not None and not torch.compiler.is_compiling():
-        amaxes = amaxes.data  # all layers share its version counter, which a compiled backward may check
+    if not torch.compiler.is_compiling():
+        codes = weight.codes  # waits for all of them
+        # All layers share the amaxes' version counter, which a compiled backward may check.
+        amaxes = None if fp8.delayed_amaxes is None else fp8.delayed_amaxes.data
+        return _InnerTensors(
+            codes, fp8.scale, fp8.transposed, fp8.transposed_scale, fp8.delayed_scales, amaxes
+        )
     return _InnerTensors(
         weight.codes,
         weight.scale,
         None if fp8.transposed is None else weight.transposed_codes,
         None if fp8.transposed_scale is None else weight.transposed_scale,
         None if fp8.delayed_scales is None else weight.delayed_scales,
-        amaxes,
+        None if fp8.delayed_amaxes is None else weight.delayed_amaxes,
     )
 
 
@@ -161,11 +203,10 @@ class _Fp8Linear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        if torch.is_grad_enabled():
-            raise UsageError(
-                "An FP8 layer has no second derivative, so create_graph=True cannot pass through it. "
-                "Exclude such layers with convert_to_fp8(model, filter=...)."
-            )
+        if ctx.call.storage is not None and (
+            torch.is_grad_enabled() or is_batched_grad(grad) or differentiable.is_transformed(grad)
+        ):
+            return *_differentiable_backward(ctx, grad), None, *(None for _ in ctx.inner)
         weight, x_codes, x_scale = ctx.saved_tensors
         call, matmul, recipe, inner = ctx.call, ctx.call.matmul, ctx.call.recipe, _InnerTensors(*ctx.inner)
         wants_x, wants_weight, wants_bias = ctx.needs_input_grad[:3]
@@ -192,6 +233,23 @@ class _Fp8Linear(torch.autograd.Function):
             if wants_bias:
                 grad_bias = grad.sum(0).to(ctx.bias_dtype)
         return grad_x, grad_weight, grad_bias, None, *(None for _ in ctx.inner)
+
+
+def _differentiable_backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    """Return the gradients of the input, weight and bias, for `create_graph=True` or a batch of gradients."""
+    weight, x_codes, x_scale = ctx.saved_tensors
+    call, recipe = ctx.call, ctx.call.recipe
+    wants_x, wants_weight, wants_bias = ctx.needs_input_grad[:3]
+    grad_x = grad_weight = None
+    with _no_autocast(grad.device):
+        if wants_x:
+            grad_x = grad.mm((weight.t() if call.inputs_first else weight).to(grad.dtype)).to(ctx.input_dtype)
+        if wants_weight and (not wants_x or _weight_grad_is_used(ctx)):
+            columns = Operand(x_codes, x_scale, recipe.activation, recipe.input_block)
+            x = differentiable.saved_input(columns, ctx.input_dtype, getattr(ctx, "input_handle", None))
+            left, right = (x, grad) if call.inputs_first else (grad, x)
+            grad_weight = left.t().to(weight.dtype).mm(right.to(weight.dtype))
+        return grad_x, grad_weight, grad.sum(0).to(ctx.bias_dtype) if wants_bias else None
 
 
 def _weight_grad_is_used(ctx: Any) -> bool:

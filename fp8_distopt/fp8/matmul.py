@@ -14,7 +14,7 @@ from fp8_distopt.kernels import reference
 from fp8_distopt.kernels.interface import Casts, DelayedScaleState
 from fp8_distopt.recipes import E4M3, E5M2, MX_COLUMNS, Block, Fp8Format
 from fp8_distopt.runtime import allocation, devices
-from fp8_distopt.runtime.torch_private import no_dispatch_modes, scaled_mm
+from fp8_distopt.runtime.torch_private import in_selective_checkpoint, no_dispatch_modes, scaled_mm
 
 logger = logging.getLogger(__name__)
 
@@ -159,7 +159,11 @@ class Fp8Matmul(NamedTuple):
         else:
             fast = fast and per_tensor and a.codes.is_cuda  # XPU has no such mode, and warns on each call
             product = scaled_mm(*arguments, bias=fused, out_dtype=dtype, use_fast_accum=fast)
-        return product.add_(bias) if bias is not None and fused is None else product
+        if bias is None or fused is not None:
+            return product
+        if torch.compiler.is_compiling() or in_selective_checkpoint():
+            return (product + bias).to(dtype)  # the checkpoint may have kept the product
+        return product.add_(bias)
 
     def multiply_into(self, a: Operand, b: Operand, destination: GradTarget) -> None:
         """Write or add a @ b.T to `destination`, without a temporary where possible."""

@@ -14,14 +14,20 @@ from typing import Any, Literal, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import _subclasses, nn
-from torch.autograd import Variable, profiler
-from torch.utils import _device, _python_dispatch, _pytree
+from torch.autograd import Variable, forward_ad, profiler
+from torch.utils import _device, _python_dispatch, _pytree, checkpoint
 
 # Autograd's state during a backward pass.
 current_autograd_node = torch._C._current_autograd_node
 current_backward_id = torch._C._current_graph_task_id
 will_execute_node = torch._C._will_engine_execute_node
 call_after_backward = Variable._execution_engine.queue_callback
+
+# torch.func, and the older vmap behind `is_grads_batched`.
+in_func_transform = torch._C._are_functorch_transforms_active
+no_func_transforms = torch._C._DisableFuncTorch
+is_batched_grad = torch._C._functorch.is_legacy_batchedtensor
+untracked_view = torch.ops.aten._unsafe_view.default  # autograd does not keep its base alive
 
 # Tensor subclasses, the dispatcher and the compiler.
 disable_dynamo = torch._disable_dynamo  # unlike torch.compiler.disable, it does not import Dynamo
@@ -57,6 +63,30 @@ OptimizerHook = Literal[
 
 def is_profiling() -> bool:
     return profiler._is_profiler_enabled
+
+
+def in_dual_level() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def in_selective_checkpoint() -> bool:
+    """Return whether selective checkpointing is recording a forward or running it again."""
+    if not torch._C._len_torch_dispatch_stack():
+        return False
+    kinds = checkpoint._CachingTorchDispatchMode, checkpoint._CachedTorchDispatchMode
+    return any(isinstance(mode, kinds) for mode in _python_dispatch._get_current_dispatch_mode_stack())
+
+
+def jagged_like(values: torch.Tensor, like: Any) -> torch.Tensor:
+    """Wrap `values` with the ragged structure of `like`, including the lengths that attention has cached."""
+    return torch.nested.nested_tensor_from_jagged(
+        values,
+        like.offsets(),
+        like.lengths(),
+        like._ragged_idx,
+        like._maybe_min_seqlen,
+        like._maybe_max_seqlen,
+    )
 
 
 def storage_id(storage: torch.UntypedStorage) -> int:

@@ -123,12 +123,6 @@ def test_autocast_does_not_round_the_gradient_matmuls():
     assert torch.equal(*grads)
 
 
-def test_a_second_derivative_is_refused():
-    x = torch.randn(4, 32, requires_grad=True)
-    with pytest.raises(fd.UsageError, match="filter="):
-        torch.autograd.grad(fd.convert_to_fp8(nn.Linear(32, 48))(x).sum(), x, create_graph=True)
-
-
 @pytest.mark.parametrize("batch_shape", [(5,), (2, 16)])
 @pytest.mark.parametrize("transpose_cache", [True, False])
 @pytest.mark.parametrize(

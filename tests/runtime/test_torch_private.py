@@ -67,6 +67,52 @@ def test_a_callback_runs_after_the_gradients_are_accumulated():
     assert seen == [2]
 
 
+def test_func_transforms_are_visible_and_can_be_suspended():
+    plain, seen = torch.ones(2), []
+
+    def look(x):
+        with torch_private.no_func_transforms():
+            seen.append(plain.view(2).numpy().sum())
+        seen.append(torch_private.in_func_transform())
+        return x.sum()
+
+    torch.func.grad(look)(torch.ones(2))
+    assert seen == [2, True] and not torch_private.in_func_transform()
+
+
+def test_a_dual_level_and_a_batch_of_gradients_are_visible():
+    with torch.autograd.forward_ad.dual_level():
+        assert torch_private.in_dual_level()
+    assert not torch_private.in_dual_level()
+    x, seen = torch.ones(2, requires_grad=True), []
+    y = x * 2
+    y.register_hook(lambda grad: seen.append(torch_private.is_batched_grad(grad)))
+    torch.autograd.grad(y, x, torch.eye(2), is_grads_batched=True, retain_graph=True)
+    torch.autograd.grad(y, x, torch.ones(2))
+    assert seen == [True, False]
+
+
+def test_selective_checkpointing_is_told_from_other_dispatch_modes():
+    for context in torch.utils.checkpoint.create_selective_checkpoint_contexts([]):
+        with context, RecordOps():
+            assert torch_private.in_selective_checkpoint()
+    with RecordOps():
+        assert not torch_private.in_selective_checkpoint()
+
+
+def test_an_untracked_view_has_a_gradient_but_no_base():
+    x = torch.ones(2, requires_grad=True)
+    view = torch_private.untracked_view(x, x.shape)
+    assert view._base is None and torch.autograd.grad(view.sum(), x)[0].tolist() == [1, 1]
+
+
+def test_jagged_like_keeps_the_ragged_dimension_and_the_cached_lengths():
+    x = torch.nested.nested_tensor([torch.ones(2, 3, 4), torch.ones(5, 3, 4)], layout=torch.jagged)
+    x = x.transpose(1, 2)
+    y = torch_private.jagged_like(x.values() * 2, x)
+    assert y.shape == x.shape and (y._maybe_min_seqlen, y._maybe_max_seqlen) == (2, 5)
+
+
 def test_disable_dynamo_keeps_a_function_out_of_the_graph():
     def is_xla():
         return torch.compiler.is_dynamo_compiling()

@@ -110,7 +110,9 @@ class ParamSync:
         # Another stream may have ended the gather, or may still be reading the weights that a step rewrites.
         bucket.weight_fence.wait_for_last_stream()
         if bucket in self._pending:
-            self._finish(bucket)
+            # Forward may be under torch.func, or under selective checkpointing, which counts operators.
+            with torch_private.no_func_transforms(), torch_private.no_dispatch_modes():
+                self._finish(bucket)
 
     def _finish(self, bucket: Bucket) -> None:
         while not self._pending[bucket]:

@@ -1,0 +1,58 @@
+"""The FP8 layer in ordinary torch operations, for `torch.func`, forward-mode AD and second derivatives.
+
+The kernels read raw memory and have no derivative rules, so they cannot run there. These functions multiply
+the same rounded input and weight as the kernels do, but leave gradients and tangents unrounded. They record
+no amax, and a weight's gradient reaches the optimizer through autograd.
+"""
+
+from __future__ import annotations
+
+import torch
+import torch.nn.functional as F
+from torch.autograd import forward_ad
+
+from fp8_distopt.fp8.matmul import Operand
+from fp8_distopt.kernels import reference
+from fp8_distopt.kernels.interface import DelayedScaleState
+from fp8_distopt.recipes import Recipe
+from fp8_distopt.runtime import torch_private
+
+
+def is_transformed(*tensors: torch.Tensor | None) -> bool:
+    """Return whether a `torch.func` transform is running, or one of the tensors has a tangent."""
+    if torch_private.in_func_transform():
+        return True
+    return torch_private.in_dual_level() and any(
+        tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors
+    )
+
+
+def linear(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+    recipe: Recipe,
+    delay: DelayedScaleState | None,
+) -> torch.Tensor:
+    """Compute `F.linear` of a matrix that is rounded to FP8. The rounding has a derivative of 1."""
+    fmt, block, exact = recipe.activation, recipe.input_block, x.detach()
+    codes, scale, _, _ = reference.quantize(exact, fmt, data=True, transposed=False, block=block, delay=delay)
+    assert codes is not None and scale is not None
+    return F.linear(reference.dequantize(codes, scale, fmt, x.dtype, block) + (x - exact), weight, bias)
+
+
+def graph_handle(x: torch.Tensor) -> torch.Tensor:
+    """Return a tensor that passes its gradient on to `x`, and holds none of its memory."""
+    handle = torch_private.untracked_view(x, x.shape)
+    handle.data = x.new_empty(0)
+    return handle
+
+
+def saved_input(columns: Operand, dtype: torch.dtype, handle: torch.Tensor | None) -> torch.Tensor:
+    """Decode the transposed input that forward saved, and connect it to the input's graph."""
+    x = reference.dequantize(columns.codes, columns.scale, columns.fmt, dtype, columns.block).t()
+    if handle is None or not torch.is_grad_enabled():
+        return x
+    with torch_private.no_func_transforms():
+        handle.data = handle.new_zeros(()).expand(x.shape)
+    return x + handle
