@@ -3,22 +3,59 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
-from fp8_distopt.errors import CheckpointError, ConfigError, DistOptError
-from fp8_distopt.optim.engine import CollectiveCall, Engine
+import torch.distributed as dist
+from torch import nn
+
+from fp8_distopt.comm.agreement import first_difference
+from fp8_distopt.comm.control import ControlGroup
+from fp8_distopt.errors import CheckpointError, ConfigError, DistOptError, RankMismatchError
+from fp8_distopt.optim.engine import CollectiveCall
 from fp8_distopt.optim.optimizer import DistributedOptimizer
 
+Optimizers = DistributedOptimizer | Sequence[DistributedOptimizer]
 
-def check_call_and_get_engine(call: CollectiveCall, optimizer: DistributedOptimizer) -> Engine:
-    """Collective. Check that every rank is making this call, and return the optimizer's engine."""
-    if not isinstance(optimizer, DistributedOptimizer):
-        raise ConfigError(f"{call.value} takes a DistributedAdam, not a {type(optimizer).__name__}.")
-    engine = optimizer._engine
-    engine.rendezvous(call)
-    return engine
+
+def check_call(call: CollectiveCall, model: nn.Module, given: Optimizers) -> list[DistributedOptimizer]:
+    """Collective. Check that every rank is making this call, and return the optimizers in a fixed order."""
+    optimizers: list[Any] = list(given) if isinstance(given, list | tuple) and given else [given]
+    for optimizer in optimizers:
+        if not isinstance(optimizer, DistributedOptimizer):
+            raise ConfigError(
+                f"{call.value} takes a DistributedAdam, not a {type(optimizer).__name__}. Pass one or a list "
+                "of them, and keep the state_dict() of any other optimizer in extra."
+            )
+    if len(set(map(id, optimizers))) < len(optimizers):
+        raise ConfigError(f"{call.value} was given one optimizer twice. List each once.")
+    if len(optimizers) > 1 and isinstance(model, nn.Module):
+        places = {id(param): place for place, param in enumerate(model.parameters())}
+        optimizers.sort(key=lambda o: min(places.get(key, len(places)) for key in o._engine.params.by_id))
+        optimizers.sort(key=lambda o: -o._engine.ranks)  # the largest group has any rank that differs
+
+    first, *others = (optimizer._engine for optimizer in optimizers)
+    first.rendezvous(call)
+    sizes = [f"an optimizer with process group size {engine.ranks}" for engine in (first, *others)]
+    if difference := first_difference(first.state.control, sizes):
+        raise RankMismatchError(f"{difference} Pass the same optimizers to {call.value} on every rank.")
+    for engine in others:
+        engine.rendezvous(call)
+    if others and len({_members(engine.state.control) for engine in (first, *others)}) > 1:
+        raise ConfigError(
+            "The optimizers' process groups have different ranks, and a checkpoint holds one copy of the "
+            f"model. Call {call.value} for each optimizer, with its part of the model and a folder for each "
+            "process group."
+        )
+    return optimizers
+
+
+def _members(control: ControlGroup) -> frozenset[int]:
+    """Collective. Return the group's global ranks."""
+    own = dist.get_rank() if dist.is_initialized() else control.rank
+    return frozenset(control.all_reduce_max([own * (rank == control.rank) for rank in range(control.size)]))
 
 
 def folder_path(folder: str | os.PathLike[str]) -> Path:

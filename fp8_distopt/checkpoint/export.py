@@ -10,7 +10,6 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
-from fp8_distopt.checkpoint.manifest import TensorRecord
 from fp8_distopt.checkpoint.reader import CheckpointReader
 from fp8_distopt.checkpoint.values import parse_dtype
 from fp8_distopt.errors import CheckpointError, ConfigError
@@ -34,7 +33,9 @@ def export_tensors(folder: Path, dtype: str) -> tuple[dict[str, torch.Tensor], d
         saved = reader.saved(name)
         values = saved.whole("master").contiguous()
         if dtype == "fp8" and record.scaling is not None:
-            by_suffix = dict(zip(("", "_scale"), _cast(values, saved, record), strict=True))
+            codes, scale = trained_cast(values, saved)
+            codes = codes.view(FORMATS[record.scaling["format"]].dtype)
+            by_suffix = {"": codes, "_scale": scale_values(scale).contiguous()}
             blocks |= dict.fromkeys((name, *record.aliases), record.scaling["block"])
         else:
             chosen = DTYPES[dtype] if record.is_parameter and values.is_floating_point() else None
@@ -61,19 +62,17 @@ def write_safetensors(path: Path, tensors: dict[str, torch.Tensor], metadata: di
         raise CheckpointError(f"Cannot write '{path}': {error}") from error
 
 
-def _cast(master: torch.Tensor, saved: SavedState, record: TensorRecord) -> tuple[torch.Tensor, torch.Tensor]:
-    """Return the exact codes that the model trained with, and their scales in FP32."""
-    assert record.scaling is not None
-    fmt = FORMATS[record.scaling["format"]]
-    block = record.scaling["block"] and Block(*record.scaling["block"])
+def trained_cast(master: torch.Tensor, saved: SavedState) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return the exact codes that the model trained with, and their scales as it stored them."""
+    assert saved.scaling is not None
+    fmt = FORMATS[saved.scaling["format"]]
+    block = saved.scaling["block"] and Block(*saved.scaling["block"])
     if FP8_SCALE in saved.dtypes:
         shape = block.grid(*master.shape) if block else ()
-        scale = saved.read({FP8_SCALE: slice(None)})[FP8_SCALE].view(shape)
+        scale = saved.read({FP8_SCALE: slice(None)})[FP8_SCALE].view(shape).to(master.device)
     else:
         computed = reference.quantize(master, fmt, data=True, transposed=False, block=block).scale
         assert computed is not None
         scale = computed
-    scale = scale_values(scale).contiguous()
-    multipliers = reference.expand_scales(scale.reciprocal(), block, master.shape)
-    codes = reference.encode(master.float() * multipliers, fmt)
-    return codes.view(fmt.dtype), scale
+    multipliers = reference.expand_scales(scale_values(scale).reciprocal(), block, master.shape)
+    return reference.encode(master.float() * multipliers, fmt), scale

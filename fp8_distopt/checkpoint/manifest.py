@@ -5,11 +5,12 @@ from __future__ import annotations
 import hashlib
 import json
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fp8_distopt.checkpoint.values import parse_dtype
+from fp8_distopt.checkpoint.values import from_json, parse_dtype, to_json
 from fp8_distopt.errors import CheckpointError, DamagedCheckpointError
 
 FORMAT = 1
@@ -58,7 +59,7 @@ class Array(NamedTuple):
 
 
 class TensorRecord(NamedTuple):
-    """Metadata of a model tensor. `group` is its param group, or None if the optimizer does not manage it."""
+    """Metadata of a model tensor. `group` is its place in `Manifest.groups`, or None without an optimizer."""
 
     shape: list[int]
     strides: list[int]
@@ -71,12 +72,23 @@ class TensorRecord(NamedTuple):
     parts: list[str]
 
 
+class SavedOptimizer(NamedTuple):
+    groups: range  # its places in the manifest's list of groups
+    counters: dict[str, Any]
+
+
+def encode_counters(optimizers: Sequence[SavedOptimizer]) -> Any:
+    """A reader that expects one optimizer sees all the groups, and the first optimizer's counters."""
+    each = [{"groups": len(groups), **counters} for groups, counters in optimizers]
+    return to_json(optimizers[0].counters | ({"optimizers": each} if len(each) > 1 else {}), "the counters")
+
+
 @dataclass(frozen=True)
 class Manifest:
     token: str
     file_bytes: list[int]  # by rank
     saved_by: list[int]  # the global rank of the process group's rank 0, and the world size
-    groups: Any  # the param groups, encoded by `values.to_json`
+    groups: Any  # the param groups of all optimizers, encoded by `values.to_json`
     counters: Any
     tensors: dict[str, TensorRecord]
     arrays: dict[str, Array]
@@ -122,6 +134,12 @@ class Manifest:
         if key := manifest.incomplete_key():
             raise ValueError(f"part of '{key}' is missing")
         return manifest
+
+    def optimizers(self) -> list[SavedOptimizer]:
+        counters, found, start = from_json(self.counters), [], 0
+        for own in counters.get("optimizers", [{"groups": len(self.groups), **counters}]):
+            found.append(SavedOptimizer(range(start, start := start + own.pop("groups")), own))
+        return found
 
     def incomplete_key(self) -> str | None:
         return next((key for key, array in self.arrays.items() if not array.is_complete()), None)

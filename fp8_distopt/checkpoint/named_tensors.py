@@ -1,7 +1,8 @@
-"""What a model and its optimizer have to save, under the names that a checkpoint uses."""
+"""What a model and its optimizers have to save, under the names that a checkpoint uses."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,13 +16,16 @@ from fp8_distopt.optim.state.sharded_state import ShardedState
 from fp8_distopt.runtime.tensors import is_plain
 from fp8_distopt.runtime.torch_private import has_own_state_loader, parameter_dict
 
+OUTSIDE_PREFIX = "(optimizer"  # starts the name of a parameter that is in an optimizer, but not in the model
+
 
 @dataclass(frozen=True)
 class NamedTensor:
     """One tensor to save or load."""
 
     tensor: torch.Tensor
-    info: ParamInfo | None  # None if the optimizer does not hold it
+    info: ParamInfo | None  # None if no optimizer holds it
+    optimizer: int | None  # the position of the one that does
     key: str | None  # in the model's state dict, unless it is a parameter, which is written directly
     aliases: list[str] = field(default_factory=list)
     may_resize: bool = False  # a buffer whose module has its own way to load, as a quantizer's observer does
@@ -42,12 +46,17 @@ class NamedTensors:
     versions: Any  # of the modules, which `load_state_dict` would otherwise take for their first
 
 
-def collect_named_tensors(model: nn.Module, sharded: ShardedState) -> NamedTensors:
+def collect_named_tensors(
+    model: nn.Module, states: Sequence[ShardedState], numbers: Sequence[int] | None = None
+) -> NamedTensors:
+    """`numbers` are the optimizers' positions in a checkpoint, if those differ from their present ones."""
     if not isinstance(model, nn.Module):
         raise ConfigError(
             f"The model is a {type(model).__name__}. Pass one torch.nn.Module, or a ModuleList."
         )
-    sharded.sync_user_writes()
+    for sharded in states:
+        sharded.sync_user_writes()
+    held = {id(info.param): (info, place) for place, each in enumerate(states) for info in each.params}
     own = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
     resizable = {
         id(buffer)
@@ -70,10 +79,14 @@ def collect_named_tensors(model: nn.Module, sharded: ShardedState) -> NamedTenso
             items[id(value)].aliases.append(name)
         else:
             is_direct = id(value) in own and isinstance(value, nn.Parameter)
-            info = sharded.params.by_id.get(id(value))
-            item = NamedTensor(value, info, None if is_direct else key, may_resize=id(value) in resizable)
+            info, place = held.get(id(value), (None, None))
+            item = NamedTensor(value, info, place, None if is_direct else key, [], id(value) in resizable)
             named.tensors[name] = items[id(value)] = item
-    for info in sharded.params:
+    for info, place in held.values():
         if id(info.param) not in items:
-            named.tensors[f"(optimizer) {info.name}"] = NamedTensor(info.param, info, None)
+            number = numbers[place] if numbers else place
+            name = f"{OUTSIDE_PREFIX}{f' {number + 1}' if number else ''}) {info.name}"
+            while name in named.tensors:  # two modules outside the model can each have a "weight"
+                name += "'"
+            named.tensors[name] = NamedTensor(info.param, info, place, None)
     return named

@@ -18,7 +18,7 @@ from fp8_distopt.checkpoint.background import (
     finish_background_saves,
     finish_before_blocking_save,
 )
-from fp8_distopt.checkpoint.common import check_call_and_get_engine, failures_named, folder_path
+from fp8_distopt.checkpoint.common import Optimizers, check_call, failures_named, folder_path
 from fp8_distopt.checkpoint.folder import SaveTransaction
 from fp8_distopt.checkpoint.manifest import Array, Extent, Manifest, data_file
 from fp8_distopt.checkpoint.snapshot import Snapshot, take_snapshot
@@ -27,7 +27,6 @@ from fp8_distopt.comm.agreement import fail_together
 from fp8_distopt.comm.control import ControlGroup
 from fp8_distopt.errors import CheckpointError
 from fp8_distopt.optim.engine import CollectiveCall
-from fp8_distopt.optim.optimizer import DistributedOptimizer
 from fp8_distopt.runtime.files import partial_path
 
 
@@ -35,24 +34,29 @@ from fp8_distopt.runtime.files import partial_path
 def save_checkpoint(
     folder: str | os.PathLike[str],
     model: nn.Module,
-    optimizer: DistributedOptimizer,
+    optimizer: Optimizers,
     extra: Any = None,
     *,
     background: bool = False,
 ) -> PendingSave:
     """Collective. Save the model's state, the optimizer's and `extra`, but no gradients.
 
-    A checkpoint that is already in `folder` is replaced, and stays loadable until then. With `background`,
-    this rank's share is copied to host memory and written while training goes on.
+    `optimizer` may be a list of optimizers that have the same ranks. A checkpoint that is already in `folder`
+    is replaced, and stays loadable until then. With `background`, this rank's share is copied to host memory
+    and written while training goes on.
     """
-    engine = check_call_and_get_engine(CollectiveCall.SAVE, optimizer)
-    control = engine.state.control
+    optimizers = check_call(CollectiveCall.SAVE, model, optimizer)
+    states = [each._engine.state for each in optimizers]
+    control = states[0].control
     background = not control.all_reduce_max([not background])[0]  # one rank may have been told to stop
     with fail_together(control):
         path = folder_path(folder)
         finish_background_saves() if background else finish_before_blocking_save(path)
-        optimizer._require_unedited()
-    snapshot = take_snapshot(model, engine.state, optimizer.param_groups, extra, copy=background)
+        for each in optimizers:
+            each._require_unedited()
+    snapshot = take_snapshot(
+        model, states, [each.param_groups for each in optimizers], extra, copy=background
+    )
     saved_by = [dist.get_rank(), dist.get_world_size()] if dist.is_initialized() else [0, 1]
     if background:
         return PendingSave(partial(_write, control.for_background_thread(), path, snapshot, saved_by), path)

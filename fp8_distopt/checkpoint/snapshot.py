@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import heapq
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,7 +13,16 @@ from typing import Any
 import torch
 from torch import nn
 
-from fp8_distopt.checkpoint.manifest import EXTRA, MODEL_OBJECTS, TensorRecord, extra_key, part_key, rank_key
+from fp8_distopt.checkpoint.manifest import (
+    EXTRA,
+    MODEL_OBJECTS,
+    SavedOptimizer,
+    TensorRecord,
+    encode_counters,
+    extra_key,
+    part_key,
+    rank_key,
+)
 from fp8_distopt.checkpoint.named_tensors import NamedTensor, NamedTensors, collect_named_tensors
 from fp8_distopt.checkpoint.values import dtype_name, to_json
 from fp8_distopt.comm.agreement import fail_together, first_difference
@@ -37,27 +46,36 @@ class Snapshot:
     pieces: dict[str, Piece]
 
 
-def take_snapshot(model: nn.Module, state: ShardedState, groups: Groups, extra: Any, copy: bool) -> Snapshot:
-    """Collective. List the pieces that this rank writes: host copies with `copy`, or else live views."""
-    control = state.control
+def take_snapshot(
+    model: nn.Module, states: Sequence[ShardedState], groups: Sequence[Groups], extra: Any, copy: bool
+) -> Snapshot:
+    """Collective. List the pieces that this rank writes: host copies with `copy`, or else live views.
+
+    `states` and `groups` have an entry for each optimizer.
+    """
+    control, plain_groups, optimizers = states[0].control, list[dict[str, Any]](), []
     with fail_together(control):
-        named = collect_named_tensors(model, state)
-        settings = to_json(list(map(saved_settings, state.rules, groups)), "param_groups")
+        named = collect_named_tensors(model, states)
+        for state, own in zip(states, groups, strict=True):
+            places = range(len(plain_groups), len(plain_groups) + len(own))
+            optimizers.append(SavedOptimizer(places, state.counters()))
+            plain_groups += map(saved_settings, state.rules, own)
+        settings = to_json(plain_groups, "param_groups")
         objects = _encoded({name: value for name, (_, value) in named.objects.items()}, "state_dict()")
         own_extra = _encoded(extra, "extra")
-    _require_replicated(state, named)
+    _require_replicated(control, named)
     per_rank = {part_key(n, "value"): item.tensor for n, item in named.tensors.items() if item.is_buffer}
     per_rank |= {MODEL_OBJECTS: objects, EXTRA: own_extra}
     differing = _differing_from_rank_0(control, per_rank)
 
     with fail_together(control):
-        tensors, pieces = _list_tensors(state, named)
+        tensors, pieces = _list_tensors(states, optimizers, named)
         if control.rank == 0:
             pieces |= {extra_key(0): _whole(own_extra), MODEL_OBJECTS: _whole(objects)}
         pieces |= {rank_key(key, control.rank): _whole(per_rank[key]) for key in differing}
         if copy:
             pieces = {key: piece._replace(get=_copied(piece)) for key, piece in pieces.items()}
-    return Snapshot(settings, to_json(state.counters(), "the counters"), tensors, pieces)
+    return Snapshot(settings, encode_counters(optimizers), tensors, pieces)
 
 
 def _encoded(value: Any, where: str) -> torch.Tensor:
@@ -74,9 +92,9 @@ def _differing_from_rank_0(control: ControlGroup, tensors: dict[str, torch.Tenso
     return [key for key, digest, first in zip(tensors, ours, firsts, strict=True) if digest != first]
 
 
-def _require_replicated(state: ShardedState, named: NamedTensors) -> None:
+def _require_replicated(control: ControlGroup, named: NamedTensors) -> None:
     """Only one rank writes a parameter that is outside the optimizer, so all must have the same one."""
-    items, control = named.tensors.items(), state.control
+    items = named.tensors.items()
     lines = [f"'{name}' of shape {tuple(item.tensor.shape)}" for name, item in items]
     outside = [(n, i.tensor) for n, i in items if i.info is None and isinstance(i.tensor, nn.Parameter)]
     if difference := first_difference(control, lines) or differing_weight(control, outside):
@@ -87,19 +105,20 @@ def _require_replicated(state: ShardedState, named: NamedTensors) -> None:
 
 
 def _list_tensors(
-    state: ShardedState, named: NamedTensors
+    states: Sequence[ShardedState], optimizers: Sequence[SavedOptimizer], named: NamedTensors
 ) -> tuple[dict[str, TensorRecord], dict[str, Piece]]:
-    steps, mesh = state.steps.tolist(), state.mesh
+    steps, mesh = [state.steps.tolist() for state in states], states[0].mesh
     loads = [(0, rank) for rank in range(mesh.control.size)]
     tensors, pieces = {}, dict[str, Piece]()
     for name, item in named.tensors.items():
-        tensor, info = item.tensor, item.info
+        tensor, info, place = item.tensor, item.info, item.optimizer or 0
+        state = states[place]
         if info is not None and item.has_state:
             sharded, strides = state.own_pieces(info), info.strides
             wholes = {part: _whole(t) for part, t in state.replicated_parts(info).items()}
         else:
             sharded, strides, wholes = {}, contiguous_strides(tensor.shape), _stateless_parts(item)
-        if info is not None and info.index % mesh.replicas.size == mesh.replicas.rank:
+        if info is not None and info.index % state.mesh.replicas.size == state.mesh.replicas.rank:
             pieces |= {part_key(name, part): piece for part, piece in sharded.items()}
         for part, piece in wholes.items():
             writer = 0  # other ranks write a buffer only if theirs differs
@@ -114,8 +133,8 @@ def _list_tensors(
             dtype=dtype_name(tensor.dtype),
             is_parameter=isinstance(tensor, nn.Parameter),
             aliases=item.aliases,
-            group=None if info is None else info.group,
-            step=0 if info is None else steps[info.index],
+            group=None if info is None else optimizers[place].groups[info.group],
+            step=0 if info is None else steps[place][info.index],
             scaling=describe_scaling(storage_of(tensor)),
             parts=[*sharded, *wholes],
         )

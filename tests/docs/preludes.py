@@ -5,6 +5,7 @@ A prelude fills the block's namespace, yields while the block runs, and then che
 
 import os
 import runpy
+from pathlib import Path
 from types import SimpleNamespace
 
 import torch
@@ -124,6 +125,12 @@ def saves_for_adamw(names):
     assert adamw.state[model.body.weight]["exp_avg"].any()
 
 
+def uses_dcp(names):
+    trained(names)
+    yield
+    assert names["state"]["state"]["body.weight"]["step"] > 0 and Path("run/dcp/.metadata").exists()
+
+
 def own_trainer(names):
     yield
     assert names["loss"].shape == () and names["loss"].isfinite()
@@ -234,6 +241,7 @@ PACKAGE_ONLY = {
     "apex.md#apex-and-nemo-1x": builds_an_optimizer,
     "checkpoints.md#checkpoints": saves_and_loads,
     "checkpoints.md#state-dicts": saves_for_adamw,
+    "checkpoints.md#torchdistributedcheckpoint": uses_dcp,
     "fp8.md#converting-a-model": converts,
     "fp8.md#adapters-over-a-frozen-base": adapters,
     "migrating.md#coming-from-ms-amp-or-deepspeed": builds_an_optimizer,
