@@ -53,12 +53,15 @@ def install_and_train(requirement, source, *arguments):
     run(python, "-m", "pip", "install", *offline, requirement, cwd=home)
     shutil.rmtree(source)
 
+    printed = run(python.with_name("fp8-distopt"), "--version", cwd=home).split()[-1]
+    assert (packages / f"fp8_distopt-{printed}.dist-info").is_dir()
     imported = run(python, "-c", "import fp8_distopt; print(fp8_distopt.__file__)", cwd=home)
     assert Path(imported.strip()).parent == packages / "fp8_distopt"
     run(python.with_name("fp8-distopt"), "train", "--steps", "3", *TINY, *arguments, cwd=home)
     return read_metrics(home / "runs" / "train")
 
 
+@pytest.mark.slow
 def test_a_wheel_trains(source, tmp_path):
     run(sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path / "dist", source, cwd=tmp_path)
     (wheel,) = (tmp_path / "dist").glob("*-py3-none-any.whl")

@@ -12,6 +12,7 @@ import fp8_distopt as fd
 from fp8_distopt.cli import main
 from tests.models import Zoo, build, train
 from tests.oracle import assert_same_bits, assert_same_snapshots, per_element, rank
+from tests.tiers import slow
 
 
 def save_a_zoo(folder, **options):
@@ -30,7 +31,7 @@ def export(folder, *options):
 
 @pytest.mark.parametrize(
     ("precision", "recipe"),
-    [("full", "current"), ("balanced", "delayed"), ("compact", "blockwise"), ("compact", "mxfp8")],
+    [("full", "current"), ("balanced", "delayed"), ("compact", "blockwise"), *slow(("compact", "mxfp8"))],
 )
 def test_one_process_exports_what_three_ranks_saved(ranks, tmp_path, precision, recipe):
     ranks.run(3, save_a_zoo, folder=tmp_path, precision=precision, recipe=recipe)

@@ -15,6 +15,7 @@ from fp8_distopt.checkpoint.reader import CheckpointReader, read_extra
 from tests.live_memory import LiveBytes
 from tests.models import Zoo, build, loss_of, mlp, train
 from tests.oracle import assert_is_cast_of, assert_same_bits, assert_same_snapshots, rank, snapshot
+from tests.tiers import product
 
 PRESETS = ["full", "balanced", "compact"]
 SHORT_HISTORY = fd.DelayedScaling(history=4, margin=1)
@@ -80,7 +81,15 @@ def interrupt_a_run(folder, **options):
     assert full_snapshot(*resumed) == full_snapshot(model, optimizer)
 
 
-@pytest.mark.parametrize(("precision", "recipe"), list(itertools.product(PRESETS, [*RECIPES, None])), ids=str)
+@pytest.mark.parametrize(
+    ("precision", "recipe"),
+    product(
+        PRESETS,
+        [*RECIPES, None],
+        slow_if=lambda preset, recipe: preset != "compact" and recipe not in ("current", None),
+    ),
+    ids=str,
+)
 def test_three_steps_a_background_save_and_three_more_equal_six(ranks, tmp_path, precision, recipe):
     ranks.run(
         2, interrupt_a_run, folder=tmp_path / "c", precision=precision, recipe=recipe, dtype=torch.bfloat16

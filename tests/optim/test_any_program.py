@@ -13,6 +13,7 @@ from torch import nn
 import fp8_distopt as fd
 from tests.models import batch
 from tests.oracle import Oracle, assert_same_snapshots, rank, rank_count, snapshot
+from tests.tiers import slow
 
 ADAMW = {"lr": 0.01, "weight_decay": 0.1, "max_grad_norm": 0.5}
 
@@ -182,6 +183,6 @@ def run_programs(seeds, folder):
                 raise AssertionError(f"seed {seed}, {program._options}: {trail}") from error
 
 
-@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("size", [2, *slow(3)])
 def test_any_mix_of_habits_follows_adamw(ranks, tmp_path, size):
     ranks.run(size, run_programs, seeds=range(10 * size, 10 * size + 4), folder=tmp_path)

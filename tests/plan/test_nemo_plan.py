@@ -11,6 +11,7 @@ from fp8_distopt.plan.megatron_gpt import build_chunk, chunk_specs
 from fp8_distopt.pretrain.nemo.config.shape import parameter_count
 from tests.pretrain.nemo.runs import CPU, ON_THE_CPU, started
 from tests.pretrain.nemo.samples import LARGE, LAUNCHER_STYLE, TINY, layout, model_keys, nemo_config
+from tests.tiers import product
 
 GPT2 = model_keys(position_embedding_type="learned_absolute", normalization="layernorm", bias=True)
 GPT2 += model_keys(activation="gelu", share_embeddings_and_output_weights=True, num_layers=4)
@@ -65,7 +66,13 @@ def compare_with_a_run(out, args):
         assert plan == report
 
 
-@pytest.mark.parametrize("name", [pytest.param(name, marks=ON_THE_CPU) for name in LAYOUTS])
+@pytest.mark.parametrize(
+    "name",
+    product(
+        [pytest.param(name, marks=ON_THE_CPU) for name in LAYOUTS],
+        slow_if=lambda name: name in ("tp2-dp2", "replicas"),
+    ),
+)
 def test_plan_matches_the_real_megatron_model(ranks, tmp_path, name):
     ranks.run(4, compare_with_a_run, out=tmp_path, args=LAYOUTS[name])
 

@@ -13,6 +13,7 @@ from fp8_distopt.pretrain.config import TrainConfig
 from tests.pretrain.forked import Forked, ranks_without_launcher, run_forked
 from tests.pretrain.runs import is_running, needs_proc, rows_written, saved_steps, wait_until
 from tests.pretrain.same_run import assert_same_run
+from tests.tiers import slow
 
 pytestmark = needs_proc
 ENDLESS = ["steps=1000000", "save_interval=2"]
@@ -65,22 +66,24 @@ def kill_once(job, out, kind, step, rng):
     return kind == "save" and is_saving(out)
 
 
-def test_twenty_kills_end_bit_equal_to_an_uninterrupted_run(tmp_path):
-    job = ["--nproc", 2, "steps=80", "save_interval=3", "keep_checkpoints=1", "val_interval=7"]
+@pytest.mark.parametrize(("in_saves", "of_each_other_kind"), [(4, 1), *slow((8, 3))], ids=["eight", "twenty"])
+def test_kills_end_bit_equal_to_an_uninterrupted_run(tmp_path, in_saves, of_each_other_kind):
+    kills = in_saves + 4 * of_each_other_kind
+    job = ["--nproc", 2, f"steps={4 * kills}", "save_interval=3", "keep_checkpoints=1", "val_interval=7"]
     job += ["recipe=delayed", "precision=compact"]  # the most state, and stochastic rounding
     uninterrupted, killed = tmp_path / "uninterrupted", tmp_path / "killed"
     assert run_forked(*job, "--out", uninterrupted).returncode == 0
 
     rng = random.Random(0)
-    kinds = rng.sample(["save"] * 8 + ["start", "launcher", "rank", "all"] * 3, 20)
-    steps = sorted(rng.sample(range(1, 70), 20))
+    kinds = rng.sample(["save"] * in_saves + ["start", "launcher", "rank", "all"] * of_each_other_kind, kills)
+    steps = sorted(rng.sample(range(1, 4 * kills - 10), kills))
     saves_cut_short = sum(kill_once(job, killed, *kill, rng) for kill in zip(kinds, steps, strict=True))
     last = run_forked(*job, "--out", killed)
 
     assert last.returncode == 0 and "Resuming from" in last.stdout
-    assert saves_cut_short >= 4
+    assert saves_cut_short >= in_saves / 2
     assert_same_run(killed, uninterrupted)
-    assert os.listdir(killed / "checkpoints") == ["step-80"]
+    assert os.listdir(killed / "checkpoints") == [f"step-{4 * kills}"]
 
 
 @pytest.mark.parametrize(("sent", "timeout"), [(signal.SIGKILL, 10**5), (signal.SIGSTOP, 5)])

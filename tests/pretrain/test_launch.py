@@ -40,7 +40,15 @@ def test_local_ranks_match_one_rank_and_get_their_arguments_unchanged(tmp_path):
     data, out = tmp_path / f"{awkward}.txt", tmp_path / awkward
     data.write_bytes(read_builtin_text())
     # Without FP8, whose activation scales depend on each rank's share.
-    settings = [*SHORT, "fp8=false", "micro_batches=2", "--data", str(data), f"prompt={awkward}"]
+    settings = [
+        *SHORT,
+        "kernels=torch",
+        "fp8=false",
+        "micro_batches=2",
+        "--data",
+        str(data),
+        f"prompt={awkward}",
+    ]
     result = run_python(*TRAIN, "--nproc", 2, "--out", out, *settings)
 
     assert result.returncode == 0, result.stderr
@@ -74,6 +82,7 @@ def test_two_torchrun_nodes_train_together_and_only_rank_0_reports(tmp_path):
     assert_follows_one_rank(tmp_path / "0", tmp_path, SHORT, tolerance=0.05)
 
 
+@pytest.mark.slow
 def test_a_signal_to_one_torchrun_node_saves_the_whole_job(tmp_path):
     endless = ["--steps", 10**6, "kernels=torch", "save_interval=0", "--out", tmp_path]
     with two_nodes(endless, endless) as (first, second):

@@ -13,6 +13,7 @@ from fp8_distopt.pretrain.config import TrainConfig
 from tests.pretrain.forked import Forked, ranks_without_launcher, run_forked
 from tests.pretrain.runs import column, is_running, needs_proc, saved_steps, wait_until
 from tests.pretrain.same_run import assert_same_run
+from tests.tiers import slow
 
 ENDLESS = ["steps=1000000", "save_interval=0"]
 
@@ -29,7 +30,7 @@ def wait_for_a_signal_before(chosen_step):
     TrainConfig.learning_rate = wait
 
 
-@pytest.mark.parametrize("nproc", [1, 2])
+@pytest.mark.parametrize("nproc", [*slow(1), 2])
 def test_a_run_stopped_twice_matches_an_uninterrupted_run(tmp_path, nproc):
     job = ["--nproc", nproc, "steps=12", "save_interval=0", "--out"]
     assert run_forked(*job, tmp_path / "uninterrupted").returncode == 0

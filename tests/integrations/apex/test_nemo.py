@@ -2,7 +2,6 @@
 
 import math
 import os
-import subprocess
 from pathlib import Path
 from unittest import mock
 
@@ -18,7 +17,8 @@ from fp8_distopt.integrations.nemo import MegatronDistributedFusedAdam
 from tests import oracle
 from tests.integrations.apex.twins import EXACT, HYPER, Twins, build, groups_of
 from tests.models import loss_of, mlp
-from tests.ranks import torchrun
+from tests.scripts import output_on_ranks
+from tests.tiers import slow
 
 NEMO = {"kind": MegatronDistributedFusedAdam, "contiguous_grad_buffer": True}
 
@@ -182,17 +182,19 @@ def train_gpt(layout, folder):
 
 
 @pytest.mark.integration
-@pytest.mark.parametrize(("size", "layout"), [(2, {}), (4, {"pp": 2, "vp": 2})], ids=["data", "interleaved"])
+@pytest.mark.parametrize(
+    ("size", "layout"), [(2, {}), *slow((4, {"pp": 2, "vp": 2}))], ids=["data", "interleaved"]
+)
 def test_a_megatron_gpt_follows_adamw_and_resumes(ranks, tmp_path, size, layout):
     ranks.run(size, train_gpt, layout=layout, folder=str(tmp_path))
 
 
 @pytest.mark.integration
 @pytest.mark.parametrize("name", ["with_apex.py", "with_nemo.py"])
-def test_the_example_learns(name):
+def test_the_example_learns(monkeypatch, name):
     script = Path(__file__).parents[3] / "examples" / name
-    environment = os.environ | {"FP8_DISTOPT_KERNELS": "torch"}
-    output = subprocess.check_output([*torchrun(2), script], text=True, env=environment)
+    monkeypatch.setenv("FP8_DISTOPT_KERNELS", "torch")
+    output = output_on_ranks(2, script)
     losses = [float(line.split()[3]) for line in output.splitlines()]
     assert losses[-1] < losses[0] / 3
 

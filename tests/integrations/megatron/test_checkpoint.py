@@ -102,7 +102,9 @@ def test_ours_at_tp2_dp2_resumes_at_pp2_under_either_optimizer(ranks, folders):
     [
         ({"tp": 2}, {"model": GATED, "fp8": {"recipe": "delayed"}, "precision": "compact"}),
         ({"pp": 2}, {"fp8": {"recipe": "delayed", "bf16_layers_at_start": 1}}),
-        ({"pp": 2, "vp": 2}, {"fp8": {"recipe": "mxfp8"}, "adam": {"decoupled_lr": 3e-2}, "tied": False}),
+        *slow(
+            ({"pp": 2, "vp": 2}, {"fp8": {"recipe": "mxfp8"}, "adam": {"decoupled_lr": 3e-2}, "tied": False})
+        ),
         ({"ep": 2}, {"model": EXPERTS, "precision": "balanced"}),
         ({}, {"model": {"params_dtype": torch.float16}, "adam": {"initial_loss_scale": 2.0**21}}),
     ],

@@ -91,7 +91,16 @@ SETTINGS = {
 }
 
 
-@pytest.mark.parametrize("name", slow_among(SETTINGS, "aligned-interleaved-fused", "sharded-fused-pipeline"))
+@pytest.mark.parametrize(
+    "name",
+    slow_among(
+        SETTINGS,
+        "aligned-interleaved-fused",
+        "sharded-fused-pipeline",
+        "gather-with-step",
+        "sharded-sequence",
+    ),
+)
 def test_each_setting_follows_megatron(ranks, name):
     size, parallel, settings = SETTINGS[name]
     assert_follows(ranks.run(size, both_sides, parallel=parallel, steps=5, **settings))

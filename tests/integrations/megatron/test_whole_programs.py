@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.ranks import torchrun
+from tests.scripts import output_on_ranks
 
 pytestmark = pytest.mark.integration
 
@@ -37,7 +38,7 @@ def output_of(size, *arguments):
 
 def test_the_example_learns_and_resumes_in_another_layout(tmp_path):
     def losses(size, *flags):
-        output = output_of(size, HERE.parents[2] / "examples" / "megatron_gpt.py", *flags)
+        output = output_on_ranks(size, HERE.parents[2] / "examples" / "megatron_gpt.py", *flags)
         return [float(loss) for loss in re.findall(r"^step .* loss (\S+)$", output, re.MULTILINE)]
 
     first = losses(2, "--pp=2", "--precision=full", f"--save={tmp_path}")

@@ -9,6 +9,7 @@ import torch.distributed as dist
 import fp8_distopt as fd
 from tests.models import BACK_ENDS, TINY_BUCKETS, Zoo, loss_of, mlp, train
 from tests.oracle import Oracle, assert_is_cast_of, assert_same_bits, assert_same_snapshots, rank, snapshot
+from tests.tiers import product
 
 
 def two_groups(named):
@@ -50,8 +51,10 @@ def follow_adamw(kernels, recipe="current", device="cpu", **options):
     assert model.strided.is_contiguous(memory_format=torch.channels_last)
 
 
-@pytest.mark.parametrize("kernels", BACK_ENDS)
-@pytest.mark.parametrize("size", [1, 2, 3, 4])
+@pytest.mark.parametrize(
+    ("size", "kernels"),
+    product([1, 2, 3, 4], BACK_ENDS, slow_if=lambda size, kernels: size > 2 and kernels == "triton"),
+)
 def test_every_kind_of_parameter_follows_adamw(ranks, size, kernels):
     ranks.run(size, follow_adamw, kernels=kernels)
 

@@ -11,6 +11,7 @@ import fp8_distopt as fd
 from tests.models import TINY_BUCKETS, Zoo, interpreted, loss_of, mlp, train
 from tests.optim.weights.test_overlap import LazyTransport
 from tests.oracle import Oracle, assert_is_cast_of, assert_same_snapshots, rank, rank_count, snapshot
+from tests.tiers import product, slow
 
 PRESETS = ["balanced", "compact"]
 
@@ -73,7 +74,12 @@ def test_every_kind_of_parameter_stays_near_adamw(ranks, size, options, precisio
     ranks.run(size, stay_near_adamw, precision=precision, kernels="torch", **options)
 
 
-@pytest.mark.parametrize("kernels", ["numba", pytest.param("triton", marks=interpreted)])
+@pytest.mark.parametrize(
+    "kernels",
+    product(
+        ["numba", pytest.param("triton", marks=interpreted)], slow_if=lambda kernels: kernels == "triton"
+    ),
+)
 def test_compact_stays_near_adamw_on_the_fused_kernels(ranks, kernels):
     ranks.run(2, stay_near_adamw, precision="compact", kernels=kernels, shard_grads=True)
 
@@ -87,7 +93,7 @@ def test_a_precision_of_ones_own(ranks, precision):
     ranks.run(2, stay_near_adamw, precision=precision, kernels="torch")
 
 
-@pytest.mark.parametrize("precision", ["full", *PRESETS])
+@pytest.mark.parametrize("precision", [*slow("full", "balanced"), "compact"])
 def test_a_constant_gradient_brings_the_second_moment_to_its_value(precision):
     model = fd.convert_to_fp8(nn.Linear(64, 64, bias=False))
     optimizer = fd.DistributedAdam(model.parameters(), 0.0, (0.9, 0.999), precision=precision)

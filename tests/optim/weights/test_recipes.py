@@ -13,6 +13,7 @@ import fp8_distopt as fd
 from tests.models import BACK_ENDS, batch, mlp, train
 from tests.optim.rules.test_precision import assert_same_on_all_ranks
 from tests.oracle import Oracle, assert_is_cast_of, assert_same_snapshots, expected_scale, rank, snapshot
+from tests.tiers import product
 
 RECIPES = ["delayed", "blockwise", "mxfp8"]
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
@@ -38,8 +39,10 @@ def follow_adamw(recipe, kernels):
     assert not torch.equal(model[2].weight.scale, first_scale)
 
 
-@pytest.mark.parametrize("kernels", BACK_ENDS)
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize(
+    ("recipe", "kernels"),
+    product(RECIPES, BACK_ENDS, slow_if=lambda recipe, kernels: recipe != "delayed" and kernels == "triton"),
+)
 def test_blocks_may_cross_shards_and_edges(ranks, recipe, kernels):
     ranks.run(3, follow_adamw, recipe=recipe, kernels=kernels)
 

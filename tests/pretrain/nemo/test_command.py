@@ -48,6 +48,7 @@ def test_a_job_that_cannot_run_starts_no_rank(tmp_path, monkeypatch, capsys, pat
     assert not out.exists()
 
 
+@pytest.mark.slow
 def test_a_run_stopped_on_one_rank_resumes_on_two_nodes(tmp_path):
     words = ["--config", TINY, "--data", TEXT, "--out", tmp_path, *SMALL]
     words += ["model.data.seq_length=${model.encoder_seq_length}"]  # torchrun must not expand it

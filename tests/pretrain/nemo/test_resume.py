@@ -10,6 +10,7 @@ from fp8_distopt.cli import main
 from tests.pretrain.nemo.runs import EXACT, ON_THE_CPU, train
 from tests.pretrain.nemo.samples import layout, model_keys
 from tests.pretrain.runs import TINY, column, contents, saved_steps
+from tests.tiers import slow
 
 pytestmark = ON_THE_CPU
 
@@ -21,7 +22,7 @@ EXPERTS = [*layout(ep=2), "model.num_moe_experts=2", "model.num_layers=1", "mode
 
 
 @pytest.mark.parametrize(
-    "words", [[*TIED, "fp8_distopt.precision=compact"], EXPERTS], ids=["tied", "experts"]
+    "words", [[*TIED, "fp8_distopt.precision=compact"], *slow(EXPERTS)], ids=["tied", "experts"]
 )
 def test_a_stopped_fp8_run_matches_an_uninterrupted_run(ranks, tmp_path, words):
     words = [*words, *model_keys(hidden_dropout=0.1, attention_dropout=0.1)]

@@ -9,6 +9,7 @@ from fp8_distopt.pretrain.data import Corpus
 from tests.pretrain.nemo.runs import EXACT, ON_THE_CPU, TEXT, started, train
 from tests.pretrain.nemo.samples import LARGE, LAUNCHER_STYLE, layout, model_keys, nemo_config
 from tests.pretrain.runs import column
+from tests.tiers import slow
 
 pytestmark = ON_THE_CPU
 
@@ -137,8 +138,7 @@ UNSCHEDULED = ["model.optim.sched.constant_steps=0"]
         (LARGE, [*SHRUNK, "model.override_vocab_size=null"]),
         (LAUNCHER_STYLE, [*FP8, *INTERLEAVED]),
         ("gpt3_126m.yaml", [*FP8, *SHRUNK]),
-        ("gpt3_175b.yaml", INTERLEAVED),
-        ("gpt3_mlperf-24n.yaml", [*INTERLEAVED, *MLPERF]),
+        *slow(("gpt3_175b.yaml", INTERLEAVED), ("gpt3_mlperf-24n.yaml", [*INTERLEAVED, *MLPERF])),
         ("megatron_gpt_config.yaml", ["model.num_layers=2", "model.global_batch_size=8"]),
     ],
     ids=["1p3b", "launcher", "nemo-126m", "nemo-175b", "nemo-mlperf", "nemo-default"],
