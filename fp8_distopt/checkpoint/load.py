@@ -24,12 +24,19 @@ from fp8_distopt.comm.agreement import fail_together, first_difference
 from fp8_distopt.comm.control import ControlGroup, LocalControlGroup
 from fp8_distopt.errors import CheckpointError
 from fp8_distopt.fp8.frozen import drop_master_if_frozen
-from fp8_distopt.fp8.weight import Fp8Weight
+from fp8_distopt.fp8.weight import Fp8Weight, is_whole
 from fp8_distopt.optim.buffers.external_fp8 import ExternalFp8Storage, external_storage_of
 from fp8_distopt.optim.buffers.param_table import ParamInfo
 from fp8_distopt.optim.engine import CollectiveCall
 from fp8_distopt.optim.state.group_settings import load_settings
-from fp8_distopt.optim.state.parts import FP8_SCALE, MASTER, SavedState, describe_scaling, part_names
+from fp8_distopt.optim.state.parts import (
+    FP8_CODES,
+    FP8_SCALE,
+    MASTER,
+    SavedState,
+    describe_scaling,
+    part_names,
+)
 from fp8_distopt.optim.state.restore import needed_spans, restore
 from fp8_distopt.optim.state.sharded_state import ShardedState
 
@@ -129,7 +136,7 @@ def _needed_spans(
 ) -> dict[str, slice]:
     wanted: dict[str, slice] = {}
     for name, item in named.tensors.items():
-        spans = saved[name].spans([*part_names(MASTER), FP8_SCALE], saved[name].full_range)
+        spans = saved[name].spans([*part_names(MASTER), FP8_SCALE, FP8_CODES], saved[name].full_range)
         if item.info is not None and item.has_state:
             spans = needed_spans(states[item.optimizer or 0], item.info, saved[name])
         wanted |= {part_key(names[name], part): span for part, span in spans.items()}
@@ -148,13 +155,8 @@ def _load_the_rest(
         values, tensor = saved[name].whole("master"), item.tensor
         if item.key is not None:
             through_the_model[item.key] = values
-        elif isinstance(tensor, Fp8Weight) and tensor.fp8.owner is None and "value" not in saved[name].dtypes:
-            _load_trained_weight(tensor, values.to(tensor.device, torch.float32).contiguous(), saved[name])
-        elif isinstance(tensor, Fp8Weight) and _is_master_only(saved[name]):
-            tensor.fp8.replace(values.to(tensor.device), learned=True)
-        elif isinstance(tensor, Fp8Weight) and tensor.fp8.owner is None:
-            tensor.fp8.replace(values.to(tensor.device))
-            drop_master_if_frozen(tensor)
+        elif isinstance(tensor, Fp8Weight) and is_whole(tensor) and not tensor.fp8.in_training:
+            _load_fp8_weight(tensor, values.to(tensor.device), saved[name])
         elif (fp8 := external_storage_of(tensor)) is not None:
             _cast_library_weight(fp8, values.to(tensor.device).contiguous(), saved[name])
         else:
@@ -162,16 +164,16 @@ def _load_the_rest(
     model.load_state_dict(through_the_model, strict=False)
 
 
-def _load_trained_weight(weight: Fp8Weight, master: torch.Tensor, saved: SavedState) -> None:
-    """Load an FP8 weight without its optimizer. One that was converted as frozen gets no master."""
+def _load_fp8_weight(weight: Fp8Weight, values: torch.Tensor, saved: SavedState) -> None:
+    """Load an FP8 weight that no optimizer trains. One that was converted as frozen gets no master."""
     fp8 = weight.fp8
-    fp8.replace(master, learned=weight.requires_grad or fp8.master is not None)
-    if FP8_SCALE in saved.dtypes and saved.scaling == describe_scaling(fp8):
-        codes, scale = trained_cast(master, saved)  # a delayed scale does not follow from the master
-        fp8.scale.copy_(scale)
-        fp8.data.copy_(codes)
-        if fp8.transposed is not None and fp8.transposed_scale is None:
-            fp8.transposed.copy_(codes.t())
+    if "value" in saved.dtypes:
+        fp8.replace(values, _is_master_only(saved), changed=FP8_CODES in saved.dtypes)
+    else:
+        master = values.float().contiguous()
+        fp8.replace(master, learned=weight.requires_grad or fp8.master is not None)
+        if FP8_SCALE in saved.dtypes and saved.scaling == describe_scaling(fp8):
+            fp8.set_codes(*(t.to(fp8.data.device) for t in trained_cast(master, saved)))
     drop_master_if_frozen(weight)
 
 

@@ -55,7 +55,7 @@ def collect_named_tensors(
             f"The model is a {type(model).__name__}. Pass one torch.nn.Module, or a ModuleList."
         )
     for sharded in states:
-        sharded.sync_user_writes()
+        sharded.before_save()
     held = {id(info.param): (info, place) for place, each in enumerate(states) for info in each.params}
     own = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
     resizable = {

@@ -8,7 +8,7 @@ import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import nn
@@ -28,12 +28,13 @@ from fp8_distopt.checkpoint.values import dtype_name, to_json
 from fp8_distopt.comm.agreement import fail_together, first_difference
 from fp8_distopt.comm.control import ControlGroup
 from fp8_distopt.errors import RankMismatchError
-from fp8_distopt.fp8.weight import Fp8Weight
+from fp8_distopt.fp8.operators import view_of
+from fp8_distopt.fp8.weight import Fp8Weight, is_whole
 from fp8_distopt.optim.buffers.external_fp8 import external_storage_of, storage_of
 from fp8_distopt.optim.buffers.param_table import Groups
 from fp8_distopt.optim.state.consistency import differing_weight
 from fp8_distopt.optim.state.group_settings import saved_settings
-from fp8_distopt.optim.state.parts import FP8_SCALE, Piece, describe_scaling
+from fp8_distopt.optim.state.parts import FP8_CODES, FP8_SCALE, Piece, describe_scaling
 from fp8_distopt.optim.state.sharded_state import ShardedState
 from fp8_distopt.runtime.tensors import contiguous_strides, host_bytes
 
@@ -127,6 +128,9 @@ def _list_tensors(
                 heapq.heapreplace(loads, (load + piece.total * piece.dtype.itemsize, writer))
             if writer == mesh.control.rank:
                 pieces[part_key(name, part)] = piece
+        if _has_edits(tensor):
+            wholes[FP8_CODES] = _whole(tensor.fp8.data)
+            pieces |= {part_key(name, FP8_CODES): wholes[FP8_CODES]} if mesh.control.rank == 0 else {}
         tensors[name] = TensorRecord(
             shape=list(tensor.shape),
             strides=list(strides),
@@ -139,6 +143,13 @@ def _list_tensors(
             parts=[*sharded, *wholes],
         )
     return tensors, pieces
+
+
+def _has_edits(tensor: torch.Tensor) -> TypeGuard[Fp8Weight]:
+    if not isinstance(tensor, Fp8Weight) or not is_whole(tensor):
+        return False
+    tensor.fp8.wait()
+    return tensor.fp8.edit is not None if tensor.fp8.in_training else tensor.fp8.is_changed
 
 
 def _whole(tensor: torch.Tensor) -> Piece:
@@ -159,6 +170,10 @@ def _value(item: NamedTensor) -> Piece:
     if not isinstance(tensor, Fp8Weight):
         return _whole(tensor)
     fp8, everything = tensor.fp8, slice(0, tensor.numel())
+    if _has_edits(tensor) or not is_whole(tensor):
+        return Piece(
+            everything, tensor.numel(), torch.float32, lambda: view_of(tensor, fp8.dequantize(torch.float32))
+        )
     master, trains_elsewhere = fp8.master, fp8.owner is None and tensor.requires_grad
     if master is not None and not master.sharded and (master.learned or trains_elsewhere):
         return Piece(everything, tensor.numel(), torch.float32, lambda: fp8.unrounded_values().float())

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
@@ -20,6 +19,7 @@ class MasterPiece:
     sharded: bool = False
     scales: torch.Tensor | None = None
     learned: bool = False  # whether it holds updates, beyond the values that were converted or loaded
+    hidden: bool = False  # whether edits start from the codes instead, as they must if it is only a slice
 
     @property
     def span(self) -> slice:
@@ -45,18 +45,3 @@ class MasterPiece:
 def round_to_int16(values: torch.Tensor) -> torch.Tensor:
     codes, scales = encode_master(values.float().reshape(-1, CHUNK))
     return (codes * scales).view(values.shape)
-
-
-def round_within(
-    values: torch.Tensor, safe: torch.Tensor, fits: Callable[[torch.Tensor], torch.Tensor]
-) -> torch.Tensor:
-    """Round flat chunks to int16 so that `fits` holds for every element.
-
-    `safe` is the fallback: it must be rounded already, and fit.
-    """
-    codes, scales = encode_master(values.view(-1, CHUNK))
-    rounded = (codes * scales).view(-1)
-    nudged = rounded + ((safe - rounded).sign().view(-1, CHUNK) * scales).view(-1)
-    result = round_to_int16(torch.where(fits(rounded), rounded, torch.where(fits(nudged), nudged, safe)))
-    whole_chunk = fits(result).view(-1, CHUNK).all(dim=1, keepdim=True)  # false only if its scale changed
-    return torch.where(whole_chunk, result.view(-1, CHUNK), safe.view(-1, CHUNK)).view(-1)

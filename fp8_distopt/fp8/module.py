@@ -4,20 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
 
 from fp8_distopt import ownership
 from fp8_distopt.errors import UsageError
+from fp8_distopt.fp8.dense_aliases import dense_alias
 from fp8_distopt.fp8.frozen import drop_master_if_frozen
 from fp8_distopt.fp8.linear import fp8_linear
 from fp8_distopt.fp8.storage import Fp8Storage
-from fp8_distopt.fp8.weight import Fp8Weight, as_parameter
-from fp8_distopt.runtime.torch_private import grad_hook_dict, parameter_dict, set_grad_hook_dict
+from fp8_distopt.fp8.weight import NOMINAL_DTYPES, Fp8Weight, as_parameter, is_whole, multiplies_in_fp8
+from fp8_distopt.fp8.writes import drop_loaded_values, overwrite
+from fp8_distopt.runtime.tensors import has_values, same_bits
+from fp8_distopt.runtime.torch_private import grad_hook_dicts, parameter_dict, set_grad_hook_dicts
 
-NOMINAL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+__all__ = ["NOMINAL_DTYPES", "Fp8Layer", "fp8_class", "swap_in_place"]
 
 
 class Fp8Layer(nn.Module):
@@ -30,9 +33,9 @@ class Fp8Layer(nn.Module):
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         weight = self.weight
-        if not isinstance(weight, Fp8Weight):  # replaced after conversion, by tying or functional_call
+        if not multiplies_in_fp8(weight):  # it may also have been replaced, by tying or functional_call
             return self.plain_class.forward(self, input)
-        return fp8_linear(input, weight, self.bias, inputs_first=self.inputs_first)
+        return fp8_linear(input, cast(Fp8Weight, weight), self.bias, inputs_first=self.inputs_first)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return _blank_layer, (self.plain_class, type(self).__bases__[0]), self.__getstate__()
@@ -41,29 +44,36 @@ class Fp8Layer(nn.Module):
         super()._save_to_state_dict(destination, prefix, keep_vars)
         saved = destination.get(prefix + "weight")
         if isinstance(saved, Fp8Weight) and not keep_vars:
-            destination[prefix + "weight"] = saved.fp8.export(saved.dtype)
+            destination[prefix + "weight"] = (
+                dense_alias(saved.fp8, saved.dtype) if is_whole(saved) else saved.clone()
+            )
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         old = parameter_dict(self).get("weight")
-        had_no_master = isinstance(old, Fp8Weight) and old.fp8.master is None
-        super()._load_from_state_dict(*args, **kwargs)
-        new = parameter_dict(self).get("weight")
-        if isinstance(old, Fp8Weight) and new is not None and not isinstance(new, Fp8Weight):  # assign=True
-            fp8 = Fp8Storage.quantize(new, old.fp8.recipe, old.fp8.transposed is not None)
-            parameter_dict(self)["weight"] = as_parameter(fp8, new.dtype, new.requires_grad)
+        if not isinstance(old, Fp8Weight):
+            return super()._load_from_state_dict(*args, **kwargs)
+        fp8, had_no_master = old.fp8, old.fp8.master is None
+        fp8.is_loading = True
+        try:
+            super()._load_from_state_dict(*args, **kwargs)
+        finally:
+            fp8.is_loading = False
+        drop_loaded_values(fp8)
+        new = parameter_dict(self)["weight"]
+        if not isinstance(new, Fp8Weight):  # assign=True
+            fp8 = Fp8Storage.quantize(new, fp8.recipe, fp8.transposed is not None)
+            new = parameter_dict(self)["weight"] = as_parameter(fp8, new.dtype, new.requires_grad)
         if had_no_master:
-            drop_master_if_frozen(self.weight)
+            drop_master_if_frozen(new)
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Fp8Layer:
         """Handle `.to()`, `.cuda()` and the like, which would otherwise make the weight a dense tensor."""
         weight = parameter_dict(self).get("weight")
         if not isinstance(weight, Fp8Weight):
             return super()._apply(fn, recurse)
-        target = fn(torch.empty(1, dtype=weight.dtype, device=weight.device))
-        if target.is_cpu and target.is_shared():
-            weight.share_memory_()
-        if (target.dtype, target.device) != (weight.dtype, weight.device):
-            weight = _move(weight, target.dtype, target.device)
+        with torch.no_grad():
+            if (result := fn(weight)) is not weight:
+                _follow(weight, result)
         parameter_dict(self)["weight"] = None
         try:
             return super()._apply(fn, recurse)
@@ -73,8 +83,15 @@ class Fp8Layer(nn.Module):
 
 @cache
 def fp8_class(plain: type, mixin: type) -> type[Fp8Layer]:
-    attributes = {"plain_class": plain, "inputs_first": not issubclass(plain, nn.Linear)}
+    attributes: dict[str, Any] = {"plain_class": plain, "inputs_first": not issubclass(plain, nn.Linear)}
+    if mixin is Fp8Layer and attributes["inputs_first"]:
+        attributes["forward"] = _conv1d_forward
     return type(f"Fp8{plain.__name__}", (mixin, plain), attributes)
+
+
+def _conv1d_forward(self: Fp8Layer, x: torch.Tensor) -> torch.Tensor:
+    """`Conv1D` calls its argument `x`."""
+    return Fp8Layer.forward(self, x)
 
 
 def swap_in_place(param: torch.Tensor, replacement: torch.Tensor) -> torch.Tensor:
@@ -85,18 +102,30 @@ def swap_in_place(param: torch.Tensor, replacement: torch.Tensor) -> torch.Tenso
     """
     for name, value in vars(param).items():
         vars(replacement).setdefault(name, value)  # frameworks mark parameters with attributes
-    hooks = grad_hook_dict(param)
+    hooks = grad_hook_dicts(param)
     param.grad = None
     try:
         torch.utils.swap_tensors(param, replacement)
     except RuntimeError:
         param = replacement
-    if hooks is not None:
-        set_grad_hook_dict(param, hooks)
+    set_grad_hook_dicts(param, hooks)
     return param
 
 
-def _move(weight: Fp8Weight, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+def _follow(weight: Fp8Weight, result: torch.Tensor) -> None:
+    """Make the weight what a function of `_apply` has returned for it. A mere conversion keeps the master."""
+    if isinstance(result, Fp8Weight) or result.shape != weight.shape or not is_whole(weight):
+        weight.data = result
+        return
+    comparable = has_values(weight.fp8.data) and has_values(result) and result.dtype in NOMINAL_DTYPES
+    changed = comparable and not same_bits(result, weight.dequantize().to(result))
+    if (result.dtype, result.device) != (weight.dtype, weight.device):
+        _move(weight, result.dtype, result.device)
+    if changed:
+        overwrite(weight.fp8, result, weight.dtype)
+
+
+def _move(weight: Fp8Weight, dtype: torch.dtype, device: torch.device) -> None:
     if ownership.owner_of(weight) is not None:
         raise UsageError(
             f"An FP8 weight cannot move to {dtype} on {device} while a DistributedAdam holds it. "
@@ -110,7 +139,7 @@ def _move(weight: Fp8Weight, dtype: torch.dtype, device: torch.device) -> torch.
         fp8 = Fp8Storage.quantize(blank, fp8.recipe, fp8.transposed is not None)
         if weight.fp8.master is None:
             fp8.master = None
-    elif device != weight.device:
+    elif device != weight.device or fp8.owner is not None:  # it may be an alias of another model's weight
         fp8 = fp8.copy_to(device)
     moved = as_parameter(fp8, dtype, weight.requires_grad)
     if swap_in_place(weight, moved) is moved:
@@ -118,7 +147,6 @@ def _move(weight: Fp8Weight, dtype: torch.dtype, device: torch.device) -> torch.
             "An FP8 weight cannot be moved while an autograd graph or compiled code refers to it. "
             "Move the model before running it, or move a copy.deepcopy() of it."
         )
-    return weight
 
 
 def _blank_layer(plain: type, mixin: type) -> Fp8Layer:

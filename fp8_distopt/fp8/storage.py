@@ -1,45 +1,43 @@
 """The storage of one FP8 weight, shared by an `Fp8Weight` and all its views.
 
 Terms: the *codes* (`data`) are the FP8 bytes, and value = code * scale. The *transpose cache* holds the
-transposed codes for backward. The *master* is the high-precision copy in which updates accumulate.
+transposed codes for backward. The *master* is the high-precision copy in which updates accumulate. An *edit*
+holds the unrounded result of in-place operations, and reads see it instead of the codes.
 
 States:
-- Unowned (`owner` is None). The master is complete, and a write edits it directly. It is None for a frozen
-  weight that holds no updates. It outlives an optimizer, so that the next one loses no precision.
-- Owned by an optimizer. The tensors are views of its buffers, and the master is this rank's slice. A write
-  sets the codes from the dequantized values, which all ranks share, and then fits the master to them.
+- Unowned (`owner` is None). The master is complete, or is the slice that an optimizer left behind so that the
+  next one loses no precision. It is None for a frozen weight that holds no updates.
+- Owned by an optimizer. The tensors are views of its buffers, and the master is this rank's slice.
 
 Invariants:
-- The codes are the cast of the master, and the transpose cache is derived from the codes.
-- An all-gather may be writing the codes, scales and cache, so call `wait()` before reading them.
+- The codes are the cast of the edit if there is one, and otherwise of the master. They are never stale, since
+  a replayed CUDA graph could not refresh them. The transpose cache is derived from the codes.
+- An all-gather may be writing the codes, scales and cache, so call `wait()` before reading anything.
 """
 
 from __future__ import annotations
 
-import warnings
-import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol, cast
 
 import torch
 
-from fp8_distopt.errors import UsageError
-from fp8_distopt.fp8.master import MasterPiece, round_within
+from fp8_distopt.fp8.edit import Edit, EditKind
+from fp8_distopt.fp8.master import MasterPiece
 from fp8_distopt.fp8.matmul import GradTarget, multiplies_natively
 from fp8_distopt.kernels import reference, select_kernels, traceable
 from fp8_distopt.kernels.interface import Kernels
 from fp8_distopt.recipes import MX_BLOCK, DelayedScaling, Recipe
 from fp8_distopt.runtime import devices
-from fp8_distopt.runtime.torch_private import version_counter
-
-_OVERWRITES_BEFORE_WARNING = 5
 
 # Indices into a layer's delayed scales and amaxes.
 WEIGHT_SLOT, ACTIVATION_SLOT, GRADIENT_SLOT = range(3)
 DELAYED_SLOTS = 3
 
+_MEMORY = (
+    *("data", "scale", "transposed", "transposed_scale"),
+    *("master", "edit", "delayed_scales", "delayed_amaxes", "owner"),
+)
 _Tensors = tuple[torch.Tensor, torch.Tensor, torch.Tensor | None, torch.Tensor | None]
 
 
@@ -47,12 +45,36 @@ class OwnerCallbacks(Protocol):
     """The callbacks of the optimizer that owns a weight."""
 
     kernels: Kernels
+    name: str
+    has_state: bool
 
     def wait(self) -> None:
         """Finish this weight's all-gather, if one is in flight."""
 
     def gradient_target(self) -> GradTarget | None:
         """Return where this backward may write the weight's gradient directly, or None if it may not."""
+
+    def step_count(self) -> int:
+        """Return a number that changes with each update of the weight."""
+
+    def holder(self) -> Any:
+        """Return the optimizer's parameter. It may have been given another storage since."""
+
+    def rebound(self) -> None:
+        """Learn that the parameter may have been given another storage, as by `weight.data = values`."""
+
+
+class DenseAliases(Protocol):
+    """Plain tensors that stand for the weight, and that the program may write to. See `dense_aliases.py`."""
+
+    def pull(self, fp8: Fp8Storage, for_matmul: bool) -> None:
+        """Pass their changes on to the weight."""
+
+    def push(self, fp8: Fp8Storage) -> None:
+        """Learn that an edit has changed the weight."""
+
+    def require_no_lost_write(self) -> None:
+        """Raise if one was changed that no longer stands for the weight."""
 
 
 @dataclass(eq=False)
@@ -63,6 +85,7 @@ class Fp8Storage:
     transposed_scale: torch.Tensor | None  # only MXFP8's transpose has scales of its own
     recipe: Recipe
     master: MasterPiece | None = None
+    edit: Edit | None = None
     delayed_scales: torch.Tensor | None = None  # FP32 [DELAYED_SLOTS], which the optimizer sets
     delayed_amaxes: torch.Tensor | None = None  # int32 [DELAYED_SLOTS], which the optimizer reads
     owner: OwnerCallbacks | None = None
@@ -72,14 +95,14 @@ class Fp8Storage:
         self.native_matmul = multiplies_natively(self.data.device, self.recipe.input_block)
         if self.delayed_scales is None:
             self._reset_delayed_scales()
-        self.aliases: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-        self._exports: list[tuple[weakref.ref[torch.UntypedStorage], torch.Tensor, int]] = []
-        self._replacements = 0
-        self._snapshot_owner: Callable[[], OwnerCallbacks | None] = lambda: None
+        self.dense_aliases: DenseAliases | None = None
+        self.replacements = 0  # writes that have erased the master's low bits, and were not undone
+        self.is_loading = False  # inside `load_state_dict`
+        self._casts = 0
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
         """Pickle only the constructor's arguments, because the loading device may have other capabilities."""
-        return Fp8Storage, (*self._tensors(), self.recipe, self.master)
+        return Fp8Storage, (*self._tensors(), self.recipe, self.master, self.edit)
 
     @classmethod
     def quantize(cls, values: torch.Tensor, recipe: Recipe, transpose_cache: bool) -> Fp8Storage:
@@ -95,6 +118,7 @@ class Fp8Storage:
 
     def release(self) -> None:
         """Return to the unowned state."""
+        self._drop_void_edit()
         self.owner = None
         self._reset_delayed_scales()
 
@@ -102,157 +126,163 @@ class Fp8Storage:
     def kernels(self) -> Kernels:
         return self.owner.kernels if self.owner else select_kernels("auto", self.data.device)
 
-    def wait(self) -> None:
+    @property
+    def in_training(self) -> bool:
+        """Whether an optimizer has state for it. Its master is then a view, to be written in place."""
+        return self.owner is not None and self.owner.has_state
+
+    @property
+    def step_count(self) -> int:
+        return self.owner.step_count() if self.owner is not None and self.owner.has_state else 0
+
+    @property
+    def generation(self) -> tuple[int, int, bool]:
+        """A value that changes whenever the values that reads see may have."""
+        return self._casts, self.step_count, self.edited_values is None
+
+    @property
+    def edited_values(self) -> torch.Tensor | None:
+        """The FP32 matrix that reads see instead of the codes, if there is one. Do not modify it."""
+        return None if self.edit is None or self.edit.rounded else self.edit.values
+
+    @property
+    def is_changed(self) -> bool:
+        """Whether reads see the unrounded result of a change, such as a merge or an average."""
+        return self.edit is not None and self.edit.kind is EditKind.CHANGE and self.edited_values is not None
+
+    def wait(self, for_matmul: bool = False) -> None:
+        """Bring everything up to date. A matmul also ends a chain of edits."""
         if self.owner is not None:
             self.owner.wait()
-        if self._exports:
-            self._check_exports()
+        if self.edit is not None:
+            self._drop_void_edit()
+        if self.dense_aliases is not None:
+            self.dense_aliases.pull(self, for_matmul)
+        if for_matmul and self.edit is not None:
+            self.end_chain()
 
-    def dequantize(self, dtype: torch.dtype) -> torch.Tensor:
-        self.wait()
+    def end_chain(self) -> None:
+        """Let reads of a weight in training see its codes again. Further edits still continue unrounded."""
+        edit = self.edit
+        if edit is None or edit.rounded:
+            return
+        if self.in_training:
+            # After a load that would be 4 bytes a weight, held through the first backward for nothing.
+            values = edit.values if edit.kind is EditKind.CHANGE else None
+            self.edit = replace(edit, values=values, rounded=True)
+        elif edit.kind is EditKind.DRAW:
+            self.edit = replace(edit, kind=EditKind.LOAD)
+
+    def _drop_void_edit(self) -> None:
+        if self.edit is not None and self.in_training and self.step_count != self.edit.step:
+            self.edit = None
+
+    def decode(self, dtype: torch.dtype) -> torch.Tensor:
+        """Return codes * scale, without waiting."""
         casts = self.kernels if type(self.data) is torch.Tensor else traceable  # as while compiling
         return casts.dequantize(self.data, self.scale, self.recipe.weight, dtype, self.recipe.weight_block)
+
+    def read(self, dtype: torch.dtype) -> torch.Tensor:
+        """Return a new tensor with the values that the program sees, without waiting."""
+        values = self.edited_values
+        return self.decode(dtype) if values is None else values.to(dtype, copy=True)
+
+    def dequantize(self, dtype: torch.dtype) -> torch.Tensor:
+        """Wait, and `read`."""
+        self.wait()
+        if self.dense_aliases is not None:
+            self.dense_aliases.require_no_lost_write()
+        return self.read(dtype)
 
     def element_scales(self, scale: torch.Tensor) -> torch.Tensor:
         """Expand scales that are shaped like this weight's to one per element, flattened."""
         return reference.expand_scales(scale, self.recipe.weight_block, self.data.shape).reshape(-1)
 
     def unrounded_values(self) -> torch.Tensor:
-        """Return the most precise values that every rank has: the master, unless it is sharded or absent."""
-        if self.master is None or self.master.sharded:
-            return self.dequantize(torch.float32)
-        return self.master.read().view(self.data.shape)
+        """Return the most precise values that every rank has. Do not modify them."""
+        self.wait()
+        if self.master is not None and not self.master.sharded:
+            return self.master.read().view(self.data.shape)
+        values = None if self.edit is None else self.edit.values
+        return self.decode(torch.float32) if values is None else values
+
+    def master_slice(self, span: slice) -> torch.Tensor:
+        """Return the most precise values that this rank has of some elements. Do not modify them."""
+        if self.master is not None and self.master.span == span:
+            return self.master.read()
+        return self.unrounded_values().reshape(-1)[span]
 
     def copy_to(self, device: torch.device) -> Fp8Storage:
         """Return an independent, unowned copy."""
         self.wait()
         copies = cast(_Tensors, [t if t is None else t.to(device, copy=True) for t in self._tensors()])
-        return Fp8Storage(*copies, self.recipe, self.master and self.master.copy_to(device))
+        if edit := self.edit:
+            values, masters = (t if t is None else t.to(device) for t in (edit.values, edit.masters))
+            origin = edit.origin and (
+                edit.origin if device == self.data.device else edit.origin.copy_to(device)
+            )
+            edit = replace(edit, values=values, masters=masters, origin=origin)
+        return Fp8Storage(*copies, self.recipe, self.master and self.master.copy_to(device), edit)
+
+    def exchange(self, other: Fp8Storage) -> None:
+        """Swap tensors, master and owner with another storage, as when one takes the other's bucket."""
+        for name in _MEMORY:
+            vars(self)[name], vars(other)[name] = vars(other)[name], vars(self)[name]
+
+    def copy_from(self, other: Fp8Storage) -> None:
+        """Take over the state of another storage with the same shape and recipe."""
+        self.set_codes(other.data, other.scale)
+        self.edit = other.edit
+        if self.master is None or not self.in_training:
+            self.master = other.master
+            return
+        self.master.write(other.master_slice(self.master.span))
+        if (edit := self.edit) is not None:
+            same_slice = other.master is not None and other.master.span == self.master.span
+            self.edit = replace(edit, masters=edit.masters if same_slice else None, step=self.step_count)
+
+    def set_codes(self, codes: torch.Tensor, scale: torch.Tensor) -> None:
+        """Overwrite the codes and the scale, and derive the transpose cache from them."""
+        cache: tuple[torch.Tensor | None, torch.Tensor | None] = codes.t(), None
+        if self.transposed_scale is not None:
+            cache = _requantize(self.kernels, codes, scale, self.recipe)
+        self._overwrite((codes, scale, *cache))
 
     def cast_from(self, values: torch.Tensor) -> None:
         """Quantize `values` into the codes, the scale and the transpose cache, in place."""
         self._overwrite(_cast(self.kernels, values, self.recipe, self.transposed is not None))
 
-    def replace(self, values: torch.Tensor, learned: bool = False) -> None:
-        """Make contiguous `values` the master of an unowned weight, and requantize."""
+    def replace(self, values: torch.Tensor, learned: bool = False, changed: bool = False) -> None:
+        """Make contiguous `values` the master of a weight that is not in training, and requantize.
+
+        With `changed`, reads see them unrounded, as after an edit.
+        """
         self.cast_from(values)
-        self.master = MasterPiece(values.view(-1), learned=learned)
+        self.master = MasterPiece(values.view(-1), learned=learned or changed)
+        self.edit = Edit(values.float()) if changed else None
 
     def _tensors(self) -> _Tensors:
         return self.data, self.scale, self.transposed, self.transposed_scale
 
     def _overwrite(self, sources: _Tensors) -> None:
+        self._casts += 1
         for target, source in zip(self._tensors(), sources, strict=True):
             if target is not None and source is not None:
                 target.copy_(source)
 
-    def export(self, dtype: torch.dtype) -> torch.Tensor:
-        """Return a dense copy for a state dict, and track it so that an in-place write to it is reported."""
-        values = self.dequantize(dtype)
-        if type(values) is torch.Tensor and not values.is_inference():
-            watcher = values.detach()  # shares the version counter; the next line drops its memory
-            watcher.data = values.new_empty(0)
-            self._exports.append((weakref.ref(values.untyped_storage()), watcher, version_counter(values)))
-        return values
-
-    def _check_exports(self) -> None:
-        if any(version_counter(watcher) != version for _, watcher, version in self._exports):
-            self._exports.clear()
-            raise UsageError(
-                "An FP8 weight's entry in state_dict() was changed in place, but it is a copy, so the weight "
-                "did not change. Follow the change with load_state_dict(), or make it on a clone. For an "
-                "average of the weights, start from convert_from_fp8(copy.deepcopy(model))."
-            )
-        self._exports = [export for export in self._exports if export[0]() is not None]
-
-    @contextmanager
-    def editing(
-        self, dtype: torch.dtype, relative: bool = False, initializes: bool = False
-    ) -> Iterator[torch.Tensor]:
-        """Yield dense values to modify in place, then write the changes to the codes and the master.
-
-        A `relative` change, such as a decay, shifts the master by the same amount instead of replacing it. A
-        change that `initializes` the values, such as a load, does not count as an update.
-        """
-        if not relative:
-            self._exports.clear()  # this may be the load that follows a change to a state dict
-        # An unowned weight's master is edited directly, so that small changes accumulate.
-        known = self.unrounded_values() if self.owner is None else self.dequantize(dtype)
-        before = known.to(dtype)
-        after = before.clone()
-        yield after
-        if self.owner is None:
-            self._snapshot_owner = lambda: None
-            learned = not initializes or (self.master is not None and self.master.learned)
-            self.replace(torch.where(after == before, known, after), learned)
-        elif not torch.equal(after, before):
-            self._write_owned(before, after, relative)
-
-    def snapshot(self) -> Fp8Storage:
-        """Return a copy that `restore` accepts."""
-        earlier = self.copy_to(self.data.device)
-        if self.owner is not None:
-            earlier._snapshot_owner = weakref.ref(self.owner)
-        return earlier
-
-    def restore(self, earlier: Fp8Storage) -> bool:
-        """Roll back to `earlier`, master included. Return False unless it is a snapshot of this weight."""
-        ours, theirs = self.master, earlier.master
-        same_owner = self.owner is not None and earlier._snapshot_owner() is self.owner
-        if ours is None or theirs is None or not same_owner:
-            return False
-        self.wait()
-        ours.write(theirs.read())
-        self._overwrite(earlier._tensors())
-        return True
-
-    def _write_owned(self, before: torch.Tensor, after: torch.Tensor, relative: bool) -> None:
-        """Apply a write to an owned weight, keeping the master's low bits wherever they still apply."""
-        old_scale = self.scale.clone()
-        if self.master is None:
-            self.cast_from(after)
-            return
-        storable = self.master.nearest(after)
-        self.cast_from(storable)
-        master, scales = self.master.read(), map(self.element_scales, (old_scale, self.scale))
-        old, new, storable, codes, old_scale, scale = (
-            tensor.view(-1)[self.master.span] for tensor in (before, after, storable, self.data, *scales)
-        )
-        # Elements that a mask or a clamp left unchanged keep their masters. If most elements changed,
-        # as in a load, the others are equal only by chance, and their masters are replaced too.
-        replaced = not relative and int(((after != before) & (after != 0)).sum()) * 2 > after.numel()
-        may_keep = (new != 0) | ((old == 0) & (scale == old_scale))
-        if not relative:
-            may_keep &= (new == old) & (not replaced)
-        result, fmt = storable.float(), self.recipe.weight
-        # The codes are final, because all ranks must agree on them. Keep only masters that round to them.
-        for candidate in (master, master + (new.float() - old.float())):
-            fits = reference.encode(candidate / scale, fmt) == codes
-            result = torch.where(may_keep & fits, candidate, result)
-        if self.master.scales is not None:
-            result = round_within(result, storable, lambda x: reference.encode(x / scale, fmt) == codes)
-        self.master.write(result)
-
-        self._replacements += replaced
-        if replaced and self._replacements == _OVERWRITES_BEFORE_WARNING:
-            warnings.warn(
-                "An FP8 weight keeps being overwritten, and each time its master loses the updates that are "
-                "too small for FP8. To scale or shift it, use in-place arithmetic such as mul_() or add_().",
-                stacklevel=1,
-            )
-
 
 def _cast(kernels: Kernels, values: torch.Tensor, recipe: Recipe, cached: bool) -> _Tensors:
-    fmt, block = recipe.weight, recipe.weight_block
-    requantized = cached and block == MX_BLOCK  # from the dequantized weight, as after an all-gather
-    data, scale, transposed, transposed_scale = kernels.quantize(
-        values, fmt, data=True, transposed=cached and not requantized, block=block
+    requantized = cached and recipe.weight_block == MX_BLOCK
+    data, scale, transposed, _ = kernels.quantize(
+        values, recipe.weight, data=True, transposed=cached and not requantized, block=recipe.weight_block
     )
     assert data is not None and scale is not None
-    if not requantized:
-        return data, scale, transposed, None
-    rounded = kernels.dequantize(data, scale, fmt, torch.float32, block)
-    _, _, transposed, transposed_scale = kernels.quantize(
-        rounded, fmt, data=False, transposed=True, block=block
-    )
-    return data, scale, transposed, transposed_scale
+    return data, scale, *(_requantize(kernels, data, scale, recipe) if requantized else (transposed, None))
+
+
+def _requantize(
+    kernels: Kernels, codes: torch.Tensor, scale: torch.Tensor, recipe: Recipe
+) -> tuple[torch.Tensor | None, torch.Tensor | None]:
+    """Make MXFP8's transpose and its scales from the dequantized weight, as after an all-gather."""
+    values = kernels.dequantize(codes, scale, recipe.weight, torch.float32, MX_BLOCK)
+    return kernels.quantize(values, recipe.weight, data=False, transposed=True, block=MX_BLOCK)[2:]

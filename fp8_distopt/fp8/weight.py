@@ -2,25 +2,28 @@
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Iterator
-from contextlib import ExitStack
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
 
+from fp8_distopt import ownership
 from fp8_distopt.errors import UsageError
+from fp8_distopt.fp8.dense_aliases import dense_alias, link
+from fp8_distopt.fp8.edit import Edit
+from fp8_distopt.fp8.matmul import SIZE_MULTIPLE
+from fp8_distopt.fp8.operators import geometry, run_on_dense_values, view_of
 from fp8_distopt.fp8.storage import Fp8Storage
 from fp8_distopt.fp8.wrapper_tensor import WrapperTensor
+from fp8_distopt.fp8.writes import overwrite
 from fp8_distopt.recipes import Recipe
 from fp8_distopt.runtime import devices, torch_private
+from fp8_distopt.runtime.tensors import has_values, is_plain, writing_like
 from fp8_distopt.runtime.torch_private import tree_leaves, tree_map_only
 
 aten = torch.ops.aten
-_RELATIVE_WRITES = {"add_", "sub_", "mul_", "div_", "addcmul_", "addcdiv_", "addmm_", "lerp_"}
-_LOADS = {"copy_", "fill_", "zero_", "uniform_", "normal_"}
+NOMINAL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 # The storage field behind each tensor property of the weight.
 _INNER_TENSORS = {"codes": "data", "transposed_codes": "transposed"} | {
     name: name for name in ("scale", "transposed_scale", "delayed_scales", "delayed_amaxes")
@@ -30,7 +33,8 @@ _INNER_TENSORS = {"codes": "data", "transposed_codes": "transposed"} | {
 class Fp8Weight(WrapperTensor):
     """An FP8 matrix, or a view of one.
 
-    Reads see the dequantized values. Writes, including those through views, update the codes and the master.
+    Reads see the dequantized values, or the unrounded result of edits. Writes, including those through views,
+    update the codes and the master (see `writes.py`).
     `dtype` stays the original one, so that autograd does not round gradients to FP8.
     """
 
@@ -38,11 +42,11 @@ class Fp8Weight(WrapperTensor):
 
     @staticmethod
     def __new__(cls: type, fp8: Fp8Storage, dtype: torch.dtype, like: torch.Tensor | None = None) -> Any:
-        geometry = fp8.data if like is None else like
+        layout = fp8.data if like is None else like
         return torch_private.make_wrapper_tensor(
             cls,
-            geometry.shape,
-            strides=geometry.stride(),
+            layout.shape,
+            strides=layout.stride(),
             storage_offset=0 if like is None else like.storage_offset(),
             dtype=dtype,
             device=fp8.data.device,
@@ -54,25 +58,25 @@ class Fp8Weight(WrapperTensor):
     @property
     def codes(self) -> torch.Tensor:
         """The FP8 bytes of the whole matrix, as uint8."""
-        self.fp8.wait()
+        self.fp8.wait(for_matmul=True)
         return self.fp8.data
 
     @property
     def scale(self) -> torch.Tensor:
         """The factor from codes to values: 0-d, or one per block. MXFP8's scales are E8M0 bytes."""
-        self.fp8.wait()
+        self.fp8.wait(for_matmul=True)
         return self.fp8.scale
 
     @property
     def transposed_codes(self) -> torch.Tensor | None:
         """The transpose cache, if there is one."""
-        self.fp8.wait()
+        self.fp8.wait(for_matmul=True)
         return self.fp8.transposed
 
     @property
     def transposed_scale(self) -> torch.Tensor | None:
         """The scales of MXFP8's transpose cache. Other recipes use `scale`, transposed."""
-        self.fp8.wait()
+        self.fp8.wait(for_matmul=True)
         return self.fp8.transposed_scale
 
     @property
@@ -85,37 +89,52 @@ class Fp8Weight(WrapperTensor):
         """The FP32 bits of the same three tensors' amaxes on this rank since the last step."""
         return self.fp8.delayed_amaxes
 
+    @property
+    def _changed_values(self) -> torch.Tensor | None:
+        """What reads see instead of the codes even after a matmul. Compiled code needs it as a property."""
+        return None if self.fp8.in_training else self.fp8.edited_values
+
     def dequantize(self) -> torch.Tensor:
         """Return a plain tensor with the same values, detached from autograd."""
-        return self._view_of(self.fp8.dequantize(self.dtype))
+        return view_of(self, self.fp8.dequantize(self.dtype))
 
     @property
     def data(self) -> torch.Tensor:
-        alias = Fp8Weight(self.fp8, self.dtype, like=self)
-        self.fp8.aliases[id(alias)] = alias
-        return alias
+        with torch.inference_mode(self.is_inference()):
+            return Fp8Weight(self.fp8, self.dtype, like=self)
 
     @data.setter
     def data(self, values: torch.Tensor) -> None:
-        # torch's setter would replace the wrapper's empty storage and leave the codes unchanged.
+        """Switch to another storage. As in torch, earlier aliases stay with the earlier one."""
+        if not isinstance(values, torch.Tensor):
+            raise TypeError(f"An FP8 weight's .data must be a tensor, not {type(values).__name__}.")
+        earlier = self.fp8
+        if isinstance(values, Fp8Weight) and values.fp8 is earlier and geometry(values) == geometry(self):
+            return  # as after `weight.data += x`
+        earlier.wait()
         if (values.shape, values.dtype, values.device) != (self.shape, self.dtype, self.device):
-            raise UsageError(
-                "Assigning to an FP8 weight's .data cannot change its shape, dtype or device. "
-                "Use module.to(...), or call convert_from_fp8(model) first."
-            )
-        # `backup = weight.data` must keep the old values, as it does when a plain tensor is rebound.
-        fp8 = self.fp8
-        if others := [alias for alias in fp8.aliases.values() if alias is not self]:
-            earlier = fp8.snapshot()
-            fp8.aliases.clear()
-            for alias in others:
-                alias.fp8 = earlier
-        is_whole = isinstance(values, Fp8Weight) and values.is_contiguous() and self.shape == fp8.data.shape
-        if not (is_whole and fp8.restore(cast(Fp8Weight, values).fp8)):
-            Fp8Weight(fp8, self.dtype, like=self).copy_(values.detach())
+            _require_can_become(self, values)
+        if isinstance(values, Fp8Weight) and is_whole(values) and values.fp8.recipe == earlier.recipe:
+            point_at(self, values.fp8, values.dtype)
+        else:
+            point_at(self, _storage_for(values, like=self), values.dtype)
+        if earlier.owner is not None:
+            earlier.owner.rebound()
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        """Return the memory of a dense copy, for savers. Writes to it reach the weight."""
+        return (
+            dense_alias(self.fp8, self.dtype).untyped_storage()
+            if _is_eager(self)
+            else super().untyped_storage()
+        )
 
     def data_ptr(self) -> int:
-        return self.fp8.data.data_ptr() + int(self.storage_offset())
+        """Return an address in `untyped_storage()`. It is valid until the weight's next matmul or change."""
+        return view_of(self, dense_alias(self.fp8, self.dtype)).data_ptr() if _is_eager(self) else 0
+
+    def is_shared(self) -> bool:
+        return self.fp8.data.is_shared()
 
     def numpy(self, *, force: bool = False) -> np.ndarray:
         array = self.dequantize().numpy(force=force)
@@ -128,26 +147,31 @@ class Fp8Weight(WrapperTensor):
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"Fp8Weight({self.fp8.recipe.weight.name}, shape={tuple(self.shape)}, dtype={self.dtype})"
 
+    def __format__(self, format_spec: str) -> str:
+        return format(self.dequantize(), format_spec) if self.dim() == 0 else super().__format__(format_spec)
+
     def __reduce_ex__(self, protocol: Any) -> Any:
-        if not isinstance(self, torch.nn.Parameter):
-            return self.dequantize().__reduce_ex__(protocol)
+        if not isinstance(self, torch.nn.Parameter) or not is_whole(self):
+            return _plain_copy(self).__reduce_ex__(protocol)
         return as_parameter, (self.fp8.copy_to(self.device), self.dtype, self.requires_grad)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
-        if not isinstance(self, torch.nn.Parameter):
-            return copy.deepcopy(self.dequantize(), memo)
+        if not isinstance(self, torch.nn.Parameter) or not is_whole(self):
+            return _plain_copy(self)
         return as_parameter(self.fp8.copy_to(self.device), self.dtype, self.requires_grad)
 
-    def __tensor_flatten__(self) -> tuple[list[str], tuple[Recipe, torch.dtype]]:
+    def __tensor_flatten__(self) -> tuple[list[str], tuple[Recipe, torch.dtype, bool]]:
         names = [name for name, field in _INNER_TENSORS.items() if getattr(self.fp8, field) is not None]
-        return names, (self.fp8.recipe, self.dtype)
+        is_changed = self._changed_values is not None
+        return names + ["_changed_values"] * is_changed, (self.fp8.recipe, self.dtype, is_changed)
 
     @staticmethod
     def __tensor_unflatten__(
-        inner: dict[str, torch.Tensor], context: tuple[Recipe, torch.dtype], size: Any, stride: Any
+        inner: dict[str, torch.Tensor], context: tuple[Recipe, torch.dtype, bool], size: Any, stride: Any
     ) -> Fp8Weight:
         fields: dict[str, Any] = {field: inner.get(name) for name, field in _INNER_TENSORS.items()}
-        fp8 = Fp8Storage(recipe=context[0], **fields)
+        edit = Edit(inner["_changed_values"]) if context[2] else None
+        fp8 = Fp8Storage(recipe=context[0], edit=edit, **fields)
         return Fp8Weight(fp8, context[1], like=torch.empty_strided(size, stride, device="meta"))
 
     @classmethod
@@ -166,16 +190,13 @@ class Fp8Weight(WrapperTensor):
             result = func.decompose(*args, **kwargs)
             return _view(func, args, kwargs) if result is NotImplemented else result
         device = next(leaf.device for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Fp8Weight))
-        return devices.in_dispatch(device, partial(_run_on_dense_values, func, args, kwargs), (args, kwargs))
-
-    def _view_of(self, whole: torch.Tensor) -> torch.Tensor:
-        if self.is_contiguous() and devices.is_xla(whole.device):  # XLA's as_strided is a gather
-            return whole.view(-1).narrow(0, int(self.storage_offset()), self.numel()).view(self.shape)
-        return whole.as_strided(self.shape, self.stride(), self.storage_offset())
+        return devices.in_dispatch(
+            device, partial(run_on_dense_values, Fp8Weight, func, args, kwargs), (args, kwargs)
+        )
 
 
 if torch.__version__ < "2.10":  # older Dynamo recurses forever when it compiles these getters
-    for _name in _INNER_TENSORS:
+    for _name in (*_INNER_TENSORS, "_changed_values"):
         setattr(Fp8Weight, _name, property(torch_private.disable_dynamo(getattr(Fp8Weight, _name).fget)))
 
 
@@ -185,49 +206,98 @@ def as_parameter(fp8: Fp8Storage, dtype: torch.dtype, requires_grad: bool = True
     return weight
 
 
+def is_whole(weight: Fp8Weight) -> bool:
+    """Whether it is its storage's matrix as it is stored, and not a slice, a transpose or a reshape."""
+    return weight.shape == weight.fp8.data.shape and weight.is_contiguous()
+
+
+def multiplies_in_fp8(weight: torch.Tensor) -> bool:
+    """Whether a layer can use the weight's codes. Otherwise it multiplies the dense values.
+
+    That is so for a view, and for a frozen weight that was edited: rounding would erase a merged adapter.
+    """
+    if not isinstance(weight, Fp8Weight) or not is_whole(weight):
+        return False
+    if not weight.requires_grad and not torch.compiler.is_compiling():
+        weight.fp8.wait(for_matmul=True)
+    return weight.requires_grad or not weight.fp8.is_changed
+
+
+def point_at(weight: Fp8Weight, fp8: Fp8Storage, dtype: torch.dtype) -> None:
+    """Make this very tensor the whole matrix of another storage."""
+    if (whole := Fp8Weight(fp8, dtype)).device != weight.device or geometry(whole) != geometry(weight):
+        torch.Tensor.data.__set__(weight, whole)  # type: ignore[attr-defined]
+    weight.fp8 = fp8
+
+
+def own_storage(weight: Fp8Weight) -> Fp8Storage:
+    """Give a weight a private storage, with the same values."""
+    fp8 = weight.fp8.copy_to(weight.device) if is_whole(weight) else _storage_for(weight, like=weight)
+    point_at(weight, fp8, weight.dtype)
+    return fp8
+
+
+def codes_of(weight: Fp8Weight) -> torch.Tensor:
+    """Return the codes that a weight or a view of one covers, without waiting for them."""
+    return weight.fp8.data if is_whole(weight) else view_of(weight, weight.fp8.data)
+
+
+def fits_fp8(shape: torch.Size) -> bool:
+    return len(shape) == 2 and all(size and size % SIZE_MULTIPLE == 0 for size in shape)
+
+
+def _is_eager(weight: Fp8Weight) -> bool:
+    """Tracers ask for a storage only to tell tensors apart."""
+    tracing = torch.compiler.is_compiling() or torch_private.current_dispatch_mode() is not None
+    return has_values(weight.fp8.data) and not tracing
+
+
+def _plain_copy(weight: Fp8Weight) -> torch.Tensor:
+    values = weight.dequantize().clone()
+    if isinstance(weight, torch.nn.Parameter):
+        return torch.nn.Parameter(values, weight.requires_grad)
+    return values.requires_grad_(weight.requires_grad)
+
+
+def _require_can_become(weight: Fp8Weight, values: torch.Tensor) -> None:
+    if ownership.owner_of(weight) is not None:
+        raise UsageError(
+            f"An FP8 weight cannot become {values.dtype} {tuple(values.shape)} on {values.device} while a "
+            "DistributedAdam holds it. Change the model before building the optimizer, or change a copy."
+        )
+    if values.dtype not in NOMINAL_DTYPES:
+        raise UsageError(
+            f"An FP8 weight cannot have dtype {values.dtype}. Call convert_from_fp8(model) first."
+        )
+
+
+def _storage_for(values: torch.Tensor, like: Fp8Weight) -> Fp8Storage:
+    """Return a new storage with `values`. If they fit in its place, they count as an edit of `like`."""
+    if not fits_fp8(values.shape):
+        raise UsageError(
+            f"An FP8 weight cannot have shape {tuple(values.shape)}: it must be a matrix whose sizes are "
+            f"multiples of {SIZE_MULTIPLE}. Write with copy_(), or call convert_from_fp8(model) first."
+        )
+    earlier = like.fp8
+    with writing_like(earlier.data):
+        if is_whole(like) and like.shape == values.shape and has_values(earlier.data):
+            fp8 = earlier.copy_to(values.device)
+            fp8.replacements = earlier.replacements
+        else:
+            blank = torch.zeros(values.shape, device=values.device)
+            fp8 = Fp8Storage.quantize(blank, earlier.recipe, earlier.transposed is not None)
+        overwrite(fp8, values, values.dtype)
+    if is_plain(values):
+        link(fp8, values)
+    return fp8
+
+
 def _view(func: Any, args: Any, kwargs: Any) -> Any:
     base = args[0]
     if func is aten.detach.default or func is aten.alias.default:
         geometries = base
     else:
-        geometry = base._view_of(torch.empty(base.fp8.data.shape, dtype=base.dtype, device="meta"))
-        geometries = func(geometry, *args[1:], **kwargs)
+        layout = view_of(base, torch.empty(base.fp8.data.shape, dtype=base.dtype, device="meta"))
+        geometries = func(layout, *args[1:], **kwargs)
     with torch.inference_mode(base.is_inference()):  # a view shares its base's version counter
         return tree_map_only(torch.Tensor, lambda like: Fp8Weight(base.fp8, base.dtype, like), geometries)
-
-
-def _run_on_dense_values(func: Any, args: Any, kwargs: Any) -> Any:
-    """Run an operator on dequantized copies, and write back the weights that it mutates."""
-    written = list(_written_weights(func, args, kwargs))
-    matrices: dict[Fp8Storage, torch.Tensor] = {}
-    name = func.overloadpacket.__name__.removeprefix("_foreach_")
-    relative, initializes = name in _RELATIVE_WRITES, name in _LOADS
-    originals: dict[int, Fp8Weight] = {}
-
-    def dense(weight: Fp8Weight) -> torch.Tensor:
-        if weight.fp8 not in matrices:
-            matrices[weight.fp8] = weight.fp8.dequantize(weight.dtype)
-        values = weight._view_of(matrices[weight.fp8])
-        originals[id(values)] = weight
-        return values
-
-    with ExitStack() as edits:
-        for weight in written:
-            if devices.is_xla(weight.device) and not weight.is_contiguous():
-                raise UsageError(
-                    "XLA cannot write through a strided view of an FP8 weight. Change weight.dequantize(), "
-                    "and write it back with weight.copy_()."
-                )
-            if weight.fp8 not in matrices:
-                matrices[weight.fp8] = edits.enter_context(
-                    weight.fp8.editing(weight.dtype, relative, initializes)
-                )
-        dense_args, dense_kwargs = tree_map_only(Fp8Weight, dense, (args, kwargs))
-        result = func(*dense_args, **dense_kwargs)
-    return tree_map_only(torch.Tensor, lambda out: originals.get(id(out), out), result) if written else result
-
-
-def _written_weights(func: Any, args: Any, kwargs: Any) -> Iterator[Fp8Weight]:
-    for position, name in torch_private.mutated_arguments(func):
-        value = args[position] if position < len(args) else kwargs.get(name)
-        yield from (leaf for leaf in tree_leaves(value) if isinstance(leaf, Fp8Weight))

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import torch
 
 from fp8_distopt.errors import UsageError
-from fp8_distopt.runtime.torch_private import disabled_torch_function
+from fp8_distopt.runtime.torch_private import WRAPPER_KEY, disabled_torch_function
 
 
 class WrapperTensor(torch.Tensor):
@@ -22,3 +22,17 @@ class WrapperTensor(torch.Tensor):
 
     def __dlpack__(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise UsageError(f"{self!r} has no dense memory to export. Export a clone.")
+
+
+def _refuse_plain_tensor(*_args: Any, **_kwargs: Any) -> NoReturn:
+    raise UsageError(
+        "This tensor has no memory, because its .data was set to an FP8 weight or to a gradient that "
+        "DistributedAdam holds. Set it to a clone() of that, or write with copy_()."
+    )
+
+
+# No subclass can intercept `plain.data = wrapper`, which leaves `plain` with a null pointer. But `plain` also
+# gets the wrapper's own dispatch key, so these kernels run for that tensor and for no other.
+_fallback, _aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
+_fallback.fallback(_refuse_plain_tensor, WRAPPER_KEY)
+_aten.impl("copy_", _refuse_plain_tensor, WRAPPER_KEY)  # its kernel for all keys would precede the fallback

@@ -17,8 +17,6 @@ from fp8_distopt.integrations.common import save_rendezvous, versions
 from fp8_distopt.integrations.common.broadcast import broadcast_model
 from fp8_distopt.integrations.common.conversion import checked_options, convert_adamw
 from fp8_distopt.integrations.common.deferred_clip import DeferredClipAdam
-from fp8_distopt.optim.state.model_state import narrow_storages
-from fp8_distopt.runtime.torch_private import parameter_dict, state_dict_hooks
 
 versions.require("accelerate", (1, 16), extra="accelerate")
 
@@ -87,10 +85,6 @@ class Accelerator(accelerate.Accelerator):
         if not evaluation_mode:
             local_buffers = self.ddp_handler is not None and not self.ddp_handler.broadcast_buffers
             broadcast_model(model, self.device, local_buffers)
-            # Accelerate treats tensors that share a storage as tied, and would save only one per bucket.
-            for module in model.modules():
-                if parameter_dict(module) and narrow_storages not in state_dict_hooks(module):
-                    module.register_state_dict_post_hook(narrow_storages)
             self._check_gradients = True
         return prepared
 

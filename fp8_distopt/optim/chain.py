@@ -165,7 +165,7 @@ class ChainedOptimizer:
         """Collective over the parameter's data-parallel group only."""
         engine, info = self._find(param)
         engine.rendezvous(CollectiveCall.FULL_STATE)
-        return engine.state.full_state(info, sync_user_writes=True)
+        return engine.state.full_state(info, alone=True)
 
     def scaling_state(self, param: torch.Tensor) -> dict[str, torch.Tensor]:
         """Copy a weight's scale and amax history to the host. Empty unless its scaling is delayed."""

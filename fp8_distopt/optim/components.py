@@ -1,17 +1,12 @@
 """Builds an engine's components around one layout of the buckets, and takes them apart again."""
 
 import contextlib
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
 
 import torch
 from torch import nn
 
 from fp8_distopt.comm.mesh import Mesh
 from fp8_distopt.comm.transport import LocalTransport
-from fp8_distopt.fp8.matmul import GradTarget
-from fp8_distopt.kernels.interface import Kernels
 from fp8_distopt.layout import BucketPlan
 from fp8_distopt.optim.buffers.external_fp8 import external_fp8_plugin
 from fp8_distopt.optim.buffers.param_and_grad_buffer import ParamAndGradBuffer, Sharding, plan_buckets
@@ -23,22 +18,13 @@ from fp8_distopt.optim.grads.norm import GradNorm
 from fp8_distopt.optim.grads.step_state import StepState
 from fp8_distopt.optim.options import Context
 from fp8_distopt.optim.rules.updater import Updater
-from fp8_distopt.optim.state.model_state import hook_state_dicts
 from fp8_distopt.optim.state.sharded_state import ShardedState
 from fp8_distopt.optim.weights.fp8_bucket_storage import Fp8BucketStorage
 from fp8_distopt.optim.weights.fp8_scales import Fp8Scales
 from fp8_distopt.optim.weights.module_hooks import ModuleHooks
 from fp8_distopt.optim.weights.param_sync import ParamSync
+from fp8_distopt.optim.weights.weight_owner import attach_owners, release_owners
 from fp8_distopt.runtime import devices
-
-
-@dataclass
-class _WeightOwner:
-    """How an FP8 weight reaches the optimizer that holds it."""
-
-    kernels: Kernels
-    wait: Callable[[], None]
-    gradient_target: Callable[[], GradTarget | None]
 
 
 def allocate(
@@ -71,7 +57,7 @@ class Components:
     def __init__(
         self, context: Context, step: StepState, table: ParamTable, groups: Groups, model: nn.Module | None
     ) -> None:
-        options, mesh, kernels = context.options, context.mesh, context.kernels
+        options, mesh = context.options, context.mesh
         device, communicates = table.device, not isinstance(mesh.shards, LocalTransport)
         sharding = Sharding(
             mesh.shards.rank,
@@ -80,7 +66,7 @@ class Components:
             communicates,
             options.shard_grads and communicates,
         )
-        self.table, self._kernels = table, kernels
+        self.table = table
         buffer, scales = allocate(table, sharding, options.bucket_cap_mb, device, mesh)
         self.buffer, self.scales = buffer, scales
         self.param_sync = ParamSync(buffer.buckets, context)
@@ -93,14 +79,10 @@ class Components:
         self.hooks = hooks = GradHooks(table, self.grad_sync, self.param_sync, step, context)
         overlaps = options.overlap_param_sync and communicates and not devices.is_xla(device)
         self._module_hooks = ModuleHooks(model if overlaps else None, table, self.param_sync)
-        self._state_dict_hooks = hook_state_dicts(model, table.by_id)
         destination = hooks.direct_destination if options.provide_te_main_grad else None
         plugin = external_fp8_plugin()
         self._detach_plugin = plugin.attach(table, model, destination) if plugin else lambda: None
-        for info in table:
-            if info.fp8 is not None:
-                wait, target = self.param_sync.wait_for, hooks.direct_destination
-                info.fp8.owner = _WeightOwner(kernels, partial(wait, info.index), partial(target, info.index))
+        attach_owners(buffer, self.param_sync, hooks.direct_destination, context)
         devices.mark_step(device)
 
     def close(self, launch_gathers: bool = True) -> None:
@@ -116,12 +98,6 @@ class Components:
         self._detach_plugin()
         if current:
             self._module_hooks.remove()
-            for handle in self._state_dict_hooks:
-                handle.remove()
-        for info in self.table:
-            if info.fp8 is not None:
-                info.fp8.release()
-                wait = partial(self.param_sync.wait_for, info.index)
-                info.fp8.owner = None if current else _WeightOwner(self._kernels, wait, lambda: None)
+        release_owners(self.buffer, still_gathering=not current)
         self.buffer.grad_pool.close()
         self.buffer.wire_pool.close()

@@ -158,7 +158,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         if not info.has_state:
             raise UsageError(f"'{info.name}' is frozen or an integer, so it has no optimizer state.")
         self._engine.rendezvous(CollectiveCall.FULL_STATE)
-        return self._engine.state.full_state(info, sync_user_writes=True)
+        return self._engine.state.full_state(info, alone=True)
 
     @torch.no_grad()
     def check_replicas(self) -> None:

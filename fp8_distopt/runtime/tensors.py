@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 
 import torch
 from torch import nn
 
 from fp8_distopt.runtime import devices
-from fp8_distopt.runtime.torch_private import storage_id
+from fp8_distopt.runtime.bits import bitcast
+from fp8_distopt.runtime.torch_private import FakeTensor, storage_id
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
@@ -16,6 +18,29 @@ def is_plain(tensor: torch.Tensor) -> bool:
     wrapper = hasattr(tensor, "__tensor_flatten__") or nn.parameter.is_lazy(tensor)
     quantized = tensor.is_quantized or type(tensor).dequantize is not torch.Tensor.dequantize
     return tensor.layout == torch.strided and not wrapper and not quantized and not tensor.is_meta
+
+
+def has_values(tensor: torch.Tensor) -> bool:
+    """Return whether it can be read on the host, as a meta or fake tensor cannot."""
+    return not tensor.is_meta and not isinstance(tensor, FakeTensor)
+
+
+def same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Like `torch.equal` for tensors of one 16- or 32-bit dtype, except that a NaN equals itself."""
+    integers = torch.int16 if a.itemsize == 2 else torch.int32
+    return torch.equal(bitcast(a, integers), bitcast(b, integers))
+
+
+@contextmanager
+def writing_like(tensor: torch.Tensor | None) -> Iterator[None]:
+    """Turn autograd off, and inference mode too unless `tensor` was made in it.
+
+    Tensors that are made in the block can then be written and saved wherever `tensor` can.
+    """
+    inference = tensor is not None and tensor.is_inference()
+    switches = inference != torch.is_inference_mode_enabled()
+    with torch.inference_mode(inference) if switches else nullcontext(), torch.no_grad():
+        yield
 
 
 def is_dense(tensor: torch.Tensor) -> bool:

@@ -6,7 +6,7 @@ fails if another module uses one directly. The private calls of torch_xla are in
 
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from datetime import timedelta
 from typing import Any, Literal, NamedTuple
@@ -39,7 +39,6 @@ tree_map_only = _pytree.tree_map_only
 rebuild_tensor = torch._utils._rebuild_tensor_v2  # what a pickled tensor calls
 device_factories = _device._device_constructors  # those that `with torch.device(...)` affects; cached
 unpatched_type = torch._C.TensorBase.type
-make_wrapper_tensor = torch.Tensor._make_wrapper_subclass
 disabled_torch_function = torch._C._disabled_torch_function_impl
 is_functional_tensor = torch._is_functional_tensor
 FakeTensor = _subclasses.FakeTensor
@@ -59,6 +58,31 @@ AMP_UNSCALE_OP = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.defau
 OptimizerHook = Literal[
     "step_post", "state_dict_pre", "state_dict_post", "load_state_dict_pre", "load_state_dict_post"
 ]
+
+# A dispatch key that no tensor has otherwise, and that ranks below the one for `__torch_dispatch__`.
+WRAPPER_KEY = "CustomRNGKeyId"
+_WRAPPER_KEYS = torch._C.DispatchKeySet(torch._C._dispatch_key_parse(WRAPPER_KEY))
+CAN_MOVE_STORAGES = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
+
+
+def make_wrapper_tensor(cls: type, shape: Sequence[int], **fields: Any) -> Any:
+    """Make a tensor of a subclass, without memory. It has `WRAPPER_KEY`, and refuses to give a pointer."""
+    tensor: Any = torch.Tensor._make_wrapper_subclass(
+        cls, shape, _extra_dispatch_keys=_WRAPPER_KEYS, **fields
+    )
+    torch._C._set_throw_on_mutable_data_ptr(tensor)
+    return tensor
+
+
+def move_storage(storage: torch.UntypedStorage) -> None:
+    """Give a storage, and so every tensor on it, a private copy of its memory. Needs `CAN_MOVE_STORAGES`."""
+    storage._swap_data_ptr_(earlier := storage.clone())  # type: ignore[attr-defined]
+    vars(storage)["earlier_memory"] = earlier  # a NumPy array may still point there
+
+
+def storage_use_count(storage: torch.UntypedStorage) -> int:
+    """Return a count that grows by one with each tensor on the storage."""
+    return torch._C._storage_Use_Count(storage._cdata)
 
 
 def is_profiling() -> bool:
@@ -117,17 +141,19 @@ def unwrap_functional(tensor: torch.Tensor) -> torch.Tensor:
     return torch._from_functional_tensor(tensor)
 
 
-def grad_hook_dict(tensor: torch.Tensor) -> Any:
-    """Return the dict that `tensor.register_hook` adds to, or None before the first hook."""
-    return tensor._backward_hooks
+def grad_hook_dicts(tensor: torch.Tensor) -> tuple[Any, Any]:
+    """Return the dicts of gradient and post-accumulate hooks. Each is None before its first hook."""
+    return tensor._backward_hooks, tensor._post_accumulate_grad_hooks
 
 
-def set_grad_hook_dict(tensor: torch.Tensor, hooks: Any) -> None:
-    tensor._backward_hooks = hooks
+def set_grad_hook_dicts(tensor: torch.Tensor, dicts: tuple[Any, Any]) -> None:
+    for name, hooks in zip(("_backward_hooks", "_post_accumulate_grad_hooks"), dicts, strict=True):
+        if hooks is not None:
+            setattr(tensor, name, hooks)
 
 
 def count_grad_hooks(tensor: torch.Tensor) -> int:
-    return len(grad_hook_dict(tensor) or ())
+    return len(tensor._backward_hooks or ())
 
 
 def parameter_dict(module: nn.Module) -> dict[str, Any]:
@@ -137,10 +163,6 @@ def parameter_dict(module: nn.Module) -> dict[str, Any]:
 
 def set_parameter_dict(module: nn.Module, parameters: dict[str, Any]) -> None:
     module._parameters = parameters
-
-
-def state_dict_hooks(module: nn.Module) -> list[Callable[..., Any]]:
-    return list(module._state_dict_hooks.values())
 
 
 def optimizer_hooks(optimizer: torch.optim.Optimizer, kind: OptimizerHook) -> list[Callable[..., Any]]:

@@ -4,9 +4,9 @@ from unittest import mock
 import pytest
 import torch
 
+import fp8_distopt as fd
 from fp8_distopt import comm
 from fp8_distopt.fp8 import matmul
-from fp8_distopt.optim.state.model_state import narrow_storages
 from fp8_distopt.runtime import devices
 from tests.fp8.test_linear import check_three_matmuls
 
@@ -116,13 +116,15 @@ def test_transport_is_chosen_by_device(ranks, kind, expected):
     assert ranks.run(2, transport_of, kind=kind) == [expected] * 2
 
 
-def test_a_state_dict_slices_no_storage_on_mps():
-    module, saved = torch.nn.LayerNorm(4), torch.zeros(8)[2:6]
-    for kind, storage_bytes in (("cpu", 16), ("mps", 32)):
-        state = {"weight": saved}
-        with mock.patch.object(torch.Tensor, "device", torch.device(kind)):
-            narrow_storages(module, state, "", None)
-        assert state["weight"].untyped_storage().nbytes() == storage_bytes
+@pytest.mark.parametrize(("pointers", "storage_bytes"), [(True, 16), (False, 2048)])
+def test_no_storage_is_sliced_on_a_device_without_pointers(monkeypatch, pointers, storage_bytes):
+    assert not devices.has_pointers(torch.device("mps"))
+    monkeypatch.setattr(devices, "has_pointers", lambda device: pointers)
+    module = torch.nn.LayerNorm(4)
+    optimizer = fd.DistributedAdam(module.parameters(), lr=0, kernels="torch")
+    module.weight.data = torch.full((4,), 3.0)
+    optimizer.step()
+    assert module.weight.untyped_storage().nbytes() == storage_bytes and module.weight.tolist() == [3] * 4
 
 
 def test_broken_torch_xla_falls_back_to_the_cpu(monkeypatch, tmp_path, caplog):

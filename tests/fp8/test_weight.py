@@ -87,15 +87,18 @@ def test_access_to_raw_memory_raises_instead_of_crashing(reach):
         reach(make_layer().weight)
 
 
-def test_a_write_to_a_state_dict_entry_is_loaded_or_reported():
+def test_a_write_to_a_state_dict_entry_reaches_the_weight_until_that_changes():
     layer = make_layer()
     state = layer.state_dict()
     state["weight"].zero_()
-    layer.load_state_dict(state)
     assert not layer.weight.any()
-    layer.state_dict()["weight"].add_(1)
+    layer.weight.data.add_(1)
+    state["weight"].add_(2)
     with pytest.raises(fd.UsageError, match="it is a copy"):
         layer(torch.ones(32))
+    state["weight"].add_(2)
+    layer.load_state_dict(state)
+    assert (layer.weight == 4).all() and (layer(torch.ones(32)) == 128 + layer.bias).all()
 
 
 def test_small_updates_of_a_stock_optimizer_add_up():

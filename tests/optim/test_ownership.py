@@ -78,17 +78,20 @@ def decay_by_hand():
     for decay in (None, 1 - 1e-6):
         model = fd.convert_to_fp8(mlp())
         optimizer = build(model, lr=1e-4)
-        for _ in range(20):
+        for step in range(20):
             model[0].weight.grad = torch.ones(32, 32)
             optimizer.step()
-            if decay:
+            if decay and step % 2:
                 model[0].weight.data.mul_(decay)
+            elif decay:
+                model[0].weight.data = model[0].weight.data * decay
         results.append(masters(model, optimizer)["0.weight"])
         assert_is_cast_of(model[0].weight, results[-1])
     torch.testing.assert_close(results[1], results[0] * decay**20, rtol=0, atol=1e-6)
     with pytest.warns(UserWarning, match="keeps being overwritten"):
         for _ in range(5):
-            model[0].weight.data = model[0].weight * decay
+            model[0].weight.data = model[0].weight * 0.9
+            optimizer.step()
 
 
 @on_1_and_3_ranks
@@ -180,7 +183,7 @@ def test_a_model_that_holds_its_optimizer_is_collected():
     assert reference() is None
 
 
-def test_parameters_are_views_of_one_buffer_per_dtype_that_never_moves():
+def test_parameters_lie_in_one_buffer_per_dtype_that_never_moves():
     model = fd.convert_to_fp8(Zoo())
     optimizer = fd.DistributedAdam(model.parameters())
 
@@ -188,7 +191,12 @@ def test_parameters_are_views_of_one_buffer_per_dtype_that_never_moves():
         return [p.codes if isinstance(p, fd.Fp8Weight) else p for p in model.parameters() if p.numel()]
 
     kinds = {(t.dtype, t.requires_grad) for t in stored()}
-    assert len({t.untyped_storage().data_ptr() for t in stored()}) == len(kinds) == 8
+    buffer = internals.components(optimizer).buffer
+    flats = [weights.buffer for weights in (*(bucket.weights for bucket in buffer.buckets), *buffer.frozen)]
+    holders = [
+        [i for i, f in enumerate(flats) if 0 <= t.data_ptr() - f.data_ptr() < f.nbytes] for t in stored()
+    ]
+    assert len({holder for (holder,) in holders}) == len(kinds) == 8
     addresses = [t.data_ptr() for t in stored()]
     train(model, optimizer, 2)
     model.load_state_dict(Zoo(seed=3).state_dict())

@@ -156,7 +156,11 @@ def test_a_wrapper_tensor_has_no_memory_and_returns_plain_results():
             return func(torch.ones(args[0].shape))
 
     wrapper = torch_private.make_wrapper_tensor(Wrapper, (2, 3), dtype=torch.float16)
-    assert (wrapper.shape, wrapper.dtype, wrapper.data_ptr()) == ((2, 3), torch.float16, 0)
+    assert (wrapper.shape, wrapper.dtype) == ((2, 3), torch.float16)
+    key = torch._C._dispatch_key_parse(torch_private.WRAPPER_KEY)
+    assert torch._C._dispatch_keys(wrapper).has(key) and not torch._C._dispatch_keys(torch.ones(1)).has(key)
+    with pytest.raises(RuntimeError, match="data pointer"):
+        wrapper.data_ptr()
     assert type(wrapper.sum()) is torch.Tensor and wrapper.sum() == 6
 
 
@@ -267,11 +271,12 @@ def test_mutated_arguments():
 
 def test_gradient_hooks_can_be_counted_and_moved():
     old, new = (torch.ones(1, requires_grad=True) for _ in range(2))
-    assert torch_private.grad_hook_dict(old) is None and torch_private.count_grad_hooks(old) == 0
+    assert torch_private.grad_hook_dicts(old) == (None, None) and torch_private.count_grad_hooks(old) == 0
     handle = old.register_hook(lambda grad: grad * 3)
-    torch_private.set_grad_hook_dict(new, torch_private.grad_hook_dict(old))
+    old.register_post_accumulate_grad_hook(lambda param: param.grad.add_(1).ndim and None)
+    torch_private.set_grad_hook_dicts(new, torch_private.grad_hook_dicts(old))
     new.sum().backward()
-    assert new.grad == 3 and torch_private.count_grad_hooks(new) == 1
+    assert new.grad == 4 and torch_private.count_grad_hooks(new) == 1
     handle.remove()
     assert torch_private.count_grad_hooks(new) == 0
 
@@ -283,13 +288,16 @@ def test_a_module_reads_its_parameters_from_the_parameter_dict():
     assert layer.weight is other and len(list(layer.parameters())) == 1
 
 
-def test_state_dict_hooks():
-    def hook(*_):
-        pass
-
-    layer = nn.Linear(2, 2)
-    layer.register_state_dict_post_hook(hook)
-    assert torch_private.state_dict_hooks(layer) == [hook]
+def test_a_storage_counts_its_tensors_and_can_take_them_to_other_memory():
+    flat = torch.arange(8.0)
+    storage = flat.untyped_storage()[8:24]
+    alone = torch_private.storage_use_count(storage)
+    alias = torch.empty(0).set_(storage)
+    assert torch_private.storage_use_count(storage) == alone + 1
+    if torch_private.CAN_MOVE_STORAGES:
+        torch_private.move_storage(storage)
+    flat.zero_()
+    assert alias.tolist() == ([2, 3, 4, 5] if torch_private.CAN_MOVE_STORAGES else [0] * 4)
 
 
 @pytest.mark.parametrize("kind", torch_private.OptimizerHook.__args__)
@@ -401,7 +409,7 @@ def test_every_name_is_tested():
     tested = {
         n.attr for n in nodes if isinstance(n, ast.Attribute) and ast.unparse(n.value) == "torch_private"
     }
-    assert defined == tested - {"__file__"}
+    assert {name for name in defined if name[0] != "_"} == tested - {"__file__"}
 
 
 def is_private(name):

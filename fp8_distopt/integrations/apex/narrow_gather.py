@@ -51,6 +51,9 @@ class NarrowGatherStorage(WeightStorage):
 
     def sync_user_writes(self) -> None:
         super().sync_user_writes()
+        self.before_save()
+
+    def before_save(self) -> None:
         seen, sent = self.buffer[self._own], torch.empty_like(self.own_weights)
         _widen(self._wire[self._own], sent)
         torch.where(seen == sent, self.own_weights, seen, out=self.own_weights)
@@ -63,6 +66,7 @@ class NarrowGatherStorage(WeightStorage):
 
     def after_gather(self, kernels: Kernels) -> None:
         _widen(self._wire, self.buffer)
+        super().after_gather(kernels)
 
     def tensors_by_category(self) -> dict[str, list[torch.Tensor]]:
         return {"weights": [self.buffer, self.own_weights, self._wire]}

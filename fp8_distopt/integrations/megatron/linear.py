@@ -19,7 +19,7 @@ from fp8_distopt.errors import ConfigError
 from fp8_distopt.fp8.convert import convert_layers, weight_problem
 from fp8_distopt.fp8.linear import fp8_linear
 from fp8_distopt.fp8.module import Fp8Layer
-from fp8_distopt.fp8.weight import Fp8Weight
+from fp8_distopt.fp8.weight import Fp8Weight, multiplies_in_fp8
 from fp8_distopt.integrations.megatron.options import recipe_of
 from fp8_distopt.recipes import Recipe, resolve_recipe
 
@@ -39,7 +39,7 @@ class Fp8ParallelLayer(Fp8Layer):
         return self.plain_class.forward(self, *args, **kwargs)
 
     def _forward_impl(self, input: torch.Tensor, weight: torch.Tensor, **call: Any) -> torch.Tensor:
-        if not isinstance(weight, Fp8Weight):
+        if not isinstance(weight, Fp8Weight) or not multiplies_in_fp8(weight):
             return super()._forward_impl(input, weight, **call)  # type: ignore[misc]
         group: dist.ProcessGroup | None = call["tp_group"]
         if call["sequence_parallel"]:

@@ -23,7 +23,7 @@ class TeBucketStorage(Fp8BucketStorage):
 
     def __init__(self, plan: BucketPlan, table: ParamTable, rank: int, scales: Fp8Scales) -> None:
         super().__init__(plan, table, rank, scales)
-        self._tensors = [fp8 for fp8 in self._storages if isinstance(fp8, TeTensorStorage)]
+        self._tensors = [fp8 for fp8 in self.storages if isinstance(fp8, TeTensorStorage)]
         self._snapshot: list[torch.Tensor] = []
         needs_rule = not self.key.local_scales and not all(fp8.recipe.is_like_ours for fp8 in self._tensors)
         if needs_rule and not isinstance(scales.rule, TeScaleRule):
@@ -51,6 +51,9 @@ class TeBucketStorage(Fp8BucketStorage):
             for fp8 in self._tensors:
                 fp8.sync_user_writes()
             self._take_snapshot()
+
+    def before_save(self) -> None:
+        self.sync_user_writes()
 
     def after_gather(self, kernels: Kernels) -> None:
         super().after_gather(kernels)

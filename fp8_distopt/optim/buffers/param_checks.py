@@ -3,6 +3,8 @@
 from torch import nn
 
 from fp8_distopt.errors import ConfigError
+from fp8_distopt.fp8.matmul import SIZE_MULTIPLE
+from fp8_distopt.fp8.weight import Fp8Weight, codes_of, fits_fp8
 from fp8_distopt.optim.buffers.external_fp8 import external_fp8_plugin
 from fp8_distopt.optim.buffers.param_table import ParamInfo, ParamTable
 from fp8_distopt.precision import FLOAT_FORMATS
@@ -20,7 +22,8 @@ def check_params(table: ParamTable, model: nn.Module | None, shards: int) -> Non
         if problem := _problem(info, table, shards):
             raise ConfigError(f"'{info.name}' {problem}")
     # Moving them into buckets would silently untie them.
-    for first, second in overlapping_pairs([info.param for info in table]):
+    codes = [codes_of(info.param) if isinstance(info.param, Fp8Weight) else info.param for info in table]
+    for first, second in overlapping_pairs(codes):
         raise ConfigError(
             f"'{table[first].name}' and '{table[second].name}' are different parameters on the same "
             "memory. To tie them, assign one Parameter to both places."
@@ -39,6 +42,11 @@ def _problem(info: ParamInfo, table: ParamTable, shards: int) -> str | None:
         return (
             f"is a {type(param).__name__} with layout {param.layout}, which cannot be packed into a bucket. "
             "Leave it out of this optimizer."
+        )
+    if isinstance(param, Fp8Weight) and not fits_fp8(param.shape):
+        return (
+            f"is a view of an FP8 weight, and not a matrix whose sizes are multiples of {SIZE_MULTIPLE}. "
+            "Make the parameter from a clone() of the view."
         )
     if param.device != table.device:
         return (

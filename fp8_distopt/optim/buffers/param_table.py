@@ -166,7 +166,7 @@ def _bucket_key(
     if fp8 is None:
         return BucketKey(param.dtype, formats, rule, bucket_group)
     fmt, block = fp8.recipe.weight, fp8.recipe.weight_block
-    local_scales = block == MX_BLOCK and param.shape[1] % MX_BLOCK.columns == 0
+    local_scales = block == MX_BLOCK and param.shape[-1] % MX_BLOCK.columns == 0
     return BucketKey(weight.dtype, formats, rule, bucket_group, fmt, block, local_scales, fp8 is external_fp8)
 
 
@@ -178,4 +178,5 @@ def _strides(param: torch.Tensor) -> tuple[int, ...]:
     """Keep the parameter's own strides if it has no gaps or overlaps, so that channels_last survives."""
     if nn.parameter.is_lazy(param) or param.layout != torch.strided or param.is_nested:
         return ()
-    return tuple(param.stride()) if is_dense(param) else contiguous_strides(param.shape)
+    keeps = is_dense(param) and not isinstance(param, Fp8Weight)
+    return tuple(param.stride()) if keeps else contiguous_strides(param.shape)

@@ -1,16 +1,18 @@
 """The weight-storage seam: how one bucket's weights are held, written and gathered."""
 
+from dataclasses import replace
 from typing import cast
 
 import torch
+import torch.nn.functional as F
 
 from fp8_distopt.comm.mesh import Mesh
 from fp8_distopt.kernels.interface import Kernels, Shard
-from fp8_distopt.layout import BucketPlan
-from fp8_distopt.optim.buffers.param_table import BucketKey, ParamTable
+from fp8_distopt.layout import CHUNK, BucketPlan, Fragment
+from fp8_distopt.optim.buffers.param_slot import ParamSlot
+from fp8_distopt.optim.buffers.param_table import BucketKey, ParamInfo, ParamTable
 from fp8_distopt.precision import Format
 from fp8_distopt.runtime import allocation
-from fp8_distopt.runtime.tensors import is_same_view
 
 
 class WeightStorage:
@@ -18,7 +20,8 @@ class WeightStorage:
 
     The engine calls `pack` and `init_masters` once. In each step it calls `sync_user_writes`, lets a kernel
     write `own_weights` and `local_scales`, calls `before_gather`, all-gathers `buffers_to_gather()`, and
-    calls `after_gather` before anything reads a weight.
+    calls `after_gather` before anything reads a weight. A save calls `before_save` and `as_saved` instead,
+    which change nothing that the program can see.
     """
 
     def __init__(self, plan: BucketPlan, table: ParamTable, rank: int) -> None:
@@ -27,13 +30,15 @@ class WeightStorage:
         self.buffer = allocation.zeros(plan.numel, dtype=self.key.dtype, device=table.device)
         self.own_weights = self.buffer[plan.shard(rank)]
         self.local_scales: torch.Tensor | None = None
-        self._views = [info.view(self.buffer[placement.span]) for info, placement in self.members]
+        self._param_slots: dict[int, ParamSlot] = {}
+        self._outside: list[ParamSlot] = []
 
     def pack(self, mesh: Mesh) -> torch.Tensor:
         """Collective. Move the parameters in, with rank 0's values. Returns the initial masters, flat."""
-        for (info, _), view in zip(self.members, self._views, strict=True):
-            view.copy_(info.param)
-            info.param.data = view
+        for info, placement in self.members:
+            slot = self._param_slots[info.index] = ParamSlot(info, info.view(self.buffer[placement.span]))
+            slot.view.copy_(info.param)
+            slot.move_in()
         mesh.world.broadcast(self.buffer)
         return self.buffer
 
@@ -44,11 +49,31 @@ class WeightStorage:
 
     def sync_user_writes(self) -> None:
         """Copy in values that the user assigned, as with `param.data = values`."""
-        for (info, _), view in zip(self.members, self._views, strict=True):
+        for info, _ in self.members:
             info.require_unchanged()
-            if not is_same_view(info.param, view):
-                view.copy_(info.param.clone())
-                info.param.data = view
+        self._outside = [slot for slot in self._param_slots.values() if not slot.is_in_place()]
+        for slot in self._outside:  # all first, since two parameters may have swapped places
+            slot.vacate()
+        for slot in self._outside:
+            slot.take_values()
+
+    def before_save(self) -> None:
+        """Bring the masters up to date with writes in place."""
+
+    def as_saved(self, info: ParamInfo, fragment: Fragment, shard: Shard) -> Shard:
+        """Return one parameter's chunks of the shard as `sync_user_writes` would leave them."""
+        info.require_unchanged()
+        if (slot := self._param_slots.get(info.index)) is None or slot.is_in_place():
+            return shard
+        flat = self.buffer.new_empty(info.param.numel())
+        info.view(flat).copy_(info.param.detach())
+        weight = F.pad(flat[fragment.in_param], (0, -fragment.numel % CHUNK)).view(-1, CHUNK)
+        is_master = shard.formats.master is shard.formats.weight
+        return replace(shard, weight=weight, master=weight if is_master else shard.master)
+
+    def has_aliases(self) -> bool:
+        """Whether the program holds an alias of a weight, which could not wait for a gather."""
+        return bool(self._outside) or any(map(ParamSlot.has_aliases, self._param_slots.values()))
 
     def before_gather(self) -> None:
         """Bring this rank's shard of `buffers_to_gather()` up to date."""
@@ -59,6 +84,8 @@ class WeightStorage:
 
     def after_gather(self, kernels: Kernels) -> None:
         """Rebuild whatever is derived from the gathered buffers."""
+        for slot in self._outside:
+            slot.give_values()
 
     def tensors_by_category(self) -> dict[str, list[torch.Tensor]]:
         """List its tensors under the headings of the memory report."""

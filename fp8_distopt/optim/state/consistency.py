@@ -10,6 +10,7 @@ from fp8_distopt.comm.agreement import first_difference
 from fp8_distopt.comm.control import ControlGroup
 from fp8_distopt.comm.transport import Transport
 from fp8_distopt.errors import RankMismatchError
+from fp8_distopt.fp8.broadcast import broadcast_storage
 from fp8_distopt.fp8.frozen import drop_master_if_frozen
 from fp8_distopt.fp8.weight import Fp8Weight
 from fp8_distopt.optim.buffers.external_fp8 import external_storage_of, storage_of
@@ -58,11 +59,7 @@ def broadcast_unmanaged(tensors: Named, transport: Transport) -> None:
 def broadcast_in_place(tensor: torch.Tensor, transport: Transport) -> None:
     """Collective. Give every rank the values of rank 0, for a tensor of any kind."""
     if isinstance(tensor, Fp8Weight):
-        master, values = tensor.fp8.master, tensor.fp8.unrounded_values().float()
-        transport.broadcast(values)
-        # copy_ would overwrite a sharded master with dequantized values, so skip it if nothing changed.
-        if master is None or not master.sharded or not torch.equal(values, tensor.fp8.unrounded_values()):
-            tensor.copy_(values)
+        broadcast_storage(tensor.fp8, transport)
     elif (fp8 := external_storage_of(tensor)) is not None:
         fp8.broadcast(transport)
     elif tensor.numel():

@@ -34,6 +34,8 @@ Parts = dict[str, torch.Tensor]
 
 MASTER = "master"
 FP8_SCALE, AMAX_HISTORY = REPLICATED = ("fp8_scale", "amax_history")  # every rank holds these parts whole
+# A checkpoint has this part for a weight with edits since its last step. They may differ from the master's.
+FP8_CODES = "fp8_codes"
 
 _TO_NEAREST = -(2**31)  # the noise value that turns stochastic rounding into round-to-nearest
 
@@ -105,7 +107,7 @@ def part_names(state_key: str) -> tuple[str, ...]:
 
 def span_of(name: str, elements: slice) -> slice:
     """Return the range of a part that belongs to some elements, which start on a chunk."""
-    if name in REPLICATED:
+    if name in (*REPLICATED, FP8_CODES):
         return slice(None)
     return slice(elements.start // CHUNK, -(-elements.stop // CHUNK)) if _is_scales(name) else elements
 

@@ -48,9 +48,11 @@ def restore(
             saved = saved_of(info)
             steps[info.index] = saved.step
             _write_own_elements(state, info, saved)
+            if info.fp8 is not None:
+                info.fp8.edit = None  # its step count may be the saved one by chance
             if info.fp8 is not None and saved.has(MASTER):
                 same_scaling = saved.scaling == parts.describe_scaling(info.fp8)
-                names = parts.REPLICATED if same_scaling else [parts.AMAX_HISTORY]
+                names = [*parts.REPLICATED, parts.FP8_CODES] if same_scaling else [parts.AMAX_HISTORY]
                 fp8_parts[info, info.fp8] = saved.read(saved.spans(names, saved.full_range))
     state.steps.copy_(torch.tensor(steps))
     # One scratch tensor for all, because a collective may hold its buffer for a while after it has ended.
@@ -58,6 +60,8 @@ def restore(
     scratch = torch.empty(largest, dtype=torch.float32, device=table.device)
     for (info, fp8), found in fp8_parts.items():
         _cast_from_master(state, info, fp8, found.get(parts.FP8_SCALE), scratch)
+        if (codes := found.get(parts.FP8_CODES)) is not None:
+            fp8.data.view(-1).copy_(codes)
         state.scales.restore_history(info.index, found.get(parts.AMAX_HISTORY))
     for bucket in state.buffer.buckets:
         state.param_sync.schedule_gather(bucket)

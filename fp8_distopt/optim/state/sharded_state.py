@@ -1,13 +1,16 @@
 """Reading an engine's sharded state. `restore.py` writes it."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 
 from fp8_distopt.comm.mesh import Mesh
+from fp8_distopt.kernels.interface import Shard
 from fp8_distopt.kernels.reference.state import apply_user_writes, decode
+from fp8_distopt.layout import Fragment
 from fp8_distopt.optim.buffers.param_and_grad_buffer import ParamAndGradBuffer
 from fp8_distopt.optim.buffers.param_table import ParamInfo
 from fp8_distopt.optim.rules.updater import Updater
@@ -19,7 +22,7 @@ from fp8_distopt.runtime.bits import bitcast
 
 
 class ShardedState:
-    """What state dicts and checkpoints see of an engine. Call `sync_user_writes` before reading masters."""
+    """What state dicts and checkpoints see of an engine. Call `before_save` before reading masters."""
 
     def __init__(
         self,
@@ -47,6 +50,15 @@ class ShardedState:
         self.param_sync.wait_for_all()
         for bucket in self.buffer.buckets:
             bucket.weights.sync_user_writes()
+        for weights in self.buffer.frozen:
+            if weights.key.fp8_format is not None and not weights.key.is_external:
+                weights.sync_user_writes()
+
+    def before_save(self) -> None:
+        """Complete the gathers. The model stays as it is, since it may have other values swapped in."""
+        self.param_sync.wait_for_all()
+        for bucket in self.buffer.buckets:
+            bucket.weights.before_save()
 
     def own_elements(self, info: ParamInfo) -> slice:
         """Return the elements of a parameter whose state this rank holds."""
@@ -54,15 +66,15 @@ class ShardedState:
 
     def own_pieces(self, info: ParamInfo) -> dict[str, Piece]:
         """Return this rank's piece of each sharded part."""
-        bucket, fragment = self.buffer.locate(info.index)
+        shard, fragment = self._own_chunks(info)
 
         def get(name: str, stored: torch.Tensor, length: int) -> torch.Tensor:
-            if name == parts.MASTER and bucket.formats.has_16_bit_copy:
-                stored = apply_user_writes(stored, bucket.shard.weight[fragment.chunks])
+            if name == parts.MASTER and shard.formats.has_16_bit_copy:
+                stored = apply_user_writes(stored, shard.weight)
             return stored.reshape(-1)[:length]
 
         pieces, numel = {}, info.param.numel()
-        for name, stored in parts.stored_parts(bucket.shard, parts.state_keys(info), fragment.chunks).items():
+        for name, stored in parts.stored_parts(shard, parts.state_keys(info), slice(None)).items():
             span, whole = parts.span_of(name, fragment.in_param), parts.span_of(name, slice(0, numel))
             length = span.stop - span.start
             pieces[name] = Piece(span, whole.stop, stored.dtype, partial(get, name, stored, length))
@@ -74,18 +86,24 @@ class ShardedState:
         history = self.scales.history_of(info.index)
         return {parts.FP8_SCALE: info.fp8.scale} | ({} if history is None else {parts.AMAX_HISTORY: history})
 
-    def full_state(self, info: ParamInfo, sync_user_writes: bool = False) -> dict[str, torch.Tensor]:
-        """Collective. Gather and decode one parameter's state. `sync_user_writes` covers only its bucket."""
-        bucket, fragment = self.buffer.locate(info.index)
-        if sync_user_writes:
+    def full_state(self, info: ParamInfo, alone: bool = False) -> dict[str, torch.Tensor]:
+        """Collective. Gather and decode one parameter's state.
+
+        With `alone`, it needs no `before_save`, and an edited FP8 weight is cast from the gathered master.
+        """
+        if alone:
             self.param_sync.wait_for(info.index)
-            bucket.weights.sync_user_writes()
+            self.buffer.locate(info.index)[0].weights.before_save()
+        shard, fragment = self._own_chunks(info)
         state = {
             name: info.view(
-                self.gather(own.view(-1)[: fragment.numel], fragment.in_param, info.param.numel())
+                self.gather(own.reshape(-1)[: fragment.numel], fragment.in_param, info.param.numel())
             )
-            for name, own in zip(parts.state_keys(info), decode(bucket.shard, fragment.chunks), strict=True)
+            for name, own in zip(parts.state_keys(info), decode(shard), strict=True)
         }
+        if alone and (fp8 := info.fp8) is not None and fp8.edit is not None and fp8.in_training:
+            fp8.cast_from(state[parts.MASTER])
+            fp8.end_chain()
         return state | {"step": self.steps[info.index].clone()}
 
     def gather(
@@ -102,3 +120,16 @@ class ShardedState:
         words = bitcast(whole, torch.int32)
         self.mesh.shards.all_reduce(words, "sum")  # as integers, which keeps every bit of a -0 or a NaN
         return bitcast(words, own.dtype)[:total]
+
+    def _own_chunks(self, info: ParamInfo) -> tuple[Shard, Fragment]:
+        """Return this rank's chunks of a parameter's weight and state, with any values assigned to it."""
+        bucket, fragment = self.buffer.locate(info.index)
+        shard, chunks = bucket.shard, fragment.chunks
+        own = replace(
+            shard,
+            weight=shard.weight[chunks],
+            master=shard.master[chunks],
+            state=tuple(slot[chunks] for slot in shard.state),
+            state_scales=shard.state_scales[chunks],
+        )
+        return bucket.weights.as_saved(info, fragment, own), fragment

@@ -37,7 +37,7 @@ def is_gathering() -> bool:
 
 def local_state_dict(state: ShardedState, groups: Groups) -> dict[str, Any]:
     """Return this rank's shard. If `is_gathering()`, it is collective and returns all shards instead."""
-    state.sync_user_writes()
+    state.before_save()
     helper, steps, counters = dcp_helper_call(), state.steps.tolist(), state.counters()
     records: dict[int, Record] = {}
     for info in state.params:
@@ -63,7 +63,7 @@ def local_state_dict(state: ShardedState, groups: Groups) -> dict[str, Any]:
 
 def full_state_dict(state: ShardedState, groups: Groups, keep: bool = True) -> dict[str, Any]:
     """Collective. Without `keep`, this rank only contributes its shard."""
-    state.sync_user_writes()
+    state.before_save()
     records, fp8 = {}, {}
     for info in state.params.stateful:
         whole = state.full_state(info)

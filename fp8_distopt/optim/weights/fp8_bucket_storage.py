@@ -1,17 +1,22 @@
 """The weight storage of a bucket of FP8 weights."""
 
+from dataclasses import replace
 from typing import cast
 
 import torch
 
 from fp8_distopt.comm.mesh import Mesh
+from fp8_distopt.fp8.broadcast import shared_edit
+from fp8_distopt.fp8.edit import Edit
 from fp8_distopt.fp8.master import MasterPiece, round_to_int16
 from fp8_distopt.fp8.storage import Fp8Storage
+from fp8_distopt.fp8.weight import Fp8Weight, is_whole, own_storage
 from fp8_distopt.kernels import reference
 from fp8_distopt.kernels.formats import MASTER
 from fp8_distopt.kernels.interface import Kernels, Matrix, MatrixTable, Quantized, Shard
 from fp8_distopt.kernels.scales import scale_values, to_e8m0
-from fp8_distopt.layout import CHUNK, BucketPlan
+from fp8_distopt.layout import CHUNK, BucketPlan, Fragment
+from fp8_distopt.optim.buffers.param_slot import shared_memory_error
 from fp8_distopt.optim.buffers.param_table import ParamInfo, ParamTable
 from fp8_distopt.optim.buffers.weight_storage import WeightStorage
 from fp8_distopt.optim.weights.fp8_scales import Fp8Scales
@@ -33,7 +38,7 @@ class Fp8BucketStorage(WeightStorage):
     def __init__(self, plan: BucketPlan, table: ParamTable, rank: int, scales: Fp8Scales) -> None:
         super().__init__(plan, table, rank)
         self._scales, self._is_mx = scales, self.key.block == MX_BLOCK
-        self._storages = [cast(Fp8Storage, info.fp8) for info, _ in self.members]
+        self.storages = [_storage_to_hold(info) for info, _ in self.members]
         if self.key.local_scales:
             own, width = plan.shard(rank), MX_BLOCK.columns
             self._e8m0 = self.buffer.new_zeros(plan.numel // width)
@@ -45,7 +50,7 @@ class Fp8BucketStorage(WeightStorage):
 
         self._matrices: list[Matrix] = []
         cached, cache_size, cache_scales = [], 0, 0
-        for fp8, at in zip(self._storages, plan.placements, strict=True):
+        for fp8, at in zip(self.storages, plan.placements, strict=True):
             if self.key.local_scales:
                 scale_offset = at.offset // MX_BLOCK.columns
             else:
@@ -63,7 +68,7 @@ class Fp8BucketStorage(WeightStorage):
     def pack(self, mesh: Mesh) -> torch.Tensor:
         formats = self.key.formats
         masters = allocation.zeros(self.plan.numel, dtype=torch.float32, device=self.buffer.device)
-        for fp8, (info, placement) in zip(self._storages, self.members, strict=True):
+        for fp8, (info, placement) in zip(self.storages, self.members, strict=True):
             info.view(masters[placement.span]).copy_(fp8.unrounded_values())
         mesh.world.broadcast(masters)
         if formats is not None:
@@ -71,30 +76,52 @@ class Fp8BucketStorage(WeightStorage):
             for placement in self.plan.placements if formats.master.scaled else ():
                 masters[placement.span] = round_to_int16(masters[placement.span])
         self._seed_scales(mesh)
-        for fp8, matrix, (info, placement) in zip(self._storages, self._matrices, self.members, strict=True):
-            earlier, values = fp8.master, masters[placement.span]
+        edits = self._frozen_edits(mesh) if formats is None else [None] * len(self.storages)
+        for fp8, matrix, edit, (info, placement) in zip(
+            self.storages, self._matrices, edits, self.members, strict=True
+        ):
+            earlier, values, fp8.edit = fp8.master, masters[placement.span], edit
             self._point_at_buffers(fp8, matrix, info)
-            fp8.cast_from(info.view(values))
+            fp8.cast_from(info.view(values) if edit is None or edit.values is None else edit.values)
             if formats is None and not self.key.is_external and earlier is not None and earlier.learned:
                 # Kept for when the weight trains again. A view would keep the earlier bucket alive.
                 fp8.master = (
                     earlier.copy_to(values.device)
                     if earlier.sharded
-                    else MasterPiece(values.clone(), learned=True)
+                    else MasterPiece(values.clone(), learned=True, hidden=earlier.hidden)
                 )
         return masters
 
     def init_masters(self, shard: Shard, values: torch.Tensor) -> None:
         scaled = shard.formats.master.scaled
-        for fp8, placement in zip(self._storages, self.plan.placements, strict=True):
+        for fp8, placement in zip(self.storages, self.plan.placements, strict=True):
             at = self.plan.fragment(placement, self.rank)
             scales = shard.state_scales[at.chunks, MASTER : MASTER + 1] if scaled else None
             piece = shard.master.view(-1)[at.in_shard]
-            fp8.master = MasterPiece(piece, at.param_start, self.plan.ranks > 1, scales, learned=True)
+            fp8.master = MasterPiece(piece, at.param_start, self.plan.ranks > 1, scales, True, hidden=True)
             fp8.master.write(values[at.chunks])
 
     def sync_user_writes(self) -> None:
-        """Nothing to do: an `Fp8Weight` passes every write on to its master at once."""
+        """Adopt storages that were assigned to `.data`. A write in place has reached its master already."""
+        for number, ((info, _), held) in enumerate(zip(self.members, self.storages, strict=True)):
+            if (fp8 := info.fp8) is not held and fp8 is not None:
+                held = self.storages[number] = _adopt(info, held, fp8)
+            if held.dense_aliases is not None:
+                held.wait()
+            if held.dense_aliases is not None or held.edit is not None:
+                held.wait(for_matmul=True)
+
+    def as_saved(self, info: ParamInfo, fragment: Fragment, shard: Shard) -> Shard:
+        info.require_unchanged()
+        if (fp8 := info.fp8) is None or self.key.is_external:
+            return shard
+        fp8.wait()
+        if fp8.owner is not None and fp8.owner.holder() is info.param:
+            return shard
+        shard = replace(shard, master=shard.master.clone(), state_scales=shard.state_scales.clone())
+        scales = shard.state_scales[:, MASTER : MASTER + 1] if shard.formats.master.scaled else None
+        MasterPiece(shard.master.view(-1), scales=scales).write(fp8.master_slice(fragment.in_param))
+        return shard
 
     def export_scales(self) -> None:
         """Copy MXFP8 scales into the shared table. A user's write updates only `_e8m0`."""
@@ -120,6 +147,13 @@ class Fp8BucketStorage(WeightStorage):
         own = {"transposes": [self._cache], "scales": [self._e8m0, self._cache_e8m0], "tables": tables}
         return super().tensors_by_category() | own
 
+    def _frozen_edits(self, mesh: Mesh) -> list[Edit | None]:
+        """Collective. Return rank 0's edit of each weight that it has changed, such as a merged base."""
+        changed = mesh.control.all_reduce_max([mesh.world.rank == 0 and f.is_changed for f in self.storages])
+        return [
+            shared_edit(f, mesh.world) if c else None for f, c in zip(self.storages, changed, strict=True)
+        ]
+
     def _seed_scales(self, mesh: Mesh) -> None:
         """A hook for subclasses, to set delayed scales before the first cast."""
 
@@ -142,7 +176,7 @@ class Fp8BucketStorage(WeightStorage):
     def _inherit_sharded_masters(self, masters: torch.Tensor, mesh: Mesh) -> None:
         """Gather an earlier optimizer's masters, and keep each value that still quantizes to its FP8 byte."""
         world, placements = mesh.world, self.plan.placements
-        pieces = [fp8.master if fp8.master and fp8.master.sharded else None for fp8 in self._storages]
+        pieces = [fp8.master if fp8.master and fp8.master.sharded else None for fp8 in self.storages]
         inherits = mesh.control.all_reduce_max([world.rank == 0 and piece is not None for piece in pieces])
         if not any(inherits):
             return
@@ -151,12 +185,34 @@ class Fp8BucketStorage(WeightStorage):
             if piece is not None:
                 bits[placement.span][piece.span] = bitcast(piece.read(), torch.int32)
         world.all_reduce(bits, "max")
-        flat_scales = torch.cat([scale_values(fp8.scale).reshape(-1) for fp8 in self._storages])
+        flat_scales = torch.cat([scale_values(fp8.scale).reshape(-1) for fp8 in self.storages])
         world.broadcast(flat_scales)
-        scales = flat_scales.split([fp8.scale.numel() for fp8 in self._storages])
-        for inherit, scale, fp8, placement in zip(inherits, scales, self._storages, placements, strict=True):
+        scales = flat_scales.split([fp8.scale.numel() for fp8 in self.storages])
+        for inherit, scale, fp8, placement in zip(inherits, scales, self.storages, placements, strict=True):
             if inherit:
                 scale = fp8.element_scales(scale.view(fp8.scale.shape))
                 weight, joined = masters[placement.span], bitcast(bits[placement.span], torch.float32)
                 codes = [reference.encode(values / scale, fp8.recipe.weight) for values in (weight, joined)]
                 weight.copy_(torch.where(codes[0] == codes[1], joined, weight))
+
+
+def _storage_to_hold(info: ParamInfo) -> Fp8Storage:
+    """A view, or an alias of another optimizer's weight, is untied as a plain parameter would be."""
+    if isinstance(weight := info.param, Fp8Weight) and (not is_whole(weight) or weight.fp8.owner is not None):
+        return own_storage(weight)
+    return cast(Fp8Storage, info.fp8)
+
+
+def _adopt(info: ParamInfo, held: Fp8Storage, new: Fp8Storage) -> Fp8Storage:
+    """Give the bucket's memory to the parameter's new storage. Aliases of each storage keep its values."""
+    info.require_unchanged()
+    if new.owner is not None and info.has_state and new.owner.holder().fp8 is new:
+        raise shared_memory_error(info.name, new.owner.name)
+    if new.owner is not None:  # two parameters have swapped their values
+        new = own_storage(cast(Fp8Weight, info.param))
+    new.wait()
+    earlier = held.copy_to(held.data.device)
+    held.copy_from(new)
+    held.exchange(new)
+    held.exchange(earlier)
+    return new

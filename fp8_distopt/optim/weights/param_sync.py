@@ -6,7 +6,8 @@ States of a bucket:
     in flight   The gather is launched. As in the queued state, only the own shard is valid.
 
 A gather *overlaps* if it may outlast the step. That is allowed only if every module that hands out one of the
-bucket's weights calls `wait_for` first (see `module_hooks.py`).
+bucket's weights calls `wait_for` first (see `module_hooks.py`). An alias, such as a kept `param.data` or
+`state_dict()` entry, cannot do that, so its bucket's gather ends in the step.
 
 Invariants:
     Gathers are launched in the order of the queue, which is the same on every rank.
@@ -42,6 +43,7 @@ class ParamSync:
         self._may_overlap: set[Bucket] = set()
         self._pid = os.getpid()
         self.blocking = False  # suspends the overlap
+        self.writes = 0  # counts the times that a bucket's shard was written
 
     def allow_overlap(self, hooked: set[int]) -> None:
         """Let a bucket's gather overlap if all its parameters are in `hooked`."""
@@ -55,6 +57,7 @@ class ParamSync:
     def schedule_gather(self, bucket: Bucket) -> None:
         """Launch the gather of a bucket that has just been updated, or queue it for prefetching."""
         bucket.weights.before_gather()
+        self.writes += 1
         self._pending[bucket] = []
         self._queue.append(bucket)
         if self._overlaps(bucket):
@@ -64,8 +67,11 @@ class ParamSync:
 
     def finish_blocking_gathers(self) -> None:
         """Complete the gathers that cannot overlap, and make sure that the next one is in flight."""
-        for bucket in [bucket for bucket in self._pending if not self._overlaps(bucket)]:
-            self._finish(bucket)
+        for bucket in list(self._pending):
+            # Only this rank may have an alias, so that must not change when a gather is launched.
+            if not self._overlaps(bucket) or (not self._prefetch_one and bucket.weights.has_aliases()):
+                self._unread.difference_update(bucket.members)
+                self._finish(bucket)
         self._launch_ahead()
 
     def launch_all(self) -> None:

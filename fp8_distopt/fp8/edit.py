@@ -1,0 +1,45 @@
+"""The record of a chain of in-place edits of an FP8 weight. `writes.py` makes and extends it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any
+
+import torch
+
+
+class EditKind(Enum):
+    """Where the values came from. Only a `CHANGE` is kept when the weight turns out to be frozen."""
+
+    DRAW = auto()  # a fill of the whole weight, and whatever an initializer does to it before the next matmul
+    LOAD = auto()  # values that have nothing to do with the earlier ones
+    CHANGE = auto()
+
+
+@dataclass(frozen=True)
+class Edit:
+    """What the edits since the last optimizer step have made of a weight. Its tensors are never modified.
+
+    Args:
+        values: The result in FP32, the same on every rank. None if the codes are all that was kept of it.
+        masters: This rank's masters in FP32, if their own format would round them after each edit.
+        origin: An `Fp8Storage` with the state that an edit can be undone to.
+        length: The number of writes since the origin.
+        distance: The largest difference between `values` and the origin's.
+        rounded: A matmul has needed the codes of a weight in training, so reads see the codes again.
+        overwritten: The chain includes a write of the whole weight, and its origin is the state before that.
+        slack: The relative rounding error of the dtype in which the last edit was given, if it was a write.
+        step: The optimizer's step count for this weight. The record is void once that has moved.
+    """
+
+    values: torch.Tensor | None
+    kind: EditKind = EditKind.CHANGE
+    masters: torch.Tensor | None = None
+    origin: Any = None
+    length: int = 0
+    distance: float = 0.0
+    rounded: bool = False
+    overwritten: bool = False
+    slack: float = 0.0
+    step: int = 0

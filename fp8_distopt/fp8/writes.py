@@ -1,0 +1,234 @@
+"""Writes to an FP8 weight. None is collective, and none lets FP8's rounding feed into the next.
+
+A write changes two things. The *values* are a whole FP32 matrix that is the same on every rank. They start
+from the dequantized codes, reads see them, and the codes are cast from them. The *masters* are this rank's
+slice, which holds bits that the values lack, and which the next step continues from. A master that no
+optimizer has held is whole and the same everywhere, so the values start from it and the two are one.
+
+When a chain of edits returns to where it began, the weight gets its earlier state back bit for bit.
+"""
+
+from __future__ import annotations
+
+import warnings
+from dataclasses import replace
+from enum import Enum, auto
+
+import torch
+
+from fp8_distopt.fp8.edit import Edit, EditKind
+from fp8_distopt.fp8.master import MasterPiece
+from fp8_distopt.fp8.storage import Fp8Storage
+from fp8_distopt.runtime import devices
+from fp8_distopt.runtime.tensors import has_values, writing_like
+
+CHANGE = EditKind.CHANGE
+
+_REPLACEMENTS_BEFORE_WARNING = 5
+_UNDONE = 2.0**-20  # of the largest value: FP32's rounding of an addition and a subtraction, with room
+# Written values that mostly lie this close to the codes, in steps of the FP8 format, were computed from them.
+# Of unrounded values about a third do.
+_NEAR, _MOSTLY = 1 / 8, 0.6
+_LONG_CHAIN = 16  # writes, after which an average lets go of the master that it started with
+_UNRELATED = 0.9  # independent values differ from a weight by its own norm or more
+
+
+class Effect(Enum):
+    """How an operator's new values depend on the old ones."""
+
+    ELEMENTWISE = auto()  # each on its own old value, so the operator can run on the masters as well
+    SHIFT = auto()  # in some other way, so the masters move by what the values moved
+    OVERWRITE = auto()
+    FILL = auto()  # an overwrite with constants or random numbers
+
+
+class Write:
+    """One operator's write. Change `values`, and `masters` if there are any, in place. Then `finish()`.
+
+    Args:
+        dtype: The weight's nominal dtype. Only an `ELEMENTWISE` operator runs in FP32 instead.
+    """
+
+    def __init__(self, fp8: Fp8Storage, dtype: torch.dtype, effect: Effect) -> None:
+        self._fp8, self._dtype, self._effect = fp8, dtype, effect
+        self._overwrites = effect in (Effect.OVERWRITE, Effect.FILL)
+        self._decides = has_values(fp8.data) and not devices.is_capturing(fp8.data.device)
+        self.masters: torch.Tensor | None = None
+        with writing_like(fp8.data):
+            self._start = _start_values(fp8)
+            self.before = self._start.to(torch.float32 if effect is Effect.ELEMENTWISE else dtype)
+            if self._overwrites and _has_own_masters(fp8):  # compare with what the program could have read
+                self.before = fp8.read(dtype)
+            self.values = self.before.clone()
+            if effect is Effect.ELEMENTWISE and fp8.master is not None and _has_own_masters(fp8):
+                self.masters = self._start.clone()
+                self.masters.view(-1)[fp8.master.span] = _exact_masters(fp8)
+
+    def finish(self, whole: bool) -> None:
+        """Update the codes and the master. `whole` tells whether the operator was given all elements."""
+        fp8 = self._fp8
+        with writing_like(fp8.data):
+            if self._overwrites and self._decides and self._changes_nothing():
+                return
+            values = self._new_values()
+            distance = self._distance_to_origin(values)
+            if distance is not None:
+                self._apply(values, whole and self._overwrites, distance)
+            elif fp8.edit is not None:
+                fp8.copy_from(fp8.edit.origin)
+                fp8.replacements = 0
+            if fp8.dense_aliases is not None:
+                fp8.dense_aliases.push(fp8)
+
+    def _changes_nothing(self) -> bool:
+        fp8 = self._fp8
+        if torch.equal(self.values, self.before):
+            return True
+        if fp8.master is None or fp8.edit is not None or not torch.equal(self.values, fp8.read(self._dtype)):
+            return False
+        fp8.master = replace(fp8.master, hidden=True)  # later edits must continue from what was written
+        return True
+
+    def _new_values(self) -> torch.Tensor:
+        if self._effect is Effect.ELEMENTWISE:
+            return self.values
+        after, before = self.values.float(), self.before.float()
+        unrounded = self._start.to(self._dtype) == self.before  # not where a matmul has rounded since
+        return torch.where((after == before) & unrounded, self._start, after)
+
+    def _distance_to_origin(self, values: torch.Tensor) -> float | None:
+        """Return the largest difference from the origin, or None if this write undoes the earlier ones."""
+        edit = self._fp8.edit
+        if not self._decides or edit is None or edit.origin is None:
+            return 0.0
+        if self._overwrites and torch.equal(self.values, edit.origin.read(self._dtype)):
+            return None
+        earlier = _start_values(edit.origin)
+        errors = (values - earlier).abs()
+        slack = 0.0 if self._overwrites else edit.slack
+        is_close = (errors <= earlier.abs().max() * _UNDONE + self._start.abs() * slack).all()
+        # A tiny edit is close too, but has not come back from further away.
+        distance = float(errors.max())
+        return None if distance < edit.distance / 2 and is_close else distance
+
+    def _apply(self, values: torch.Tensor, whole: bool, distance: float) -> None:
+        fp8, master = self._fp8, self._fp8.master
+        kind = self._kind(values, whole)
+        edit = self._continued(Edit(values, kind, distance=distance, overwritten=whole), values)
+        if master is not None and _has_own_masters(fp8) and (fp8.in_training or not whole or kind is CHANGE):
+            masters = self._new_masters(values, master.span)
+            if fp8.in_training:
+                master.write(masters)
+                edit = replace(edit, masters=None if master.scales is None else masters)
+            else:  # the origin may share the earlier tensor
+                fp8.master = replace(master, values=masters, scales=None, learned=True)
+        elif master is not None or kind is not CHANGE:
+            learned = kind is CHANGE or (master is not None and master.learned)
+            fp8.master = MasterPiece(values.view(-1), learned=learned)
+        fp8.cast_from(values if fp8.master is None else fp8.master.nearest(values))
+        slack = torch.finfo(self._dtype).eps if self._overwrites else 0.0
+        fp8.edit = replace(edit, slack=slack, step=fp8.step_count)
+
+    def _continued(self, edit: Edit, values: torch.Tensor) -> Edit:
+        """Give a new record its origin: the earlier record's, or the weight as it is before this write."""
+        fp8, earlier = self._fp8, self._fp8.edit
+        if not self._decides or (edit.kind is EditKind.DRAW and not fp8.in_training):
+            return edit
+        if earlier is not None and (earlier.overwritten or not edit.overwritten):
+            # What is merged into a base that has just been loaded must be undone to that load.
+            follows_load = edit.kind is CHANGE and earlier.kind is not CHANGE and not fp8.in_training
+            if not follows_load:
+                is_costly = earlier.length >= _LONG_CHAIN and fp8.master is not None and not fp8.in_training
+                origin = None if is_costly else earlier.origin
+                return replace(
+                    edit, origin=origin, length=earlier.length + 1, overwritten=earlier.overwritten
+                )
+            earlier = replace(earlier, origin=None)
+        master = fp8.master.copy_to(fp8.data.device) if fp8.master and fp8.in_training else fp8.master
+        origin = Fp8Storage(fp8.data.clone(), fp8.scale.clone(), None, None, fp8.recipe, master, earlier)
+        return replace(edit, origin=origin, distance=float((values - self._start).abs().max()))
+
+    def _kind(self, values: torch.Tensor, whole: bool) -> EditKind:
+        fp8, earlier = self._fp8, self._fp8.edit
+        if not whole:
+            return (
+                earlier.kind if earlier and earlier.kind is EditKind.DRAW and not earlier.rounded else CHANGE
+            )
+        if self._effect is Effect.FILL:
+            return EditKind.DRAW
+        if not self._decides or not (values - self._start).norm() < _UNRELATED * self._start.norm():
+            return EditKind.LOAD
+        # An average may be updated through its state dict. But a base may also be loaded with its fine-tune.
+        is_average = not fp8.in_training and fp8.master is not None and fp8.master.learned
+        return CHANGE if not fp8.is_loading or is_average or self._is_derived()[0] else EditKind.LOAD
+
+    def _is_derived(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return whether the written values were computed from the earlier ones, and which lie near them."""
+        after, before = self.values.float().view(-1), self.before.float().view(-1)
+        step = torch.finfo(self._fp8.recipe.weight.dtype).eps
+        near = (after != before) & ((after - before).abs() <= before.abs() * (_NEAR * step))
+        derived = near.sum() > _MOSTLY * ((after != before) & (after != 0)).sum()
+        return derived & (self._effect is Effect.OVERWRITE), near
+
+    def _new_masters(self, values: torch.Tensor, span: slice) -> torch.Tensor:
+        if self.masters is not None:
+            return self.masters.view(-1)[span].clone()
+        fp8, masters = self._fp8, _exact_masters(self._fp8)
+        after, before = self.values.float().view(-1), self.before.float().view(-1)
+        new, change = values.view(-1)[span], (after - before)[span]
+        if not self._overwrites:
+            return torch.where(change.isfinite(), masters + change, new)
+
+        # Every rank must decide alike, so the decisions look at the whole matrix.
+        (derived, near), changed, is_zero = self._is_derived(), after != before, after == 0
+        replaced = ((changed & ~is_zero).sum() * 2 > len(after)) & ~derived  # the rest are equal by chance
+        # Unchanged elements keep their masters, as under a mask or a clamp. Pruning clears tiny ones too.
+        keeps = ~changed & ~replaced & ~(is_zero & (changed & is_zero).any())
+        shifts = (keeps | (near & derived))[span] & (new != masters)
+        if self._decides and replaced:
+            _count_replacement(fp8)
+        return torch.where(shifts, masters + change, new)
+
+
+def overwrite(fp8: Fp8Storage, values: torch.Tensor, dtype: torch.dtype) -> None:
+    """Write a whole matrix, as `copy_` does. Call `fp8.wait()` first."""
+    write = Write(fp8, dtype, Effect.OVERWRITE)
+    write.values.copy_(values.detach())
+    write.finish(whole=True)
+
+
+def drop_loaded_values(fp8: Fp8Storage) -> None:
+    """Let reads see the codes again after a load, as they do after conversion. The master has the values."""
+    if fp8.edit is not None and fp8.edit.kind is not CHANGE:
+        if fp8.in_training:
+            fp8.end_chain()
+        else:
+            fp8.edit = None
+
+
+def _has_own_masters(fp8: Fp8Storage) -> bool:
+    return fp8.master is not None and (fp8.master.hidden or fp8.master.sharded)
+
+
+def _start_values(fp8: Fp8Storage) -> torch.Tensor:
+    """Return the FP32 values that the next edit continues from. Do not modify them."""
+    if fp8.edit is not None and fp8.edit.values is not None:
+        return fp8.edit.values
+    if fp8.master is None or _has_own_masters(fp8):
+        return fp8.decode(torch.float32)
+    return fp8.master.read().view(fp8.data.shape).float()
+
+
+def _exact_masters(fp8: Fp8Storage) -> torch.Tensor:
+    assert fp8.master is not None
+    return fp8.master.read() if fp8.edit is None or fp8.edit.masters is None else fp8.edit.masters
+
+
+def _count_replacement(fp8: Fp8Storage) -> None:
+    fp8.replacements += 1
+    if fp8.replacements == _REPLACEMENTS_BEFORE_WARNING:
+        warnings.warn(
+            "An FP8 weight keeps being overwritten, and each time its master loses the updates that are "
+            "too small for FP8. To scale or shift it, use in-place arithmetic such as mul_() or add_().",
+            stacklevel=1,
+        )
