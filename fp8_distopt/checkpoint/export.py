@@ -15,7 +15,7 @@ from fp8_distopt.checkpoint.values import parse_dtype
 from fp8_distopt.errors import CheckpointError, ConfigError
 from fp8_distopt.kernels import reference
 from fp8_distopt.kernels.scales import scale_values
-from fp8_distopt.optim.state.parts import FP8_SCALE, SavedState
+from fp8_distopt.optim.state.parts import FP8_CODES, FP8_SCALE, SavedState
 from fp8_distopt.recipes import FORMATS, Block
 from fp8_distopt.runtime.files import atomic_write
 
@@ -74,5 +74,7 @@ def trained_cast(master: torch.Tensor, saved: SavedState) -> tuple[torch.Tensor,
         computed = reference.quantize(master, fmt, data=True, transposed=False, block=block).scale
         assert computed is not None
         scale = computed
+    if FP8_CODES in saved.dtypes:
+        return saved.read({FP8_CODES: slice(None)})[FP8_CODES].view(master.shape).to(master.device), scale
     multipliers = reference.expand_scales(scale_values(scale).reciprocal(), block, master.shape)
     return reference.encode(master.float() * multipliers, fmt), scale
