@@ -12,7 +12,7 @@ from torch.overrides import handle_torch_function, has_torch_function_unary
 from fp8_distopt.errors import UsageError
 from fp8_distopt.fp8 import differentiable
 from fp8_distopt.fp8.frozen import drop_master_if_frozen
-from fp8_distopt.fp8.matmul import Fp8Matmul, Operand, k_multiple
+from fp8_distopt.fp8.matmul import Fp8Matmul, Operand, k_multiple, transposed_scale
 from fp8_distopt.fp8.storage import ACTIVATION_SLOT, GRADIENT_SLOT, Fp8Storage
 from fp8_distopt.fp8.weight import Fp8Weight
 from fp8_distopt.kernels import traceable
@@ -143,7 +143,9 @@ class _LinearConfig(NamedTuple):
         """Return the weight as a matmul operand, using the transpose cache if there is one."""
         fmt, block = self.recipe.weight, self.recipe.weight_block
         if transposed and inner.transposed_codes is not None:
-            scale = inner.scale.t() if inner.transposed_scale is None else inner.transposed_scale
+            scale = (
+                transposed_scale(inner.scale) if inner.transposed_scale is None else inner.transposed_scale
+            )
             return Operand(inner.transposed_codes, scale, fmt, block)
         stored = Operand(inner.codes, inner.scale, fmt, block)
         return self.matmul.transpose(stored) if transposed else stored

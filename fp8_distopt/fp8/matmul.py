@@ -100,6 +100,10 @@ def decoded_dtype(device: torch.device, layer_dtype: torch.dtype) -> torch.dtype
     return torch.float32 if devices.is_host(device) else layer_dtype
 
 
+def transposed_scale(scale: torch.Tensor) -> torch.Tensor:
+    return scale.t() if scale.dim() else scale  # each call counts in a small layer
+
+
 def k_multiple(block: Block | None) -> int:
     """Return the multiple that native matmuls require of K, the reduction dimension."""
     return MX_COLUMNS if block is not None and block.columns == MX_COLUMNS else SIZE_MULTIPLE
@@ -125,20 +129,22 @@ class Fp8Matmul(NamedTuple):
         if not by_rows and not by_columns:
             return None, None
         shared = not self.native and block is None  # a decoded matrix can be multiplied in either orientation
-        codes, scale, transposed, transposed_scale = self.casts.quantize(
+        codes, scale, transposed, column_scale = self.casts.quantize(
             x, fmt, data=by_rows or shared, transposed=by_columns and not shared, block=block, delay=delay
         )
         rows = None if codes is None or scale is None else Operand(codes, scale, fmt, block)
         if rows is not None and shared:
             rows = rows._replace(decoded=self._decode(rows, decoded_dtype(x.device, self.layer_dtype)))
-        if transposed is not None and transposed_scale is not None:
-            return rows, Operand(transposed, transposed_scale, fmt, block)
+        if transposed is not None and column_scale is not None:
+            return rows, Operand(transposed, column_scale, fmt, block)
         return rows, self.transpose(rows) if by_columns and rows is not None else None
 
     def transpose(self, operand: Operand) -> Operand:
         codes, scale, fmt, block, decoded = operand
         if block is None or block.rows == block.columns:
-            return Operand(codes.t(), scale.t(), fmt, block, None if decoded is None else decoded.t())
+            return Operand(
+                codes.t(), transposed_scale(scale), fmt, block, None if decoded is None else decoded.t()
+            )
         exact = self._decode(operand, devices.emulation_dtype(codes.device))
         _, transposed = self.operands(exact, fmt, False, True, block)
         assert transposed is not None
@@ -150,7 +156,8 @@ class Fp8Matmul(NamedTuple):
         """Return a @ b.T + bias. `fast` allows cuBLAS's fast, reduced-precision accumulation."""
         if not self._is_native(a, b):
             left, right = self._decode_both(a, b)
-            return (left.mm(right) if bias is None else bias.to(left.dtype).addmm(left, right)).to(dtype)
+            product = left.mm(right) if bias is None else _as(bias, left.dtype).addmm(left, right)
+            return _as(product, dtype)
         per_tensor = a.block is None  # cuBLAS fuses no FP32 bias, and may fuse none with block scales
         fused = bias.to(dtype) if bias is not None and dtype != torch.float32 and per_tensor else None
         arguments = _native_arguments(a, b)
@@ -194,7 +201,11 @@ class Fp8Matmul(NamedTuple):
             return decoded
         if codes.is_contiguous():
             return self.casts.dequantize(codes, scale, fmt, dtype, block)
-        return self.casts.dequantize(codes.t(), scale.t(), fmt, dtype, block).t()
+        return self.casts.dequantize(codes.t(), transposed_scale(scale), fmt, dtype, block).t()
+
+
+def _as(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return tensor if tensor.dtype == dtype else tensor.to(dtype)  # cheaper than a `to` that does nothing
 
 
 def _native_arguments(
