@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Mapping
-from typing import TypeVar, cast
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar, cast
 
+import torch
 from torch import nn
 
 from fp8_distopt import ownership
@@ -25,6 +26,8 @@ logger = logging.getLogger(__name__)
 Model = TypeVar("Model", bound=nn.Module)
 
 _FROZEN = "its weight is frozen"
+# The children under which PEFT's wrappers keep what they wrap. Their other children are adapters.
+_PEFT_BASES = ("base_model", "model", "base_layer", "original_module")
 
 
 def convert_to_fp8(
@@ -38,7 +41,8 @@ def convert_to_fp8(
     """Store the weights of `model`'s linear layers in FP8, in place, and return `model`.
 
     Converts `nn.Linear` and Hugging Face `Conv1D` layers whose two sizes are multiples of 16. Skips, and
-    logs, frozen weights, weights tied to an unconverted layer, and a Hugging Face output head.
+    logs, frozen weights, weights tied to an unconverted layer, PEFT's adapters and a Hugging Face
+    output head.
 
     `filter(module, name)` selects among the eligible layers. `transpose_cache=False` saves one byte per
     weight, and transposes in every backward instead. `frozen=True` converts the frozen weights instead of the
@@ -56,11 +60,44 @@ def convert_to_fp8(
     convert_layers(chosen, resolved, transpose_cache)
     for name, reason in skipped.items():
         logger.info("Left '%s' out of FP8: %s.", name, reason)
+    left_frozen = [name for name, reason in skipped.items() if reason == _FROZEN]
     if not any(isinstance(module, Fp8Layer) for module in model.modules()):
         reasons = "; ".join(sorted(set(skipped.values()))) or "the model has no linear layers"
-        fix = " To convert frozen weights, pass frozen=True." if _FROZEN in skipped.values() else ""
+        fix = " To convert frozen weights, pass frozen=True." if left_frozen else ""
         logger.warning("convert_to_fp8 converted no layer: %s.%s", reasons, fix)
+    elif chosen and _count(model, left_frozen) > _count(model, chosen):
+        logger.warning(
+            "convert_to_fp8 left out most linear weights, because they are frozen. To convert a frozen base "
+            "and leave its adapters as they are, pass frozen=True."
+        )
     return model
+
+
+def convert_like(model: nn.Module, template: nn.Module, freeze: bool) -> None:
+    """Convert each layer of `model` whose namesake in `template` is in FP8, with that layer's recipe.
+
+    `model` must run no backward. `freeze` freezes the converted weights, which frees their masters.
+    """
+    recipes = {
+        name: weight.fp8.recipe
+        for name, layer in _without_peft_names(template).items()
+        if isinstance(layer, Fp8Layer)
+        and isinstance(weight := parameter_dict(layer).get("weight"), Fp8Weight)
+    }
+    plain = [
+        (name, layer)
+        for name, layer in model.named_modules()
+        if name in recipes and not isinstance(layer, Fp8Layer) and _linear_base(layer) is not None
+    ]
+    groups: defaultdict[tuple[Recipe, bool], dict[str, nn.Module]] = defaultdict(dict)
+    for name, layer in plain:
+        if _problem(layer, False) is None or _problem(layer, True) is None:
+            # Only a Conv1D reads its transpose cache in forward.
+            groups[recipes[name], not isinstance(layer, nn.Linear)][name] = layer
+    for (recipe, transpose_cache), layers in groups.items():
+        for layer in layers.values() if freeze else ():
+            layer.get_parameter("weight").requires_grad_(False)
+        convert_layers(layers, recipe, transpose_cache)
 
 
 def convert_layers(
@@ -93,17 +130,55 @@ def convert_from_fp8(model: Model) -> Model:
     An optimizer that owned those weights can no longer step.
     """
     _require_module(model)
-    layers = [module for module in model.modules() if isinstance(module, Fp8Layer)]
-    weights = {id(layer.weight): layer.weight for layer in layers if isinstance(layer.weight, Fp8Weight)}
+    # Pruning and parametrizations move a weight to another name, or into a module of their own.
+    held = [
+        (module, name, tensor)
+        for module in model.modules()
+        for name, tensor in (*parameter_dict(module).items(), *vars(module).items())
+        if isinstance(tensor, Fp8Weight)
+    ]
+    weights = {id(weight): weight for _, _, weight in held}
     ownership.release_owners(weights.values(), "convert_from_fp8 replaced its weights")
-    dense = {key: nn.Parameter(w.dequantize().clone(), w.requires_grad) for key, w in weights.items()}
-    for layer in layers:
-        layer.__class__ = layer.plain_class  # type: ignore[assignment]
+    dense = {key: _dense_copy(weight) for key, weight in weights.items()}
     for module in model.modules():
-        for name, param in list(module.named_parameters(recurse=False, remove_duplicate=False)):
-            if id(param) in dense:
-                setattr(module, name, dense[id(param)])
+        if isinstance(module, Fp8Layer):
+            module.__class__ = _plain_class(type(module))
+    for module, name, weight in held:
+        setattr(module, name, dense[id(weight)])
     return model
+
+
+def _dense_copy(weight: Fp8Weight) -> torch.Tensor:
+    values = weight.dequantize().clone()
+    return nn.Parameter(values, weight.requires_grad) if isinstance(weight, nn.Parameter) else values
+
+
+def _plain_class(cls: type) -> Any:
+    """Remove the FP8 mixin from a class, also where a parametrization has since subclassed it."""
+    if not issubclass(cls, Fp8Layer):
+        return cls
+    if "plain_class" in vars(cls):
+        return cls.plain_class
+    return type(cls.__name__.replace("Fp8", ""), tuple(map(_plain_class, cls.__bases__)), dict(vars(cls)))
+
+
+def _count(model: nn.Module, names: Iterable[str]) -> int:
+    return sum(model.get_submodule(name).get_parameter("weight").numel() for name in names)
+
+
+def _is_peft(module: nn.Module) -> bool:
+    return any(base.__module__.startswith("peft.") for base in type(module).__mro__)
+
+
+def _without_peft_names(model: nn.Module, prefix: str = "") -> dict[str, nn.Module]:
+    """Return the modules by the names that they had before PEFT wrapped them, without the adapters."""
+    if _is_peft(model):
+        bases = [child for name, child in model.named_children() if name in _PEFT_BASES]
+        return _without_peft_names(bases[0], prefix) if bases else {}
+    found = {prefix: model}
+    for name, child in model.named_children():
+        found |= _without_peft_names(child, f"{prefix}.{name}".lstrip("."))
+    return found
 
 
 def _require_module(model: object) -> None:
@@ -115,12 +190,17 @@ def _choose_layers(
     model: nn.Module, filter: Callable[[nn.Module, str], bool] | None, frozen: bool
 ) -> tuple[dict[str, nn.Module], dict[str, str]]:
     """Return the layers to convert, and the reason for each linear layer that is skipped."""
-    heads = {id(_output_head(module)) for module in model.modules()}
+    # PEFT may have wrapped the head, so all modules within it count.
+    found = [head for head in map(_output_head, model.modules()) if isinstance(head, nn.Module)]
+    heads = {id(module) for head in found for module in head.modules()}
+    base_modules = set(map(id, _without_peft_names(model).values()))
     chosen, skipped = {}, {}
     for name, module in model.named_modules():
         if isinstance(module, Fp8Layer) or _linear_base(module) is None:
             continue
-        if reason := "it is the output head" if id(module) in heads else _problem(module, frozen):
+        if id(module) not in base_modules:
+            skipped[name] = "it belongs to a PEFT adapter"
+        elif reason := "it is the output head" if id(module) in heads else _problem(module, frozen):
             skipped[name] = reason
         elif filter is not None and not filter(module, name):
             skipped[name] = "the filter excludes it"

@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 from fp8_distopt.errors import ConfigError
-from fp8_distopt.fp8.convert import convert_to_fp8
+from fp8_distopt.fp8.convert import convert_like, convert_to_fp8
 from fp8_distopt.fp8.weight import Fp8Weight
 from fp8_distopt.integrations.common import save_rendezvous, versions
 
@@ -26,6 +27,8 @@ __all__ = ["Seq2SeqTrainer", "Trainer", "convert_to_fp8"]
 
 class Trainer(transformers.Trainer):
     """Builds AdamW from its arguments as usual, which this package's `Accelerator` then converts.
+
+    In a subclass with a `ref_model`, as TRL's trainers have, that model is converted like the policy.
 
     Args:
         optimizer_options: Keywords for `DistributedAdam`, such as `precision` and `shard_grads`.
@@ -63,6 +66,26 @@ class Trainer(transformers.Trainer):
                 "With enable_jit_checkpoint each rank would save at a different step, but the optimizer's "
                 "shards must be saved together. Turn it off, and set save_steps."
             )
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name in ("model", "ref_model"):  # TRL may load the reference and run it within one __init__
+            self._convert_reference()
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        self._convert_reference()  # the policy may have been converted after __init__
+        return super().train(*args, **kwargs)
+
+    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        self._convert_reference()
+        return super().evaluate(*args, **kwargs)
+
+    def _convert_reference(self) -> None:
+        """Round the reference like the policy, so that their log-ratios measure training and not FP8."""
+        reference, policy = vars(self).get("ref_model"), vars(self).get("model")
+        if isinstance(reference, nn.Module) and isinstance(policy, nn.Module):
+            # A reference that is averaged with the policy needs its masters.
+            convert_like(reference, policy, freeze=not getattr(self.args, "sync_ref_model", False))
 
     def create_accelerator_and_postprocess(self) -> None:
         super().create_accelerator_and_postprocess()

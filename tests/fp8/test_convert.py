@@ -1,8 +1,11 @@
+import copy
 import logging
+from functools import partial
 
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import parametrizations, parametrize, prune
 
 import fp8_distopt as fd
 from tests.models import mlp, train
@@ -72,6 +75,61 @@ def test_converting_back_gives_plain_layers_with_the_trained_weights():
     assert_same_snapshots(model.state_dict(), trained)
     with pytest.raises(fd.UsageError, match="convert_from_fp8"):
         optimizer.step()
+
+
+class Doubled(nn.Module):
+    def forward(self, tensor):
+        return 2 * tensor
+
+
+# How to reparametrize a layer, and how to make that permanent.
+unparametrize = partial(parametrize.remove_parametrizations, tensor_name="weight")
+REPARAMETRIZATIONS = {
+    "weight_norm": (parametrizations.weight_norm, unparametrize),
+    "spectral_norm": (parametrizations.spectral_norm, unparametrize),
+    "orthogonal": (parametrizations.orthogonal, unparametrize),
+    "own": (lambda layer: parametrize.register_parametrization(layer, "weight", Doubled()), unparametrize),
+    "bias": (
+        lambda layer: parametrize.register_parametrization(layer, "bias", Doubled()),
+        partial(unparametrize, tensor_name="bias"),
+    ),
+    "old weight_norm": (nn.utils.weight_norm, nn.utils.remove_weight_norm),
+    "old spectral_norm": (nn.utils.spectral_norm, nn.utils.remove_spectral_norm),
+    "pruning": (
+        partial(prune.random_unstructured, name="weight", amount=0.5),
+        partial(prune.remove, name="weight"),
+    ),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm. is deprecated")
+@pytest.mark.parametrize("name", REPARAMETRIZATIONS)
+def test_a_reparametrized_layer_converts_back_to_a_working_dense_one(name):
+    (apply, remove), x = REPARAMETRIZATIONS[name], torch.randn(4, 32)
+    layer = fd.convert_to_fp8(nn.Linear(32, 48))
+    dense = fd.convert_from_fp8(copy.deepcopy(layer))
+    for each in (layer, dense):
+        torch.manual_seed(1)
+        apply(each)
+    fd.convert_from_fp8(layer)
+    assert repr(layer) == repr(dense) and type(layer.weight) is type(dense.weight)
+    assert all(type(param) is nn.Parameter for param in layer.parameters())
+    for each in (layer, dense):
+        optimizer = torch.optim.SGD(each.parameters(), lr=0.1)
+        each(x).square().mean().backward()
+        optimizer.step()
+    torch.testing.assert_close(layer.state_dict(), dense.state_dict())
+    for each in (layer, dense):
+        remove(each)
+    assert type(layer) is nn.Linear
+    torch.testing.assert_close(layer(x), dense(x))
+
+
+@pytest.mark.parametrize(("frozen_width", "warns"), [(64, True), (16, False)])
+def test_leaving_out_a_frozen_base_is_a_warning(caplog, frozen_width, warns):
+    model = nn.Sequential(nn.Linear(frozen_width, 32).requires_grad_(False), nn.Linear(32, 32))
+    fd.convert_to_fp8(model)
+    assert ("frozen=True" in caplog.text) == warns
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,96 @@
+"""PEFT's adapters over an FP8 base, against the same adapters over its dense copy."""
+
+import copy
+import logging
+
+import pytest
+import torch
+
+import fp8_distopt as fd
+from tests.integrations.frameworks import tiny_lm
+from tests.integrations.frameworks.tiny_lm import TOKENS
+
+pytestmark = [pytest.mark.integration, pytest.mark.filterwarnings("ignore:fan_in_fan_out")]
+
+MODELS = pytest.mark.parametrize(
+    ("kind", "dtype"),
+    [(kind, dtype) for kind in ("llama", "gpt2") for dtype in (torch.float32, torch.bfloat16)],
+    ids=str,
+)
+
+
+def adapted(kind="llama", dtype=torch.float32, convert_first=False, **options):
+    import peft  # slow
+
+    model = tiny_lm.language_model(kind, dtype)
+    if convert_first:
+        return peft.get_peft_model(fd.convert_to_fp8(model), tiny_lm.lora(**options))
+    return fd.convert_to_fp8(peft.get_peft_model(model, tiny_lm.lora(**options)), frozen=True)
+
+
+def fp8_weights(model):
+    return {name: param for name, param in model.named_parameters() if isinstance(param, fd.Fp8Weight)}
+
+
+def loss_of(model):
+    return model(input_ids=TOKENS, labels=TOKENS).loss
+
+
+def fine_tune(model, make=fd.DistributedAdam, lr=1e-2):
+    optimizer, losses = make(model.parameters(), lr=lr), []
+    for _ in range(8):
+        losses.append(loss_of(model))
+        losses[-1].backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return [loss.item() for loss in (*losses, loss_of(model))]
+
+
+def bytes_per_weight(model):
+    """Count every tensor that the weights' storages refer to."""
+
+    def tensors(value):
+        if isinstance(value, torch.Tensor):
+            yield value
+        elif type(value).__module__.startswith("fp8_distopt.fp8"):
+            for field in getattr(value, "__dict__", {}).values():
+                yield from tensors(field)
+
+    weights = fp8_weights(model).values()
+    return sum(t.nbytes for w in weights for t in tensors(w.fp8)) / sum(w.numel() for w in weights)
+
+
+@MODELS
+@pytest.mark.parametrize("convert_first", [False, True])
+def test_adapters_train_save_load_and_switch_off(tmp_path, kind, dtype, convert_first):
+    import peft
+
+    model = adapted(kind, dtype, convert_first)
+    assert list(fp8_weights(model)) == [n for n, _ in model.named_parameters() if "base_layer.weight" in n]
+    expected = fine_tune(fd.convert_from_fp8(copy.deepcopy(model)), torch.optim.AdamW)
+    losses = fine_tune(model)
+    assert losses == pytest.approx(expected, rel=0.05) and losses[-1] < 0.8 * losses[0]
+    assert bytes_per_weight(model) < 2.1
+    with model.disable_adapter():
+        assert loss_of(model).item() == losses[0]
+
+    model.save_pretrained(tmp_path)
+    base = tiny_lm.language_model(kind, dtype)
+    loaded = peft.PeftModel.from_pretrained(fd.convert_to_fp8(base) if convert_first else base, tmp_path)
+    fd.convert_to_fp8(loaded, frozen=True)  # these adapters are frozen too
+    assert fp8_weights(loaded).keys() == fp8_weights(model).keys()
+    assert loss_of(loaded).item() == losses[-1]
+
+
+def test_without_frozen_the_adapters_stay_dense_and_the_log_says_what_to_pass(caplog):
+    import peft
+
+    model = peft.get_peft_model(tiny_lm.language_model(), tiny_lm.lora(modules_to_save=["up_proj"]))
+    assert not fp8_weights(fd.convert_to_fp8(model))
+    assert any(r.levelno == logging.WARNING and "frozen=True" in r.getMessage() for r in caplog.records)
+
+
+@pytest.mark.parametrize("options", [{"modules_to_save": ["lm_head"]}, {"target_modules": ["lm_head"]}])
+def test_a_head_that_peft_wraps_stays_dense(options):
+    names = fp8_weights(adapted(**options))
+    assert len(names) == 7 and not any("lm_head" in name for name in names)
