@@ -67,7 +67,7 @@ class _Aliases:
         with no_dispatch_modes(), writing_like(fp8.data):
             for alias in list(self.current):
                 if alias.generation != fp8.generation:
-                    self._make_stale(alias)
+                    self.make_stale(alias)
                 elif not for_matmul or alias.kept is not None or alias.was_written():
                     self._pull_one(fp8, alias)
         if for_matmul:
@@ -87,7 +87,7 @@ class _Aliases:
                 tensor.data.copy_(fp8.read(tensor.dtype))
                 alias.generation = fp8.generation
             else:
-                self._make_stale(alias)
+                self.make_stale(alias)
 
     def require_no_lost_write(self) -> None:
         if any(alias.was_written() for alias in self.stale):
@@ -100,7 +100,7 @@ class _Aliases:
 
     def _pull_one(self, fp8: Fp8Storage, alias: _Alias) -> None:
         if (tensor := alias.tensor()) is None:
-            return self._make_stale(alias)  # if it was written before it was freed, that is reported
+            return self.make_stale(alias)  # if it was written before it was freed, that is reported
         alias.version = version_counter(alias.watcher)
         if not same_bits(tensor, fp8.read(tensor.dtype)):
             self._source = alias
@@ -109,7 +109,7 @@ class _Aliases:
             finally:
                 self._source = None
 
-    def _make_stale(self, alias: _Alias) -> None:
+    def make_stale(self, alias: _Alias) -> None:
         if alias in self.current:
             self.current.remove(alias)
             self.stale.append(alias)
@@ -134,7 +134,9 @@ def link(fp8: Fp8Storage, assigned: torch.Tensor) -> None:
     """Make a tensor that has the weight's values follow its edits, and the weight follow the tensor's."""
     if has_values(assigned) and not assigned.is_inference() and 0 not in assigned.stride():
         with writing_like(None):
-            _aliases_of(fp8).current.append(_Alias.of(assigned, fp8, follows=True))
+            _aliases_of(fp8).current.append(alias := _Alias.of(assigned, fp8, follows=True))
+            if not same_bits(assigned, fp8.read(assigned.dtype)):  # it undid an edit, up to rounding
+                _aliases_of(fp8).make_stale(alias)
 
 
 def _aliases_of(fp8: Fp8Storage) -> _Aliases:

@@ -26,6 +26,7 @@ CHANGE = EditKind.CHANGE
 
 _REPLACEMENTS_BEFORE_WARNING = 5
 _UNDONE = 2.0**-20  # of the largest value: FP32's rounding of an addition and a subtraction, with room
+_UNMERGED = 2.0**-16  # the same for a product with a matrix and then with its inverse
 # Written values that mostly lie this close to the codes, in steps of the FP8 format, were computed from them.
 # Of unrounded values about a third do.
 _NEAR, _MOSTLY = 1 / 8, 0.6
@@ -106,7 +107,12 @@ class Write:
         earlier = _start_values(edit.origin)
         errors = (values - earlier).abs()
         slack = 0.0 if self._overwrites else edit.slack
-        is_close = (errors <= earlier.abs().max() * _UNDONE + self._start.abs() * slack).all()
+        allowed = earlier.abs().max() * _UNDONE + self._start.abs() * slack
+        if not self._fp8.in_training and not (edit.origin.master and edit.origin.master.learned):
+            # A base holds no small updates, and PEFT unmerges with operands that it rounded to the dtype.
+            rounded = (self._start - earlier).abs() + earlier.abs() * self._overwrites
+            allowed = allowed + earlier.abs().max() * _UNMERGED + rounded * torch.finfo(self._dtype).eps
+        is_close = (errors <= allowed).all()
         # A tiny edit is close too, but has not come back from further away.
         distance = float(errors.max())
         return None if distance < edit.distance / 2 and is_close else distance
