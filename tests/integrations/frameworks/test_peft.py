@@ -94,3 +94,60 @@ def test_without_frozen_the_adapters_stay_dense_and_the_log_says_what_to_pass(ca
 def test_a_head_that_peft_wraps_stays_dense(options):
     names = fp8_weights(adapted(**options))
     assert len(names) == 7 and not any("lm_head" in name for name in names)
+
+
+def stored_bytes(model):
+    return [
+        (w.codes.clone(), w.transposed_codes.clone(), w.scale.clone()) for w in fp8_weights(model).values()
+    ]
+
+
+@MODELS
+@pytest.mark.parametrize(
+    ("options", "safe_merge", "cycles"),
+    [({}, False, 100), ({}, True, 10), ({"use_dora": True}, False, 10), ({"use_dora": True}, True, 10)],
+    ids=["LoRA", "safe LoRA", "DoRA", "safe DoRA"],
+)
+def test_unmerging_gives_back_the_base(kind, dtype, options, safe_merge, cycles):
+    model = adapted(kind, dtype, **options)
+    losses, base = fine_tune(model, lr=1e-3), stored_bytes(model)
+    for cycle in range(cycles):
+        model.merge_adapter(safe_merge=safe_merge)
+        if cycle in (0, cycles - 1):
+            assert abs(loss_of(model).item() - losses[-1]) < 0.1 * (losses[0] - losses[-1])
+        model.unmerge_adapter()
+    assert loss_of(model).item() == losses[-1]
+    torch.testing.assert_close(stored_bytes(model), base, rtol=0, atol=0)
+    assert bytes_per_weight(model) < 2.1
+
+
+@pytest.mark.parametrize("method", ["HRA", "IA3"])
+def test_unmerging_a_product_gives_back_the_base(method):
+    import peft
+
+    config = getattr(peft, f"{method}Config")(target_modules=["q_proj", "down_proj"])
+    model = fd.convert_to_fp8(peft.get_peft_model(tiny_lm.language_model(), config), frozen=True)
+    losses = fine_tune(model)
+    model.merge_adapter()
+    model.unmerge_adapter()
+    assert loss_of(model).item() == losses[-1] and bytes_per_weight(model) < 2.1
+
+
+@MODELS
+@pytest.mark.parametrize("convert_first", [False, True])
+def test_merge_and_unload_keeps_updates_too_small_for_fp8(tmp_path, kind, dtype, convert_first):
+    """The oracle is the same merge into a dense copy of the base."""
+    import transformers
+
+    model = adapted(kind, dtype, convert_first)
+    fine_tune(model, lr=3e-4)
+    dense = fd.convert_from_fp8(copy.deepcopy(model))
+    with dense.disable_adapter():
+        untrained = loss_of(dense).item()
+    expected = dense.merge_and_unload()
+    merged = model.merge_and_unload()
+    merged.save_pretrained(tmp_path)
+    gain, dense_gain = (untrained - loss_of(each).item() for each in (merged, expected))
+    assert gain == pytest.approx(dense_gain, rel=0.05) and gain > 0.05
+    for result in (transformers.AutoModelForCausalLM.from_pretrained(tmp_path), fd.convert_from_fp8(merged)):
+        torch.testing.assert_close(result.state_dict(), expected.state_dict())
