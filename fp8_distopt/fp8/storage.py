@@ -98,6 +98,9 @@ class Fp8Storage:
         self.dense_aliases: DenseAliases | None = None
         self.replacements = 0  # writes that have erased the master's low bits, and were not undone
         self.is_loading = False  # inside `load_state_dict`
+        self.saved_edit: tuple[int, object] | None = (
+            None  # a checksum and a `generation`. See `saved_edits.py`.
+        )
         self._casts = 0
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:

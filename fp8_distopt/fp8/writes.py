@@ -18,6 +18,7 @@ import torch
 
 from fp8_distopt.fp8.edit import Edit, EditKind
 from fp8_distopt.fp8.master import MasterPiece
+from fp8_distopt.fp8.saved_edits import resume_edit
 from fp8_distopt.fp8.storage import Fp8Storage
 from fp8_distopt.runtime import devices
 from fp8_distopt.runtime.tensors import has_values, writing_like
@@ -69,7 +70,11 @@ class Write:
         """Update the codes and the master. `whole` tells whether the operator was given all elements."""
         fp8 = self._fp8
         with writing_like(fp8.data):
-            if self._overwrites and self._decides and self._changes_nothing():
+            if (
+                self._overwrites
+                and self._decides
+                and (resume_edit(fp8, self.values) or self._changes_nothing())
+            ):
                 return
             values = self._new_values()
             distance = self._distance_to_origin(values)

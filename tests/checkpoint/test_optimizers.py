@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file
 from torch import nn
 
@@ -179,3 +180,21 @@ def pass_bad_lists(folder):
 
 def test_a_bad_list_is_refused_on_every_rank(ranks, tmp_path):
     ranks.run(2, pass_bad_lists, folder=tmp_path / "c")
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_gpus_model_loads_alone_and_its_state_through_dcp(tmp_path):
+    def make(seed):
+        return mlp(seed=seed).cuda()
+
+    options = {"recipe": "delayed", "precision": "compact", "kernels": "auto"}
+    saved, loaded = build(make, **options), build(make, seed=1, **options)
+    train(*saved, 2)
+    fd.save_checkpoint(tmp_path / "ours", *saved)
+    alone = fd.convert_to_fp8(make(1), "delayed")
+    fd.load_checkpoint(tmp_path / "ours", alone)
+    assert_same_snapshots(alone.state_dict(), saved[0].state_dict())
+    dcp.save({"optimizer": saved[1]}, checkpoint_id=tmp_path / "dcp")
+    dcp.load({"optimizer": loaded[1]}, checkpoint_id=tmp_path / "dcp")
+    assert_same_snapshots(snapshot(*loaded), snapshot(*saved))

@@ -142,6 +142,9 @@ def test_commands_in_prose_name_real_targets_and_flags(capsys):
         for program, *arguments in filter(None, map(str.split, spans(page.prose))):
             if program == "make":
                 make(arguments)
+            elif program == "fp8-distopt" and arguments == ["--version"]:
+                with pytest.raises(SystemExit, match="0"):
+                    cli.main(arguments)
             elif program == "fp8-distopt" and arguments:
                 assert arguments[0] in helps, page.name
                 for flag in (word for word in arguments if word.startswith("--")):

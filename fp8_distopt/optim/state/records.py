@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fp8_distopt.errors import ConfigError
+from fp8_distopt.fp8.saved_edits import edit_checksums
 from fp8_distopt.optim.buffers.param_table import ParamInfo
 from fp8_distopt.optim.state import parts
 from fp8_distopt.optim.state.load_templates import RecordTemplate
@@ -36,6 +37,8 @@ class Header(NamedTuple):
     master_step: float  # differs from "step" once another optimizer has stepped, or has supplied the moments
     scaling: float  # a checksum of `describe_scaling`
     has_history: float
+    edited_values: float  # these two are the `EditChecksums`
+    edited_rounded: float
     skipped_steps: float
     grad_norm: float
 
@@ -45,6 +48,7 @@ class ParsedRecord(NamedTuple):
     header: Header | None = None
     label: str = ""  # if it is a shard
     held: slice | None = None
+    edit: tuple[int, int] = (0, 0)
 
 
 def record_keys(state: ShardedState, param: torch.Tensor) -> list[str]:
@@ -83,7 +87,8 @@ def whole_record(
     state: ShardedState, info: ParamInfo, step: int, counters: Mapping[str, Any], values: Parts
 ) -> Record:
     replicated = {name: part.reshape(-1) for name, part in on_host(_replicated(state, info)).items()}
-    header = Header(step, _scaling_checksum(info), AMAX_HISTORY in replicated, **counters)
+    edit = edit_checksums(info.fp8, info.param.dtype)
+    header = Header(step, _scaling_checksum(info), AMAX_HISTORY in replicated, *edit, **counters)
     numbers = {"step": step, OWN_KEY: header}
     own = {key: torch.tensor(value, dtype=torch.float64, device="cpu") for key, value in numbers.items()}
     # The helpers' broadcast would scramble any other memory order.
@@ -123,17 +128,17 @@ def parse_record(info: ParamInfo, record: Record, own: Mapping[str, Any]) -> Par
     shape = tuple(info.param.shape)
     fields = {"shape": shape, "step": step, "scaling": fp8.get("scaling")}
     found, header = dict(fp8.get("parts", {})), header if has_master else None
+    edit = fp8.get("edit", (0, 0)) if MASTER in values else (0, 0)
     first = next((value for value in values.values() if isinstance(value, StateShard)), None)
     if first is None:
-        return ParsedRecord(
-            SavedState.of(values | found, strides=contiguous_strides(shape), **fields), header
-        )
+        saved = SavedState.of(values | found, strides=contiguous_strides(shape), **fields)
+        return ParsedRecord(saved, header, edit=edit)
     for key, value in values.items():
         if isinstance(value, StateShard) and (value.start, value.stop) != (first.start, first.stop):
             raise ConfigError(f"The state of '{info.name}' mixes different shards. Load one state dict.")
         found |= value.parts if isinstance(value, StateShard) else {key: first.take(value)}
     saved = SavedState.of(found, first.start, strides=first.strides[: len(shape)], **fields)
-    return ParsedRecord(saved, header, first.label, slice(first.start, first.stop))
+    return ParsedRecord(saved, header, first.label, slice(first.start, first.stop), edit)
 
 
 def _replicated(state: ShardedState, info: ParamInfo) -> Parts:
@@ -155,7 +160,12 @@ def _fp8_state(info: ParamInfo, record: Record, header: Header) -> dict[str, Any
     names = [name for name in REPLICATED if header.has_history or name != AMAX_HISTORY]
     found = {name: part for name in names if torch.is_tensor(part := record.get(name)) and len(part)}
     is_same = header.scaling == _scaling_checksum(info)
-    return {"scaling": parts.describe_scaling(info.fp8) if is_same else None, "parts": found}
+    scaling = parts.describe_scaling(info.fp8) if is_same else None
+    return {
+        "scaling": scaling,
+        "parts": found,
+        "edit": (int(header.edited_values), int(header.edited_rounded)),
+    }
 
 
 def _labelled(value: Mapping[str, Any]) -> tuple[str, Mapping[str, Any]] | None:

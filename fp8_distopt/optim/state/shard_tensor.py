@@ -106,6 +106,10 @@ class ShardTensor(WrapperTensor):
     def __repr__(self) -> str:  # type: ignore[override]
         return f"ShardTensor({self.shard.label}, shape={self.shard.shape}, dtype={self.dtype})"
 
+    def data_ptr(self) -> int:
+        """DCP's asynchronous saves recognize a tensor without memory by this."""
+        return 0
+
     def __deepcopy__(self, memo: dict[int, Any]) -> ShardTensor:
         return ShardTensor(copy.deepcopy(self.shard, memo))
 

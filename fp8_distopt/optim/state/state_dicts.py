@@ -3,12 +3,15 @@
 import itertools
 import math
 from collections.abc import Mapping
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 
 from fp8_distopt.comm.agreement import fail_together, first_difference
 from fp8_distopt.errors import ConfigError, RankMismatchError
+from fp8_distopt.fp8.saved_edits import EditChecksums, edit_checksums, loading_masters
+from fp8_distopt.fp8.weight import Fp8Weight
 from fp8_distopt.optim.buffers.param_table import Groups, ParamInfo
 from fp8_distopt.optim.state import parts
 from fp8_distopt.optim.state.group_settings import load_settings, loadable_settings, saved_settings
@@ -64,7 +67,7 @@ def local_state_dict(state: ShardedState, groups: Groups) -> dict[str, Any]:
 def full_state_dict(state: ShardedState, groups: Groups, keep: bool = True) -> dict[str, Any]:
     """Collective. Without `keep`, this rank only contributes its shard."""
     state.before_save()
-    records, fp8 = {}, {}
+    records, fp8 = {}, dict[int, dict[str, Any]]()
     for info in state.params.stateful:
         whole = state.full_state(info)
         if not keep:
@@ -74,6 +77,8 @@ def full_state_dict(state: ShardedState, groups: Groups, keep: bool = True) -> d
         if info.fp8 is not None:
             replicated = on_host(state.replicated_parts(info))
             fp8[info.index] = {"scaling": parts.describe_scaling(info.fp8), "parts": replicated}
+            if any(edit := edit_checksums(info.fp8, info.param.dtype)):
+                fp8[info.index]["edit"] = tuple(edit)
     if not keep:
         return {}
     packed = [{**r.fixed_options, **g} for r, g in zip(state.rules, _packed(state, groups), strict=True)]
@@ -123,7 +128,11 @@ class ParsedStateDict:
             parsed = self._parsed[info.index]
             return _gathered(state, info, parsed) if info.index in self._to_gather else parsed.saved
 
-        restore(state, saved_of, communicates=bool(self._to_gather))
+        with ExitStack() as edited:
+            for info in state.params.stateful:
+                if any(edit := self._parsed[info.index].edit) and isinstance(info.param, Fp8Weight):
+                    edited.enter_context(loading_masters(info.param.fp8, EditChecksums(*edit)))
+            restore(state, saved_of, communicates=bool(self._to_gather))
         headers = (parsed.header._asdict() for parsed in self._parsed if parsed.header is not None)
         state.restore_counters(self._own or next(headers, {}))
         load_settings(groups, self._settings)
@@ -198,7 +207,7 @@ def _gathered(state: ShardedState, info: ParamInfo, parsed: ParsedRecord) -> Sav
 
 
 def _require_covered(state: ShardedState, info: ParamInfo, parsed: ParsedRecord) -> None:
-    saved, _, label, held = parsed
+    saved, label, held = parsed.saved, parsed.label, parsed.held
     if held is None or held.stop - held.start == math.prod(saved.shape):
         return
     needed, shards = needed_spans(state, info, saved), state.mesh.shards

@@ -124,6 +124,31 @@ def test_a_resume_is_bit_equal_and_the_state_loads_on_any_ranks(ranks, tmp_path,
 
 
 @without_our_warnings
+def save_during_a_swap_and_after_an_edit(folder):
+    original, resumed = trained(mlp), fresh(mlp)
+    before, kept = everything(*original), [param.data for param in original[0].parameters()]
+    for param in original[0].parameters():
+        param.data = torch.full(param.shape, 0.3)
+    App(*original).state_dict()
+    App(*original, full_state_dict=True).state_dict()
+    for param, data in zip(original[0].parameters(), kept, strict=True):
+        param.data = data
+    assert_same_snapshots(everything(*original), before)
+
+    for param in original[0].parameters():
+        param.data.mul_(0.999)
+    dcp.save({"app": App(*original)}, checkpoint_id=folder)
+    dcp.load({"app": App(*resumed)}, checkpoint_id=folder)
+    for both in (original, resumed):
+        train(*both, 1, first=2)
+    assert_same_snapshots(everything(*resumed), everything(*original))
+
+
+def test_a_save_keeps_swapped_out_weights_and_holds_edits(ranks, tmp_path):
+    ranks.run(2, save_during_a_swap_and_after_an_edit, folder=tmp_path)
+
+
+@without_our_warnings
 def save_replicas_and_load_in_a_subgroup(folder):
     original = trained(shard_size=2, precision="compact")
     dcp.save({"app": App(*original)}, checkpoint_id=folder)
@@ -250,7 +275,7 @@ def test_the_state_loads_under_another_precision_recipe_and_memory_order(ranks, 
 @without_our_warnings
 def use_two_optimizers(folder):
     def two(seed, frozen=()):
-        model = mlp(seed=seed)
+        model = fd.convert_to_fp8(mlp(seed=seed))
         for layer in (6, *frozen):
             model[layer].requires_grad_(False)
         halves = model[:3].parameters(), model[3:].parameters()

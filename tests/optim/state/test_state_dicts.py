@@ -57,6 +57,30 @@ def test_model_and_optimizer_restore_bit_for_bit_in_either_order(ranks, kind, pr
     ranks.run(2, restore_in_either_order, kind=kind, precision=precision, recipe=recipe)
 
 
+def restore_after_an_edit(kind, forward):
+    model, optimizer = build()
+    train(model, optimizer, 2)
+    for param in model.parameters():
+        param.data.mul_(0.93)
+    if forward:  # which rounds the edit
+        loss_of(model, 0)
+    state = own_shard(optimizer) if kind == "shard" else optimizer.full_state_dict()
+    saved = through_a_file([model.state_dict(), state])
+    train(model, optimizer, 1, first=2)
+    for order in itertools.permutations(range(2)):
+        resumed = build(seed=1)
+        for which in order:
+            resumed[which].load_state_dict(saved[which])
+        train(*resumed, 1, first=2)
+        assert_same_snapshots(snapshot(*resumed), snapshot(model, optimizer))
+
+
+@pytest.mark.parametrize(("kind", "forward"), [("shard", False), ("full", True)])
+def test_a_save_between_an_edit_and_the_next_step_restores_in_either_order(ranks, kind, forward):
+    restore_after_an_edit("full", forward)
+    ranks.run(2, restore_after_an_edit, kind=kind, forward=forward)
+
+
 def two_groups(named):
     params = list(dict(named).values())
     return [
