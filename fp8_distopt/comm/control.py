@@ -96,6 +96,9 @@ class ControlGroup(Protocol):
     def all_reduce_max(self, values: Sequence[int]) -> list[int]:
         """Return the elementwise maximum over the ranks."""
 
+    def all_reduce_max_within(self, values: Sequence[int], seconds: float) -> list[int] | None:
+        """As `all_reduce_max`, but give up `seconds` after the pending ones end, and leave it pending."""
+
     def start_all_reduce_max(self, values: Sequence[int]) -> None:
         """Launch an `all_reduce_max` and discard its result. Other ranks may use the blocking call."""
 
@@ -121,6 +124,9 @@ class LocalControlGroup:
     size = 1
 
     def all_reduce_max(self, values: Sequence[int]) -> list[int]:
+        return list(values)
+
+    def all_reduce_max_within(self, values: Sequence[int], seconds: float) -> list[int] | None:
         return list(values)
 
     def start_all_reduce_max(self, values: Sequence[int]) -> None:
@@ -156,6 +162,11 @@ class GlooControlGroup:
             self._pending.pop(0).result()
         with no_dispatch_modes():  # control values are not part of a traced or fake step
             return self._disseminate(values)
+
+    def all_reduce_max_within(self, values: Sequence[int], seconds: float) -> list[int] | None:
+        wait(self._pending)
+        self.start_all_reduce_max(values)
+        return self._pending.pop().result() if self.wait_for_pending(seconds) else None
 
     def start_all_reduce_max(self, values: Sequence[int]) -> None:
         while self._pending and self._pending[0].done():

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -15,8 +15,7 @@ from fp8_distopt.errors import ConfigError, UsageError
 from fp8_distopt.fp8.convert import convert_to_fp8
 from fp8_distopt.integrations.common import save_rendezvous, versions
 from fp8_distopt.integrations.common.broadcast import broadcast_model
-from fp8_distopt.integrations.common.conversion import checked_options, convert_adamw
-from fp8_distopt.integrations.common.deferred_clip import DeferredClipAdam
+from fp8_distopt.integrations.common.conversion import ConvertedAdam, checked_options, convert_adamw
 
 versions.require("accelerate", (1, 16), extra="accelerate")
 
@@ -29,7 +28,7 @@ __all__ = ["Accelerator", "convert_to_fp8"]
 class PreparedAdam(AcceleratedOptimizer):
     """The wrapper that `prepare()` returns. Its `optimizer` is the `DistributedAdam`."""
 
-    optimizer: DeferredClipAdam
+    optimizer: ConvertedAdam
     model: nn.Module | None  # the optimizer's reference is weak, and a ModuleList of models has no other
     gathered_state: dict[str, Any] | None = None  # the full state dict, during a save
 
@@ -83,8 +82,7 @@ class Accelerator(accelerate.Accelerator):
     ) -> nn.Module:
         prepared = super().prepare_model(model, device_placement, evaluation_mode=True)  # skips DDP
         if not evaluation_mode:
-            local_buffers = self.ddp_handler is not None and not self.ddp_handler.broadcast_buffers
-            broadcast_model(model, self.device, local_buffers)
+            broadcast_model(model, self.device, self._optimizer_options.get("broadcast_buffers", True))
             self._check_gradients = True
         return prepared
 
@@ -102,7 +100,7 @@ class Accelerator(accelerate.Accelerator):
 
     @contextmanager
     def no_sync(self, model: nn.Module) -> Iterator[None]:
-        """Enter `no_sync` on every optimizer. No result changes, since `step()` reduces what remains."""
+        """Enter `no_sync` on every optimizer, whose `step()` reduces what remains."""
         with ExitStack() as stack:
             for prepared in self._optimizers:
                 stack.enter_context(prepared.optimizer.no_sync())
@@ -113,26 +111,18 @@ class Accelerator(accelerate.Accelerator):
         if self._check_gradients and self.num_processes > 1:
             self._require_averaged_gradients()
 
-    def clip_grad_norm_(
-        self, parameters: torch.Tensor | Iterable[torch.Tensor], max_norm: float, norm_type: float = 2
-    ) -> torch.Tensor:
-        """Collective. Return the norm of the rank-averaged gradients. The next `step()` applies the clip."""
-        if norm_type != 2:
-            raise ConfigError(f"DistributedAdam cannot clip with norm_type={norm_type!r}. Use the 2-norm.")
-        optimizer = self._optimizer_of([parameters] if isinstance(parameters, torch.Tensor) else parameters)
-        # No unscale_(): the script may have called it, and otherwise the step unscales.
-        norm = optimizer.gradient_norms(self.scaler).norm()
-        optimizer.clip_next_step(max_norm)
-        return norm
+    def unscale_gradients(self, optimizer: Any = None) -> None:
+        """Unscale those that are still scaled, so that a script may clip twice, or unscale first."""
+        chosen = self._optimizers if optimizer is None else optimizer
+        listed: Any = chosen if isinstance(chosen, list | tuple) else [chosen]
+        adams = [each.optimizer if isinstance(each, PreparedAdam) else each for each in listed]
+        super().unscale_gradients([adam for adam in adams if getattr(adam, "has_loss_scale", True)])
 
-    def clip_grad_value_(self, parameters: Any, clip_value: float) -> NoReturn:
-        raise ConfigError("DistributedAdam cannot clip by value. Use accelerator.clip_grad_norm_().")
-
-    def join_uneven_inputs(self, joinables: Any, even_batches: bool | None = None) -> NoReturn:
-        raise ConfigError(
-            "join_uneven_inputs() needs DDP: every rank must call DistributedAdam's step(). "
-            "Remove it, and keep even_batches=True."
-        )
+    def join_uneven_inputs(self, joinables: Any, even_batches: bool | None = None) -> Any:
+        """The prepared optimizers take the place of the models, which DDP would have made joinable."""
+        others = [each for each in joinables if not isinstance(each, nn.Module | AcceleratedOptimizer)]
+        optimizers = [prepared.optimizer for prepared in self._optimizers]
+        return super().join_uneven_inputs([*others, *optimizers], even_batches)
 
     def save_state(self, *args: Any, **kwargs: Any) -> Any:
         """Collective. Write Accelerate's usual files, with the full optimizer state."""
@@ -161,6 +151,8 @@ class Accelerator(accelerate.Accelerator):
 
     def _configure(self, optimizer_options: Mapping[str, Any] | None, save_timeout: float) -> None:
         self._optimizer_options = checked_options(optimizer_options)
+        if self.ddp_handler is not None and self.ddp_handler.broadcast_buffers is False:
+            self._optimizer_options["broadcast_buffers"] = False
         self._save_timeout = save_rendezvous.checked_timeout(save_timeout)
         self._check_gradients = False  # some prepared model may lack a prepared optimizer
         kind = self.distributed_type.value
@@ -191,18 +183,6 @@ class Accelerator(accelerate.Accelerator):
         owned = {id(param) for group in optimizer.param_groups for param in group["params"]}
         models = [model for model in self._models if any(id(param) in owned for param in model.parameters())]
         return nn.ModuleList(models) if len(models) > 1 else next(iter(models), None)
-
-    def _optimizer_of(self, parameters: Iterable[torch.Tensor]) -> DeferredClipAdam:
-        listed = {id(param): param for param in parameters if param.requires_grad}
-        for prepared in self._optimizers:
-            owned = {id(p) for group in prepared.param_groups for p in group["params"] if p.requires_grad}
-            others_have_grads = any(listed[key].grad is not None for key in listed.keys() - owned)
-            if owned and owned <= listed.keys() and not others_have_grads:
-                return prepared.optimizer
-        raise ConfigError(
-            "clip_grad_norm_() takes all of one optimizer's parameters, and no others that have gradients. "
-            "Call it once per prepared optimizer, and freeze the parameters that no optimizer trains."
-        )
 
     def _require_averaged_gradients(self) -> None:
         """Reject gradients of a model without a prepared optimizer. DDP would have averaged them."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,8 +14,7 @@ from fp8_distopt.errors import ConfigError
 from fp8_distopt.fp8.convert import convert_to_fp8
 from fp8_distopt.integrations.common import save_rendezvous, versions
 from fp8_distopt.integrations.common.broadcast import broadcast_model
-from fp8_distopt.integrations.common.conversion import checked_options, convert_adamw
-from fp8_distopt.integrations.common.deferred_clip import DeferredClipAdam
+from fp8_distopt.integrations.common.conversion import ConvertedAdam, checked_options, convert_adamw
 from fp8_distopt.optim.buffers.external_fp8 import storage_of
 
 versions.require("lightning", (2, 6), extra="lightning")
@@ -61,13 +61,15 @@ class DistributedAdamStrategy(DDPStrategy):
         **kwargs: Any,
     ) -> None:
         for name in kwargs:
-            if name not in (*_PROCESS_OPTIONS, *_IGNORED_DDP_OPTIONS):
+            if name not in (*_PROCESS_OPTIONS, *_IGNORED_DDP_OPTIONS, "broadcast_buffers"):
                 raise ConfigError(
                     f"DistributedAdamStrategy does not take {name}=: it uses no DDP wrapper. "
                     "DistributedAdam's own keywords go in optimizer_options."
                 )
         super().__init__(**kwargs)
         self._optimizer_options = checked_options(optimizer_options)
+        if kwargs.get("broadcast_buffers") is False:
+            self._optimizer_options["broadcast_buffers"] = False
         self._save_timeout = save_rendezvous.checked_timeout(save_timeout)
 
     def setup(self, trainer: Trainer) -> None:
@@ -75,13 +77,14 @@ class DistributedAdamStrategy(DDPStrategy):
             self._reject_unsupported(trainer)
             super().setup(trainer)
             # The module calls its precision plugin directly, which offers no hook for this.
-            self.precision_plugin.clip_gradients = _clip_gradients
+            if getattr(plugin := self.precision_plugin, "scaler", None) is not None:
+                plugin.clip_gradients = partial(_clip_unscaled, plugin)
         else:  # DDPStrategy would broadcast with DDP's own routine, which cannot read FP8 weights
             self.accelerator.setup(trainer)
             self.precision_plugin.convert_module(self.model)
             self.model_to_device()
             self.setup_precision_plugin()
-        broadcast_model(self.model, self.root_device)
+        broadcast_model(self.model, self.root_device, self._optimizer_options.get("broadcast_buffers", True))
 
     def configure_ddp(self) -> None:
         """Skip the DDP wrapper, since the optimizer reduces the gradients."""
@@ -126,12 +129,6 @@ class DistributedAdamStrategy(DDPStrategy):
             plugin.teardown()
 
     def _reject_unsupported(self, trainer: Trainer) -> None:
-        plugin = type(self.precision_plugin)
-        if not plugin.clip_gradients.__module__.startswith("lightning."):
-            raise ConfigError(
-                f"{plugin.__name__}.clip_gradients() would never run, because DistributedAdam clips by "
-                "itself. Remove it, and set gradient_clip_val."
-            )
         has_fp8 = any(storage_of(param) is not None for param in self.model.parameters())
         for callback in trainer.callbacks if has_fp8 else ():
             if isinstance(callback, WeightAveraging | StochasticWeightAveraging):
@@ -142,37 +139,44 @@ class DistributedAdamStrategy(DDPStrategy):
 
 
 def grad_norm(module: LightningModule, norm_type: float | str, group_separator: str = "/") -> dict[str, Any]:
-    """Collective. Replace `lightning.pytorch.utilities.grad_norm`, which would read `param.grad`."""
-    if float(norm_type) != 2:
-        raise ConfigError(f"DistributedAdam cannot measure with norm_type={norm_type!r}. Use the 2-norm.")
+    """Collective. As Lightning's `grad_norm`, but on the device, and never with the loss scale."""
+    if not (order := float(norm_type)) > 0:
+        raise ConfigError(f"norm_type={norm_type!r} is invalid. Pass a number above 0, or 'inf'.")
     trainer = getattr(module, "_trainer", None)
     if trainer is None or not isinstance(trainer.strategy, DistributedAdamStrategy):
         raise ConfigError("grad_norm() takes the LightningModule that a DistributedAdamStrategy is training.")
-    scaler = getattr(trainer.precision_plugin, "scaler", None)
-    norm_of: dict[int, torch.Tensor] = {}
-    # Skip optimizers that have already stepped. If all have, gradient_norms raises.
-    for optimizer in [o for o in trainer.optimizers if not o.has_consumed_gradients()] or trainer.optimizers:
+    scale_of: dict[int, torch.Tensor | float] = {}
+    for optimizer in trainer.optimizers:
         params = (param for group in optimizer.param_groups for param in group["params"])
-        norm_of.update(zip(map(id, params), optimizer.gradient_norms(scaler), strict=True))
+        scale_of |= dict.fromkeys(map(id, params), _loss_scale(trainer.precision_plugin, optimizer))
     norms = {
-        f"grad_2.0_norm{group_separator}{name}": norm_of[id(param)]
+        f"grad_{order}_norm{group_separator}{name}": param.grad.norm(order, dtype=_wide(param))
+        / scale_of[id(param)]
         for name, param in module.named_parameters()
-        if id(param) in norm_of and param.grad is not None
+        if id(param) in scale_of and param.grad is not None
     }
     if norms:
-        norms["grad_2.0_norm_total"] = torch.stack(list(norms.values())).norm()
+        norms[f"grad_{order}_norm_total"] = torch.stack(list(norms.values())).norm(order)
     return norms
 
 
-def _clip_gradients(
-    optimizer: torch.optim.Optimizer, clip_val: float = 0.0, gradient_clip_algorithm: str = "norm"
+def _clip_unscaled(
+    plugin: Any, optimizer: Any, clip_val: float = 0.0, gradient_clip_algorithm: str = "norm"
 ) -> None:
-    if clip_val <= 0:
-        return
-    if gradient_clip_algorithm != "norm":
-        raise ConfigError("DistributedAdam cannot clip by value. Pass gradient_clip_algorithm='norm'.")
-    _unwrapped(optimizer).clip_next_step(clip_val)
+    """With manual optimization, Lightning clips before it unscales."""
+    scale = float(_loss_scale(plugin, _unwrapped(optimizer))) if clip_val > 0 else 1.0
+    type(plugin).clip_gradients(plugin, optimizer, clip_val * scale, gradient_clip_algorithm)
 
 
-def _unwrapped(optimizer: Any) -> DeferredClipAdam:
+def _loss_scale(plugin: Any, optimizer: ConvertedAdam) -> torch.Tensor | float:
+    if (scaler := getattr(plugin, "scaler", None)) is None or not optimizer.has_loss_scale:
+        return 1.0
+    return scaler.scale(torch.ones((), device=optimizer.grad_norm.device))
+
+
+def _wide(param: torch.Tensor) -> torch.dtype:
+    return torch.promote_types(param.dtype, torch.float32)
+
+
+def _unwrapped(optimizer: Any) -> ConvertedAdam:
     return optimizer.optimizer if isinstance(optimizer, LightningOptimizer) else optimizer

@@ -33,6 +33,7 @@ class DistributedAdam(DistributedOptimizer):
         kernels: A kernel back end, or "auto" for the device's fastest.
         transport: "auto", "native" for the back end's own, "staged" through the host, or a `Transport`.
         check_replicas_every: Call `check_replicas()` before every so many steps.
+        broadcast_buffers: Have the buffers of `model` follow rank 0, now and at each step.
         adamw_options: AdamW's other keywords. Those that would change its arithmetic are refused.
     """
 
@@ -56,6 +57,7 @@ class DistributedAdam(DistributedOptimizer):
         kernels: str = "auto",
         transport: str | Transport = "auto",
         check_replicas_every: int | None = None,
+        broadcast_buffers: bool = True,
         **adamw_options: Any,
     ) -> None:
         self._rule = rule = AdamW()
@@ -79,4 +81,5 @@ class DistributedAdam(DistributedOptimizer):
             kernels=kernels,
             transport=transport,
             check_replicas_every=check_replicas_every,
+            broadcast_buffers=broadcast_buffers,
         )

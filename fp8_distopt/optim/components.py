@@ -76,7 +76,7 @@ class Components:
         self.state = ShardedState(buffer, scales, self.param_sync, self.updater, mesh)
         self.trainable_params = [info.param for info in table.stateful]
 
-        self.hooks = hooks = GradHooks(table, self.grad_sync, self.param_sync, step, context)
+        self.hooks = hooks = GradHooks(buffer, self.grad_sync, self.norm, self.param_sync, step, context)
         overlaps = options.overlap_param_sync and communicates and not devices.is_xla(device)
         self._module_hooks = ModuleHooks(model if overlaps else None, table, self.param_sync)
         destination = hooks.direct_destination if options.provide_te_main_grad else None

@@ -6,7 +6,6 @@ Front ends (`optimizer.py`, `chain.py`, the adapters) differ in when they call a
 The engine's other methods steer the gradients and gathers between steps, and give access to the state.
 """
 
-import warnings
 import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
@@ -17,6 +16,7 @@ import torch.distributed as dist
 from torch import nn
 
 from fp8_distopt import comm, ownership
+from fp8_distopt.comm.join import JoinState
 from fp8_distopt.errors import UsageError
 from fp8_distopt.kernels import select_kernels
 from fp8_distopt.optim.buffers.attributes import ParamAttributes
@@ -24,6 +24,7 @@ from fp8_distopt.optim.buffers.param_checks import check_params
 from fp8_distopt.optim.buffers.param_table import Groups, ParamInfo, ParamTable
 from fp8_distopt.optim.components import Components
 from fp8_distopt.optim.grads.collective_calls import CollectiveCall
+from fp8_distopt.optim.grads.hooks import GradHooks
 from fp8_distopt.optim.grads.norm import check_max_norm, clip_factor
 from fp8_distopt.optim.grads.step_state import Factor, NormResult, Stage, StepState
 from fp8_distopt.optim.memory import MemoryReport, memory_report
@@ -31,6 +32,7 @@ from fp8_distopt.optim.options import Context, Options
 from fp8_distopt.optim.rules.rule import UpdateRule
 from fp8_distopt.optim.state import consistency
 from fp8_distopt.optim.state.carryover import Carryover
+from fp8_distopt.optim.state.model_buffers import ModelBuffers
 from fp8_distopt.optim.state.sharded_state import ShardedState
 from fp8_distopt.runtime import devices
 from fp8_distopt.runtime.graphs import CudaGraphState
@@ -65,16 +67,18 @@ class Engine:
             table = self._checked_table(groups)
             kernels = select_kernels(options.kernels, self.device)
             mesh.split(options.shard_size)
+            self._step, self._cuda_graphs = StepState(self.device), CudaGraphState(self.device)
+            join = JoinState(mesh.control, self.ranks)
+            self._context = Context(options, mesh, kernels, self._cuda_graphs, join)
+            self._model_buffers = ModelBuffers(model, self.device, self._context)
         except Exception:
             mesh.close()
             raise
-        self._step, self._cuda_graphs = StepState(self.device), CudaGraphState(self.device)
-        self._context = Context(options, mesh, kernels, self._cuda_graphs)
         self._built: Components | None = None
         self._released_because: str | None = None
         self._has_grad_views = False
         self._build(table, groups)
-        consistency.broadcast_unmanaged(self._unmanaged(table), mesh.world)
+        consistency.broadcast_unmanaged(consistency.unmanaged_tensors(model, table, options), mesh.world)
         self._params_to_check = list(model.named_parameters()) if model is not None and self.ranks > 1 else []
 
     # The five phases.
@@ -107,15 +111,15 @@ class Engine:
             self.rendezvous(CollectiveCall.LAST_NORM)
         else:
             self.finish_grad_sync(for_step=False)
-            components.norm.compute_squares()
         if step.stage is not Stage.SUMMED or indices is not None:
+            components.hooks.access.compute_squares()
             total = components.norm.total(indices)
-            return total if raw else self._averaged(total) * step.factor
+            return total if raw else self._context.averaged(total) * step.factor
         used = components.hooks.with_grad
         if self._options.update_unused:
             used = {info.index for info in components.table.stateful if info.param.requires_grad}
-        (total, used_anywhere), factor = components.norm.total_and_used(used), step.factor
-        step.norm_result = NormResult(total, factor, self._averaged(total) * factor, used_anywhere)
+        (total, used_anywhere), factor = components.hooks.access.step_norm(used), step.factor
+        step.norm_result = NormResult(total, factor, self._context.averaged(total) * factor, used_anywhere)
         return total if raw else step.norm_result.norm
 
     def scale_grads(self, factor: Factor) -> None:
@@ -139,8 +143,9 @@ class Engine:
         norm_result = cast(NormResult, step.norm_result)
         if self._options.update_unused:
             steps.copy_(steps.max())
-        grad_scale = self._averaged(step.factor)
+        grad_scale = components.hooks.access.consume(self._context.averaged(step.factor))
         step.consume(norm_result)
+        self._model_buffers.broadcast()
         components.updater.run(
             norm_result.norm, norm_result.used, grad_scale, on_updated=components.param_sync.schedule_gather
         )
@@ -159,16 +164,10 @@ class Engine:
 
     # Other views of the norm.
 
-    def param_grad_norms(self) -> torch.Tensor:
-        """Collective. As `grad_norm`, for each parameter by itself."""
-        self.finish_grad_sync(for_step=False)
-        self._components.norm.compute_squares()
-        return self._averaged(self._components.norm.per_param()) * self._step.factor
-
     def local_squared_norm(self) -> torch.Tensor:
         """Return this rank's term of a chain's squared norm. Call `finish_grad_sync` first."""
-        self._components.norm.compute_squares()
-        return self._components.norm.local_sum().float() * self._averaged(self._step.factor) ** 2
+        self._components.hooks.access.compute_squares()
+        return self._components.norm.local_sum().float() * self._context.averaged(self._step.factor) ** 2
 
     def local_zero_count(self) -> torch.Tensor:
         return self._components.norm.local_zeros()
@@ -180,12 +179,7 @@ class Engine:
         devices.require_supported_mode(self.device, stepping=True)
         self.state.sync_user_writes()
         named, self._params_to_check = self._params_to_check, []  # by now any other optimizer has been built
-        if unowned := [name for name, p in named if p.requires_grad and ownership.owner_of(p) is None]:
-            warnings.warn(
-                f"No DistributedAdam holds '{unowned[0]}' ({len(unowned)} such parameters), so nothing "
-                "averages its gradient over the ranks. Pass it in, freeze it, or all-reduce it yourself.",
-                stacklevel=1,
-            )
+        consistency.warn_of_unowned(named)
         self._cuda_graphs.record_step()
         self._components.updater.hyperparameters.refresh(groups)
 
@@ -215,6 +209,18 @@ class Engine:
             return required
         earlier, components.grad_sync.requires_grad_sync = components.grad_sync.requires_grad_sync, required
         return earlier
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Only accumulate in backward, and let `.grad` show this rank's own gradient."""
+        self.require_alive()
+        earlier, was_inside = self.set_requires_grad_sync(False), self._step.in_no_sync
+        self._step.in_no_sync = True
+        try:
+            yield
+        finally:
+            self._step.in_no_sync = was_inside
+            self.set_requires_grad_sync(earlier)
 
     def start_grad_sync(self, complete: set[int] | None = None) -> None:
         """Collective. Launch the reduce-scatter of every bucket that is not deferred.
@@ -264,10 +270,10 @@ class Engine:
         self._components.hooks.collect_param_grads()
         return self._step.resets, self._components.grad_sync.version
 
-    def has_grads(self) -> bool:
-        """Whether this rank has got gradients, or has joined a reduction, since the last step."""
-        self._components.hooks.collect_param_grads()
-        return bool(self._components.grad_sync.used or self._components.grad_sync.has_reduced)
+    @property
+    def grad_hooks(self) -> GradHooks:
+        """For `join.py`. Do not keep it across `rebuild_buckets`, which replaces it."""
+        return self._components.hooks
 
     @property
     def step_state(self) -> StepState:
@@ -326,6 +332,7 @@ class Engine:
             )
         self._attributes = attributes or self._attributes
         table = self._checked_table(groups, {id(i.param) for i in (*self.params.stateful, *newly_trainable)})
+        self._components.hooks.access.apply_factors()
         carryover = Carryover(self.state, self._components.hooks)
         version, required = self._components.grad_sync.version, self.set_requires_grad_sync(True)
         with self.release_on_error():
@@ -350,7 +357,7 @@ class Engine:
             self._released_because = reason
             self._close(collective or not self._options.prefetch_one_bucket)
             self._mesh.close()
-            del self._mesh, self._context
+            del self._mesh, self._context, self._model_buffers
 
     def require_alive(self) -> None:
         if (reason := self._released_because) is not None:
@@ -361,23 +368,12 @@ class Engine:
         self.require_alive()
         return cast(Components, self._built)
 
-    def _averaged(self, summed: Any) -> Any:
-        factor = self._options.grad_factor
-        return summed / self.ranks if factor is None else summed * factor
-
-    def _unmanaged(self, table: ParamTable) -> dict[str, torch.Tensor]:
-        model = self._model() if self._options.broadcast_unmanaged else None
-        return consistency.unmanaged_tensors(model, table)
-
     def _checked_table(self, groups: Groups, stateful: Collection[int] = ()) -> ParamTable:
         """Collective. The ranks compare first, so that all of them pass or fail the later checks together."""
         options, model = self._options, self._model()
         table = ParamTable(groups, list(map(self._rule_of, groups)), model, self._attributes, stateful)
-        shards = options.shard_size or self.ranks
-        names = ("bucket_cap_mb", "shard_grads", "check_replicas_every")
-        settings = {"shard_size": shards} | {name: getattr(options, name) for name in names}
-        consistency.require_same_setup(self._mesh.control, settings, groups, table, self._unmanaged(table))
-        check_params(table, model, shards)
+        consistency.require_same_setup(self._mesh, options, groups, table, model)
+        check_params(table, model, options.shard_size or self.ranks)
         return table
 
     def _build(self, table: ParamTable, groups: Groups) -> None:

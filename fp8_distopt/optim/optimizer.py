@@ -11,10 +11,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms.join import Joinable, JoinHook
 from torch.optim.optimizer import ParamsT
 
 from fp8_distopt.comm.agreement import fail_together
+from fp8_distopt.comm.join import Request
 from fp8_distopt.errors import ConfigError, RankMismatchError, UsageError
+from fp8_distopt.optim import join
 from fp8_distopt.optim.buffers.param_table import Groups
 from fp8_distopt.optim.engine import CollectiveCall, Engine, clip_factor
 from fp8_distopt.optim.memory import MemoryReport
@@ -23,6 +26,7 @@ from fp8_distopt.optim.rules.hyperparameters import FP32_MAX, positive_or_none, 
 from fp8_distopt.optim.rules.rule import UpdateRule
 from fp8_distopt.optim.state import state_dicts
 from fp8_distopt.optim.state.consistency import differing_weight
+from fp8_distopt.optim.state.group_settings import load_settings
 from fp8_distopt.optim.state.optimizer_proxies import NoState, ParamGroup, require_unedited
 from fp8_distopt.optim.state.records import record_keys
 from fp8_distopt.optim.state.sharded_state import ShardedState
@@ -33,7 +37,7 @@ from fp8_distopt.runtime.torch_private import disable_dynamo, optimizer_hooks
 RuleOf = Callable[[Mapping[str, Any]], UpdateRule]
 
 
-class DistributedOptimizer(torch.optim.Optimizer):
+class DistributedOptimizer(torch.optim.Optimizer, Joinable):
     """The base of the public optimizers. `DistributedAdam` documents the keywords.
 
     Args:
@@ -58,6 +62,8 @@ class DistributedOptimizer(torch.optim.Optimizer):
         **options: Any,
     ) -> None:
         super().__init__(params, {**defaults, "precision": precision})
+        Joinable.__init__(self)
+        self._process_group = process_group
         self._rule_of: RuleOf = (lambda _group: rule) if isinstance(rule, UpdateRule) else rule
         if not any(group["params"] for group in self.param_groups):
             raise ConfigError("Every parameter group is empty. Pass at least one parameter.")
@@ -73,6 +79,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
         self._engine = engine = self._make_engine(model, process_group, settings)
         weakref.finalize(self, engine.release, "it was dropped, or the program is ending", collective=False)
+        self._broadcast_buffers = settings.broadcast_buffers
         self._check_replicas_every, self._steps_taken = settings.check_replicas_every, 0
         self._clip_threshold = torch.zeros_like(engine.state.last_norm)  # on the device, for a captured step
         self.max_grad_norm = max_grad_norm
@@ -89,6 +96,15 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
     @torch.no_grad()
     def _run_phases(self, *factors: float | torch.Tensor) -> None:
+        if not (hooks := self._engine.grad_hooks).join.is_open:
+            return self._run_own_phases(*factors)
+        hooks.collect_param_grads()  # the request names the gradients that this discards
+        scale = getattr(self, "grad_scale", None)
+        request = {"call": ["step"], "factors": [*factors, *([] if scale is None else [1 / scale])]}
+        with hooks.access.agreement.with_joined_ranks(lambda: request | self._join_settings()):
+            self._run_own_phases(*factors)
+
+    def _run_own_phases(self, *factors: float | torch.Tensor) -> None:
         engine = self._engine
         self._prepare_step()
         try:
@@ -116,12 +132,8 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
         With `shard_grads` there is nowhere to accumulate, so they communicate all the same.
         """
-        self._engine.require_alive()
-        earlier = self._engine.set_requires_grad_sync(False)
-        try:
+        with self._engine.no_sync():
             yield
-        finally:
-            self._engine.set_requires_grad_sync(earlier)
 
     @property
     def grad_norm(self) -> torch.Tensor:
@@ -237,6 +249,21 @@ class DistributedOptimizer(torch.optim.Optimizer):
         for post_hook in optimizer_hooks(self, "load_state_dict_post"):
             post_hook(self)
 
+    def join_hook(self, *, divide_by_initial_world_size: bool = True, **kwargs: Any) -> JoinHook:
+        """Return the hook by which `Join([optimizer])` lets ranks have different numbers of batches."""
+        self._engine.require_alive()
+        return join.OptimizerJoinHook(self, self._engine, divide_by_initial_world_size)
+
+    @property
+    def join_device(self) -> torch.device:
+        device = self._engine.device
+        return torch.device("cpu") if devices.stages_collectives(device) or devices.is_xla(device) else device
+
+    @property
+    def join_process_group(self) -> Any:
+        join.finish_setup()
+        return self._process_group or dist.group.WORLD
+
     def __getstate__(self) -> dict[str, Any]:
         if sys._getframe(1).f_globals.get("__name__", "").startswith("torch_xla."):
             raise UsageError(
@@ -262,6 +289,20 @@ class DistributedOptimizer(torch.optim.Optimizer):
         if every and (self._steps_taken % every == 0 or devices.is_capturing(engine.device)):
             self.check_replicas()
         engine.prepare_step(self.param_groups)
+
+    def _join_settings(self) -> Request:
+        """Return the hyperparameters, which a scheduler changes only on the ranks that still have inputs."""
+        groups = [
+            {key: group[key] for key in self._rule_of(group).hyperparameters} for group in self.param_groups
+        ]
+        return {"groups": groups, "max_grad_norm": self.max_grad_norm}
+
+    def _adopt_settings(self, request: Request) -> None:
+        self.max_grad_norm = request["max_grad_norm"]
+        groups = [
+            {k: tuple(v) if isinstance(v, list) else v for k, v in g.items()} for g in request["groups"]
+        ]
+        load_settings(self.param_groups, groups)
 
     def _translate_state_dict(self, state_dict: Mapping[str, Any]) -> Mapping[str, Any]:
         return state_dict

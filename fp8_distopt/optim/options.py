@@ -1,7 +1,9 @@
 """An engine's settings, and the context that all its components share."""
 
 from dataclasses import dataclass
+from typing import Any
 
+from fp8_distopt.comm.join import JoinState
 from fp8_distopt.comm.mesh import Mesh
 from fp8_distopt.comm.transport import Transport
 from fp8_distopt.errors import ConfigError
@@ -11,7 +13,7 @@ from fp8_distopt.runtime.graphs import CudaGraphState
 
 @dataclass(frozen=True)
 class Options:
-    """An engine's fixed settings. Those up to `check_replicas_every` are `DistributedAdam`'s keywords.
+    """An engine's fixed settings. Those up to `broadcast_buffers` are `DistributedAdam`'s keywords.
 
     Args:
         prefetch_one_bucket: Launch each gather when the one before it completes. Model-parallel jobs set
@@ -33,6 +35,7 @@ class Options:
     kernels: str = "auto"
     transport: str | Transport = "auto"
     check_replicas_every: int | None = None
+    broadcast_buffers: bool = True
     prefetch_one_bucket: bool = False
     wait_after_backward: bool = True
     broadcast_unmanaged: bool = True
@@ -45,8 +48,9 @@ class Options:
         for name, unit in (("shard_size", "ranks"), ("check_replicas_every", "steps")):
             if (count := getattr(self, name)) is not None and (type(count) is not int or count < 1):
                 raise ConfigError(f"{name}={count!r} is invalid. Pass a count of {unit}, or None.")
-        if not isinstance(self.shard_grads, bool):
-            raise ConfigError(f"shard_grads={self.shard_grads!r} is invalid. Pass True or False.")
+        for name in ("shard_grads", "broadcast_buffers"):
+            if not isinstance(flag := getattr(self, name), bool):
+                raise ConfigError(f"{name}={flag!r} is invalid. Pass True or False.")
         if self.shard_grads and not self.overlap_grad_sync:
             raise ConfigError(
                 "shard_grads=True needs overlap_grad_sync=True: without it, every bucket is held whole until "
@@ -62,3 +66,8 @@ class Context:
     mesh: Mesh
     kernels: Kernels
     cuda_graphs: CudaGraphState
+    join: JoinState
+
+    def averaged(self, summed: Any) -> Any:
+        factor = self.options.grad_factor
+        return summed / self.join.divisor if factor is None else summed * factor

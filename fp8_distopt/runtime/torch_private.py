@@ -51,7 +51,6 @@ foreach_copy_ = torch._foreach_copy_
 foreach_norm = torch._foreach_norm
 foreach_zero_ = torch._foreach_zero_
 foreach_maximum_ = torch._foreach_maximum_
-FOREACH_ZERO_OP = torch.ops.aten._foreach_zero_.default
 TO_COPY_OP = torch.ops.aten._to_copy.default
 AMP_UNSCALE_OP = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default
 
@@ -163,6 +162,17 @@ def parameter_dict(module: nn.Module) -> dict[str, Any]:
 
 def set_parameter_dict(module: nn.Module, parameters: dict[str, Any]) -> None:
     module._parameters = parameters
+
+
+def own_buffers(module: nn.Module) -> list[tuple[str, torch.Tensor | None, bool]]:
+    """Return the name, value and persistence of each of a module's own buffers, even one that is None."""
+    not_persistent = module._non_persistent_buffers_set
+    return [(name, tensor, name not in not_persistent) for name, tensor in module._buffers.items()]
+
+
+def join_config(joinable: Any) -> Any:
+    """Return the `enable` and `is_first_joinable` that the last `Join` gave a `Joinable`."""
+    return joinable._join_config
 
 
 def optimizer_hooks(optimizer: torch.optim.Optimizer, kind: OptimizerHook) -> list[Callable[..., Any]]:

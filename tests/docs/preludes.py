@@ -244,7 +244,7 @@ PACKAGE_ONLY = {
     "checkpoints.md#torchdistributedcheckpoint": uses_dcp,
     "fp8.md#converting-a-model": converts,
     "fp8.md#adapters-over-a-frozen-base": adapters,
-    "migrating.md#coming-from-ms-amp-or-deepspeed": builds_an_optimizer,
+    "migrating.md#ms-amp-and-deepspeed": builds_an_optimizer,
     "precision.md#presets": converted,
     "training.md#from-python": own_trainer,
 }

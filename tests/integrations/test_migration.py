@@ -89,6 +89,25 @@ def follow_row(setting):
     assert [size / report["parameters"] for size in counted] == pytest.approx(sizes, rel=0.05)
 
 
+def run_both_sides_of_the_diff():
+    lines = PAGE.read_text().partition("```diff\n")[2].partition("```")[0].splitlines()
+    results = []
+    for dropped in "+-":
+        torch.manual_seed(dist.get_rank())
+        model = nn.Sequential(nn.BatchNorm1d(32), nn.Linear(32, 64), nn.GELU(), nn.Linear(64, 32))
+        loader = [(x, x.flip(1).sin()) for x in torch.randn(5, 16, 32)]
+        names = {"torch": torch, "nn": nn, "fd": fd, "model": model, "loader": loader}
+        exec("\n".join(line[2:] for line in lines if line[0] != dropped), names)
+        with torch.no_grad():
+            results.append((names["norm"], names["model"].eval()(loader[0][0]), model.state_dict()))
+    assert isinstance(names["optimizer"], fd.DistributedAdam) and names["norm"] > 0.1
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)
+
+
+def test_a_ddp_script_ports_by_deleting_the_wrapper_and_changing_the_optimizer(ranks):
+    ranks.run(2, run_both_sides_of_the_diff)
+
+
 def test_every_row_has_an_expectation():
     assert read_rows().keys() == EXPECTED.keys()
 

@@ -75,29 +75,6 @@ def test_unsuitable_parameters_are_refused(make, message):
         fd.DistributedAdam(make())
 
 
-@pytest.mark.parametrize(
-    "habit",
-    [
-        lambda model: nn.utils.clip_grad_norm_(model.parameters(), 1.0),
-        lambda model: nn.utils.clip_grad_value_(model.parameters(), 1.0),
-        lambda model: model[0].weight.grad.data.mul_(2),
-        lambda model: model[0].weight.grad.norm(),
-        lambda model: torch.optim.SGD(model.parameters()).step(),
-    ],
-)
-def test_arithmetic_on_a_gradient_names_the_mend(habit):
-    model = fd.convert_to_fp8(mlp())
-    optimizer = fd.DistributedAdam(model.parameters(), model=model)
-    loss_of(model, 0).backward()
-    with pytest.raises(fd.UsageError, match=r"'0.weight'.*max_grad_norm"):
-        habit(model)
-    optimizer.step()
-    with pytest.raises(fd.UsageError, match="max_grad_norm"):
-        habit(model)
-    optimizer.zero_grad()
-    assert model[0].weight.grad is None
-
-
 def test_a_parameter_unfrozen_later_is_not_silently_left_out():
     model = mlp()
     model[0].bias.requires_grad_(False)
@@ -127,13 +104,15 @@ def test_edits_to_the_optimizers_containers_are_not_ignored(edit):
         train(model, optimizer, 1)
 
 
-def test_a_gradient_cannot_be_rebound_through_data():
+def test_a_gradient_cannot_take_another_shape():
     model = mlp()
     optimizer = fd.DistributedAdam(model.parameters())
     loss_of(model, 0).backward()
     model.to("cpu")
-    with pytest.raises(fd.UsageError, match=r"Assign to \.grad"):
-        model[0].bias.grad.data = torch.zeros(32)
+    with pytest.raises(fd.UsageError, match="of its own shape"):
+        model[0].bias.grad.data = torch.zeros(1)
+    with pytest.raises(fd.UsageError, match="on a clone"):
+        model[0].weight.grad.t_()
     optimizer.step()
     assert optimizer.full_state(model[0].bias)["exp_avg"].any()
 

@@ -264,11 +264,11 @@ def test_new_parameters_give_adamws_result_with_replicas(ranks):
         ranks.run(4, compare, habit=habit, shard_size=2)
 
 
-def test_a_hook_after_an_fp8_gradient_runs_and_cannot_use_it_silently():
+def test_a_hook_after_an_fp8_gradient_can_edit_it():
     model, _ = _keep = build()
-    model[0].weight.register_post_accumulate_grad_hook(lambda param: param.grad.clamp_(-1, 1))
-    with pytest.raises(fd.UsageError, match=r"'0.weight'.*register_hook"):
-        loss_of(model, 0).backward()
+    model[0].weight.register_post_accumulate_grad_hook(lambda param: (param.grad.clamp_(max=0), None)[1])
+    loss_of(model, 0).backward()
+    assert model[0].weight.grad.max() == 0 > model[0].weight.grad.min()
 
 
 def test_a_sparse_gradient_is_refused_by_name():

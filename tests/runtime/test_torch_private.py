@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed.algorithms.join import Join
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
     get_optimizer_state_dict,
@@ -222,12 +223,37 @@ def test_the_operators_that_stock_code_runs_on_gradients():
     scaler.scale(param.sum()).backward()
     for call, op in (
         (lambda: scaler.unscale_(optimizer), torch_private.AMP_UNSCALE_OP),
-        (lambda: optimizer.zero_grad(set_to_none=False), torch_private.FOREACH_ZERO_OP),
+        (lambda: optimizer.zero_grad(set_to_none=False), aten._foreach_zero_.default),
         (param.grad.double, torch_private.TO_COPY_OP),
     ):
         with RecordOps() as mode:
             call()
         assert op in mode.ops
+
+
+def test_own_buffers_lists_empty_and_non_persistent_ones():
+    module = nn.Sequential(nn.BatchNorm1d(1))
+    module.register_buffer("empty", None)
+    module.register_buffer("mask", mask := torch.ones(1), persistent=False)
+    assert torch_private.own_buffers(module) == [("empty", None, True), ("mask", mask, False)]
+
+
+def test_join_configures_its_joinables_before_it_asks_for_their_group():
+    class Member:
+        join_device = None
+
+        def join_hook(self):
+            return None
+
+        @property
+        def join_process_group(self):
+            raise LookupError(
+                [(c.enable, c.is_first_joinable) for c in map(torch_private.join_config, members)]
+            )
+
+    members = [Member(), Member()]
+    with pytest.raises(LookupError, match=r"\[\(True, True\), \(True, False\)\]"):
+        Join(members)
 
 
 def test_a_grad_scaler_reads_the_overflow_flags_written_to_its_state():

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import zlib
 from itertools import zip_longest
 
 import torch
@@ -12,11 +11,10 @@ from torch import nn
 from fp8_distopt import ownership
 from fp8_distopt.errors import ConfigError, RankMismatchError
 from fp8_distopt.fp8.weight import Fp8Weight
-from fp8_distopt.runtime.tensors import host_bytes
 
 
 @torch.no_grad()
-def broadcast_model(model: nn.Module, device: torch.device, local_buffers: bool = False) -> None:
+def broadcast_model(model: nn.Module, device: torch.device, with_buffers: bool = True) -> None:
     """Collective. Broadcast parameters and buffers, except those that a `DistributedAdam` keeps in sync."""
     if not dist.is_initialized() or dist.get_world_size() == 1:
         return
@@ -25,12 +23,9 @@ def broadcast_model(model: nn.Module, device: torch.device, local_buffers: bool 
             "_ddp_params_and_buffers_to_ignore is not supported: every rank gets rank 0's tensors. "
             "Keep those that differ by rank outside the prepared model."
         )
-    if local_buffers:
-        lines = [f"'{name}' with hash {zlib.crc32(host_bytes(t)):08x}" for name, t in model.named_buffers()]
-        _require_same(lines, "broadcast_buffers=False needs equal buffers here: fill them after prepare().")
     tensors = {
         name: tensor
-        for name, tensor in (*model.named_parameters(), *model.named_buffers())
+        for name, tensor in (*model.named_parameters(), *(model.named_buffers() if with_buffers else ()))
         if ownership.owner_of(tensor) is None and tensor.device.type == device.type
     }
     _require_same(

@@ -12,12 +12,26 @@ from torch import nn
 from torch.optim import Optimizer
 
 from fp8_distopt.errors import ConfigError
-from fp8_distopt.integrations.common.deferred_clip import DeferredClipAdam
 from fp8_distopt.optim.adam import DistributedAdam
+from fp8_distopt.optim.engine import Stage
 from fp8_distopt.optim.rules.adamw import AdamW
 
 # The adapter sets these, and the framework has its own clipping setting.
 _RESERVED = ("model", "process_group", "max_grad_norm")
+
+
+class ConvertedAdam(DistributedAdam):
+    """A `DistributedAdam` that a framework drives."""
+
+    # A framework then unscales the gradients before its hooks and its clipping, as it does for AdamW. The
+    # step still finds an overflow itself, and reports it to the GradScaler.
+    _step_supports_amp_scaling = False
+
+    @property
+    def has_loss_scale(self) -> bool:
+        """Whether `.grad` still holds the loss scale, given that a GradScaler is in use."""
+        step = self._engine.step_state
+        return step.inverse_loss_scale is None and step.stage is not Stage.CONSUMED
 
 
 def checked_options(options: Mapping[str, Any] | None) -> dict[str, Any]:
@@ -39,26 +53,24 @@ def checked_options(options: Mapping[str, Any] | None) -> dict[str, Any]:
     return dict(options)
 
 
-def convert_adamw(
-    optimizer: Optimizer, model: nn.Module | None, options: Mapping[str, Any]
-) -> DeferredClipAdam:
+def convert_adamw(optimizer: Optimizer, model: nn.Module | None, options: Mapping[str, Any]) -> ConvertedAdam:
     """Collective. Convert the optimizer in place, so that schedulers and other references stay valid."""
-    if isinstance(optimizer, DeferredClipAdam):
+    if isinstance(optimizer, ConvertedAdam):
         return optimizer
     step = vars(optimizer).get("step")
     if step is not None and not hasattr(step, "_wrapped_by_lr_sched"):
         raise ConfigError("The optimizer's step() has been replaced. Use register_step_post_hook() instead.")
     if type(optimizer) is not DistributedAdam:
         _reinitialize(optimizer, model, options)
-    elif options:
+    elif options and options != {"broadcast_buffers": optimizer._broadcast_buffers}:
         raise ConfigError(
             f"The optimizer is a DistributedAdam already, so optimizer_options={dict(options)} cannot "
             "apply. Pass those to its constructor, or build a torch.optim.AdamW instead."
         )
-    optimizer.__class__ = DeferredClipAdam
+    optimizer.__class__ = ConvertedAdam
     if step is not None:
         _track_step_calls(optimizer)
-    return cast(DeferredClipAdam, optimizer)
+    return cast(ConvertedAdam, optimizer)
 
 
 def _reinitialize(optimizer: Optimizer, model: nn.Module | None, options: Mapping[str, Any]) -> None:
@@ -66,11 +78,9 @@ def _reinitialize(optimizer: Optimizer, model: nn.Module | None, options: Mappin
     settings = {key: optimizer.defaults[key] for key in AdamW.hyperparameters}
     state = optimizer.state_dict() if optimizer.state else None
     plain_class, old_vars = type(optimizer), vars(optimizer)
-    optimizer.__class__, optimizer.__dict__ = DeferredClipAdam, {}
+    optimizer.__class__, optimizer.__dict__ = ConvertedAdam, {}
     try:
-        DeferredClipAdam.__init__(
-            cast(DeferredClipAdam, optimizer), groups, model=model, **settings, **options
-        )
+        ConvertedAdam.__init__(cast(ConvertedAdam, optimizer), groups, model=model, **settings, **options)
     except BaseException:
         optimizer.__class__, optimizer.__dict__ = plain_class, old_vars
         raise
@@ -105,7 +115,7 @@ def _track_step_calls(optimizer: Optimizer) -> None:
 
     def step(*args: Any, **kwargs: Any) -> Any:
         vars(reference())["_opt_called"] = True
-        return DeferredClipAdam.step(cast(DeferredClipAdam, reference()), *args, **kwargs)
+        return ConvertedAdam.step(cast(ConvertedAdam, reference()), *args, **kwargs)
 
     vars(step)["_wrapped_by_lr_sched"] = True
     vars(optimizer)["step"] = step

@@ -2,19 +2,40 @@
 
 import logging
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from enum import Enum
+from typing import NamedTuple
 
 import torch
 
 from fp8_distopt.comm.control import ControlGroup
 from fp8_distopt.comm.transport import TimedWork, Work
+from fp8_distopt.errors import RankMismatchError
 from fp8_distopt.runtime import devices
 
 logger = logging.getLogger(__name__)
 
 TIMEOUT_SECONDS = 20.0
+READ_TIMEOUT_SECONDS = 60.0  # for a read of .grad that the ranks have never made together
+
+UNEVEN_DISCARDS = (
+    "The ranks cleared their gradients after different numbers of backward calls, so this step would mix "
+    "kept and cleared gradients. It was dropped. Run a backward that only some ranks make, and whose "
+    "gradients you clear, under optimizer.no_sync() and without shard_grads."
+)
+SHARED_GROUP = (
+    "Two optimizers on one process group reduced their buckets in different orders on different ranks. "
+    "Use one optimizer with several parameter groups, or run the backwards under each one's no_sync()."
+)
+DIFFERENT_READS = (
+    "The ranks made different reads of .grad. A read is collective: read the same gradients in the same way "
+    "and order on every rank, and then use the result on the ranks that need it."
+)
+_DIFFERENT_EDITS = (
+    "The ranks edited .grad differently, or scaled it by different factors, so the gradients were dropped. "
+    "Make the same edits on every rank. Before clipping, average any gradient that no DistributedAdam holds."
+)
 
 
 class CollectiveCall(Enum):
@@ -22,6 +43,8 @@ class CollectiveCall(Enum):
 
     STEP = "step()"
     EARLY_SYNC = "grad_sync(), grad_norm() or clip_grad_norm()"
+    GRAD = "an operation on param.grad"
+    LAST_GRAD = "an operation on param.grad with no backward since the last step"
     LAST_NORM = "grad_norm() with no backward since the last step"
     REBUILD = "add_param_group(), or the step() after unfreezing a parameter"
     FULL_STATE = "full_state()"
@@ -30,6 +53,70 @@ class CollectiveCall(Enum):
     CHECK_REPLICAS = "check_replicas()"
     SAVE = "save_checkpoint()"
     LOAD = "load_checkpoint()"
+    JOIN = "step() or an operation on param.grad under Join, or had run out of inputs"
+
+    @property
+    def reduces(self) -> bool:
+        return self in (CollectiveCall.STEP, CollectiveCall.EARLY_SYNC, CollectiveCall.GRAD)
+
+
+_CALLS = list(CollectiveCall)
+
+
+class GradUse(NamedTuple):
+    """What a rank has done with `.grad`. The hashes must be equal on all ranks, and the flags are ORed."""
+
+    request: int = 0  # a hash of the read that it is making
+    edits: int = 0  # a hash of its edits since the last comparison
+    changed: bool = False  # its gradients are not the sums that the last rendezvous left
+    unmeasured: bool = False  # it lacks their 2-norms
+    scaled: bool = False  # some parameter has a factor of its own
+    used: bool = False  # it has a gradient for the parameter that is being read
+
+
+def encode_message(
+    call: CollectiveCall, discards: int, order: int, use: GradUse, wanted: Sequence[bool]
+) -> list[int]:
+    """Under a MAX all-reduce, a value and its negation show whether all ranks have the same one."""
+    compared = (_CALLS.index(call), discards, order, use.request, use.edits)
+    return [*compared, *(-value for value in compared), *use[2:], *wanted]
+
+
+class Reply:
+    """The maximum of all ranks' messages. `wanted` flags the buckets that some rank wants reduced."""
+
+    def __init__(self, values: Sequence[int]) -> None:
+        highest, lowest = values[:5], [-value for value in values[5:10]]
+        self.calls = (_CALLS[highest[0]], _CALLS[lowest[0]])
+        _, self._discards, self.orders_differ, self._reads, self._edits = (
+            high != low for high, low in zip(highest, lowest, strict=True)
+        )
+        self.use = GradUse(highest[3], highest[4], *map(bool, values[10:14]))
+        self.wanted = values[14:]
+
+    def mismatch(self) -> str | None:
+        some, others = self.calls
+        if some is not others:
+            return (
+                f"Some ranks called {some.value}, while others called {others.value}. "
+                "Both are collective: make the same calls on every rank."
+            )
+        if self._reads or self._edits:
+            return DIFFERENT_READS if self._reads else _DIFFERENT_EDITS
+        return UNEVEN_DISCARDS if self._discards else None
+
+
+def exchange(control: ControlGroup, message: Sequence[int], has_time_limit: bool) -> Reply:
+    """Collective. The time limit finds ranks that skipped a read and wait in a collective of their own."""
+    if not has_time_limit:
+        return Reply(control.all_reduce_max(message))
+    if (values := control.all_reduce_max_within(message, READ_TIMEOUT_SECONDS)) is None:
+        raise RankMismatchError(
+            f"This rank used .grad, but other ranks had not done so after {READ_TIMEOUT_SECONDS:g} s. A read "
+            "is collective: make it on every rank, and then use the result on the ranks that need it. If "
+            "they were only slow, put a barrier before it."
+        )
+    return Reply(values)
 
 
 class ReduceTimeout:

@@ -18,7 +18,7 @@ Invariants:
     Buckets close at the same moments with and without overlap, so the sums are bit-equal.
 """
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
@@ -27,7 +27,9 @@ import torch
 from fp8_distopt.errors import RankMismatchError, UsageError
 from fp8_distopt.fp8.matmul import GradTarget
 from fp8_distopt.optim.buffers.param_and_grad_buffer import ParamAndGradBuffer
-from fp8_distopt.optim.grads.collective_calls import CollectiveCall, ReduceTimeout, warn_if_slow
+from fp8_distopt.optim.grads import collective_calls as calls
+from fp8_distopt.optim.grads.collective_calls import CollectiveCall, GradUse, ReduceTimeout, Reply
+from fp8_distopt.optim.grads.factors import GradFactors
 from fp8_distopt.optim.grads.reducer import Reducer
 from fp8_distopt.optim.grads.store import GradStore, ShardedGradStore, all_reduce_over_replicas
 from fp8_distopt.optim.options import Context
@@ -35,17 +37,7 @@ from fp8_distopt.optim.weights.fp8_scales import Fp8Scales
 from fp8_distopt.runtime import devices
 from fp8_distopt.runtime.profiler import profile_range
 
-_UNEVEN_DISCARDS = (
-    "The ranks cleared their gradients after different numbers of backward calls, so this step would mix "
-    "kept and cleared gradients. It was dropped. Run a backward that only some ranks make, and whose "
-    "gradients you clear, under optimizer.no_sync() and without shard_grads."
-)
-_SHARED_GROUP = (
-    "Two optimizers on one process group reduced their buckets in different orders on different ranks. "
-    "Use one optimizer with several parameter groups, or run the backwards under each one's no_sync()."
-)
-_CALLS = list(CollectiveCall)
-_REDUCING_CALLS = (CollectiveCall.STEP, CollectiveCall.EARLY_SYNC)
+_NO_USE = GradUse()
 
 
 class BucketState(Enum):
@@ -79,7 +71,7 @@ class GradSync:
     def __init__(self, buffer: ParamAndGradBuffer, scales: Fp8Scales, context: Context) -> None:
         mesh, kernels = context.mesh, context.kernels
         self._buffer, self._scales, self._cuda_graphs = buffer, scales, context.cuda_graphs
-        self._transport, self._control = mesh.shards, mesh.control
+        self._transport, self._control, self._join = mesh.shards, mesh.control, context.join
         self._overlap = context.options.overlap_grad_sync
         self._timeout = ReduceTimeout(mesh.control, buffer.table.device)
         reducer = Reducer(mesh.shards, kernels, buffer.wire_pool, self._timeout.wait_with_timeout)
@@ -107,10 +99,33 @@ class GradSync:
         self.fused: set[int] = set()  # those that kernels add to in the bucket, without autograd
         self._main_grads_ready = False
         self.requires_grad_sync = True
+        self.is_summed = False  # the shards hold the complete sums, and nothing has changed since
+        self.factors, self.grad_use = (
+            GradFactors(buffer),
+            _NO_USE,
+        )  # that of all ranks, at the last rendezvous
 
     @property
     def has_reduced(self) -> bool:
         return self._rounds > 0
+
+    @property
+    def in_round(self) -> bool:
+        return self._round is not None
+
+    @property
+    def holds_sums(self) -> bool:
+        return any(sync.was_reduced for sync in self._buckets)
+
+    @property
+    def has_unreduced(self) -> bool:
+        """Whether summing the gradients would take more communication."""
+        is_local = any(sync.state is not BucketState.REDUCED for sync in self._buckets)
+        return self._replicas.transport.size > 1 or (is_local and self._communicates)
+
+    @property
+    def backward_reduces(self) -> bool:
+        return (self.requires_grad_sync or self._buffer.sharding.shard_grads) and self._reduces_in_backward
 
     def begin_backward(self) -> None:
         """Wait for the others to join the last round. If they do not, this backward's gradients are late."""
@@ -131,6 +146,13 @@ class GradSync:
     def write(self, index: int, grad: torch.Tensor) -> None:
         _write(self.destination(index), grad)
 
+    def local_view(self, index: int) -> torch.Tensor:
+        """Return this rank's own gradient, in a bucket that holds no other rank's."""
+        self._make_writable(sync := self._bucket_of[index])
+        if not sync.store.holds(index):
+            self.destination(index).tensor.zero_()
+        return sync.store.view(index)
+
     def prepare_main_grads(self, indices: Collection[int] = ()) -> None:
         """Make these parameters' `main_grad`s writable, zeroing stale ones. By default, all of `fused`."""
         self.fused.update(indices)
@@ -149,8 +171,7 @@ class GradSync:
 
     def mark_ready(self, index: int) -> None:
         """Note a complete gradient, and launch each bucket that is now full along with all before it."""
-        paused = not (self.requires_grad_sync or self._buffer.sharding.shard_grads)
-        if paused or self._timed_out or not self._reduces_in_backward:
+        if not self.backward_reduces or self._timed_out:
             return
         current = self._round or self._begin_round()
         current.awaited[self._bucket_of[index].store.bucket.number].discard(index)
@@ -191,13 +212,18 @@ class GradSync:
         for sync in self._buckets:
             sync.store.wait_and_zero_unused()
 
-    def discard(self, indices: Iterable[int]) -> None:
+    def discard(self, indices: Collection[int]) -> None:
         self.end_round()  # one that a failed backward left open; the other ranks count on its collectives
+        for index in indices if self.factors else ():
+            self.factors.pop(index)
         for index in indices if self.has_reduced else self.used.intersection(indices):
             sync, self._main_grads_ready = self._bucket_of[index], False
-            if sync.was_reduced and sync.store.holds(index) and self._last_discard != self._rounds:
-                self._last_discard = self._rounds
-                self._discard_hash = hash((self._discard_hash, self._rounds)) % 2**62
+            if sync.was_reduced and sync.store.holds(index):
+                self.is_summed = False
+                self._join.record("discard", index)
+                if self._last_discard != self._rounds:
+                    self._last_discard = self._rounds
+                    self._discard_hash = hash((self._discard_hash, self._rounds)) % 2**62
             if index in self.used:
                 self._scales.discard_input_amaxes(index)
                 self.version += 1
@@ -207,39 +233,58 @@ class GradSync:
             if sync.store.is_empty() and not sync.late:
                 sync.reset()
 
-    def rendezvous(self, call: CollectiveCall) -> None:
+    def rendezvous(self, call: CollectiveCall, use: GradUse = _NO_USE, has_time_limit: bool = False) -> None:
         """Collective. Raise on every rank unless all are making the same call."""
+        self.grad_use = use
         if self._control.size == 1:
             return
         self.end_round()
-        with warn_if_slow(call):
-            mismatch = self._rendezvous(call)
-        if mismatch not in (None, _UNEVEN_DISCARDS):  # that one is for the next step to report
+        with calls.warn_if_slow(call):
+            mismatch = self._rendezvous(call, use, has_time_limit)
+        if mismatch not in (None, calls.UNEVEN_DISCARDS):  # that one is for the next step to report
             raise RankMismatchError(mismatch)
 
-    def reduce_all(self, call: CollectiveCall) -> set[int]:
+    def answer_one_message(self) -> bool:
+        """On a joined rank, take part in the others' round, or else return True: they have a request."""
+        message = self._message(CollectiveCall.JOIN, [False] * len(self._buckets))
+        if any((reply := calls.exchange(self._control, message, False)).wanted):
+            self._run_round(reply.wanted)
+            return False
+        if (mismatch := self._mismatch(reply)) not in (None, calls.UNEVEN_DISCARDS):
+            raise RankMismatchError(mismatch)
+        return True
+
+    def reduce_all(self, call: CollectiveCall, use: GradUse, has_time_limit: bool) -> set[int]:
         """Collective. Leave the sums in the shards, and return the parameters that this rank used.
 
-        After EARLY_SYNC, later gradients add to the sums. After STEP, they overwrite them.
+        After STEP, later gradients overwrite the sums. After any other call, they add to them.
         """
         self.end_round()
-        mismatch = self._rendezvous(call)
+        mismatch = self._rendezvous(call, use, has_time_limit)
         summed_early, self._summed_early, rounds = self._summed_early, False, self._rounds
         used = self._reset()
-        if mismatch:
+        if mismatch not in (None, calls.DIFFERENT_READS):  # after that one, all ranks can keep their sums
             raise RankMismatchError(mismatch)
         if self._replicas.transport.size > 1:
             if not summed_early or self._control.all_reduce_max([not self._replicas_hold_sum])[0]:
-                self._keep_sum_on_one_replica()
+                self._prepare_to_add()
                 with profile_range("sum over replicas"):
                     all_reduce_over_replicas(self._buffer, self._replicas)
-            self._replicas_hold_sum = call is CollectiveCall.EARLY_SYNC
-        if call is CollectiveCall.EARLY_SYNC:
-            self.used, self._rounds, self._summed_early = used, rounds + 1, True
-            for sync in self._buckets:
-                sync.store.mark_all_written(self._rounds)
-                sync.state, sync.was_reduced = BucketState.REDUCED, True
+            self._replicas_hold_sum = False
+        if call is not CollectiveCall.STEP:
+            self.keep_sums(used, rounds)
+        if mismatch:
+            raise RankMismatchError(mismatch)
         return used
+
+    def keep_sums(self, used: set[int], rounds: int = 0) -> None:
+        """Count the complete sums in the shards as written, so that later gradients add to them."""
+        self.used, self._rounds = set(used), rounds + 1
+        self.is_summed = self._summed_early = True
+        self._replicas_hold_sum = self._replicas.transport.size > 1
+        for sync in self._buckets:
+            sync.store.mark_all_written(self._rounds)
+            sync.state, sync.was_reduced = BucketState.REDUCED, True
 
     def _begin_round(self) -> _Round:
         wanted = [not sync.deferred for sync in self._buckets]
@@ -250,7 +295,7 @@ class GradSync:
         return self._round
 
     def _reset(self) -> set[int]:
-        self._timed_out = self._timeout.expired = self._main_grads_ready = False
+        self._timed_out = self._timeout.expired = self._main_grads_ready = self.is_summed = False
         self.wait_and_zero_unused()
         used, self.used = self.used, set()
         for sync in self._buckets:
@@ -274,33 +319,29 @@ class GradSync:
         devices.keep_for_current_stream(sync.late[index])
         return GradTarget(sync.late[index], sync.late[index].add_ if add else None)
 
-    def _rendezvous(self, call: CollectiveCall) -> str | None:
+    def _rendezvous(self, call: CollectiveCall, use: GradUse, has_time_limit: bool) -> str | None:
         """Run the rounds that any rank still needs. Return an error message if the ranks disagree."""
-        asks = call in _REDUCING_CALLS and self._communicates
+        asks = call.reduces and self._communicates
         while True:
             unsent = [asks and (b.state is BucketState.LOCAL or bool(b.late)) for b in self._buckets]
             with profile_range("rendezvous"):
-                result = self._control.all_reduce_max(self._message(call, unsent))
-            discards, negated_discards, order, negated_order, last, negated_first, *wanted = result
-            if not any(wanted):
-                break
-            self._run_round(wanted)
-        if order != -negated_order:
-            raise RankMismatchError(_SHARED_GROUP)  # at once: the mismatched collectives may never end
-        if last != -negated_first:
-            some, others = _CALLS[last], _CALLS[-negated_first]
-            if others in _REDUCING_CALLS:  # those ranks drop their shards of the sum, so the rest must too
-                self._reset()
-            return (
-                f"Some ranks called {some.value}, while others called {others.value}. "
-                "Both are collective: make the same calls on every rank."
-            )
-        return _UNEVEN_DISCARDS if discards != -negated_discards else None
+                reply = calls.exchange(self._control, self._message(call, unsent, use), has_time_limit)
+            if not any(reply.wanted):
+                return self._mismatch(reply)
+            self._run_round(reply.wanted)
 
-    def _message(self, call: CollectiveCall, wanted: Sequence[bool]) -> list[int]:
-        """Under a MAX all-reduce, a value and its negation show whether all ranks have the same one."""
-        order, number = self._transport.order_digest(), _CALLS.index(call)
-        return [self._discard_hash, -self._discard_hash, order, -order, number, -number, *wanted]
+    def _mismatch(self, reply: Reply) -> str | None:
+        if reply.orders_differ:
+            raise RankMismatchError(calls.SHARED_GROUP)  # at once: the mismatched collectives may never end
+        some, others = reply.calls
+        if some is not others and others.reduces:  # those drop their shards of the sum, so the rest must too
+            self._reset()
+        self.grad_use = reply.use
+        return reply.mismatch()
+
+    def _message(self, call: CollectiveCall, wanted: Sequence[bool], use: GradUse = _NO_USE) -> list[int]:
+        self._join.before_message()
+        return calls.encode_message(call, self._discard_hash, self._transport.order_digest(), use, wanted)
 
     def _run_round(self, wanted: Sequence[int]) -> None:
         self._rounds += 1
@@ -308,12 +349,14 @@ class GradSync:
             if launch:
                 self._launch(sync)
 
-    def _keep_sum_on_one_replica(self) -> None:
+    def _prepare_to_add(self) -> None:
+        """Apply the parameters' factors, and keep a sum that all replicas hold on only one of them."""
+        self.factors.apply()
         if self._replicas_hold_sum and self._replicas.transport.rank:
             for bucket in self._buffer.buckets:
                 bucket.grad_fence.wait_for_last_stream()
                 bucket.shard.grad.zero_()
-        self._replicas_hold_sum = False
+        self._replicas_hold_sum = self.is_summed = False
 
     def _launch_up_to(self, current: _Round, end: int) -> None:
         for sync in self._buckets[current.launched : end]:
@@ -330,7 +373,7 @@ class GradSync:
         sync.main_grad_ready = self._main_grads_ready = False
 
     def _make_writable(self, sync: _BucketSync) -> None:
-        self._keep_sum_on_one_replica()
+        self._prepare_to_add()
         sync.store.make_writable(was_reduced=sync.state is BucketState.REDUCED)
         sync.state = BucketState.LOCAL
         while sync.late:

@@ -11,6 +11,7 @@ cleared or replaced the gradient, and `apply_grad_edits` does the same to the bu
 
 import itertools
 import operator
+import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -20,33 +21,49 @@ from torch.utils.hooks import RemovableHandle
 
 from fp8_distopt.errors import UsageError
 from fp8_distopt.fp8.matmul import GradTarget
-from fp8_distopt.optim.buffers.param_table import ParamInfo, ParamTable
+from fp8_distopt.optim.buffers.param_and_grad_buffer import ParamAndGradBuffer
+from fp8_distopt.optim.buffers.param_table import ParamInfo
+from fp8_distopt.optim.grads.access import GradAccess
 from fp8_distopt.optim.grads.collective_calls import CollectiveCall
 from fp8_distopt.optim.grads.grad_sync import GradSync
+from fp8_distopt.optim.grads.norm import GradNorm
 from fp8_distopt.optim.grads.placeholder import GradPlaceholder
 from fp8_distopt.optim.grads.step_state import Stage, StepState
+from fp8_distopt.optim.grads.unfrozen import UnfrozenGrad
 from fp8_distopt.optim.options import Context
 from fp8_distopt.optim.weights.param_sync import ParamSync
 from fp8_distopt.runtime import devices, torch_private
 
+_UNSHARED = 2  # the references to a value that only a dict holds: the dict's, and getrefcount's own
+
 
 class GradHooks:
     def __init__(
-        self, table: ParamTable, sync: GradSync, param_sync: ParamSync, step: StepState, context: Context
+        self,
+        buffer: ParamAndGradBuffer,
+        sync: GradSync,
+        norm: GradNorm,
+        param_sync: ParamSync,
+        step: StepState,
+        context: Context,
     ) -> None:
+        table, self.join, self._has_peers = buffer.table, context.join, context.mesh.world.size > 1
         self._params = {info.index: info for info in table.stateful}
-        self._sync, self._param_sync, self.step = sync, param_sync, step
+        self.sync, self._param_sync, self.step = sync, param_sync, step
         self._cuda_graphs, options = context.cuda_graphs, context.options
         self._wait_after_backward = options.wait_after_backward and devices.supports_graphs(table.device)
         self._in_param_grad = [info for info in table.stateful if info.key.bucket_group.in_param_grad]
         hooked = [info for info in table.stateful if not info.key.bucket_group.in_param_grad]
         self._placeholders = {info.index: GradPlaceholder(info, self) for info in hooked}
+        self._frozen = [info for info in table.stateless if info.param.is_floating_point()]
         self._hooked = [info.param for info in hooked]
         self._has_placeholder: set[int] = set()
         self._backwards: set[int] = set()  # autograd's ids of the running backwards that were noticed
         self._accumulator_hooks: dict[int, RemovableHandle] = {}
         self.with_grad: set[int] = set()  # have a gradient in this step, or kept one from the last
         self.zeroed: set[int] = set()  # as in torch, a gradient of zeros still causes an update
+        self.access = GradAccess(buffer, sync, norm, self, context)
+        self.only_accumulated = True  # every backward since the last step ran under no_sync
         self._take = torch.compiler.disable(self._take_gradient)
         hook = torch.compiler.disable(self._hook_accumulator)
         self._handles = [_register_hook(info.param, partial(hook, info.index)) for info in hooked]
@@ -54,17 +71,22 @@ class GradHooks:
     def remove(self) -> None:
         for handle in (*self._handles, *self._accumulator_hooks.values()):
             handle.remove()
-        del self._take, self._placeholders  # cycles, which would keep the buckets until the next collection
+        del self._take, self._placeholders, self.access  # cycles, which would keep the buckets for longer
+        self._has_placeholder.clear()
         for info in self._params.values():
             if isinstance(info.param.grad, GradPlaceholder):
                 info.param.grad = None
+        for info in self._frozen:
+            if isinstance(info.param.grad, UnfrozenGrad):
+                info.param.grad.unwrap()
 
     def finish(self, call: CollectiveCall) -> set[int]:
         """Collective. Collect all gradients and sum them. Returns the parameters that this rank used."""
         self.collect_param_grads()
         if call is CollectiveCall.STEP:
             self._backwards.clear()
-        used = self._sync.reduce_all(call)
+            self.only_accumulated = True
+        used = self.access.agreement.reduce_all(call)
         self.set_placeholders_if_reduced()
         return used
 
@@ -91,19 +113,25 @@ class GradHooks:
         """Follow what the user did to `.grad`: None discards a gradient, and a tensor replaces it."""
         if self._no_grad_was_edited():
             return
-        had_gradients, assigned = bool(self._sync.used) or self.step.stage is Stage.SUMMED, []
+        self._replace_assigned_placeholders()
+        had_gradients, assigned = bool(self.sync.used) or self.step.stage is Stage.SUMMED, []
         for index, placeholder in self._placeholders.items():
             info = self._params[index]
             grad = info.param.grad
             if grad is not (placeholder if index in self._has_placeholder else None):
-                self._sync.discard([index])
+                self.sync.discard([index])
                 for indices in (self._has_placeholder, self.with_grad, self.zeroed):
                     indices.discard(index)
-                if grad is not None:
+                # DDP has None where no rank has a gradient, so nothing would have been computed from it.
+                if grad is not None and self.access.read_whole.get(index) is not False:
                     assigned.append((info, grad))
-        if had_gradients and not self._sync.used and not self._has_placeholder:
+                elif grad is not None:
+                    info.param.grad = None
+        if had_gradients and not self.sync.used and not self._has_placeholder:
             self.step.reset()
         for info, grad in assigned:
+            if self.join.has_joined_ranks and info.index in self.access.read_whole:
+                grad = grad * (self.join.divisor / self.join.active_ranks)  # they add zeros to the average
             self._write(info, grad)
             if self._cuda_graphs.is_capturing:
                 self._cuda_graphs.keep(grad)
@@ -123,29 +151,34 @@ class GradHooks:
                 if info.key.bucket_group.in_param_grad:
                     info.param.grad = None
             elif (carried := gradient_of(info)) is not None:
-                self._sync.write(index, carried)
+                self.sync.write(index, carried)
             self._set_placeholder(index)
-            self._sync.mark_ready(index)
-        self._sync.end_round()
+            self.sync.mark_ready(index)
+        self.sync.end_round()
         self.zeroed, self.with_grad = zeroed, with_grad
         for index in zeroed | with_grad:
             self._set_placeholder(index)
 
-    def holds(self, index: int) -> bool:
-        """Whether a parameter may have a gradient that no step has consumed."""
-        return index in self._sync.used or self._sync.has_reduced
+    def is_current(self, placeholder: GradPlaceholder) -> bool:
+        """Whether a placeholder, or a view of one, shows the present gradient and not an earlier one."""
+        index, base = placeholder.info.index, placeholder if placeholder.base is None else placeholder.base
+        return index in self._has_placeholder and self._placeholders[index] is base
+
+    def before_reduction(self) -> None:
+        self._param_sync.launch_all()  # every rank launches its gathers before its reductions
 
     def zero(self, index: int) -> None:
-        if index in self._sync.used or index in self.with_grad:
+        if index in self.sync.used or index in self.with_grad:
             self.zeroed.add(index)
-        self._sync.discard([index])
+        self.sync.discard([index])
 
     def discard_all(self) -> None:
-        self._sync.discard(self._params)
+        self.sync.discard(self._params)
         for info in self._params.values():
             info.param.grad = None
         for indices in (self._has_placeholder, self.with_grad, self.zeroed, self._backwards):
             indices.clear()
+        self.access.read_whole.clear()
 
     def direct_destination(self, index: int) -> GradTarget | None:
         """Return where a matmul may write this gradient itself. None if autograd or a hook must see it."""
@@ -157,13 +190,34 @@ class GradHooks:
             return None
         self._begin_gradient(self._params[index])
         self._set_placeholder(index)
-        return self._sync.destination(index)
+        return self.sync.destination(index)
 
     def set_placeholders_if_reduced(self) -> None:
         """Any shard may now hold other ranks' gradients, which `model.zero_grad()` must discard too."""
-        if self._sync.has_reduced and len(self._has_placeholder) < len(self._placeholders):
-            for index in self._params:
-                self._set_placeholder(index)
+        if self.sync.has_reduced:
+            self._set_all_placeholders()
+
+    def _set_all_placeholders(self) -> None:
+        """Give every rank the same list of gradients, since any other rank may have used any parameter."""
+        if self._has_peers and len(self._has_placeholder) < len(self._placeholders):
+            for index, info in self._params.items():
+                if info.param.grad is None:
+                    self._set_placeholder(index)
+
+    def _replace_assigned_placeholders(self) -> None:
+        """Copy any other gradient that was assigned to a `.grad`, before the bucket's is discarded."""
+        for index in self._placeholders:
+            param = self._params[index].param
+            if isinstance(grad := param.grad, GradPlaceholder) and grad is not self._placeholders[index]:
+                is_own = grad.info.param is param and grad.is_alias and self.is_current(grad)
+                param.grad = self._placeholders[index] if is_own else self._copy_of(grad)
+
+    def _copy_of(self, grad: GradPlaceholder) -> torch.Tensor:
+        self.access.backward_has_not_begun = not self.sync.in_round
+        try:
+            return grad.detach().clone()
+        finally:
+            self.access.backward_has_not_begun = False
 
     def _no_grad_was_edited(self) -> bool:
         """Fast path: true if no `.grad` was changed. It uses `map` to avoid a Python loop."""
@@ -175,7 +229,7 @@ class GradHooks:
     def _hook_accumulator(self, index: int, _grad: torch.Tensor | None) -> None:
         # Tensor hooks also fire for torch.autograd.grad(), but the accumulator's own hooks do not. Hook it
         # in each backward: a node that we kept would stay tied to its stream, and break a graph capture.
-        accumulator = torch_private.current_autograd_node()
+        accumulator = _running_node()
         if (earlier := self._accumulator_hooks.get(index)) is not None:
             earlier.remove()  # an autograd graph that is still alive shares its accumulator with this one
         self._accumulator_hooks[index] = accumulator.register_prehook(partial(self._take, index))
@@ -186,14 +240,14 @@ class GradHooks:
         self._begin_gradient(info)
         if grads[0] is not None and info.param.requires_grad:  # it may have been frozen since forward
             self._write(info, grads[0])
-        self._sync.mark_ready(index)
+        self.sync.mark_ready(index)
         self.set_placeholders_if_reduced()
         return (None,)
 
     def _begin_gradient(self, info: ParamInfo) -> None:
         self._notice_backward()
-        self.step.check_can_accumulate(info.name, bool(self._sync.used))
-        if info.index in self._sync.fused and not self._sync.is_main_grad_ready(info.index):
+        self.step.check_can_accumulate(info.name, bool(self.sync.used))
+        if info.index in self.sync.fused and not self.sync.is_main_grad_ready(info.index):
             raise UsageError(
                 f"The gradient of '{info.name}' was added to main_grad before that was zeroed, or after its "
                 "reduce-scatter began, so it is lost. Call zero_grad() before a step's first forward, run "
@@ -213,27 +267,42 @@ class GradHooks:
         with torch.no_grad():
             if (inverse := self.step.inverse_loss_scale) is not None:  # the update will unscale all gradients
                 grad = grad.to(torch.promote_types(grad.dtype, torch.float32)) / inverse
-            self._sync.write(info.index, grad)
+            self.sync.write(info.index, grad)
 
     def _set_placeholder(self, index: int) -> None:
         if index not in self._has_placeholder and index in self._placeholders:
-            self._params[index].require_unchanged()
-            self._params[index].param.grad = self._placeholders[index]
+            info, placeholders = self._params[index], self._placeholders
+            info.require_unchanged()
+            # One that the program still holds must not come to show the new gradient.
+            if sys.getrefcount(placeholders[index]) > _UNSHARED or placeholders[index].requires_grad:
+                placeholders[index] = GradPlaceholder(info, self)
+            info.param.grad = placeholders[index]
             self._has_placeholder.add(index)
 
     def _notice_backward(self, *_: Any) -> None:
         backward = torch_private.current_backward_id()
         if backward not in self._backwards:
             self._backwards.add(backward)
-            self._sync.begin_backward()
+            self.sync.begin_backward()
             self.apply_grad_edits()
-            if self.step.inverse_loss_scale is not None and self._sync.used:
+            if self.step.inverse_loss_scale is not None and self.sync.used:
                 raise UsageError(
                     "A backward would add to gradients that a GradScaler has unscaled. "
                     "Call scaler.unscale_() only after the last backward of a step."
                 )
             self.step.forget_unscale()
+            self.access.read_whole.clear()
+            self.only_accumulated &= not self.sync.requires_grad_sync
+            self._notify_joined_ranks()
             torch_private.call_after_backward(partial(self._end_backward, backward))
+
+    def _notify_joined_ranks(self) -> None:
+        """Notify before the first gradient is written, so that `throw_on_early_termination` leaves none."""
+        if self.join.is_open and self.sync.backward_reduces and not self.sync.in_round:
+            if self.join.has_unsent_edits:
+                with self.access.agreement.with_joined_ranks(lambda: {"call": []}):
+                    pass
+            self.join.notify_early()
 
     def _end_backward(self, backward: int) -> None:
         self._backwards.discard(backward)
@@ -242,11 +311,20 @@ class GradHooks:
             enclosing.register_hook(self._notice_backward)
             return
         self._cuda_graphs.record_backward()
-        self._sync.end_round()
+        self.sync.end_round()
+        self._set_all_placeholders()
+        for info in self._frozen if self._has_peers else ():
+            if info.param.requires_grad and _is_plain_or_none(info.param.grad):
+                info.require_unchanged()
+                info.param.grad = UnfrozenGrad(info, self.access.average_unfrozen)
         if self._cuda_graphs.step_was_captured:  # a replay may come next, and finds the buckets as they are
-            self._sync.wait_and_zero_unused()
+            self.sync.wait_and_zero_unused()
         if self._wait_after_backward:
-            self._sync.wait()
+            self.sync.wait()
+
+
+def _is_plain_or_none(grad: torch.Tensor | None) -> bool:
+    return grad is None or (type(grad) is torch.Tensor and grad.layout == torch.strided)
 
 
 def _register_hook(param: torch.Tensor, hook: Callable[..., Any]) -> RemovableHandle:
@@ -257,8 +335,17 @@ def _register_hook(param: torch.Tensor, hook: Callable[..., Any]) -> RemovableHa
     return handle
 
 
+def _running_node() -> Any:
+    if (node := torch_private.current_autograd_node()) is None:
+        raise UsageError(
+            "DistributedAdam does not support compiled autograd, which skips the hooks that move gradients "
+            "into its buckets. Turn compiled_autograd off. torch.compile(model) still compiles the backward."
+        )
+    return node
+
+
 def _accumulator_will_run(param: torch.Tensor) -> bool:
-    for node, _ in torch_private.current_autograd_node().next_functions:
+    for node, _ in _running_node().next_functions:
         if node is not None and getattr(node, "variable", None) is param:
             try:
                 return torch_private.will_execute_node(node)

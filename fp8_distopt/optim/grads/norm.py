@@ -33,7 +33,7 @@ class GradNorm:
         self._kernels, self._cuda_graphs = context.kernels, context.cuda_graphs
         self._is_first_replica = mesh.replicas.rank == 0  # the others hold the same sums
         sizes = [len(bucket.shard.param_ids) for bucket in buffer.buckets]
-        self._squares_of = squares.split(sizes) if sizes else ()
+        self.squares_of = squares.split(sizes) if sizes else ()
         self._trainable = squares.new_tensor([info.has_state for info in table])
         self._totals = squares.new_zeros(1 + len(table))  # the sum of squares, then a flag for each parameter
         self._masks: dict[frozenset[int], torch.Tensor] = {}  # kept, because a graph capture cannot make one
@@ -43,11 +43,12 @@ class GradNorm:
     def tensors(self) -> list[torch.Tensor]:
         return [self._trainable, self._totals, *([] if self._in_norm_mask is None else [self._in_norm_mask])]
 
-    def compute_squares(self) -> None:
-        """Sum the squares of each chunk of this rank's shards."""
-        for bucket, squares in zip(self._buffer.buckets, self._squares_of, strict=True):
-            with profile_range("norm", bucket.number):
-                self._kernels.sum_squares(bucket.shard.grad, squares)
+    def compute_squares(self, numbers: set[int] | None = None) -> None:
+        """Sum the squares of each chunk of this rank's shards: of these buckets, or of all."""
+        for bucket, squares in zip(self._buffer.buckets, self.squares_of, strict=True):
+            if numbers is None or bucket.number in numbers:
+                with profile_range("norm", bucket.number):
+                    self._kernels.sum_squares(bucket.shard.grad, squares)
 
     def local_sum(self, indices: frozenset[int] | None = None) -> torch.Tensor:
         """Return this rank's term of the squared norm of some parameters, or of all."""
@@ -71,7 +72,7 @@ class GradNorm:
         """Collective. Return the norm, and which parameters any rank used. One all-reduce carries both."""
         total, flags = self._totals.select(0, 0), self._totals.narrow(0, 1, len(self._trainable))
         total.copy_(self.local_sum())
-        self._write_flags(flags, used)
+        self.write_flags(flags, used)
         with profile_range("all-reduce the norm"):
             self._world.all_reduce(self._totals, "sum")
         return total.sqrt() if self._norm_group is None else self.total(), flags > 0
@@ -106,7 +107,7 @@ class GradNorm:
             self._masks[indices] = torch.tensor(flags, device=self._trainable.device)
         return self._masks[indices].index_select(0, self._chunk_param_ids())
 
-    def _write_flags(self, flags: torch.Tensor, used: set[int]) -> None:
+    def write_flags(self, flags: torch.Tensor, used: set[int]) -> None:
         if len(used) == len(self._buffer.table.stateful):
             flags.copy_(self._trainable)
         elif self._cuda_graphs.is_capturing:  # a graph cannot hold a copy from pageable memory

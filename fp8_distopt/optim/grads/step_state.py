@@ -46,10 +46,17 @@ class StepState:
         self.norm_result: NormResult | None = None  # of the sums for the update
         self.stage = Stage.EMPTY
         self.resets = 0
+        self.in_no_sync = False  # `.grad` then shows this rank's own gradient
+        self.version = 0  # grows whenever `factor` may have changed
+        self.overflowed: torch.Tensor | None = None  # what was found after unscaling, before any edit
 
     @property
     def is_scaled(self) -> bool:
         return self._factor is not None and self.stage is not Stage.CONSUMED
+
+    @property
+    def is_past_the_sum(self) -> bool:
+        return self.stage is Stage.SUMMED or self.stage is Stage.CONSUMED
 
     @property
     def factor(self) -> Factor:
@@ -62,6 +69,7 @@ class StepState:
         if isinstance(factor, torch.Tensor):  # the product is a copy, so the caller may reuse its tensor
             factor = self._one * factor.detach().reshape(()).to(self._one.device)
         self._factor = factor if self._factor is None else self._factor * factor
+        self.version += 1
 
     def check_can_accumulate(self, name: str, has_gradients: bool) -> None:
         """Let a backward add a gradient, or raise. Every front end relies on this one check."""
@@ -78,6 +86,7 @@ class StepState:
     def reset(self) -> None:
         self._factor, self.stage = None, Stage.EMPTY
         self.resets += 1
+        self.version += 1
 
     def consume(self, norm_result: NormResult) -> None:
         """End the step, and tell a GradScaler whether any rank overflowed."""
@@ -85,10 +94,11 @@ class StepState:
             flag.copy_(~norm_result.norm.isfinite())
         self._overflow_flags.clear()
         self._factor, self.inverse_loss_scale, self.stage = norm_result.factor, None, Stage.CONSUMED
+        self.overflowed, self.version = None, self.version + 1
 
     def record_unscale(self, found_inf: torch.Tensor, inverse: torch.Tensor) -> None:
         """Record a GradScaler's request, which comes once for each dtype. It reads `found_inf` later."""
-        self.inverse_loss_scale = inverse
+        self.inverse_loss_scale, self.version = inverse, self.version + 1
         self._overflow_flags.append(found_inf)
 
     def forget_unscale(self) -> None:
@@ -98,5 +108,5 @@ class StepState:
                 "these gradients overflowed. Call scaler.step() every time: it skips a non-finite step.",
                 stacklevel=1,
             )
-        self.inverse_loss_scale = None
+        self.inverse_loss_scale, self.overflowed, self.version = None, None, self.version + 1
         self._overflow_flags.clear()

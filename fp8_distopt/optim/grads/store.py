@@ -86,6 +86,9 @@ class GradStore:
         noise = salt(_Rounding.ACCUMULATE, earlier, self._rounds, self._rank)
         return GradTarget(target, partial(self._add_stochastically, index, target, noise))
 
+    def view(self, index: int) -> torch.Tensor:
+        return self._whole.by_index[index]
+
     def reduce_scatter(self) -> None:
         self._zero_unwritten()
         self._launch(add=False)

@@ -1,13 +1,16 @@
 """Making the ranks' copies of the model equal, and checking that they are."""
 
+import warnings
 import zlib
 from collections.abc import Iterable, Mapping
 
 import torch
 from torch import nn
 
+from fp8_distopt import ownership
 from fp8_distopt.comm.agreement import first_difference
 from fp8_distopt.comm.control import ControlGroup
+from fp8_distopt.comm.mesh import Mesh
 from fp8_distopt.comm.transport import Transport
 from fp8_distopt.errors import RankMismatchError
 from fp8_distopt.fp8.broadcast import broadcast_storage
@@ -15,17 +18,24 @@ from fp8_distopt.fp8.frozen import drop_master_if_frozen
 from fp8_distopt.fp8.weight import Fp8Weight
 from fp8_distopt.optim.buffers.external_fp8 import external_storage_of, storage_of
 from fp8_distopt.optim.buffers.param_table import Groups, ParamTable
+from fp8_distopt.optim.options import Options
 from fp8_distopt.precision import resolve_precision
 from fp8_distopt.runtime.tensors import host_bytes, is_plain
 
 Named = Mapping[str, torch.Tensor]
+_SHARED_OPTIONS = ("bucket_cap_mb", "shard_grads", "check_replicas_every", "broadcast_buffers")
 
 
-def unmanaged_tensors(model: nn.Module | None, table: ParamTable) -> dict[str, torch.Tensor]:
-    """Return the model's buffers, and its frozen parameters that are not in the table."""
+def unmanaged_tensors(model: nn.Module | None, table: ParamTable, options: Options) -> Named:
+    """Return the buffers, and the frozen parameters outside the table, that are to be broadcast."""
+    if model is None or not options.broadcast_unmanaged:
+        return {}
     return {
         name: tensor
-        for name, tensor in ((*model.named_parameters(), *model.named_buffers()) if model is not None else ())
+        for name, tensor in (
+            *model.named_parameters(),
+            *(model.named_buffers() if options.broadcast_buffers else ()),
+        )
         if id(tensor) not in table.by_id
         and not tensor.requires_grad
         and tensor.device == table.device
@@ -34,10 +44,12 @@ def unmanaged_tensors(model: nn.Module | None, table: ParamTable) -> dict[str, t
 
 
 def require_same_setup(
-    control: ControlGroup, settings: Mapping[str, object], groups: Groups, table: ParamTable, unmanaged: Named
+    mesh: Mesh, options: Options, groups: Groups, table: ParamTable, model: nn.Module | None
 ) -> None:
     """Collective. Raise on every rank unless all would lay out the same buckets and broadcast the same."""
-    lines = [f"{key}={value}" for key, value in settings.items()]
+    control, unmanaged = mesh.control, unmanaged_tensors(model, table, options)
+    lines = [f"shard_size={options.shard_size or mesh.world.size}"]
+    lines += [f"{name}={getattr(options, name)}" for name in _SHARED_OPTIONS]
     lines += [f"{resolve_precision(group['precision'])} in group {n}" for n, group in enumerate(groups)]
     lines += [info.describe() for info in table]
     lines += [f"'{name}' ({t.dtype}, shape {tuple(t.shape)})" for name, t in unmanaged.items()]
@@ -67,6 +79,15 @@ def broadcast_in_place(tensor: torch.Tensor, transport: Transport) -> None:
         transport.broadcast(values)
         if values is not tensor:
             tensor.copy_(values)
+
+
+def warn_of_unowned(named: Iterable[tuple[str, torch.Tensor]]) -> None:
+    if unowned := [name for name, p in named if p.requires_grad and ownership.owner_of(p) is None]:
+        warnings.warn(
+            f"No DistributedAdam holds '{unowned[0]}' ({len(unowned)} such parameters), so nothing "
+            "averages its gradient over the ranks. Pass it in, freeze it, or all-reduce it yourself.",
+            stacklevel=1,
+        )
 
 
 def differing_weight(control: ControlGroup, named: Iterable[tuple[str, torch.Tensor]]) -> str | None:

@@ -162,6 +162,9 @@ def clip_in_other_ways():
         ]:
             backward(accelerator, model)
             norms += [accelerator.clip_grad_norm_(model.parameters(), limit) for limit in limits]
+            if not limits:
+                accelerator.clip_grad_value_(model.parameters(), 0.05)
+                norms.append(accelerator.clip_grad_norm_(list(model.parameters())[:2], 0.1, norm_type=1))
             if steps:
                 optimizer.step()
             model.zero_grad()
@@ -240,27 +243,6 @@ def refuse():
     with pytest.raises(fd.RankMismatchError, match="'weight'"):
         accelerator.prepare(nn.Linear(2, 2 + dist.get_rank()))
 
-    accelerator = make_accelerator()
-    model, optimizer = prepared(accelerator)
-    backward(accelerator, model)
-    for call, message in [
-        (lambda: accelerator.clip_grad_value_(model.parameters(), 1.0), "by value"),
-        (lambda: accelerator.clip_grad_norm_(model.parameters(), 1.0, norm_type=1), "norm_type=1"),
-        (lambda: accelerator.clip_grad_norm_(model[0].parameters(), 1.0), "all of one optimizer"),
-        (lambda: accelerator.clip_grad_norm_(model.parameters(), -1.0), "max_norm=-1"),
-        (lambda: accelerator.join_uneven_inputs([model]), "even_batches"),
-    ]:
-        with pytest.raises(fd.ConfigError, match=message):
-            call()
-    accelerator.clip_grad_norm_(model.parameters(), 1.0)
-    with pytest.raises(fd.UsageError, match="after the last backward"):
-        backward(accelerator, model)
-    optimizer.zero_grad()
-    backward(accelerator, model)
-    optimizer.step()
-    with pytest.raises(fd.UsageError, match="has consumed the gradients"):
-        accelerator.clip_grad_norm_(model.parameters(), 1.0)
-
 
 def test_unsupported_uses_are_rejected_by_name(ranks):
     ranks.run(2, refuse)
@@ -306,11 +288,11 @@ def keep_tensors_by_rank():
 
     handler = accelerate.utils.DistributedDataParallelKwargs(broadcast_buffers=False)
     accelerator = make_accelerator(kwargs_handlers=[handler])
-    accelerator.prepare(nn.BatchNorm1d(2))
     model = nn.BatchNorm1d(2)
     model.running_mean += dist.get_rank()
-    with pytest.raises(fd.RankMismatchError, match=r"running_mean.*broadcast_buffers=False"):
-        accelerator.prepare(model)
+    _, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters()))
+    optimizer.step()
+    assert model.running_mean.tolist() == [dist.get_rank()] * 2
     model._ddp_params_and_buffers_to_ignore = ["weight"]
     with pytest.raises(fd.ConfigError, match="_ddp_params_and_buffers_to_ignore"):
         make_accelerator().prepare(model)
@@ -318,3 +300,23 @@ def keep_tensors_by_rank():
 
 def test_tensors_that_ddp_would_leave_to_each_rank_are_not_overwritten(ranks):
     ranks.run(2, keep_tensors_by_rank)
+
+
+@launched
+def join_uneven_inputs():
+    accelerator = make_accelerator()
+    model, optimizer = prepared(accelerator)
+    # Accelerate joins only on accelerators.
+    is_multi_device = mock.patch.object(type(accelerator), "multi_device", True)
+    with is_multi_device, accelerator.join_uneven_inputs([model], even_batches=False):
+        for _ in range(1 + 2 * dist.get_rank()):
+            backward(accelerator, model)
+            accelerator.clip_grad_norm_(model.parameters(), CLIP)
+            optimizer.step()
+            optimizer.zero_grad()
+    optimizer.optimizer.check_replicas()
+    assert optimizer.optimizer.full_state(model[0].weight)["step"] == 3
+
+
+def test_uneven_inputs_can_be_joined(ranks):
+    ranks.run(2, join_uneven_inputs)

@@ -179,8 +179,6 @@ def refuse(folder):
 
     with pytest.raises(fd.ConfigError, match="ddp_comm_hook="):
         DistributedAdamStrategy(ddp_comm_hook=print)
-    with pytest.raises(fd.ConfigError, match="by value"):
-        train(True, folder, gradient_clip_algorithm="value")
     module = make_module(True)
     module.configure_optimizers = lambda: torch.optim.SGD(module.parameters())
     with pytest.raises(fd.ConfigError, match="SGD"):
@@ -191,8 +189,8 @@ def refuse(folder):
         True, folder, strategy={"save_timeout": 0.2}, callbacks=[], enable_checkpointing=False
     )
     trainer.fit(module, support.make_loader(16))
-    with pytest.raises(fd.ConfigError, match="norm_type='inf'"):
-        grad_norm(module, "inf")
+    with pytest.raises(fd.ConfigError, match="norm_type=-1"):
+        grad_norm(module, -1)
     if trainer.is_global_zero:
         with pytest.raises(fd.UsageError, match=r"save_checkpoint\(\), but 1 of the other ranks"):
             trainer.save_checkpoint(folder / "alone.ckpt")

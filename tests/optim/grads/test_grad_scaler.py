@@ -105,8 +105,6 @@ def test_what_a_scaler_cannot_do_is_named():
     scaler = torch.amp.GradScaler("cpu")
     scaler.scale(loss_of(model, 0)).backward()
     scaler.unscale_(optimizer)
-    with pytest.raises(fd.UsageError, match="max_grad_norm"):
-        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     with pytest.raises(fd.UsageError, match="after the last backward"):
         scaler.scale(loss_of(model, 1)).backward()
     with pytest.warns(UserWarning, match=r"not followed by scaler.step\(\)"):

@@ -1,0 +1,126 @@
+"""Keeps the ranks' uses of `param.grad` in step, so that a difference is an error and not a hang.
+
+A read that communicates begins with a rendezvous, which also finishes the sum. An edit does not communicate,
+and is added to a hash that the next rendezvous compares.
+"""
+
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, Protocol
+
+from fp8_distopt.comm.join import Request
+from fp8_distopt.errors import UsageError
+from fp8_distopt.optim.buffers.param_and_grad_buffer import ParamAndGradBuffer
+from fp8_distopt.optim.grads.collective_calls import CollectiveCall, GradUse
+from fp8_distopt.optim.grads.factors import own_gradient
+from fp8_distopt.optim.grads.grad_sync import GradSync
+from fp8_distopt.optim.grads.param_norms import ParamNorms
+from fp8_distopt.optim.grads.step_state import Stage, StepState
+from fp8_distopt.optim.options import Context
+
+
+class Hooks(Protocol):
+    """The part of `GradHooks` that reads and edits need."""
+
+    step: StepState
+    with_grad: set[int]
+    zeroed: set[int]
+
+    def before_reduction(self) -> None: ...
+
+    def set_placeholders_if_reduced(self) -> None: ...
+
+
+class GradAgreement:
+    def __init__(
+        self, buffer: ParamAndGradBuffer, sync: GradSync, norms: ParamNorms, hooks: Hooks, context: Context
+    ) -> None:
+        self._buffer, self._sync, self._norms, self._hooks = buffer, sync, norms, hooks
+        self._step, self._factors, self._replicas = hooks.step, sync.factors, context.mesh.replicas
+        self._cuda_graphs, self._join = context.cuda_graphs, context.join
+        self._unshared: set[int] = set()  # edited with operands, such as noise, that may differ by replica
+        self._matched: set[tuple[int, bool]] = set()  # the reads that all ranks have made before
+        self.edits_hash = 0  # since the ranks last compared it
+        self.at_last_sum = GradUse()
+
+    def count_edit(self, index: int, what: object, writes: bool) -> None:
+        self.edits_hash = (self.edits_hash + _hash((index, what))) % 2**62  # a sum, so the order is free
+        self._sync.version += 1
+        if writes and self._replicas.size > 1:
+            self._unshared.add(index)
+
+    def reduce_all(self, call: CollectiveCall, request: int = 0, used: bool = False) -> set[int]:
+        """Collective. As `GradSync.reduce_all`, and compare the ranks' edits."""
+        if self._factors.consumed:
+            self._factors.apply()
+        if self._factors and self._cuda_graphs.is_capturing and not self._factors.in_graph:
+            raise UsageError(
+                "The gradients were clipped or scaled outside this CUDA graph capture, so every replay would "
+                "use that same factor. Capture the clipping together with step()."
+            )
+        with self._compared(request, used, changed=not self._sync.is_summed) as (use, has_time_limit):
+            own = self._sync.reduce_all(call, use, has_time_limit)
+        self.at_last_sum = self._sync.grad_use
+        return own
+
+    @contextmanager
+    def together(self, *call: Any, used: bool = False) -> Iterator[GradUse]:
+        """Collective. Finish the sum, and raise on every rank unless all are making this call."""
+        is_eager = self._cuda_graphs.step_was_captured and not self._cuda_graphs.is_capturing
+        if is_eager and self._step.stage is Stage.ACCUMULATING and self._sync.has_unreduced:
+            raise UsageError(
+                "This use of .grad would sum the gradients, and a replay of the captured step() would sum "
+                "them again. Capture it together with step(), or use it after the step."
+            )
+        with self.with_joined_ranks(lambda: {"call": call}):
+            if self._step.is_past_the_sum:
+                with self._compared(_hash(call), used, changed=False) as (use, has_time_limit):
+                    self._sync.rendezvous(CollectiveCall.LAST_GRAD, use, has_time_limit)
+            else:
+                self._hooks.before_reduction()
+                self.reduce_all(CollectiveCall.GRAD, _hash(call), used)
+                self._hooks.set_placeholders_if_reduced()
+            yield self._sync.grad_use
+
+    def with_joined_ranks(self, request: Callable[[], Request]) -> AbstractContextManager[None]:
+        """Collective. Under a `Join`, have the joined ranks make the call that the block makes."""
+        return self._join.call(self._meet_joined_ranks, lambda: self.describe() | request())
+
+    def describe(self) -> Request:
+        """Return what a joined rank must know of the step so far."""
+        overflowed = self._step.overflowed
+        return {
+            "consumed": self._step.stage is Stage.CONSUMED,
+            "factor": self._step.factor,
+            "overflowed": overflowed is not None and bool(overflowed),
+            "edits_hash": self.edits_hash,
+        }
+
+    def _meet_joined_ranks(self) -> None:
+        self._hooks.before_reduction()
+        self._sync.rendezvous(CollectiveCall.JOIN)
+
+    @contextmanager
+    def _compared(self, request: int, used: bool, changed: bool) -> Iterator[tuple[GradUse, bool]]:
+        """Yield what the block's rendezvous is to compare, and whether it has a time limit.
+
+        Only a read that has never matched has one, so that a slow rank does not end a healthy job.
+        """
+        squares, kind = self._norms.get(2), (request, self._step.is_past_the_sum)
+        unmeasured = squares is None or bool(squares.edited)
+        use = GradUse(request, self.edits_hash, changed, unmeasured, bool(self._factors), used)
+        unshared, self._unshared, self.edits_hash = self._unshared, set(), 0
+        if changed:
+            self._norms.clear()
+        yield use, bool(request) and kind not in self._matched and not self._join.is_open
+        self._matched.add(kind)
+        if self._sync.grad_use.changed:
+            self._norms.clear()
+        for index in sorted(unshared):
+            if len(own := own_gradient(self._buffer, index)):
+                self._replicas.broadcast(own)
+
+
+def _hash(value: object) -> int:
+    return zlib.crc32(repr(value).encode()) + 1

@@ -1,0 +1,59 @@
+"""`param.grad` of a parameter that was unfrozen since the last step, and so has no bucket yet."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from fp8_distopt.optim.buffers.param_table import ParamInfo
+from fp8_distopt.optim.grads.readable import ReadableWrapper
+from fp8_distopt.runtime import torch_private
+
+# Averages a parameter's gradient over the ranks in place, given whether this rank has one. Returns whether
+# any rank has, or None if it is to stay this rank's own for now.
+Average = Callable[[int, torch.Tensor, bool], bool | None]
+
+
+class UnfrozenGrad(ReadableWrapper):
+    """Wraps this rank's gradient, and averages it at its first use. The step unwraps it."""
+
+    @staticmethod
+    def __new__(cls: type, info: ParamInfo, average: Average) -> Any:
+        dtype, shape, device = info.signature
+        return torch_private.make_wrapper_tensor(cls, shape, strides=info.strides, dtype=dtype, device=device)
+
+    def __init__(self, info: ParamInfo, average: Average) -> None:
+        self.info, self._average, self._is_averaged = info, average, False
+        self.exists = info.param.grad is not None
+        dtype, shape, device = info.signature
+        self.own = torch.empty_strided(shape, info.strides, dtype=dtype, device=device).zero_()
+        if info.param.grad is not None:
+            self.own.copy_(info.param.grad.detach())
+
+    @property
+    def data(self) -> torch.Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, values: torch.Tensor) -> None:
+        self.detach().copy_(values.detach())
+
+    def unwrap(self) -> None:
+        self.info.param.grad = self.own if self.exists else None
+
+    def _for(self, func: Any) -> torch.Tensor:
+        if torch_private.current_backward_id() != -1:  # autograd is adding to it
+            self.exists, self._is_averaged = True, False
+        elif not self._is_averaged and func is not torch.ops.aten.zero_.default:
+            exists = self._average(self.info.index, self.own, self.exists)
+            self.exists, self._is_averaged = self.exists or bool(exists), exists is not None
+        return self.own
+
+    @classmethod
+    @torch_private.disable_dynamo
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        plain = torch_private.tree_map_only(cls, lambda grad: grad._for(func), (args, kwargs or {}))
+        result = func(*plain[0], **plain[1])
+        return args[0] if args and isinstance(args[0], cls) and result is args[0].own else result
