@@ -3,6 +3,7 @@
 A prelude fills the block's namespace, yields while the block runs, and then checks the block's results.
 """
 
+import math
 import os
 import runpy
 from pathlib import Path
@@ -14,6 +15,7 @@ from torch import nn
 
 import fp8_distopt as fd
 from tests.docs.pages import REPOSITORY
+from tests.integrations.frameworks import tiny_lm
 from tests.integrations.frameworks.support import reset_accelerate
 from tests.pretrain.runs import free_port
 
@@ -158,6 +160,27 @@ def hugging_face_trainer(names):
     reset_accelerate()
 
 
+def peft_lora(names):
+    names.update(fd=fd, model=tiny_lm.language_model())
+    yield
+    model, tokens = names["model"], tiny_lm.TOKENS
+    assert len(in_fp8(model)) == 7
+    assert_trains(model, names["optimizer"], lambda: model(input_ids=tokens, labels=tokens).loss)
+
+
+def trl_trainer(names):
+    import transformers
+    import trl
+
+    tiny_lm.language_model().save_pretrained("base")
+    arguments = trl.DPOConfig("out", max_steps=1, use_cpu=True, bf16=False, save_strategy="no")
+    names.update(model=transformers.AutoModelForCausalLM.from_pretrained("base"), arguments=arguments)
+    names.update(data=tiny_lm.preferences(), tokenizer=tiny_lm.tokenizer())
+    yield
+    assert abs(names["trainer"].train().training_loss - math.log(2)) < 1e-6
+    reset_accelerate()
+
+
 def lightning_trainer(names):
     import lightning
 
@@ -256,6 +279,8 @@ WITH_FRAMEWORKS = {
     "megatron.md#switching-over": megatron_install,
     "megatron.md#switching-over/2": megatron_loop,
     "megatron.md#fp8-weights": megatron_conversion,
+    "peft.md#lora-over-an-fp8-base": peft_lora,
+    "peft.md#trl": trl_trainer,
     "transformer_engine.md#transformer-engine": transformer_engine,
 }
 # These are only compiled.
