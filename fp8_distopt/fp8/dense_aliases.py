@@ -21,7 +21,7 @@ from fp8_distopt.fp8.storage import Fp8Storage
 from fp8_distopt.fp8.writes import overwrite
 from fp8_distopt.runtime import devices
 from fp8_distopt.runtime.tensors import has_values, same_bits, writing_like
-from fp8_distopt.runtime.torch_private import no_dispatch_modes, version_counter
+from fp8_distopt.runtime.torch_private import no_dispatch_modes, no_func_transforms, version_counter
 
 
 @dataclass(eq=False)
@@ -64,7 +64,7 @@ class _Aliases:
             return
         if fp8.is_loading:  # the load that should follow a change to a stale entry
             self.stale = [alias for alias in self.stale if not alias.was_written()]
-        with no_dispatch_modes(), writing_like(fp8.data):
+        with no_dispatch_modes(), no_func_transforms(), writing_like(fp8.data):
             for alias in list(self.current):
                 if alias.generation != fp8.generation:
                     self.make_stale(alias)

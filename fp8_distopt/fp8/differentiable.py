@@ -35,10 +35,9 @@ def linear(
     delay: DelayedScaleState | None,
 ) -> torch.Tensor:
     """Compute `F.linear` of a matrix that is rounded to FP8. The rounding has a derivative of 1."""
-    fmt, block, exact = recipe.activation, recipe.input_block, x.detach()
-    codes, scale, _, _ = reference.quantize(exact, fmt, data=True, transposed=False, block=block, delay=delay)
-    assert codes is not None and scale is not None
-    return F.linear(reference.dequantize(codes, scale, fmt, x.dtype, block) + (x - exact), weight, bias)
+    exact = x.detach()
+    rounded = reference.round_to_fp8(exact, recipe.activation, recipe.input_block, delay)
+    return F.linear(rounded + (x - exact), weight, bias)
 
 
 def graph_handle(x: torch.Tensor) -> torch.Tensor:

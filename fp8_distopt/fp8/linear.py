@@ -19,8 +19,8 @@ from fp8_distopt.kernels import traceable
 from fp8_distopt.kernels.interface import DelayedScaleState
 from fp8_distopt.recipes import Recipe
 from fp8_distopt.runtime.torch_private import (
-    in_selective_checkpoint,
     is_batched_grad,
+    is_recording_operators,
     jagged_like,
     will_execute_node,
 )
@@ -49,8 +49,8 @@ def fp8_linear(
         return y.view(*x.shape[:-1], outputs)
     if not compiling and torch.is_grad_enabled():
         drop_master_if_frozen(weight)
-    # Selective checkpointing may keep any operator's result, so it must see each cast as one operator.
-    casts = traceable if compiling or in_selective_checkpoint() else fp8.kernels
+    # What replays operators, or keeps their results, must see each cast as one operator.
+    casts = traceable if compiling or is_recording_operators() else fp8.kernels
     call = _LinearConfig(
         Fp8Matmul(casts, fp8.native_matmul, dtype),
         fp8.recipe,

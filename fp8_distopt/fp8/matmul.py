@@ -14,7 +14,7 @@ from fp8_distopt.kernels import reference
 from fp8_distopt.kernels.interface import Casts, DelayedScaleState
 from fp8_distopt.recipes import E4M3, E5M2, MX_COLUMNS, Block, Fp8Format
 from fp8_distopt.runtime import allocation, devices
-from fp8_distopt.runtime.torch_private import in_selective_checkpoint, no_dispatch_modes, scaled_mm
+from fp8_distopt.runtime.torch_private import is_recording_operators, no_dispatch_modes, scaled_mm
 
 logger = logging.getLogger(__name__)
 
@@ -168,7 +168,7 @@ class Fp8Matmul(NamedTuple):
             product = scaled_mm(*arguments, bias=fused, out_dtype=dtype, use_fast_accum=fast)
         if bias is None or fused is not None:
             return product
-        if torch.compiler.is_compiling() or in_selective_checkpoint():
+        if torch.compiler.is_compiling() or is_recording_operators():
             return (product + bias).to(dtype)  # the checkpoint may have kept the product
         return product.add_(bias)
 

@@ -29,6 +29,7 @@ from fp8_distopt.kernels import reference, select_kernels, traceable
 from fp8_distopt.kernels.interface import Kernels
 from fp8_distopt.recipes import MX_BLOCK, DelayedScaling, Recipe
 from fp8_distopt.runtime import devices
+from fp8_distopt.runtime.torch_private import is_recording_operators
 
 # Indices into a layer's delayed scales and amaxes.
 WEIGHT_SLOT, ACTIVATION_SLOT, GRADIENT_SLOT = range(3)
@@ -182,7 +183,8 @@ class Fp8Storage:
 
     def decode(self, dtype: torch.dtype) -> torch.Tensor:
         """Return codes * scale, without waiting."""
-        casts = self.kernels if type(self.data) is torch.Tensor else traceable  # as while compiling
+        is_traced = type(self.data) is not torch.Tensor or is_recording_operators()
+        casts = traceable if is_traced else self.kernels
         return casts.dequantize(self.data, self.scale, self.recipe.weight, dtype, self.recipe.weight_block)
 
     def read(self, dtype: torch.dtype) -> torch.Tensor:

@@ -92,10 +92,12 @@ def in_dual_level() -> bool:
     return forward_ad._current_level >= 0
 
 
-def in_selective_checkpoint() -> bool:
-    """Return whether selective checkpointing is recording a forward or running it again."""
+def is_recording_operators() -> bool:
+    """Return whether `make_fx` or selective checkpointing is running. Both miss a write to raw memory."""
     if not torch._C._len_torch_dispatch_stack():
         return False
+    if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None:
+        return True
     kinds = checkpoint._CachingTorchDispatchMode, checkpoint._CachedTorchDispatchMode
     return any(isinstance(mode, kinds) for mode in _python_dispatch._get_current_dispatch_mode_stack())
 

@@ -148,7 +148,9 @@ def train_between_transforms(recipe, names):
     assert results[0][1] == results[1][1]
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize(
+    "recipe", [name if name == "delayed" else pytest.param(name, marks=pytest.mark.slow) for name in RECIPES]
+)
 def test_transforms_leave_training_alone(recipe):
     # These end with an ordinary backward that asks for the weights' gradients, which records amaxes.
     recording = ["gradient penalty", "hessian of parameters"] if recipe == "delayed" else []
@@ -202,6 +204,22 @@ def test_the_handle_for_second_derivatives_keeps_no_input_alive():
     assert storage.expired() and y.requires_grad
 
 
+@pytest.mark.filterwarnings("ignore:Attempted to insert a get_attr")
+@pytest.mark.parametrize("recipe", ["current", "mxfp8"])
+def test_a_linearized_model_follows_the_dense_one(recipe):
+    model, x = fd.convert_to_fp8(two_layers(), recipe), batch(0)
+    assert_near(func.linearize(model, x)[1](x.cos()), func.jvp(dense_twin(model), (x,), (x.cos(),))[1])
+
+
+def test_a_transform_sees_a_write_to_a_frozen_models_state_dict():
+    model, x = fd.convert_to_fp8(two_layers().requires_grad_(False), frozen=True), batch(0)
+    dense = dense_twin(model)
+    for each in (model, dense):
+        each.state_dict()["0.weight"].mul_(2)
+    assert_near(TRANSFORMS["grad"](model, x), TRANSFORMS["grad"](dense, x))
+
+
+@pytest.mark.slow
 def test_a_transform_compiles():
     torch.compiler.reset()
     model, x = fd.convert_to_fp8(nn.Linear(32, 48)), batch(0)

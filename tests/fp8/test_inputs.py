@@ -52,6 +52,7 @@ def test_an_input_gives_the_output_and_gradients_of_the_dense_layer(name, recipe
     check_input(INPUTS[name], recipe)
 
 
+@pytest.mark.slow
 def test_a_jagged_input_compiles():
     torch.compiler.reset()
     check_input(jagged, wrap=lambda layer: torch.compile(layer, backend="aot_eager", fullgraph=True))

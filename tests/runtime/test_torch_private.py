@@ -17,6 +17,7 @@ from torch.distributed.checkpoint.state_dict import (
     get_optimizer_state_dict,
     set_optimizer_state_dict,
 )
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fp8_distopt.runtime import torch_private
@@ -93,12 +94,13 @@ def test_a_dual_level_and_a_batch_of_gradients_are_visible():
     assert seen == [True, False]
 
 
-def test_selective_checkpointing_is_told_from_other_dispatch_modes():
+def test_tracing_and_selective_checkpointing_are_told_from_other_dispatch_modes():
     for context in torch.utils.checkpoint.create_selective_checkpoint_contexts([]):
         with context, RecordOps():
-            assert torch_private.in_selective_checkpoint()
+            assert torch_private.is_recording_operators()
     with RecordOps():
-        assert not torch_private.in_selective_checkpoint()
+        assert not torch_private.is_recording_operators()
+    assert make_fx(lambda x: x + torch_private.is_recording_operators())(torch.zeros(1))(torch.zeros(1)) == 1
 
 
 def test_an_untracked_view_has_a_gradient_but_no_base():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import torch
+import torch.nn.functional as F
 
 from fp8_distopt.kernels.interface import DelayedScaleState, MatrixTable, Quantized
 from fp8_distopt.kernels.reference.codec import decode, encode
@@ -45,6 +46,14 @@ def quantize(
     return result
 
 
+def round_to_fp8(
+    x: torch.Tensor, fmt: Fp8Format, block: Block | None, delay: DelayedScaleState | None
+) -> torch.Tensor:
+    """Quantize and dequantize. It writes to no tensor but the amax, so that any transform can follow it."""
+    cast = _cast_per_tensor(x.float(), fmt, delay) if block is None else _cast_blocks(x.float(), fmt, block)
+    return dequantize(*cast, fmt, x.dtype, block)
+
+
 def _cast_per_tensor(
     x: torch.Tensor, fmt: Fp8Format, delay: DelayedScaleState | None
 ) -> tuple[torch.Tensor, torch.Tensor]:
@@ -60,8 +69,9 @@ def _cast_per_tensor(
 
 def _cast_blocks(x: torch.Tensor, fmt: Fp8Format, block: Block) -> tuple[torch.Tensor, torch.Tensor]:
     down, across = block.grid(*x.shape)
-    padded = x.new_zeros(down * block.rows, across * block.columns)  # torch 2.9 cannot pad an empty matrix
-    padded.narrow(0, 0, x.shape[0]).narrow(1, 0, x.shape[1]).copy_(x)
+    height, width = down * block.rows, across * block.columns
+    margins = 0, width - x.shape[1], 0, height - x.shape[0]
+    padded = F.pad(x, margins) if x.numel() else x.new_zeros(height, width)  # torch 2.9 cannot pad nothing
     amax = largest_magnitude(padded.reshape(down, block.rows, across, block.columns), (1, 3))
     scale = scale_from_amax(amax, fmt.max_exponent)
     codes = encode(x * expand_scales(scale.reciprocal(), block, x.shape), fmt)

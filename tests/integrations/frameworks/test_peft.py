@@ -14,7 +14,12 @@ pytestmark = [pytest.mark.integration, pytest.mark.filterwarnings("ignore:fan_in
 
 MODELS = pytest.mark.parametrize(
     ("kind", "dtype"),
-    [(kind, dtype) for kind in ("llama", "gpt2") for dtype in (torch.float32, torch.bfloat16)],
+    [
+        ("llama", torch.float32),
+        ("gpt2", torch.bfloat16),
+        pytest.param("llama", torch.bfloat16, marks=pytest.mark.slow),
+        pytest.param("gpt2", torch.float32, marks=pytest.mark.slow),
+    ],
     ids=str,
 )
 
@@ -119,6 +124,25 @@ def test_unmerging_gives_back_the_base(kind, dtype, options, safe_merge, cycles)
     assert loss_of(model).item() == losses[-1]
     torch.testing.assert_close(stored_bytes(model), base, rtol=0, atol=0)
     assert bytes_per_weight(model) < 2.1
+
+
+@pytest.mark.parametrize("convert_first", [False, True])
+def test_merging_between_steps_changes_no_bit_of_training(convert_first):
+    def train(merges):
+        model = adapted("gpt2", torch.bfloat16, convert_first)
+        optimizer = fd.DistributedAdam(model.parameters(), lr=3e-3, model=model)
+        for _ in range(8):
+            if merges:
+                model.merge_adapter()
+                model.generate(input_ids=TOKENS[:1], max_new_tokens=2)
+                model.unmerge_adapter()
+            loss_of(model).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        assert bytes_per_weight(model) < 2.1
+        return model.state_dict()
+
+    torch.testing.assert_close(train(True), train(False), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("method", ["HRA", "IA3"])
