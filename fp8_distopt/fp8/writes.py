@@ -76,6 +76,8 @@ class Write:
                 and (resume_edit(fp8, self.values) or self._changes_nothing())
             ):
                 return
+            if self.masters is None and self._decides and torch.equal(self.values, self.before):
+                return  # as when an untrained adapter is merged, which no later edit would undo
             values = self._new_values()
             distance = self._distance_to_origin(values)
             if distance is not None:
