@@ -14,9 +14,9 @@ from fp8_distopt import ownership
 from fp8_distopt.errors import ConfigError, UsageError
 from fp8_distopt.fp8.frozen import drop_master_if_frozen
 from fp8_distopt.fp8.matmul import SIZE_MULTIPLE
-from fp8_distopt.fp8.module import NOMINAL_DTYPES, Fp8Layer, fp8_class, swap_in_place
+from fp8_distopt.fp8.module import Fp8Layer, converted_layers, fp8_class, swap_in_place
 from fp8_distopt.fp8.storage import Fp8Storage
-from fp8_distopt.fp8.weight import Fp8Weight, as_parameter
+from fp8_distopt.fp8.weight import NOMINAL_DTYPES, Fp8Weight, as_parameter
 from fp8_distopt.recipes import Recipe, resolve_recipe
 from fp8_distopt.runtime.tensors import overlapping_pairs
 from fp8_distopt.runtime.torch_private import FakeTensor, parameter_dict
@@ -122,6 +122,7 @@ def convert_layers(
         for layer in layers:
             layer.weight = weight
             layer.__class__ = fp8_class(cast(type, type(layer)), mixin)
+            converted_layers.add(layer)
 
 
 def convert_from_fp8(model: Model) -> Model:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 from functools import cache
 from typing import Any, cast
@@ -20,7 +21,8 @@ from fp8_distopt.fp8.writes import drop_loaded_values, overwrite
 from fp8_distopt.runtime.tensors import has_values, same_bits
 from fp8_distopt.runtime.torch_private import grad_hook_dicts, parameter_dict, set_grad_hook_dicts
 
-__all__ = ["NOMINAL_DTYPES", "Fp8Layer", "fp8_class", "swap_in_place"]
+# An optimizer without `model=` finds the layers of its FP8 weights here.
+converted_layers: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
 class Fp8Layer(nn.Module):
@@ -151,4 +153,5 @@ def _move(weight: Fp8Weight, dtype: torch.dtype, device: torch.device) -> None:
 
 def _blank_layer(plain: type, mixin: type) -> Fp8Layer:
     """Create an empty layer for unpickling. Pickles name this function, so it cannot move."""
-    return object.__new__(fp8_class(plain, mixin))
+    converted_layers.add(layer := object.__new__(fp8_class(plain, mixin)))
+    return layer

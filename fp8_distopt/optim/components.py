@@ -18,6 +18,7 @@ from fp8_distopt.optim.grads.norm import GradNorm
 from fp8_distopt.optim.grads.step_state import StepState
 from fp8_distopt.optim.options import Context
 from fp8_distopt.optim.rules.updater import Updater
+from fp8_distopt.optim.state.replaced import Changes, ModelWatch
 from fp8_distopt.optim.state.sharded_state import ShardedState
 from fp8_distopt.optim.weights.fp8_bucket_storage import Fp8BucketStorage
 from fp8_distopt.optim.weights.fp8_scales import Fp8Scales
@@ -77,13 +78,26 @@ class Components:
         self.trainable_params = [info.param for info in table.stateful]
 
         self.hooks = hooks = GradHooks(buffer, self.grad_sync, self.norm, self.param_sync, step, context)
-        overlaps = options.overlap_param_sync and communicates and not devices.is_xla(device)
-        self._module_hooks = ModuleHooks(model if overlaps else None, table, self.param_sync)
+        self._overlaps = options.overlap_param_sync and communicates and not devices.is_xla(device)
+        self._module_hooks = ModuleHooks(model if self._overlaps else None, table, self.param_sync)
+        self._watch = ModelWatch(model, table)
         destination = hooks.direct_destination if options.provide_te_main_grad else None
         plugin = external_fp8_plugin()
         self._detach_plugin = plugin.attach(table, model, destination) if plugin else lambda: None
         attach_owners(buffer, self.param_sync, hooks.direct_destination, context)
         devices.mark_step(device)
+
+    def model_changes(self, model: nn.Module | None) -> Changes | None:
+        """Return what needs a rebuild, if anything. Parameters that have only moved are hooked anew."""
+        if self._watch.is_unchanged():
+            return None
+        if (changes := self._watch.changes()).successors or changes.problem:
+            return changes
+        self._watch = ModelWatch(model, self.table)
+        if model is not None and self._overlaps:
+            self._module_hooks.remove()
+            self._module_hooks = ModuleHooks(model, self.table, self.param_sync)
+        return None
 
     def close(self, launch_gathers: bool = True) -> None:
         """Remove every hook. Without `launch_gathers`, queued gathers wait until a weight is read."""

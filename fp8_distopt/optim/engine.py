@@ -303,6 +303,14 @@ class Engine:
     def bucket_bytes(self) -> list[int]:
         return [b.plan.numel * b.formats.grad.dtype.itemsize for b in self._components.buffer.buckets]
 
+    def take_over_replaced(self, groups: Groups) -> bool:
+        """Train what the model has put in a parameter's place, or raise. Collective if it returns True."""
+        if (changes := self._components.model_changes(self._model())) is not None:
+            self.rendezvous(CollectiveCall.REBUILD)
+            changes.apply(groups)
+            self.rebuild_buckets(groups, self.newly_unfrozen())
+        return changes is not None
+
     def add_unfrozen(self, groups: Groups) -> None:
         """Give state to parameters that have been unfrozen. Collective if there are any."""
         if unfrozen := self.newly_unfrozen():

@@ -283,6 +283,8 @@ class DistributedOptimizer(torch.optim.Optimizer, Joinable):
         """Pick up the user's changes since the last step. Errors come before any gradient is consumed."""
         engine = self._engine
         self._require_unedited()
+        if engine.take_over_replaced(self.param_groups):
+            self._wrap_groups_and_state()
         engine.add_unfrozen(self.param_groups)
         self._steps_taken += 1
         every = self._check_replicas_every

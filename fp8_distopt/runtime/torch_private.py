@@ -67,7 +67,7 @@ CAN_MOVE_STORAGES = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
 def make_wrapper_tensor(cls: type, shape: Sequence[int], **fields: Any) -> Any:
     """Make a tensor of a subclass, without memory. It has `WRAPPER_KEY`, and refuses to give a pointer."""
     tensor: Any = torch.Tensor._make_wrapper_subclass(
-        cls, shape, _extra_dispatch_keys=_WRAPPER_KEYS, **fields
+        cls, shape, storage_size=0, _extra_dispatch_keys=_WRAPPER_KEYS, **fields
     )
     torch._C._set_throw_on_mutable_data_ptr(tensor)
     return tensor
@@ -119,6 +119,11 @@ def storage_id(storage: torch.UntypedStorage) -> int:
     return storage._cdata
 
 
+def tensor_id(tensor: torch.Tensor) -> int:
+    """Return an id that `swap_tensors` exchanges, and that assigning to `.data` leaves alone."""
+    return tensor._cdata
+
+
 def version_counter(tensor: torch.Tensor) -> int:
     """Return the count of in-place writes to the tensor and its views."""
     return tensor._version
@@ -160,6 +165,10 @@ def count_grad_hooks(tensor: torch.Tensor) -> int:
 def parameter_dict(module: nn.Module) -> dict[str, Any]:
     """Return the dict of a module's own parameters. For TorchScript it is a dict-like object."""
     return module._parameters
+
+
+def child_dict(module: nn.Module) -> dict[str, Any]:
+    return module._modules
 
 
 def set_parameter_dict(module: nn.Module, parameters: dict[str, Any]) -> None:

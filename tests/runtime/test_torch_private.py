@@ -316,6 +316,19 @@ def test_a_module_reads_its_parameters_from_the_parameter_dict():
     assert layer.weight is other and len(list(layer.parameters())) == 1
 
 
+def test_a_tensor_id_follows_a_swap_and_not_new_data():
+    a, b = torch.ones(1), torch.ones(1)
+    first, second = map(torch_private.tensor_id, (a, b))
+    a.data = torch.zeros(2)
+    torch.utils.swap_tensors(a, b)
+    assert (torch_private.tensor_id(a), torch_private.tensor_id(b)) == (second, first)
+
+
+def test_a_module_keeps_its_children_in_the_child_dict():
+    model = nn.Sequential(nn.Tanh())
+    assert torch_private.child_dict(model) == {"0": model[0]}
+
+
 def test_a_storage_counts_its_tensors_and_can_take_them_to_other_memory():
     flat = torch.arange(8.0)
     storage = flat.untyped_storage()[8:24]

@@ -16,6 +16,7 @@ from fp8_distopt.optim.buffers.external_fp8 import ExternalFp8Storage, external_
 from fp8_distopt.precision import FLOAT_FORMATS, Format, Formats, resolve_precision
 from fp8_distopt.recipes import MX_BLOCK, Block, Fp8Format
 from fp8_distopt.runtime.tensors import contiguous_strides, is_dense, with_strides
+from fp8_distopt.runtime.torch_private import tensor_id
 
 Groups = Sequence[dict[str, Any]]  # as in `optimizer.param_groups`
 
@@ -66,6 +67,7 @@ class ParamInfo:
     strides: tuple[int, ...]  # the order of its elements in the buckets
     signature: tuple[torch.dtype, tuple[int, ...], torch.device]  # when the optimizer was built
     external_fp8: ExternalFp8Storage | None
+    tensor_id: int
 
     @property
     def has_state(self) -> bool:
@@ -124,11 +126,8 @@ class ParamTable:
                 own = (attributes or {}).get(id(param), ParamAttributes())
                 has_state = param.requires_grad or id(param) in stateful
                 key = _bucket_key(param, external_fp8, group, rule, own.bucket_group, has_state)
-                self._infos.append(
-                    ParamInfo(
-                        index, name, param, number, key, own, _strides(param), _signature(param), external_fp8
-                    )
-                )
+                found = _strides(param), _signature(param), external_fp8, tensor_id(param)
+                self._infos.append(ParamInfo(index, name, param, number, key, own, *found))
         self.rules, self.device = rules, self._infos[0].param.device
         self.by_id = {id(info.param): info for info in self}
         self.by_group = [list(group["params"]) for group in groups]

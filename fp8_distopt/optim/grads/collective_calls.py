@@ -46,7 +46,7 @@ class CollectiveCall(Enum):
     GRAD = "an operation on param.grad"
     LAST_GRAD = "an operation on param.grad with no backward since the last step"
     LAST_NORM = "grad_norm() with no backward since the last step"
-    REBUILD = "add_param_group(), or the step() after unfreezing a parameter"
+    REBUILD = "add_param_group(), or the step() after unfreezing or replacing a parameter"
     FULL_STATE = "full_state()"
     FULL_STATE_DICT = "full_state_dict()"
     LOAD_STATE_DICT = "load_state_dict()"

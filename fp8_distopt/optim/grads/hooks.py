@@ -273,6 +273,8 @@ class GradHooks:
         if index not in self._has_placeholder and index in self._placeholders:
             info, placeholders = self._params[index], self._placeholders
             info.require_unchanged()
+            if torch_private.tensor_id(info.param) != info.tensor_id:
+                return  # swap_tensors took our hook away, so autograd needs a real .grad until the next step
             # One that the program still holds must not come to show the new gradient.
             if sys.getrefcount(placeholders[index]) > _UNSHARED or placeholders[index].requires_grad:
                 placeholders[index] = GradPlaceholder(info, self)
@@ -331,6 +333,8 @@ def _register_hook(param: torch.Tensor, hook: Callable[..., Any]) -> RemovableHa
     """torch refuses to add a hook to a frozen parameter, but keeps one that it has."""
     was_trainable = param.requires_grad
     handle = param.requires_grad_().register_hook(hook)
+    # swap_tensors leaves the dicts with the Python object, where autograd no longer looks for them.
+    torch_private.set_grad_hook_dicts(param, torch_private.grad_hook_dicts(param))
     param.requires_grad_(was_trainable)
     return handle
 

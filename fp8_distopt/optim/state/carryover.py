@@ -7,7 +7,7 @@ from fp8_distopt.optim.buffers.param_table import ParamInfo
 from fp8_distopt.optim.grads.collective_calls import CollectiveCall
 from fp8_distopt.optim.grads.hooks import GradHooks
 from fp8_distopt.optim.grads.step_state import Stage
-from fp8_distopt.optim.state.parts import SavedState, on_host, saved_fields
+from fp8_distopt.optim.state.parts import MASTER, SavedState, on_host, part_names, saved_fields
 from fp8_distopt.optim.state.restore import restore
 from fp8_distopt.optim.state.sharded_state import ShardedState
 
@@ -26,6 +26,7 @@ class Carryover:
         has_gradient = state.control.all_reduce_max([info.index in used for info in state.params])
         self._zeroed, self._with_grad = hooks.zeroed, hooks.with_grad
         self._steps, self._counters = state.steps.tolist(), state.counters()
+        self._tensor_ids = [info.tensor_id for info in state.params]
         self._pieces, self._replicated, self._gradients, self._input_amaxes = {}, {}, {}, {}
         for info in state.params.stateful:
             index, (bucket, fragment) = info.index, state.buffer.locate(info.index)
@@ -45,9 +46,12 @@ class Carryover:
         def saved_of(info: ParamInfo) -> SavedState:
             if info.index not in self._pieces:
                 return SavedState.of({}, **saved_fields(info, 0))
+            # A parameter that has replaced another keeps its own values, and inherits only the moments.
+            left_out = () if info.tensor_id == self._tensor_ids[info.index] else part_names(MASTER)
             wholes = {
                 name: state.gather(values.to(device), span, total)
                 for name, (values, span, total) in self._pieces[info.index].items()
+                if name not in left_out
             }
             fields = saved_fields(info, self._steps[info.index])
             return SavedState.of(wholes | self._replicated[info.index], **fields)
