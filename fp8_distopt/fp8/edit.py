@@ -24,11 +24,11 @@ class Edit:
     Args:
         values: The result in FP32, the same on every rank. None if the codes are all that was kept of it.
         masters: This rank's masters in FP32, if their own format would round them after each edit.
-        origin: An `Fp8Storage` with the state that an edit can be undone to.
-        length: The number of writes since the origin.
-        distance: The largest difference between `values` and the origin's.
+        origins: `Fp8Storage`s with the states that edits can be undone to, oldest first: before the chain,
+            and before writes of the whole weight.
+        length: The number of writes in the chain.
+        distance: The largest difference between `values` and the last origin's.
         rounded: A matmul has needed the codes of a weight in training, so reads see the codes again.
-        overwritten: The chain includes a write of the whole weight, and its origin is the state before that.
         slack: The relative rounding error of the dtype in which the last edit was given, if it was a write.
         step: The optimizer's step count for this weight. The record is void once that has moved.
     """
@@ -36,10 +36,9 @@ class Edit:
     values: torch.Tensor | None
     kind: EditKind = EditKind.CHANGE
     masters: torch.Tensor | None = None
-    origin: Any = None
+    origins: tuple[Any, ...] = ()
     length: int = 0
     distance: float = 0.0
     rounded: bool = False
-    overwritten: bool = False
     slack: float = 0.0
     step: int = 0

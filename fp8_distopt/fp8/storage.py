@@ -222,11 +222,9 @@ class Fp8Storage:
         self.wait()
         copies = cast(_Tensors, [t if t is None else t.to(device, copy=True) for t in self._tensors()])
         if edit := self.edit:
-            values, masters = (t if t is None else t.to(device) for t in (edit.values, edit.masters))
-            origin = edit.origin and (
-                edit.origin if device == self.data.device else edit.origin.copy_to(device)
-            )
-            edit = replace(edit, values=values, masters=masters, origin=origin)
+            values, masters = (t if t is None else t.to(device) for t in (self.edited_values, edit.masters))
+            origins = tuple(o if o.data.device == device else o.copy_to(device) for o in edit.origins)
+            edit = replace(edit, values=values, masters=masters, origins=origins)
         return Fp8Storage(*copies, self.recipe, self.master and self.master.copy_to(device), edit)
 
     def exchange(self, other: Fp8Storage) -> None:

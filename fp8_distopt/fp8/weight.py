@@ -43,7 +43,7 @@ class Fp8Weight(WrapperTensor):
     @staticmethod
     def __new__(cls: type, fp8: Fp8Storage, dtype: torch.dtype, like: torch.Tensor | None = None) -> Any:
         layout = fp8.data if like is None else like
-        return torch_private.make_wrapper_tensor(
+        weight = torch_private.make_wrapper_tensor(
             cls,
             layout.shape,
             strides=layout.stride(),
@@ -51,9 +51,8 @@ class Fp8Weight(WrapperTensor):
             dtype=dtype,
             device=fp8.data.device,
         )
-
-    def __init__(self, fp8: Fp8Storage, dtype: torch.dtype, like: torch.Tensor | None = None) -> None:
-        self.fp8 = fp8
+        weight.fp8 = fp8
+        return weight
 
     @property
     def codes(self) -> torch.Tensor:
@@ -120,6 +119,22 @@ class Fp8Weight(WrapperTensor):
             point_at(self, _storage_for(values, like=self), values.dtype)
         if earlier.owner is not None:
             earlier.owner.rebound()
+
+    def set_(self, *args: Any, **kwargs: Any) -> Any:
+        if len(args) != 1 or not isinstance(args[0], torch.Tensor):
+            return super().set_(*args, **kwargs)  # which is refused
+        self.data = args[0]
+        return self
+
+    # These three bypass the dispatcher.
+    def apply_(self, function: Any) -> Any:
+        return self.copy_(self.dequantize().apply_(function))
+
+    def map_(self, other: Any, function: Any) -> Any:
+        return self.copy_(self.dequantize().map_(other.clone(), function))
+
+    def map2_(self, x: Any, y: Any, function: Any) -> Any:
+        return self.copy_(self.dequantize().map2_(x.clone(), y.clone(), function))
 
     def untyped_storage(self) -> torch.UntypedStorage:
         """Return the memory of a dense copy, for savers. Writes to it reach the weight."""

@@ -15,6 +15,13 @@ class WrapperTensor(torch.Tensor):
 
     __torch_function__ = disabled_torch_function  # type: ignore[assignment]
 
+    # torch would look for the new tensor's device in the wrapper's own dispatch key.
+    def new(self, *args: Any, **kwargs: Any) -> torch.Tensor:  # type: ignore[override]
+        return torch.empty(0, dtype=self.dtype, device=self.device).new(*args, **kwargs)
+
+    def new_tensor(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        return torch.empty(0, dtype=self.dtype, device=self.device).new_tensor(*args, **kwargs)
+
     def share_memory_(self) -> NoReturn:
         raise UsageError(
             f"{self!r} cannot move to shared memory. Share a convert_from_fp8() copy of the model."

@@ -31,7 +31,8 @@ _UNMERGED = 2.0**-16  # the same for a product with a matrix and then with its i
 # Written values that mostly lie this close to the codes, in steps of the FP8 format, were computed from them.
 # Of unrounded values about a third do.
 _NEAR, _MOSTLY = 1 / 8, 0.6
-_LONG_CHAIN = 16  # writes, after which an average lets go of the master that it started with
+_ORIGINS = 3
+_LONG_CHAIN = 16  # writes, after which an average lets go of its origins
 _UNRELATED = 0.9  # independent values differ from a weight by its own norm or more
 
 
@@ -79,11 +80,11 @@ class Write:
             if self.masters is None and self._decides and torch.equal(self.values, self.before):
                 return  # as when an untrained adapter is merged, which no later edit would undo
             values = self._new_values()
-            distance = self._distance_to_origin(values)
-            if distance is not None:
+            origin, distance = self._origin_reached(values)
+            if origin is None:
                 self._apply(values, whole and self._overwrites, distance)
-            elif fp8.edit is not None:
-                fp8.copy_from(fp8.edit.origin)
+            else:
+                fp8.copy_from(origin)
                 fp8.replacements = 0
             if fp8.dense_aliases is not None:
                 fp8.dense_aliases.push(fp8)
@@ -104,32 +105,34 @@ class Write:
         unrounded = self._start.to(self._dtype) == self.before  # not where a matmul has rounded since
         return torch.where((after == before) & unrounded, self._start, after)
 
-    def _distance_to_origin(self, values: torch.Tensor) -> float | None:
-        """Return the largest difference from the origin, or None if this write undoes the earlier ones."""
+    def _origin_reached(self, values: torch.Tensor) -> tuple[Fp8Storage | None, float]:
+        """Return the earlier state that this write returns to, if any, and its distance from the last one."""
         edit = self._fp8.edit
-        if not self._decides or edit is None or edit.origin is None:
-            return 0.0
-        if self._overwrites and torch.equal(self.values, edit.origin.read(self._dtype)):
-            return None
-        earlier = _start_values(edit.origin)
+        if not self._decides or edit is None or not edit.origins:
+            return None, 0.0
+        for origin in edit.origins if self._overwrites else ():
+            if torch.equal(self.values, origin.read(self._dtype)):
+                return origin, 0.0
+        earlier = _start_values(last := edit.origins[-1])
         errors = (values - earlier).abs()
         slack = 0.0 if self._overwrites else edit.slack
         allowed = earlier.abs().max() * _UNDONE + self._start.abs() * slack
-        if not self._fp8.in_training and not (edit.origin.master and edit.origin.master.learned):
+        if not self._fp8.in_training and not (last.master and last.master.learned):
             # A base holds no small updates, and PEFT unmerges with operands that it rounded to the dtype.
             rounded = (self._start - earlier).abs() + earlier.abs() * self._overwrites
             allowed = allowed + earlier.abs().max() * _UNMERGED + rounded * torch.finfo(self._dtype).eps
         is_close = (errors <= allowed).all()
         # A tiny edit is close too, but has not come back from further away.
         distance = float(errors.max())
-        return None if distance < edit.distance / 2 and is_close else distance
+        return last if distance < edit.distance / 2 and is_close else None, distance
 
     def _apply(self, values: torch.Tensor, whole: bool, distance: float) -> None:
         fp8, master = self._fp8, self._fp8.master
         kind = self._kind(values, whole)
-        edit = self._continued(Edit(values, kind, distance=distance, overwritten=whole), values)
+        values = self.values.float() if whole and kind is not CHANGE else values
+        edit = self._with_origins(Edit(values, kind, distance=distance), values, whole)
         if master is not None and _has_own_masters(fp8) and (fp8.in_training or not whole or kind is CHANGE):
-            masters = self._new_masters(values, master.span)
+            masters = self._new_masters(master.span, whole)
             if fp8.in_training:
                 master.write(masters)
                 edit = replace(edit, masters=None if master.scales is None else masters)
@@ -142,24 +145,24 @@ class Write:
         slack = torch.finfo(self._dtype).eps if self._overwrites else 0.0
         fp8.edit = replace(edit, slack=slack, step=fp8.step_count)
 
-    def _continued(self, edit: Edit, values: torch.Tensor) -> Edit:
-        """Give a new record its origin: the earlier record's, or the weight as it is before this write."""
+    def _with_origins(self, edit: Edit, values: torch.Tensor, whole: bool) -> Edit:
+        """Give a new record the earlier one's origins, and perhaps the weight as it is before this write."""
         fp8, earlier = self._fp8, self._fp8.edit
         if not self._decides or (edit.kind is EditKind.DRAW and not fp8.in_training):
             return edit
-        if earlier is not None and (earlier.overwritten or not edit.overwritten):
+        if earlier is not None:
             # What is merged into a base that has just been loaded must be undone to that load.
             follows_load = edit.kind is CHANGE and earlier.kind is not CHANGE and not fp8.in_training
-            if not follows_load:
-                is_costly = earlier.length >= _LONG_CHAIN and fp8.master is not None and not fp8.in_training
-                origin = None if is_costly else earlier.origin
-                return replace(
-                    edit, origin=origin, length=earlier.length + 1, overwritten=earlier.overwritten
-                )
-            earlier = replace(earlier, origin=None)
+            edit = replace(edit, length=0 if follows_load else earlier.length + 1)
+            if edit.length > _LONG_CHAIN and fp8.master is not None and not fp8.in_training:
+                return edit
+            if not whole and not follows_load:
+                return replace(edit, origins=earlier.origins)
+            earlier = replace(earlier, origins=earlier.origins[: _ORIGINS - 1])
         master = fp8.master.copy_to(fp8.data.device) if fp8.master and fp8.in_training else fp8.master
         origin = Fp8Storage(fp8.data.clone(), fp8.scale.clone(), None, None, fp8.recipe, master, earlier)
-        return replace(edit, origin=origin, distance=float((values - self._start).abs().max()))
+        origins = (*(earlier.origins if earlier else ()), origin)
+        return replace(edit, origins=origins, distance=float((values - self._start).abs().max()))
 
     def _kind(self, values: torch.Tensor, whole: bool) -> EditKind:
         fp8, earlier = self._fp8, self._fp8.edit
@@ -183,18 +186,19 @@ class Write:
         derived = near.sum() > _MOSTLY * ((after != before) & (after != 0)).sum()
         return derived & (self._effect is Effect.OVERWRITE), near
 
-    def _new_masters(self, values: torch.Tensor, span: slice) -> torch.Tensor:
+    def _new_masters(self, span: slice, whole: bool) -> torch.Tensor:
         if self.masters is not None:
             return self.masters.view(-1)[span].clone()
         fp8, masters = self._fp8, _exact_masters(self._fp8)
         after, before = self.values.float().view(-1), self.before.float().view(-1)
-        new, change = values.view(-1)[span], (after - before)[span]
+        new, change = after[span], (after - before)[span]
         if not self._overwrites:
             return torch.where(change.isfinite(), masters + change, new)
 
         # Every rank must decide alike, so the decisions look at the whole matrix.
         (derived, near), changed, is_zero = self._is_derived(), after != before, after == 0
-        replaced = ((changed & ~is_zero).sum() * 2 > len(after)) & ~derived  # the rest are equal by chance
+        # If most of a whole weight is new, as after a load, the rest is equal only by chance.
+        replaced = ((changed & ~is_zero).sum() * 2 > len(after)) & ~derived & whole
         # Unchanged elements keep their masters, as under a mask or a clamp. Pruning clears tiny ones too.
         keeps = ~changed & ~replaced & ~(is_zero & (changed & is_zero).any())
         shifts = (keeps | (near & derived))[span] & (new != masters)

@@ -8,6 +8,7 @@ from torch import nn
 from torch.optim import swa_utils
 
 import fp8_distopt as fd
+from fp8_distopt.runtime import devices
 from tests.models import batch, build, mlp, train
 from tests.oracle import (
     assert_is_cast_of,
@@ -54,7 +55,7 @@ DECAYS = [
 
 def decay(between):
     for number, apply in enumerate(DECAYS):
-        model, optimizer, weight = trained()
+        model, optimizer, weight = trained(bucket_cap_mb=1)
         before, master, count = weight.detach().clone(), master_of(optimizer, weight), 25 if number else 200
         for _ in range(count):
             apply(weight)
@@ -66,8 +67,10 @@ def decay(between):
                 optimizer.step()
             elif between == "idle step":
                 optimizer.step()
-        if number < 4 or between in ("nothing", "step"):  # the others read the rounded weight each time
-            assert float(weight.data.norm() / before.norm()) == pytest.approx(0.999**count, rel=5e-3)
+        if between == "nothing":
+            torch.testing.assert_close(weight.clone(), before * 0.999**count)
+        elif count == 200:  # enough to show through FP8's rounding
+            assert float(weight.data.norm() / before.norm()) == pytest.approx(0.819, abs=0.01)
         torch.testing.assert_close(
             master_of(optimizer, weight), master * 0.999**count, rtol=1e-5 if number < 4 else 4e-3, atol=0
         )
@@ -282,7 +285,7 @@ def edits_around_replays(device, capture):
             layer.weight.data.clamp_(-0.15, 0.15)
             optimizer.zero_grad()
 
-        fd.runtime.devices.warm_up(iteration, device) if device.type == "cuda" else iteration()
+        devices.warm_up(iteration, device) if device.type == "cuda" else iteration()
         run = capture(iteration, device)[0] if captured else iteration
         for step in range(3):
             _state = layer.state_dict()  # a replay changes the weight, which is no write to this
@@ -301,4 +304,4 @@ def test_edits_inside_and_between_replays_of_a_recorded_step(monkeypatch):
 
 @pytest.mark.gpu
 def test_edits_inside_and_between_replays_of_a_cuda_graph():
-    edits_around_replays(torch.device("cuda", 0), fd.runtime.devices.capture)
+    edits_around_replays(torch.device("cuda", 0), devices.capture)

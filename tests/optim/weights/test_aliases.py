@@ -262,3 +262,19 @@ def test_conversion_keeps_a_post_accumulate_hook():
 def test_conv1d_takes_its_input_by_name():
     layer = fd.convert_to_fp8(pytest.importorskip("transformers.pytorch_utils").Conv1D(16, 32))
     assert torch.equal(layer(x=batch(0)), layer(batch(0)))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["fp8", "bf16", "fp32"])
+def test_a_gpus_parameters_have_their_own_storage_and_can_be_swapped_out(kind):
+    model, optimizer = trained(kind, make=lambda seed: mlp(seed=seed).cuda(), kernels="auto")
+    weight, before = model[0].weight, snapshot(model, optimizer)
+    assert weight.untyped_storage().nbytes() == weight.nbytes
+    assert torch.equal(through_pickle(weight.detach()), weight)
+    kept, weight.data = weight.data, torch.ones_like(weight)
+    assert (optimizer.full_state_dict()["state"][0]["master"] == 1).all()
+    weight.data = kept
+    assert_same_snapshots(snapshot(model, optimizer), before)
+    weight.data = torch.ones_like(weight)
+    train(model, optimizer, 1)
+    assert not CAN_MOVE_STORAGES or torch.equal(kept, before["0.weight"])
