@@ -118,6 +118,8 @@ class Write:
         slack = 0.0 if self._overwrites else edit.slack
         allowed = earlier.abs().max() * _UNDONE + self._start.abs() * slack
         if not self._fp8.in_training and not (last.master and last.master.learned):
+            if slack and (errors <= self._start.abs() * slack).all():
+                return last, 0.0  # a safe merge, however small, of which the dtype has rounded most away
             # A base holds no small updates, and PEFT unmerges with operands that it rounded to the dtype.
             rounded = (self._start - earlier).abs() + earlier.abs() * self._overwrites
             allowed = allowed + earlier.abs().max() * _UNMERGED + rounded * torch.finfo(self._dtype).eps

@@ -126,6 +126,14 @@ def test_unmerging_gives_back_the_base(kind, dtype, options, safe_merge, cycles)
     assert bytes_per_weight(model) < 2.1
 
 
+def test_a_safe_merge_that_bf16_mostly_rounds_away_is_undone():
+    model = adapted("llama", torch.bfloat16)
+    losses = fine_tune(model, lr=1e-4)
+    model.merge_adapter(safe_merge=True)
+    model.unmerge_adapter()
+    assert loss_of(model).item() == losses[-1] and bytes_per_weight(model) < 2.1
+
+
 @pytest.mark.parametrize("convert_first", [False, True])
 def test_merging_between_steps_changes_no_bit_of_training(convert_first):
     def train(merges):
