@@ -199,8 +199,7 @@ class Engine:
             for info in components.table.stateless:
                 info.param.grad = None
         else:
-            for grad in (info.param.grad for info in components.table if info.param.grad is not None):
-                grad.detach().zero_()
+            components.hooks.zero_all()
         self._step.reset()
 
     def set_requires_grad_sync(self, required: bool) -> bool:

@@ -43,9 +43,9 @@ def discard_a_backward(side, step):
     clip(side, step)
 
 
-def run_uneven(script, batches, accumulate=1, options=None, **keywords):
+def run_uneven(script, batches, accumulate=1, options=None, device="cpu", **keywords):
     """The ranks that run out last must agree with DDP, and all must end with their weights and state."""
-    sides = twins(with_statistics, **options or {})
+    sides = twins(lambda: with_statistics().to(device), **options or {})
     for side in sides:
         scheduler = torch.optim.lr_scheduler.ExponentialLR(side.optimizer, 0.5)
         with Join([side.optimizer if side is sides[0] else side.run], **keywords):
@@ -62,15 +62,17 @@ def run_uneven(script, batches, accumulate=1, options=None, **keywords):
     wanted = [[theirs.model.state_dict(), theirs.optimizer.state_dict()]]
     dist.broadcast_object_list(wanted, src=batches.index(max(batches)))
     weights, adamw = wanted[0]
-    assert_close([p.detach() for p in ours.params], [weights[n] for n, _ in ours.model.named_parameters()])
+    assert_close(
+        [p.detach() for p in ours.params], [weights[n].to(device) for n, _ in ours.model.named_parameters()]
+    )
     statistics = [None] * rank_count()
-    dist.all_gather_object(statistics, list(ours.model.buffers()))
+    dist.all_gather_object(statistics, [buffer.cpu() for buffer in ours.model.buffers()])
     assert_close(statistics[0], statistics[-1], tolerance=0)
     if batches[0] in (0, max(batches)) and rank_count() == 2:  # otherwise DDP starts from another rank's
-        assert_close(statistics[0], [weights[name] for name, _ in ours.model.named_buffers()])
+        assert_close(statistics[0], [weights[name].cpu() for name, _ in ours.model.named_buffers()])
     assert ours.optimizer.param_groups[0]["lr"] == adamw["param_groups"][0]["lr"]
     for index, state in adamw["state"].items():
-        assert_close(ours.optimizer.full_state(ours.params[index])["exp_avg"], state["exp_avg"])
+        assert_close(ours.optimizer.full_state(ours.params[index])["exp_avg"], state["exp_avg"].to(device))
     train(ours.model, ours.optimizer, 1)
     ours.optimizer.check_replicas()
 
@@ -98,6 +100,15 @@ def follow_ddp(**options):
 )
 def test_a_rank_that_runs_out_counts_as_zero(ranks, size, options):
     ranks.run(size, follow_ddp, **options)
+
+
+def follow_ddp_over_nccl():
+    run_uneven(clip, [3, 1], options={"kernels": "auto"}, device="cuda")
+
+
+@pytest.mark.gpu
+def test_join_and_buffers_over_nccl(ranks):
+    ranks.run(2, follow_ddp_over_nccl, backend="nccl")
 
 
 def zeros_or_join(scaled):

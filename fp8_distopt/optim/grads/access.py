@@ -44,7 +44,7 @@ class GradAccess:
         self._norms = ParamNorms(buffer, norm, context)
         self.agreement = GradAgreement(buffer, sync, self._norms, hooks, context)
         self.backward_has_not_begun = False  # autograd is running, but has delivered no gradient yet
-        self.read_whole: dict[int, bool] = {}  # since the last backward, and whether any rank had a gradient
+        self.read_whole: set[int] = set()  # since the last backward
 
     # What a placeholder calls.
 
@@ -81,6 +81,8 @@ class GradAccess:
         if self._is_local(index):
             return False
         self._begin_edit()
+        if index in self.agreement.unused:
+            return True
         if self._join.has_joined_ranks:  # they cannot run `change`
             return False
         self._check_for_overflow()
@@ -105,7 +107,8 @@ class GradAccess:
         """Take over an edited result of `read`. Elements that were only rounded keep their precision."""
         if not self._is_local(index):
             self._begin_edit()
-            self._write_whole(index, in_memory_order(values), self._step.factor)
+            if index not in self.agreement.unused:
+                self._write_whole(index, in_memory_order(values), self._step.factor)
         elif (local := self._local_view(index)) is not None:
             before = self.read(index)
             local.copy_(_merged(before, values) / self._step.factor)
@@ -114,11 +117,11 @@ class GradAccess:
         """Collective. Average the gradient of a parameter that has no bucket yet. See `UnfrozenGrad`."""
         if self._is_local(index):
             return None
-        with self.agreement.together("unfrozen", index, used=used) as agreed:
+        with self.agreement.together("unfrozen", index):
             summed = own.to(torch.promote_types(own.dtype, torch.float32), copy=True).contiguous()
             self._mesh.world.all_reduce(summed, "sum")
             own.copy_(self._context.averaged(summed))
-            return agreed.used
+            return self.agreement.on_any_rank([used])[0]
 
     def holds(self, index: int) -> bool:
         """Whether a parameter may have a gradient that no step has consumed."""
@@ -175,7 +178,7 @@ class GradAccess:
             case ["gather", index]:
                 self._gather(index)
             case ["edit"]:
-                self._begin_edit(force=True)
+                self._begin_edit(is_joined=True)
             case ["write", index]:
                 self._write_whole(index, None, request["factor"])
             case ["unfrozen", _]:  # this rank has not seen it unfrozen, so all must raise
@@ -186,12 +189,12 @@ class GradAccess:
 
     def _measure(self, order: float) -> Measurement:
         with self.agreement.together("norms", float(order)):
-            return self._norms.measure(order, self._used())
+            return self._norms.measure(order, self.agreement.used_here())
 
     def _gather(self, index: int) -> torch.Tensor:
-        with self.agreement.together("gather", index, used=index in self._used()) as agreed:
+        with self.agreement.together("gather", index):
             if not self._step.is_past_the_sum:
-                self.read_whole[index] = agreed.used
+                self.read_whole.add(index)
             bucket, fragment = self._buffer.locate(index)
             own = own_gradient(self._buffer, index)
             whole = own.new_zeros(bucket.members[index][1].numel, dtype=bucket.formats.arithmetic)
@@ -215,10 +218,11 @@ class GradAccess:
         assert flat is not None
         self._store(index, _merged(before, flat[fragment.in_param]), scale, "write")
 
-    def _begin_edit(self, force: bool = False) -> None:
+    def _begin_edit(self, is_joined: bool = False) -> None:
         """Finish the sum. Gradients that a step has consumed count again once they are edited."""
         step, hooks = self._step, self._hooks
-        if step.stage is not Stage.CONSUMED and self._is_summed() and not force:
+        is_ready = step.stage is Stage.SUMMED or (self._sync.is_summed and self.agreement.knows_unused)
+        if is_ready and not is_joined:
             return
         with self.agreement.together("edit"):
             if step.stage is not Stage.CONSUMED:
@@ -226,13 +230,15 @@ class GradAccess:
             factor, self._factors.consumed = step.factor, False
             step.reset()
             self._sync.keep_sums(hooks.with_grad)
+            self.agreement.knows_unused = False
             for info in (
                 self._buffer.table.stateful if isinstance(factor, torch.Tensor) or factor != 1 else ()
             ):
                 self._factors.multiply(info.index, factor)
         for index in hooks.zeroed:
             self._sync.discard([index])
-        self._begin_edit()
+        if not is_joined:  # it gets a request of its own for this
+            self._begin_edit()
 
     def _check_for_overflow(self) -> None:
         """A GradScaler looks for Inf as it unscales, so an edit that removes one must not hide it."""
@@ -257,10 +263,6 @@ class GradAccess:
         if index is not None:
             own = self._factors.get(index)
         return scale if own is None else scale * own
-
-    def _used(self) -> set[int]:
-        hooks = self._hooks
-        return hooks.with_grad if self._step.is_past_the_sum else self._sync.used | hooks.zeroed
 
     def _is_summed(self) -> bool:
         return self._sync.is_summed or self._step.is_past_the_sum
@@ -297,7 +299,7 @@ class GradAccess:
         )
 
     def _local_view(self, index: int) -> torch.Tensor | None:
-        return self._sync.local_view(index) if index in self._used() else None
+        return self._sync.local_view(index) if index in self.agreement.used_here() else None
 
 
 def _merged(before: torch.Tensor, after: torch.Tensor) -> torch.Tensor:

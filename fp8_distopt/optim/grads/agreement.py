@@ -6,13 +6,13 @@ and is added to a hash that the next rendezvous compares.
 
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Protocol
 
 from fp8_distopt.comm.join import Request
 from fp8_distopt.errors import UsageError
 from fp8_distopt.optim.buffers.param_and_grad_buffer import ParamAndGradBuffer
-from fp8_distopt.optim.grads.collective_calls import CollectiveCall, GradUse
+from fp8_distopt.optim.grads.collective_calls import CollectiveCall, GradUse, warn_if_slow
 from fp8_distopt.optim.grads.factors import own_gradient
 from fp8_distopt.optim.grads.grad_sync import GradSync
 from fp8_distopt.optim.grads.param_norms import ParamNorms
@@ -38,11 +38,13 @@ class GradAgreement:
     ) -> None:
         self._buffer, self._sync, self._norms, self._hooks = buffer, sync, norms, hooks
         self._step, self._factors, self._replicas = hooks.step, sync.factors, context.mesh.replicas
-        self._cuda_graphs, self._join = context.cuda_graphs, context.join
+        self._cuda_graphs, self._join, self._control = context.cuda_graphs, context.join, context.mesh.control
         self._unshared: set[int] = set()  # edited with operands, such as noise, that may differ by replica
         self._matched: set[tuple[int, bool]] = set()  # the reads that all ranks have made before
         self.edits_hash = 0  # since the ranks last compared it
         self.at_last_sum = GradUse()
+        self.unused: set[int] = set()  # had a gradient on no rank at the last sum, so DDP would show None
+        self.knows_unused = False
 
     def count_edit(self, index: int, what: object, writes: bool) -> None:
         self.edits_hash = (self.edits_hash + _hash((index, what))) % 2**62  # a sum, so the order is free
@@ -50,7 +52,7 @@ class GradAgreement:
         if writes and self._replicas.size > 1:
             self._unshared.add(index)
 
-    def reduce_all(self, call: CollectiveCall, request: int = 0, used: bool = False) -> set[int]:
+    def reduce_all(self, call: CollectiveCall, request: int = 0) -> set[int]:
         """Collective. As `GradSync.reduce_all`, and compare the ranks' edits."""
         if self._factors.consumed:
             self._factors.apply()
@@ -59,13 +61,14 @@ class GradAgreement:
                 "The gradients were clipped or scaled outside this CUDA graph capture, so every replay would "
                 "use that same factor. Capture the clipping together with step()."
             )
-        with self._compared(request, used, changed=not self._sync.is_summed) as (use, has_time_limit):
+        with self._compared(request, changed=not self._sync.is_summed) as (use, has_time_limit):
             own = self._sync.reduce_all(call, use, has_time_limit)
         self.at_last_sum = self._sync.grad_use
+        self.knows_unused &= not self.at_last_sum.changed
         return own
 
     @contextmanager
-    def together(self, *call: Any, used: bool = False) -> Iterator[GradUse]:
+    def together(self, *call: Any) -> Iterator[None]:
         """Collective. Finish the sum, and raise on every rank unless all are making this call."""
         is_eager = self._cuda_graphs.step_was_captured and not self._cuda_graphs.is_capturing
         if is_eager and self._step.stage is Stage.ACCUMULATING and self._sync.has_unreduced:
@@ -75,13 +78,22 @@ class GradAgreement:
             )
         with self.with_joined_ranks(lambda: {"call": call}):
             if self._step.is_past_the_sum:
-                with self._compared(_hash(call), used, changed=False) as (use, has_time_limit):
+                with self._compared(_hash(call), changed=False) as (use, has_time_limit):
                     self._sync.rendezvous(CollectiveCall.LAST_GRAD, use, has_time_limit)
             else:
                 self._hooks.before_reduction()
-                self.reduce_all(CollectiveCall.GRAD, _hash(call), used)
+                with warn_if_slow(CollectiveCall.GRAD) if self._control.size > 1 else nullcontext():
+                    self.reduce_all(CollectiveCall.GRAD, _hash(call))
                 self._hooks.set_placeholders_if_reduced()
-            yield self._sync.grad_use
+                self._find_unused()
+            yield
+
+    def used_here(self) -> set[int]:
+        hooks = self._hooks
+        return hooks.with_grad if self._step.is_past_the_sum else self._sync.used | hooks.zeroed
+
+    def on_any_rank(self, flags: list[bool]) -> list[bool]:
+        return list(map(bool, self._control.all_reduce_max(flags)))
 
     def with_joined_ranks(self, request: Callable[[], Request]) -> AbstractContextManager[None]:
         """Collective. Under a `Join`, have the joined ranks make the call that the block makes."""
@@ -97,19 +109,29 @@ class GradAgreement:
             "edits_hash": self.edits_hash,
         }
 
+    def _find_unused(self) -> None:
+        if not self.at_last_sum.incomplete:
+            self.unused = set()
+        elif not self.knows_unused:
+            indices, used = [info.index for info in self._buffer.table.stateful], self.used_here()
+            flags = self.on_any_rank([index in used for index in indices])
+            self.unused = {index for index, flag in zip(indices, flags, strict=True) if not flag}
+        self.knows_unused = True
+
     def _meet_joined_ranks(self) -> None:
         self._hooks.before_reduction()
         self._sync.rendezvous(CollectiveCall.JOIN)
 
     @contextmanager
-    def _compared(self, request: int, used: bool, changed: bool) -> Iterator[tuple[GradUse, bool]]:
+    def _compared(self, request: int, changed: bool) -> Iterator[tuple[GradUse, bool]]:
         """Yield what the block's rendezvous is to compare, and whether it has a time limit.
 
         Only a read that has never matched has one, so that a slow rank does not end a healthy job.
         """
         squares, kind = self._norms.get(2), (request, self._step.is_past_the_sum)
         unmeasured = squares is None or bool(squares.edited)
-        use = GradUse(request, self.edits_hash, changed, unmeasured, bool(self._factors), used)
+        incomplete = bool(request) and len(self.used_here()) < len(self._buffer.table.stateful)
+        use = GradUse(request, self.edits_hash, changed, unmeasured, bool(self._factors), incomplete)
         unshared, self._unshared, self.edits_hash = self._unshared, set(), 0
         if changed:
             self._norms.clear()

@@ -71,7 +71,7 @@ class GradUse(NamedTuple):
     changed: bool = False  # its gradients are not the sums that the last rendezvous left
     unmeasured: bool = False  # it lacks their 2-norms
     scaled: bool = False  # some parameter has a factor of its own
-    used: bool = False  # it has a gradient for the parameter that is being read
+    incomplete: bool = False  # some parameter has no gradient on it
 
 
 def encode_message(

@@ -123,7 +123,8 @@ class GradHooks:
                 for indices in (self._has_placeholder, self.with_grad, self.zeroed):
                     indices.discard(index)
                 # DDP has None where no rank has a gradient, so nothing would have been computed from it.
-                if grad is not None and self.access.read_whole.get(index) is not False:
+                is_void = index in self.access.read_whole and index in self.access.agreement.unused
+                if grad is not None and not is_void:
                     assigned.append((info, grad))
                 elif grad is not None:
                     info.param.grad = None
@@ -171,6 +172,15 @@ class GradHooks:
         if index in self.sync.used or index in self.with_grad:
             self.zeroed.add(index)
         self.sync.discard([index])
+
+    def zero_all(self) -> None:
+        for info in (*self._params.values(), *self._frozen):
+            if (grad := info.param.grad) is None:
+                continue
+            if grad is self._placeholders.get(info.index):
+                self.zero(info.index)
+            else:
+                (grad.own if isinstance(grad, UnfrozenGrad) else grad.detach()).zero_()
 
     def discard_all(self) -> None:
         self.sync.discard(self._params)

@@ -120,14 +120,15 @@ def follow_with(folder, case):
             # Lightning makes a scaler only on an accelerator.
             "fp16": {"plugins": MixedPrecision("16-mixed", "cpu", scaler), "overflow": True},
             "manual": {"manual": True, "accumulate_grad_batches": 1, "gradient_clip_val": None},
+            "by value": {"gradient_clip_algorithm": "value", "gradient_clip_val": 0.01},
         }[case]
         runs.append(train(ours, folder / str(ours), **arguments))
         if case == "fp16":
             assert (scaler.get_scale(), len(runs[-1]["norms"])) == (2.0**9, 5)
-    support.assert_same_run(*runs, tolerance=1e-4 if case == "manual" else 1e-2)
+    support.assert_same_run(*runs, tolerance=1e-2 if case in ("bf16", "fp16") else 1e-4)
 
 
-@pytest.mark.parametrize("case", ["bf16", "fp16", "manual"])
+@pytest.mark.parametrize("case", ["bf16", "fp16", "manual", "by value"])
 def test_other_settings_follow_ddp(ranks, tmp_path, case):
     ranks.run(2, follow_with, folder=tmp_path, case=case)
 
@@ -171,6 +172,20 @@ def fit_twice(folder):
 
 def test_a_second_fit_starts_a_new_optimizer_from_the_trained_weights(ranks, tmp_path):
     ranks.run(2, fit_twice, folder=tmp_path)
+
+
+@launched
+def clip_by_hand_with_a_scaler(folder):
+    from lightning.pytorch.plugins import MixedPrecision
+
+    manual = {"manual": True, "accumulate_grad_batches": 1, "gradient_clip_val": None}
+    plugin = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=2.0**10))
+    runs = train(True, folder / "ours", plugins=plugin, **manual), train(False, folder / "stock", **manual)
+    support.assert_same_run(*runs, tolerance=1e-2)
+
+
+def test_manual_clipping_refers_to_the_unscaled_gradients(ranks, tmp_path):
+    ranks.run(1, clip_by_hand_with_a_scaler, folder=tmp_path)
 
 
 @launched

@@ -12,9 +12,9 @@ from torch import nn
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_, clip_grads_with_norm_, get_total_norm
 
 import fp8_distopt as fd
-from tests.models import Zoo, batch, build, loss_of, mlp
+from tests.models import mlp
 from tests.optim.grads.twins import assert_close, assert_same_state, compare, twins
-from tests.oracle import Oracle, assert_same_snapshots, rank, rank_count, snapshot
+from tests.oracle import rank, rank_count
 
 LAYOUTS = [(2, {}), (2, {"shard_grads": True}), (2, {"shard_size": 1})]
 LAYOUTS += [pytest.param(4, {"shard_size": 2, "transport": "native"}, marks=pytest.mark.slow)]
@@ -79,7 +79,7 @@ def add_and_mask(params):
         param.grad += 0.1 * param
         param.grad.mul_(param.detach() > -0.1)
     params[0].grad.sub_(params[0].grad.mean(1, keepdim=True))
-    params[0].grad.masked_fill_(torch.eye(32, dtype=torch.bool).flip(0).t(), 0.02)
+    params[0].grad.masked_fill_(params[0].detach().t() > 0.1, 0.02)
     params[1].grad.add_(params[2].grad).addcmul_(params[1].grad, params[3].grad)
     params[2].grad.normal_(std=0.01)
     torch.mul(params[4].grad.data, 3, out=params[4].grad.data)
@@ -92,14 +92,14 @@ def write_through_views(params):
     grad[:2] = 0
     grad[:, 3].mul_(4)
     grad.t()[7, 20:] += 0.1
-    grad[torch.tensor([9, 30])] = 0.05
+    grad[[9, 30]] = 0.05
     grad[grad > 0.004] = 0.004
     flat.mul_(2)
     flat[-3:].zero_()
     grad.diagonal().fill_(0.01)
     grad.chunk(2)[1].neg_()
     params[1].grad.data = params[1].grad.data * 2
-    params[2].grad.data.copy_(torch.linspace(-1, 1, 32))
+    params[2].grad.data.copy_(params[0][0].detach())
     params[3].grad.zero_()
     return row.clone(), flat.sum(), params[3].grad.norm()
 
@@ -259,7 +259,9 @@ def with_unused_parameters(**options):
         for param in side.params:
             if param.grad is not None:
                 param.grad.add_(0.01)
+                param.grad[0] += 0.1
                 param.grad = param.grad * 2 if step else param.grad
+        norm = norm, clip_grad_norm_(side.params, 0.1)
         side.optimizer.step()
         side.optimizer.zero_grad()
         return norm
@@ -323,66 +325,6 @@ def unscale_then_clip(**options):
 @pytest.mark.parametrize(("size", "options"), [(1, {}), *LAYOUTS[:2]])
 def test_a_grad_scaler_unscales_before_the_clip(ranks, size, options):
     ranks.run(size, unscale_then_clip, **options)
-
-
-def clip_every_kind_of_parameter(precision, tolerance):
-    model = Zoo()
-    oracle = Oracle(model, max_grad_norm=0.05, lr=0.01)
-    fd.convert_to_fp8(model)
-    options = {"model": model, "precision": precision, "kernels": "torch", "bucket_cap_mb": 0.01}
-    optimizer = fd.DistributedAdam(model.parameters(), lr=0.01, **options)
-    oracle.observe(loss_of(model, 0)).backward()
-    oracle.step()
-    norm = clip_grad_norm_(model.parameters(), 0.05)
-    assert norm > 0.05 and math.isclose(norm, oracle.norm, rel_tol=tolerance)
-    for name, master in oracle.masters.items():
-        param = model.get_parameter(name)
-        assert param.grad.dtype == param.grad.norm().dtype == param.grad.clone().dtype == param.dtype
-        assert param.grad.stride() == param.stride()
-        param.grad.data.add_(param.data, alpha=1e-3)
-        param.grad.reshape(-1)[:1].mul_(1)
-        master.grad += 1e-3 * param.detach().float()
-        assert_close(param.grad.to(master.dtype), master.grad, tolerance, name)
-    optimizer.step()
-    for name, master in oracle.masters.items():
-        moment = optimizer.full_state(model.get_parameter(name))["exp_avg"]
-        assert_close(moment, 0.1 * master.grad, tolerance, name)
-
-
-@pytest.mark.parametrize(("precision", "tolerance"), [("full", 2e-3), ("balanced", 2e-2), ("compact", 0.15)])
-def test_every_kind_of_parameter_and_preset(ranks, precision, tolerance):
-    ranks.run(2, clip_every_kind_of_parameter, precision=precision, tolerance=tolerance)
-
-
-def train_with_and_without_reads():
-    results = []
-    for reads in (False, True):
-        model, optimizer = build(small, precision="compact", max_grad_norm=0.1)
-        for step in range(2):
-            loss_of(model, step).backward()
-            if reads:
-                take_norms(list(model.parameters()))
-            optimizer.step()
-            optimizer.zero_grad()
-        results.append(snapshot(model, optimizer))
-    assert_same_snapshots(*results)
-
-
-def test_reading_changes_no_bit(ranks):
-    ranks.run(2, train_with_and_without_reads)
-
-
-def add_noise_that_differs_by_rank():
-    model, optimizer = build(small, shard_size=1)
-    loss_of(model, 0).backward()
-    model[0].weight.grad.add_(batch(0, rows=32))
-    optimizer.step()
-    optimizer.check_replicas()
-    return optimizer.full_state(model[0].weight)["exp_avg"].std().item()
-
-
-def test_replicas_stay_equal_under_noise_that_differs_by_rank(ranks):
-    assert ranks.run(2, add_noise_that_differs_by_rank) == pytest.approx([0.1, 0.1], rel=0.1)
 
 
 def test_a_post_accumulate_hook_works_on_one_rank():

@@ -19,7 +19,11 @@ class Side:
         self.params = list(model.parameters())
 
     def loss(self, step, **options):
-        return (self.run(batch(step).to(self.params[0].dtype), **options).float() - 0.5).square().mean()
+        return (
+            (self.run(batch(step).to(self.params[0].device, self.params[0].dtype), **options).float() - 0.5)
+            .square()
+            .mean()
+        )
 
     def backward(self, step, **options):
         self.loss(step, **options).backward()
@@ -58,7 +62,7 @@ def assert_same_state(ours, theirs, tolerance=1e-4, name=""):
     for param, expected in zip(ours.params, theirs.params, strict=True):
         state = ours.optimizer.full_state(param)
         for key, value in ({"step": torch.zeros(())} | theirs.optimizer.state[expected]).items():
-            assert_close(state[key].to(value.dtype), value, tolerance, f"{name} {key}")
+            assert_close(state[key].to(value), value, tolerance, f"{name} {key}")
         assert_close(param.detach(), expected.detach(), tolerance, f"{name} weight")
 
 
