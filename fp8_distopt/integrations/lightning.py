@@ -15,12 +15,10 @@ from fp8_distopt.fp8.convert import convert_to_fp8
 from fp8_distopt.integrations.common import save_rendezvous, versions
 from fp8_distopt.integrations.common.broadcast import broadcast_model
 from fp8_distopt.integrations.common.conversion import ConvertedAdam, checked_options, convert_adamw
-from fp8_distopt.optim.buffers.external_fp8 import storage_of
 
 versions.require("lightning", (2, 6), extra="lightning")
 
 from lightning.pytorch import LightningModule, Trainer  # noqa: E402
-from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging  # noqa: E402
 from lightning.pytorch.core.optimizer import LightningOptimizer  # noqa: E402
 from lightning.pytorch.strategies import DDPStrategy  # noqa: E402
 from lightning.pytorch.trainer.states import TrainerFn  # noqa: E402
@@ -74,7 +72,6 @@ class DistributedAdamStrategy(DDPStrategy):
 
     def setup(self, trainer: Trainer) -> None:
         if trainer.state.fn == TrainerFn.FITTING:
-            self._reject_unsupported(trainer)
             super().setup(trainer)
             # The module calls its precision plugin directly, which offers no hook for this.
             if getattr(plugin := self.precision_plugin, "scaler", None) is not None:
@@ -127,15 +124,6 @@ class DistributedAdamStrategy(DDPStrategy):
             module.cpu()
         for plugin in (self.cluster_environment, self.precision_plugin, self.accelerator, self.checkpoint_io):
             plugin.teardown()
-
-    def _reject_unsupported(self, trainer: Trainer) -> None:
-        has_fp8 = any(storage_of(param) is not None for param in self.model.parameters())
-        for callback in trainer.callbacks if has_fp8 else ():
-            if isinstance(callback, WeightAveraging | StochasticWeightAveraging):
-                raise ConfigError(
-                    f"{type(callback).__name__} would keep its average in FP8, where small steps round "
-                    "away. Remove it, or do not call convert_to_fp8()."
-                )
 
 
 def grad_norm(module: LightningModule, norm_type: float | str, group_separator: str = "/") -> dict[str, Any]:

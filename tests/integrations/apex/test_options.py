@@ -148,11 +148,8 @@ def test_init_params_sets_the_buckets_and_their_order():
     optimizer.init_params_bucket(params[:2])
     with pytest.warns(UserWarning, match="Consider decreasing the bucket_cap_mb argument"):
         optimizer.init_param_buffer()
-    homes = [param.untyped_storage().data_ptr() for param in params]
-    assert [homes.index(home) for home in homes] == [0, 0, 2, 2, 4, 4, 4, 4]
-    assert [b.weights.buffer.data_ptr() for b in internals.buckets(optimizer)] == [
-        homes[i] for i in (2, 0, 4)
-    ]
+    members = [{id(info.param) for info, _ in b.members.values()} for b in internals.buckets(optimizer)]
+    assert members == [set(map(id, part)) for part in (params[2:4], params[:2], params[4:])]
 
 
 def replicate():

@@ -1,3 +1,4 @@
+import functools
 from unittest import mock
 
 import pytest
@@ -244,9 +245,18 @@ def use_callbacks_and_two_optimizers(folder):
         results.append(module.state_dict())
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)
 
-    trainer = make_trainer(True, folder, callbacks=callbacks.EMAWeightAveraging())
-    with pytest.raises(fd.ConfigError, match="EMAWeightAveraging would keep its average in FP8"):
-        trainer.fit(fd.convert_to_fp8(Tuned()), support.make_loader())
+    class Recorded(Tuned):
+        def configure_optimizers(self):
+            optimizer = torch.optim.AdamW(self.head.parameters(), **ADAMW)
+            optimizer.register_step_post_hook(lambda *_: seen.append(self.head.weight.dequantize()))
+            return optimizer
+
+    seen, module = [], fd.convert_to_fp8(Recorded())
+    trainer = make_trainer(True, folder / "averaged", callbacks=callbacks.EMAWeightAveraging(decay=0.9))
+    trainer.fit(module, support.make_loader())
+    average = functools.reduce(lambda average, weight: average.lerp(weight, 0.1), seen)
+    master = trainer.optimizers[0].full_state(module.head.weight)["master"]
+    assert (master - average).norm() < 1e-4 * (seen[-1] - average).norm()
 
     class Adversarial(Tuned):
         def training_step(self, batch):
@@ -268,5 +278,5 @@ def use_callbacks_and_two_optimizers(folder):
     assert trainer.global_step > 2
 
 
-def test_fine_tuning_resumes_averaging_in_fp8_is_refused_and_two_optimizers_log(ranks, tmp_path):
+def test_fine_tuning_resumes_averaging_in_fp8_works_and_two_optimizers_log(ranks, tmp_path):
     ranks.run(1, use_callbacks_and_two_optimizers, folder=tmp_path)

@@ -21,6 +21,10 @@ LAYOUTS += [pytest.param(4, {"shard_size": 2, "transport": "native"}, marks=pyte
 LAYOUTS += [pytest.param(3, {"overlap_grad_sync": False, "kernels": "numba"}, marks=pytest.mark.slow)]
 
 
+def in_slow_tier(layout):
+    return pytest.param(*layout, marks=pytest.mark.slow)
+
+
 def small(seed=0):
     return mlp(depth=1, seed=seed)
 
@@ -162,7 +166,7 @@ def test_each_use_on_one_rank():
 
 
 @pytest.mark.filterwarnings("ignore:The pool")
-@pytest.mark.parametrize(("size", "options"), LAYOUTS)
+@pytest.mark.parametrize(("size", "options"), [LAYOUTS[0], *map(in_slow_tier, LAYOUTS[1:3]), *LAYOUTS[3:]])
 def test_each_use_on_several_ranks(ranks, size, options):
     ranks.run(size, use_between_backward_and_step, **options)
 
