@@ -305,7 +305,7 @@ class Observed(nn.Module):
 
 
 def save_an_observed_model(folder):
-    model, optimizer = build(Observed)
+    model, optimizer = build(Observed, broadcast_buffers=False)
     train(model, optimizer, 1)
     fd.save_checkpoint(folder, model, optimizer, background=rank() == 0)
     return model.observer.max_val.tolist()
