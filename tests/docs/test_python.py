@@ -40,7 +40,7 @@ def test_each_block_has_a_prelude_or_a_reason_in_preludes_py():
 
 
 def test_no_block_is_in_a_language_that_nothing_checks():
-    known = blocks_in("python", "sh", "console", "text")
+    known = blocks_in("python", "sh", "console", "text", "diff")  # test_migration.py runs the diff
     assert [block.name for page in PAGES.values() for block in page.blocks if block not in known] == []
 
 
