@@ -29,7 +29,7 @@ class Edit:
         length: The number of writes in the chain.
         distance: The largest difference between `values` and the last origin's.
         rounded: A matmul has needed the codes of a weight in training, so reads see the codes again.
-        slack: The relative rounding error of the dtype in which the last edit was given, if it was a write.
+        was_written: The last edit gave new values in the weight's dtype, and was no arithmetic in FP32.
         step: The optimizer's step count for this weight. The record is void once that has moved.
     """
 
@@ -40,5 +40,5 @@ class Edit:
     length: int = 0
     distance: float = 0.0
     rounded: bool = False
-    slack: float = 0.0
+    was_written: bool = False
     step: int = 0

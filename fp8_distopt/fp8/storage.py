@@ -154,6 +154,11 @@ class Fp8Storage:
         """Whether reads see the unrounded result of a change, such as a merge or an average."""
         return self.edit is not None and self.edit.kind is EditKind.CHANGE and self.edited_values is not None
 
+    @property
+    def hides_master(self) -> bool:
+        """Whether edits start from the codes, and are carried out on the master separately."""
+        return self.master is not None and (self.master.hidden or self.master.sharded)
+
     def wait(self, for_matmul: bool = False) -> None:
         """Bring everything up to date. A matmul also ends a chain of edits."""
         if self.owner is not None:
@@ -210,6 +215,14 @@ class Fp8Storage:
             return self.master.read().view(self.data.shape)
         values = None if self.edit is None else self.edit.values
         return self.decode(torch.float32) if values is None else values
+
+    def start_values(self) -> torch.Tensor:
+        """Return the FP32 values that the next edit continues from. Do not modify them."""
+        if self.edit is not None and self.edit.values is not None:
+            return self.edit.values
+        if self.master is None or self.hides_master:
+            return self.decode(torch.float32)
+        return self.master.read().view(self.data.shape).float()
 
     def master_slice(self, span: slice) -> torch.Tensor:
         """Return the most precise values that this rank has of some elements. Do not modify them."""

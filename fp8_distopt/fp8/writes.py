@@ -20,18 +20,17 @@ from fp8_distopt.fp8.edit import Edit, EditKind
 from fp8_distopt.fp8.master import MasterPiece
 from fp8_distopt.fp8.saved_edits import resume_edit
 from fp8_distopt.fp8.storage import Fp8Storage
+from fp8_distopt.fp8.undo import undone_by_writing, undone_up_to_rounding
 from fp8_distopt.runtime import devices
 from fp8_distopt.runtime.tensors import has_values, writing_like
 
 CHANGE = EditKind.CHANGE
 
 _REPLACEMENTS_BEFORE_WARNING = 5
-_UNDONE = 2.0**-20  # of the largest value: FP32's rounding of an addition and a subtraction, with room
-_UNMERGED = 2.0**-16  # the same for a product with a matrix and then with its inverse
 # Written values that mostly lie this close to the codes, in steps of the FP8 format, were computed from them.
 # Of unrounded values about a third do.
 _NEAR, _MOSTLY = 1 / 8, 0.6
-_ORIGINS = 3
+_ORIGINS = 3  # the first two and the latest
 _LONG_CHAIN = 16  # writes, after which an average lets go of its origins
 _UNRELATED = 0.9  # independent values differ from a weight by its own norm or more
 
@@ -58,12 +57,12 @@ class Write:
         self._decides = has_values(fp8.data) and not devices.is_capturing(fp8.data.device)
         self.masters: torch.Tensor | None = None
         with writing_like(fp8.data):
-            self._start = _start_values(fp8)
+            self._start = fp8.start_values()
             self.before = self._start.to(torch.float32 if effect is Effect.ELEMENTWISE else dtype)
-            if self._overwrites and _has_own_masters(fp8):  # compare with what the program could have read
+            if self._overwrites and fp8.hides_master:  # compare with what the program could have read
                 self.before = fp8.read(dtype)
             self.values = self.before.clone()
-            if effect is Effect.ELEMENTWISE and fp8.master is not None and _has_own_masters(fp8):
+            if effect is Effect.ELEMENTWISE and fp8.master is not None and fp8.hides_master:
                 self.masters = self._start.clone()
                 self.masters.view(-1)[fp8.master.span] = _exact_masters(fp8)
 
@@ -71,14 +70,10 @@ class Write:
         """Update the codes and the master. `whole` tells whether the operator was given all elements."""
         fp8 = self._fp8
         with writing_like(fp8.data):
-            if (
-                self._overwrites
-                and self._decides
-                and (resume_edit(fp8, self.values) or self._changes_nothing())
-            ):
+            if self._decides and self._overwrites and resume_edit(fp8, self.values):
                 return
-            if self.masters is None and self._decides and torch.equal(self.values, self.before):
-                return  # as when an untrained adapter is merged, which no later edit would undo
+            if self._decides and self._changes_nothing():
+                return
             values = self._new_values()
             origin, distance = self._origin_reached(values)
             if origin is None:
@@ -92,11 +87,12 @@ class Write:
     def _changes_nothing(self) -> bool:
         fp8 = self._fp8
         if torch.equal(self.values, self.before):
+            return self.masters is None  # which a clamp or a tiny addition may change all the same
+        is_fresh = self._overwrites and fp8.master is not None and fp8.edit is None
+        if fp8.master and is_fresh and torch.equal(self.values, fp8.read(self._dtype)):
+            fp8.master = replace(fp8.master, hidden=True)  # later edits must continue from what was written
             return True
-        if fp8.master is None or fp8.edit is not None or not torch.equal(self.values, fp8.read(self._dtype)):
-            return False
-        fp8.master = replace(fp8.master, hidden=True)  # later edits must continue from what was written
-        return True
+        return False
 
     def _new_values(self) -> torch.Tensor:
         if self._effect is Effect.ELEMENTWISE:
@@ -110,30 +106,16 @@ class Write:
         edit = self._fp8.edit
         if not self._decides or edit is None or not edit.origins:
             return None, 0.0
-        for origin in edit.origins if self._overwrites else ():
-            if torch.equal(self.values, origin.read(self._dtype)):
-                return origin, 0.0
-        earlier = _start_values(last := edit.origins[-1])
-        errors = (values - earlier).abs()
-        slack = 0.0 if self._overwrites else edit.slack
-        allowed = earlier.abs().max() * _UNDONE + self._start.abs() * slack
-        if not self._fp8.in_training and not (last.master and last.master.learned):
-            if slack and (errors <= self._start.abs() * slack).all():
-                return last, 0.0  # a safe merge, however small, of which the dtype has rounded most away
-            # A base holds no small updates, and PEFT unmerges with operands that it rounded to the dtype.
-            rounded = (self._start - earlier).abs() + earlier.abs() * self._overwrites
-            allowed = allowed + earlier.abs().max() * _UNMERGED + rounded * torch.finfo(self._dtype).eps
-        is_close = (errors <= allowed).all()
-        # A tiny edit is close too, but has not come back from further away.
-        distance = float(errors.max())
-        return last if distance < edit.distance / 2 and is_close else None, distance
+        if self._overwrites and (origin := undone_by_writing(edit, self.values)) is not None:
+            return origin, 0.0
+        return undone_up_to_rounding(self._fp8, self._start, values, self._dtype, self._overwrites)
 
     def _apply(self, values: torch.Tensor, whole: bool, distance: float) -> None:
         fp8, master = self._fp8, self._fp8.master
         kind = self._kind(values, whole)
         values = self.values.float() if whole and kind is not CHANGE else values
         edit = self._with_origins(Edit(values, kind, distance=distance), values, whole)
-        if master is not None and _has_own_masters(fp8) and (fp8.in_training or not whole or kind is CHANGE):
+        if master is not None and fp8.hides_master and (fp8.in_training or not whole or kind is CHANGE):
             masters = self._new_masters(master.span, whole)
             if fp8.in_training:
                 master.write(masters)
@@ -144,8 +126,7 @@ class Write:
             learned = kind is CHANGE or (master is not None and master.learned)
             fp8.master = MasterPiece(values.view(-1), learned=learned)
         fp8.cast_from(values if fp8.master is None else fp8.master.nearest(values))
-        slack = torch.finfo(self._dtype).eps if self._overwrites else 0.0
-        fp8.edit = replace(edit, slack=slack, step=fp8.step_count)
+        fp8.edit = replace(edit, was_written=self._overwrites, step=fp8.step_count)
 
     def _with_origins(self, edit: Edit, values: torch.Tensor, whole: bool) -> Edit:
         """Give a new record the earlier one's origins, and perhaps the weight as it is before this write."""
@@ -169,9 +150,8 @@ class Write:
     def _kind(self, values: torch.Tensor, whole: bool) -> EditKind:
         fp8, earlier = self._fp8, self._fp8.edit
         if not whole:
-            return (
-                earlier.kind if earlier and earlier.kind is EditKind.DRAW and not earlier.rounded else CHANGE
-            )
+            is_drawing = earlier is not None and earlier.kind is EditKind.DRAW and not earlier.rounded
+            return EditKind.DRAW if is_drawing else CHANGE
         if self._effect is Effect.FILL:
             return EditKind.DRAW
         if not self._decides or not (values - self._start).norm() < _UNRELATED * self._start.norm():
@@ -223,19 +203,6 @@ def drop_loaded_values(fp8: Fp8Storage) -> None:
             fp8.end_chain()
         else:
             fp8.edit = None
-
-
-def _has_own_masters(fp8: Fp8Storage) -> bool:
-    return fp8.master is not None and (fp8.master.hidden or fp8.master.sharded)
-
-
-def _start_values(fp8: Fp8Storage) -> torch.Tensor:
-    """Return the FP32 values that the next edit continues from. Do not modify them."""
-    if fp8.edit is not None and fp8.edit.values is not None:
-        return fp8.edit.values
-    if fp8.master is None or _has_own_masters(fp8):
-        return fp8.decode(torch.float32)
-    return fp8.master.read().view(fp8.data.shape).float()
 
 
 def _exact_masters(fp8: Fp8Storage) -> torch.Tensor:

@@ -250,6 +250,17 @@ def test_an_average_is_that_of_a_dense_copy(ranks, size):
     ranks.run(size, average_on_one_rank)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_slow_average_of_an_untrained_copy_is_not_taken_for_an_undone_edit(dtype):
+    average = fd.convert_to_fp8(nn.Linear(32, 32, dtype=dtype)).weight.data
+    expected = average.fp8.unrounded_values().float().clone()
+    target = (expected + noise(0, expected, 0.005)).to(dtype)
+    for tensor in (average, expected):
+        for _ in range(20):
+            tensor.mul_(0.9999).add_(target, alpha=0.0001)
+    assert_same_bits(average.fp8.unrounded_values(), expected)
+
+
 def resume_after_an_edit(folder):
     model, optimizer, weight = trained()
     weight.data.mul_(0.97)
