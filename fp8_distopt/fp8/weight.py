@@ -263,7 +263,7 @@ def fits_fp8(shape: torch.Size) -> bool:
 
 def _is_eager(weight: Fp8Weight) -> bool:
     """Tracers ask for a storage only to tell tensors apart."""
-    tracing = torch.compiler.is_compiling() or torch_private.current_dispatch_mode() is not None
+    tracing = torch_private.is_compiling() or torch_private.current_dispatch_mode() is not None
     return has_values(weight.fp8.data) and not tracing
 
 

@@ -10,11 +10,24 @@ from __future__ import annotations
 import torch
 
 from fp8_distopt.runtime import devices, xla
+from fp8_distopt.runtime.torch_private import in_func_transform
 
 
 def bitcast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """Return `tensor.view(dtype)`. Do not write to the result: on XLA it is a copy."""
+    if in_func_transform():
+        return _bitcast_copy(tensor, dtype)
     return xla.bitcast(tensor, dtype) if devices.is_xla(tensor.device) else tensor.view(dtype)
+
+
+# An operator of its own, because torch 2.9's vmap has no rule for `view(dtype)`, and XLA's is no operator.
+@torch.library.custom_op("fp8_distopt::bitcast_copy", mutates_args=())
+def _bitcast_copy(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return xla.bitcast(tensor, dtype) if devices.is_xla(tensor.device) else tensor.view(dtype).clone()
+
+
+_bitcast_copy.register_fake(lambda tensor, dtype: tensor.view(dtype).clone())
+_bitcast_copy.register_vmap(lambda _, dims, tensor, dtype: (_bitcast_copy(tensor, dtype), dims[0]))
 
 
 def shift_left(integers: torch.Tensor, places: int) -> torch.Tensor:

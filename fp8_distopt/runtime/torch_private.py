@@ -88,6 +88,11 @@ def is_profiling() -> bool:
     return profiler._is_profiler_enabled
 
 
+def is_compiling() -> bool:
+    """Like `torch.compiler.is_compiling`, which in torch 2.9 is false while Dynamo inspects a tensor."""
+    return torch.compiler.is_compiling() or torch._guards.CompileContext.try_get() is not None
+
+
 def in_dual_level() -> bool:
     return forward_ad._current_level >= 0
 

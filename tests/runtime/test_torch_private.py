@@ -103,6 +103,13 @@ def test_tracing_and_selective_checkpointing_are_told_from_other_dispatch_modes(
     assert make_fx(lambda x: x + torch_private.is_recording_operators())(torch.zeros(1))(torch.zeros(1)) == 1
 
 
+def test_code_that_dynamo_runs_for_itself_counts_as_compiling():
+    seen = []
+    look = torch.compiler.assume_constant_result(lambda: seen.append(torch_private.is_compiling()) or 1)
+    torch.compile(lambda x: x + look(), backend="eager", fullgraph=True)(torch.ones(1))
+    assert seen == [True] and not torch_private.is_compiling()
+
+
 def test_an_untracked_view_has_a_gradient_but_no_base():
     x = torch.ones(2, requires_grad=True)
     view = torch_private.untracked_view(x, x.shape)
