@@ -69,7 +69,7 @@ class _Mutation:
         self._originals: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # by the id of a dense view
         effect = _effect_of(op)
         if op.overloadpacket is not aten.copy_ and any(arg is True for arg in (*args, *kwargs.values())):
-            effect = Effect.SHIFT if "put" in op.name() else effect  # accumulate=True
+            effect = Effect.ELEMENTWISE if "put" in op.name() else effect  # accumulate=True
         # An elementwise operator runs in FP32, so its other operands of the weight's dtype must follow.
         self._widened = {weight.dtype for weight in self._written if effect is Effect.ELEMENTWISE}
         self._writes: dict[Fp8Storage, Write] = {}

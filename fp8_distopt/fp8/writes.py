@@ -174,8 +174,10 @@ class Write:
         fp8, masters = self._fp8, _exact_masters(self._fp8)
         after, before = self.values.float().view(-1), self.before.float().view(-1)
         new, change = after[span], (after - before)[span]
-        if not self._overwrites:
-            return torch.where(change.isfinite(), masters + change, new)
+        if not self._overwrites:  # an element that has shrunk must not be swamped by its old low bits
+            half_step = new.abs() * (torch.finfo(fp8.recipe.weight.dtype).eps / 2)
+            moved = (masters + change).clamp(new - half_step, new + half_step)
+            return torch.where(change == 0, masters, torch.where(change.isfinite(), moved, new))
 
         # Every rank must decide alike, so the decisions look at the whole matrix.
         (derived, near), changed, is_zero = self._is_derived(), after != before, after == 0

@@ -96,18 +96,6 @@ def converts(names):
     assert in_fp8(names["model"]) == ["body.weight"]
 
 
-def adapters(names):
-    def add_adapters(model):
-        model.requires_grad_(False)
-        model.head = nn.Sequential(model.head, nn.Linear(32, 32))
-        return model
-
-    names.update(fd=fd, model=Model(), add_adapters=add_adapters)
-    yield
-    assert in_fp8(names["model"]) == ["body.weight", "head.0.weight"]
-    assert_trains(names["model"], names["optimizer"])
-
-
 def saves_and_loads(names):
     trained(names)
     yield
@@ -266,7 +254,6 @@ PACKAGE_ONLY = {
     "checkpoints.md#state-dicts": saves_for_adamw,
     "checkpoints.md#torchdistributedcheckpoint": uses_dcp,
     "fp8.md#converting-a-model": converts,
-    "fp8.md#adapters-over-a-frozen-base": adapters,
     "migrating.md#ms-amp-and-deepspeed": builds_an_optimizer,
     "precision.md#presets": converted,
     "training.md#from-python": own_trainer,

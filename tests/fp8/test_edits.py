@@ -136,6 +136,13 @@ def shrink_and_mask():
     assert_same_bits(master_of(optimizer, weight).abs(), expected.abs())
 
 
+def test_a_max_norm_constraint_shrinks_the_master_too():
+    _model, optimizer, weight = trained()
+    expected = master_of(optimizer, weight).renorm(2, 0, 1e-3)
+    weight.data.renorm_(2, 0, 1e-3)
+    torch.testing.assert_close(master_of(optimizer, weight), expected, rtol=0.15, atol=0)
+
+
 @on_1_and_2_ranks
 def test_elementwise_edits_are_exact_on_the_master(ranks, size):
     ranks.run(size, shrink_and_mask)
