@@ -6,7 +6,8 @@ fails if another module uses one directly. The private calls of torch_xla are in
 
 import sys
 import traceback
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
 from datetime import timedelta
 from typing import Any, Literal, NamedTuple
@@ -15,6 +16,7 @@ import torch
 import torch.distributed as dist
 from torch import _subclasses, nn
 from torch.autograd import Variable, forward_ad, profiler
+from torch.distributed.algorithms.join import Join
 from torch.utils import _device, _python_dispatch, _pytree, checkpoint
 
 # Autograd's state during a backward pass.
@@ -187,8 +189,27 @@ def own_buffers(module: nn.Module) -> list[tuple[str, torch.Tensor | None, bool]
 
 
 def join_config(joinable: Any) -> Any:
-    """Return the `enable` and `is_first_joinable` that the last `Join` gave a `Joinable`."""
+    """Return the settings, such as `enable`, that the last `Join` gave a `Joinable`."""
     return joinable._join_config
+
+
+def joinables_being_set_up() -> list[Any]:
+    """Return the joinables of the `Join` whose constructor is running. It tells none of the others."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return next((f.f_locals["joinables"] for f in frames if f.f_code is Join.__init__.__code__), [])
+
+
+def awaited_collective(
+    thread_id: int, names: Collection[str], group: dist.ProcessGroup | None
+) -> tuple[str, weakref.ref[dist.Work]] | None:
+    """Return the name and the work of the call that a thread waits in, if it is on `group` or all ranks."""
+    frame = sys._current_frames().get(thread_id)
+    if frame is None or frame.f_globals is not vars(dist.distributed_c10d):
+        return None
+    name, values = frame.f_code.co_name, frame.f_locals
+    is_waiting = name in names and values.get("work") is not None and not values["async_op"]
+    is_ours = any(values.get("group") is each for each in (None, group, dist.group.WORLD))
+    return (name, weakref.ref(values["work"])) if is_waiting and is_ours else None
 
 
 def optimizer_hooks(optimizer: torch.optim.Optimizer, kind: OptimizerHook) -> list[Callable[..., Any]]:
@@ -262,6 +283,14 @@ def dcp_helper_call() -> DcpHelperCall | None:
     return DcpHelperCall(gathers, not discards, info.flatten_optimizer_state_dict, loads)
 
 
+def dcp_records_being_set() -> list[Any]:
+    """Return the parameters' entries in the state dict that `set_optimizer_state_dict` is loading."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code.co_name == "_load_optim_state_dict":
+            return list(frame.f_locals.get("optim_state_dict", {}).get("state", {}).values())
+    return []
+
+
 def dcp_saved_entries(mapping: object) -> Callable[[str], Any] | None:
     """While `dcp.load` flattens `mapping`, return a function that gives a key's saved metadata."""
     path = None
@@ -272,6 +301,14 @@ def dcp_saved_entries(mapping: object) -> Callable[[str], Any] | None:
         elif name == "set_up_planner" and path and (metadata := frame.f_locals.get("metadata")) is not None:
             return lambda key: metadata.state_dict_metadata.get(f"{path}.{key}")
     return None
+
+
+def dcp_helper_is_copying() -> bool:
+    """Whether the caller's caller is the function by which torch's helpers offload or gather a state dict."""
+    caller = sys._getframe(2)
+    return caller.f_code.co_name == "_iterate_state_dict" and any(
+        frame.f_code.co_name == "_maybe_full_or_cpu_state_dict" for frame, _ in traceback.walk_stack(caller)
+    )
 
 
 def register_dict_subclass(kind: type[dict[str, Any]]) -> None:

@@ -2,6 +2,8 @@
 
 import ast
 import contextlib
+import threading
+import time
 import warnings
 from datetime import timedelta
 from pathlib import Path
@@ -263,6 +265,63 @@ def test_join_configures_its_joinables_before_it_asks_for_their_group():
     members = [Member(), Member()]
     with pytest.raises(LookupError, match=r"\[\(True, True\), \(True, False\)\]"):
         Join(members)
+
+
+def test_a_joinable_can_list_those_of_its_join():
+    class Member:
+        def join_hook(self):
+            raise LookupError(torch_private.joinables_being_set_up() == members)
+
+    members = [Member(), Member()]
+    with pytest.raises(LookupError, match="True"):
+        Join(members)
+    assert torch_private.joinables_being_set_up() == []
+
+
+def watch_collectives():
+    main, seen = threading.get_ident(), []
+
+    def watch():
+        while not (found := torch_private.awaited_collective(main, ["barrier"], None)):
+            time.sleep(0.01)
+        seen.extend([found[0], torch_private.awaited_collective(main, ["all_reduce"], None)])
+        torch.distributed.barrier(other)
+
+    other = torch.distributed.new_group()
+    assert torch_private.awaited_collective(main, ["barrier"], None) is None
+    if torch.distributed.get_rank():
+        torch.distributed.barrier(other)
+        return torch.distributed.barrier()
+    (thread := threading.Thread(target=watch)).start()
+    torch.distributed.barrier()
+    thread.join()
+    assert seen == ["barrier", None]
+
+
+def test_another_thread_sees_the_collective_that_one_waits_in(ranks):
+    ranks.run(2, watch_collectives)
+
+
+def test_dcps_helpers_show_what_they_copy_and_what_they_set():
+    class Watched(dict):
+        @property
+        def __class__(self):
+            seen.append(torch_private.dcp_helper_is_copying())
+            return Watched
+
+    def hook(_, state):
+        records.append(torch_private.dcp_records_being_set())
+        state["state"][0] = (dict if records[-1] else Watched)(state["state"][0])
+
+    model, seen, records = nn.Linear(1, 1, bias=False), [], []
+    optimizer = torch.optim.AdamW(model.parameters())
+    optimizer.register_state_dict_post_hook(hook)
+    get_optimizer_state_dict(model, optimizer)
+    assert not any(seen)
+    saved = get_optimizer_state_dict(model, optimizer, options=StateDictOptions(cpu_offload=True))
+    assert any(seen) and records == [[], []]
+    set_optimizer_state_dict(model, optimizer, saved, options=StateDictOptions(full_state_dict=True))
+    assert records[2][0] is saved["state"]["weight"]
 
 
 def test_a_grad_scaler_reads_the_overflow_flags_written_to_its_state():
