@@ -121,10 +121,12 @@ def finish_setup() -> None:
     if not hooks:
         return
     first, config = hooks[0], torch_private.join_config(hooks[0].optimizer)
-    if config.enable and not config.is_first_joinable:
+    others = [j for j in torch_private.joinables_being_set_up() if all(j is not h.optimizer for h in hooks)]
+    if config.enable and others:  # their hooks expect one call per iteration, and would get one per message
         raise ConfigError(
-            "Join cannot combine DistributedAdam with another kind of joinable. Use Join([optimizer]), "
-            "without a DDP wrapper."
+            f"Join cannot combine DistributedAdam with another kind of joinable, here "
+            f"{type(others[0]).__name__}. Use Join([optimizer]) without a DDP wrapper, and make any other "
+            "collective call after the block."
         )
     if config.enable and len(hooks) > 1 and not devices.is_host(first.engine.device):
         raise ConfigError(

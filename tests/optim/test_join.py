@@ -153,8 +153,11 @@ def stop_early():
     with pytest.raises(fd.RankMismatchError, match=r"run out of inputs.*full_state"), Join([optimizer]):
         for _ in range(1 + rank()):
             optimizer.full_state(model[0].weight)
-    with pytest.raises(fd.ConfigError, match="another kind of joinable"):
-        Join([nn.parallel.DistributedDataParallel(mlp()), optimizer])
+    other = nn.parallel.DistributedDataParallel(mlp())
+    for joinables in ([other, optimizer], [optimizer, other]):
+        with pytest.raises(fd.ConfigError, match="another kind of joinable, here DistributedDataParallel"):
+            Join(joinables)
+        Join(joinables, enable=False)
 
 
 def test_early_termination_and_unsupported_calls_raise_on_every_rank(ranks):
