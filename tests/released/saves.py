@@ -11,7 +11,11 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
-from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_optimizer_state_dict,
+    set_optimizer_state_dict,
+)
 from torch.utils.data import DataLoader, TensorDataset
 
 import fp8_distopt as fd
@@ -113,6 +117,12 @@ def dcp_folder(folder, writing):
         dcp.load(loaded, checkpoint_id=folder / "helpers")
         set_optimizer_state_dict(model, optimizer, loaded["helpers"])
         through_the_helpers = digests(model.named_parameters(), optimizer)
+        for options in (StateDictOptions(cpu_offload=True), StateDictOptions(full_state_dict=True)):
+            train(model, optimizer, range(1))
+            loaded = {"helpers": get_optimizer_state_dict(model, optimizer, options=options)}
+            dcp.load(loaded, checkpoint_id=folder / "helpers")
+            set_optimizer_state_dict(model, optimizer, loaded["helpers"], options=options)
+            assert digests(model.named_parameters(), optimizer) == through_the_helpers
         train(model, optimizer, range(1))
         dcp.load({"optimizer": optimizer}, checkpoint_id=folder / "optimizer")
         assert digests(model.named_parameters(), optimizer) == through_the_helpers

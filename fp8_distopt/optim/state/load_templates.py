@@ -18,7 +18,12 @@ import torch
 from fp8_distopt.errors import CheckpointError
 from fp8_distopt.optim.state.parts import REPLICATED
 from fp8_distopt.optim.state.shard_tensor import ShardTensor
-from fp8_distopt.runtime.torch_private import dcp_saved_entries, register_dict_subclass
+from fp8_distopt.runtime.torch_private import (
+    dcp_helper_is_copying,
+    dcp_saved_entries,
+    register_dict_subclass,
+    tree_map_only,
+)
 
 Lookup = Callable[[str], Any]  # DCP's metadata for one of the dict's keys, or None
 
@@ -29,6 +34,11 @@ class Template(dict[str, Any]):
     def __init__(self, items: Any = (), optional: Collection[str] = ()) -> None:
         super().__init__(items)
         self.optional = optional
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """`cpu_offload` and `full_state_dict` rebuild each dict as a plain one, but pass bytes through."""
+        return bytes if dcp_helper_is_copying() else type(self)
 
     def items(self) -> Any:
         if (saved := dcp_saved_entries(self)) is not None:
@@ -61,7 +71,7 @@ class RecordTemplate(Template):
     def _adapt(self, saved: Lookup) -> None:
         if any(saved(f"{label}.start") is not None for label in self.labelled):
             self.clear()
-            return self.update(self.labelled)
+            return self.update(tree_map_only(torch.Tensor, _allocated, self.labelled))
         if saved("step") is None:
             return  # DCP reports the missing keys, unless the load may be partial
         super()._adapt(saved)
@@ -76,6 +86,10 @@ class RecordTemplate(Template):
                 self[key] = torch.zeros(entry.size, dtype=value.dtype, device="cpu")
             elif value.shape == entry.size:
                 _require_saved(key, value, entry)
+
+
+def _allocated(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty_like(tensor, device="cpu") if tensor.is_meta else tensor
 
 
 def _require_saved(key: str, tensor: torch.Tensor, entry: Any) -> None:

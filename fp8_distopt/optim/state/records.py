@@ -58,8 +58,7 @@ def record_keys(state: ShardedState, param: torch.Tensor) -> list[str]:
 
 def shard_record(state: ShardedState, info: ParamInfo, step: int, counters: Mapping[str, Any]) -> Record:
     """Copy this rank's shard to the host."""
-    shards, elements = state.mesh.shards, state.own_elements(info)
-    label = f"{LABEL_PREFIX}{shards.rank} of {shards.size}"
+    shards, elements, label = state.mesh.shards, state.own_elements(info), shard_label(state)
     own = on_host({name: piece.get() for name, piece in state.own_pieces(info).items()})
     # DCP would stage a 0-d tensor as a plain one, which only one rank could fill.
     shape, strides = tuple(info.param.shape) or (1,), info.strides or (1,)
@@ -69,10 +68,7 @@ def shard_record(state: ShardedState, info: ParamInfo, step: int, counters: Mapp
         shard = StateShard(key, label, shape, strides, elements.start, elements.stop, stored)
         is_plain = (shards.size == 1 and not shard.is_encoded) or not info.param.numel()
         values[key] = shard.values().as_strided(shape, strides) if is_plain else ShardTensor(shard)
-    fields = parts.saved_fields(info, step)
-    fields |= {"start": elements.start, "parts": own | on_host(state.replicated_parts(info))}
-    record = whole_record(state, info, step, counters, values)
-    return RecordTemplate(record, (MASTER, OWN_KEY), {label: fields})
+    return whole_record(state, info, step, counters, values, own)
 
 
 def initial_values(info: ParamInfo) -> Parts:
@@ -84,8 +80,14 @@ def initial_values(info: ParamInfo) -> Parts:
 
 
 def whole_record(
-    state: ShardedState, info: ParamInfo, step: int, counters: Mapping[str, Any], values: Parts
+    state: ShardedState,
+    info: ParamInfo,
+    step: int,
+    counters: Mapping[str, Any],
+    values: Parts,
+    shard: Parts | None = None,
 ) -> Record:
+    """`shard` is this rank's parts, if they are on the host already. A load of release 0.1.0 fills them."""
     replicated = {name: part.reshape(-1) for name, part in on_host(_replicated(state, info)).items()}
     edit = edit_checksums(info.fp8, info.param.dtype)
     header = Header(step, _scaling_checksum(info), AMAX_HISTORY in replicated, *edit, **counters)
@@ -93,7 +95,8 @@ def whole_record(
     own = {key: torch.tensor(value, dtype=torch.float64, device="cpu") for key, value in numbers.items()}
     # The helpers' broadcast would scramble any other memory order.
     values = {key: t if isinstance(t, ShardTensor) else t.contiguous() for key, t in values.items()}
-    return RecordTemplate(values | own | replicated, (MASTER, OWN_KEY))
+    labelled = _first_release_record(state, info, step, shard) if info.has_state else None
+    return RecordTemplate(values | own | replicated, (MASTER, OWN_KEY), labelled)
 
 
 def parse_record(info: ParamInfo, record: Record, own: Mapping[str, Any]) -> ParsedRecord:
@@ -139,6 +142,19 @@ def parse_record(info: ParamInfo, record: Record, own: Mapping[str, Any]) -> Par
         found |= value.parts if isinstance(value, StateShard) else {key: first.take(value)}
     saved = SavedState.of(found, first.start, strides=first.strides[: len(shape)], **fields)
     return ParsedRecord(saved, header, first.label, slice(first.start, first.stop), edit)
+
+
+def shard_label(state: ShardedState) -> str:
+    return f"{LABEL_PREFIX}{state.mesh.shards.rank} of {state.mesh.shards.size}"
+
+
+def _first_release_record(
+    state: ShardedState, info: ParamInfo, step: int, shard: Parts | None
+) -> dict[str, Any]:
+    if shard is None:
+        shard = {name: piece.get().to("meta") for name, piece in state.own_pieces(info).items()}
+    own = {"start": state.own_elements(info).start, "parts": shard | on_host(state.replicated_parts(info))}
+    return {shard_label(state): parts.saved_fields(info, step) | own}
 
 
 def _replicated(state: ShardedState, info: ParamInfo) -> Parts:

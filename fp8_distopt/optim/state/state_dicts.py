@@ -15,7 +15,7 @@ from fp8_distopt.fp8.weight import Fp8Weight
 from fp8_distopt.optim.buffers.param_table import Groups, ParamInfo
 from fp8_distopt.optim.state import parts
 from fp8_distopt.optim.state.group_settings import load_settings, loadable_settings, saved_settings
-from fp8_distopt.optim.state.load_templates import Template
+from fp8_distopt.optim.state.load_templates import RecordTemplate, Template
 from fp8_distopt.optim.state.parts import MASTER, REPLICATED, SavedState, on_host
 from fp8_distopt.optim.state.records import (
     OWN_KEY,
@@ -23,12 +23,13 @@ from fp8_distopt.optim.state.records import (
     Record,
     initial_values,
     parse_record,
+    shard_label,
     shard_record,
     whole_record,
 )
 from fp8_distopt.optim.state.restore import needed_spans, restore
 from fp8_distopt.optim.state.sharded_state import ShardedState
-from fp8_distopt.runtime.torch_private import DcpHelperCall, dcp_helper_call
+from fp8_distopt.runtime.torch_private import DcpHelperCall, dcp_helper_call, dcp_records_being_set
 
 FORMAT = 1
 
@@ -55,7 +56,10 @@ def local_state_dict(state: ShardedState, groups: Groups) -> dict[str, Any]:
             del values["step"]
             if helper.keeps_result:
                 records[info.index] = whole_record(state, info, steps[info.index], counters, on_host(values))
-    if helper is not None and helper.loads:
+    if helper is not None and helper.loads and any(shard_label(state) in r for r in dcp_records_being_set()):
+        # Release 0.1.0 saved it, and the helper fails on keys that the current state lacks.
+        records = {i: r.labelled for i, r in records.items() if isinstance(r, RecordTemplate) and r.labelled}
+    elif helper is not None and helper.loads:
         # The helper's broadcast gives the other ranks only the keys that they have.
         placeholders = dict.fromkeys(REPLICATED, torch.empty(0, device="cpu"))
         records = {index: placeholders | dict(record) for index, record in records.items()}
