@@ -38,6 +38,8 @@ def connect(group: dist.ProcessGroup | None, device: torch.device, transport: st
         has_peers = group.size() > 1 and dist.get_backend(group) != "fake"
         gloo = open_private_gloo(group, range(group.size())) if has_peers else None
     control = LocalControlGroup() if gloo is None else GlooControlGroup(gloo)
+    if isinstance(control, GlooControlGroup) and group is not None:
+        control.watch(group, devices.is_host(device))
 
     if isinstance(transport, Transport):
         return Mesh(transport, control, None)

@@ -16,6 +16,7 @@ from __future__ import annotations
 
 import itertools
 import os
+import time
 import weakref
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, wait
@@ -28,6 +29,7 @@ from typing import Any, Protocol
 import torch
 import torch.distributed as dist
 
+from fp8_distopt.comm import watchdog
 from fp8_distopt.comm.thread import CommThread
 from fp8_distopt.runtime.torch_private import group_store, group_timeout, no_dispatch_modes
 
@@ -96,8 +98,11 @@ class ControlGroup(Protocol):
     def all_reduce_max(self, values: Sequence[int]) -> list[int]:
         """Return the elementwise maximum over the ranks."""
 
-    def all_reduce_max_within(self, values: Sequence[int], seconds: float) -> list[int] | None:
-        """As `all_reduce_max`, but give up `seconds` after the pending ones end, and leave it pending."""
+    def all_reduce_max_within(self, values: Sequence[int], seconds: float) -> list[int] | str:
+        """As `all_reduce_max`, but give up at a deadlock, or `seconds` after the pending ones end.
+
+        It then returns the reason, and leaves the all-reduce pending.
+        """
 
     def start_all_reduce_max(self, values: Sequence[int]) -> None:
         """Launch an `all_reduce_max` and discard its result. Other ranks may use the blocking call."""
@@ -126,7 +131,7 @@ class LocalControlGroup:
     def all_reduce_max(self, values: Sequence[int]) -> list[int]:
         return list(values)
 
-    def all_reduce_max_within(self, values: Sequence[int], seconds: float) -> list[int] | None:
+    def all_reduce_max_within(self, values: Sequence[int], seconds: float) -> list[int] | str:
         return list(values)
 
     def start_all_reduce_max(self, values: Sequence[int]) -> None:
@@ -150,6 +155,7 @@ class LocalControlGroup:
 
 class GlooControlGroup:
     def __init__(self, gloo: Gloo, kind: Tag = Tag.CONTROL) -> None:
+        self._watchdog: watchdog.Watchdog | None = None
         self._gloo, self.rank, self.size = gloo, gloo.rank(), gloo.size()
         self._timeout = group_timeout(gloo) * (_BACKGROUND_TIMEOUT_FACTOR if kind is Tag.BACKGROUND else 1)
         self._tags = map(partial(message_tag, kind), itertools.count())
@@ -157,16 +163,29 @@ class GlooControlGroup:
         self._thread: CommThread | None = None
         self._background: ControlGroup | None = None
 
+    def watch(self, group: dist.ProcessGroup, is_host: bool) -> None:
+        """Let `all_reduce_max_within` find deadlocks. Call it just after `open_private_gloo(group, ...)`."""
+        store = dist.PrefixStore(f"fp8_distopt/{_groups_opened[group]}", group_store(group))
+        self._watchdog = watchdog.Watchdog(group, store, is_host)
+
     def all_reduce_max(self, values: Sequence[int]) -> list[int]:
         while self._pending:
             self._pending.pop(0).result()
         with no_dispatch_modes():  # control values are not part of a traced or fake step
             return self._disseminate(values)
 
-    def all_reduce_max_within(self, values: Sequence[int], seconds: float) -> list[int] | None:
-        wait(self._pending)
+    def all_reduce_max_within(self, values: Sequence[int], seconds: float) -> list[int] | str:
         self.start_all_reduce_max(values)
-        return self._pending.pop().result() if self.wait_for_pending(seconds) else None
+        find_deadlock = self._watchdog.begin_wait() if self._watchdog else lambda: None
+        deadline = time.monotonic() + seconds
+        while not self.wait_for_pending(min(seconds, watchdog.TICK_SECONDS / 2)):
+            if not all(earlier.done() for earlier in self._pending[:-1]):
+                deadline = time.monotonic() + seconds
+            if deadlock := find_deadlock():
+                return deadlock
+            if time.monotonic() >= deadline:
+                return f"{seconds:g} s have passed"
+        return self._pending.pop().result()
 
     def start_all_reduce_max(self, values: Sequence[int]) -> None:
         while self._pending and self._pending[0].done():
@@ -201,6 +220,8 @@ class GlooControlGroup:
         return self._background
 
     def close(self) -> None:
+        if self._watchdog is not None:
+            self._watchdog.close()
         if self._thread is not None:
             self._thread.close()
 

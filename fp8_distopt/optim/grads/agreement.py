@@ -4,6 +4,7 @@ A read that communicates begins with a rendezvous, which also finishes the sum. 
 and is added to a hash that the next rendezvous compares.
 """
 
+import math
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -12,6 +13,7 @@ from typing import Any, Protocol
 from fp8_distopt.comm.join import Request
 from fp8_distopt.errors import UsageError
 from fp8_distopt.optim.buffers.param_and_grad_buffer import ParamAndGradBuffer
+from fp8_distopt.optim.grads import collective_calls
 from fp8_distopt.optim.grads.collective_calls import CollectiveCall, GradUse, warn_if_slow
 from fp8_distopt.optim.grads.factors import own_gradient
 from fp8_distopt.optim.grads.grad_sync import GradSync
@@ -61,8 +63,8 @@ class GradAgreement:
                 "The gradients were clipped or scaled outside this CUDA graph capture, so every replay would "
                 "use that same factor. Capture the clipping together with step()."
             )
-        with self._compared(request, changed=not self._sync.is_summed) as (use, has_time_limit):
-            own = self._sync.reduce_all(call, use, has_time_limit)
+        with self._compared(request, changed=not self._sync.is_summed) as (use, time_limit):
+            own = self._sync.reduce_all(call, use, time_limit)
         self.at_last_sum = self._sync.grad_use
         self.knows_unused &= not self.at_last_sum.changed
         return own
@@ -78,8 +80,8 @@ class GradAgreement:
             )
         with self.with_joined_ranks(lambda: {"call": call}):
             if self._step.is_past_the_sum:
-                with self._compared(_hash(call), changed=False) as (use, has_time_limit):
-                    self._sync.rendezvous(CollectiveCall.LAST_GRAD, use, has_time_limit)
+                with self._compared(_hash(call), changed=False) as (use, time_limit):
+                    self._sync.rendezvous(CollectiveCall.LAST_GRAD, use, time_limit)
             else:
                 self._hooks.before_reduction()
                 with warn_if_slow(CollectiveCall.GRAD) if self._control.size > 1 else nullcontext():
@@ -123,10 +125,10 @@ class GradAgreement:
         self._sync.rendezvous(CollectiveCall.JOIN)
 
     @contextmanager
-    def _compared(self, request: int, changed: bool) -> Iterator[tuple[GradUse, bool]]:
-        """Yield what the block's rendezvous is to compare, and whether it has a time limit.
+    def _compared(self, request: int, changed: bool) -> Iterator[tuple[GradUse, float | None]]:
+        """Yield what the block's rendezvous is to compare, and its time limit.
 
-        Only a read that has never matched has one, so that a slow rank does not end a healthy job.
+        Only a read that has never matched has a finite one, so that a slow rank does not end a healthy job.
         """
         squares, kind = self._norms.get(2), (request, self._step.is_past_the_sum)
         unmeasured = squares is None or bool(squares.edited)
@@ -135,7 +137,8 @@ class GradAgreement:
         unshared, self._unshared, self.edits_hash = self._unshared, set(), 0
         if changed:
             self._norms.clear()
-        yield use, bool(request) and kind not in self._matched and not self._join.is_open
+        seconds = math.inf if kind in self._matched else collective_calls.READ_TIMEOUT_SECONDS
+        yield use, seconds if request and not self._join.is_open else None
         self._matched.add(kind)
         if self._sync.grad_use.changed:
             self._norms.clear()

@@ -106,15 +106,15 @@ class Reply:
         return UNEVEN_DISCARDS if self._discards else None
 
 
-def exchange(control: ControlGroup, message: Sequence[int], has_time_limit: bool) -> Reply:
-    """Collective. The time limit finds ranks that skipped a read and wait in a collective of their own."""
-    if not has_time_limit:
+def exchange(control: ControlGroup, message: Sequence[int], time_limit: float | None) -> Reply:
+    """Collective. With a time limit, even an infinite one, it finds ranks that have skipped a read."""
+    if time_limit is None:
         return Reply(control.all_reduce_max(message))
-    if (values := control.all_reduce_max_within(message, READ_TIMEOUT_SECONDS)) is None:
+    if isinstance(values := control.all_reduce_max_within(message, time_limit), str):
         raise RankMismatchError(
-            f"This rank used .grad, but other ranks had not done so after {READ_TIMEOUT_SECONDS:g} s. A read "
-            "is collective: make it on every rank, and then use the result on the ranks that need it. If "
-            "they were only slow, put a barrier before it."
+            f"This rank used .grad, but other ranks had not, and {values}. A read is collective: make it on "
+            "every rank, and then use the result on the ranks that need it. If they were only slow, put a "
+            "barrier before it."
         )
     return Reply(values)
 

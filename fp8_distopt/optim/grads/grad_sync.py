@@ -233,34 +233,36 @@ class GradSync:
             if sync.store.is_empty() and not sync.late:
                 sync.reset()
 
-    def rendezvous(self, call: CollectiveCall, use: GradUse = _NO_USE, has_time_limit: bool = False) -> None:
+    def rendezvous(
+        self, call: CollectiveCall, use: GradUse = _NO_USE, time_limit: float | None = None
+    ) -> None:
         """Collective. Raise on every rank unless all are making the same call."""
         self.grad_use = use
         if self._control.size == 1:
             return
         self.end_round()
         with calls.warn_if_slow(call):
-            mismatch = self._rendezvous(call, use, has_time_limit)
+            mismatch = self._rendezvous(call, use, time_limit)
         if mismatch not in (None, calls.UNEVEN_DISCARDS):  # that one is for the next step to report
             raise RankMismatchError(mismatch)
 
     def answer_one_message(self) -> bool:
         """On a joined rank, take part in the others' round, or else return True: they have a request."""
         message = self._message(CollectiveCall.JOIN, [False] * len(self._buckets))
-        if any((reply := calls.exchange(self._control, message, False)).wanted):
+        if any((reply := calls.exchange(self._control, message, None)).wanted):
             self._run_round(reply.wanted)
             return False
         if (mismatch := self._mismatch(reply)) not in (None, calls.UNEVEN_DISCARDS):
             raise RankMismatchError(mismatch)
         return True
 
-    def reduce_all(self, call: CollectiveCall, use: GradUse, has_time_limit: bool) -> set[int]:
+    def reduce_all(self, call: CollectiveCall, use: GradUse, time_limit: float | None) -> set[int]:
         """Collective. Leave the sums in the shards, and return the parameters that this rank used.
 
         After STEP, later gradients overwrite the sums. After any other call, they add to them.
         """
         self.end_round()
-        mismatch = self._rendezvous(call, use, has_time_limit)
+        mismatch = self._rendezvous(call, use, time_limit)
         summed_early, self._summed_early, rounds = self._summed_early, False, self._rounds
         used = self._reset()
         if mismatch not in (None, calls.DIFFERENT_READS):  # after that one, all ranks can keep their sums
@@ -319,13 +321,13 @@ class GradSync:
         devices.keep_for_current_stream(sync.late[index])
         return GradTarget(sync.late[index], sync.late[index].add_ if add else None)
 
-    def _rendezvous(self, call: CollectiveCall, use: GradUse, has_time_limit: bool) -> str | None:
+    def _rendezvous(self, call: CollectiveCall, use: GradUse, time_limit: float | None) -> str | None:
         """Run the rounds that any rank still needs. Return an error message if the ranks disagree."""
         asks = call.reduces and self._communicates
         while True:
             unsent = [asks and (b.state is BucketState.LOCAL or bool(b.late)) for b in self._buckets]
             with profile_range("rendezvous"):
-                reply = calls.exchange(self._control, self._message(call, unsent, use), has_time_limit)
+                reply = calls.exchange(self._control, self._message(call, unsent, use), time_limit)
             if not any(reply.wanted):
                 return self._mismatch(reply)
             self._run_round(reply.wanted)

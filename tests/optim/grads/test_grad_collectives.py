@@ -1,6 +1,7 @@
 """What a use of `param.grad` costs, and the errors for uses that cannot give DDP's result."""
 
 import math
+import time
 from collections import Counter
 from unittest import mock
 
@@ -86,7 +87,7 @@ def differ_by_rank():
     loss_of(model, 0).backward()
     with mock.patch("fp8_distopt.optim.grads.collective_calls.READ_TIMEOUT_SECONDS", 0.05):
         if not rank():
-            with pytest.raises(fd.RankMismatchError, match="had not done so after"):
+            with pytest.raises(fd.RankMismatchError, match=r"had not, and 0.05 s have passed"):
                 model[0].weight.grad.norm()
         dist.barrier()
     if rank():
@@ -96,6 +97,31 @@ def differ_by_rank():
 
 def test_uses_that_differ_by_rank_are_errors_and_not_hangs(ranks):
     ranks.run(2, differ_by_rank)
+
+
+def read_while_the_others_wait(reader, collective):
+    with mock.patch("fp8_distopt.comm.watchdog.TICK_SECONDS", 0.05):
+        model, optimizer = build(recipe=None)
+        loss_of(model, 0).backward()
+        if rank() != reader:
+            time.sleep(0.5)  # a slow rank, which was last seen in a long barrier, is no deadlock
+        dist.barrier()
+        time.sleep(0.5 * (rank() == reader))
+        model[0].weight.grad.norm()
+        optimizer.step()
+        loss_of(model, 1).backward()
+        if rank() == reader:  # this read has worked before, so it has no time limit
+            with pytest.raises(fd.RankMismatchError, match=rf"rank {1 - reader} waits in dist.{collective}"):
+                model[0].weight.grad.norm()
+        dist.barrier() if collective == "barrier" else dist.all_reduce(torch.ones(1))
+    if rank() != reader:
+        with pytest.raises(fd.RankMismatchError, match="an operation on param"):
+            optimizer.step()
+
+
+@pytest.mark.parametrize(("reader", "collective"), [(0, "barrier"), (1, "all_reduce")])
+def test_a_lone_read_finds_the_collective_that_the_others_wait_in(ranks, reader, collective):
+    ranks.run(2, read_while_the_others_wait, reader=reader, collective=collective)
 
 
 def use_during_backward():
