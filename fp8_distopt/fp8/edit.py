@@ -27,8 +27,11 @@ class Edit:
         origins: `Fp8Storage`s with the states that edits can be undone to, oldest first: before the chain,
             and before writes of the whole weight.
         length: The number of writes in the chain.
-        distance: The largest difference between `values` and the last origin's.
-        rounded: A matmul has needed the codes of a weight in training, so reads see the codes again.
+        largest_change: The most that one of those writes has changed an element.
+        has_scaled: One of those writes was arithmetic other than an addition.
+        replaced: One of them has erased the master's low bits.
+        ended: A matmul has used the weight since the last write.
+        rounded: It is a weight in training, whose reads see the codes again.
         was_written: The last edit gave new values in the weight's dtype, and was no arithmetic in FP32.
         step: The optimizer's step count for this weight. The record is void once that has moved.
     """
@@ -38,7 +41,10 @@ class Edit:
     masters: torch.Tensor | None = None
     origins: tuple[Any, ...] = ()
     length: int = 0
-    distance: float = 0.0
+    largest_change: float = 0.0
+    has_scaled: bool = False
+    replaced: bool = False
+    ended: bool = False
     rounded: bool = False
     was_written: bool = False
     step: int = 0

@@ -15,7 +15,7 @@ from fp8_distopt.errors import UsageError
 from fp8_distopt.fp8.dense_aliases import dense_alias
 from fp8_distopt.fp8.frozen import drop_master_if_frozen
 from fp8_distopt.fp8.linear import fp8_linear
-from fp8_distopt.fp8.storage import Fp8Storage
+from fp8_distopt.fp8.storage import Fp8Storage, Use
 from fp8_distopt.fp8.weight import NOMINAL_DTYPES, Fp8Weight, as_parameter, is_whole, multiplies_in_fp8
 from fp8_distopt.fp8.writes import drop_loaded_values, overwrite
 from fp8_distopt.runtime.tensors import has_values, same_bits
@@ -57,10 +57,12 @@ class Fp8Layer(nn.Module):
         fp8, had_no_master = old.fp8, old.fp8.master is None
         fp8.is_loading = True
         try:
+            fp8.wait(Use.READ)  # which forgets the stale aliases whose changes this may load
             super()._load_from_state_dict(*args, **kwargs)
         finally:
             fp8.is_loading = False
-        drop_loaded_values(fp8)
+        if fp8.in_training or not fp8.is_copy:  # an average that is resumed must not be rounded
+            drop_loaded_values(fp8)
         new = parameter_dict(self)["weight"]
         if not isinstance(new, Fp8Weight):  # assign=True
             fp8 = Fp8Storage.quantize(new, fp8.recipe, fp8.transposed is not None)

@@ -17,19 +17,19 @@ aten = torch.ops.aten
 
 _FILLS = {"fill_", "zero_"}
 _OVERWRITES = {"copy_", "index_copy_", "index_fill_", "index_put_", "masked_scatter_", "put_", "scatter_"}
-# They read other tensors in any way, but only the same element of the one that they write.
-_ACCUMULATIONS = {
+# These read other tensors in any way, but only the same element of the one that they write.
+_ADDITIONS = {
+    "add_",
+    "sub_",
     "addbmm_",
     "addmm_",
     "addmv_",
     "addr_",
     "baddbmm_",
     "index_add_",
-    "masked_fill_",
     "scatter_add_",
-    "tril_",
-    "triu_",
 }
+_MASKS = {"masked_fill_", "tril_", "triu_"}
 
 
 def view_of(weight: torch.Tensor, whole: torch.Tensor) -> torch.Tensor:
@@ -53,9 +53,21 @@ def run_on_dense_values(weight_class: type, op: Any, args: Any, kwargs: Any) -> 
         if isinstance(leaf, torch.Tensor)
     ]
     if any(isinstance(tensor, weight_class) for tensor in mutated):
+        if op.overloadpacket.__name__.startswith("_foreach_") and len(args[0]) > 1 and "out" not in kwargs:
+            for position in range(len(args[0])):  # each may need another dtype
+                run_on_dense_values(weight_class, op, [_element(arg, position) for arg in args], kwargs)
+            return None
         return _Mutation(weight_class, op, args, kwargs, mutated).run()
     args, kwargs = tree_map_only(weight_class, lambda weight: weight.dequantize(), (args, kwargs))
     return op(*args, **kwargs)
+
+
+def _element(argument: Any, position: int) -> Any:
+    """Narrow an argument of a foreach operator, which is a list, a tensor of scalars, or one scalar."""
+    is_list = isinstance(argument, list | tuple) or (
+        isinstance(argument, torch.Tensor) and argument.numel() > 1
+    )
+    return argument[position : position + 1] if is_list else argument
 
 
 class _Mutation:
@@ -69,9 +81,9 @@ class _Mutation:
         self._originals: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # by the id of a dense view
         effect = _effect_of(op)
         if op.overloadpacket is not aten.copy_ and any(arg is True for arg in (*args, *kwargs.values())):
-            effect = Effect.ELEMENTWISE if "put" in op.name() else effect  # accumulate=True
+            effect = Effect.ADDITION if "put" in op.name() else effect  # accumulate=True
         # An elementwise operator runs in FP32, so its other operands of the weight's dtype must follow.
-        self._widened = {weight.dtype for weight in self._written if effect is Effect.ELEMENTWISE}
+        self._widened = {weight.dtype for weight in self._written if effect.is_elementwise}
         self._writes: dict[Fp8Storage, Write] = {}
         for weight in self._written:
             if devices.is_xla(weight.device) and not weight.is_contiguous():
@@ -100,7 +112,7 @@ class _Mutation:
     def _dense(self, tensor: Any, on_masters: bool) -> torch.Tensor:
         dtype = torch.float32 if tensor.dtype in self._widened else tensor.dtype
         if not isinstance(tensor, self._class):
-            if id(tensor) in self._mutated_ids:  # a plain tensor in the same list must change only once
+            if id(tensor) in self._mutated_ids:  # a plain tensor that it also writes must change only once
                 return tensor.clone() if on_masters else tensor
             return tensor.to(dtype)
         weight: Any = tensor
@@ -122,7 +134,9 @@ def _effect_of(op: Any) -> Effect:
         return Effect.SHIFT
     if name in _FILLS or torch.Tag.nondeterministic_seeded in op.tags:
         return Effect.FILL
-    if name in _ACCUMULATIONS or (_is_pointwise(name) and len(mutated_arguments(op)) == 1):
+    if name in _ADDITIONS:
+        return Effect.ADDITION
+    if name in _MASKS or (_is_pointwise(name) and len(mutated_arguments(op)) == 1):
         return Effect.ELEMENTWISE
     return Effect.OVERWRITE if name in _OVERWRITES or not name.endswith("_") else Effect.SHIFT
 

@@ -18,6 +18,7 @@ Invariants:
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from enum import Enum, auto
 from typing import Any, Protocol, cast
 
 import torch
@@ -42,12 +43,22 @@ _MEMORY = (
 _Tensors = tuple[torch.Tensor, torch.Tensor, torch.Tensor | None, torch.Tensor | None]
 
 
+class Use(Enum):
+    """What a weight is brought up to date for."""
+
+    WAIT = auto()  # a write, or the package's own needs
+    READ = auto()
+    MATMUL = auto()
+    STEP = auto()
+
+
 class OwnerCallbacks(Protocol):
     """The callbacks of the optimizer that owns a weight."""
 
     kernels: Kernels
     name: str
     has_state: bool
+    has_peers: bool
 
     def wait(self) -> None:
         """Finish this weight's all-gather, if one is in flight."""
@@ -68,14 +79,11 @@ class OwnerCallbacks(Protocol):
 class DenseAliases(Protocol):
     """Plain tensors that stand for the weight, and that the program may write to. See `dense_aliases.py`."""
 
-    def pull(self, fp8: Fp8Storage, for_matmul: bool) -> None:
-        """Pass their changes on to the weight."""
+    def pull(self, fp8: Fp8Storage, use: Use) -> None:
+        """Pass their changes on to the weight. Raise if one was changed that no longer stands for it."""
 
     def push(self, fp8: Fp8Storage) -> None:
         """Learn that an edit has changed the weight."""
-
-    def require_no_lost_write(self) -> None:
-        """Raise if one was changed that no longer stands for the weight."""
 
 
 @dataclass(eq=False)
@@ -97,11 +105,11 @@ class Fp8Storage:
         if self.delayed_scales is None:
             self._reset_delayed_scales()
         self.dense_aliases: DenseAliases | None = None
-        self.replacements = 0  # writes that have erased the master's low bits, and were not undone
         self.is_loading = False  # inside `load_state_dict`
         self.saved_edit: tuple[int, object] | None = (
             None  # a checksum and a `generation`. See `saved_edits.py`.
         )
+        self.is_copy = False  # made by `deepcopy`, as an average is
         self._casts = 0
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
@@ -159,28 +167,33 @@ class Fp8Storage:
         """Whether edits start from the codes, and are carried out on the master separately."""
         return self.master is not None and (self.master.hidden or self.master.sharded)
 
-    def wait(self, for_matmul: bool = False) -> None:
-        """Bring everything up to date. A matmul also ends a chain of edits."""
+    def wait(self, use: Use = Use.WAIT) -> None:
+        """Bring everything up to date. A matmul or a step also ends a chain of edits."""
         if self.owner is not None:
             self.owner.wait()
         if self.edit is not None:
             self._drop_void_edit()
         if self.dense_aliases is not None:
-            self.dense_aliases.pull(self, for_matmul)
-        if for_matmul and self.edit is not None:
-            self.end_chain()
+            self.dense_aliases.pull(self, use)
+        if self.edit is not None and use in (Use.MATMUL, Use.STEP):
+            # One rank may evaluate alone, and must then still read what the others read.
+            may_be_alone = use is Use.MATMUL and not torch.is_grad_enabled()
+            if not (may_be_alone and self.in_training and self.owner and self.owner.has_peers):
+                self.end_chain()
 
     def end_chain(self) -> None:
         """Let reads of a weight in training see its codes again. Further edits still continue unrounded."""
         edit = self.edit
-        if edit is None or edit.rounded:
+        if edit is None or edit.rounded or (edit.ended and not self.in_training):
             return
         if self.in_training:
             # After a load that would be 4 bytes a weight, held through the first backward for nothing.
             values = edit.values if edit.kind is EditKind.CHANGE else None
             self.edit = replace(edit, values=values, rounded=True)
-        elif edit.kind is EditKind.DRAW:
-            self.edit = replace(edit, kind=EditKind.LOAD)
+        else:
+            self.edit = replace(
+                edit, kind=EditKind.LOAD if edit.kind is EditKind.DRAW else edit.kind, ended=True
+            )
 
     def _drop_void_edit(self) -> None:
         if self.edit is not None and self.in_training and self.step_count != self.edit.step:
@@ -199,9 +212,7 @@ class Fp8Storage:
 
     def dequantize(self, dtype: torch.dtype) -> torch.Tensor:
         """Wait, and `read`."""
-        self.wait()
-        if self.dense_aliases is not None:
-            self.dense_aliases.require_no_lost_write()
+        self.wait(Use.READ)
         return self.read(dtype)
 
     def element_scales(self, scale: torch.Tensor) -> torch.Tensor:
@@ -237,7 +248,8 @@ class Fp8Storage:
         if edit := self.edit:
             values, masters = (t if t is None else t.to(device) for t in (self.edited_values, edit.masters))
             origins = tuple(o if o.data.device == device else o.copy_to(device) for o in edit.origins)
-            edit = replace(edit, values=values, masters=masters, origins=origins)
+            kind = EditKind.LOAD if self.in_training else edit.kind  # if frozen, it must still multiply alike
+            edit = replace(edit, values=values, kind=kind, masters=masters, origins=origins)
         return Fp8Storage(*copies, self.recipe, self.master and self.master.copy_to(device), edit)
 
     def exchange(self, other: Fp8Storage) -> None:

@@ -14,7 +14,7 @@ from fp8_distopt.fp8.dense_aliases import dense_alias, link
 from fp8_distopt.fp8.edit import Edit
 from fp8_distopt.fp8.matmul import SIZE_MULTIPLE
 from fp8_distopt.fp8.operators import geometry, run_on_dense_values, view_of
-from fp8_distopt.fp8.storage import Fp8Storage
+from fp8_distopt.fp8.storage import Fp8Storage, Use
 from fp8_distopt.fp8.wrapper_tensor import WrapperTensor
 from fp8_distopt.fp8.writes import overwrite
 from fp8_distopt.recipes import Recipe
@@ -57,25 +57,25 @@ class Fp8Weight(WrapperTensor):
     @property
     def codes(self) -> torch.Tensor:
         """The FP8 bytes of the whole matrix, as uint8."""
-        self.fp8.wait(for_matmul=True)
+        self.fp8.wait(Use.MATMUL)
         return self.fp8.data
 
     @property
     def scale(self) -> torch.Tensor:
         """The factor from codes to values: 0-d, or one per block. MXFP8's scales are E8M0 bytes."""
-        self.fp8.wait(for_matmul=True)
+        self.fp8.wait(Use.MATMUL)
         return self.fp8.scale
 
     @property
     def transposed_codes(self) -> torch.Tensor | None:
         """The transpose cache, if there is one."""
-        self.fp8.wait(for_matmul=True)
+        self.fp8.wait(Use.MATMUL)
         return self.fp8.transposed
 
     @property
     def transposed_scale(self) -> torch.Tensor | None:
         """The scales of MXFP8's transpose cache. Other recipes use `scale`, transposed."""
-        self.fp8.wait(for_matmul=True)
+        self.fp8.wait(Use.MATMUL)
         return self.fp8.transposed_scale
 
     @property
@@ -139,14 +139,18 @@ class Fp8Weight(WrapperTensor):
     def untyped_storage(self) -> torch.UntypedStorage:
         """Return the memory of a dense copy, for savers. Writes to it reach the weight."""
         return (
-            dense_alias(self.fp8, self.dtype).untyped_storage()
+            dense_alias(self.fp8, self.dtype, for_pointer=True).untyped_storage()
             if _is_eager(self)
             else super().untyped_storage()
         )
 
     def data_ptr(self) -> int:
         """Return an address in `untyped_storage()`. It is valid until the weight's next matmul or change."""
-        return view_of(self, dense_alias(self.fp8, self.dtype)).data_ptr() if _is_eager(self) else 0
+        return (
+            view_of(self, dense_alias(self.fp8, self.dtype, for_pointer=True)).data_ptr()
+            if _is_eager(self)
+            else 0
+        )
 
     def is_shared(self) -> bool:
         return self.fp8.data.is_shared()
@@ -168,12 +172,15 @@ class Fp8Weight(WrapperTensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         if not isinstance(self, torch.nn.Parameter) or not is_whole(self):
             return _plain_copy(self).__reduce_ex__(protocol)
-        return as_parameter, (self.fp8.copy_to(self.device), self.dtype, self.requires_grad)
+        attributes = {name: value for name, value in vars(self).items() if name != "fp8"}
+        return as_parameter, (self.fp8.copy_to(self.device), self.dtype, self.requires_grad, attributes)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
         if not isinstance(self, torch.nn.Parameter) or not is_whole(self):
             return _plain_copy(self)
-        return as_parameter(self.fp8.copy_to(self.device), self.dtype, self.requires_grad)
+        twin = as_parameter(self.fp8.copy_to(self.device), self.dtype, self.requires_grad)
+        twin.fp8.is_copy = True
+        return twin
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Recipe, torch.dtype, bool]]:
         names = [name for name, field in _INNER_TENSORS.items() if getattr(self.fp8, field) is not None]
@@ -215,9 +222,12 @@ if torch.__version__ < "2.10":  # older Dynamo recurses forever when it compiles
         setattr(Fp8Weight, _name, property(torch_private.disable_dynamo(getattr(Fp8Weight, _name).fget)))
 
 
-def as_parameter(fp8: Fp8Storage, dtype: torch.dtype, requires_grad: bool = True) -> Fp8Weight:
+def as_parameter(
+    fp8: Fp8Storage, dtype: torch.dtype, requires_grad: bool = True, attributes: dict[str, Any] | None = None
+) -> Fp8Weight:
     weight = torch.nn.Parameter(Fp8Weight(fp8, dtype), requires_grad)
     assert isinstance(weight, Fp8Weight)
+    vars(weight).update(attributes or {})
     return weight
 
 
@@ -234,7 +244,7 @@ def multiplies_in_fp8(weight: torch.Tensor) -> bool:
     if not isinstance(weight, Fp8Weight) or not is_whole(weight):
         return False
     if not weight.requires_grad and not torch.compiler.is_compiling():
-        weight.fp8.wait(for_matmul=True)
+        weight.fp8.wait(Use.MATMUL)
     return weight.requires_grad or not weight.fp8.is_changed
 
 
@@ -297,7 +307,6 @@ def _storage_for(values: torch.Tensor, like: Fp8Weight) -> Fp8Storage:
     with writing_like(earlier.data):
         if is_whole(like) and like.shape == values.shape and has_values(earlier.data):
             fp8 = earlier.copy_to(values.device)
-            fp8.replacements = earlier.replacements
         else:
             blank = torch.zeros(values.shape, device=values.device)
             fp8 = Fp8Storage.quantize(blank, earlier.recipe, earlier.transposed is not None)

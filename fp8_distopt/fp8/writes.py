@@ -10,7 +10,7 @@ When a chain of edits returns to where it began, the weight gets its earlier sta
 
 from __future__ import annotations
 
-import warnings
+import math
 from dataclasses import replace
 from enum import Enum, auto
 
@@ -20,18 +20,17 @@ from fp8_distopt.fp8.edit import Edit, EditKind
 from fp8_distopt.fp8.master import MasterPiece
 from fp8_distopt.fp8.saved_edits import resume_edit
 from fp8_distopt.fp8.storage import Fp8Storage
-from fp8_distopt.fp8.undo import undone_by_writing, undone_up_to_rounding
+from fp8_distopt.fp8.undo import undone_to
 from fp8_distopt.runtime import devices
 from fp8_distopt.runtime.tensors import has_values, writing_like
 
 CHANGE = EditKind.CHANGE
 
-_REPLACEMENTS_BEFORE_WARNING = 5
 # Written values that mostly lie this close to the codes, in steps of the FP8 format, were computed from them.
-# Of unrounded values about a third do.
-_NEAR, _MOSTLY = 1 / 8, 0.6
+# Of unrounded values about a third do. With enough of them, a multiple of the codes counts too.
+_NEAR, _MOSTLY, _ENOUGH = 1 / 8, 0.6, 64
 _ORIGINS = 3  # the first two and the latest
-_LONG_CHAIN = 16  # writes, after which an average lets go of its origins
+_LONG_CHAIN = 6  # writes, after which an average lets go of the origins that hold FP32 values
 _UNRELATED = 0.9  # independent values differ from a weight by its own norm or more
 
 
@@ -39,16 +38,21 @@ class Effect(Enum):
     """How an operator's new values depend on the old ones."""
 
     ELEMENTWISE = auto()  # each on its own old value, so the operator can run on the masters as well
+    ADDITION = auto()  # the same, by adding to it
     SHIFT = auto()  # in some other way, so the masters move by what the values moved
     OVERWRITE = auto()
     FILL = auto()  # an overwrite with constants or random numbers
+
+    @property
+    def is_elementwise(self) -> bool:
+        return self in (Effect.ELEMENTWISE, Effect.ADDITION)
 
 
 class Write:
     """One operator's write. Change `values`, and `masters` if there are any, in place. Then `finish()`.
 
     Args:
-        dtype: The weight's nominal dtype. Only an `ELEMENTWISE` operator runs in FP32 instead.
+        dtype: The weight's nominal dtype. Only an elementwise operator runs in FP32 instead.
     """
 
     def __init__(self, fp8: Fp8Storage, dtype: torch.dtype, effect: Effect) -> None:
@@ -58,11 +62,11 @@ class Write:
         self.masters: torch.Tensor | None = None
         with writing_like(fp8.data):
             self._start = fp8.start_values()
-            self.before = self._start.to(torch.float32 if effect is Effect.ELEMENTWISE else dtype)
+            self.before = self._start.to(torch.float32 if effect.is_elementwise else dtype)
             if self._overwrites and fp8.hides_master:  # compare with what the program could have read
                 self.before = fp8.read(dtype)
             self.values = self.before.clone()
-            if effect is Effect.ELEMENTWISE and fp8.master is not None and fp8.hides_master:
+            if effect.is_elementwise and fp8.master is not None and fp8.hides_master:
                 self.masters = self._start.clone()
                 self.masters.view(-1)[fp8.master.span] = _exact_masters(fp8)
 
@@ -75,12 +79,12 @@ class Write:
             if self._decides and self._changes_nothing():
                 return
             values = self._new_values()
-            origin, distance = self._origin_reached(values)
+            written = self.values if self._overwrites else None
+            origin = undone_to(fp8, self._start, values, written, self._dtype) if self._decides else None
             if origin is None:
-                self._apply(values, whole and self._overwrites, distance)
+                self._apply(values, whole and self._overwrites)
             else:
                 fp8.copy_from(origin)
-                fp8.replacements = 0
             if fp8.dense_aliases is not None:
                 fp8.dense_aliases.push(fp8)
 
@@ -95,26 +99,21 @@ class Write:
         return False
 
     def _new_values(self) -> torch.Tensor:
-        if self._effect is Effect.ELEMENTWISE:
+        if self._effect.is_elementwise:
             return self.values
         after, before = self.values.float(), self.before.float()
         unrounded = self._start.to(self._dtype) == self.before  # not where a matmul has rounded since
-        return torch.where((after == before) & unrounded, self._start, after)
+        return torch.where(~_differs(after, before) & (unrounded | before.isnan()), self._start, after)
 
-    def _origin_reached(self, values: torch.Tensor) -> tuple[Fp8Storage | None, float]:
-        """Return the earlier state that this write returns to, if any, and its distance from the last one."""
-        edit = self._fp8.edit
-        if not self._decides or edit is None or not edit.origins:
-            return None, 0.0
-        if self._overwrites and (origin := undone_by_writing(edit, self.values)) is not None:
-            return origin, 0.0
-        return undone_up_to_rounding(self._fp8, self._start, values, self._dtype, self._overwrites)
-
-    def _apply(self, values: torch.Tensor, whole: bool, distance: float) -> None:
+    def _apply(self, values: torch.Tensor, whole: bool) -> None:
         fp8, master = self._fp8, self._fp8.master
         kind = self._kind(values, whole)
         values = self.values.float() if whole and kind is not CHANGE else values
-        edit = self._with_origins(Edit(values, kind, distance=distance), values, whole)
+        edit = self._with_origins(Edit(values, kind), values, whole)
+        is_replaced = fp8.edit is not None and fp8.edit.replaced
+        if whole and self._decides and fp8.hides_master and not is_replaced:
+            is_replaced = bool(self._replaces_most() & ~self._is_derived()[0])
+        edit = replace(edit, replaced=is_replaced)
         if master is not None and fp8.hides_master and (fp8.in_training or not whole or kind is CHANGE):
             masters = self._new_masters(master.span, whole)
             if fp8.in_training:
@@ -133,19 +132,28 @@ class Write:
         fp8, earlier = self._fp8, self._fp8.edit
         if not self._decides or (edit.kind is EditKind.DRAW and not fp8.in_training):
             return edit
+        if fp8.is_loading and edit.kind is not CHANGE and not fp8.step_count:  # there is nothing to return to
+            return edit
+        change = float((values - self._start).abs().max())
+        edit = replace(edit, largest_change=change if math.isfinite(change) else 0.0)
+        edit = replace(edit, has_scaled=self._effect in (Effect.ELEMENTWISE, Effect.SHIFT))
+        if earlier is not None and earlier.kind is CHANGE:
+            largest, has_scaled = max(edit.largest_change, earlier.largest_change), earlier.has_scaled
+            edit = replace(edit, largest_change=largest, has_scaled=edit.has_scaled or has_scaled)
         if earlier is not None:
-            # What is merged into a base that has just been loaded must be undone to that load.
-            follows_load = edit.kind is CHANGE and earlier.kind is not CHANGE and not fp8.in_training
-            edit = replace(edit, length=0 if follows_load else earlier.length + 1)
-            if edit.length > _LONG_CHAIN and fp8.master is not None and not fp8.in_training:
-                return edit
-            if not whole and not follows_load:
+            # What is merged into a base that has been loaded, or used, must be undone to that state.
+            begins = (
+                edit.kind is CHANGE and (earlier.kind is not CHANGE or earlier.ended) and not fp8.in_training
+            )
+            edit = replace(edit, length=earlier.length + 1 if earlier.kind is CHANGE else 0)
+            if edit.length > _LONG_CHAIN and not fp8.in_training:
+                return replace(edit, origins=earlier.origins[:1] if fp8.master is None else ())
+            if not whole and not begins:
                 return replace(edit, origins=earlier.origins)
             earlier = replace(earlier, origins=earlier.origins[: _ORIGINS - 1])
         master = fp8.master.copy_to(fp8.data.device) if fp8.master and fp8.in_training else fp8.master
         origin = Fp8Storage(fp8.data.clone(), fp8.scale.clone(), None, None, fp8.recipe, master, earlier)
-        origins = (*(earlier.origins if earlier else ()), origin)
-        return replace(edit, origins=origins, distance=float((values - self._start).abs().max()))
+        return replace(edit, origins=(*(earlier.origins if earlier else ()), origin))
 
     def _kind(self, values: torch.Tensor, whole: bool) -> EditKind:
         fp8, earlier = self._fp8, self._fp8.edit
@@ -156,17 +164,24 @@ class Write:
             return EditKind.DRAW
         if not self._decides or not (values - self._start).norm() < _UNRELATED * self._start.norm():
             return EditKind.LOAD
+        if not fp8.in_training and _is_exact(values, fp8):  # as when a reference model is synchronized
+            return EditKind.LOAD
         # An average may be updated through its state dict. But a base may also be loaded with its fine-tune.
         is_average = not fp8.in_training and fp8.master is not None and fp8.master.learned
         return CHANGE if not fp8.is_loading or is_average or self._is_derived()[0] else EditKind.LOAD
 
-    def _is_derived(self) -> tuple[torch.Tensor, torch.Tensor]:
-        """Return whether the written values were computed from the earlier ones, and which lie near them."""
+    def _is_derived(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """Return whether the new values are about a multiple of the old, which are, and the factor."""
         after, before = self.values.float().view(-1), self.before.float().view(-1)
+        moved = _differs(after, before) & (after != 0)
+        fitted = (after * before * moved).sum() / (before * before * moved).sum()
+        factor = torch.where((moved.sum() >= _ENOUGH) & fitted.isfinite(), fitted, 1.0)
         step = torch.finfo(self._fp8.recipe.weight.dtype).eps
-        near = (after != before) & ((after - before).abs() <= before.abs() * (_NEAR * step))
-        derived = near.sum() > _MOSTLY * ((after != before) & (after != 0)).sum()
-        return derived & (self._effect is Effect.OVERWRITE), near
+        near = moved & ((after - before * factor).abs() <= (before * factor).abs() * (_NEAR * step))
+        return (near.sum() > _MOSTLY * moved.sum()) & (self._effect is Effect.OVERWRITE), near, factor
+
+    def _replaces_most(self) -> torch.Tensor:
+        return (_differs(self.values, self.before) & (self.values != 0)).sum() * 2 > self.values.numel()
 
     def _new_masters(self, span: slice, whole: bool) -> torch.Tensor:
         if self.masters is not None:
@@ -180,15 +195,14 @@ class Write:
             return torch.where(change == 0, masters, torch.where(change.isfinite(), moved, new))
 
         # Every rank must decide alike, so the decisions look at the whole matrix.
-        (derived, near), changed, is_zero = self._is_derived(), after != before, after == 0
+        (derived, near, factor), changed, is_zero = self._is_derived(), _differs(after, before), after == 0
         # If most of a whole weight is new, as after a load, the rest is equal only by chance.
-        replaced = ((changed & ~is_zero).sum() * 2 > len(after)) & ~derived & whole
+        replaced = self._replaces_most() & ~derived & whole
         # Unchanged elements keep their masters, as under a mask or a clamp. Pruning clears tiny ones too.
         keeps = ~changed & ~replaced & ~(is_zero & (changed & is_zero).any())
-        shifts = (keeps | (near & derived))[span] & (new != masters)
-        if self._decides and replaced:
-            _count_replacement(fp8)
-        return torch.where(shifts, masters + change, new)
+        shifts = (near & derived)[span] & (new != masters)
+        new = torch.where(shifts, new + (masters - before[span]) * factor, new)
+        return torch.where(keeps[span], masters, new)
 
 
 def overwrite(fp8: Fp8Storage, values: torch.Tensor, dtype: torch.dtype) -> None:
@@ -207,16 +221,14 @@ def drop_loaded_values(fp8: Fp8Storage) -> None:
             fp8.edit = None
 
 
+def _differs(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    return (a != b) & ~(a.isnan() & b.isnan())
+
+
+def _is_exact(values: torch.Tensor, like: Fp8Storage) -> bool:
+    return torch.equal(Fp8Storage.quantize(values, like.recipe, False).decode(torch.float32), values)
+
+
 def _exact_masters(fp8: Fp8Storage) -> torch.Tensor:
     assert fp8.master is not None
     return fp8.master.read() if fp8.edit is None or fp8.edit.masters is None else fp8.edit.masters
-
-
-def _count_replacement(fp8: Fp8Storage) -> None:
-    fp8.replacements += 1
-    if fp8.replacements == _REPLACEMENTS_BEFORE_WARNING:
-        warnings.warn(
-            "An FP8 weight keeps being overwritten, and each time its master loses the updates that are "
-            "too small for FP8. To scale or shift it, use in-place arithmetic such as mul_() or add_().",
-            stacklevel=1,
-        )

@@ -268,6 +268,110 @@ def test_a_slow_average_of_an_untrained_copy_is_not_taken_for_an_undone_edit(dty
     assert_same_bits(average.fp8.unrounded_values(), expected)
 
 
+def test_a_foreach_average_takes_bf16_weights_beside_plain_ones():
+    model = fd.convert_to_fp8(mlp().bfloat16())
+    average = swa_utils.AveragedModel(model, multi_avg_fn=swa_utils.get_ema_multi_avg_fn(0.75))
+    for seed in (0, 1):
+        average.update_parameters(mlp(seed=seed).bfloat16())
+    for ours, *ends in zip(*(m.parameters() for m in (average, mlp(seed=0), mlp(seed=1))), strict=True):
+        torch.testing.assert_close(ours.float(), ends[0].lerp(ends[1], 0.25), rtol=0, atol=2**-9)
+
+
+def evaluate_alone_between_edits():
+    model, optimizer, weight = trained()
+    for first in (lambda: weight.data.add_(noise(0, weight)), lambda: weight.data.copy_(noise(1, weight))):
+        first()
+        if rank() == 0:
+            with torch.no_grad():
+                model(batch(0))
+        weight.data.copy_(weight.data * 0.9).mul_(0.9)
+        optimizer.check_replicas()
+
+
+def hand_over_an_edit():
+    model, optimizer, weight = trained()
+    expected, twin = master_of(optimizer, weight) * 0.9, copy.deepcopy(model)
+    twin[0].weight.data.mul_(0.9)
+    assert_same_bits(master_of(fd.DistributedAdam(twin.parameters()), twin[0].weight), expected)
+    if rank() == 0:
+        weight.data.copy_(noise(0, weight, 0.1))
+    assert_same_bits(master_of(fd.DistributedAdam(model.parameters()), weight), noise(0, weight, 0.1))
+
+
+@pytest.mark.parametrize("program", [evaluate_alone_between_edits, hand_over_an_edit])
+def test_ranks_agree_after_edits(ranks, program):
+    ranks.run(2, program)
+
+
+@pytest.mark.parametrize("base", ["frozen", "trained", "merged"])
+def test_two_merges_are_undone_by_deltas_that_were_rounded_to_bf16(base):
+    model = trained(dtype=torch.bfloat16)[0] if base == "trained" else fd.convert_to_fp8(mlp().bfloat16())
+    layer, x = model[0].requires_grad_(False), batch(0).bfloat16()
+    weight, deltas = layer.weight, [noise(seed, torch.empty(32, 32), 0.003) for seed in range(3)]
+    if base == "merged":
+        layer(x), weight.add_(deltas[2])
+    output, values, had_edit = layer(x), weight.fp8.read(torch.float32), weight.fp8.edit is not None
+    for _ in range(20):
+        weight.add_(deltas[0]).add_(deltas[1]), layer(x)
+        weight.sub_(deltas[1].bfloat16()).sub_(deltas[0].bfloat16())
+    assert torch.equal(weight.fp8.read(torch.float32), values) and torch.equal(layer(x), output)
+    assert (weight.fp8.edit is not None) == had_edit
+
+
+def test_a_slow_pull_towards_other_weights_is_not_taken_for_an_undone_edit():
+    model, optimizer, weight = trained()
+    weight.data[0, 0] = 16.0
+    step_in_place(model, optimizer)
+    expected = master_of(optimizer, weight)
+    target = expected + noise(0, weight) * (expected != 16)
+    for _ in range(5):
+        for tensor in (weight.data, expected):
+            tensor.mul_(1 - 1e-5).add_(target, alpha=1e-5)
+        step_in_place(model, optimizer)
+    assert_same_bits(master_of(optimizer, weight), expected)
+
+
+def test_assigning_a_multiple_scales_the_master():
+    model, optimizer, weight = trained()
+    expected = master_of(optimizer, weight) * 0.98**10
+    for _ in range(10):
+        weight.data = weight.data * 0.98
+        step_in_place(model, optimizer)
+    torch.testing.assert_close(master_of(optimizer, weight), expected)
+
+
+def test_an_infinity_can_be_taken_out_again():
+    model, optimizer, weight = trained()
+    expected = master_of(optimizer, weight)
+    weight.data[0, 0] = torch.inf
+    assert model(batch(0)).isnan().any()
+    weight.data[0, 0] = expected[0, 0] = 0.125
+    assert_same_bits(master_of(optimizer, weight), expected)
+
+
+@pytest.mark.parametrize("way", ["load", "copy_", "deepcopy after an edit"])
+def test_a_frozen_reference_that_is_synchronized_multiplies_like_its_policy(way):
+    model, optimizer, weight = trained()
+    reference = copy.deepcopy(model).requires_grad_(False)
+    train(model, optimizer, 2)
+    if way == "load":
+        reference.load_state_dict(model.state_dict())
+    elif way == "copy_":
+        torch._foreach_copy_(list(reference.parameters()), [param.data for param in model.parameters()])
+    else:
+        weight.data.mul_(0.9)
+        reference = copy.deepcopy(model).requires_grad_(False)
+    assert_same_bits(reference(batch(0)), model(batch(0)))
+
+
+def test_an_average_resumes_from_its_state_dict_unrounded():
+    state = mlp(seed=1).state_dict()
+    average = swa_utils.AveragedModel(fd.convert_to_fp8(mlp()))
+    average.module.load_state_dict(state)
+    average(batch(0))
+    assert_same_snapshots(average.module.state_dict(), state)
+
+
 def resume_after_an_edit(folder):
     model, optimizer, weight = trained()
     weight.data.mul_(0.97)

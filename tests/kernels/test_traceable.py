@@ -47,6 +47,10 @@ def test_multiply_with_padded_scales(monkeypatch):
     torch.library.opcheck(ops.multiply_with_padded_scales.default, arguments)
 
 
+def test_bitcast_copy():
+    torch.library.opcheck(ops.bitcast_copy.default, (torch.randn(4, 8), torch.int32))
+
+
 def test_every_operator_is_checked():
     names = [name for name in torch._C._dispatch_get_all_op_names() if name.startswith("fp8_distopt::")]
     assert len(names) >= 3 and all(f"test_{name.partition('::')[2]}" in globals() for name in names)

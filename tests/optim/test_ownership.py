@@ -90,7 +90,8 @@ def decay_by_hand():
     torch.testing.assert_close(results[1], results[0] * decay**20, rtol=0, atol=1e-6)
     with pytest.warns(UserWarning, match="keeps being overwritten"):
         for _ in range(5):
-            model[0].weight.data = model[0].weight * 0.9
+            model[0].weight.data = torch.randn(32, 32)
+            model[0].weight.grad = torch.ones(32, 32)
             optimizer.step()
 
 

@@ -58,8 +58,9 @@ class ParamSlot:
     def vacate(self) -> None:
         """Give the earlier aliases their own memory, before the bucket is overwritten."""
         param = self.info.param
-        other = _slots.get(id(param.untyped_storage())) if self._is_separate else None
-        if other and other is not self and other.info.param.untyped_storage() is param.untyped_storage():
+        memory = param.untyped_storage()
+        other = _slots.get(id(memory))
+        if other and other is not self and other._storage() is memory is other.info.param.untyped_storage():
             raise shared_memory_error(self.info.name, other.info.name)
         storage, self._storage = self._storage(), _nothing
         if storage is None or storage.data_ptr() != self._address:  # share_memory_() has moved it

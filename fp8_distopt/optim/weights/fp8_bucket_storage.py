@@ -1,5 +1,6 @@
 """The weight storage of a bucket of FP8 weights."""
 
+import warnings
 from dataclasses import replace
 from typing import cast
 
@@ -9,9 +10,8 @@ from fp8_distopt.comm.mesh import Mesh
 from fp8_distopt.fp8.broadcast import shared_edit
 from fp8_distopt.fp8.edit import Edit
 from fp8_distopt.fp8.master import MasterPiece, round_to_int16
-from fp8_distopt.fp8.storage import Fp8Storage
+from fp8_distopt.fp8.storage import Fp8Storage, Use
 from fp8_distopt.fp8.weight import Fp8Weight, is_whole, own_storage
-from fp8_distopt.kernels import reference
 from fp8_distopt.kernels.formats import MASTER
 from fp8_distopt.kernels.interface import Kernels, Matrix, MatrixTable, Quantized, Shard
 from fp8_distopt.kernels.scales import scale_values, to_e8m0
@@ -23,7 +23,9 @@ from fp8_distopt.optim.weights.fp8_scales import Fp8Scales
 from fp8_distopt.recipes import MX_BLOCK, DelayedScaling
 from fp8_distopt.runtime import allocation
 from fp8_distopt.runtime.bits import bitcast
+from fp8_distopt.runtime.tensors import same_bits
 
+_REPLACEMENTS_BEFORE_WARNING = 5
 _NO_MASTER = torch.iinfo(torch.int32).min
 
 
@@ -48,6 +50,7 @@ class Fp8BucketStorage(WeightStorage):
             self._slots = slice(first.start, last.stop)
             self._e8m0 = self.buffer.new_zeros((last.stop - first.start) * self._is_mx)
 
+        self._replaced_at: dict[int, set[int]] = {}  # the first few steps before which each was overwritten
         self._matrices: list[Matrix] = []
         cached, cache_size, cache_scales = [], 0, 0
         for fp8, at in zip(self.storages, plan.placements, strict=True):
@@ -106,10 +109,21 @@ class Fp8BucketStorage(WeightStorage):
         for number, ((info, _), held) in enumerate(zip(self.members, self.storages, strict=True)):
             if (fp8 := info.fp8) is not held and fp8 is not None:
                 held = self.storages[number] = _adopt(info, held, fp8)
-            if held.dense_aliases is not None:
-                held.wait()
             if held.dense_aliases is not None or held.edit is not None:
-                held.wait(for_matmul=True)
+                held.wait(Use.STEP)
+                if held.edit is not None and held.edit.replaced and info.has_state:
+                    self._count_replacement(info, held.edit.step)
+
+    def _count_replacement(self, info: ParamInfo, step: int) -> None:
+        steps = self._replaced_at.setdefault(info.index, set())
+        if len(steps) < _REPLACEMENTS_BEFORE_WARNING and step not in steps:
+            steps.add(step)
+            if len(steps) == _REPLACEMENTS_BEFORE_WARNING:
+                warnings.warn(
+                    f"An FP8 weight keeps being overwritten ('{info.name}'), and each time its master loses "
+                    "the updates that are too small for FP8. Use in-place arithmetic such as add_() instead.",
+                    stacklevel=1,
+                )
 
     def as_saved(self, info: ParamInfo, fragment: Fragment, shard: Shard) -> Shard:
         info.require_unchanged()
@@ -174,26 +188,19 @@ class Fp8BucketStorage(WeightStorage):
         fp8.data, fp8.scale, fp8.master = data, scale, None
 
     def _inherit_sharded_masters(self, masters: torch.Tensor, mesh: Mesh) -> None:
-        """Gather an earlier optimizer's masters, and keep each value that still quantizes to its FP8 byte."""
-        world, placements = mesh.world, self.plan.placements
+        """Gather an earlier optimizer's masters, from the ranks that have the weights of rank 0."""
         pieces = [fp8.master if fp8.master and fp8.master.sharded else None for fp8 in self.storages]
-        inherits = mesh.control.all_reduce_max([world.rank == 0 and piece is not None for piece in pieces])
+        inherits = mesh.control.all_reduce_max([mesh.world.rank == 0 and p is not None for p in pieces])
         if not any(inherits):
             return
         bits = torch.full_like(masters, _NO_MASTER, dtype=torch.int32)
-        for piece, placement in zip(pieces, placements, strict=True):
-            if piece is not None:
-                bits[placement.span][piece.span] = bitcast(piece.read(), torch.int32)
-        world.all_reduce(bits, "max")
-        flat_scales = torch.cat([scale_values(fp8.scale).reshape(-1) for fp8 in self.storages])
-        world.broadcast(flat_scales)
-        scales = flat_scales.split([fp8.scale.numel() for fp8 in self.storages])
-        for inherit, scale, fp8, placement in zip(inherits, scales, self.storages, placements, strict=True):
-            if inherit:
-                scale = fp8.element_scales(scale.view(fp8.scale.shape))
-                weight, joined = masters[placement.span], bitcast(bits[placement.span], torch.float32)
-                codes = [reference.encode(values / scale, fp8.recipe.weight) for values in (weight, joined)]
-                weight.copy_(torch.where(codes[0] == codes[1], joined, weight))
+        for inherit, piece, fp8, at in zip(
+            inherits, pieces, self.storages, self.plan.placements, strict=True
+        ):
+            if inherit and piece and same_bits(fp8.unrounded_values().float().view(-1), masters[at.span]):
+                bits[at.span][piece.span] = bitcast(piece.read(), torch.int32)
+        mesh.world.all_reduce(bits, "max")
+        masters.copy_(torch.where(bits == _NO_MASTER, masters, bitcast(bits, torch.float32)))
 
 
 def _storage_to_hold(info: ParamInfo) -> Fp8Storage:

@@ -24,6 +24,7 @@ class WeightOwner:
     kernels: Kernels
     name: str
     has_state: bool
+    has_peers: bool
     info: ParamInfo
     param_sync: ParamSync
     destination: Destination
@@ -64,6 +65,7 @@ def attach_owners(
                 context.kernels,
                 info.name,
                 info.has_state,
+                context.mesh.world.size > 1,
                 info,
                 param_sync,
                 destination,

@@ -20,7 +20,11 @@ def live_storages():
         for t in tensors
         if t.layout == torch.strided and not torch._is_functional_tensor(t)
     ]
-    return {storage.data_ptr(): storage for storage in storages}
+    whole, end = {}, 0
+    for storage in sorted(storages, key=lambda s: (s.data_ptr(), -s.nbytes())):
+        if storage.data_ptr() >= end:  # a parameter's storage lies inside its bucket's
+            whole[storage.data_ptr()], end = storage, storage.data_ptr() + storage.nbytes()
+    return whole
 
 
 def bytes_since(earlier):

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import weakref
 
 import pytest
 import safetensors.torch
@@ -135,7 +136,13 @@ def directly_in_inference_mode(model, values):
 def through_the_assigned_tensor(model, values):
     model[0].weight.data = assigned = torch.zeros_like(values)
     model(batch(0))
-    return assigned.add_(values)
+    assigned.data.add_(values)
+
+
+def after_a_forward(model, values):
+    state = model.state_dict()
+    model(batch(0))
+    state["0.weight"].data.copy_(values)
 
 
 @pytest.mark.parametrize(
@@ -146,6 +153,7 @@ def through_the_assigned_tensor(model, values):
         lambda model, values: model[0].weight.untyped_storage().copy_(values.untyped_storage()),
         lambda model, values: model[0]._apply(lambda t: values.clone() if t.dim() == 2 else t),
         lambda model, values: model[0]._apply(lambda t: t.copy_(values) if t.dim() == 2 else t),
+        after_a_forward,
         in_inference_mode,
         directly_in_inference_mode,
         through_the_assigned_tensor,
@@ -154,10 +162,43 @@ def through_the_assigned_tensor(model, values):
 @pytest.mark.parametrize("kind", ["fp8", "fp32"])
 def test_an_indirect_write_reaches_the_master(write, kind):
     (model, optimizer), values = trained(kind, lr=0.0), torch.randn(32, 32)
-    _kept = write(model, values)
+    write(model, values)
     train(model, optimizer, 1)
     assert_same_bits(optimizer.full_state(model[0].weight)["master"], values)
     assert_is_cast_of(model[0].weight, values)
+
+
+def test_a_write_to_an_entry_from_before_a_step_is_reported():
+    model, optimizer = trained("fp8")
+    state = model.state_dict()
+    train(model, optimizer, 2)
+    state["0.weight"].data[5].zero_()
+    del state
+    with pytest.raises(fd.UsageError, match="it is a copy"):
+        train(model, optimizer, 1)
+    train(model, optimizer, 1)
+
+
+def test_a_state_dict_that_is_dropped_is_freed_unless_it_was_changed():
+    model, _optimizer = trained("fp8")
+    state = model.state_dict()
+    memory = [weakref.ref(state[name].untyped_storage()) for name in ("0.weight", "2.weight")]
+    state["2.weight"].data[0, 1] = 4
+    del state
+    assert memory[0]() is None and model[2].weight[0, 1] == 4
+    model(batch(0))
+    assert memory[1]() is None
+
+
+@pytest.mark.parametrize("kind", ["fp8", "bf16", "fp32"])
+def test_parameters_can_go_through_a_vector_in_every_step(kind):
+    (model, optimizer), (twin, its_optimizer) = trained(kind), trained(kind)
+    for step in range(20):
+        vector = nn.utils.parameters_to_vector(model.parameters()).detach()
+        nn.utils.vector_to_parameters(vector, model.parameters())
+        for pair in ((model, optimizer), (twin, its_optimizer)):
+            train(*pair, 1, first=step)
+    assert_same_snapshots(snapshot(model, optimizer), snapshot(twin, its_optimizer))
 
 
 def test_apply_scales_a_weight_and_a_conversion_does_not():
@@ -244,6 +285,12 @@ def test_a_model_in_shared_memory_goes_on_training_there():
         train(*pair, 2)
     assert all(param.is_shared() for param in model.parameters())
     assert_same_snapshots(state, twin.state_dict())
+
+
+def test_a_pickled_weight_keeps_its_attributes():
+    weight = fd.convert_to_fp8(nn.Linear(16, 16)).weight
+    weight.partition_dim = 1
+    assert through_pickle(weight).partition_dim == 1
 
 
 def test_an_element_formats_as_a_number():
