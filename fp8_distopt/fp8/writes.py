@@ -27,7 +27,7 @@ from fp8_distopt.runtime.tensors import has_values, writing_like
 CHANGE = EditKind.CHANGE
 
 # Written values that mostly lie this close to the codes, in steps of the FP8 format, were computed from them.
-# Of unrounded values about a third do. With enough of them, a multiple of the codes counts too.
+# Of unrounded values about a third do. With enough of them, a slight scaling counts too.
 _NEAR, _MOSTLY, _ENOUGH = 1 / 8, 0.6, 64
 _ORIGINS = 3  # the first two and the latest
 _LONG_CHAIN = 6  # writes, after which an average lets go of the origins that hold FP32 values
@@ -175,8 +175,9 @@ class Write:
         after, before = self.values.float().view(-1), self.before.float().view(-1)
         moved = _differs(after, before) & (after != 0)
         fitted = (after * before * moved).sum() / (before * before * moved).sum()
-        factor = torch.where((moved.sum() >= _ENOUGH) & fitted.isfinite(), fitted, 1.0)
         step = torch.finfo(self._fp8.recipe.weight.dtype).eps
+        # A factor further from 1 moves the codes by itself, so those values are taken as they are.
+        factor = torch.where((moved.sum() >= _ENOUGH) & ((fitted - 1).abs() <= step), fitted, 1.0)
         near = moved & ((after - before * factor).abs() <= (before * factor).abs() * (_NEAR * step))
         return (near.sum() > _MOSTLY * moved.sum()) & (self._effect is Effect.OVERWRITE), near, factor
 
