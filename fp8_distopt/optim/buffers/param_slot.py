@@ -58,6 +58,9 @@ class ParamSlot:
     def vacate(self) -> None:
         """Give the earlier aliases their own memory, before the bucket is overwritten."""
         param = self.info.param
+        if not self._is_separate:  # it may be a view of another parameter's place
+            param.data = param.data.clone()
+            return
         memory = param.untyped_storage()
         other = _slots.get(id(memory))
         if other and other is not self and other._storage() is memory is other.info.param.untyped_storage():
@@ -67,7 +70,11 @@ class ParamSlot:
             return
         if torch_private.CAN_MOVE_STORAGES:
             torch_private.move_storage(storage)
-        elif param.untyped_storage() is not storage:
+            return
+        heirs = [s.info.param for s in list(_slots.values()) if s.info.param.untyped_storage() is storage]
+        for heir in heirs:  # as when two parameters have swapped their values
+            heir.data = heir.data.clone()
+        if not heirs:
             warnings.warn(
                 f"'{self.info.name}' was given new .data while an alias of its earlier values is still kept. "
                 "This version of torch cannot keep the two apart, so the alias now follows the parameter. "
@@ -78,7 +85,7 @@ class ParamSlot:
     def take_values(self) -> None:
         """Copy the parameter into the bucket. Move it there too, unless its memory has other users."""
         param = self.info.param
-        self.view.copy_(param.clone())  # without separate storages it may be another view of the bucket
+        self.view.copy_(param)
         storage, geometry = param.untyped_storage(), (param.storage_offset(), param.shape, param.stride())
         in_bucket = not self._is_separate or storage.data_ptr() == self._address or param.is_inference()
         is_shared, alive = param.is_cpu and storage.is_shared(), weakref.ref(storage)

@@ -108,7 +108,9 @@ def test_an_assigned_vector_is_trained_and_let_go():
 
 
 @every_kind
-def test_two_parameters_can_swap_values_but_not_share_them(kind):
+@pytest.mark.parametrize("can_move", sorted({False, CAN_MOVE_STORAGES}))
+def test_two_parameters_can_swap_values_but_not_share_them(kind, can_move, monkeypatch):
+    monkeypatch.setattr(fd.runtime.torch_private, "CAN_MOVE_STORAGES", can_move)
     model, optimizer = trained(kind, lr=0.0)
     a, b = model[0].weight, model[2].weight
     first, second = a.detach().clone(), b.detach().clone()
