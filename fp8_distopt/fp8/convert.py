@@ -16,7 +16,7 @@ from fp8_distopt.fp8.frozen import drop_master_if_frozen
 from fp8_distopt.fp8.matmul import SIZE_MULTIPLE
 from fp8_distopt.fp8.module import Fp8Layer, converted_layers, fp8_class, swap_in_place
 from fp8_distopt.fp8.storage import Fp8Storage
-from fp8_distopt.fp8.weight import NOMINAL_DTYPES, Fp8Weight, as_parameter
+from fp8_distopt.fp8.weight import NOMINAL_DTYPES, Fp8Weight, as_parameter, fits_fp8
 from fp8_distopt.recipes import Recipe, resolve_recipe
 from fp8_distopt.runtime.tensors import overlapping_pairs
 from fp8_distopt.runtime.torch_private import FakeTensor, parameter_dict
@@ -255,6 +255,6 @@ def weight_problem(layer: nn.Module, frozen: bool = False) -> str | None:
         return "its weight is trainable, and frozen=True takes only frozen ones" if frozen else _FROZEN
     if weight.dtype not in NOMINAL_DTYPES:
         return f"its weight is {weight.dtype}"
-    if weight.dim() != 2 or any(size == 0 or size % SIZE_MULTIPLE for size in weight.shape):
+    if not fits_fp8(weight.shape):
         return f"its sizes {tuple(weight.shape)} are not multiples of {SIZE_MULTIPLE}"
     return None

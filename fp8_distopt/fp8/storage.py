@@ -106,9 +106,7 @@ class Fp8Storage:
             self._reset_delayed_scales()
         self.dense_aliases: DenseAliases | None = None
         self.is_loading = False  # inside `load_state_dict`
-        self.saved_edit: tuple[int, object] | None = (
-            None  # a checksum and a `generation`. See `saved_edits.py`.
-        )
+        self.saved_edit: tuple[int, object] | None = None  # a checksum and a `generation` (`saved_edits.py`)
         self.is_copy = False  # made by `deepcopy`, as an average is
         self._casts = 0
 

@@ -13,6 +13,7 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 from enum import Enum, auto
+from functools import cached_property
 
 import torch
 
@@ -112,7 +113,7 @@ class Write:
         edit = self._with_origins(Edit(values, kind), values, whole)
         is_replaced = fp8.edit is not None and fp8.edit.replaced
         if whole and self._decides and fp8.hides_master and not is_replaced:
-            is_replaced = bool(self._replaces_most() & ~self._is_derived()[0])
+            is_replaced = bool(self._replaces_most & ~self._derivation[0])
         edit = replace(edit, replaced=is_replaced)
         if master is not None and fp8.hides_master and (fp8.in_training or not whole or kind is CHANGE):
             masters = self._new_masters(master.span, whole)
@@ -168,10 +169,11 @@ class Write:
             return EditKind.LOAD
         # An average may be updated through its state dict. But a base may also be loaded with its fine-tune.
         is_average = not fp8.in_training and fp8.master is not None and fp8.master.learned
-        return CHANGE if not fp8.is_loading or is_average or self._is_derived()[0] else EditKind.LOAD
+        return CHANGE if not fp8.is_loading or is_average or self._derivation[0] else EditKind.LOAD
 
-    def _is_derived(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        """Return whether the new values are about a multiple of the old, which are, and the factor."""
+    @cached_property
+    def _derivation(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """Whether the new values are about a multiple of the old, which are, and the factor."""
         after, before = self.values.float().view(-1), self.before.float().view(-1)
         moved = _differs(after, before) & (after != 0)
         fitted = (after * before * moved).sum() / (before * before * moved).sum()
@@ -181,6 +183,7 @@ class Write:
         near = moved & ((after - before * factor).abs() <= (before * factor).abs() * (_NEAR * step))
         return (near.sum() > _MOSTLY * moved.sum()) & (self._effect is Effect.OVERWRITE), near, factor
 
+    @cached_property
     def _replaces_most(self) -> torch.Tensor:
         return (_differs(self.values, self.before) & (self.values != 0)).sum() * 2 > self.values.numel()
 
@@ -196,9 +199,9 @@ class Write:
             return torch.where(change == 0, masters, torch.where(change.isfinite(), moved, new))
 
         # Every rank must decide alike, so the decisions look at the whole matrix.
-        (derived, near, factor), changed, is_zero = self._is_derived(), _differs(after, before), after == 0
+        (derived, near, factor), changed, is_zero = self._derivation, _differs(after, before), after == 0
         # If most of a whole weight is new, as after a load, the rest is equal only by chance.
-        replaced = self._replaces_most() & ~derived & whole
+        replaced = self._replaces_most & ~derived & whole
         # Unchanged elements keep their masters, as under a mask or a clamp. Pruning clears tiny ones too.
         keeps = ~changed & ~replaced & ~(is_zero & (changed & is_zero).any())
         shifts = (near & derived)[span] & (new != masters)
