@@ -33,7 +33,7 @@ def require_megatron() -> None:
         if (error.name or "").partition(".")[0] != "megatron":
             raise
         installed = None
-    _check("megatron-core", installed, (0, 16), (0, 20), "megatron")
+    _check("megatron-core", installed, (0, 16), (0, 22), "megatron")
 
 
 def _check(package: str, installed: str | None, oldest: Version, below: Version, extra: str) -> None:

@@ -12,6 +12,8 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
+from megatron.core.models.common.embeddings import rotary_pos_embedding
+from megatron.core.pipeline_parallel import p2p_communication, schedules
 from megatron.core.tensor_parallel import layers
 from megatron.core.tensor_parallel import random as megatron_random
 from megatron.core.transformer.moe import moe_utils, token_dispatcher
@@ -36,6 +38,17 @@ class _NoOpStream:
         pass
 
     record = wait = wait_event = wait_stream = synchronize
+
+
+class _TorchWithCpuDevices:
+    """`torch`, for the modules that call `torch.device("cuda", torch.cuda.current_device())`."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(torch, name)
+
+    @staticmethod
+    def device(kind: Any, *index: Any) -> torch.device:
+        return _CPU if str(kind).startswith("cuda") else torch.device(kind, *index)
 
 
 def run_on_cpu() -> ExitStack:
@@ -73,6 +86,7 @@ def _patches() -> dict[Any, dict[str, Any]]:
             "current_device": lambda: _CPU,
             "set_device": lambda device: None,
             "synchronize": lambda device=None: None,
+            "is_current_stream_capturing": lambda: False,
             "Stream": _NoOpStream,
             "Event": _NoOpStream,
             "current_stream": lambda device=None: stream,
@@ -85,6 +99,9 @@ def _patches() -> dict[Any, dict[str, Any]]:
         },
         megatron_random: {"_get_cuda_rng_state": _get_rng_state, "_set_cuda_rng_state": _set_rng_state},
         token_dispatcher: {"maybe_move_tensor_to_cpu": _move_tensor_to_cpu},
+        rotary_pos_embedding: {"torch": _TorchWithCpuDevices()},
+        schedules: {"torch": _TorchWithCpuDevices()},
+        p2p_communication: {"_p2p_ops": _sending_aliases(p2p_communication._p2p_ops)},
     }
 
 
@@ -111,6 +128,18 @@ def _cpu_factory(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Te
         return factory(*args, **kwargs)
 
     return make
+
+
+def _sending_aliases(send: Callable[..., Any]) -> Callable[..., Any]:
+    """`deallocate_pipeline_outputs` replaces a tensor's data while gloo sends it. An alias keeps the data."""
+
+    def send_aliases(**arguments: Any) -> Any:
+        for name in ("tensor_send_prev", "tensor_send_next"):
+            if arguments[name] is not None:
+                arguments[name] = arguments[name].detach()
+        return send(**arguments)
+
+    return send_aliases
 
 
 def _no_op_cuda(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:

@@ -23,6 +23,7 @@ _ACCEPTED_OPTIMIZER_FIELDS = """
     use_precision_aware_optimizer store_param_remainders main_grads_dtype main_params_dtype exp_avg*_dtype
     use_distributed_optimizer overlap_param_gather* timers barrier_with_L1_time config_logger_dir
     fp8_recipe reuse_grad_buf_for_mxfp8_param_ag sgd_* muon_* adaptive_muon_* lion_* soap_*
+    rmsnorm_weight_decay_mult layer_wise_param_layout
     optimizer_offload_fraction use_torch_optimizer_for_cpu_offload overlap_cpu_optimizer_d2h_h2d pin_cpu_*
 """
 _ACCEPTED_DDP_FIELDS = """
@@ -31,7 +32,8 @@ _ACCEPTED_DDP_FIELDS = """
     check_for_nan_in_grad bucket_size num_buckets pad_buckets_for_high_nccl_busbw average_in_collective
     reduce_scatter_with_fp32_accumulation fp8_param_gather reuse_grad_buf_for_mxfp8_param_ag
     *_sharding_strategy gradient_reduce_div_fusion suggested_communication_unit_size preserve_fp32_weights
-    keep_fp8_transpose_cache disable_symmetric_registration fsdp_* megatron_fsdp_*
+    keep_fp8_transpose_cache disable_symmetric_registration fsdp_* megatron_fsdp_* hfsdp_*
+    expert_num_distributed_optimizer_instances _*
 """
 _NO_GRAPHS = "Megatron's CUDA graphs bypass the hooks that fill the buckets"
 _NO_FSDP = "weights are replicated here, and shard_grads=True shards the gradients"
@@ -64,7 +66,6 @@ _MODEL_FIELDS: dict[str, tuple[Any, str]] = {
 }
 _INTERLEAVED_ON_CPU_FIELDS: dict[str, tuple[Any, str]] = {
     "batch_p2p_comm": (False, "gloo pairs an interleaved pipeline's batched sends wrongly"),
-    "deallocate_pipeline_outputs": (False, "an interleaved pipeline would free tensors that gloo is sending"),
 }
 _FP8_FIELDS: dict[str, tuple[Any, str]] = {
     "fp8_wgrad": (True, "all three matmuls of an FP8 layer take FP8 operands"),
