@@ -14,6 +14,7 @@ torch.set_num_threads(1)
 
 from tests import speedups  # noqa: E402
 from tests.ranks import RankPool  # noqa: E402  (its server keeps the environment that it finds now)
+from tests.stack.forks import ForkServer  # noqa: E402
 
 
 def pytest_sessionstart():
@@ -40,6 +41,12 @@ def ranks():
     pool = RankPool()
     yield pool
     pool.close()
+
+
+@pytest.fixture(scope="session")
+def forks():
+    with ForkServer() as server:
+        yield server
 
 
 @pytest.fixture(autouse=True)

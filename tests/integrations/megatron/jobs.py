@@ -6,19 +6,19 @@ import dataclasses
 import gc
 import hashlib
 import queue
+import sys
 import threading
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
 from megatron.core import dist_checkpointing, parallel_state, tensor_parallel
 from megatron.core import optimizer as megatron_optimizer
-from megatron.core.dist_checkpointing.strategies import filesystem_async
 from megatron.core.distributed import DistributedDataParallelConfig, finalize_model_grads
 from megatron.core.distributed.distributed_data_parallel import DistributedDataParallel as MegatronDDP
 from megatron.core.models.gpt import GPTModel
-from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec, get_gpt_layer_local_spec
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.transformer import TransformerConfig
@@ -87,6 +87,7 @@ def model_config(**changes):
         "hidden_size": 32,
         "ffn_hidden_size": 64,
         "num_attention_heads": 4,
+        "moe_grouped_gemm": False,
         "hidden_dropout": 0.0,
         "attention_dropout": 0.0,
         "init_method_std": 0.1,
@@ -103,32 +104,40 @@ def model_config(**changes):
         "expert_tensor_parallel_size": parallel_state.get_expert_tensor_parallel_world_size(),
         # Batched sends of the interleaved schedule pair up wrongly on gloo.
         "overlap_p2p_comm": bool(vp),
+        "deallocate_pipeline_outputs": True,
         "batch_p2p_comm": not vp,
     }
     return TransformerConfig(**settings | changes)
 
 
-def build_chunks(config, tied=True, seed=0):
+def _local_layers(config, vp_stage):
+    layer = get_gpt_layer_local_spec(num_experts=config.num_moe_experts, qk_layernorm=config.qk_layernorm)
+    layer.submodules.input_layernorm = layer.submodules.pre_mlp_layernorm = Norm
+    attention = layer.submodules.self_attention.submodules
+    attention.core_attention = LocalAttention
+    if config.qk_layernorm:
+        attention.q_layernorm = attention.k_layernorm = Norm
+    return TransformerBlockSubmodules([layer] * get_num_layers_to_build(config, vp_stage), Norm)
+
+
+def build_chunks(config, tied=True, seed=0, te=False, positions="learned_absolute"):
     chunks = []
     for stage in range(config.virtual_pipeline_model_parallel_size or 1):
         vp_stage = stage if config.virtual_pipeline_model_parallel_size else None
-        layer = get_gpt_layer_local_spec(num_experts=config.num_moe_experts, qk_layernorm=config.qk_layernorm)
-        layer.submodules.input_layernorm = layer.submodules.pre_mlp_layernorm = Norm
-        attention = layer.submodules.self_attention.submodules
-        attention.core_attention = LocalAttention
-        if config.qk_layernorm:
-            attention.q_layernorm = attention.k_layernorm = Norm
         tensor_parallel.model_parallel_cuda_manual_seed(
             seed + 10 * stage + parallel_state.get_pipeline_model_parallel_rank()
         )
         model = GPTModel(
             config,
-            TransformerBlockSubmodules([layer] * get_num_layers_to_build(config, vp_stage), Norm),
+            get_gpt_decoder_block_spec(config, True, vp_stage=vp_stage)
+            if te
+            else _local_layers(config, vp_stage),
             VOCABULARY,
             LENGTH + 1,  # one position's gradient is always zero
             pre_process=parallel_state.is_pipeline_first_stage(ignore_virtual=False, vp_stage=vp_stage),
             post_process=parallel_state.is_pipeline_last_stage(ignore_virtual=False, vp_stage=vp_stage),
             share_embeddings_and_output_weights=tied,
+            position_embedding_type=positions,
             vp_stage=vp_stage,
         )
         chunks.append(Float16Module(config, model) if config.bf16 or config.fp16 else model)
@@ -136,12 +145,27 @@ def build_chunks(config, tied=True, seed=0):
 
 
 class Job:
-    """`side` is "ours" or "megatron". `model`, `ddp` and `adam` change Megatron's three configs."""
+    """`side` is "ours" or "megatron". `model`, `ddp` and `adam` change Megatron's three configs.
 
-    def __init__(self, side, model=(), ddp=(), adam=(), fp8=None, tied=True, seed=0, **our_options):
+    `te=True` takes Transformer Engine's layers, and needs the ranks of the `forks` fixture.
+    """
+
+    def __init__(
+        self,
+        side,
+        model=(),
+        ddp=(),
+        adam=(),
+        fp8=None,
+        tied=True,
+        seed=0,
+        te=False,
+        positions="learned_absolute",
+        **our_options,
+    ):
         self.side, self.steps = side, 0
-        self.config = config = model_config(**dict(model))
-        chunks = build_chunks(config, tied, seed)
+        self.config = config = model_config(**{"use_cpu_initialization": not te} | dict(model))
+        chunks = build_chunks(config, tied, seed, te, positions)
         ddp_settings = {
             "use_distributed_optimizer": True,
             "grad_reduce_in_fp32": True,
@@ -296,6 +320,9 @@ def _let_torch_adam_load(link):
 @contextlib.contextmanager
 def _writing_from_threads():
     """Megatron starts a manager process, and in 0.16 forks its writers. A daemon may do neither."""
+    filesystem_async = sys.modules.get(
+        f"{dist_checkpointing.__name__}.strategies.filesystem_async", ModuleType("absent")
+    )
     threads = SimpleNamespace(Process=threading.Thread, Queue=queue.Queue, JoinableQueue=queue.Queue)
     with (
         patch.object(filesystem_async, "mp", SimpleNamespace(get_context=lambda _: threads), create=True),

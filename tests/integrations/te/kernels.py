@@ -136,10 +136,14 @@ def quantize(tensor, quantizer, out=None, noop=None):
     for key, part in parts.items():
         attribute = {"fp8_scale_inv": "_scale_inv", "data_transpose": "_transpose"}.get(key, f"_{key}")
         old = getattr(out, attribute)
-        setattr(out, attribute, part if old is None or part is None else old.copy_(part))
+        setattr(out, attribute, part if old is None or part is None else old.copy_(part.view_as(old)))
     if "data" in parts:
         out._transpose_invalid = out._transpose is None
     return out
+
+
+def create_empty_quantized_tensor(quantizer, shape, dtype, device, pin_memory):
+    return quantize(torch.zeros(shape, dtype=dtype), quantizer)
 
 
 def bgrad_quantize(tensor, quantizer):

@@ -1,7 +1,7 @@
 """Runs Transformer Engine's own Python code on the CPU. It changes the process for good.
 
-`kernels.py` replaces its compiled half, and its source is read with CUDA's names turned into the CPU's.
-As a script, this runs another script that way.
+`kernels.py` and `layer_kernels/` replace its compiled half, and its source is read with CUDA's names turned
+into the CPU's. As a script, this runs another script that way.
 """
 
 import contextlib
@@ -16,6 +16,8 @@ from types import SimpleNamespace
 
 import torch
 
+from tests.integrations.te import kernels, layer_kernels
+
 FOLDER = Path(sys.prefix, "transformer-engine")
 WHEEL = FOLDER / os.environ.get("FP8_DISTOPT_TEST_TE", "default")
 REWRITES = {
@@ -25,6 +27,7 @@ REWRITES = {
     '"cuda"': '"cpu"',
     "and get_device_compute_capability() < (10, 0)": "",  # 2.7 has blockwise scaling on Hopper only
     "inp.is_cuda": "True",
+    "self._data.is_cuda": "True",
     ".cuda()": ".cpu()",
     'load_framework_extension("torch")': "pass",
 }
@@ -80,7 +83,9 @@ def load():
         sys.path.insert(0, str(WHEEL))
         sys.path.append(str(FOLDER / "requirements"))
         sys.meta_path.insert(0, Rewriter)
-        sys.modules["transformer_engine_torch"] = importlib.import_module("tests.integrations.te.kernels")
+        sys.modules["transformer_engine_torch"] = kernels
+        for name in layer_kernels.MODULES:
+            vars(kernels).update(importlib.import_module(f"{layer_kernels.__name__}.{name}").KERNELS)
         # Its fusions would be compiled, which on the CPU needs a C++ compiler and takes minutes.
         torch.compiler.set_stance("force_eager")
     return importlib.import_module("transformer_engine.pytorch")
