@@ -79,7 +79,8 @@ class Components:
 
         self.hooks = hooks = GradHooks(buffer, self.grad_sync, self.norm, self.param_sync, step, context)
         self._overlaps = options.overlap_param_sync and communicates and not devices.is_xla(device)
-        self._module_hooks = ModuleHooks(model if self._overlaps else None, table, self.param_sync)
+        self._pre_hooks = options.forward_pre_hooks
+        self._module_hooks = self._hook_modules(model)
         self._watch = ModelWatch(model, table)
         destination = hooks.direct_destination if options.provide_te_main_grad else None
         plugin = external_fp8_plugin()
@@ -96,8 +97,11 @@ class Components:
         self._watch = ModelWatch(model, self.table)
         if model is not None and self._overlaps:
             self._module_hooks.remove()
-            self._module_hooks = ModuleHooks(model, self.table, self.param_sync)
+            self._module_hooks = self._hook_modules(model)
         return None
+
+    def _hook_modules(self, model: nn.Module | None) -> ModuleHooks:
+        return ModuleHooks(model if self._overlaps else None, self.table, self.param_sync, self._pre_hooks)
 
     def close(self, launch_gathers: bool = True) -> None:
         """Remove every hook. Without `launch_gathers`, queued gathers wait until a weight is read."""

@@ -18,6 +18,8 @@ class Options:
     Args:
         prefetch_one_bucket: Launch each gather when the one before it completes. Model-parallel jobs set
             CUDA_DEVICE_MAX_CONNECTIONS=1, where a queue full of gathers would stall the forward.
+        forward_pre_hooks: Hook the modules that keep references to parameters. Turn it off if the front end
+            has its own forward pre-hooks, which list each module's `parameters(recurse=False)`.
         wait_after_backward: Make the stream wait for the reduce-scatters at the end of backward, as CUDA
             graphs require. Pipeline schedules turn it off, to overlap them with the next model chunk.
         broadcast_unmanaged: Broadcast the model's buffers, and frozen parameters outside the optimizer.
@@ -37,6 +39,7 @@ class Options:
     check_replicas_every: int | None = None
     broadcast_buffers: bool = True
     prefetch_one_bucket: bool = False
+    forward_pre_hooks: bool = True
     wait_after_backward: bool = True
     broadcast_unmanaged: bool = True
     provide_te_main_grad: bool = True

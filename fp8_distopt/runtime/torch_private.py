@@ -182,6 +182,20 @@ def set_parameter_dict(module: nn.Module, parameters: dict[str, Any]) -> None:
     module._parameters = parameters
 
 
+def other_attributes(module: nn.Module) -> list[object]:
+    """Return a module's attributes, except for its parameters and children. An RNN's list is left out too.
+
+    An RNN looks its parameters up again in each forward, before it uses that list.
+    """
+    skipped = "_parameters", "_modules", "_flat_weights", "_flat_weight_refs"
+    return [value for name, value in vars(module).items() if name not in skipped]
+
+
+def forward_pre_hooks(module: nn.Module) -> dict[int, Callable[..., Any]]:
+    """Return the dict of a module's forward pre-hooks. Deleting an entry removes that hook."""
+    return module._forward_pre_hooks
+
+
 def own_buffers(module: nn.Module) -> list[tuple[str, torch.Tensor | None, bool]]:
     """Return the name, value and persistence of each of a module's own buffers, even one that is None."""
     not_persistent = module._non_persistent_buffers_set

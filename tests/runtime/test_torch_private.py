@@ -382,6 +382,23 @@ def test_a_module_reads_its_parameters_from_the_parameter_dict():
     assert layer.weight is other and len(list(layer.parameters())) == 1
 
 
+def test_other_attributes_leave_out_parameters_children_and_the_lists_of_an_rnn():
+    model = nn.LSTM(2, 2)
+    model.child, model.kept = nn.Tanh(), [model.weight_hh_l0]
+    filled = [v for v in torch_private.other_attributes(model) if v and isinstance(v, list | dict)]
+    assert [v for v in filled if "weight_hh_l0" not in str(v)] == [model.kept]
+    assert not any(isinstance(v, dict) for v in filled)
+
+
+def test_deleting_a_forward_pre_hook_from_its_dict_removes_it():
+    layer, calls = nn.Tanh(), []
+    handle = layer.register_forward_pre_hook(lambda *_: calls.append(1))
+    layer(torch.ones(1))
+    del torch_private.forward_pre_hooks(layer)[handle.id]
+    layer(torch.ones(1))
+    assert calls == [1]
+
+
 def test_a_tensor_id_follows_a_swap_and_not_new_data():
     a, b = torch.ones(1), torch.ones(1)
     first, second = map(torch_private.tensor_id, (a, b))

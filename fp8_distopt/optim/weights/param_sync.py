@@ -18,7 +18,7 @@ Invariants:
 
 import os
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -41,12 +41,17 @@ class ParamSync:
         self._prefetch_one = context.options.prefetch_one_bucket
         self._unread: set[int] = set()  # parameters that nothing has waited for since their gather was queued
         self._may_overlap: set[Bucket] = set()
+        self._before_overlap: Callable[[], None] | None = None
         self._pid = os.getpid()
         self.blocking = False  # suspends the overlap
         self.writes = 0  # counts the times that a bucket's shard was written
 
-    def allow_overlap(self, hooked: set[int]) -> None:
-        """Let a bucket's gather overlap if all its parameters are in `hooked`."""
+    def allow_overlap(self, hooked: set[int], before_overlap: Callable[[], None] | None = None) -> None:
+        """Let a bucket's gather overlap if all its parameters are in `hooked`.
+
+        `before_overlap` is called at the end of each step that leaves gathers running.
+        """
+        self._before_overlap = before_overlap
         self._may_overlap = {b for b in self._buckets if hooked.issuperset(b.members)}
 
     def stop_overlap(self) -> None:
@@ -73,6 +78,8 @@ class ParamSync:
                 self._unread.difference_update(bucket.members)
                 self._finish(bucket)
         self._launch_ahead()
+        if self._pending and self._before_overlap is not None:
+            self._before_overlap()
 
     def launch_all(self) -> None:
         while self._queue:
@@ -102,7 +109,8 @@ class ParamSync:
             raise UsageError(
                 f"'{info.name}' was used through a reference kept from before step(), while its new values "
                 "were still arriving. Read it from its module each time, call optimizer.wait_for_params() "
-                "before using it, or pass overlap_param_sync=False."
+                "before using it, or pass overlap_param_sync=False (under Megatron, turn off "
+                "ddp.overlap_param_gather or --overlap-param-gather)."
             )
 
     def _make_current(self, bucket: Bucket) -> None:
