@@ -230,6 +230,7 @@ class _Fp8Linear(torch.autograd.Function):
                 a, b = (x_columns, columns) if call.inputs_first else (columns, x_columns)
                 if direct := call.storage and call.storage.owner and call.storage.owner.gradient_target():
                     matmul.multiply_into(a, b, direct)
+                    grad_weight = direct.dummy
                 else:
                     grad_weight = matmul.multiply(a, b, weight.dtype)
             if wants_bias:

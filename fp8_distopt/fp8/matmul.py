@@ -32,10 +32,14 @@ class Operand(NamedTuple):
 
 
 class GradTarget(NamedTuple):
-    """Where a product goes: it is passed to `add` if there is one, and otherwise overwrites `tensor`."""
+    """Where a product goes: it is passed to `add` if there is one, and otherwise overwrites `tensor`.
+
+    Autograd gets `dummy` in place of the product.
+    """
 
     tensor: torch.Tensor
     add: Callable[[torch.Tensor], object] | None
+    dummy: torch.Tensor | None = None
 
 
 def native_problem(device: torch.device, block: Block | None = None) -> str | None:
@@ -174,7 +178,7 @@ class Fp8Matmul(NamedTuple):
 
     def multiply_into(self, a: Operand, b: Operand, destination: GradTarget) -> None:
         """Write or add a @ b.T to `destination`, without a temporary where possible."""
-        target, add = destination
+        target, add = destination.tensor, destination.add
         native, emulated = self._is_native(a, b), decoded_dtype(target.device, self.layer_dtype)
         in_place = not native and not devices.is_xla(target.device)  # XLA has no addmm with beta=0
         if native and add is None:

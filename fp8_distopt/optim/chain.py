@@ -1,81 +1,48 @@
-"""A model-parallel job: an engine for each model chunk, and a chain that steps them with one norm."""
+"""A model-parallel job: a chain that steps the engines of all model chunks with one norm."""
 
+import math
 import weakref
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
-from typing import Any, NamedTuple
+from contextlib import nullcontext, suppress
+from functools import partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import nn
 
 from fp8_distopt.errors import ConfigError, UsageError
-from fp8_distopt.optim.buffers.attributes import BucketGroup, ParamAttributes
-from fp8_distopt.optim.buffers.param_table import Groups, ParamInfo
-from fp8_distopt.optim.engine import CollectiveCall, Engine, Stage
+from fp8_distopt.optim.buffers.param_table import ParamInfo
+from fp8_distopt.optim.chunk import ModelChunkOptimizer
+from fp8_distopt.optim.engine import CollectiveCall, Engine
 from fp8_distopt.optim.memory import MemoryReport, sum_reports
-from fp8_distopt.optim.options import Options
-from fp8_distopt.optim.rules.rule import UpdateRule
 from fp8_distopt.optim.state import parts
 from fp8_distopt.optim.state.restore import restore_whole_tensors
-from fp8_distopt.precision import Precision
+from fp8_distopt.runtime import devices
 
 ValuesOf = Callable[[torch.Tensor], Mapping[str, torch.Tensor]]
 
 
-class ModelChunkParam(NamedTuple):
-    param: torch.Tensor
-    group: int  # its position in the job's parameter groups
-    precision: Precision
-    attributes: ParamAttributes
+class SharedGroup(dict[str, Any]):
+    """A parameter group of a chain. An assignment reaches the device at once, for a replayed step to find."""
 
+    def __init__(self, group: Mapping[str, Any], on_change: Callable[[Mapping[str, Any]], None]) -> None:
+        super().__init__(group)
+        self._on_change = on_change
 
-class ModelChunkOptimizer:
-    """An engine whose parameter groups are shared with other chunks, and whose gradients are `main_grad`.
+    def __setitem__(self, key: str, value: Any) -> None:
+        self.update({key: value})
 
-    A `ChainedOptimizer` takes its steps. Building it is collective.
-    """
+    def update(self, *args: Any, **kwargs: Any) -> None:
+        changes = dict(*args, **kwargs)
+        self._on_change({**self, **changes})
+        super().update(changes)
 
-    def __init__(
-        self,
-        params: Sequence[ModelChunkParam],
-        param_groups: Groups,
-        rule: UpdateRule,
-        model: nn.Module,
-        process_group: dist.ProcessGroup | None,
-        options: Options,
-    ) -> None:
-        by_settings = _split_by_settings(params)
-        self.group_numbers = [number for number, _ in by_settings]
-        groups = [
-            {**param_groups[number], "params": own, "precision": precision}
-            for (number, precision), own in by_settings.items()
-        ]
-        attributes = {id(p.param): _with_bucket_group(p.attributes, options.shard_grads) for p in params}
-        # The rest of the model may differ between these ranks, as experts do, so it is not broadcast.
-        options = replace(
-            options, broadcast_unmanaged=False, wait_after_backward=False, provide_te_main_grad=False
-        )
-        self.engine = engine = Engine(groups, lambda _group: rule, model, process_group, options, attributes)
-        weakref.finalize(self, engine.release, "it was dropped, or the program is ending", collective=False)
-        for info in engine.params:
-            own = vars(info.param)
-            own.pop("main_grad", None)
-            # If this attribute exists, a fused layer returns a dummy gradient, which we would accumulate.
-            own.pop("grad_added_to_main_grad", None)
-            if info.attributes.main_grad or info.attributes.fused_wgrad:
-                own["main_grad"] = engine.grad_view(info, info.attributes.fused_wgrad)
+    def __ior__(self, changes: Any) -> Any:  # type: ignore[override, misc]
+        self.update(changes)
+        return self
 
-    @property
-    def is_summed(self) -> bool:
-        return self.engine.step_state.stage is Stage.SUMMED
-
-    def zero_grad_buffer(self, only_if_used: bool = False) -> None:
-        """Discard the gradients, and zero the `main_grad`s that fused kernels add to."""
-        if not only_if_used or self.engine.step_state.stage is not Stage.EMPTY:
-            self.engine.zero_grad()
-            self.engine.prepare_main_grads()
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return dict, (dict(self),)
 
 
 class ChainedOptimizer:
@@ -94,45 +61,91 @@ class ChainedOptimizer:
         norm_groups: Sequence[dist.ProcessGroup],
         device: torch.device,
     ) -> None:
-        self.chunks, self.param_groups, self.device = chunks, param_groups, device
-        self._norm_groups = norm_groups
-        self.steps = self.skipped_steps = 0  # on the host, because a rank may have no engine
+        self.chunks, self.device, self._norm_groups = chunks, device, norm_groups
         self._engines = [chunk.engine for chunk in chunks]
         self._engine_of = {key: engine for engine in self._engines for key in engine.params.by_id}
+        param_groups[:] = [
+            SharedGroup(group, partial(_write_group, _places(chunks, number)))
+            for number, group in enumerate(param_groups)
+        ]
+        self.param_groups = param_groups
+        # Its own, because a rank may have no engine. On the device, because a step may be replayed.
+        self._steps, self._skipped_steps = torch.zeros(2, dtype=torch.int64, device=device)
+        self._has_second_norm = self.on_any_rank(any(chunk.norm_members[1] for chunk in chunks))
         self._factor: torch.Tensor | None = None
         self._norm: torch.Tensor | None = None
 
+    @property
+    def steps(self) -> int:
+        return int(self._steps)
+
+    @steps.setter
+    def steps(self, count: int) -> None:
+        self._steps.fill_(count)
+
+    @property
+    def skipped_steps(self) -> int:
+        return int(self._skipped_steps)
+
+    @skipped_steps.setter
+    def skipped_steps(self, count: int) -> None:
+        self._skipped_steps.fill_(count)
+
     def finish_grad_sync(self) -> None:
-        for engine in self._engines:
-            engine.finish_grad_sync()
+        for chunk in self.chunks:
+            chunk.finish_grad_sync(in_step=True)
 
     @torch.no_grad()
-    def grad_norm(self) -> torch.Tensor:
-        """Return the job's norm, with all factors so far. It is finite only if every gradient is."""
+    def grad_norms(self) -> torch.Tensor:
+        """Return the job's norm, and then that of the parameters with `separate_norm` if there are any.
+
+        They include all factors so far. The first is finite only if every gradient is.
+        """
         self.finish_grad_sync()
-        self._norm = self._sum((e.local_squared_norm() for e in self._engines), torch.float32).sqrt()
-        return self._norm if self._factor is None else self._norm * self._factor
+        squares = torch.zeros(1 + self._has_second_norm, dtype=torch.float32, device=self.device)
+        terms = (
+            chunk.engine.local_squared_norms(chunk.norm_members if chunk.norm_members[1] else [None])
+            for chunk in self.chunks
+        )
+        for term in terms:
+            squares[: len(term)] += term
+        norms = self._all_reduce(squares).sqrt()
+        self._norm = norms[0].add_(norms[1] * 0) if self._has_second_norm else norms[0]
+        return norms if self._factor is None else norms * self._factor
+
+    def grad_norm(self) -> torch.Tensor:
+        return self.grad_norms()[0]
 
     def scale_grads(self, factor: torch.Tensor) -> None:
-        """Multiply all gradients. It applies after the square root, since its square could underflow."""
+        """Multiply the gradients by one factor, or by one for each of `grad_norms`.
+
+        It applies after the square root, since its square could underflow.
+        """
         self._factor = factor if self._factor is None else self._factor * factor
 
     @torch.no_grad()
-    def update(self) -> bool:
-        """Update every parameter, or skip the step if the norm is not finite. Returns whether it updated."""
+    def update(self, allowed: torch.Tensor | None = None) -> torch.Tensor:
+        """Update every parameter, unless the norm is not finite or `allowed` is false. Returns which it was.
+
+        Under capture the device decides. Otherwise the host does, so that a skipped step launches nothing.
+        """
         norm = self.grad_norm() if self._norm is None else self._norm
+        norm = norm if allowed is None else torch.where(allowed, norm, math.inf)
         factor, self._factor = self._factor, None  # a failure below must not leave it to the next step
-        if not norm.isfinite():
-            self.skip_step()
-            return False
-        for chunk in self.chunks:  # all checks come before any chunk has changed
-            chunk.engine.prepare_step([self.param_groups[number] for number in chunk.group_numbers])
-        for engine in self._engines:
-            engine.scale_grads(1 if factor is None else factor)
-            engine.update(norm)
-        self.steps += 1
+        updates = norm.isfinite()
+        if devices.is_capturing(self.device) or updates:
+            for chunk in self.chunks:  # all checks come before any chunk has changed
+                chunk.engine.prepare_step([self.param_groups[number] for number in chunk.group_numbers])
+            for chunk in self.chunks:
+                if factor is not None and factor.numel() > 1:
+                    chunk.engine.update(norm, factor.index_select(0, chunk.norm_numbers))
+                else:
+                    chunk.engine.scale_grads(1 if factor is None else factor)
+                    chunk.engine.update(norm)
+        self._steps.add_(updates)
+        self._skipped_steps.add_(~updates)
         self._end_step()
-        return True
+        return updates
 
     @torch.no_grad()
     def start_param_sync(self) -> None:
@@ -140,7 +153,7 @@ class ChainedOptimizer:
             engine.start_param_sync()
 
     def skip_step(self) -> None:
-        self.skipped_steps += 1
+        self._skipped_steps.add_(1)
         self._end_step()
 
     def zero_grad(self) -> None:
@@ -196,33 +209,34 @@ class ChainedOptimizer:
 
     def _end_step(self) -> None:
         self._factor = self._norm = None
-        for engine in self._engines:
-            engine.zero_grad()
+        for chunk in self.chunks:
+            chunk.zero_grad()
 
     def _sum(self, terms: Iterable[torch.Tensor | int], dtype: torch.dtype) -> torch.Tensor:
         total = torch.zeros((), dtype=dtype, device=self.device)
         for term in terms:
             total += term
+        return self._all_reduce(total)
+
+    def _all_reduce(self, total: torch.Tensor) -> torch.Tensor:
         for group in self._norm_groups:
             dist.all_reduce(total, group=group)
         return total
 
 
-def _split_by_settings(params: Sequence[ModelChunkParam]) -> dict[tuple[int, Precision], list[torch.Tensor]]:
-    """Stochastic rounding is seeded by a parameter's index, so a tied one comes first on every rank."""
-    if sum(each.attributes.tied_across_stages for each in params) > 1:
-        raise ConfigError("Only one parameter of a model chunk can be tied to another stage. Untie the rest.")
-    split = defaultdict(list)
-    for each in sorted(params, key=lambda each: not each.attributes.tied_across_stages):
-        split[each.group, each.precision].append(each.param)
-    return split
+def _places(chunks: Sequence[ModelChunkOptimizer], number: int) -> list[tuple[weakref.ref[Engine], int]]:
+    """Return the engines' own groups that one of the job's groups has been split into."""
+    return [
+        (weakref.ref(chunk.engine), own)
+        for chunk in chunks
+        for own, shared in enumerate(chunk.group_numbers)
+        if shared == number
+    ]
 
 
-def _with_bucket_group(attributes: ParamAttributes, shard_grads: bool) -> ParamAttributes:
-    """A tied parameter is alone in its bucket, so its copies have the same shard boundaries."""
-    name, deferred = attributes.bucket_group[:2]
-    stays_whole = shard_grads and (attributes.main_grad or attributes.fused_wgrad)
-    return replace(
-        attributes,
-        bucket_group=BucketGroup("tied" if attributes.tied_across_stages else name, deferred or stays_whole),
-    )
+def _write_group(places: Iterable[tuple[weakref.ref[Engine], int]], group: Mapping[str, Any]) -> None:
+    for reference, own in places:
+        if (engine := reference()) is not None:
+            # An eager step reports a bad value, and on every rank.
+            with nullcontext() if engine.cuda_graphs.step_was_captured else suppress(ConfigError):
+                engine.assign_hyperparameters(own, group)

@@ -16,6 +16,7 @@ from fp8_distopt.optim.grads.grad_sync import GradSync
 from fp8_distopt.optim.grads.hooks import GradHooks
 from fp8_distopt.optim.grads.norm import GradNorm
 from fp8_distopt.optim.grads.step_state import StepState
+from fp8_distopt.optim.memory import MemoryReport, memory_report
 from fp8_distopt.optim.options import Context
 from fp8_distopt.optim.rules.updater import Updater
 from fp8_distopt.optim.state.replaced import Changes, ModelWatch
@@ -87,6 +88,10 @@ class Components:
         self._detach_plugin = plugin.attach(table, model, destination) if plugin else lambda: None
         attach_owners(buffer, self.param_sync, hooks.direct_destination, context)
         devices.mark_step(device)
+
+    def memory_report(self, staging_bytes: int) -> MemoryReport:
+        tables = [*self.updater.tensors(), *self.norm.tensors()]
+        return memory_report(self.buffer, self.scales, tables, staging_bytes)
 
     def model_changes(self, model: nn.Module | None) -> Changes | None:
         """Return what needs a rebuild, if anything. Parameters that have only moved are hooked anew."""

@@ -7,7 +7,7 @@ The engine's other methods steer the gradients and gathers between steps, and gi
 """
 
 import weakref
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, cast
 
@@ -27,7 +27,7 @@ from fp8_distopt.optim.grads.collective_calls import CollectiveCall
 from fp8_distopt.optim.grads.hooks import GradHooks
 from fp8_distopt.optim.grads.norm import check_max_norm, clip_factor
 from fp8_distopt.optim.grads.step_state import Factor, NormResult, Stage, StepState
-from fp8_distopt.optim.memory import MemoryReport, memory_report
+from fp8_distopt.optim.memory import MemoryReport
 from fp8_distopt.optim.options import Context, Options
 from fp8_distopt.optim.rules.rule import UpdateRule
 from fp8_distopt.optim.state import consistency
@@ -67,9 +67,9 @@ class Engine:
             table = self._checked_table(groups)
             kernels = select_kernels(options.kernels, self.device)
             mesh.split(options.shard_size)
-            self._step, self._cuda_graphs = StepState(self.device), CudaGraphState(self.device)
+            self._step, self.cuda_graphs = StepState(self.device), CudaGraphState(self.device)
             join = JoinState(mesh.control, self.ranks)
-            self._context = Context(options, mesh, kernels, self._cuda_graphs, join)
+            self._context = Context(options, mesh, kernels, self.cuda_graphs, join)
             self._model_buffers = ModelBuffers(model, self.device, self._context)
         except Exception:
             mesh.close()
@@ -95,6 +95,8 @@ class Engine:
             step.reset()
         components.param_sync.launch_all()  # every rank launches its gathers before its reductions
         if for_step:
+            if self._options.schedule.sums_before_step:
+                self.cuda_graphs.record_sum(has_gradients=step.stage is Stage.ACCUMULATING)
             components.hooks.finish_for_step()
             step.stage, step.norm_result = Stage.SUMMED, None
         else:
@@ -126,12 +128,13 @@ class Engine:
         """Multiply the gradients by `factor`. It costs nothing: `update` applies it as it reads them."""
         self._step.scale(factor)
 
-    def update(self, global_norm: torch.Tensor | None = None) -> None:
+    def update(self, global_norm: torch.Tensor | None = None, factors: torch.Tensor | None = None) -> None:
         """Collective. Update the masters and this rank's shard of the weights, and consume the gradients.
 
         If the norm is not finite, it changes nothing and counts a skipped step. Each bucket's all-gather is
         scheduled as soon as the bucket is updated. A `ChainedOptimizer` passes `global_norm`. Parameters
-        without a gradient are then updated too, since a copy on another stage may have had one.
+        without a gradient are then updated too, since a copy on another stage may have had one. It may also
+        pass further `factors`, one for each parameter of the table.
         """
         components, step, steps = self._components, self._step, self._components.buffer.steps
         self.finish_grad_sync()
@@ -143,7 +146,7 @@ class Engine:
         norm_result = cast(NormResult, step.norm_result)
         if self._options.update_unused:
             steps.copy_(steps.max())
-        grad_scale = components.hooks.access.consume(self._context.averaged(step.factor))
+        grad_scale = components.hooks.access.consume(self._context.averaged(step.factor), factors)
         step.consume(norm_result)
         self._model_buffers.broadcast()
         components.updater.run(
@@ -162,15 +165,21 @@ class Engine:
         self._components.param_sync.finish_blocking_gathers()
         devices.mark_step(self.device)
 
-    # Other views of the norm.
+    # What a chain needs besides.
 
-    def local_squared_norm(self) -> torch.Tensor:
-        """Return this rank's term of a chain's squared norm. Call `finish_grad_sync` first."""
+    def local_squared_norms(self, subsets: Iterable[frozenset[int] | None]) -> torch.Tensor:
+        """Return this rank's terms of a chain's squared norms. Call `finish_grad_sync` first."""
         self._components.hooks.access.compute_squares()
-        return self._components.norm.local_sum().float() * self._context.averaged(self._step.factor) ** 2
+        sums = torch.stack([self._components.norm.local_sum(indices) for indices in subsets])
+        return sums.float() * self._context.averaged(self._step.factor) ** 2
 
     def local_zero_count(self) -> torch.Tensor:
         return self._components.norm.local_zeros()
+
+    def resume_after_replay(self, factor: torch.Tensor) -> None:
+        """Take up what a replayed iteration has left: gathered weights, and gradients that are summed."""
+        self._components.param_sync.drop_replayed_gathers()
+        self._step.set_summed(factor)
 
     # Between steps.
 
@@ -180,7 +189,7 @@ class Engine:
         self.state.sync_user_writes()
         named, self._params_to_check = self._params_to_check, []  # by now any other optimizer has been built
         consistency.warn_of_unowned(named)
-        self._cuda_graphs.record_step()
+        self.cuda_graphs.record_step()
         self._components.updater.hyperparameters.refresh(groups)
 
     def assign_hyperparameters(self, number: int, group: Mapping[str, Any]) -> None:
@@ -191,8 +200,9 @@ class Engine:
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Discard the gradients and the pending factor."""
         components = self._components
-        for info in components.table if self._step.stage is Stage.SUMMED else ():
-            components.scales.discard_input_amaxes(info.index)
+        if self._step.stage is Stage.SUMMED or self._options.schedule.replays_backward:
+            components.scales.discard_all_input_amaxes()
+        components.param_sync.follow_capture()  # to tell one capture from the next
         self._step.forget_unscale()
         if set_to_none:
             components.hooks.discard_all()
@@ -239,12 +249,8 @@ class Engine:
 
     def grad_view(self, info: ParamInfo, fused: bool) -> torch.Tensor:
         """Return a parameter's gradient in its bucket. With `fused`, the caller will add to it in place."""
-        components, self._has_grad_views = self._components, True
-        bucket = components.buffer.locate(info.index)[0]
-        assert bucket.grads is not None
-        if fused and info.index not in components.grad_sync.fused:
-            components.grad_sync.prepare_main_grads([info.index])
-        return info.view(bucket.grads[bucket.members[info.index][1].span])
+        self._has_grad_views = True
+        return self._components.grad_sync.main_grad(info.index, fused)
 
     def prepare_main_grads(self) -> None:
         """Zero or reopen the `main_grad`s that fused kernels will add to in the next backward."""
@@ -271,12 +277,12 @@ class Engine:
 
     @property
     def grad_hooks(self) -> GradHooks:
-        """For `join.py`. Do not keep it across `rebuild_buckets`, which replaces it."""
+        """For `join.py` and `chunk.py`. Do not keep it across `rebuild_buckets`, which replaces it."""
         return self._components.hooks
 
     @property
     def step_state(self) -> StepState:
-        """Read-only: the step's stage, the pending factor on the gradients, and the inverse loss scale."""
+        """The step's stage, the pending factor on the gradients, and the inverse loss scale."""
         return self._step
 
     # Parameters and state.
@@ -295,9 +301,7 @@ class Engine:
         return self._mesh.world.size
 
     def memory_report(self) -> MemoryReport:
-        components = self._components
-        tables = [*components.updater.tensors(), *components.norm.tensors()]
-        return memory_report(components.buffer, components.scales, tables, self._mesh.staging_bytes())
+        return self._components.memory_report(self._mesh.staging_bytes())
 
     def bucket_bytes(self) -> list[int]:
         return [b.plan.numel * b.formats.grad.dtype.itemsize for b in self._components.buffer.buckets]
@@ -327,11 +331,7 @@ class Engine:
         attributes: AttributesById | None = None,
     ) -> None:
         """Collective. Rebuild the buckets, keeping state and gradients. Give `newly_trainable` state too."""
-        if self._cuda_graphs.step_was_captured or self._cuda_graphs.is_capturing:
-            raise UsageError(
-                "The optimizer has new parameters to train, which moves the buffers that a CUDA graph holds. "
-                "Add or unfreeze parameters, and take one step, before the capture."
-            )
+        self.cuda_graphs.require_movable()
         if self._has_grad_views:
             raise UsageError(
                 "The optimizer has new parameters to train, which moves the buffers that main_grad and "
@@ -365,6 +365,10 @@ class Engine:
             self._close(collective or not self._options.prefetch_one_bucket)
             self._mesh.close()
             del self._mesh, self._context, self._model_buffers
+
+    @property
+    def is_alive(self) -> bool:
+        return self._released_because is None
 
     def require_alive(self) -> None:
         if (reason := self._released_because) is not None:

@@ -1,7 +1,10 @@
 """An engine's settings, and the context that all its components share."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
+
+import torch
 
 from fp8_distopt.comm.join import JoinState
 from fp8_distopt.comm.mesh import Mesh
@@ -9,6 +12,27 @@ from fp8_distopt.comm.transport import Transport
 from fp8_distopt.errors import ConfigError
 from fp8_distopt.kernels.interface import Kernels
 from fp8_distopt.runtime.graphs import CudaGraphState
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """How a framework runs forward and backward. The defaults describe a plain PyTorch loop.
+
+    Args:
+        sums_before_step: It finishes the gradients' sum itself, so a captured step holds no reduce-scatter.
+        piecewise_backward: A micro-batch's gradients come from several backward calls, or after them.
+        replays_backward: CUDA graphs run some or all of backward, unseen by Python.
+        captures_gathers: A CUDA graph holds the whole forward pass, and is to hold the all-gathers too.
+        is_capturing_layers: Whether it is now warming up or capturing the CUDA graphs of single layers.
+        inspect_grads: Called with a bucket's number and this rank's gradients, before they are summed.
+    """
+
+    sums_before_step: bool = False
+    piecewise_backward: bool = False
+    replays_backward: bool = False
+    captures_gathers: bool = False
+    is_capturing_layers: Callable[[], bool] = lambda: False
+    inspect_grads: Callable[[int, torch.Tensor], None] | None = None
 
 
 @dataclass(frozen=True)
@@ -46,6 +70,7 @@ class Options:
     update_unused: bool = False
     grad_factor: float | None = None
     norm_group: Transport | None = None
+    schedule: Schedule = Schedule()
 
     def __post_init__(self) -> None:
         for name, unit in (("shard_size", "ranks"), ("check_replicas_every", "steps")):

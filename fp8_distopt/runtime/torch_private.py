@@ -165,6 +165,11 @@ def set_grad_hook_dicts(tensor: torch.Tensor, dicts: tuple[Any, Any]) -> None:
             setattr(tensor, name, hooks)
 
 
+def is_zero_tensor(tensor: torch.Tensor) -> bool:
+    """Whether this is one of torch's tensors of zeros that have no storage."""
+    return tensor._is_zerotensor()
+
+
 def count_grad_hooks(tensor: torch.Tensor) -> int:
     return len(tensor._backward_hooks or ())
 

@@ -7,7 +7,8 @@ from torch import nn
 
 import fp8_distopt as fd
 from fp8_distopt.optim.buffers.attributes import BucketGroup, ParamAttributes
-from fp8_distopt.optim.chain import ChainedOptimizer, ModelChunkOptimizer, ModelChunkParam
+from fp8_distopt.optim.chain import ChainedOptimizer
+from fp8_distopt.optim.chunk import ModelChunkOptimizer, ModelChunkParam
 from fp8_distopt.optim.engine import clip_factor
 from fp8_distopt.optim.options import Options
 from fp8_distopt.optim.rules.adamw import AdamW

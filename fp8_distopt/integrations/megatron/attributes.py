@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections import Counter
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torch import nn
 from fp8_distopt.errors import ConfigError
 from fp8_distopt.fp8.weight import Fp8Weight
 from fp8_distopt.integrations.megatron.linear import PARALLEL_LINEARS
+from fp8_distopt.integrations.megatron.schedule import Graphs, graphs_of, is_delayed, is_piecewise
 from fp8_distopt.optim.buffers.attributes import BucketGroup, ParamAttributes
 
 
@@ -36,6 +38,12 @@ class AttributeReader:
         layer_types = (*PARALLEL_LINEARS, VocabParallelEmbedding)
         self._tp_sharded = {id(m.weight) for m in chunk.module.modules() if isinstance(m, layer_types)}
         self._bucket_groups = _bucket_groups(chunk.module)
+        self._graphs, self._is_piecewise = graphs_of(chunk.config), is_piecewise(chunk.config, chunk.module)
+        uses = Counter(id(param) for _, param in chunk.module.named_parameters(remove_duplicate=False))
+        self._reused = {key for key, count in uses.items() if count > 1}
+        self._is_tied_here = any(
+            getattr(module, "share_embeddings_and_output_weights", False) for module in chunk.module.modules()
+        )
 
     def needs_finalize(self, name: str, param: torch.Tensor) -> bool:
         """Whether `finalize_model_grads` reduces the `main_grad` over tensor- or pipeline-parallel ranks."""
@@ -49,22 +57,33 @@ class AttributeReader:
 
     def attributes(self, name: str, param: torch.Tensor) -> ParamAttributes:
         config = self._config
-        if group := getattr(param, "grad_norm_group", None):
+        if (norm_group := getattr(param, "grad_norm_group", None)) not in (None, "mtp"):
             raise ConfigError(
-                f"'{name}' has grad_norm_group={group!r}, which is not supported: there is one norm. "
-                "Turn mtp_detach_heads off."
+                f"'{name}' has grad_norm_group={norm_group!r}, but only 'mtp' has a norm of its own. "
+                "Remove that attribute."
             )
-        fused = config.gradient_accumulation_fusion and not isinstance(param, Fp8Weight)
+        is_ours = isinstance(param, Fp8Weight)
+        fused = config.gradient_accumulation_fusion and not is_ours
+        # A graph holds the address that it adds to, so that cannot be a leased buffer.
+        fused |= self._graphs is Graphs.LOCAL_LAYERS or (self._graphs is Graphs.TE_LAYERS and is_ours)
+        is_embedding = getattr(param, "is_embedding_or_output_parameter", False) or is_tied(param)
         # These settings add to the embedding's gradient after its autograd hook has run.
         adds_late = config.defer_embedding_wgrad_compute or config.mtp_num_layers
-        is_embedding = getattr(param, "is_embedding_or_output_parameter", False) or is_tied(param)
-        deferred = bool(fused and adds_late and is_embedding)
+        # In a backward of several pieces, the first gradient of these need not be the last.
+        is_reused = (
+            id(param) in self._reused or (is_embedding and self._is_tied_here) or "mtp" in name.split(".")
+        )
+        deferred = bool(is_embedding and adds_late and (fused or self._is_piecewise))
+        deferred |= self._is_piecewise and is_reused
         return ParamAttributes(
             BucketGroup(self._bucket_groups.get(id(param), ""), deferred),
             in_norm=self._counts_in_norm(param),
             tied_across_stages=is_tied(param),
             main_grad=self.needs_finalize(name, param) or not self._shard_grads,
             fused_wgrad=fused,
+            delayed_wgrad=is_delayed(param),
+            in_layer_graph=self._graphs.per_layer,
+            separate_norm=norm_group is not None,
         )
 
     def _counts_in_norm(self, param: torch.Tensor) -> bool:

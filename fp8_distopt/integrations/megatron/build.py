@@ -11,12 +11,15 @@ from megatron.core import optimizer as megatron_optimizer
 from megatron.core.process_groups_config import ProcessGroupCollection
 
 from fp8_distopt.errors import ConfigError
+from fp8_distopt.fp8.weight import Fp8Weight
 from fp8_distopt.integrations.megatron import options
 from fp8_distopt.integrations.megatron.attributes import AttributeReader, is_expert, is_tied
 from fp8_distopt.integrations.megatron.optimizer import MegatronOptimizer
+from fp8_distopt.integrations.megatron.schedule import schedule_of, warn_of_whole_gradients
 from fp8_distopt.integrations.megatron.wrapper import DistributedDataParallel
 from fp8_distopt.layout import MIB
-from fp8_distopt.optim.chain import ChainedOptimizer, ModelChunkOptimizer, ModelChunkParam
+from fp8_distopt.optim.chain import ChainedOptimizer
+from fp8_distopt.optim.chunk import ModelChunkOptimizer, ModelChunkParam
 from fp8_distopt.optim.options import Options
 from fp8_distopt.optim.rules.adamw import AdamW
 from fp8_distopt.optim.rules.hyperparameters import positive_or_none, read_group
@@ -50,6 +53,7 @@ def get_megatron_optimizer(
     groups = pg_collection or model_chunks[0].given_groups or _global_groups()
     _require_unshared_position_embeddings(groups)
 
+    captures_step = getattr(config, "optimizer_cuda_graph", False)
     optimizers: list[ModelChunkOptimizer] = []
     for number, chunk in enumerate(model_chunks):
         ddp_config = chunk.ddp_config
@@ -64,7 +68,12 @@ def get_megatron_optimizer(
             )
             for name, param in named
         ]
-        _require_fusable(params)
+        if chunk.config.gradient_accumulation_fusion:
+            _require_fusable(params)
+        if shard_grads and number == 0:
+            warn_of_whole_gradients(chunk.config, params)
+        schedule = schedule_of(chunk.config, ddp_config, chunk.module)
+        gathers_in_step = number == 0 and config.overlap_param_gather_with_optimizer_step
         # Experts see the tokens of all data-parallel ranks, so their gradients take the same factor.
         factor = 1.0 if chunk.config.calculate_per_token_loss else 1 / chunk.dp_cp_group.size()
         attached = []
@@ -77,10 +86,11 @@ def get_megatron_optimizer(
                     bucket_cap_mb=cap_mb or _bucket_cap_mb(ddp_config, params),
                     shard_grads=shard_grads,
                     shard_size=shard_group.size(),
-                    overlap_param_sync=ddp_config.overlap_param_gather,
+                    overlap_param_sync=ddp_config.overlap_param_gather and not captures_step,
                     kernels=kernels,
-                    prefetch_one_bucket=number > 0 or not config.overlap_param_gather_with_optimizer_step,
+                    prefetch_one_bucket=schedule.captures_gathers or not gathers_in_step,
                     grad_factor=factor,
+                    schedule=schedule,
                 )
                 attached.append(
                     ModelChunkOptimizer(subset, param_groups, AdamW(), chunk.module, group, settings)
@@ -138,7 +148,8 @@ def _bucket_cap_mb(ddp_config: Any, params: Sequence[ModelChunkParam]) -> float 
 
 def _require_fusable(params: Sequence[ModelChunkParam]) -> None:
     for param, _, precision, attributes in params:
-        if attributes.fused_wgrad and precision.grad == "bf16" and param.dtype != torch.bfloat16:
+        is_fused = attributes.fused_wgrad and not isinstance(param, Fp8Weight)
+        if is_fused and precision.grad == "bf16" and param.dtype != torch.bfloat16:
             raise ConfigError(
                 f"gradient_accumulation_fusion cannot add {param.dtype} gradients into BF16 buckets. "
                 "Train in BF16, or pass precision='full'."

@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import torch
 from megatron.core.optimizer import grad_scaler, optimizer
 
-from fp8_distopt.errors import UsageError
+from fp8_distopt.errors import ConfigError, UsageError
 from fp8_distopt.integrations.megatron.checkpoint import Checkpointer
+from fp8_distopt.integrations.megatron.step_result import ReplayedResult, StepResult
 from fp8_distopt.integrations.megatron.wrapper import DistributedDataParallel
 from fp8_distopt.optim.chain import ChainedOptimizer
 from fp8_distopt.optim.engine import clip_factor
 from fp8_distopt.optim.memory import MemoryReport
 from fp8_distopt.optim.rules.adamw import AdamW
 from fp8_distopt.optim.rules.hyperparameters import read_group
+from fp8_distopt.runtime import devices
 
 _USE_SHARDED = "Save sharded_state_dict() with megatron.core.dist_checkpointing (--ckpt-format torch_dist)."
 
@@ -34,22 +36,33 @@ class MegatronOptimizer(optimizer.MegatronOptimizer):
         super().__init__(adam, config)
         self.model_chunks = list(model_chunks)
         self.grad_scaler = _grad_scaler(config)
-        self._one = torch.ones(1, dtype=torch.float32, device=adam.device)
-        self._unscale = self._one.view(())
-        self._norm: torch.Tensor | None = None  # unscaled, from `prepare_grads` until the update
+        self._loss_scale = torch.ones(1, dtype=torch.float32, device=adam.device)
+        self._unscale = self._loss_scale.new_ones(())  # kept, since the scale may change before the update
+        self._norms: torch.Tensor | None = None  # unscaled, from `prepare_grads` until the update
         self._max_norm = 0.0
+        self.get_loss_scale()
+        if getattr(config, "optimizer_cuda_graph", False):
+            require_constant_loss_scale(config)
 
-    def step(self) -> tuple[bool, float | None, int | None]:
-        """Collective. Returns whether it stepped, the norm before clipping, and the count of zeros."""
-        norm = self._prepare()
-        if not math.isfinite(norm):
-            return False, None if self.grad_scaler else norm, None
-        zeros = self.count_zeros() if self.config.log_num_zeros_in_grad else None
-        if norm > getattr(self.config, "grad_norm_skip_threshold", math.inf):
-            self._skip_step()
-            return False, norm, zeros
+    def step(self) -> StepResult | ReplayedResult:
+        """Collective. Returns whether it stepped, the norm before clipping, and the count of zeros.
+
+        If it is captured in a CUDA graph, the result gives the latest replay's values whenever it is read.
+        """
+        captured = devices.is_capturing(self.optimizer.device)
+        if captured:
+            require_constant_loss_scale(self.config)
+            norm = self._measure()
+        elif not math.isfinite(value := self._prepare()):
+            return self._result(False, value, None)
+        else:
+            norm = self._measure()
+        zeros = self.optimizer.count_zeros() if self.config.log_num_zeros_in_grad else None
         self._max_norm = self.config.clip_grad
-        return self.step_with_ready_grads(), norm, zeros
+        updated = self._update(norm <= getattr(self.config, "grad_norm_skip_threshold", math.inf))
+        if captured:
+            return ReplayedResult(updated, norm, zeros, self._result)
+        return self._result(bool(updated), value, None if zeros is None else int(zeros))
 
     def prepare_grads(self) -> bool:
         """Collective. True, on every rank, if a gradient was not finite. They are then dropped."""
@@ -57,7 +70,9 @@ class MegatronOptimizer(optimizer.MegatronOptimizer):
 
     def get_grad_norm(self) -> float:
         """Collective."""
-        return (self._measure() if self._norm is None else self._norm).item()
+        was_measured, norm = self._norms is not None, self._measure().item()
+        self._norms = self._norms if was_measured else None  # the caller may yet scale the gradients
+        return norm
 
     def clip_grad_norm(self, clip_grad: float) -> float:
         """Collective. Returns the norm, and leaves the clipping to `step_with_ready_grads`."""
@@ -68,18 +83,10 @@ class MegatronOptimizer(optimizer.MegatronOptimizer):
         return int(self.optimizer.count_zeros())
 
     def step_with_ready_grads(self) -> bool:
-        for group in self.param_groups:  # also those without parameters here, so that all ranks raise
-            read_group(AdamW(), group, self.optimizer.device)
-        chain, norm = self.optimizer, self._measure() if self._norm is None else self._norm
-        clip = clip_factor(norm, self._max_norm) if self._max_norm > 0 else 1
-        chain.scale_grads(self._unscale * clip)
-        self._norm, self._max_norm = None, 0.0
-        updated = chain.update()
-        chain.start_param_sync()
-        return updated
+        return bool(self._update())
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        self._norm, self._max_norm = None, 0.0
+        self._norms, self._max_norm = None, 0.0
         self.optimizer.zero_grad()
 
     @property
@@ -91,7 +98,10 @@ class MegatronOptimizer(optimizer.MegatronOptimizer):
         self.optimizer.skipped_steps = count
 
     def get_loss_scale(self) -> torch.Tensor:
-        return self.grad_scaler.scale if self.grad_scaler else self._one
+        """Always the same tensor, which a CUDA graph may hold. Megatron's scaler replaces its own."""
+        if self.grad_scaler and not devices.is_capturing(self.optimizer.device):
+            self._loss_scale.copy_(self.grad_scaler.scale)
+        return self._loss_scale
 
     def get_parameters(self) -> list[torch.Tensor]:
         self.wait_for_params()
@@ -140,6 +150,7 @@ class MegatronOptimizer(optimizer.MegatronOptimizer):
     def load_state_dict(self, state_dict: dict[Any, Any]) -> None:
         """Collective. Saved masters also set the weights."""
         self._checkpoint().load_state_dict(state_dict)
+        self.get_loss_scale()
 
     def save_parameter_state(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise UsageError(f"Megatron's legacy checkpoint format 'torch' is not supported. {_USE_SHARDED}")
@@ -159,29 +170,59 @@ class MegatronOptimizer(optimizer.MegatronOptimizer):
         return Checkpointer(self.optimizer, self.model_chunks, self.config, self.grad_scaler)
 
     def _measure(self) -> torch.Tensor:
-        for chunk in self.model_chunks:
-            chunk.require_finalized()
-        # Kept for the update, because the scaler may change its scale before then.
-        self._unscale = (self.grad_scaler.inv_scale if self.grad_scaler else self._one).view(())
-        return self.optimizer.grad_norm() * self._unscale
+        """Return the main norm, unscaled. It is kept until the update."""
+        if self._norms is None:
+            for chunk in self.model_chunks:
+                chunk.require_finalized()
+            self._unscale = self.get_loss_scale().double().reciprocal().float().view(())
+            self._norms = self.optimizer.grad_norms() * self._unscale
+        return self._norms[0]
 
     def _prepare(self) -> float:
-        self._norm = self._measure()
-        norm = self._norm.item()
+        self._norms = None
+        norm = self._measure().item()
         if self.grad_scaler:
             self.grad_scaler.update(not math.isfinite(norm))
+            self.get_loss_scale()
         if not math.isfinite(norm):
-            self._skip_step()
-            if any(chunk.ddp_config.check_for_nan_in_grad for chunk in self.model_chunks):
-                raise UsageError(
-                    f"The gradient norm is {norm}, and check_for_nan_in_grad is set. The step changed "
-                    "nothing. Turn that check off to skip such steps and train on."
-                )
+            self._norms, self._max_norm = None, 0.0
+            self.optimizer.skip_step()
+            self._check_for_nan(norm)
         return norm
 
-    def _skip_step(self) -> None:
-        self._norm, self._max_norm = None, 0.0
-        self.optimizer.skip_step()
+    def _update(self, allowed: torch.Tensor | None = None) -> torch.Tensor:
+        chain = self.optimizer
+        for group in self.param_groups:  # also those without parameters here, so that all ranks raise
+            read_group(AdamW(), group, chain.device)
+        self._measure()
+        norms, max_norm = cast(torch.Tensor, self._norms), self._max_norm
+        self._norms, self._max_norm = None, 0.0
+        self.grad_norms_by_group = {"mtp": norms[1]} if len(norms) > 1 else {}
+        chain.scale_grads(self._unscale * (clip_factor(norms, max_norm) if max_norm > 0 else 1))
+        updated = chain.update(allowed)
+        chain.start_param_sync()
+        return updated
+
+    def _result(self, updated: bool, norm: float, zeros: int | None) -> StepResult:
+        if math.isfinite(norm):
+            return updated, norm, zeros
+        self._check_for_nan(norm)
+        return False, None if self.grad_scaler else norm, None
+
+    def _check_for_nan(self, norm: float) -> None:
+        if any(chunk.ddp_config.check_for_nan_in_grad for chunk in self.model_chunks):
+            raise UsageError(
+                f"The gradient norm is {norm}, and check_for_nan_in_grad is set. The step changed "
+                "nothing. Turn that check off to skip such steps and train on."
+            )
+
+
+def require_constant_loss_scale(config: Any) -> None:
+    if config.fp16 and not config.loss_scale:
+        raise ConfigError(
+            "A captured step (optimizer_cuda_graph, --optimizer-cuda-graph) cannot update a dynamic loss "
+            "scale, which Megatron does on the host. Set loss_scale (--loss-scale), or train in BF16."
+        )
 
 
 def _grad_scaler(config: Any) -> Any:

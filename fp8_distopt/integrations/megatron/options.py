@@ -18,6 +18,7 @@ from fp8_distopt.runtime import devices
 
 # Patterns of the fields that may have any value. docs/megatron.md says what each does here.
 _ACCEPTED_OPTIMIZER_FIELDS = """
+    optimizer_cuda_graph
     lr min_lr decoupled_lr decoupled_min_lr weight_decay apply_wd_to_qk_layernorm adam_* clip_grad
     grad_norm_skip_threshold log_num_zeros_in_grad fp16 bf16 params_dtype *loss_scale* hysteresis
     use_precision_aware_optimizer store_param_remainders main_grads_dtype main_params_dtype exp_avg*_dtype
@@ -27,6 +28,7 @@ _ACCEPTED_OPTIMIZER_FIELDS = """
     optimizer_offload_fraction use_torch_optimizer_for_cpu_offload overlap_cpu_optimizer_d2h_h2d pin_cpu_*
 """
 _ACCEPTED_DDP_FIELDS = """
+    delay_wgrad_compute check_for_large_grads
     grad_reduce_in_fp32 param_name_patterns_for_fp32_local_accumulation overlap_grad_reduce
     overlap_param_gather align_param_gather use_distributed_optimizer num_distributed_optimizer_instances
     check_for_nan_in_grad bucket_size num_buckets pad_buckets_for_high_nccl_busbw average_in_collective
@@ -35,30 +37,20 @@ _ACCEPTED_DDP_FIELDS = """
     keep_fp8_transpose_cache disable_symmetric_registration fsdp_* megatron_fsdp_* hfsdp_*
     expert_num_distributed_optimizer_instances _*
 """
-_NO_GRAPHS = "Megatron's CUDA graphs bypass the hooks that fill the buckets"
 _NO_FSDP = "weights are replicated here, and shard_grads=True shards the gradients"
-_NO_DELAY = "a weight's gradient must be ready when its backward ends"
 _ACROSS_STAGES = "only word embeddings can be shared between pipeline stages"
 _REASONS = {
     "optimizer": "this optimizer is Adam",
     "decoupled_weight_decay": "weight decay is AdamW's",
     "optimizer_cpu_offload": "the state stays on the device, and precision='compact' shrinks it",
-    "optimizer_cuda_graph": "step() reads its success flag on the host",
     "use_layer_wise_distributed_optimizer": "the state is sharded by bucket",
-    "check_for_large_grads": "only the global norm is taken",
     "fp4_param_gather": "there are no FP4 weights",
     "nccl_ub": "the buckets are not registered with NCCL",
     "use_megatron_fsdp": _NO_FSDP,
     "use_custom_fsdp": _NO_FSDP,
-    "delay_wgrad_compute": _NO_DELAY,
 }
 # Fields of the model config, each with its only supported value and the reason.
 _MODEL_FIELDS: dict[str, tuple[Any, str]] = {
-    "cuda_graph_impl": ("none", _NO_GRAPHS),
-    "enable_cuda_graph": (False, _NO_GRAPHS),
-    "external_cuda_graph": (False, _NO_GRAPHS),
-    "delay_wgrad_compute": (False, _NO_DELAY),
-    "overlap_dispatch_backward_with_experts_wgrad": (False, _NO_DELAY),
     "gtp_weight_remat_size": (1, "weights cannot be sharded"),
     "expert_gtp_weight_remat_size": (1, "weights cannot be sharded"),
     "has_cond_embedder": (False, _ACROSS_STAGES),

@@ -18,8 +18,10 @@ from fp8_distopt.comm.native import NativeTransport
 from fp8_distopt.errors import ConfigError, UsageError
 from fp8_distopt.integrations.megatron import options
 from fp8_distopt.integrations.megatron.attributes import is_expert
+from fp8_distopt.integrations.megatron.delayed_wgrad import DelayedWgrads
 from fp8_distopt.integrations.megatron.linear import follow_fp8_settings
-from fp8_distopt.optim.chain import ModelChunkOptimizer
+from fp8_distopt.integrations.megatron.schedule import Graphs, graphs_of
+from fp8_distopt.optim.chunk import ModelChunkOptimizer
 from fp8_distopt.optim.state.consistency import broadcast_in_place
 from fp8_distopt.runtime import devices
 
@@ -27,8 +29,8 @@ from fp8_distopt.runtime import devices
 class DistributedDataParallel(MegatronDDP):
     """Takes the arguments of Megatron's class. `get_megatron_optimizer` gives it its buckets.
 
-    It inherits only so that `isinstance` finds it. `disable_bucketing` and `full_param_layout` describe
-    Megatron's own buffers, and have no effect.
+    It inherits for `isinstance`, and for the forward pre-hooks. `disable_bucketing` and `full_param_layout`
+    describe Megatron's own buffers, and have no effect.
     """
 
     def __init__(
@@ -60,15 +62,22 @@ class DistributedDataParallel(MegatronDDP):
         self.force_all_reduce = False
         self.use_forward_hook = ddp_config.overlap_param_gather
         self.remove_forward_pre_hook_handles: dict[Any, Any] = {}
+        self.param_to_bucket_group: dict[Any, Any] = {}
+        self._graphs = graphs_of(config)
         self._optimizers: Sequence[ModelChunkOptimizer] | None = None
+        self._delayed_wgrads: DelayedWgrads | None = None
         self._needs_finalize = False
         self._no_sync_depth = 0
+        self.enable_forward_pre_hook()
 
     def attach(self, optimizers: Sequence[ModelChunkOptimizer], needs_finalize: bool) -> None:
         self._optimizers, self._needs_finalize = optimizers, needs_finalize
+        self._delayed_wgrads = DelayedWgrads(self.module, optimizers)
         self._reduce_during_backward(False)
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
+        if not self._can_wait_by_layer():
+            self.start_param_sync(force_sync=True)
         for optimizer in self._optimizers or () if torch.is_grad_enabled() else ():
             optimizer.engine.prepare_main_grads()
         return self.module(*inputs, **kwargs)
@@ -85,14 +94,11 @@ class DistributedDataParallel(MegatronDDP):
             yield
         finally:
             self._no_sync_depth -= 1
-            # This option splits a microbatch into many backwards, each of which would reduce every bucket.
-            piecewise = self.config.overlap_moe_expert_parallel_comm
-            overlaps = self.ddp_config.overlap_grad_reduce and not piecewise
-            self._reduce_during_backward(overlaps and not self._no_sync_depth)
+            self._reduce_during_backward(self.ddp_config.overlap_grad_reduce and not self._no_sync_depth)
 
     def start_grad_sync(self, *unused: object) -> None:
         for optimizer in self._attached():
-            optimizer.engine.start_grad_sync()
+            optimizer.start_grad_sync()
 
     def finish_grad_sync(self, force_all_reduce: bool | None = False) -> None:
         """Afterwards this rank's shard of each `main_grad` holds the sum. The step divides it."""
@@ -102,13 +108,14 @@ class DistributedDataParallel(MegatronDDP):
                 "Leave --save-wgrads-interval out."
             )
         self.start_grad_sync()
+        self._require_wgrads()
         for optimizer in self._attached():
-            optimizer.engine.finish_grad_sync()
+            optimizer.finish_grad_sync()
         self._reduce_during_backward(False)
 
     def scale_gradients(self, scaling_factor: float | torch.Tensor) -> None:
         for optimizer in self._attached():
-            optimizer.engine.scale_grads(scaling_factor)
+            optimizer.scale_grads(scaling_factor)
 
     def zero_grad_buffer(self) -> None:
         for optimizer in self._optimizers or ():
@@ -119,7 +126,8 @@ class DistributedDataParallel(MegatronDDP):
         self.zero_grad_buffer()
 
     def require_finalized(self) -> None:
-        if self._needs_finalize and not all(optimizer.is_summed for optimizer in self._attached()):
+        self._require_wgrads()
+        if self._needs_finalize and not all(each.is_summed(in_step=True) for each in self._attached()):
             raise UsageError(
                 "This model's gradients are complete only after finalize_model_grads, which has not run "
                 "since the last backward or step. Set config.finalize_model_grads_func to it."
@@ -135,12 +143,20 @@ class DistributedDataParallel(MegatronDDP):
                 optimizer.engine.start_param_sync(launch_all=True)
 
     def enable_forward_pre_hook(self) -> None:
-        """Let gathers outlast the step again."""
+        """Let gathers outlast the step, and add Megatron's own hooks.
+
+        Fused layers and graph replays call those, and accept no others. Each lists its module's parameters,
+        which waits for their gathers.
+        """
+        if self.use_forward_hook and not self.remove_forward_pre_hook_handles:
+            super().enable_forward_pre_hook()
         for optimizer in self._optimizers or ():
             optimizer.engine.set_param_sync_overlap(True)
 
     def disable_forward_pre_hook(self, param_sync: bool = True) -> None:
         """From now on gathers end inside the step. A weight is current whenever it is read, either way."""
+        while self.remove_forward_pre_hook_handles:
+            self.remove_forward_pre_hook_handles.popitem()[1].remove()
         for optimizer in self._optimizers or ():
             optimizer.engine.set_param_sync_overlap(False)
         self.start_param_sync(force_sync=True)
@@ -155,6 +171,18 @@ class DistributedDataParallel(MegatronDDP):
         raise UsageError("offload_grad_buffers is not supported: buckets never move. Try shard_grads=True.")
 
     restore_grad_buffers = offload_grad_buffers
+
+    def _can_wait_by_layer(self) -> bool:
+        """Whether each layer of this forward pass will wait for its own weights."""
+        trains = self.module.training and torch.is_grad_enabled()
+        if self._graphs is Graphs.LOCAL_LAYERS:  # Megatron calls the hooks only before a replay with autograd
+            return trains and self.config.recompute_granularity != "full"
+        # A captured evaluation has no finish_grad_sync, which would join the gathers that nothing has read.
+        return trains or self._graphs is not Graphs.ITERATION
+
+    def _require_wgrads(self) -> None:
+        if self._delayed_wgrads is not None:
+            self._delayed_wgrads.require_computed()
 
     def _reduce_during_backward(self, allowed: bool) -> None:
         for optimizer in self._optimizers or ():

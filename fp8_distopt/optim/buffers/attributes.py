@@ -37,6 +37,9 @@ class ParamAttributes:
         tied_across_stages: Another pipeline stage has a copy, which must stay bit-equal.
         main_grad: `param.main_grad` is a view of its gradient in the bucket.
         fused_wgrad: A fused kernel adds into `main_grad` without autograd, so it must start from zero.
+        delayed_wgrad: Its gradient comes after its layer's backward, and is announced with `collect_grad`.
+        in_layer_graph: A CUDA graph of its layer may compute its gradient.
+        separate_norm: It counts in a chain's second norm, and is clipped by that one.
     """
 
     bucket_group: BucketGroup = BucketGroup()  # noqa: RUF009
@@ -45,3 +48,11 @@ class ParamAttributes:
     tied_across_stages: bool = False
     main_grad: bool = False
     fused_wgrad: bool = False
+    delayed_wgrad: bool = False
+    in_layer_graph: bool = False
+    separate_norm: bool = False
+
+    @property
+    def lends_param_grad(self) -> bool:
+        """Whether the framework passes gradients through `param.grad`, which must otherwise be None."""
+        return self.delayed_wgrad or self.in_layer_graph

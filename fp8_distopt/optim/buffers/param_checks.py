@@ -36,7 +36,8 @@ def _problem(info: ParamInfo, table: ParamTable, shards: int) -> str | None:
         return "is listed twice. List each parameter once."
     if nn.parameter.is_lazy(param) or param.is_meta:
         return "has no values yet. Initialize or load the model before building the optimizer."
-    if (library := external_fp8_plugin()) and (reason := library.unsupported_reason(param, info.has_state)):
+    needs_autograd = info.has_state and not info.attributes.delayed_wgrad
+    if (library := external_fp8_plugin()) and (reason := library.unsupported_reason(param, needs_autograd)):
         return reason
     if info.fp8 is None and not is_plain(param):
         return (

@@ -157,8 +157,9 @@ class GradAccess:
             self._factors.apply()
             self._norms.clear()
 
-    def consume(self, grad_scale: Factor) -> Factor:
-        """Return `grad_scale` times each parameter's own factor, for the update."""
+    def consume(self, grad_scale: Factor, more: torch.Tensor | None) -> Factor:
+        """Return `grad_scale` times each parameter's own factor and its entry of `more`, for the update."""
+        grad_scale = grad_scale if more is None else more * grad_scale
         self._factors.consumed = bool(self._factors)
         self.read_whole.clear()
         return self._factors.as_tensor() * grad_scale if self._factors else grad_scale

@@ -2,7 +2,8 @@
 
 Terms:
     round       One reduce-scatter of each bucket, in the layout's order. Each backward outside `no_sync` runs
-                one, and announces it on the control group without waiting for an answer.
+                one, and announces it on the control group without waiting for an answer. If backward comes in
+                pieces, a round lasts until a gradient arrives for a bucket that it has closed.
     rendezvous  A blocking exchange on the control group, at the start of every collective call. The ranks
                 compare which call they are in, and run further rounds until none has gradients left to send.
                 So a rank that ran fewer backwards joins the others' rounds instead of hanging.
@@ -19,8 +20,6 @@ Invariants:
 """
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
-from enum import Enum, auto
 
 import torch
 
@@ -28,43 +27,16 @@ from fp8_distopt.errors import RankMismatchError, UsageError
 from fp8_distopt.fp8.matmul import GradTarget
 from fp8_distopt.optim.buffers.param_and_grad_buffer import ParamAndGradBuffer
 from fp8_distopt.optim.grads import collective_calls as calls
+from fp8_distopt.optim.grads.bucket_state import BucketState, BucketSync, Round, write
 from fp8_distopt.optim.grads.collective_calls import CollectiveCall, GradUse, ReduceTimeout, Reply
 from fp8_distopt.optim.grads.factors import GradFactors
 from fp8_distopt.optim.grads.reducer import Reducer
 from fp8_distopt.optim.grads.store import GradStore, ShardedGradStore, all_reduce_over_replicas
 from fp8_distopt.optim.options import Context
 from fp8_distopt.optim.weights.fp8_scales import Fp8Scales
-from fp8_distopt.runtime import devices
 from fp8_distopt.runtime.profiler import profile_range
 
 _NO_USE = GradUse()
-
-
-class BucketState(Enum):
-    EMPTY = auto()  # no gradient since the last step
-    LOCAL = auto()  # holds gradients that have not been reduced
-    REDUCED = auto()  # the own shard holds the sum, once the store has waited
-
-
-@dataclass(eq=False)
-class _BucketSync:
-    store: GradStore
-    deferred: bool
-    state: BucketState = BucketState.EMPTY
-    late: dict[int, torch.Tensor] = field(default_factory=dict)
-    was_reduced: bool = False  # at any time since the last step
-    main_grad_ready: bool = False  # fused kernels may add to it
-
-    def reset(self) -> None:
-        self.state, self.was_reduced, self.main_grad_ready = BucketState.EMPTY, False, False
-        self.store.reset()
-
-
-@dataclass
-class _Round:
-    awaited: list[set[int]]  # per bucket, the parameters whose gradients have not arrived
-    closed: int = 0  # buckets before this one take no more gradients
-    launched: int = 0
 
 
 class GradSync:
@@ -72,12 +44,13 @@ class GradSync:
         mesh, kernels = context.mesh, context.kernels
         self._buffer, self._scales, self._cuda_graphs = buffer, scales, context.cuda_graphs
         self._transport, self._control, self._join = mesh.shards, mesh.control, context.join
-        self._overlap = context.options.overlap_grad_sync
+        self._overlap, self._schedule = context.options.overlap_grad_sync, context.options.schedule
         self._timeout = ReduceTimeout(mesh.control, buffer.table.device)
-        reducer = Reducer(mesh.shards, kernels, buffer.wire_pool, self._timeout.wait_with_timeout)
-        self._replicas = Reducer(mesh.replicas, kernels, buffer.wire_pool, self._timeout.wait_with_timeout)
+        shared = kernels, buffer.wire_pool, self._timeout.wait_with_timeout
+        reducer = Reducer(mesh.shards, *shared, self._schedule.inspect_grads)
+        self._replicas = Reducer(mesh.replicas, *shared)
         self._buckets = [
-            _BucketSync(
+            BucketSync(
                 (ShardedGradStore if b.grads is None else GradStore)(b, buffer, reducer, mesh.world.rank),
                 b.key.bucket_group.deferred,
             )
@@ -86,7 +59,7 @@ class GradSync:
         self._bucket_of = {index: sync for sync in self._buckets for index in sync.store.bucket.members}
         self._communicates = buffer.sharding.communicates
         self._reduces_in_backward = self._communicates and not all(b.deferred for b in self._buckets)
-        self._round: _Round | None = None
+        self._round: Round | None = None
         self._rounds = 0  # since the last step
         # The round in which reduced gradients were last cleared, and a hash of all those rounds. The ranks
         # compare the hash, to detect uneven calls of zero_grad().
@@ -100,10 +73,8 @@ class GradSync:
         self._main_grads_ready = False
         self.requires_grad_sync = True
         self.is_summed = False  # the shards hold the complete sums, and nothing has changed since
-        self.factors, self.grad_use = (
-            GradFactors(buffer),
-            _NO_USE,
-        )  # that of all ranks, at the last rendezvous
+        self.factors = GradFactors(buffer)
+        self.grad_use = _NO_USE  # that of all ranks, at the last rendezvous
 
     @property
     def has_reduced(self) -> bool:
@@ -138,13 +109,17 @@ class GradSync:
         self.used.add(index)
         self.version += 1
         closed = self._round is not None and sync.store.bucket.number < self._round.closed
+        if closed and self._schedule.piecewise_backward and not sync.deferred:
+            self.end_round()
+            self.begin_backward()
+            closed = False
         if (closed or self._timed_out) and not sync.deferred:
             return self._late_destination(sync, index)
         self._make_writable(sync)
         return sync.store.destination(index)
 
     def write(self, index: int, grad: torch.Tensor) -> None:
-        _write(self.destination(index), grad)
+        write(self.destination(index), grad)
 
     def local_view(self, index: int) -> torch.Tensor:
         """Return this rank's own gradient, in a bucket that holds no other rank's."""
@@ -152,6 +127,12 @@ class GradSync:
         if not sync.store.holds(index):
             self.destination(index).tensor.zero_()
         return sync.store.view(index)
+
+    def main_grad(self, index: int, fused: bool) -> torch.Tensor:
+        """Return a parameter's place in its bucket. With `fused`, kernels will add to it there."""
+        if fused and index not in self.fused:
+            self.prepare_main_grads([index])
+        return self._bucket_of[index].store.view(index)
 
     def prepare_main_grads(self, indices: Collection[int] = ()) -> None:
         """Make these parameters' `main_grad`s writable, zeroing stale ones. By default, all of `fused`."""
@@ -171,10 +152,13 @@ class GradSync:
 
     def mark_ready(self, index: int) -> None:
         """Note a complete gradient, and launch each bucket that is now full along with all before it."""
+        bucket = self._bucket_of[index].store.bucket
+        if index in self.fused:  # a kernel has written on this stream, and another may launch the bucket
+            bucket.grad_fence.wait_for_last_stream()
         if not self.backward_reduces or self._timed_out:
             return
         current = self._round or self._begin_round()
-        current.awaited[self._bucket_of[index].store.bucket.number].discard(index)
+        current.awaited[bucket.number].discard(index)
         while current.closed < len(self._buckets) and not current.awaited[current.closed]:
             current.closed += 1
         if self._overlap:
@@ -267,6 +251,9 @@ class GradSync:
         used = self._reset()
         if mismatch not in (None, calls.DIFFERENT_READS):  # after that one, all ranks can keep their sums
             raise RankMismatchError(mismatch)
+        if (inspect := self._schedule.inspect_grads) and not self._communicates:  # no reducer has seen them
+            for bucket in self._buffer.buckets:
+                inspect(bucket.number, bucket.shard.grad)
         if self._replicas.transport.size > 1:
             if not summed_early or self._control.all_reduce_max([not self._replicas_hold_sum])[0]:
                 self._prepare_to_add()
@@ -288,11 +275,11 @@ class GradSync:
             sync.store.mark_all_written(self._rounds)
             sync.state, sync.was_reduced = BucketState.REDUCED, True
 
-    def _begin_round(self) -> _Round:
+    def _begin_round(self) -> Round:
         wanted = [not sync.deferred for sync in self._buckets]
         self._control.start_all_reduce_max(self._message(CollectiveCall.STEP, wanted))
         awaited = [set() if b.deferred else b.store.bucket.requiring_grad() for b in self._buckets]
-        self._round = _Round(awaited)
+        self._round = Round(awaited)
         self._rounds += 1
         return self._round
 
@@ -305,21 +292,14 @@ class GradSync:
         self._rounds = self._last_discard = self._discard_hash = 0
         return used
 
-    def _late_destination(self, sync: _BucketSync, index: int) -> GradTarget:
-        bucket = sync.store.bucket
-        info, placement = bucket.members[index]
+    def _late_destination(self, sync: BucketSync, index: int) -> GradTarget:
         if self._cuda_graphs.step_was_captured or self._cuda_graphs.is_capturing:
             raise UsageError(
-                f"A second gradient of '{info.name}' arrived after its bucket's reduce-scatter had started, "
-                "which a CUDA graph cannot follow. Checkpoint shared layers with use_reentrant=False."
+                f"A second gradient of '{self._buffer.table[index].name}' arrived after its bucket's "
+                "reduce-scatter had started, which a CUDA graph cannot follow. Checkpoint shared layers with "
+                "use_reentrant=False."
             )
-        bucket.grad_fence.wait_for_last_stream()
-        add = index in sync.late
-        if not add:
-            flat = bucket.shard.grad.new_empty(placement.numel, dtype=bucket.formats.arithmetic)
-            sync.late[index] = info.view(flat)
-        devices.keep_for_current_stream(sync.late[index])
-        return GradTarget(sync.late[index], sync.late[index].add_ if add else None)
+        return sync.late_destination(index)
 
     def _rendezvous(self, call: CollectiveCall, use: GradUse, time_limit: float | None) -> str | None:
         """Run the rounds that any rank still needs. Return an error message if the ranks disagree."""
@@ -360,7 +340,7 @@ class GradSync:
                 bucket.shard.grad.zero_()
         self._replicas_hold_sum = self.is_summed = False
 
-    def _launch_up_to(self, current: _Round, end: int) -> None:
+    def _launch_up_to(self, current: Round, end: int) -> None:
         for sync in self._buckets[current.launched : end]:
             if not sync.deferred:
                 late, sync.late = sync.late, {}  # held back, for equal sums with and without overlap
@@ -368,21 +348,12 @@ class GradSync:
                 sync.late = late
             current.launched += 1
 
-    def _launch(self, sync: _BucketSync) -> None:
+    def _launch(self, sync: BucketSync) -> None:
         self._make_writable(sync)
         sync.store.reduce_scatter()
         sync.state, sync.was_reduced = BucketState.REDUCED, True
         sync.main_grad_ready = self._main_grads_ready = False
 
-    def _make_writable(self, sync: _BucketSync) -> None:
+    def _make_writable(self, sync: BucketSync) -> None:
         self._prepare_to_add()
-        sync.store.make_writable(was_reduced=sync.state is BucketState.REDUCED)
-        sync.state = BucketState.LOCAL
-        while sync.late:
-            index, grad = sync.late.popitem()
-            devices.keep_for_current_stream(grad)
-            _write(sync.store.destination(index), grad)
-
-
-def _write(destination: GradTarget, grad: torch.Tensor) -> None:
-    (destination.add or destination.tensor.copy_)(grad)
+        sync.make_writable()

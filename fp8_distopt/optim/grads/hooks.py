@@ -1,12 +1,14 @@
 """Connects autograd and `param.grad` to the gradient buckets.
 
-A gradient gets into its bucket in one of three ways:
+A gradient gets into its bucket in one of four ways:
     A pre-hook on the parameter's AccumulateGrad node takes it, so autograd never allocates `param.grad`.
     A weight-gradient matmul writes it directly (`direct_destination`).
     The user assigns a tensor to `param.grad`, which `apply_grad_edits` finds.
+    A layer computes it after its backward, and calls `collect_grad`.
 
 While a gradient is in a bucket, `.grad` is a placeholder. If it has become anything else, the user has
-cleared or replaced the gradient, and `apply_grad_edits` does the same to the bucket.
+cleared or replaced the gradient, and `apply_grad_edits` does the same to the bucket. A parameter that
+lends its `.grad` to the framework has no placeholder, and a tensor found there is added.
 """
 
 import itertools
@@ -17,13 +19,14 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.utils.hooks import RemovableHandle
 
 from fp8_distopt.errors import UsageError
 from fp8_distopt.fp8.matmul import GradTarget
 from fp8_distopt.optim.buffers.param_and_grad_buffer import ParamAndGradBuffer
 from fp8_distopt.optim.buffers.param_table import ParamInfo
+from fp8_distopt.optim.grads import main_grad
 from fp8_distopt.optim.grads.access import GradAccess
+from fp8_distopt.optim.grads.accumulators import AccumulatorHooks, Grads, accumulator_will_run, has_user_hook
 from fp8_distopt.optim.grads.collective_calls import CollectiveCall
 from fp8_distopt.optim.grads.grad_sync import GradSync
 from fp8_distopt.optim.grads.norm import GradNorm
@@ -50,28 +53,26 @@ class GradHooks:
         table, self.join, self._has_peers = buffer.table, context.join, context.mesh.world.size > 1
         self._params = {info.index: info for info in table.stateful}
         self.sync, self._param_sync, self.step = sync, param_sync, step
-        self._cuda_graphs, options = context.cuda_graphs, context.options
+        options = context.options
+        self._cuda_graphs, self._schedule = context.cuda_graphs, options.schedule
         self._wait_after_backward = options.wait_after_backward and devices.supports_graphs(table.device)
-        self._in_param_grad = [info for info in table.stateful if info.key.bucket_group.in_param_grad]
         hooked = [info for info in table.stateful if not info.key.bucket_group.in_param_grad]
-        self._placeholders = {info.index: GradPlaceholder(info, self) for info in hooked}
+        shown = [info for info in hooked if not info.attributes.lends_param_grad]
+        self._placeholders = {info.index: GradPlaceholder(info, self) for info in shown}
+        self._in_param_grad = [info for info in table.stateful if info.index not in self._placeholders]
         self._frozen = [info for info in table.stateless if info.param.is_floating_point()]
-        self._hooked = [info.param for info in hooked]
+        self._shown = [info.param for info in shown]
         self._has_placeholder: set[int] = set()
         self._backwards: set[int] = set()  # autograd's ids of the running backwards that were noticed
-        self._accumulator_hooks: dict[int, RemovableHandle] = {}
         self.with_grad: set[int] = set()  # have a gradient in this step, or kept one from the last
         self.zeroed: set[int] = set()  # as in torch, a gradient of zeros still causes an update
         self.access = GradAccess(buffer, sync, norm, self, context)
         self.only_accumulated = True  # every backward since the last step ran under no_sync
-        self._take = torch.compiler.disable(self._take_gradient)
-        hook = torch.compiler.disable(self._hook_accumulator)
-        self._handles = [_register_hook(info.param, partial(hook, info.index)) for info in hooked]
+        self._accumulators = AccumulatorHooks(hooked, self._take_gradient)
 
     def remove(self) -> None:
-        for handle in (*self._handles, *self._accumulator_hooks.values()):
-            handle.remove()
-        del self._take, self._placeholders, self.access  # cycles, which would keep the buckets for longer
+        self._accumulators.remove()
+        del self._accumulators, self._placeholders, self.access  # cycles, which would keep the buckets alive
         self._has_placeholder.clear()
         for info in self._params.values():
             if isinstance(info.param.grad, GradPlaceholder):
@@ -106,8 +107,16 @@ class GradHooks:
         self.apply_grad_edits()
         for info in self._in_param_grad:
             if (grad := info.param.grad) is not None:
-                self._write(info, grad)
+                if not main_grad.is_dummy(info, grad):
+                    self._write(info, grad)
                 info.param.grad = None
+
+    def collect_grad(self, info: ParamInfo) -> None:
+        """Take a delayed gradient, which is now complete in `param.grad` or in `main_grad`."""
+        if not self._schedule.is_capturing_layers():
+            self._begin_gradient(info)
+            grad, info.param.grad = info.param.grad, None
+            self._complete_gradient(info, grad)
 
     def apply_grad_edits(self) -> None:
         """Follow what the user did to `.grad`: None discards a gradient, and a tensor replaces it."""
@@ -192,13 +201,16 @@ class GradHooks:
 
     def direct_destination(self, index: int) -> GradTarget | None:
         """Return where a matmul may write this gradient itself. None if autograd or a hook must see it."""
-        if index not in self._placeholders:  # it stays in .grad, or was unfrozen and has no bucket yet
+        info = self._params.get(index)  # one that was unfrozen has no bucket yet
+        if info is None or info.key.bucket_group.in_param_grad:
             return None
-        param = self._params[index].param
-        has_user_hook = torch_private.count_grad_hooks(param) != 1
-        if not param.requires_grad or has_user_hook or not _accumulator_will_run(param):
+        if not info.param.requires_grad or has_user_hook(info.param):
             return None
-        self._begin_gradient(self._params[index])
+        if info.attributes.in_layer_graph and self._schedule.is_capturing_layers():
+            return main_grad.static_destination(info)
+        if not accumulator_will_run(info.param):
+            return None
+        self._begin_gradient(info)
         self._set_placeholder(index)
         return self.sync.destination(index)
 
@@ -231,28 +243,28 @@ class GradHooks:
 
     def _no_grad_was_edited(self) -> bool:
         """Fast path: true if no `.grad` was changed. It uses `map` to avoid a Python loop."""
-        if 0 < len(self._has_placeholder) < len(self._hooked):
+        if 0 < len(self._has_placeholder) < len(self._shown):
             return False
         expected = self._placeholders.values() if self._has_placeholder else itertools.repeat(None)
-        return all(map(operator.is_, map(operator.attrgetter("grad"), self._hooked), expected))
+        return all(map(operator.is_, map(operator.attrgetter("grad"), self._shown), expected))
 
-    def _hook_accumulator(self, index: int, _grad: torch.Tensor | None) -> None:
-        # Tensor hooks also fire for torch.autograd.grad(), but the accumulator's own hooks do not. Hook it
-        # in each backward: a node that we kept would stay tied to its stream, and break a graph capture.
-        accumulator = _running_node()
-        if (earlier := self._accumulator_hooks.get(index)) is not None:
-            earlier.remove()  # an autograd graph that is still alive shares its accumulator with this one
-        self._accumulator_hooks[index] = accumulator.register_prehook(partial(self._take, index))
-
-    def _take_gradient(self, index: int, grads: tuple[torch.Tensor | None]) -> tuple[None]:
+    def _take_gradient(self, index: int, grads: Grads) -> Grads:
         info = self._params[index]
+        if info.attributes.in_layer_graph and self._schedule.is_capturing_layers():
+            return grads  # the graph's maker reads .grad, and each replay hands the gradient to this hook
         self._param_sync.require_waited(info)
         self._begin_gradient(info)
-        if grads[0] is not None and info.param.requires_grad:  # it may have been frozen since forward
-            self._write(info, grads[0])
-        self.sync.mark_ready(index)
-        self.set_placeholders_if_reduced()
+        if info.attributes.delayed_wgrad:
+            return grads
+        self._complete_gradient(info, grads[0])
         return (None,)
+
+    def _complete_gradient(self, info: ParamInfo, grad: torch.Tensor | None) -> None:
+        # It may have been frozen since forward.
+        if grad is not None and info.param.requires_grad and not main_grad.is_dummy(info, grad):
+            self._write(info, grad)
+        self.sync.mark_ready(info.index)
+        self.set_placeholders_if_reduced()
 
     def _begin_gradient(self, info: ParamInfo) -> None:
         self._notice_backward()
@@ -293,7 +305,7 @@ class GradHooks:
 
     def _notice_backward(self, *_: Any) -> None:
         backward = torch_private.current_backward_id()
-        if backward not in self._backwards:
+        if backward != -1 and backward not in self._backwards:
             self._backwards.add(backward)
             self.sync.begin_backward()
             self.apply_grad_edits()
@@ -323,46 +335,18 @@ class GradHooks:
             enclosing.register_hook(self._notice_backward)
             return
         self._cuda_graphs.record_backward()
-        self.sync.end_round()
+        if not self._schedule.piecewise_backward:
+            self.sync.end_round()
         self._set_all_placeholders()
         for info in self._frozen if self._has_peers else ():
             if info.param.requires_grad and _is_plain_or_none(info.param.grad):
                 info.require_unchanged()
                 info.param.grad = UnfrozenGrad(info, self.access.average_unfrozen)
-        if self._cuda_graphs.step_was_captured:  # a replay may come next, and finds the buckets as they are
-            self.sync.wait_and_zero_unused()
+        if self._cuda_graphs.step_was_captured and not self._schedule.sums_before_step:
+            self.sync.wait_and_zero_unused()  # a replay may come next, and finds the buckets as they are
         if self._wait_after_backward:
             self.sync.wait()
 
 
 def _is_plain_or_none(grad: torch.Tensor | None) -> bool:
     return grad is None or (type(grad) is torch.Tensor and grad.layout == torch.strided)
-
-
-def _register_hook(param: torch.Tensor, hook: Callable[..., Any]) -> RemovableHandle:
-    """torch refuses to add a hook to a frozen parameter, but keeps one that it has."""
-    was_trainable = param.requires_grad
-    handle = param.requires_grad_().register_hook(hook)
-    # swap_tensors leaves the dicts with the Python object, where autograd no longer looks for them.
-    torch_private.set_grad_hook_dicts(param, torch_private.grad_hook_dicts(param))
-    param.requires_grad_(was_trainable)
-    return handle
-
-
-def _running_node() -> Any:
-    if (node := torch_private.current_autograd_node()) is None:
-        raise UsageError(
-            "DistributedAdam does not support compiled autograd, which skips the hooks that move gradients "
-            "into its buckets. Turn compiled_autograd off. torch.compile(model) still compiles the backward."
-        )
-    return node
-
-
-def _accumulator_will_run(param: torch.Tensor) -> bool:
-    for node, _ in _running_node().next_functions:
-        if node is not None and getattr(node, "variable", None) is param:
-            try:
-                return torch_private.will_execute_node(node)
-            except RuntimeError:  # torch.autograd.grad() wants this gradient returned
-                return False
-    return False

@@ -48,6 +48,7 @@ class Reducer:
     kernels: Kernels
     wire_pool: Pool
     wait_with_timeout: TimedWait
+    inspect: Callable[[int, torch.Tensor], None] | None = None  # see `Schedule.inspect_grads`
 
     def launch(
         self,
@@ -62,6 +63,8 @@ class Reducer:
 
         `lease` is the memory of `whole`, and is released when the reduction completes.
         """
+        if self.inspect is not None:
+            self.inspect(bucket.number, whole)
         formats, rank, ranks = bucket.formats, self.transport.rank, self.transport.size
         parts, leases = whole.view(ranks, -1, CHUNK), [lease] if lease else []
         own, needed = parts.select(0, rank), wire_buffer_bytes(formats, len(whole), ranks)

@@ -71,6 +71,17 @@ class StepState:
         self._factor = factor if self._factor is None else self._factor * factor
         self.version += 1
 
+    def keep_factor_in(self, static: torch.Tensor) -> None:
+        """Move the factor into a tensor that the caller may go on multiplying, and a CUDA graph can hold."""
+        factor = self.factor
+        static.copy_(factor) if isinstance(factor, torch.Tensor) else static.fill_(factor)
+        self.set_summed(static)
+
+    def set_summed(self, factor: torch.Tensor) -> None:
+        """Note that the shards hold the complete sums, which are still to be multiplied by `factor`."""
+        self._factor, self.stage, self.norm_result = factor, Stage.SUMMED, None
+        self.version += 1
+
     def check_can_accumulate(self, name: str, has_gradients: bool) -> None:
         """Let a backward add a gradient, or raise. Every front end relies on this one check."""
         if self.stage is Stage.SUMMED or (self.is_scaled and has_gradients):

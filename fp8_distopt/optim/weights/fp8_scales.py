@@ -88,6 +88,10 @@ class Fp8Scales:
         if index in self._input_spans:
             self.table.amax_bits[self._input_spans[index]].fill_(_NO_AMAX)
 
+    def discard_all_input_amaxes(self) -> None:
+        if self._input_spans:  # between updates, no other slot holds an amax
+            self.table.amax_bits.fill_(_NO_AMAX)
+
     def history_of(self, index: int) -> torch.Tensor | None:
         """Return a delayed layer's amaxes: FP32 [DELAYED_SLOTS, history], newest first, padded with 0."""
         if index not in self._history_rows:

@@ -14,6 +14,9 @@ Invariants:
     A weight is read only while its bucket is current.
     A queued gather is launched at once. But with `prefetch_one_bucket`, an overlapping gather is launched
     when the one before it completes, so reading a weight is then collective.
+
+With `captures_gathers`, a step only queues the overlapping gathers. A capture of the forward pass queues all
+of them, so each replay runs them. Gathering twice does no harm, so an eager read in between is safe.
 """
 
 import os
@@ -30,6 +33,11 @@ from fp8_distopt.optim.options import Context
 from fp8_distopt.runtime import devices, forks, torch_private
 from fp8_distopt.runtime.profiler import profile_range
 
+_GATHER_IN_FLIGHT = (
+    "A CUDA graph capture began while weights were still being gathered. "
+    "Call optimizer.wait_for_params() before the capture."
+)
+
 
 class ParamSync:
     def __init__(self, buckets: Sequence[Bucket], context: Context) -> None:
@@ -38,6 +46,8 @@ class ParamSync:
         self._bucket_of = {index: bucket for bucket in buckets for index in bucket.members}
         self._pending: dict[Bucket, list[Work]] = {}  # queued buckets have no work yet
         self._queue: deque[Bucket] = deque()
+        self._schedule = context.options.schedule
+        self._queued_before_capture: list[Bucket] | None = None  # None unless the last call was captured
         self._prefetch_one = context.options.prefetch_one_bucket
         self._unread: set[int] = set()  # parameters that nothing has waited for since their gather was queued
         self._may_overlap: set[Bucket] = set()
@@ -61,6 +71,8 @@ class ParamSync:
 
     def schedule_gather(self, bucket: Bucket) -> None:
         """Launch the gather of a bucket that has just been updated, or queue it for prefetching."""
+        if self._may_overlap and self._cuda_graphs.is_capturing:
+            self._may_overlap.clear()  # after a replayed step, nothing would know of an unfinished gather
         bucket.weights.before_gather()
         self.writes += 1
         self._pending[bucket] = []
@@ -72,6 +84,7 @@ class ParamSync:
 
     def finish_blocking_gathers(self) -> None:
         """Complete the gathers that cannot overlap, and make sure that the next one is in flight."""
+        self.follow_capture()
         for bucket in list(self._pending):
             # Only this rank may have an alias, so that must not change when a gather is launched.
             if not self._overlaps(bucket) or (not self._prefetch_one and bucket.weights.has_aliases()):
@@ -82,11 +95,13 @@ class ParamSync:
             self._before_overlap()
 
     def launch_all(self) -> None:
+        self.follow_capture()
         while self._queue:
             self._launch_next()
 
     def wait_for(self, index: int) -> None:
         """Make one parameter's bucket current."""
+        self.follow_capture()
         self._unread.discard(index)
         if (bucket := self._bucket_of.get(index)) is not None:
             self._make_current(bucket)
@@ -99,9 +114,31 @@ class ParamSync:
 
     def wait_for_launched(self) -> bool:
         """Complete the gathers in flight, and launch none. Returns whether every bucket is then current."""
+        self.follow_capture()
         for bucket in [bucket for bucket, works in self._pending.items() if works]:
             self._complete(bucket)
         return not self._queue
+
+    def follow_capture(self) -> None:
+        """With `captures_gathers`, queue every gather as a capture begins, and undo that after its end."""
+        if not self._schedule.captures_gathers:
+            return
+        earlier = self._queued_before_capture
+        if earlier is None and self._may_overlap and self._cuda_graphs.is_capturing:
+            if any(self._pending.values()):
+                raise UsageError(_GATHER_IN_FLIGHT)
+            self._queued_before_capture = list(self._queue)
+            self._set_queue([bucket for bucket in reversed(self._buckets) if bucket in self._may_overlap])
+        elif earlier is not None and not self._cuda_graphs.is_capturing:
+            self._queued_before_capture = None
+            self._set_queue(earlier)
+
+    def drop_replayed_gathers(self) -> None:
+        """Forget the queued gathers, since a replay has run them."""
+        if self._schedule.captures_gathers:
+            self.wait_for_launched()
+            self._set_queue([])
+            self._unread.clear()
 
     def require_waited(self, info: ParamInfo) -> None:
         """Refuse the gradient of a weight that nothing waited for: forward must have read it too early."""
@@ -114,19 +151,22 @@ class ParamSync:
             )
 
     def _make_current(self, bucket: Bucket) -> None:
-        if self._may_overlap and self._cuda_graphs.is_capturing:
-            if self._pending:
-                raise UsageError(
-                    "A CUDA graph capture began while weights were still being gathered. "
-                    "Call optimizer.wait_for_params() before the capture."
-                )
-            self._may_overlap.clear()  # a replay runs no Python, so it cannot wait
+        if self._may_overlap and not self._schedule.captures_gathers and self._cuda_graphs.is_capturing:
+            # The framework waits for a layer's weights before it replays that layer. No other replay can.
+            is_layer = self._schedule.is_capturing_layers()
+            if bucket in self._pending if is_layer else self._pending:
+                raise UsageError(_GATHER_IN_FLIGHT)
+            if not is_layer:
+                self._may_overlap.clear()
         # Another stream may have ended the gather, or may still be reading the weights that a step rewrites.
         bucket.weight_fence.wait_for_last_stream()
         if bucket in self._pending:
             # Forward may be under torch.func, or under selective checkpointing, which counts operators.
             with torch_private.no_func_transforms(), torch_private.no_dispatch_modes():
                 self._finish(bucket)
+
+    def _set_queue(self, buckets: list[Bucket]) -> None:
+        self._queue, self._pending = deque(buckets), {bucket: [] for bucket in buckets}
 
     def _finish(self, bucket: Bucket) -> None:
         while not self._pending[bucket]:
@@ -145,6 +185,8 @@ class ParamSync:
         return bucket in self._may_overlap and not self.blocking
 
     def _launch_ahead(self) -> None:
+        if self._schedule.captures_gathers and self._queued_before_capture is None:
+            return  # a capture may come next, and cannot wait for a gather from before it
         if self._queue and len(self._queue) == len(self._pending):  # none is in flight
             self._launch_next()
 

@@ -1,0 +1,69 @@
+"""Hooks on autograd's AccumulateGrad nodes, which take a gradient before it reaches `param.grad`."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils.hooks import RemovableHandle
+
+from fp8_distopt.errors import UsageError
+from fp8_distopt.optim.buffers.param_table import ParamInfo
+from fp8_distopt.runtime import torch_private
+
+Grads = tuple[torch.Tensor | None]
+
+
+class AccumulatorHooks:
+    """Calls `take(index, grads)` ahead of each parameter's accumulator, which gets what `take` returns."""
+
+    def __init__(self, infos: Iterable[ParamInfo], take: Callable[[int, Grads], Grads]) -> None:
+        self._take = torch.compiler.disable(take)
+        self._on_nodes: dict[int, RemovableHandle] = {}
+        hook = torch.compiler.disable(self._hook_accumulator)
+        self._on_params = [_register_hook(info.param, partial(hook, info.index)) for info in infos]
+
+    def remove(self) -> None:
+        for handle in (*self._on_params, *self._on_nodes.values()):
+            handle.remove()
+
+    def _hook_accumulator(self, index: int, _grad: torch.Tensor | None) -> None:
+        # Tensor hooks also fire for torch.autograd.grad(), but the accumulator's own hooks do not. Hook it
+        # in each backward: a node that we kept would stay tied to its stream, and break a graph capture.
+        accumulator = _running_node()
+        if (earlier := self._on_nodes.get(index)) is not None:
+            earlier.remove()  # an autograd graph that is still alive shares its accumulator with this one
+        self._on_nodes[index] = accumulator.register_prehook(partial(self._take, index))
+
+
+def has_user_hook(param: torch.Tensor) -> bool:
+    return torch_private.count_grad_hooks(param) != 1
+
+
+def accumulator_will_run(param: torch.Tensor) -> bool:
+    for node, _ in _running_node().next_functions:
+        if node is not None and getattr(node, "variable", None) is param:
+            try:
+                return torch_private.will_execute_node(node)
+            except RuntimeError:  # torch.autograd.grad() wants this gradient returned
+                return False
+    return False
+
+
+def _register_hook(param: torch.Tensor, hook: Callable[..., Any]) -> RemovableHandle:
+    """torch refuses to add a hook to a frozen parameter, but keeps one that it has."""
+    was_trainable = param.requires_grad
+    handle = param.requires_grad_().register_hook(hook)
+    # swap_tensors leaves the dicts with the Python object, where autograd no longer looks for them.
+    torch_private.set_grad_hook_dicts(param, torch_private.grad_hook_dicts(param))
+    param.requires_grad_(was_trainable)
+    return handle
+
+
+def _running_node() -> Any:
+    if (node := torch_private.current_autograd_node()) is None:
+        raise UsageError(
+            "DistributedAdam does not support compiled autograd, which skips the hooks that move gradients "
+            "into its buckets. Turn compiled_autograd off. torch.compile(model) still compiles the backward."
+        )
+    return node

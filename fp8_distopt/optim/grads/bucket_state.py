@@ -1,0 +1,62 @@
+"""The state of one bucket and of one round in the reduce-scatter state machine. See `grad_sync.py`."""
+
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+import torch
+
+from fp8_distopt.fp8.matmul import GradTarget
+from fp8_distopt.optim.grads.store import GradStore
+from fp8_distopt.runtime import devices
+
+
+class BucketState(Enum):
+    EMPTY = auto()  # no gradient since the last step
+    LOCAL = auto()  # holds gradients that have not been reduced
+    REDUCED = auto()  # the own shard holds the sum, once the store has waited
+
+
+@dataclass(eq=False)
+class BucketSync:
+    store: GradStore
+    deferred: bool
+    state: BucketState = BucketState.EMPTY
+    late: dict[int, torch.Tensor] = field(default_factory=dict)
+    was_reduced: bool = False  # at any time since the last step
+    main_grad_ready: bool = False  # fused kernels may add to it
+
+    def reset(self) -> None:
+        self.state, self.was_reduced, self.main_grad_ready = BucketState.EMPTY, False, False
+        self.store.reset()
+
+    def late_destination(self, index: int) -> GradTarget:
+        """Return a tensor of its own for a gradient that must wait for the next round."""
+        bucket = self.store.bucket
+        info, placement = bucket.members[index]
+        bucket.grad_fence.wait_for_last_stream()
+        add = index in self.late
+        if not add:
+            flat = bucket.shard.grad.new_empty(placement.numel, dtype=bucket.formats.arithmetic)
+            self.late[index] = info.view(flat)
+        devices.keep_for_current_stream(self.late[index])
+        return GradTarget(self.late[index], self.late[index].add_ if add else None)
+
+    def make_writable(self) -> None:
+        """Open the bucket for gradients, and move the late ones into it."""
+        self.store.make_writable(was_reduced=self.state is BucketState.REDUCED)
+        self.state = BucketState.LOCAL
+        while self.late:
+            index, grad = self.late.popitem()
+            devices.keep_for_current_stream(grad)
+            write(self.store.destination(index), grad)
+
+
+@dataclass
+class Round:
+    awaited: list[set[int]]  # per bucket, the parameters whose gradients have not arrived
+    closed: int = 0  # buckets before this one take no more gradients
+    launched: int = 0
+
+
+def write(destination: GradTarget, grad: torch.Tensor) -> None:
+    (destination.add or destination.tensor.copy_)(grad)
