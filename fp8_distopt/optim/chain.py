@@ -15,11 +15,10 @@ from fp8_distopt.optim.buffers.param_table import ParamInfo
 from fp8_distopt.optim.chunk import ModelChunkOptimizer
 from fp8_distopt.optim.engine import CollectiveCall, Engine
 from fp8_distopt.optim.memory import MemoryReport, sum_reports
-from fp8_distopt.optim.state import parts
-from fp8_distopt.optim.state.restore import restore_whole_tensors
+from fp8_distopt.optim.state.param_shard import ParamShard
+from fp8_distopt.optim.state.parts import Parts
+from fp8_distopt.optim.state.restore import restore_own_elements
 from fp8_distopt.runtime import devices
-
-ValuesOf = Callable[[torch.Tensor], Mapping[str, torch.Tensor]]
 
 
 class SharedGroup(dict[str, Any]):
@@ -168,11 +167,17 @@ class ChainedOptimizer:
     def on_any_rank(self, flag: bool) -> bool:
         return bool(self._sum([int(flag)], torch.int64))
 
+    def gather_objects(self, value: Any) -> list[Any]:
+        """Collective. Return each rank's small `value`, in the same order on all ranks."""
+        values = [value]
+        for group in self._norm_groups:
+            lists: list[Any] = [None] * group.size()
+            dist.all_gather_object(lists, values, group=group)
+            values = [each for found in lists for each in found]
+        return values
+
     def memory_report(self) -> MemoryReport:
         return sum_reports([engine.memory_report() for engine in self._engines])
-
-    def data_parallel_rank(self, param: torch.Tensor) -> int:
-        return self._find(param)[0].state.mesh.world.rank
 
     def full_state(self, param: torch.Tensor) -> dict[str, torch.Tensor]:
         """Collective over the parameter's data-parallel group only."""
@@ -180,27 +185,24 @@ class ChainedOptimizer:
         engine.rendezvous(CollectiveCall.FULL_STATE)
         return engine.state.full_state(info, alone=True)
 
-    def scaling_state(self, param: torch.Tensor) -> dict[str, torch.Tensor]:
-        """Copy a weight's scale and amax history to the host. Empty unless its scaling is delayed."""
+    def shard_of(self, param: torch.Tensor) -> ParamShard:
         engine, info = self._find(param)
-        found = engine.state.replicated_parts(info)
-        return parts.on_host(found) if parts.AMAX_HISTORY in found else {}
+        return ParamShard(engine.state, info)
+
+    def before_save(self, time_limit: float | None = None) -> None:
+        """Collective. Call it before reading the values of a `shard_of`."""
+        for engine in self._engines:
+            engine.rendezvous(CollectiveCall.FULL_STATE_DICT, time_limit)
+            engine.state.before_save()
 
     @torch.no_grad()
-    def load(self, values_of: ValuesOf, step: int | None) -> None:
-        """Load tensors as `full_state` and `scaling_state` return them. What is not given stays as it is."""
-        for info in (info for engine in self._engines for info in engine.params):
-            for state_key, values in values_of(info.param).items():
-                if state_key not in parts.REPLICATED and values.shape != info.param.shape:
-                    raise ConfigError(
-                        f"'{info.name}' has shape {tuple(info.param.shape)}, but its saved {state_key} has "
-                        f"{tuple(values.shape)}. Load the state of the same model."
-                    )
+    def load(self, parts_of: Callable[[torch.Tensor], Parts], step: int | None) -> None:
+        """Collective. Load this rank's elements of each parameter. What is not given stays as it is."""
         self.steps = self.steps if step is None else step
         for engine in self._engines:
             engine.rendezvous(CollectiveCall.LOAD_STATE_DICT)
             with engine.release_on_error():
-                restore_whole_tensors(engine.state, values_of, self.steps)
+                restore_own_elements(engine.state, parts_of, self.steps)
 
     def _find(self, param: torch.Tensor) -> tuple[Engine, ParamInfo]:
         if (engine := self._engine_of.get(id(param))) is None:

@@ -265,9 +265,9 @@ class Engine:
     def set_param_sync_overlap(self, enabled: bool) -> None:
         self._components.param_sync.blocking = not enabled
 
-    def rendezvous(self, call: CollectiveCall) -> None:
+    def rendezvous(self, call: CollectiveCall, time_limit: float | None = None) -> None:
         """Collective. Begin a collective call: raise on every rank unless all are making the same one."""
-        self._components.grad_sync.rendezvous(call)
+        self._components.grad_sync.rendezvous(call, time_limit=time_limit)
         self._components.hooks.set_placeholders_if_reduced()
 
     def grad_version(self) -> object:

@@ -20,8 +20,6 @@ from fp8_distopt.optim.rules.adamw import AdamW
 from fp8_distopt.optim.rules.hyperparameters import read_group
 from fp8_distopt.runtime import devices
 
-_USE_SHARDED = "Save sharded_state_dict() with megatron.core.dist_checkpointing (--ckpt-format torch_dist)."
-
 
 class MegatronOptimizer(optimizer.MegatronOptimizer):
     """Made by `get_megatron_optimizer`. It stands for all of Megatron's chained optimizers at once."""
@@ -36,6 +34,7 @@ class MegatronOptimizer(optimizer.MegatronOptimizer):
         super().__init__(adam, config)
         self.model_chunks = list(model_chunks)
         self.grad_scaler = _grad_scaler(config)
+        self.checkpointer = Checkpointer(self)
         self._loss_scale = torch.ones(1, dtype=torch.float32, device=adam.device)
         self._unscale = self._loss_scale.new_ones(())  # kept, since the scale may change before the update
         self._norms: torch.Tensor | None = None  # unscaled, from `prepare_grads` until the update
@@ -128,13 +127,12 @@ class MegatronOptimizer(optimizer.MegatronOptimizer):
         """Load the masters from `state_dict`, if given. Writes to the weights reach them without this."""
         self.wait_for_params()
         if state_dict is not None:
-            self._checkpoint().load_masters(state_dict)
+            self.checkpointer.load_masters(state_dict)
 
-    def state_dict(self) -> dict[str, Any]:
-        """As with Megatron's distributed optimizer: the groups and the loss scale, but no tensors."""
-        if not self.config.use_distributed_optimizer:  # the caller would take it for the whole state
-            raise UsageError(f"state_dict() cannot hold the state, which is sharded. {_USE_SHARDED}")
-        return self._checkpoint().settings(self.param_groups)
+    @torch.no_grad()
+    def state_dict(self) -> Any:
+        """The groups and the loss scale. Without `use_distributed_optimizer` also all tensors: collective."""
+        return self.checkpointer.state_dict()
 
     @torch.no_grad()
     def sharded_state_dict(
@@ -143,19 +141,24 @@ class MegatronOptimizer(optimizer.MegatronOptimizer):
         is_loading: bool = False,
         metadata: dict[str, Any] | None = None,
     ) -> dict[Any, Any]:
-        """Collective. Always in the fully reshardable layout, which a save records in `metadata`."""
-        return self._checkpoint().sharded_state_dict(model_sharded_state_dict, is_loading, metadata)
+        """Collective. A save is always in the fully reshardable layout, and records that in `metadata`."""
+        return self.checkpointer.sharded_state_dict(model_sharded_state_dict, is_loading, metadata)
 
     @torch.no_grad()
     def load_state_dict(self, state_dict: dict[Any, Any]) -> None:
         """Collective. Saved masters also set the weights."""
-        self._checkpoint().load_state_dict(state_dict)
+        self.checkpointer.load_state_dict(state_dict)
         self.get_loss_scale()
 
-    def save_parameter_state(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise UsageError(f"Megatron's legacy checkpoint format 'torch' is not supported. {_USE_SHARDED}")
+    @torch.no_grad()
+    def save_parameter_state(self, filename: str) -> None:
+        """Collective. Data-parallel rank 0 writes the masters and moments, for `--ckpt-format torch`."""
+        self.checkpointer.save_parameter_state(filename)
 
-    load_parameter_state = save_parameter_state
+    @torch.no_grad()
+    def load_parameter_state(self, filename: str, *, update_legacy_format: bool = False) -> None:
+        """Collective. Load such a file, from this optimizer or from Megatron's."""
+        self.checkpointer.load_parameter_state(filename)
 
     def offload_to_cpu(self) -> NoReturn:
         raise UsageError("offload_to_cpu is not supported: the state never moves. Try precision='compact'.")
@@ -166,12 +169,10 @@ class MegatronOptimizer(optimizer.MegatronOptimizer):
     def state(self) -> NoReturn:
         raise UsageError("optimizer.state is not used: the state is sharded. Read it with full_state(param).")
 
-    def _checkpoint(self) -> Checkpointer:
-        return Checkpointer(self.optimizer, self.model_chunks, self.config, self.grad_scaler)
-
     def _measure(self) -> torch.Tensor:
         """Return the main norm, unscaled. It is kept until the update."""
         if self._norms is None:
+            self.checkpointer.require_moments()
             for chunk in self.model_chunks:
                 chunk.require_finalized()
             self._unscale = self.get_loss_scale().double().reciprocal().float().view(())

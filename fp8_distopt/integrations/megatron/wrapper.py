@@ -60,6 +60,7 @@ class DistributedDataParallel(MegatronDDP):
         self.buffers, self.expert_parallel_buffers = [], []  # type: ignore[var-annotated]
         self.bucket_groups, self.expert_parallel_bucket_groups = [], []  # type: ignore[var-annotated]
         self.force_all_reduce = False
+        self.disable_bucketing = disable_bucketing  # Megatron's checkpoint files follow its buckets
         self.use_forward_hook = ddp_config.overlap_param_gather
         self.remove_forward_pre_hook_handles: dict[Any, Any] = {}
         self.param_to_bucket_group: dict[Any, Any] = {}

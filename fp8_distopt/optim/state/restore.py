@@ -4,7 +4,7 @@ All state enters here: from a checkpoint, a state dict or an earlier layout. Cal
 `Engine.release_on_error()`.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import nullcontext
 
 import torch
@@ -70,24 +70,14 @@ def restore(
     torch.autograd.graph.increment_version([info.param for info in table.stateful])
 
 
-def restore_whole_tensors(
-    state: ShardedState, values_of: Callable[[torch.Tensor], Mapping[str, torch.Tensor]], step: int
-) -> None:
-    """Collective. Load state in the parameters' shapes, and replicated parts. Other state is kept."""
+def restore_own_elements(state: ShardedState, parts_of: Callable[[torch.Tensor], Parts], step: int) -> None:
+    """Collective. Load parts with only this rank's elements, and replicated ones. Other state is kept."""
 
     def saved_of(info: ParamInfo) -> SavedState:
-        given, elements = dict(values_of(info.param)), state.own_elements(info)
+        given = parts_of(info.param)
         kept = {name for q in parts.state_keys(info)[1:] if q not in given for name in parts.part_names(q)}
-        own = {name: piece.get() for name, piece in state.own_pieces(info).items() if name in kept}
-        replicated = {name: given.pop(name) for name in parts.REPLICATED if name in given}
-        if state.scales.history_of(info.index) is not None:
-            own |= replicated
-        for state_key, values in given.items():
-            dtype = torch.promote_types(values.dtype, torch.float32)
-            flat = torch.empty(values.numel(), dtype=dtype, device=values.device)  # `values` may be FP8
-            info.view(flat).copy_(values)
-            own[state_key] = flat[elements]
-        return SavedState.of(own, elements.start, **parts.saved_fields(info, step))
+        own = {name: piece.get().clone() for name, piece in state.own_pieces(info).items() if name in kept}
+        return SavedState.of(own | given, state.own_elements(info).start, **parts.saved_fields(info, step))
 
     restore(state, saved_of)
 

@@ -11,7 +11,7 @@ import copy
 import math
 import warnings
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
@@ -20,6 +20,7 @@ import torch
 
 from fp8_distopt.errors import UsageError
 from fp8_distopt.fp8.wrapper_tensor import WrapperTensor
+from fp8_distopt.optim.state.boxes import Box, boxes_in_range, element_offset
 from fp8_distopt.optim.state.parts import Parts, decode, in_chunks
 from fp8_distopt.runtime.torch_private import (
     TO_COPY_OP,
@@ -36,8 +37,6 @@ aten = torch.ops.aten
 _BLANK_OPS = (aten.new_empty, aten.empty_like, aten.zeros_like)
 _LOCAL_OPS = (aten.copy_, aten.fill_, aten.zero_, aten.ones_like, aten.full_like)
 _LOCAL_TESTS = (aten.equal.default, aten.allclose.default, aten.all.default, aten.any.default)
-
-Box = tuple[tuple[int, ...], tuple[int, ...]]  # offsets and sizes
 
 
 @dataclass
@@ -69,7 +68,7 @@ class StateShard:
         return self.parts[self.key]
 
     def view(self, offsets: Sequence[int], sizes: Sequence[int]) -> torch.Tensor:
-        first = sum(offset * stride for offset, stride in zip(offsets, self.strides, strict=True))
+        first = element_offset(offsets, self.strides)
         return self.values()[first - self.start :].as_strided(sizes, self.strides)
 
     def take(self, whole: torch.Tensor) -> torch.Tensor:
@@ -79,12 +78,7 @@ class StateShard:
         return flat[self.start : self.stop]
 
     def boxes(self) -> list[Box]:
-        order = sorted(range(len(self.shape)), key=lambda dim: -self.strides[dim])
-        places = [order.index(dim) for dim in range(len(order))]
-        return [
-            (tuple(offsets[place] for place in places), tuple(sizes[place] for place in places))
-            for offsets, sizes in _row_major_boxes([self.shape[dim] for dim in order], self.start, self.stop)
-        ]
+        return boxes_in_range(self.shape, self.strides, self.start, self.stop)
 
     def map(self, function: Callable[[torch.Tensor], torch.Tensor]) -> StateShard:
         return replace(self, parts={name: function(part) for name, part in self.parts.items()})
@@ -198,21 +192,3 @@ ForkingPickler.register(ShardTensor, lambda tensor: (ShardTensor, (tensor.shard,
 
 def _place(shard: StateShard) -> tuple[object, ...]:
     return shard.shape, shard.strides, shard.start, shard.stop
-
-
-def _row_major_boxes(shape: Sequence[int], start: int, stop: int) -> Iterator[Box]:
-    """Split a range of a row-major tensor into the end of a row, whole rows, and the start of a row."""
-    if not shape:
-        yield (), ()
-        return
-    inner = math.prod(shape[1:])
-    while start < stop:
-        row, within = divmod(start, inner)
-        if not within and (rows := (stop - start) // inner):
-            yield (row, *[0] * len(shape[1:])), (rows, *shape[1:])
-            start += rows * inner
-        else:
-            end = min(stop - row * inner, inner)
-            for offsets, sizes in _row_major_boxes(shape[1:], within, end):
-                yield (row, *offsets), (1, *sizes)
-            start = row * inner + end

@@ -80,6 +80,12 @@ class ShardedState:
             pieces[name] = Piece(span, whole.stop, stored.dtype, partial(get, name, stored, length))
         return pieces
 
+    def own_values(self, info: ParamInfo) -> dict[str, torch.Tensor]:
+        """Decode this rank's elements of each state key. A result may be a view of the state."""
+        shard, fragment = self._own_chunks(info)
+        decoded = zip(parts.state_keys(info), decode(shard), strict=True)
+        return {name: values.reshape(-1)[: fragment.numel] for name, values in decoded}
+
     def replicated_parts(self, info: ParamInfo) -> Parts:
         if info.fp8 is None:
             return {}
@@ -94,12 +100,9 @@ class ShardedState:
         if alone:
             self.param_sync.wait_for(info.index)
             self.buffer.locate(info.index)[0].weights.before_save()
-        shard, fragment = self._own_chunks(info)
         state = {
-            name: info.view(
-                self.gather(own.reshape(-1)[: fragment.numel], fragment.in_param, info.param.numel())
-            )
-            for name, own in zip(parts.state_keys(info), decode(shard), strict=True)
+            name: info.view(self.gather(own, self.own_elements(info), info.param.numel()))
+            for name, own in self.own_values(info).items()
         }
         if alone and (fp8 := info.fp8) is not None and fp8.edit is not None and fp8.in_training:
             fp8.cast_from(state[parts.MASTER])

@@ -122,27 +122,31 @@ def test_fp8_masters_survive_a_change_of_layout_and_of_precision(ranks, folders)
     oracle.assert_same_snapshots(*map(optimizer_tensors, folders))
 
 
-def load_what_cannot_be_loaded(folder, other_folder):
+def load_what_cannot_be_loaded(folder):
     from tests.integrations.megatron import jobs
 
     with jobs.parallel():
         theirs = jobs.Job("megatron")
         theirs.train(1)
-        theirs.save(folder, {"distrib_optim_sharding_type": "dp_zero_gather_scatter"})
-        with pytest.raises(fd.ConfigError, match=r"'dp_zero_gather_scatter'.*-fully-reshardable"):
-            jobs.Job("ours").load(folder)
-        theirs.save(other_folder)
+        theirs.save(folder)
         job = jobs.Job("ours", adam={"decoupled_lr": 3e-2})
         with pytest.raises(fd.ConfigError, match=r"1 parameter group.*this optimizer has 2"):
-            job.load(other_folder)
+            job.load(folder)
         with pytest.raises(fd.UsageError, match="not in the model's sharded state dict"):
             job.optimizer.sharded_state_dict({})
-        with pytest.raises(fd.UsageError, match="torch_dist"):
-            job.optimizer.save_parameter_state("unused")
+        for layout, message in (
+            (
+                "fully_sharded_model_space",
+                r"-fully-reshardable.*checkpoint\.dist_ckpt_optim_fully_reshardable",
+            ),
+            ("fsdp_dtensor", r"--ckpt-format torch_dist.*checkpoint\.ckpt_format"),
+        ):
+            with pytest.raises(fd.ConfigError, match=message):
+                job.sharded_state(True, {"distrib_optim_sharding_type": layout})
 
 
 def test_other_layouts_and_groups_are_refused(ranks, folders):
-    ranks.run(2, load_what_cannot_be_loaded, folder=folders[0], other_folder=folders[1])
+    ranks.run(2, load_what_cannot_be_loaded, folder=folders[0])
 
 
 def reload_masters():
@@ -151,8 +155,10 @@ def reload_masters():
     with jobs.parallel():
         job = jobs.Job("ours", fp8={})
         job.train(2)
+        other = jobs.Job("ours", fp8={})
+        other.optimizer.load_state_dict(job.optimizer.state_dict())
         with pytest.raises(fd.ConfigError, match="step 2, but has no moments"):
-            jobs.Job("ours", fp8={}).optimizer.load_state_dict(job.optimizer.state_dict())
+            other.step()
         params = dict(job.chunks[0].module.module.named_parameters())
         before = {name: job.optimizer.full_state(param) for name, param in params.items()}
         precise = {name: torch.full(param.shape, 1 + 2.0**-20) for name, param in params.items()}

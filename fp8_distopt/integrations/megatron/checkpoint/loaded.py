@@ -1,0 +1,88 @@
+"""Checks the tensors that were read from a checkpoint of any format, and writes them into the shards."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from fp8_distopt.errors import ConfigError
+from fp8_distopt.integrations.megatron.checkpoint import histories, masters, pieces
+from fp8_distopt.integrations.megatron.checkpoint.sections import (
+    START_AFRESH,
+    STATE_KEYS,
+    Entry,
+    Group,
+    failing_together,
+)
+from fp8_distopt.optim.chain import ChainedOptimizer
+from fp8_distopt.optim.state.parts import Parts
+
+
+class LoadedTensors:
+    """Reads these keys of each section, all of which are optional:
+
+    "param_state"    By parameter name and state key, an entry as in `pieces.py`, or a whole tensor. The
+                     master is None if the weight is its own master.
+    "by_position"    True if nothing but its position says which parameter a tensor belongs to.
+    "fingerprints"   Those of the weights before the load. They show whether the model was loaded too.
+    """
+
+    def __init__(self, sections: Sequence[Mapping[Any, Any]], entries: Sequence[Entry], chunk: Any) -> None:
+        self._entries = {id(entry.param): entry for entry in entries}
+        self._by_position = any(section.get("by_position") for section in sections)
+        self._tensors: dict[Any, Any] = {}
+        self._before: dict[str, int] = {}
+        self._scaling: dict[str, Parts] = {}
+        for section in sections:
+            self._tensors |= section.get("param_state") or {}
+            self._before |= section.get("fingerprints", {})
+            self._scaling |= histories.loaded_histories(chunk, section)
+        self._are_remainders = False
+
+    def load_into(self, chain: ChainedOptimizer, groups: Sequence[Group], step: int | None) -> None:
+        """Collective. If a check fails on any rank, nothing changes on any."""
+        with failing_together(chain):
+            for entry in self._entries.values():
+                self._require_complete(entry)
+        chain.before_save()
+        with_masters = [entry for entry in self._entries.values() if self._saved(entry, "param") is not None]
+        self._are_remainders = masters.are_remainders(chain, with_masters, self._master)
+        with failing_together(chain):
+            for entry in with_masters:
+                if self._master(entry).dtype == torch.int16:
+                    masters.require_high_bits(entry)
+            if self._by_position:
+                now = masters.fingerprints(with_masters)
+                reloaded = [
+                    entry for entry in with_masters if self._before.get(entry.name) != now[entry.name]
+                ]
+                masters.require_near_weights(reloaded, self._master, groups)
+        chain.load(self._parts_of, step)
+
+    def _saved(self, entry: Entry, key: str) -> Any:
+        return self._tensors.get(entry.name, {}).get(key, {})
+
+    def _require_complete(self, entry: Entry) -> None:
+        for key in STATE_KEYS:
+            if (saved := self._saved(entry, key)) is not None and not pieces.is_complete(saved, entry.shard):
+                raise ConfigError(
+                    f"The state has no {key!r} for '{entry.name}'. Load a checkpoint of the same model into "
+                    f"this optimizer's sharded_state_dict(), or {START_AFRESH}."
+                )
+
+    def _master(self, entry: Entry) -> torch.Tensor:
+        master = pieces.own_elements(self._saved(entry, "param"), entry.shard)
+        is_remainder = self._are_remainders and entry.param.dtype == torch.bfloat16 and len(master)
+        return master.to(torch.int16) if is_remainder else master
+
+    def _parts_of(self, param: torch.Tensor) -> Parts:
+        entry = self._entries[id(param)]
+        parts = {
+            key: pieces.own_elements(self._saved(entry, key), entry.shard)
+            for key in ("exp_avg", "exp_avg_sq")
+        }
+        if self._saved(entry, "param") is not None:
+            parts |= masters.master_parts(entry, self._master(entry))
+        return parts | histories.usable(entry, self._scaling)

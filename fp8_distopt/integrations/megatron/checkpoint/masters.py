@@ -1,0 +1,81 @@
+"""Masters that Megatron's optimizer saved: checking them against the weights, and joining remainders."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+
+import torch
+from megatron.core.fp8_utils import is_float8tensor
+
+from fp8_distopt.integrations.megatron.checkpoint.sections import Entry, Group, misfit
+from fp8_distopt.optim.chain import ChainedOptimizer
+from fp8_distopt.optim.state.parts import MASTER, Parts
+from fp8_distopt.runtime.bits import bitcast
+
+# How far a weight may be from its master, relative to their norm. Unrelated tensors are at 1 or more.
+_ROUNDING, _QUANTIZATION = 2.0**-6, 0.6
+_SMALLEST_FP8 = 2.0**-9  # delayed scaling quantizes a loaded weight with a scale of 1
+
+MasterOf = Callable[[Entry], torch.Tensor]
+
+
+def fingerprints(entries: Iterable[Entry]) -> dict[str, int]:
+    """Return a number for each weight that changes when the model is loaded. Call `before_save` first."""
+    return {e.name: int(bitcast(_weight(e).contiguous(), torch.int32).sum()) for e in entries}
+
+
+def require_near_weights(entries: Iterable[Entry], master_of: MasterOf, groups: Sequence[Group]) -> None:
+    """Raise unless each master resembles the weight that the model has loaded.
+
+    State that was saved by position has nothing else that tells two parameters of one size apart. A weight
+    may be one step behind its master, if it was saved before its gather.
+    """
+    one_step = 1.5 * max(float(group.get("max_lr") or group["lr"]) for group in groups)
+    for entry in entries:
+        if (master := master_of(entry)).dtype == torch.int16 or not len(master):
+            continue
+        weight = _weight(entry)
+        master = master.to(weight.device)
+        relative, absolute = (_QUANTIZATION, _SMALLEST_FP8) if entry.shard.is_fp8 else (_ROUNDING, 0)
+        allowed = relative * max(weight.norm(), master.norm()) + (absolute + one_step) * math.sqrt(
+            len(master)
+        )
+        if (master - weight).norm() > allowed:
+            raise misfit(
+                f"the master in the place of '{entry.name}' is not that weight, as when the layer spec "
+                "orders its parameters differently, or when the optimizer is loaded before the model"
+            )
+
+
+def are_remainders(chain: ChainedOptimizer, entries: Iterable[Entry], master_of: MasterOf) -> bool:
+    """Collective. Whether FP32 tensors hold int16 remainders, as Megatron saves `store_param_remainders`."""
+    largest = 0.0
+    for entry in entries:
+        if entry.param.dtype == torch.bfloat16 and len(master := master_of(entry)):
+            if not torch.equal(master, master.round()):
+                largest = math.inf
+                break
+            largest = max(largest, float(master.float().abs().max()))
+    largest = max(chain.gather_objects(largest))
+    return largest == 0 or 2**8 < largest <= 2**15  # small whole numbers may be real weights
+
+
+def require_high_bits(entry: Entry) -> None:
+    if entry.param.dtype != torch.bfloat16 or is_float8tensor(entry.param):
+        raise misfit(
+            f"it has only the low 16 bits of the master of '{entry.name}', which need a BF16 weight. Keep "
+            "that run's --bf16 and --fp8-param-gather (in Bridge, its mixed_precision)"
+        )
+
+
+def master_parts(entry: Entry, master: torch.Tensor) -> Parts:
+    """An int16 tensor holds remainders, whose high bits are the weight that the model has loaded."""
+    if master.dtype != torch.int16:
+        return {MASTER: master}
+    return {"weight": _weight(entry).bfloat16(), "remainder": master}
+
+
+def _weight(entry: Entry) -> torch.Tensor:
+    """Return this rank's elements of a loaded weight. Each write to a weight has reached its master."""
+    return entry.shard.values()[MASTER].float()

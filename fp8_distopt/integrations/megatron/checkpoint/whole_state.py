@@ -1,0 +1,69 @@
+"""The state dict of Megatron's optimizers without `use_distributed_optimizer`, which holds whole tensors.
+
+It is Adam's own state dict, which numbers the parameters through the groups. In mixed precision that is under
+"optimizer", beside the masters of each group's 16-bit parameters.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from megatron.core import optimizer as megatron_optimizer
+
+from fp8_distopt.integrations.megatron.checkpoint import groups, histories
+from fp8_distopt.integrations.megatron.checkpoint.sections import Section, misfit
+from fp8_distopt.optim.chain import ChainedOptimizer
+
+_MASTERS = "fp32_from_fp16_params"
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+def gather(
+    chain: ChainedOptimizer, section: Section, settings: dict[str, Any], is_mixed: bool, keep: bool
+) -> dict[str, Any]:
+    """Collective. Add the tensors to a section's `settings`, on the host. Only with `keep` is it of use."""
+    adam, numbers = settings["optimizer"], itertools.count()
+    adam["state"], masters = {}, []
+    for group, saved in zip(section.groups, adam["param_groups"], strict=True):
+        saved["params"] = [next(numbers) for _ in group["params"]]
+        masters.append([])
+        for number, param in zip(saved["params"], group["params"], strict=True):
+            state = chain.full_state(param)
+            if not keep:
+                continue
+            adam["state"][number] = {key: state[key].float().cpu() for key in _MOMENTS}
+            if megatron_optimizer.USING_PYTORCH_OPTIMIZER:  # fused Adams reject this key
+                adam["state"][number]["step"] = torch.tensor(float(saved["step"]), device="cpu")
+            if param.dtype != torch.float32:
+                masters[-1].append(state["master"].float().cpu())
+    scaling = {histories.KEY: {"layers": histories.scaling_states(section.entries)}}
+    return (settings | {_MASTERS: masters} if is_mixed else adam) | scaling
+
+
+def has_tensors(saved: Mapping[Any, Any]) -> bool:
+    adam = groups.adam_state_dict(saved)
+    return "state" in adam and all("params" in group for group in adam["param_groups"])
+
+
+def parse(saved: Mapping[Any, Any], section: Section) -> dict[str, Any]:
+    """Return a section's tensors by parameter name, under "param_state"."""
+    adam = groups.adam_state_dict(saved)
+    masters_of = dict(zip(map(id, adam["param_groups"]), saved.get(_MASTERS, ()), strict=False))
+    names, tensors = {id(entry.param): entry.name for entry in section.entries}, {}
+    matching = groups.matching_groups(section.groups, adam["param_groups"])
+    for group, theirs in zip(section.groups, matching, strict=True):
+        masters = list(masters_of.get(id(theirs), ()))
+        counts = len(group["params"]), sum(param.dtype != torch.float32 for param in group["params"])
+        if (found := (len(theirs["params"]), len(masters))) != counts:
+            raise misfit(f"a group has {found} parameters and masters, where this one has {counts}")
+        for param, number in zip(group["params"], theirs["params"], strict=True):
+            zeros = torch.zeros((), device="cpu").expand(param.shape)  # for one that never had a gradient
+            own = adam["state"].get(number) or dict.fromkeys(_MOMENTS, zeros)
+            if missing := [key for key in _MOMENTS if key not in own]:
+                raise misfit(f"it has no {missing[0]!r}, so it is not Adam's")
+            master = None if param.dtype == torch.float32 else masters.pop(0).detach()
+            tensors[names[id(param)]] = {"param": master} | {key: own[key] for key in _MOMENTS}
+    return {"param_state": tensors, "by_position": histories.KEY not in saved}
