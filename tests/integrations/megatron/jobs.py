@@ -5,8 +5,8 @@ import copy
 import dataclasses
 import gc
 import hashlib
+import importlib.util
 import queue
-import sys
 import threading
 from types import ModuleType, SimpleNamespace
 from unittest.mock import patch
@@ -320,9 +320,8 @@ def _let_torch_adam_load(link):
 @contextlib.contextmanager
 def _writing_from_threads():
     """Megatron starts a manager process, and in 0.16 forks its writers. A daemon may do neither."""
-    filesystem_async = sys.modules.get(
-        f"{dist_checkpointing.__name__}.strategies.filesystem_async", ModuleType("absent")
-    )
+    name = f"{dist_checkpointing.__name__}.strategies.filesystem_async"  # 0.16 imports it on first use
+    filesystem_async = importlib.import_module(name) if importlib.util.find_spec(name) else ModuleType(name)
     threads = SimpleNamespace(Process=threading.Thread, Queue=queue.Queue, JoinableQueue=queue.Queue)
     with (
         patch.object(filesystem_async, "mp", SimpleNamespace(get_context=lambda _: threads), create=True),
