@@ -9,8 +9,8 @@ from typing import Any
 
 from megatron.core import optimizer as megatron_optimizer
 
-from fp8_distopt.errors import ConfigError
 from fp8_distopt.integrations.megatron.build import get_megatron_optimizer
+from fp8_distopt.integrations.megatron.checkpoint.megatron_lm import gathering_saves
 from fp8_distopt.integrations.megatron.wrapper import DistributedDataParallel, MegatronDDP
 from fp8_distopt.precision import Precision, resolve_precision
 
@@ -32,7 +32,7 @@ def install(
 
     @functools.wraps(get_megatron_optimizer)
     def build(*args: Any, **kwargs: Any) -> Any:
-        _require_distributed_checkpoints()
+        _rebind(gathering_saves(), undo)  # not earlier, when Megatron-LM may not be imported yet
         return get_megatron_optimizer(
             *args,
             **kwargs,
@@ -47,17 +47,14 @@ def install(
         id(megatron_optimizer.get_megatron_optimizer): build,
     }
     undo = ExitStack()
+    _rebind(replacements, undo)
+    return undo
+
+
+def _rebind(replacements: dict[int, Any], undo: ExitStack) -> None:
     for name, module in list(sys.modules.items()):
         if name == "__main__" or (name.startswith("megatron.") and name != MegatronDDP.__module__):
             for attribute, value in list(getattr(module, "__dict__", {}).items()):
                 if id(value) in replacements:
                     setattr(module, attribute, replacements[id(value)])
                     undo.callback(setattr, module, attribute, value)
-    return undo
-
-
-def _require_distributed_checkpoints() -> None:
-    """Reject other checkpoint formats now, and not at Megatron-LM's first save."""
-    args: Any = getattr(sys.modules.get("megatron.training.global_vars"), "_GLOBAL_ARGS", None)
-    if getattr(args, "save", None) and not args.no_save_optim and args.ckpt_format != "torch_dist":
-        raise ConfigError(f"--ckpt-format {args.ckpt_format} is not supported. Use torch_dist.")

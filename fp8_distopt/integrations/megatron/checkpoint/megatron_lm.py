@@ -1,0 +1,37 @@
+"""Megatron-LM's `save_checkpoint` with `--ckpt-format torch` and no `--use-distributed-optimizer`.
+
+It then calls `state_dict()` only on the ranks that write, and expects the whole state from it. The state is
+sharded all the same, so all ranks have to gather it first.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+from fp8_distopt.integrations.megatron.checkpoint.checkpointer import Checkpointer
+
+
+def gathering_saves() -> dict[int, Callable[..., Any]]:
+    """Return a replacement for `save_checkpoint`, under the id of the original, if this run may need it."""
+    checkpointing: Any = sys.modules.get("megatron.training.checkpointing")
+    if checkpointing is None or hasattr(save := checkpointing.save_checkpoint, "gathers_state"):
+        return {}
+
+    @functools.wraps(save)
+    def save_checkpoint(iteration: int, model: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        flags, checkpointer = checkpointing.get_args(), getattr(optimizer, "checkpointer", None)
+        gathers = (
+            isinstance(checkpointer, Checkpointer)
+            and not optimizer.config.use_distributed_optimizer
+            and (kwargs.get("ckpt_format") or flags.ckpt_format) == "torch"
+            and not flags.no_save_optim
+        )
+        with optimizer.checkpointer.gathered() if gathers else nullcontext():
+            return save(iteration, model, optimizer, *args, **kwargs)
+
+    vars(save_checkpoint)["gathers_state"] = True
+    return {id(save): save_checkpoint}
