@@ -50,6 +50,7 @@ class AttributeReader:
         config = self._config
         reduced_over_tp = (
             getattr(param, "average_gradients_across_tp_domain", False)
+            or getattr(param, "sum_gradients_across_tp_domain", False)
             or (config.sequence_parallel and getattr(param, "sequence_parallel", False))
             or (config.qk_layernorm and ("q_layernorm" in name or "k_layernorm" in name))
         )

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Sequence
+from functools import partial
+from types import SimpleNamespace
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -34,6 +38,7 @@ def get_megatron_optimizer(
     use_gloo_process_groups: bool = True,
     pg_collection: ProcessGroupCollection | None = None,
     dump_param_to_param_group_map: str | None = None,
+    param_group_process_group: dist.ProcessGroup | None = None,
     *,
     precision: str | Precision | None = None,
     shard_grads: bool = False,
@@ -48,7 +53,7 @@ def get_megatron_optimizer(
     _check_arguments(model_chunks, dump_param_to_param_group_map)
     explicit = None if precision is None else resolve_precision(precision)
     cap_mb = positive_or_none("bucket_cap_mb", bucket_cap_mb)
-    param_groups = _param_groups(config, model_chunks, config_overrides)
+    param_groups = _param_groups(config, model_chunks, config_overrides, param_group_process_group)
     group_of = {id(param): n for n, group in enumerate(param_groups) for param in group["params"]}
     groups = pg_collection or model_chunks[0].given_groups or _global_groups()
     _require_unshared_position_embeddings(groups)
@@ -100,7 +105,8 @@ def get_megatron_optimizer(
         optimizers += attached
 
     device = torch.device(torch.cuda.current_device() if devices.device_count("cuda") else "cpu")
-    chain = ChainedOptimizer(optimizers, param_groups, _norm_groups(groups, model_chunks[0]), device)
+    norm_groups = _norm_groups(groups, model_chunks[0]) or [param_group_process_group or dist.group.WORLD]
+    chain = ChainedOptimizer(optimizers, param_groups, norm_groups, device)
     return MegatronOptimizer(chain, config, model_chunks)
 
 
@@ -111,16 +117,21 @@ def _check_arguments(chunks: Sequence[object], dump_path: str | None) -> None:
         if not isinstance(chunk, DistributedDataParallel):
             raise ConfigError(
                 f"A model chunk is a {type(chunk).__module__}.{type(chunk).__name__}. Wrap each chunk in "
-                "fp8_distopt.integrations.megatron.DistributedDataParallel, and not in Megatron's or FSDP."
+                "fp8_distopt.integrations.megatron.DistributedDataParallel, and not in Megatron's or FSDP. "
+                "In Megatron-LM, remove --use-megatron-fsdp and --use-torch-fsdp2. In Megatron-Bridge, turn "
+                "off dist.use_megatron_fsdp and dist.use_torch_fsdp2."
             )
     if dump_path is not None:
         raise ConfigError(
-            "dump_param_to_param_group_map is not supported. Dump it once with Megatron's own optimizer."
+            "dump_param_to_param_group_map (--dump-param-to-param-group-map) is not supported. "
+            "Dump it once with Megatron's own optimizer."
         )
 
 
-def _param_groups(config: Any, chunks: Sequence[Any], overrides: Any) -> list[dict[str, Any]]:
-    """Return Megatron's parameter groups in its order, the same on every rank, with Adam's defaults."""
+def _param_groups(
+    config: Any, chunks: Sequence[Any], overrides: Any, ranks: dist.ProcessGroup | None
+) -> list[dict[str, Any]]:
+    """Return Megatron's parameter groups in its order, the same on all of `ranks`, with Adam's defaults."""
     if overrides is None:
         overrides = megatron_optimizer.get_standard_config_overrides(config)
     megatron_optimizer.check_config_overrides_consistency(config, overrides)
@@ -130,10 +141,25 @@ def _param_groups(config: Any, chunks: Sequence[Any], overrides: Any) -> list[di
         "eps": config.adam_eps,
         "weight_decay": config.weight_decay,
     }
-    groups = [defaults | group for group in megatron_optimizer._get_param_groups(chunks, config, overrides)]
+    groups = [defaults | group for group in _aligned_groups(config, chunks, overrides, ranks)]
     for group in groups:
         read_group(AdamW(), group)
     return sorted(groups, key=lambda group: group["is_expert_parallel"])
+
+
+def _aligned_groups(
+    config: Any, chunks: Sequence[Any], overrides: Any, ranks: dist.ProcessGroup | None
+) -> Any:
+    make = partial(megatron_optimizer._get_param_groups, chunks, config, overrides)
+    if ranks is None:
+        return make()
+    if "process_group" in inspect.signature(make).parameters:
+        return make(process_group=ranks)
+    # Before 0.20 it always gathers from the whole job.
+    gather = partial(dist.all_gather_object, group=ranks)
+    within_group = SimpleNamespace(get_world_size=ranks.size, all_gather_object=gather)
+    with patch.object(megatron_optimizer, "torch", SimpleNamespace(distributed=within_group)):
+        return make()
 
 
 def _bucket_cap_mb(ddp_config: Any, params: Sequence[ModelChunkParam]) -> float | None:
@@ -152,7 +178,8 @@ def _require_fusable(params: Sequence[ModelChunkParam]) -> None:
         if is_fused and precision.grad == "bf16" and param.dtype != torch.bfloat16:
             raise ConfigError(
                 f"gradient_accumulation_fusion cannot add {param.dtype} gradients into BF16 buckets. "
-                "Train in BF16, or pass precision='full'."
+                "Train in BF16, pass precision='full', or turn it off (--no-gradient-accumulation-fusion, or "
+                "model.gradient_accumulation_fusion in Megatron-Bridge)."
             )
 
 
@@ -173,6 +200,6 @@ def _require_unshared_position_embeddings(groups: ProcessGroupCollection) -> Non
 def _norm_groups(groups: ProcessGroupCollection, chunk: DistributedDataParallel) -> list[Any]:
     """Return the groups that reduce the norm: within one optimizer instance, then across the instances."""
     if (instance := getattr(groups, "intra_dist_opt", None)) is None:
-        return [dist.group.WORLD]
+        return []
     has_replicas = chunk.ddp_config.num_distributed_optimizer_instances > 1
     return [instance, chunk.inter_dist_opt_group] if has_replicas else [instance]

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import warnings
 from collections.abc import Mapping
 from fnmatch import fnmatch
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from megatron.core.distributed import DistributedDataParallelConfig
@@ -35,35 +36,73 @@ _ACCEPTED_DDP_FIELDS = """
     reduce_scatter_with_fp32_accumulation fp8_param_gather reuse_grad_buf_for_mxfp8_param_ag
     *_sharding_strategy gradient_reduce_div_fusion suggested_communication_unit_size preserve_fp32_weights
     keep_fp8_transpose_cache disable_symmetric_registration fsdp_* megatron_fsdp_* hfsdp_*
-    expert_num_distributed_optimizer_instances _*
+    expert_num_distributed_optimizer_instances overlap_outer_communication gtp_* _*
 """
+
+
+class _Required(NamedTuple):
+    """A field's only supported value, the reason, and how to get that value from Megatron-LM's flags."""
+
+    value: Any
+    reason: str
+    flags: str = ""
+
+
 _NO_FSDP = "weights are replicated here, and shard_grads=True shards the gradients"
+_NO_WEIGHT_SHARDS = "weights cannot be sharded"
 _ACROSS_STAGES = "only word embeddings can be shared between pipeline stages"
-_REASONS = {
-    "optimizer": "this optimizer is Adam",
-    "decoupled_weight_decay": "weight decay is AdamW's",
-    "optimizer_cpu_offload": "the state stays on the device, and precision='compact' shrinks it",
-    "use_layer_wise_distributed_optimizer": "the state is sharded by bucket",
-    "fp4_param_gather": "there are no FP4 weights",
-    "nccl_ub": "the buckets are not registered with NCCL",
-    "use_megatron_fsdp": _NO_FSDP,
-    "use_custom_fsdp": _NO_FSDP,
+_NO_FP8_ATTENTION = "FP8 attention needs Transformer Engine's layers"
+_OPTIMIZER_FIELDS = {
+    "optimizer": _Required("adam", "this optimizer is Adam", "pass --optimizer adam"),
+    "decoupled_weight_decay": _Required(True, "weight decay is AdamW's"),
+    "use_layer_wise_distributed_optimizer": _Required(
+        False, "the state is sharded by bucket", "pass --optimizer adam"
+    ),
+    "optimizer_cpu_offload": _Required(
+        False,
+        "the state stays on the device, and precision='compact' shrinks it",
+        "remove --optimizer-cpu-offload",
+    ),
+    "embedding_min_norm": _Required(None, "the step does not rescale rows", "remove --embedding-min-norm"),
+    "dsa_indexer_clip_grad": _Required(None, "the indexer is clipped with the rest of the model"),
 }
-# Fields of the model config, each with its only supported value and the reason.
-_MODEL_FIELDS: dict[str, tuple[Any, str]] = {
-    "gtp_weight_remat_size": (1, "weights cannot be sharded"),
-    "expert_gtp_weight_remat_size": (1, "weights cannot be sharded"),
-    "has_cond_embedder": (False, _ACROSS_STAGES),
-    "flextron": (False, _ACROSS_STAGES),
+_DDP_FIELDS = {
+    "use_megatron_fsdp": _Required(False, _NO_FSDP, "remove --use-megatron-fsdp"),
+    "use_custom_fsdp": _Required(False, _NO_FSDP, "remove --use-megatron-fsdp"),
+    "grad_buffer_offload": _Required(False, "buckets never move, and shard_grads=True shrinks them"),
+    "fp4_param_gather": _Required(False, "there are no FP4 weights", "remove --fp4-param-gather"),
+    "nccl_ub": _Required(False, "the buckets are not registered with NCCL", "remove --use-nccl-ub"),
 }
-_INTERLEAVED_ON_CPU_FIELDS: dict[str, tuple[Any, str]] = {
-    "batch_p2p_comm": (False, "gloo pairs an interleaved pipeline's batched sends wrongly"),
+_MODEL_FIELDS = {
+    "gtp_weight_remat_size": _Required(1, _NO_WEIGHT_SHARDS, "remove --tensor-parallel-num-weight-shards"),
+    "expert_gtp_weight_remat_size": _Required(
+        1, _NO_WEIGHT_SHARDS, "remove --expert-tensor-parallel-num-weight-shards"
+    ),
+    "has_cond_embedder": _Required(False, _ACROSS_STAGES),
+    "flextron": _Required(False, _ACROSS_STAGES),
 }
-_FP8_FIELDS: dict[str, tuple[Any, str]] = {
-    "fp8_wgrad": (True, "all three matmuls of an FP8 layer take FP8 operands"),
-    "fp8_dot_product_attention": (False, "FP8 attention needs Transformer Engine's layers"),
-    "fp8_multi_head_attention": (False, "FP8 attention needs Transformer Engine's layers"),
-    "fp8_output_proj": (False, "the output layer keeps its dtype"),
+_INTERLEAVED_ON_CPU_FIELDS = {
+    "batch_p2p_comm": _Required(
+        False,
+        "gloo pairs an interleaved pipeline's batched sends wrongly",
+        "remove --no-overlap-p2p-communication",
+    ),
+}
+_FP8_FIELDS = {
+    "fp8_wgrad": _Required(
+        True, "all three matmuls of an FP8 layer take FP8 operands", "remove --no-fp8-wgrad"
+    ),
+    "fp8_dot_product_attention": _Required(False, _NO_FP8_ATTENTION),
+    "fp8_multi_head_attention": _Required(False, _NO_FP8_ATTENTION),
+    "fp8_output_proj": _Required(False, "the output layer keeps its dtype", "remove --fp8-output-proj"),
+}
+# A Bridge recipe has some settings in two places, and copies them from the one named here.
+_BRIDGE_FIELDS = {
+    "use_megatron_fsdp": "dist.use_megatron_fsdp and ddp.use_megatron_fsdp",
+    "batch_p2p_comm": "comm_overlap.batch_p2p_comm",
+    "fp8_wgrad": "mixed_precision.fp8_wgrad",
+    "fp8_dot_product_attention": "mixed_precision.fp8_dot_product_attention",
+    "fp8_multi_head_attention": "mixed_precision.fp8_multi_head_attention",
 }
 _RECIPE_NAMES = {"tensorwise": "current", "delayed": "delayed", "blockwise": "blockwise", "mxfp8": "mxfp8"}
 # Megatron scales its FP16 and 8-bit state. These formats have the same size.
@@ -72,24 +111,39 @@ _MASTERS = {torch.float32: "fp32", torch.float16: "int16"}
 
 
 def check_optimizer_config(config: Any) -> None:
-    _require_defaults(config, OptimizerConfig, _ACCEPTED_OPTIMIZER_FIELDS)
+    _require_class(config, OptimizerConfig)
+    _require_values(config, "optimizer", _OPTIMIZER_FIELDS)
+    _warn_of_unknown_fields(
+        config, OptimizerConfig, [*_ACCEPTED_OPTIMIZER_FIELDS.split(), *_OPTIMIZER_FIELDS]
+    )
     if config.lr is None:
-        raise ConfigError("OptimizerConfig.lr is None. Set the peak learning rate.")
+        raise ConfigError("OptimizerConfig.lr is None. Set the peak learning rate (--lr, optimizer.lr).")
 
 
 def check_ddp_config(ddp_config: Any) -> None:
-    _require_defaults(ddp_config, DistributedDataParallelConfig, _ACCEPTED_DDP_FIELDS)
+    _require_class(ddp_config, DistributedDataParallelConfig)
+    rules = dict(_DDP_FIELDS)
+    if getattr(ddp_config, "expert_num_distributed_optimizer_instances", None) is not None:
+        rules["expert_num_distributed_optimizer_instances"] = _Required(
+            ddp_config.num_distributed_optimizer_instances,
+            "only Megatron's FSDP gives the experts their own number of instances",
+            "remove --expert-num-distributed-optimizer-instances",
+        )
+    _require_values(ddp_config, "ddp", rules)
+    _warn_of_unknown_fields(
+        ddp_config, DistributedDataParallelConfig, [*_ACCEPTED_DDP_FIELDS.split(), *rules]
+    )
 
 
 def check_model_config(config: Any) -> None:
-    _require_values(config, _MODEL_FIELDS)
+    _require_values(config, "model", _MODEL_FIELDS)
     if config.virtual_pipeline_model_parallel_size and not devices.device_count("cuda"):
-        _require_values(config, _INTERLEAVED_ON_CPU_FIELDS)
+        _require_values(config, "model", _INTERLEAVED_ON_CPU_FIELDS)
 
 
 def recipe_of(config: Any) -> Recipe:
     """Return the FP8 recipe that a model config's `fp8*` settings describe."""
-    _require_values(config, _FP8_FIELDS)
+    _require_values(config, "model", _FP8_FIELDS)
     name = _choose("fp8_recipe", getattr(config.fp8_recipe, "value", config.fp8_recipe), _RECIPE_NAMES)
     gradient = _choose("fp8", config.fp8, {"e4m3": E4M3, "hybrid": E5M2})
     if name != "delayed":
@@ -122,27 +176,44 @@ def precision_of(config: Any, ddp_config: Any, name: str, dtype: torch.dtype, ti
 
 def _choose(name: str, value: Any, choices: Mapping[Any, Any]) -> Any:
     if value not in choices:
-        raise ConfigError(f"{name}={value!r} is not supported. Choose from: {', '.join(map(str, choices))}.")
+        flag = "--fp8-format" if name == "fp8" else f"--{name.replace('_', '-')}"
+        section = "mixed_precision" if name.startswith("fp8") else "optimizer"
+        raise ConfigError(
+            f"{name}={value!r} ({flag}, or {section}.{name} in Megatron-Bridge) is not supported. "
+            f"Choose from: {', '.join(map(str, choices))}."
+        )
     return choices[value]
 
 
-def _require_defaults(config: Any, config_class: type, free: str) -> None:
-    """Require the default in each field that `free` does not match, including those of later releases."""
+def _require_class(config: Any, config_class: type) -> None:
     if not isinstance(config, config_class):
         raise ConfigError(f"Expected Megatron's {config_class.__name__}, not a {type(config).__name__}.")
-    rules = {
-        field.name: (
-            field.default_factory() if callable(field.default_factory) else field.default,
-            _REASONS.get(field.name, "fp8_distopt does not know this setting"),
-        )
-        for field in dataclasses.fields(config_class)
-        if not any(fnmatch(field.name, pattern) for pattern in free.split())
-    }
-    _require_values(config, rules)
 
 
-def _require_values(config: Any, rules: Mapping[str, tuple[Any, str]]) -> None:
-    for name, (required, reason) in rules.items():
-        if (value := getattr(config, name, required)) != required:
-            setting = f"{type(config).__name__}.{name}={value!r}"
-            raise ConfigError(f"{setting} is not supported: {reason}. Set it to {required!r}.")
+def _require_values(config: Any, bridge_section: str, rules: Mapping[str, _Required]) -> None:
+    """Raise one error, with a line for each field that breaks its rule."""
+    problems = []
+    for name, rule in rules.items():
+        if (value := getattr(config, name, rule.value)) != rule.value:
+            in_bridge = _BRIDGE_FIELDS.get(name, f"{bridge_section}.{name}")
+            problems.append(
+                f"{type(config).__name__}.{name}={value!r} is not supported: {rule.reason}. "
+                f"Set it to {rule.value!r} (in Megatron-Bridge, {in_bridge})."
+                + (f" In Megatron-LM, {rule.flags}." if rule.flags else "")
+            )
+    if problems:
+        raise ConfigError("\n".join(problems))
+
+
+def _warn_of_unknown_fields(config: Any, config_class: type, known: list[str]) -> None:
+    """A later release's field is no error, because Megatron fills in some fields itself."""
+    for field in dataclasses.fields(config_class):
+        if any(fnmatch(field.name, pattern) for pattern in known):
+            continue
+        default = field.default_factory() if callable(field.default_factory) else field.default
+        if (value := getattr(config, field.name, default)) != default:
+            warnings.warn(
+                f"fp8_distopt does not know {config_class.__name__}.{field.name}={value!r}, and ignores it. "
+                "If you rely on that setting, upgrade fp8-distopt or use Megatron's own optimizer.",
+                stacklevel=1,
+            )

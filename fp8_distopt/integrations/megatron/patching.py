@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import functools
+import importlib.util
 import sys
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, NoReturn
 
 from megatron.core import optimizer as megatron_optimizer
 
@@ -13,6 +14,8 @@ from fp8_distopt.integrations.megatron.build import get_megatron_optimizer
 from fp8_distopt.integrations.megatron.checkpoint.megatron_lm import gathering_saves
 from fp8_distopt.integrations.megatron.wrapper import DistributedDataParallel, MegatronDDP
 from fp8_distopt.precision import Precision, resolve_precision
+
+_MIMO = "megatron.core.models.mimo.optimizer"
 
 
 def install(
@@ -46,6 +49,8 @@ def install(
         id(MegatronDDP): DistributedDataParallel,
         id(megatron_optimizer.get_megatron_optimizer): build,
     }
+    if importlib.util.find_spec(_MIMO):  # from 0.17
+        replacements[id(importlib.import_module(_MIMO).get_mimo_optimizer)] = _refuse_mimo
     undo = ExitStack()
     _rebind(replacements, undo)
     return undo
@@ -58,3 +63,10 @@ def _rebind(replacements: dict[int, Any], undo: ExitStack) -> None:
                 if id(value) in replacements:
                     setattr(module, attribute, replacements[id(value)])
                     undo.callback(setattr, module, attribute, value)
+
+
+def _refuse_mimo(*args: Any, **kwargs: Any) -> NoReturn:
+    raise ConfigError(
+        "get_mimo_optimizer is not supported: it clips each module's .grad, which this optimizer does not "
+        "read. Train a MimoModel without install()."
+    )

@@ -19,6 +19,7 @@ from fp8_distopt.optim.buffers.external_fp8 import ExternalFp8Storage
 from fp8_distopt.recipes import E4M3, E5M2, MX_BLOCK, Block
 
 OLDEST, NEWEST = (2, 7), (2, 21)
+_warned_versions: set[str] = set()
 
 PACKAGE = "transformer_engine"
 _FORMATS = {"kFloat8E4M3": E4M3, "kFloat8E5M2": E5M2}
@@ -90,12 +91,19 @@ def unsupported_reason(tensor: Any) -> str | None:
 def version_problem() -> str | None:
     version = str(getattr(sys.modules[PACKAGE], "__version__", "of an unknown version"))
     match = re.match(r"(\d+)\.(\d+)", version)
-    if match and OLDEST <= (int(match[1]), int(match[2])) <= NEWEST:
-        return None
     oldest, newest = (".".join(map(str, end)) for end in (OLDEST, NEWEST))
+    if match and (release := (int(match[1]), int(match[2]))) >= OLDEST:
+        if release > NEWEST and version not in _warned_versions:
+            _warned_versions.add(version)
+            warnings.warn(
+                f"Transformer Engine {version} is newer than {newest}, the last release that fp8_distopt "
+                "was tested with. Compare a short run's losses with those of another optimizer.",
+                stacklevel=1,
+            )
+        return None
     return (
-        f"comes from Transformer Engine {version}, and fp8_distopt supports {oldest} to {newest} "
-        "only. Install one of those, or build the model outside quantized_model_init and without "
+        f"comes from Transformer Engine {version}, and fp8_distopt needs {oldest} or later. "
+        "Install such a release, or build the model outside quantized_model_init and without "
         "fuse_wgrad_accumulation."
     )
 

@@ -89,7 +89,8 @@ def _cast(x, block, dtype, power_of_two, least=0.0):
 
 def _per_tensor(x, shape, quantizer, dtype):
     if type(quantizer).__name__ == "Float8Quantizer":
-        quantizer.amax.clamp_(min=x.abs().max())
+        if quantizer.amax.numel():
+            quantizer.amax.clamp_(min=x.abs().max())
         data, scale = _codes(x * quantizer.scale, dtype), 1 / quantizer.scale
     else:
         data, scale = _cast(x, x.shape, dtype, quantizer.force_pow_2_scales, quantizer.amax_epsilon)

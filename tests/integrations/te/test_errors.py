@@ -12,17 +12,31 @@ from tests.integrations.te.support import Model, build, library, on_ranks
 pytestmark = pytest.mark.integration
 
 
-@pytest.mark.parametrize("version", ["1.13.0", "2.6.0.post1", "2.22.0.dev0+abc", "3.0.0"])
+@pytest.mark.parametrize("version", ["1.13.0", "2.6.0.post1"])
 @on_ranks(1)
-def test_an_unknown_version_is_refused(version):
+def test_an_old_version_is_refused(version):
     model = Model("current", fuse=True)
     with patch.object(sys.modules["transformer_engine"], "__version__", version):
         with pytest.raises(fd.ConfigError, match=rf"'up.weight' comes from Transformer Engine {version[:4]}"):
             build(model)
         optimizer = build(model.head)
-        with pytest.raises(fd.UsageError, match=r"2\.7 to 2\.21"):
+        with pytest.raises(fd.UsageError, match=r"2\.7 or later"):
             model(0, ["head"]).backward()
     del optimizer
+
+
+@pytest.mark.parametrize("version", ["2.22.0.dev0+abc", "3.0.0"])
+@on_ranks(1)
+def test_a_later_version_gets_one_warning_and_trains(version):
+    model = Model("current", fuse=True)
+    before = model.up.weight.dequantize()
+    with patch.object(sys.modules["transformer_engine"], "__version__", version):
+        with pytest.warns(UserWarning, match=r"is newer than 2\.21") as caught:
+            optimizer = build(model)
+        model(0).backward()
+        optimizer.step()
+    assert sum("is newer" in str(warning.message) for warning in caught) == 1
+    assert not torch.equal(model.up.weight.dequantize(), before)
 
 
 @on_ranks(1)
