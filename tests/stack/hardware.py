@@ -23,11 +23,19 @@ def install(te):
     torch.Tensor.pin_memory = lambda tensor, *args: tensor
     if writer := sys.modules.get("megatron.core.dist_checkpointing.strategies.filesystem_async"):
         writer.get_write_results_queue = queue.Queue  # a manager process would import everything again
+    sys.modules["megatron.core.distributed.param_and_grad_buffer"].dist_all_gather_func = _gather_bytes
     if te:
         sys.modules["transformer_engine.pytorch"].DotProductAttention.forward = _attention
         generators = sys.modules["transformer_engine.pytorch.distributed"]
         generators._get_cuda_rng_state = torch.cuda.get_rng_state
         generators._set_cuda_rng_state = torch.cuda.set_rng_state
+
+
+def _gather_bytes(whole, shard, **options):
+    """Megatron coalesces the gathers of FP8 and BF16 buckets, and gloo would convert them to one dtype."""
+    return torch.distributed.all_gather_into_tensor(
+        whole.view(torch.uint8), shard.view(torch.uint8), **options
+    )
 
 
 def _attention(layer, query, key, value, attention_mask=None, **options):
