@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 
 from megatron.core import optimizer as megatron_optimizer
 
+from fp8_distopt.errors import ConfigError
 from fp8_distopt.integrations.megatron.build import get_megatron_optimizer
 from fp8_distopt.integrations.megatron.checkpoint.megatron_lm import gathering_saves
 from fp8_distopt.integrations.megatron.wrapper import DistributedDataParallel, MegatronDDP
