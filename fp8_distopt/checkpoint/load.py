@@ -25,7 +25,7 @@ from fp8_distopt.comm.control import ControlGroup, LocalControlGroup
 from fp8_distopt.errors import CheckpointError
 from fp8_distopt.fp8.frozen import drop_master_if_frozen
 from fp8_distopt.fp8.weight import Fp8Weight, is_whole
-from fp8_distopt.optim.buffers.external_fp8 import ExternalFp8Storage, external_storage_of
+from fp8_distopt.optim.buffers.external_fp8 import ExternalWeight, external_storage_of
 from fp8_distopt.optim.buffers.param_table import ParamInfo
 from fp8_distopt.optim.engine import CollectiveCall
 from fp8_distopt.optim.state.group_settings import load_settings
@@ -182,7 +182,7 @@ def _is_master_only(saved: SavedState) -> bool:
     return saved.scaling is not None and saved.dtypes == {"value": torch.float32}
 
 
-def _cast_library_weight(fp8: ExternalFp8Storage, values: torch.Tensor, saved: SavedState) -> None:
+def _cast_library_weight(fp8: ExternalWeight, values: torch.Tensor, saved: SavedState) -> None:
     if FP8_SCALE in saved.dtypes and saved.scaling == describe_scaling(fp8):
         fp8.cast_with(values, saved.read({FP8_SCALE: slice(None)})[FP8_SCALE])
     else:

@@ -162,7 +162,7 @@ def _stateless_parts(item: NamedTensor) -> dict[str, Piece]:
     fp8.copy_from_tensor()  # its scale may be no power of two, and may not follow from its values
     count = item.tensor.numel()
     value = Piece(slice(0, count), count, torch.float32, partial(fp8.dequantize, torch.float32))
-    return {"value": value, FP8_SCALE: _whole(fp8.scale)}
+    return {"value": value, FP8_SCALE: _whole(fp8.stored()[1])}
 
 
 def _value(item: NamedTensor) -> Piece:

@@ -56,6 +56,7 @@ class ModelChunkOptimizer:
             options,
             broadcast_unmanaged=False,
             wait_after_backward=False,
+            forward_pre_hooks=False,
             provide_te_main_grad=False,
             schedule=replace(options.schedule, sums_before_step=True),
         )

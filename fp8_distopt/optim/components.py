@@ -44,7 +44,7 @@ def allocate(
         first = table[plan.placements[0].index]
         key, rank = first.key, sharding.rank if first.has_state else 0
         if key.is_external and (plugin := external_fp8_plugin()):
-            return plugin.WeightStorage(plan, table, rank, scales)
+            return plugin.bucket_storage(plan, table, rank, scales)
         if key.fp8_format is not None:
             return Fp8BucketStorage(plan, table, rank, scales)
         custom = key.bucket_group.storage if first.has_state else None
@@ -122,5 +122,7 @@ class Components:
         if current:
             self._module_hooks.remove()
         release_owners(self.buffer, still_gathering=not current)
+        for bucket in self.buffer.buckets:
+            bucket.weights.release()
         self.buffer.grad_pool.close()
         self.buffer.wire_pool.close()

@@ -105,4 +105,6 @@ def _sent(buffer: ParamAndGradBuffer, scales: Fp8Scales, backwards: int) -> dict
         shares_scales = any(b.key.fp8_format and not b.key.local_scales for b in buckets)
         norm = (1 + len(buffer.table)) * buffer.chunk_squares.itemsize
         sent["scalars"] = norm + scales.table.amax_bits.nbytes * shares_scales
+    if sharding.communicates:
+        sent["scalars"] += sum(table.nbytes for b in buckets for table in b.weights.buffers_to_reduce())
     return sent

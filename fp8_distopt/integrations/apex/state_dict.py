@@ -34,7 +34,8 @@ def write(sharded: ShardedState, groups: Groups) -> dict[str, Any]:
     state: dict[Any, Any] = {"step": int(sharded.steps.max())}
     for info in sharded.params:
         if (record := whole["state"].pop(info.index, None)) is None:  # Apex lists frozen parameters too
-            values = info.param.detach() if info.fp8 is None else info.fp8.dequantize(torch.float32)
+            quantized = info.fp8 or info.external
+            values = info.param.detach() if quantized is None else quantized.dequantize(torch.float32)
             values = values.to(torch.promote_types(values.dtype, torch.float32), copy=True)
             record = {"master": values.cpu()}
             record |= {name: torch.zeros_like(record["master"]) for name in ("exp_avg", "exp_avg_sq")}

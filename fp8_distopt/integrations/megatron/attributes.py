@@ -85,6 +85,7 @@ class AttributeReader:
             delayed_wgrad=is_delayed(param),
             in_layer_graph=self._graphs.per_layer,
             separate_norm=norm_group is not None,
+            fp4_via_dtype=True,  # with so few codes, any other rounding shows in the loss
         )
 
     def _counts_in_norm(self, param: torch.Tensor) -> bool:

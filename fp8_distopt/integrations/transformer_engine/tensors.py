@@ -13,6 +13,8 @@ import torch.nn.functional as F
 
 from fp8_distopt.comm.transport import Transport
 from fp8_distopt.errors import UsageError
+from fp8_distopt.integrations.transformer_engine.initial_values import LEFT_MASTER, drop_initial_values
+from fp8_distopt.integrations.transformer_engine.nvfp4 import tensor as nvfp4
 from fp8_distopt.integrations.transformer_engine.scaling import TeBlockwise, TeMXFP8, TeScaling, te_scale
 from fp8_distopt.kernels import reference
 from fp8_distopt.optim.buffers.external_fp8 import ExternalFp8Storage
@@ -23,12 +25,11 @@ _warned_versions: set[str] = set()
 
 PACKAGE = "transformer_engine"
 _FORMATS = {"kFloat8E4M3": E4M3, "kFloat8E5M2": E5M2}
-_LEFT_MASTER = "_fp8_distopt_master"  # on the parameter, from one optimizer to the next
 # TE multiplies by the reciprocal of a scale, and our reciprocal of that may differ in its last bit.
 _SLACK = 2.0**-20
 _OTHER_RECIPE = (
-    "Build the layer with DelayedScaling, Float8CurrentScaling, Float8BlockScaling or MXFP8BlockScaling "
-    "and their default blocks, or outside quantized_model_init."
+    "Build the layer with DelayedScaling, Float8CurrentScaling, Float8BlockScaling, MXFP8BlockScaling or "
+    "NVFP4BlockScaling and their default settings, or outside quantized_model_init."
 )
 
 
@@ -49,6 +50,7 @@ _FIELDS = {
     ),
     "Float8BlockwiseQTensor": _Fields(*_BY_BLOCK, ("Float8BlockQuantizer",)),
     "MXFP8Tensor": _Fields(*_BY_BLOCK, ("MXFP8Quantizer",)),
+    nvfp4.CLASS_NAME: _Fields(*_BY_BLOCK, ("NVFP4Quantizer",)),
 }
 
 
@@ -70,10 +72,9 @@ def unsupported_reason(tensor: Any) -> str | None:
         return "has no quantizer, as after unpickling. Build the layer, and copy the weight into it."
     if type(quantizer).__name__ not in fields.quantizers:
         return f"has a {type(quantizer).__name__}, which is not supported. {_OTHER_RECIPE}"
+    variant = nvfp4.unsupported_variant(tensor) if kind == nvfp4.CLASS_NAME else _unsupported_variant(tensor)
     for unsupported, what in (
-        (getattr(tensor._fp8_dtype, "name", None) not in _FORMATS, f"the format {tensor._fp8_dtype}"),
-        (not getattr(tensor, "_is_2D_scaled", True), "blocks of 1x128"),
-        (getattr(quantizer, "with_2d_quantization", False), "MXFP8 blocks of 32x32"),
+        (variant, variant),
         (getattr(tensor, "_with_gemm_swizzled_scales", False), "swizzled scales"),
         (getattr(tensor, fields.data) is None, "no rowwise data"),
     ):
@@ -88,7 +89,17 @@ def unsupported_reason(tensor: Any) -> str | None:
     return None
 
 
+def _unsupported_variant(tensor: Any) -> str | None:
+    variants = {
+        f"the format {tensor._fp8_dtype}": getattr(tensor._fp8_dtype, "name", None) not in _FORMATS,
+        "blocks of 1x128": not getattr(tensor, "_is_2D_scaled", True),
+        "MXFP8 blocks of 32x32": getattr(tensor._quantizer, "with_2d_quantization", False),
+    }
+    return next((name for name, applies in variants.items() if applies), None)
+
+
 def version_problem() -> str | None:
+    """Say why the installed release is too old, as the rest of a sentence. Warn of a newer one."""
     version = str(getattr(sys.modules[PACKAGE], "__version__", "of an unknown version"))
     match = re.match(r"(\d+)\.(\d+)", version)
     oldest, newest = (".".join(map(str, end)) for end in (OLDEST, NEWEST))
@@ -160,6 +171,9 @@ class TeTensorStorage(ExternalFp8Storage):
         quantizer = self._tensor._quantizer
         return quantizer.scale.view(1), quantizer.amax.view(1)
 
+    def stored(self) -> tuple[torch.Tensor, torch.Tensor]:
+        return self.data, self.scale
+
     def scaling_rule(self) -> dict[str, Any]:
         names = () if self.recipe.is_like_ours else ("power_of_two", "least_amax", "delayed")
         return {name: getattr(self.recipe, name) for name in names}
@@ -189,7 +203,7 @@ class TeTensorStorage(ExternalFp8Storage):
 
     def unrounded_values(self) -> torch.Tensor:
         if not self._took_over:  # not before now: an earlier optimizer may still have held the weight
-            self._took_over, left = True, vars(self._tensor).get(_LEFT_MASTER)
+            self._took_over, left = True, vars(self._tensor).get(LEFT_MASTER)
             self.master = left if left is not None and left.values.device == self.data.device else None
         self.sync_user_writes()
         get_initial = getattr(self._tensor, "get_high_precision_init_val", lambda: None)
@@ -236,20 +250,12 @@ class TeTensorStorage(ExternalFp8Storage):
         return weight if replaced else torch.where(fits, master, weight)
 
     def drop_initial_values(self) -> None:
-        was_left = vars(self._tensor).pop(_LEFT_MASTER, None) is not None
-        if hasattr(self._tensor, "clear_high_precision_init_val"):
-            self._tensor.clear_high_precision_init_val()
-        elif not was_left:
-            warnings.warn(
-                "The masters of Transformer Engine's weights start from their FP8 values. To start from the "
-                "exact ones, pass preserve_high_precision_init_val=True to quantized_model_init.",
-                stacklevel=1,
-            )
+        drop_initial_values(self._tensor)
 
     def release(self) -> None:
         super().release()
         if self.master is not None:
-            vars(self._tensor)[_LEFT_MASTER] = self.master
+            vars(self._tensor)[LEFT_MASTER] = self.master
 
     def copy_from_tensor(self) -> None:
         tensor, moved = self._tensor, not self.is_in_place()

@@ -5,14 +5,23 @@ from collections.abc import Sequence
 import torch
 
 from fp8_distopt.comm.mesh import Mesh
+from fp8_distopt.integrations.transformer_engine.nvfp4.bucket_storage import Nvfp4BucketStorage
+from fp8_distopt.integrations.transformer_engine.nvfp4.tensor import Nvfp4Weight
 from fp8_distopt.integrations.transformer_engine.scaling import te_scale
 from fp8_distopt.integrations.transformer_engine.tensors import TeTensorStorage
 from fp8_distopt.kernels.interface import Kernels, ScaleTable
 from fp8_distopt.layout import BucketPlan
 from fp8_distopt.optim.buffers.param_table import ParamTable
+from fp8_distopt.optim.buffers.weight_storage import WeightStorage
 from fp8_distopt.optim.weights.fp8_bucket_storage import Fp8BucketStorage
 from fp8_distopt.optim.weights.fp8_scales import Fp8Scales, ScaleRule
 from fp8_distopt.runtime import devices, torch_private
+
+
+def bucket_storage(plan: BucketPlan, table: ParamTable, rank: int, scales: Fp8Scales) -> WeightStorage:
+    if isinstance(table[plan.placements[0].index].external, Nvfp4Weight):
+        return Nvfp4BucketStorage(plan, table, rank)
+    return TeBucketStorage(plan, table, rank, scales)
 
 
 class TeBucketStorage(Fp8BucketStorage):

@@ -44,7 +44,7 @@ def attach(
     """Give TE layers' matrices a `get_main_grad`, unless `destination_of` is None. Returns the undo."""
     layers = filter(is_from_te, model.modules()) if model is not None else ()
     in_layers = {id(p) for layer in layers for p in layer.parameters(recurse=False) if p.dim() == 2}
-    infos = [info for info in table if info.external_fp8 is not None or id(info.param) in in_layers]
+    infos = [info for info in table if info.external is not None or id(info.param) in in_layers]
 
     def detach() -> None:
         for info in infos:

@@ -40,6 +40,7 @@ class ParamAttributes:
         delayed_wgrad: Its gradient comes after its layer's backward, and is announced with `collect_grad`.
         in_layer_graph: A CUDA graph of its layer may compute its gradient.
         separate_norm: It counts in a chain's second norm, and is clipped by that one.
+        fp4_via_dtype: If it is in FP4, its master is rounded to its dtype before the cast.
     """
 
     bucket_group: BucketGroup = BucketGroup()  # noqa: RUF009
@@ -51,6 +52,7 @@ class ParamAttributes:
     delayed_wgrad: bool = False
     in_layer_graph: bool = False
     separate_norm: bool = False
+    fp4_via_dtype: bool = False
 
     @property
     def lends_param_grad(self) -> bool:

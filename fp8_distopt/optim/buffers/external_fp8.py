@@ -1,4 +1,4 @@
-"""The plug-in point for FP8 weights whose tensor class and matmuls belong to another library.
+"""The plug-in point for quantized weights whose tensor class and matmuls belong to another library.
 
 The one plug-in is for Transformer Engine. It is imported only once the program has imported that library.
 """
@@ -16,12 +16,29 @@ from fp8_distopt.fp8.storage import Fp8Storage
 from fp8_distopt.fp8.weight import Fp8Weight
 
 
-class ExternalFp8Storage(Fp8Storage, ABC):
-    """The codes and scales of one of the library's tensors."""
+class ExternalWeight(ABC):
+    """The codes and scales of one of the library's tensors.
+
+    Unless it is an `ExternalFp8Storage`, the update kernel writes only FP32 masters, and the bucket's
+    `WeightStorage` casts them. Weights then share a bucket only if they have the same `format_name`.
+    """
+
+    format_name = ""
 
     @abstractmethod
-    def scaling_rule(self) -> dict[str, Any]:
-        """Describe, for a checkpoint, how its scales differ from this package's."""
+    def stored(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return the codes that forward reads, and the scales in the form that `cast_with` takes."""
+
+    @abstractmethod
+    def dequantize(self, dtype: torch.dtype) -> torch.Tensor: ...
+
+    @abstractmethod
+    def unrounded_values(self) -> torch.Tensor:
+        """Return the most precise values that this rank has of the whole weight. Do not modify them."""
+
+    @abstractmethod
+    def cast_from(self, values: torch.Tensor) -> None:
+        """Quantize `values` into the tensor."""
 
     @abstractmethod
     def copy_from_tensor(self) -> None:
@@ -36,14 +53,22 @@ class ExternalFp8Storage(Fp8Storage, ABC):
         """Collective. Give every rank the codes and scales of rank 0."""
 
 
+class ExternalFp8Storage(Fp8Storage, ExternalWeight):
+    """An FP8 weight, which the update kernel casts."""
+
+    @abstractmethod
+    def scaling_rule(self) -> dict[str, Any]:
+        """Describe, for a checkpoint, how its scales differ from this package's."""
+
+
 class ExternalFp8Plugin(Protocol):
     """What a plug-in module provides."""
 
-    WeightStorage: Callable[..., Any]  # a subclass of Fp8BucketStorage
+    bucket_storage: Callable[..., Any]  # builds the `WeightStorage` of a bucket
     attach: Callable[..., Callable[[], None]]  # connects layers to the gradient buckets; returns the undo
 
-    def storage_of(self, tensor: torch.Tensor) -> ExternalFp8Storage | None:
-        """Wrap one of the library's FP8 tensors. None for any other tensor, or an unsupported one."""
+    def storage_of(self, tensor: torch.Tensor) -> ExternalWeight | None:
+        """Wrap one of the library's quantized tensors. None for any other tensor, or an unsupported one."""
 
     def unsupported_reason(self, param: torch.Tensor, trainable: bool) -> str | None:
         """Say why the optimizer cannot hold `param`, as the rest of a sentence that starts with its name."""
@@ -55,10 +80,10 @@ def external_fp8_plugin() -> ExternalFp8Plugin | None:
     return cast(ExternalFp8Plugin, importlib.import_module("fp8_distopt.integrations.transformer_engine"))
 
 
-def external_storage_of(tensor: torch.Tensor) -> ExternalFp8Storage | None:
+def external_storage_of(tensor: torch.Tensor) -> ExternalWeight | None:
     return library.storage_of(tensor) if (library := external_fp8_plugin()) else None
 
 
-def storage_of(tensor: torch.Tensor) -> Fp8Storage | None:
-    """Return the FP8 storage of a tensor, whichever library made it."""
+def storage_of(tensor: torch.Tensor) -> Fp8Storage | ExternalWeight | None:
+    """Return the codes and scales of a quantized tensor, whichever library made it."""
     return tensor.fp8 if isinstance(tensor, Fp8Weight) else external_storage_of(tensor)

@@ -39,7 +39,7 @@ def _problem(info: ParamInfo, table: ParamTable, shards: int) -> str | None:
     needs_autograd = info.has_state and not info.attributes.delayed_wgrad
     if (library := external_fp8_plugin()) and (reason := library.unsupported_reason(param, needs_autograd)):
         return reason
-    if info.fp8 is None and not is_plain(param):
+    if info.fp8 is None and info.external is None and not is_plain(param):
         return (
             f"is a {type(param).__name__} with layout {param.layout}, which cannot be packed into a bucket. "
             "Leave it out of this optimizer."

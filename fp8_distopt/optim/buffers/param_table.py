@@ -12,7 +12,7 @@ from fp8_distopt.errors import UsageError
 from fp8_distopt.fp8.storage import Fp8Storage
 from fp8_distopt.fp8.weight import Fp8Weight
 from fp8_distopt.optim.buffers.attributes import BucketGroup, ParamAttributes
-from fp8_distopt.optim.buffers.external_fp8 import ExternalFp8Storage, external_storage_of
+from fp8_distopt.optim.buffers.external_fp8 import ExternalWeight, external_storage_of
 from fp8_distopt.precision import FLOAT_FORMATS, Format, Formats, resolve_precision
 from fp8_distopt.recipes import MX_BLOCK, Block, Fp8Format
 from fp8_distopt.runtime.tensors import contiguous_strides, is_dense, with_strides
@@ -40,7 +40,7 @@ class StateSpec(Protocol):
 class BucketKey:
     """What the parameters of one bucket have in common."""
 
-    dtype: torch.dtype  # as stored: uint8 for FP8
+    dtype: torch.dtype  # as stored: uint8 for FP8 and FP4
     formats: Formats | None  # None if they have no optimizer state
     rule: StateSpec
     bucket_group: BucketGroup
@@ -48,9 +48,12 @@ class BucketKey:
     block: Block | None = None
     local_scales: bool = False  # no block crosses a chunk, so each rank scales its shard alone
     is_external: bool = False  # Transformer Engine's tensors
+    name: str = ""  # of a format that is neither a dtype nor FP8
 
     def __str__(self) -> str:
-        stored = self.fp8_format.name if self.fp8_format else str(self.dtype).removeprefix("torch.")
+        stored = (
+            self.fp8_format.name if self.fp8_format else self.name or str(self.dtype).removeprefix("torch.")
+        )
         return stored if self.formats else f"frozen {stored}"
 
 
@@ -66,7 +69,7 @@ class ParamInfo:
     attributes: ParamAttributes
     strides: tuple[int, ...]  # the order of its elements in the buckets
     signature: tuple[torch.dtype, tuple[int, ...], torch.device]  # when the optimizer was built
-    external_fp8: ExternalFp8Storage | None
+    external: ExternalWeight | None
     tensor_id: int
 
     @property
@@ -76,7 +79,7 @@ class ParamInfo:
 
     @property
     def fp8(self) -> Fp8Storage | None:
-        return self.param.fp8 if isinstance(self.param, Fp8Weight) else self.external_fp8
+        return _fp8_storage(self.param, self.external)
 
     def require_unchanged(self) -> None:
         if (now := _signature(self.param)) != self.signature:
@@ -121,12 +124,12 @@ class ParamTable:
             for param, given in zip(
                 group["params"], group.get("param_names", itertools.repeat("")), strict=False
             ):
-                index, external_fp8 = len(self._infos), external_storage_of(param)
+                index, external = len(self._infos), external_storage_of(param)
                 name = names.get(id(param)) or given or f"parameter {index}"
                 own = (attributes or {}).get(id(param), ParamAttributes())
                 has_state = param.requires_grad or id(param) in stateful
-                key = _bucket_key(param, external_fp8, group, rule, own.bucket_group, has_state)
-                found = _strides(param), _signature(param), external_fp8, tensor_id(param)
+                key = _bucket_key(param, external, group, rule, own.bucket_group, has_state)
+                found = _strides(param), _signature(param), external, tensor_id(param)
                 self._infos.append(ParamInfo(index, name, param, number, key, own, *found))
         self.rules, self.device = rules, self._infos[0].param.device
         self.by_id = {id(info.param): info for info in self}
@@ -151,22 +154,32 @@ class ParamTable:
 
 def _bucket_key(
     param: torch.Tensor,
-    external_fp8: ExternalFp8Storage | None,
+    external: ExternalWeight | None,
     group: Mapping[str, Any],
     rule: StateSpec,
     bucket_group: BucketGroup,
     has_state: bool,
 ) -> BucketKey:
-    fp8 = param.fp8 if isinstance(param, Fp8Weight) else external_fp8
+    fp8 = _fp8_storage(param, external)
     # Other dtypes cannot train. `check_params` refuses them once the ranks have compared their tables.
-    weight = Format.FP8 if fp8 else FLOAT_FORMATS.get(param.dtype, Format.FP32)
+    weight = Format.FP8 if fp8 else Format.FP32 if external else FLOAT_FORMATS.get(param.dtype, Format.FP32)
     precision = bucket_group.precision or resolve_precision(group["precision"])
     formats = precision.formats(weight, [slot.nonnegative for slot in rule.slots]) if has_state else None
+    if fp8 is None and external is not None:
+        return BucketKey(
+            torch.uint8, formats, rule, bucket_group, is_external=True, name=external.format_name
+        )
     if fp8 is None:
         return BucketKey(param.dtype, formats, rule, bucket_group)
     fmt, block = fp8.recipe.weight, fp8.recipe.weight_block
     local_scales = block == MX_BLOCK and param.shape[-1] % MX_BLOCK.columns == 0
-    return BucketKey(weight.dtype, formats, rule, bucket_group, fmt, block, local_scales, fp8 is external_fp8)
+    return BucketKey(weight.dtype, formats, rule, bucket_group, fmt, block, local_scales, bool(external))
+
+
+def _fp8_storage(param: torch.Tensor, external: ExternalWeight | None) -> Fp8Storage | None:
+    return (
+        param.fp8 if isinstance(param, Fp8Weight) else external if isinstance(external, Fp8Storage) else None
+    )
 
 
 def _signature(param: torch.Tensor) -> tuple[torch.dtype, tuple[int, ...], torch.device]:

@@ -24,10 +24,11 @@ class WeightStorage:
     which change nothing that the program can see.
     """
 
-    def __init__(self, plan: BucketPlan, table: ParamTable, rank: int) -> None:
+    def __init__(self, plan: BucketPlan, table: ParamTable, rank: int, per_item: int = 1) -> None:
+        """`per_item` weights share an element of `buffer`. If that is not 1, replace `own_weights`."""
         self.plan, self.key, self.rank = plan, cast(BucketKey, plan.key), rank
         self.members = [(table[placement.index], placement) for placement in plan.placements]
-        self.buffer = allocation.zeros(plan.numel, dtype=self.key.dtype, device=table.device)
+        self.buffer = allocation.zeros(plan.numel // per_item, dtype=self.key.dtype, device=table.device)
         self.own_weights = self.buffer[plan.shard(rank)]
         self.local_scales: torch.Tensor | None = None
         self._param_slots: dict[int, ParamSlot] = {}
@@ -78,6 +79,10 @@ class WeightStorage:
     def before_gather(self) -> None:
         """Bring this rank's shard of `buffers_to_gather()` up to date."""
 
+    def buffers_to_reduce(self) -> list[torch.Tensor]:
+        """Return the buffers that `before_gather` all-reduces over the shards."""
+        return []
+
     def buffers_to_gather(self) -> list[torch.Tensor]:
         """Return the buffers to all-gather."""
         return [self.buffer]
@@ -86,6 +91,9 @@ class WeightStorage:
         """Rebuild whatever is derived from the gathered buffers."""
         for slot in self._outside:
             slot.give_values()
+
+    def release(self) -> None:
+        """Learn that the optimizer has let go of the parameters."""
 
     def tensors_by_category(self) -> dict[str, list[torch.Tensor]]:
         """List its tensors under the headings of the memory report."""

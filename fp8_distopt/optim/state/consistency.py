@@ -102,7 +102,7 @@ def _hash(weight: torch.Tensor) -> int:
     if isinstance(weight, Fp8Weight):
         tensors = [weight.codes, weight.scale, weight.transposed_codes, weight.transposed_scale]
     elif (fp8 := external_storage_of(weight)) is not None:
-        tensors = [fp8.data, fp8.scale]  # a rank that has run no backward may lack the transpose
+        tensors = [*fp8.stored()]  # a rank that has run no backward may lack the transpose
     value = 0
     for tensor in tensors:
         if tensor is not None:

@@ -24,7 +24,7 @@ from fp8_distopt.fp8.storage import Fp8Storage
 from fp8_distopt.kernels.interface import Shard
 from fp8_distopt.kernels.reference import state
 from fp8_distopt.layout import CHUNK
-from fp8_distopt.optim.buffers.external_fp8 import ExternalFp8Storage
+from fp8_distopt.optim.buffers.external_fp8 import ExternalFp8Storage, ExternalWeight
 from fp8_distopt.optim.buffers.param_table import ParamInfo
 from fp8_distopt.precision import SCALED_FORMATS, Format
 from fp8_distopt.recipes import DelayedScaling
@@ -118,9 +118,9 @@ def saved_fields(info: ParamInfo, step: int) -> dict[str, Any]:
     return {"shape": tuple(info.param.shape), "strides": info.strides, "step": step, "scaling": scaling}
 
 
-def describe_scaling(fp8: Fp8Storage | None) -> dict[str, Any] | None:
+def describe_scaling(fp8: Fp8Storage | ExternalWeight | None) -> dict[str, Any] | None:
     """List all that an FP8 weight's scale depends on. A saved scale is reused only if this is equal."""
-    if fp8 is None:
+    if not isinstance(fp8, Fp8Storage):
         return None
     recipe = fp8.recipe
     block = recipe.weight_block and list(recipe.weight_block)

@@ -73,7 +73,8 @@ def shard_record(state: ShardedState, info: ParamInfo, step: int, counters: Mapp
 
 def initial_values(info: ParamInfo) -> Parts:
     """Return the state that a parameter which was just unfrozen will start with."""
-    weight = info.param.detach() if info.fp8 is None else info.fp8.unrounded_values()
+    quantized = info.fp8 or info.external
+    weight = info.param.detach() if quantized is None else quantized.unrounded_values()
     master = weight.to("cpu", torch.promote_types(weight.dtype, torch.float32), copy=True)
     master = master.reshape(master.shape or (1,))
     return {key: master if key == MASTER else torch.zeros_like(master) for key in parts.state_keys(info)}

@@ -13,7 +13,8 @@ Invariants:
     Gathers are launched in the order of the queue, which is the same on every rank.
     A weight is read only while its bucket is current.
     A queued gather is launched at once. But with `prefetch_one_bucket`, an overlapping gather is launched
-    when the one before it completes, so reading a weight is then collective.
+    when the one before it completes, so reading a weight is then collective. If any storage all-reduces
+    before its gather, no gather is launched until every bucket is queued.
 
 With `captures_gathers`, a step only queues the overlapping gathers. A capture of the forward pass queues all
 of them, so each replay runs them. Gathering twice does no harm, so an eager read in between is safe.
@@ -49,6 +50,7 @@ class ParamSync:
         self._schedule = context.options.schedule
         self._queued_before_capture: list[Bucket] | None = None  # None unless the last call was captured
         self._prefetch_one = context.options.prefetch_one_bucket
+        self._all_reduces = any(bucket.weights.buffers_to_reduce() for bucket in buckets)
         self._unread: set[int] = set()  # parameters that nothing has waited for since their gather was queued
         self._may_overlap: set[Bucket] = set()
         self._before_overlap: Callable[[], None] | None = None
@@ -79,7 +81,9 @@ class ParamSync:
         self._queue.append(bucket)
         if self._overlaps(bucket):
             self._unread.update(bucket.members)
-        if not (self._prefetch_one and self._overlaps(bucket)):
+        # A later bucket's all-reduce would hold up the step until this gather had ended.
+        is_early = self._all_reduces and len(self._pending) < len(self._buckets)
+        if not is_early and not (self._prefetch_one and self._overlaps(bucket)):
             self.launch_all()
 
     def finish_blocking_gathers(self) -> None:

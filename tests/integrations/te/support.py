@@ -36,6 +36,8 @@ def on_ranks(size):
 def _run_body(module, name, arguments):
     os.environ["FP8_DISTOPT_KERNELS"] = "torch"
     stand_in.load()
+    # It would all-reduce the amaxes of earlier tests, which only some ranks have run.
+    importlib.import_module("transformer_engine.pytorch.fp8").FP8GlobalStateManager.reset()
     getattr(importlib.import_module(module), name).__wrapped__(**arguments)
 
 
@@ -51,6 +53,8 @@ def recipe_named(name):
         "current": recipes.Float8CurrentScaling,
         "blockwise": recipes.Float8BlockScaling,
         "mxfp8": recipes.MXFP8BlockScaling,
+        "nvfp4": lambda: recipes.NVFP4BlockScaling(),
+        "nvfp4 1x16": lambda: recipes.NVFP4BlockScaling(disable_2d_quantization=True),
     }[name.rstrip("+")]()
     if name.endswith("+"):
         recipe.fp8_quant_fwd_weight = recipes.QParams(power_2_scale=name == "current+", amax_epsilon=0.09)
