@@ -3,4 +3,4 @@
 `stand_in.load()` adds each module's `KERNELS` to `transformer_engine_torch`.
 """
 
-MODULES = ("activations", "grouped", "multi_tensor", "norms", "nvfp4", "shard_casts")
+MODULES = ("activations", "grouped", "multi_tensor", "norms", "nvfp4", "remainders", "shard_casts")
