@@ -151,14 +151,14 @@ class MegatronOptimizer(optimizer.MegatronOptimizer):
         self.get_loss_scale()
 
     @torch.no_grad()
-    def save_parameter_state(self, filename: str) -> None:
-        """Collective. Data-parallel rank 0 writes the masters and moments, for `--ckpt-format torch`."""
-        self.checkpointer.save_parameter_state(filename)
+    def save_parameter_state(self, *args: Any, **kwargs: Any) -> None:
+        """Collective. Data-parallel rank 0 writes the state to `filename`, for `--ckpt-format torch`."""
+        self.checkpointer.save_parameter_state(*args, **kwargs)
 
     @torch.no_grad()
-    def load_parameter_state(self, filename: str, *, update_legacy_format: bool = False) -> None:
+    def load_parameter_state(self, *args: Any, **kwargs: Any) -> None:
         """Collective. Load such a file, from this optimizer or from Megatron's."""
-        self.checkpointer.load_parameter_state(filename)
+        self.checkpointer.load_parameter_state(*args, **kwargs)
 
     def offload_to_cpu(self) -> NoReturn:
         raise UsageError("offload_to_cpu is not supported: the state never moves. Try precision='compact'.")

@@ -36,8 +36,8 @@ class ParamShard:
         return self._state.mesh.replicas.rank
 
     @property
-    def is_fp8(self) -> bool:
-        return self._info.fp8 is not None
+    def is_quantized(self) -> bool:
+        return self._info.fp8 is not None or self._info.external is not None
 
     @property
     def is_edited(self) -> bool:

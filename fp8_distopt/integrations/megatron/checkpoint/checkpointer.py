@@ -90,7 +90,8 @@ class Checkpointer:
         self.require_moments()
         parameter_file.save(Path(filename), self._chain, self._chunks, self._sections())
 
-    def load_parameter_state(self, filename: str) -> None:
+    def load_parameter_state(self, filename: str, *, update_legacy_format: bool = False) -> None:
+        """Megatron-LM always passes the keyword. A file in the format that it is for is refused."""
         if self._step_of_whole_state == self._chain.steps and not Path(filename).exists():
             return  # the saved run had no distributed optimizer, so `load_state_dict` has loaded everything
         sections = parameter_file.read(Path(filename), self._chain, self._chunks)
@@ -121,7 +122,7 @@ class Checkpointer:
             result[number] = self._settings(section) | {"param_state_sharding_type": LAYOUT}
             result[number] |= {"param_state": tensors} if tensors else {}
         entries = entries_of(sections)
-        result[0] |= histories.sharded_histories(self._chain, self._chunks[0], entries, is_loading, metadata)
+        result[0] |= histories.sharded_histories(self._chain, self._chunks, entries, is_loading, metadata)
         return result if len(result) > 1 else result[0]
 
     def load_state_dict(self, state_dict: Any) -> None:
@@ -176,7 +177,9 @@ class Checkpointer:
             ) from None
         is_mixed = self._optimizer.config.fp16 or self._optimizer.config.bf16
         sections = sections_of(self._chain, self._chunks, first_is_apart=False)
-        return [whole_state.gather(self._chain, s, self._settings(s), is_mixed, keep) for s in sections]
+        saved = [whole_state.gather(self._chain, s, self._settings(s), is_mixed, keep) for s in sections]
+        saved[0][histories.KEY]["pending"] = histories.pending_of_replicas(self._chunks)
+        return saved
 
     def _planned_later(self, layout: str | None, templates: Mapping[int, Any]) -> dict[str, Any]:
         """Return a factory that plans the load. Without a `layout`, the checkpoint's keys tell it."""
@@ -224,7 +227,7 @@ class Checkpointer:
 
     def _load_tensors(self, sections: Sequence[Any], saved_groups: Sequence[Any], step: int | None) -> None:
         entries = entries_of(self._sections())
-        LoadedTensors(sections, entries, self._chunks[0]).load_into(self._chain, saved_groups, step)
+        LoadedTensors(sections, entries, self._chunks).load_into(self._chain, saved_groups, step)
 
 
 def _numbered(state_dict: Mapping[Any, Any]) -> list[Any]:

@@ -29,16 +29,17 @@ class LoadedTensors:
     "fingerprints"   Those of the weights before the load. They show whether the model was loaded too.
     """
 
-    def __init__(self, sections: Sequence[Mapping[Any, Any]], entries: Sequence[Entry], chunk: Any) -> None:
+    def __init__(
+        self, sections: Sequence[Mapping[Any, Any]], entries: Sequence[Entry], chunks: Sequence[Any]
+    ) -> None:
         self._entries = {id(entry.param): entry for entry in entries}
         self._by_position = any(section.get("by_position") for section in sections)
         self._tensors: dict[Any, Any] = {}
         self._before: dict[str, int] = {}
-        self._scaling: dict[str, Parts] = {}
+        self._histories = histories.LoadedHistories(chunks, sections)
         for section in sections:
             self._tensors |= section.get("param_state") or {}
             self._before |= section.get("fingerprints", {})
-            self._scaling |= histories.loaded_histories(chunk, section)
         self._are_remainders = False
 
     def load_into(self, chain: ChainedOptimizer, groups: Sequence[Group], step: int | None) -> None:
@@ -60,6 +61,7 @@ class LoadedTensors:
                 ]
                 masters.require_near_weights(reloaded, self._master, groups)
         chain.load(self._parts_of, step)
+        self._histories.restore_pending()
 
     def _saved(self, entry: Entry, key: str) -> Any:
         return self._tensors.get(entry.name, {}).get(key, {})
@@ -85,4 +87,4 @@ class LoadedTensors:
         }
         if self._saved(entry, "param") is not None:
             parts |= masters.master_parts(entry, self._master(entry))
-        return parts | histories.usable(entry, self._scaling)
+        return parts | self._histories.parts_of(entry)

@@ -37,7 +37,7 @@ def require_near_weights(entries: Iterable[Entry], master_of: MasterOf, groups: 
             continue
         weight = _weight(entry)
         master = master.to(weight.device)
-        relative, absolute = (_QUANTIZATION, _SMALLEST_FP8) if entry.shard.is_fp8 else (_ROUNDING, 0)
+        relative, absolute = (_QUANTIZATION, _SMALLEST_FP8) if entry.shard.is_quantized else (_ROUNDING, 0)
         allowed = relative * max(weight.norm(), master.norm()) + (absolute + one_step) * math.sqrt(
             len(master)
         )

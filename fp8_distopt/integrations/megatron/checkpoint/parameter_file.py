@@ -52,13 +52,13 @@ def save(path: Path, chain: ChainedOptimizer, chunks: Sequence[Any], sections: S
             f"Ranks with different parameters would write the same file, '{max(paths, key=paths.count)}'. "
             "Give each model-parallel rank its own, or use --ckpt-format torch_dist."
         )
+    pending = histories.pending_of_replicas(chunks)
     states = ((entry, chain.full_state(entry.param)) for entry in entries_of(sections))
     failure = None
     try:
         if any(writes):
-            _write(
-                path, chunks, [s if own else None for s, own in zip(sections, writes, strict=True)], states
-            )
+            own = [section if is_own else None for section, is_own in zip(sections, writes, strict=True)]
+            _write(path, chunks, own, states, pending)
     except (OSError, RuntimeError) as error:  # torch.save reports a full disk as a RuntimeError
         failure = error
     deque(states, maxlen=0)  # the other ranks take part in each gather
@@ -111,11 +111,14 @@ def parse(saved: Any, section: Section, chunks: Sequence[Any]) -> dict[str, Any]
         (flat, offset), shape = found[entry.name], entry.param.shape
         return {key: flat[key][offset : offset + shape.numel()].view(shape) for key in STATE_KEYS}
 
-    scaling = {name: own for _, flat in held for name, own in flat.get(histories.KEY, {}).items()}
+    scaling: dict[str, dict[str, Any]] = {"layers": {}, "pending": {}}
+    for _, flat in held:
+        for kind, by_key in flat.get(histories.KEY, {}).items():
+            scaling[kind] |= by_key
     return {
         "param_state": {entry.name: views(entry) for entry in section.entries},
         "by_position": not by_name,
-        histories.KEY: {"layers": scaling},
+        histories.KEY: scaling,
     }
 
 
@@ -172,6 +175,7 @@ def _write(
     chunks: Sequence[Any],
     sections: Sequence[Section | None],
     states: Iterator[tuple[Entry, dict[str, torch.Tensor]]],
+    pending: dict[str, torch.Tensor],
 ) -> None:
     saved: list[Any] = [section and {"buckets_coalesced": True} for section in sections]
     flats, starts, total = [], {}, 0  # `starts` are the positions in the scratch file
@@ -182,7 +186,7 @@ def _write(
             flat = {
                 "numel_unpadded": length,
                 _PLACES: {e.name: (offsets[e.name], tuple(e.param.shape)) for e in buffer.entries},
-                histories.KEY: histories.scaling_states(buffer.entries),
+                histories.KEY: {"layers": histories.scaling_states(buffer.entries), "pending": pending},
             }
             own[number] = {_dtype_key(buffer, chunk): flat}
             for key in STATE_KEYS:
