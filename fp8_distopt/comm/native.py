@@ -32,7 +32,7 @@ class NativeTransport(Transport):
     """Passes each shard as a view at its own offset in the buffer, so NCCL works in place."""
 
     def __init__(self, group: dist.ProcessGroup) -> None:
-        self._group = group
+        self.group = group
         self.rank = group.rank()
         self.size = group.size()
         self._order = _launch_orders.setdefault(group, _LaunchOrder())
@@ -40,23 +40,21 @@ class NativeTransport(Transport):
 
     def reduce_scatter(self, buffer: torch.Tensor) -> Work:
         self._record_reduction()
-        return _reduce_scatter(self._own_shard(buffer), buffer, group=self._group, async_op=True)
+        return _reduce_scatter(self._own_shard(buffer), buffer, group=self.group, async_op=True)
 
     def all_gather(self, buffer: torch.Tensor) -> Work:
         raw = as_bytes(buffer)
-        return _all_gather(raw, self._own_shard(raw), group=self._group, async_op=True)
+        return _all_gather(raw, self._own_shard(raw), group=self.group, async_op=True)
 
     def all_to_all(self, outgoing: torch.Tensor, incoming: torch.Tensor) -> Work:
         self._record_reduction()
-        return dist.all_to_all_single(
-            as_bytes(incoming), as_bytes(outgoing), group=self._group, async_op=True
-        )
+        return dist.all_to_all_single(as_bytes(incoming), as_bytes(outgoing), group=self.group, async_op=True)
 
     def all_reduce(self, tensor: torch.Tensor, reduction: Reduction) -> None:
-        dist.all_reduce(tensor, REDUCE_OPS[reduction], group=self._group)
+        dist.all_reduce(tensor, REDUCE_OPS[reduction], group=self.group)
 
     def broadcast(self, tensor: torch.Tensor) -> None:
-        dist.broadcast(as_bytes(tensor), group=self._group, group_src=0)
+        dist.broadcast(as_bytes(tensor), group=self.group, group_src=0)
 
     def order_digest(self) -> int:
         return self._order.digest

@@ -59,7 +59,11 @@ class MegatronDistributedFusedAdam(DistributedFusedAdam):
     ) -> None:
         # If it was never imported, it has no groups.
         parallel_state = sys.modules.get("megatron.core.parallel_state")
-        if "process_group" not in kwargs and parallel_state and parallel_state.is_initialized():
+        if (
+            "process_group" not in kwargs
+            and parallel_state
+            and parallel_state.model_parallel_is_initialized()
+        ):
             kwargs["process_group"] = parallel_state.get_data_parallel_group(with_context_parallel=True)
         for name in ("dtype", "grad_sync_dtype", "param_sync_dtype"):
             if kwargs.get(name) is not None:
@@ -115,7 +119,7 @@ class MegatronDistributedFusedAdam(DistributedFusedAdam):
         from megatron.core.dist_checkpointing import mapping
         from megatron.core.dist_checkpointing.optimizer import make_sharded_optimizer_tensor
 
-        from fp8_distopt.integrations.megatron.linear import templates_by_parameter
+        from fp8_distopt.integrations.megatron.templates import templates_by_parameter
 
         saved = self.state_dict() if optimizer_state_dict is None else optimizer_state_dict
         templates = templates_by_parameter(model_sharded_state_dict)
@@ -134,7 +138,8 @@ class MegatronDistributedFusedAdam(DistributedFusedAdam):
                 )
                 for name, values in saved["state"][info.index].items()
             }
-        local = mapping.LocalNonpersistentObject  # each rank numbers its own parameters
+        # Each rank numbers its own parameters. Before megatron-core 0.8, the class had a misspelled name.
+        local = getattr(mapping, "LocalNonpersistentObject", None) or mapping.LocalNonpersitentObject
         groups = [group | {"params": local(group["params"])} for group in saved["param_groups"]]
         rest = {key: value for key, value in saved.items() if key != OWN_KEY}
         return rest | {"state": state, "param_groups": groups}

@@ -34,6 +34,8 @@ class DistributedAdam(DistributedOptimizer):
         transport: "auto", "native" for the back end's own, "staged" through the host, or a `Transport`.
         check_replicas_every: Call `check_replicas()` before every so many steps.
         broadcast_buffers: Have the buffers of `model` follow rank 0, now and at each step.
+        nccl_ub: Register the buckets with NCCL as user buffers. Without NCCL it has no effect.
+        disable_symmetric_registration: With `nccl_ub`, register them locally and not as symmetric memory.
         adamw_options: AdamW's other keywords. Those that would change its arithmetic are refused.
     """
 
@@ -58,6 +60,8 @@ class DistributedAdam(DistributedOptimizer):
         transport: str | Transport = "auto",
         check_replicas_every: int | None = None,
         broadcast_buffers: bool = True,
+        nccl_ub: bool = False,
+        disable_symmetric_registration: bool = False,
         **adamw_options: Any,
     ) -> None:
         self._rule = rule = AdamW()
@@ -82,4 +86,6 @@ class DistributedAdam(DistributedOptimizer):
             transport=transport,
             check_replicas_every=check_replicas_every,
             broadcast_buffers=broadcast_buffers,
+            nccl_ub=nccl_ub,
+            disable_symmetric_registration=disable_symmetric_registration,
         )

@@ -7,6 +7,7 @@ from torch import nn
 
 from fp8_distopt.comm.mesh import Mesh
 from fp8_distopt.comm.transport import LocalTransport
+from fp8_distopt.comm.user_buffers import ORDINARY, Allocator, registered_pools
 from fp8_distopt.layout import BucketPlan
 from fp8_distopt.optim.buffers.external_fp8 import external_fp8_plugin
 from fp8_distopt.optim.buffers.param_and_grad_buffer import ParamAndGradBuffer, Sharding, plan_buckets
@@ -25,6 +26,7 @@ from fp8_distopt.optim.weights.fp8_bucket_storage import Fp8BucketStorage
 from fp8_distopt.optim.weights.fp8_scales import Fp8Scales
 from fp8_distopt.optim.weights.module_hooks import ModuleHooks
 from fp8_distopt.optim.weights.param_sync import ParamSync
+from fp8_distopt.optim.weights.waiting_params import WaitingParams
 from fp8_distopt.optim.weights.weight_owner import attach_owners, release_owners
 from fp8_distopt.runtime import devices
 
@@ -35,6 +37,8 @@ def allocate(
     cap_mb: float | None,
     device: torch.device,
     mesh: Mesh | None = None,
+    sent: Allocator = ORDINARY,
+    scratch: Allocator = ORDINARY,
 ) -> tuple[ParamAndGradBuffer, Fp8Scales]:
     """Allocate all large tensors. `plan` passes meta parameters, the device to plan for, and no mesh."""
     plans = plan_buckets(table, sharding, cap_mb, device)
@@ -42,15 +46,15 @@ def allocate(
 
     def make_storage(plan: BucketPlan) -> WeightStorage:
         first = table[plan.placements[0].index]
-        key, rank = first.key, sharding.rank if first.has_state else 0
+        key, (rank, memory) = first.key, (sharding.rank, sent) if first.has_state else (0, ORDINARY)
         if key.is_external and (plugin := external_fp8_plugin()):
-            return plugin.bucket_storage(plan, table, rank, scales)
+            return plugin.bucket_storage(plan, table, rank, memory, scales)
         if key.fp8_format is not None:
-            return Fp8BucketStorage(plan, table, rank, scales)
+            return Fp8BucketStorage(plan, table, rank, memory, scales)
         custom = key.bucket_group.storage if first.has_state else None
-        return (custom or WeightStorage)(plan, table, rank)
+        return (custom or WeightStorage)(plan, table, rank, memory)
 
-    return ParamAndGradBuffer(table, sharding, plans, make_storage, mesh), scales
+    return ParamAndGradBuffer(table, sharding, plans, make_storage, mesh, sent, scratch), scales
 
 
 class Components:
@@ -69,7 +73,9 @@ class Components:
             options.shard_grads and communicates,
         )
         self.table = table
-        buffer, scales = allocate(table, sharding, options.bucket_cap_mb, device, mesh)
+        symmetric = not options.disable_symmetric_registration
+        self._allocators = registered_pools(mesh, device, symmetric) if options.nccl_ub else ()
+        buffer, scales = allocate(table, sharding, options.bucket_cap_mb, device, mesh, *self._allocators)
         self.buffer, self.scales = buffer, scales
         self.param_sync = ParamSync(buffer.buckets, context)
         self.grad_sync = GradSync(buffer, scales, context)
@@ -80,7 +86,7 @@ class Components:
 
         self.hooks = hooks = GradHooks(buffer, self.grad_sync, self.norm, self.param_sync, step, context)
         self._overlaps = options.overlap_param_sync and communicates and not devices.is_xla(device)
-        self._pre_hooks = options.forward_pre_hooks
+        self._options = options
         self._module_hooks = self._hook_modules(model)
         self._watch = ModelWatch(model, table)
         destination = hooks.direct_destination if options.provide_te_main_grad else None
@@ -105,8 +111,11 @@ class Components:
             self._module_hooks = self._hook_modules(model)
         return None
 
-    def _hook_modules(self, model: nn.Module | None) -> ModuleHooks:
-        return ModuleHooks(model if self._overlaps else None, self.table, self.param_sync, self._pre_hooks)
+    def _hook_modules(self, model: nn.Module | None) -> ModuleHooks | WaitingParams:
+        table, sync, options = self.table, self.param_sync, self._options
+        if self._overlaps and model is None and options.overlap_without_model:
+            return WaitingParams(table, sync)
+        return ModuleHooks(model if self._overlaps else None, table, sync, options.forward_pre_hooks)
 
     def close(self, launch_gathers: bool = True) -> None:
         """Remove every hook. Without `launch_gathers`, queued gathers wait until a weight is read."""
@@ -126,3 +135,5 @@ class Components:
             bucket.weights.release()
         self.buffer.grad_pool.close()
         self.buffer.wire_pool.close()
+        for allocator in self._allocators:
+            allocator.close()

@@ -37,13 +37,14 @@ class Schedule:
 
 @dataclass(frozen=True)
 class Options:
-    """An engine's fixed settings. Those up to `broadcast_buffers` are `DistributedAdam`'s keywords.
+    """An engine's fixed settings. Those before `prefetch_one_bucket` are `DistributedAdam`'s keywords.
 
     Args:
         prefetch_one_bucket: Launch each gather when the one before it completes. Model-parallel jobs set
             CUDA_DEVICE_MAX_CONNECTIONS=1, where a queue full of gathers would stall the forward.
         forward_pre_hooks: Hook the modules that keep references to parameters. Turn it off if the front end
             has its own forward pre-hooks, which list each module's `parameters(recurse=False)`.
+        overlap_without_model: If there is no model, the parameters themselves wait for their gathers.
         wait_after_backward: Make the stream wait for the reduce-scatters at the end of backward, as CUDA
             graphs require. Pipeline schedules turn it off, to overlap them with the next model chunk.
         broadcast_unmanaged: Broadcast the model's buffers, and frozen parameters outside the optimizer.
@@ -62,8 +63,11 @@ class Options:
     transport: str | Transport = "auto"
     check_replicas_every: int | None = None
     broadcast_buffers: bool = True
+    nccl_ub: bool = False
+    disable_symmetric_registration: bool = False
     prefetch_one_bucket: bool = False
     forward_pre_hooks: bool = True
+    overlap_without_model: bool = False
     wait_after_backward: bool = True
     broadcast_unmanaged: bool = True
     provide_te_main_grad: bool = True
@@ -76,7 +80,7 @@ class Options:
         for name, unit in (("shard_size", "ranks"), ("check_replicas_every", "steps")):
             if (count := getattr(self, name)) is not None and (type(count) is not int or count < 1):
                 raise ConfigError(f"{name}={count!r} is invalid. Pass a count of {unit}, or None.")
-        for name in ("shard_grads", "broadcast_buffers"):
+        for name in ("shard_grads", "broadcast_buffers", "nccl_ub", "disable_symmetric_registration"):
             if not isinstance(flag := getattr(self, name), bool):
                 raise ConfigError(f"{name}={flag!r} is invalid. Pass True or False.")
         if self.shard_grads and not self.overlap_grad_sync:

@@ -10,6 +10,7 @@ from functools import cache
 from typing import Any, TypeVar
 
 import torch
+import torch.distributed as dist
 
 from fp8_distopt.errors import ConfigError
 from fp8_distopt.recipes import Block
@@ -144,6 +145,10 @@ def synchronize(device: torch.device) -> None:
 def collective_backend(device: torch.device) -> str:
     """Return the process group's backend. On XLA it carries only control messages, not tensors."""
     return {"cuda": "nccl", "xpu": "xccl"}.get(device.type, "gloo")
+
+
+def uses_nccl(group: dist.ProcessGroup, device: torch.device) -> bool:
+    return device.type == "cuda" and "cuda:nccl" in dist.get_backend_config(group).split(",")
 
 
 def stages_collectives(device: torch.device) -> bool:

@@ -42,6 +42,7 @@ rebuild_tensor = torch._utils._rebuild_tensor_v2  # what a pickled tensor calls
 device_factories = _device._device_constructors  # those that `with torch.device(...)` affects; cached
 unpatched_type = torch._C.TensorBase.type
 disabled_torch_function = torch._C._disabled_torch_function_impl
+no_subclass_functions = torch._C.DisableTorchFunctionSubclass
 is_functional_tensor = torch._is_functional_tensor
 FakeTensor = _subclasses.FakeTensor
 
@@ -254,6 +255,11 @@ def group_timeout(group: dist.ProcessGroup) -> timedelta:
             return getattr(group, "timeout", dist.default_pg_timeout)
         backend = group._get_backend(group._device_types[0])
     return getattr(getattr(backend, "options", None), "_timeout", dist.default_pg_timeout)
+
+
+def backend_of(group: dist.ProcessGroup, device: torch.device) -> Any:
+    """Return the back end, such as a `ProcessGroupNCCL`, that runs a group's collectives on a device."""
+    return group._get_backend(device)
 
 
 def fake_store() -> dist.Store:

@@ -3,6 +3,8 @@
 Where there are fewer GPUs than ranks, they share.
 """
 
+from unittest import mock
+
 import pytest
 import torch
 from torch import nn
@@ -89,3 +91,22 @@ def test_a_checkpoint_saves_and_loads_between_replays(ranks, tmp_path, size):
 
 def test_two_replicas_of_two_shards(ranks):
     ranks.run(4, replicate, backend="nccl")
+
+
+def use_registered_buffers(symmetric):
+    options = {"transport": "native", "nccl_ub": True, "disable_symmetric_registration": not symmetric}
+    model = nn.Linear(32, 32).to(own_gpu())
+    with mock.patch.object(torch.cuda, "use_mem_pool", wraps=torch.cuda.use_mem_pool) as used:
+        optimizer = fd.DistributedAdam(model.parameters(), model=model, **options)
+    segments = used.call_args.args[0].snapshot()
+    assert any(0 <= model.weight.data_ptr() - each["address"] < each["total_size"] for each in segments)
+    del optimizer
+    follow_adamw("auto", device=own_gpu(), **options)
+    stay_near_adamw("compact", "mxfp8", device=own_gpu(), shard_grads=True, **options)
+    compare_with_eager("iteration", own_gpu(), "auto", **options)
+
+
+@pytest.mark.parametrize("symmetric", [True, False])
+@pytest.mark.parametrize("size", [1, 2])
+def test_nccl_ub(ranks, size, symmetric):
+    ranks.run(size, use_registered_buffers, backend="nccl", symmetric=symmetric)

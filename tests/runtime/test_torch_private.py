@@ -399,6 +399,24 @@ def test_deleting_a_forward_pre_hook_from_its_dict_removes_it():
     assert calls == [1]
 
 
+def test_a_subclasses_torch_function_can_be_turned_off():
+    class Marked(torch.Tensor):
+        pass
+
+    marked = torch.ones(1).as_subclass(Marked)
+    with torch_private.no_subclass_functions():
+        assert type(marked + 1) is torch.Tensor
+    assert type(marked + 1) is Marked
+
+
+def get_the_backend():
+    assert isinstance(torch_private.backend_of(dist.group.WORLD, torch.device("cpu")), dist.ProcessGroupGloo)
+
+
+def test_a_group_has_a_backend_for_its_device(ranks):
+    ranks.run(2, get_the_backend)
+
+
 def test_a_tensor_id_follows_a_swap_and_not_new_data():
     a, b = torch.ones(1), torch.ones(1)
     first, second = map(torch_private.tensor_id, (a, b))

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from fp8_distopt.comm.mesh import Mesh
+from fp8_distopt.comm.user_buffers import ORDINARY, Allocator
 from fp8_distopt.kernels.interface import Kernels
 from fp8_distopt.layout import BucketPlan
 from fp8_distopt.optim.buffers.param_table import ParamTable
@@ -20,14 +21,16 @@ class GatherAs:
 
     dtype: torch.dtype
 
-    def __call__(self, plan: BucketPlan, table: ParamTable, rank: int) -> WeightStorage:
+    def __call__(self, plan: BucketPlan, table: ParamTable, rank: int, sent: Allocator) -> WeightStorage:
         own, wire = table[plan.placements[0].index].param.dtype, self.dtype
         fits = (
             torch.promote_types(own, wire) == wire
             if wire.is_floating_point
             else wire.itemsize >= own.itemsize
         )
-        return WeightStorage(plan, table, rank) if fits else NarrowGatherStorage(plan, table, rank, wire)
+        if fits:
+            return WeightStorage(plan, table, rank, sent)
+        return NarrowGatherStorage(plan, table, rank, sent, wire)
 
 
 class NarrowGatherStorage(WeightStorage):
@@ -36,11 +39,13 @@ class NarrowGatherStorage(WeightStorage):
     The kernels update an exact copy of this rank's shard.
     """
 
-    def __init__(self, plan: BucketPlan, table: ParamTable, rank: int, wire: torch.dtype) -> None:
-        super().__init__(plan, table, rank)
+    def __init__(
+        self, plan: BucketPlan, table: ParamTable, rank: int, sent: Allocator, wire: torch.dtype
+    ) -> None:
+        super().__init__(plan, table, rank, ORDINARY)
         self._own = plan.shard(rank)
         self.own_weights = torch.zeros_like(self.own_weights)
-        self._wire = torch.zeros_like(self.buffer, dtype=wire)
+        self._wire = sent.zeros(plan.numel, dtype=wire, device=table.device)
 
     def pack(self, mesh: Mesh) -> torch.Tensor:
         values = super().pack(mesh).clone()

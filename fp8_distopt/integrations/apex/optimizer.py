@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -90,12 +89,6 @@ class DistributedFusedAdam(ApexGradientMethods):
             process_group, distributed_process_group, redundant_process_group
         )
         self.redundant_size = self.process_group_size // self.distributed_size
-        if overlap_param_sync and model is None and self.distributed_size > 1:
-            warnings.warn(
-                "overlap_param_sync=True needs model=, whose modules then wait for their weights. Without "
-                "it the gather ends inside step(), with the same result.",
-                stacklevel=2,
-            )
 
         self.adam_w_mode, self.capturable, self.nccl_ub = adam_w_mode, capturable, nccl_ub
         self.dtype, self.grad_sync_dtype, self.param_sync_dtype = vars(dtypes).values()
@@ -128,6 +121,7 @@ class DistributedFusedAdam(ApexGradientMethods):
             overlap_grad_sync=overlap_grad_sync,
             overlap_param_sync=overlap_param_sync,
             kernels=kernels,
+            nccl_ub=bool(nccl_ub),
         )
         self.device, self.distributed_rank = self._engine.device, self._engine.state.shard_rank
 
@@ -205,7 +199,9 @@ class DistributedFusedAdam(ApexGradientMethods):
     ) -> Engine:
         self.defaults["bias_correction"] = self._bias_correction
         options.check_device(self._asked_device, next(self.parameters()).device)
-        settings = replace(settings, broadcast_unmanaged=False, update_unused=True)
+        settings = replace(
+            settings, broadcast_unmanaged=False, update_unused=True, overlap_without_model=True
+        )
         return Engine(self.param_groups, self._rule_of, model, process_group, settings, self._attributes())
 
     def _wrap_groups_and_state(self) -> None:

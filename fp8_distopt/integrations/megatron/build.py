@@ -93,6 +93,8 @@ def get_megatron_optimizer(
                     shard_size=shard_group.size(),
                     overlap_param_sync=ddp_config.overlap_param_gather and not captures_step,
                     kernels=kernels,
+                    nccl_ub=bool(ddp_config.nccl_ub),
+                    disable_symmetric_registration=bool(ddp_config.disable_symmetric_registration),
                     prefetch_one_bucket=schedule.captures_gathers or not gathers_in_step,
                     grad_factor=factor,
                     schedule=schedule,

@@ -10,10 +10,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from megatron.core import tensor_parallel
-from megatron.core.dist_checkpointing.dict_utils import nested_values
-from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
 from torch import nn
-from torch.utils.weak import WeakIdKeyDictionary
 
 from fp8_distopt.errors import ConfigError
 from fp8_distopt.fp8.convert import convert_layers, weight_problem
@@ -21,6 +18,7 @@ from fp8_distopt.fp8.linear import fp8_linear
 from fp8_distopt.fp8.module import Fp8Layer
 from fp8_distopt.fp8.weight import Fp8Weight, multiplies_in_fp8
 from fp8_distopt.integrations.megatron.options import recipe_of
+from fp8_distopt.integrations.megatron.templates import source_weight
 from fp8_distopt.recipes import Recipe, resolve_recipe
 
 logger = logging.getLogger(__name__)
@@ -29,7 +27,6 @@ Chunk = TypeVar("Chunk", bound=nn.Module)
 PARALLEL_LINEARS = (tensor_parallel.ColumnParallelLinear, tensor_parallel.RowParallelLinear)
 
 _visited: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # layers that `convert_to_fp8` converted or skipped
-_source_weight = WeakIdKeyDictionary()  # maps a dequantized copy in a sharded state dict to its weight
 
 
 class Fp8ParallelLayer(Fp8Layer):
@@ -54,17 +51,8 @@ class Fp8ParallelLayer(Fp8Layer):
         for sharded in state.values():
             if isinstance(weight := sharded.data, Fp8Weight):
                 sharded.data = weight.dequantize()
-                _source_weight[sharded.data] = weight
+                source_weight[sharded.data] = weight
         return state
-
-
-def templates_by_parameter(model_state: Any) -> dict[int, Any]:
-    """Return the sharded tensors of a model's sharded state dict, keyed by the id of their parameter."""
-    return {
-        id(_source_weight.get(value.data, value.data)): value
-        for value in nested_values(model_state)
-        if isinstance(value, ShardedTensor | ShardedTensorFactory) and value.data is not None
-    }
 
 
 def convert_to_fp8(

@@ -35,7 +35,7 @@ _ACCEPTED_DDP_FIELDS = """
     check_for_nan_in_grad bucket_size num_buckets pad_buckets_for_high_nccl_busbw average_in_collective
     reduce_scatter_with_fp32_accumulation fp[48]_param_gather reuse_grad_buf_for_mxfp8_param_ag
     *_sharding_strategy gradient_reduce_div_fusion suggested_communication_unit_size preserve_fp32_weights
-    keep_fp8_transpose_cache disable_symmetric_registration fsdp_* megatron_fsdp_* hfsdp_*
+    keep_fp8_transpose_cache nccl_ub disable_symmetric_registration fsdp_* megatron_fsdp_* hfsdp_*
     expert_num_distributed_optimizer_instances overlap_outer_communication gtp_* _*
 """
 
@@ -70,7 +70,6 @@ _DDP_FIELDS = {
     "use_megatron_fsdp": _Required(False, _NO_FSDP, "remove --use-megatron-fsdp"),
     "use_custom_fsdp": _Required(False, _NO_FSDP, "remove --use-megatron-fsdp"),
     "grad_buffer_offload": _Required(False, "buckets never move, and shard_grads=True shrinks them"),
-    "nccl_ub": _Required(False, "the buckets are not registered with NCCL", "remove --use-nccl-ub"),
 }
 _MODEL_FIELDS = {
     "gtp_weight_remat_size": _Required(1, _NO_WEIGHT_SHARDS, "remove --tensor-parallel-num-weight-shards"),

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from fp8_distopt.comm.mesh import Mesh
+from fp8_distopt.comm.user_buffers import Allocator
 from fp8_distopt.integrations.transformer_engine.nvfp4.bucket_storage import Nvfp4BucketStorage
 from fp8_distopt.integrations.transformer_engine.nvfp4.tensor import Nvfp4Weight
 from fp8_distopt.integrations.transformer_engine.scaling import te_scale
@@ -18,10 +19,12 @@ from fp8_distopt.optim.weights.fp8_scales import Fp8Scales, ScaleRule
 from fp8_distopt.runtime import devices, torch_private
 
 
-def bucket_storage(plan: BucketPlan, table: ParamTable, rank: int, scales: Fp8Scales) -> WeightStorage:
+def bucket_storage(
+    plan: BucketPlan, table: ParamTable, rank: int, sent: Allocator, scales: Fp8Scales
+) -> WeightStorage:
     if isinstance(table[plan.placements[0].index].external, Nvfp4Weight):
-        return Nvfp4BucketStorage(plan, table, rank)
-    return TeBucketStorage(plan, table, rank, scales)
+        return Nvfp4BucketStorage(plan, table, rank, sent)
+    return TeBucketStorage(plan, table, rank, sent, scales)
 
 
 class TeBucketStorage(Fp8BucketStorage):
@@ -30,8 +33,10 @@ class TeBucketStorage(Fp8BucketStorage):
     To detect the library's own writes, it keeps a snapshot of this rank's codes and of the scales.
     """
 
-    def __init__(self, plan: BucketPlan, table: ParamTable, rank: int, scales: Fp8Scales) -> None:
-        super().__init__(plan, table, rank, scales)
+    def __init__(
+        self, plan: BucketPlan, table: ParamTable, rank: int, sent: Allocator, scales: Fp8Scales
+    ) -> None:
+        super().__init__(plan, table, rank, sent, scales)
         self._tensors = [fp8 for fp8 in self.storages if isinstance(fp8, TeTensorStorage)]
         self._snapshot: list[torch.Tensor] = []
         needs_rule = not self.key.local_scales and not all(fp8.recipe.is_like_ours for fp8 in self._tensors)

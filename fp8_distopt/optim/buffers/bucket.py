@@ -2,6 +2,7 @@
 
 import torch
 
+from fp8_distopt.comm.user_buffers import Allocator
 from fp8_distopt.kernels.interface import Shard
 from fp8_distopt.layout import CHUNK
 from fp8_distopt.optim.buffers.weight_storage import WeightStorage
@@ -15,16 +16,17 @@ class Bucket:
     `grads` is the flat gradient buffer, or None if only this rank's shard of it is kept (`shard_grads`).
     """
 
-    def __init__(self, weights: WeightStorage, number: int, shard_grads: bool) -> None:
+    def __init__(self, weights: WeightStorage, number: int, shard_grads: bool, sent: Allocator) -> None:
         plan, key, rank, device = weights.plan, weights.key, weights.rank, weights.buffer.device
         assert key.formats is not None
         self.plan, self.key, self.formats = plan, key, (formats := key.formats)
         self.weights, self.number, self.rank = weights, number, rank
         self.members = {info.index: (info, placement) for info, placement in weights.members}
         self.grad_fence, self.weight_fence = StreamFence(device), StreamFence(device)
-        self.grads = (
-            None if shard_grads else allocation.zeros(plan.numel, dtype=formats.grad.dtype, device=device)
+        grads = sent.zeros(
+            plan.shard_numel if shard_grads else plan.numel, dtype=formats.grad.dtype, device=device
         )
+        self.grads = None if shard_grads else grads
         weight = weights.own_weights.view(-1, CHUNK)
 
         def zeros(dtype: torch.dtype) -> torch.Tensor:
@@ -40,7 +42,7 @@ class Bucket:
             formats=formats,
             param_ids=param_ids,
             chunk_ids=torch.arange(len(weight), dtype=torch.int32, device=device) - starts,
-            grad=zeros(formats.grad.dtype) if self.grads is None else self.own_chunks(self.grads),
+            grad=grads.view(-1, CHUNK) if shard_grads else self.own_chunks(grads),
             master=weight if formats.weight is formats.master else zeros(formats.master.dtype),
             state=tuple(zeros(fmt.dtype) for fmt in formats.state),
             state_scales=weight.new_ones(len(weight) * any(scaled), len(scaled), dtype=torch.float32),

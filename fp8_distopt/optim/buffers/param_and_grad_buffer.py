@@ -7,6 +7,7 @@ import torch
 
 from fp8_distopt import layout
 from fp8_distopt.comm.mesh import Mesh
+from fp8_distopt.comm.user_buffers import Allocator
 from fp8_distopt.kernels.formats import fp8_wire_bytes
 from fp8_distopt.optim.buffers.bucket import Bucket
 from fp8_distopt.optim.buffers.param_table import ParamTable
@@ -46,7 +47,8 @@ def plan_buckets(
 class ParamAndGradBuffer:
     """Unlike Megatron's, it is one allocation per bucket: see `Bucket.grads` and `WeightStorage.buffer`.
 
-    With a `mesh`, building it is collective, and moves the parameters in.
+    With a `mesh`, building it is collective, and moves the parameters in. `sent` allocates the gradients, and
+    `scratch` the pools.
     """
 
     def __init__(
@@ -56,6 +58,8 @@ class ParamAndGradBuffer:
         plans: Sequence[layout.BucketPlan],
         make_storage: Callable[[layout.BucketPlan], WeightStorage],
         mesh: Mesh | None,
+        sent: Allocator,
+        scratch: Allocator,
     ) -> None:
         self.table, self.sharding, device = table, sharding, table.device
         self.buckets: list[Bucket] = []
@@ -68,15 +72,15 @@ class ParamAndGradBuffer:
                 self.frozen.append(weights)
                 continue
             shard_grads = sharding.shard_grads and not weights.key.bucket_group.deferred
-            self.buckets.append(bucket := Bucket(weights, len(self.buckets), shard_grads))
+            self.buckets.append(bucket := Bucket(weights, len(self.buckets), shard_grads, sent))
             if values is not None:
                 weights.init_masters(bucket.shard, bucket.own_chunks(values))
             del values  # before the next bucket's are made
 
         self._bucket_of = {index: bucket for bucket in self.buckets for index in bucket.members}
         pooled = [bucket for bucket in self.buckets if bucket.grads is None]
-        self.grad_pool = Pool((b.plan.numel * b.formats.grad.dtype.itemsize for b in pooled), device)
-        self.wire_pool = Pool(map(self._wire_bytes, self.buckets), device)
+        self.grad_pool = Pool((b.plan.numel * b.formats.grad.dtype.itemsize for b in pooled), device, scratch)
+        self.wire_pool = Pool(map(self._wire_bytes, self.buckets), device, scratch)
         self.steps = torch.zeros(len(table), dtype=torch.int64, device=device)
         has_fp64 = any(bucket.formats.arithmetic == torch.float64 for bucket in self.buckets)
         chunks = sum(len(bucket.shard.param_ids) for bucket in self.buckets)

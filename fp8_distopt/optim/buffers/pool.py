@@ -8,7 +8,8 @@ from dataclasses import dataclass
 import torch
 
 from fp8_distopt.comm.transport import Work
-from fp8_distopt.runtime import allocation, devices
+from fp8_distopt.comm.user_buffers import Allocator
+from fp8_distopt.runtime import devices
 from fp8_distopt.runtime.streams import StreamFence
 
 POOL_SIZE = 4
@@ -43,8 +44,8 @@ class Pool:
     A full pool waits for its oldest collective. That cannot deadlock, since all ranks launch in one order.
     """
 
-    def __init__(self, sizes: Iterable[int], device: torch.device) -> None:
-        self._device, self._numbers = device, itertools.count()
+    def __init__(self, sizes: Iterable[int], device: torch.device, allocator: Allocator) -> None:
+        self._device, self._allocator, self._numbers = device, allocator, itertools.count()
         self._leases = [self._allocate(size) for size in sorted(filter(None, sizes))[-POOL_SIZE:]]
 
     @property
@@ -80,7 +81,9 @@ class Pool:
     def _allocate(self, nbytes: int) -> Lease:
         device = self._device
         memory = (
-            None if devices.is_xla(device) else allocation.zeros(nbytes, dtype=torch.uint8, device=device)
+            None
+            if devices.is_xla(device)
+            else self._allocator.zeros(nbytes, dtype=torch.uint8, device=device)
         )
         return Lease(nbytes, device, memory, StreamFence(device))
 

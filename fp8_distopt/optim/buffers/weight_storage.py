@@ -7,12 +7,12 @@ import torch
 import torch.nn.functional as F
 
 from fp8_distopt.comm.mesh import Mesh
+from fp8_distopt.comm.user_buffers import Allocator
 from fp8_distopt.kernels.interface import Kernels, Shard
 from fp8_distopt.layout import CHUNK, BucketPlan, Fragment
 from fp8_distopt.optim.buffers.param_slot import ParamSlot
 from fp8_distopt.optim.buffers.param_table import BucketKey, ParamInfo, ParamTable
 from fp8_distopt.precision import Format
-from fp8_distopt.runtime import allocation
 
 
 class WeightStorage:
@@ -24,11 +24,16 @@ class WeightStorage:
     which change nothing that the program can see.
     """
 
-    def __init__(self, plan: BucketPlan, table: ParamTable, rank: int, per_item: int = 1) -> None:
-        """`per_item` weights share an element of `buffer`. If that is not 1, replace `own_weights`."""
+    def __init__(
+        self, plan: BucketPlan, table: ParamTable, rank: int, sent: Allocator, per_item: int = 1
+    ) -> None:
+        """Take only `buffers_to_gather()` from `sent`, since all ranks must allocate alike from it.
+
+        `per_item` weights share an element of `buffer`. If that is not 1, replace `own_weights`.
+        """
         self.plan, self.key, self.rank = plan, cast(BucketKey, plan.key), rank
         self.members = [(table[placement.index], placement) for placement in plan.placements]
-        self.buffer = allocation.zeros(plan.numel // per_item, dtype=self.key.dtype, device=table.device)
+        self.buffer = sent.zeros(plan.numel // per_item, dtype=self.key.dtype, device=table.device)
         self.own_weights = self.buffer[plan.shard(rank)]
         self.local_scales: torch.Tensor | None = None
         self._param_slots: dict[int, ParamSlot] = {}

@@ -23,7 +23,14 @@ from fp8_distopt.precision import resolve_precision
 from fp8_distopt.runtime.tensors import host_bytes, is_plain
 
 Named = Mapping[str, torch.Tensor]
-_SHARED_OPTIONS = ("bucket_cap_mb", "shard_grads", "check_replicas_every", "broadcast_buffers")
+_SHARED_OPTIONS = (
+    "bucket_cap_mb",
+    "shard_grads",
+    "check_replicas_every",
+    "broadcast_buffers",
+    "nccl_ub",
+    "disable_symmetric_registration",
+)
 
 
 def unmanaged_tensors(model: nn.Module | None, table: ParamTable, options: Options) -> Named:

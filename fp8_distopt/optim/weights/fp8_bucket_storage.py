@@ -7,6 +7,7 @@ from typing import cast
 import torch
 
 from fp8_distopt.comm.mesh import Mesh
+from fp8_distopt.comm.user_buffers import Allocator
 from fp8_distopt.fp8.broadcast import shared_edit
 from fp8_distopt.fp8.edit import Edit
 from fp8_distopt.fp8.master import MasterPiece, round_to_int16
@@ -37,13 +38,15 @@ class Fp8BucketStorage(WeightStorage):
     then they have slots in the table as well.
     """
 
-    def __init__(self, plan: BucketPlan, table: ParamTable, rank: int, scales: Fp8Scales) -> None:
-        super().__init__(plan, table, rank)
+    def __init__(
+        self, plan: BucketPlan, table: ParamTable, rank: int, sent: Allocator, scales: Fp8Scales
+    ) -> None:
+        super().__init__(plan, table, rank, sent)
         self._scales, self._is_mx = scales, self.key.block == MX_BLOCK
         self.storages = [_storage_to_hold(info) for info, _ in self.members]
         if self.key.local_scales:
             own, width = plan.shard(rank), MX_BLOCK.columns
-            self._e8m0 = self.buffer.new_zeros(plan.numel // width)
+            self._e8m0 = sent.zeros(plan.numel // width, dtype=torch.uint8, device=table.device)
             self.local_scales = self._e8m0[own.start // width : own.stop // width].view(-1, CHUNK // width)
         else:
             first, last = (scales.spans[plan.placements[end].index] for end in (0, -1))

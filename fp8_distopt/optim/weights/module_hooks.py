@@ -8,7 +8,7 @@ lookups, so it gets a forward pre-hook. No other module does, because `torch.jit
 import operator
 import sys
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable
 from functools import partial
 from typing import Any
 
@@ -134,9 +134,9 @@ class ModuleHooks:
         self._hooked += [(weakref.ref(module), key) for key in indices]
         waiting.waits.update({key: partial(self._sync.wait_for, index) for key, index in indices.items()})
 
-    def _hook_kept_references(self) -> None:
+    def _hook_kept_references(self, unread: Collection[int]) -> None:
         """Search the model in the first step, and again if a parameter has more references than ever."""
-        counts = list(map(sys.getrefcount, self._params))
+        counts = list(map(sys.getrefcount, self._params)) if unread else []
         if (model := self._model()) is None or not any(map(operator.gt, counts, self._most_references)):
             return
         self._most_references = list(map(max, counts, self._most_references))

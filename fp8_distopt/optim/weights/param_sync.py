@@ -6,8 +6,8 @@ States of a bucket:
     in flight   The gather is launched. As in the queued state, only the own shard is valid.
 
 A gather *overlaps* if it may outlast the step. That is allowed only if every module that hands out one of the
-bucket's weights calls `wait_for` first (see `module_hooks.py`). An alias, such as a kept `param.data` or
-`state_dict()` entry, cannot do that, so its bucket's gather ends in the step.
+bucket's weights calls `wait_for` first (see `module_hooks.py`), or if the weights do (`waiting_params.py`).
+An alias, such as a kept `param.data` or `state_dict()` entry, cannot, so its gather ends in the step.
 
 Invariants:
     Gathers are launched in the order of the queue, which is the same on every rank.
@@ -22,7 +22,7 @@ of them, so each replay runs them. Gathering twice does no harm, so an eager rea
 
 import os
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import torch
 
@@ -50,20 +50,25 @@ class ParamSync:
         self._schedule = context.options.schedule
         self._queued_before_capture: list[Bucket] | None = None  # None unless the last call was captured
         self._prefetch_one = context.options.prefetch_one_bucket
+        # Where the ranks agree on aliases, in a front end whose programs may never call `wait_for_params`.
+        self._control = context.mesh.control if context.options.overlap_without_model else None
+        self._checked_writes = 0
         self._all_reduces = any(bucket.weights.buffers_to_reduce() for bucket in buckets)
         self._unread: set[int] = set()  # parameters that nothing has waited for since their gather was queued
         self._may_overlap: set[Bucket] = set()
-        self._before_overlap: Callable[[], None] | None = None
+        self._on_unread: Callable[[Collection[int]], None] | None = None
         self._pid = os.getpid()
         self.blocking = False  # suspends the overlap
         self.writes = 0  # counts the times that a bucket's shard was written
 
-    def allow_overlap(self, hooked: set[int], before_overlap: Callable[[], None] | None = None) -> None:
+    def allow_overlap(
+        self, hooked: set[int], on_unread: Callable[[Collection[int]], None] | None = None
+    ) -> None:
         """Let a bucket's gather overlap if all its parameters are in `hooked`.
 
-        `before_overlap` is called at the end of each step that leaves gathers running.
+        `on_unread` gets the parameters that must be waited for: after a step, and when there are none left.
         """
-        self._before_overlap = before_overlap
+        self._on_unread = on_unread
         self._may_overlap = {b for b in self._buckets if hooked.issuperset(b.members)}
 
     def stop_overlap(self) -> None:
@@ -89,14 +94,14 @@ class ParamSync:
     def finish_blocking_gathers(self) -> None:
         """Complete the gathers that cannot overlap, and make sure that the next one is in flight."""
         self.follow_capture()
+        aliased = self._aliased_buckets()
         for bucket in list(self._pending):
-            # Only this rank may have an alias, so that must not change when a gather is launched.
-            if not self._overlaps(bucket) or (not self._prefetch_one and bucket.weights.has_aliases()):
+            if not self._overlaps(bucket) or bucket in aliased:
                 self._unread.difference_update(bucket.members)
                 self._finish(bucket)
         self._launch_ahead()
-        if self._pending and self._before_overlap is not None:
-            self._before_overlap()
+        if self._on_unread is not None:
+            self._on_unread(self._unread)
 
     def launch_all(self) -> None:
         self.follow_capture()
@@ -112,6 +117,8 @@ class ParamSync:
 
     def wait_for_all(self) -> None:
         self._unread.clear()
+        if self._on_unread is not None:
+            self._on_unread(self._unread)
         self.launch_all()
         for bucket in reversed(self._buckets):
             self._make_current(bucket)
@@ -168,6 +175,16 @@ class ParamSync:
             # Forward may be under torch.func, or under selective checkpointing, which counts operators.
             with torch_private.no_func_transforms(), torch_private.no_dispatch_modes():
                 self._finish(bucket)
+
+    def _aliased_buckets(self) -> set[Bucket]:
+        """Only this rank may have an alias, which must not make it launch a gather before the others."""
+        is_new, self._checked_writes = self._checked_writes != self.writes, self.writes
+        if not self._may_overlap or (self._prefetch_one and not (self._control and is_new)):
+            return set()
+        flags: Sequence[int] = [b in self._pending and b.weights.has_aliases() for b in self._buckets]
+        if self._prefetch_one and self._control:
+            flags = self._control.all_reduce_max(flags)
+        return {bucket for bucket, flag in zip(self._buckets, flags, strict=True) if flag}
 
     def _set_queue(self, buckets: list[Bucket]) -> None:
         self._queue, self._pending = deque(buckets), {bucket: [] for bucket in buckets}

@@ -27,7 +27,7 @@ class NemoJob(jobs.Job):
         for param in self.tied:
             param._disable_overlap_grad_sync = True
         self.optimizer = optimizer = build(
-            self.model, kind, contiguous_grad_buffer=True, overlap_param_sync=True, model=self.model
+            self.model, kind, contiguous_grad_buffer=True, overlap_param_sync=True
         )
         for chunk in reversed(self.chunks):
             optimizer.init_params_bucket(chunk.parameters())

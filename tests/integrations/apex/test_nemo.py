@@ -2,6 +2,7 @@
 
 import math
 import os
+import sys
 from pathlib import Path
 from unittest import mock
 
@@ -215,3 +216,29 @@ def drop_on_one_rank_first():
 def test_dropping_it_with_gathers_queued_neither_hangs_nor_leaves_stale_weights(ranks):
     first, second = ranks.run(2, drop_on_one_rank_first)
     assert first == second
+
+
+def save_as_with_megatron_core_0_5():
+    """NeMo 1.23's release has no optimizer, no `is_initialized`, and another spelling of one class."""
+    from megatron.core import dist_checkpointing, parallel_state
+    from megatron.core.dist_checkpointing import mapping
+
+    for name in [name for name in sys.modules if name.startswith("fp8_distopt.integrations.megatron.")]:
+        del sys.modules[name]
+    sys.modules["megatron.core.optimizer"] = sys.modules["megatron.core.distributed"] = None
+    mapping.LocalNonpersitentObject = local = vars(mapping).pop("LocalNonpersistentObject")
+    del parallel_state.is_initialized
+
+    layer = torch.nn.Linear(4, 4, bias=False)
+    optimizer = MegatronDistributedFusedAdam(layer.parameters(), kernels="torch")
+    state = optimizer.sharded_state_dict(
+        {"w": dist_checkpointing.ShardedTensor.from_rank_offsets("w", layer.weight)}
+    )
+    assert isinstance(state["param_groups"][0]["params"], local)
+    assert state["state"][0]["param"].key == "optimizer.state.fp32_param.w"
+    assert torch.equal(state["state"][0]["param"].data, layer.weight)
+
+
+@pytest.mark.integration
+def test_a_sharded_state_dict_needs_nothing_of_later_megatron_releases(forks):
+    forks.run(1, save_as_with_megatron_core_0_5)

@@ -279,8 +279,6 @@ def test_invalid_options_are_rejected_by_name(options, message):
 
 
 def warn():
-    with pytest.warns(UserWarning, match="needs model="):
-        DistributedFusedAdam(mlp().parameters(), overlap_param_sync=True, kernels="torch")
     with pytest.warns(UserWarning, match="dtype and grad_sync_dtype is widened"):
         DistributedFusedAdam(mlp().parameters(), dtype=FP16, kernels="torch")
     model = mlp()

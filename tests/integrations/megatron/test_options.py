@@ -22,7 +22,6 @@ REFUSED = [
     ("adam", {"optimizer_cpu_offload": True}),
     ("adam", {"lr": None}),
     ("ddp", {"use_megatron_fsdp": True}),
-    ("ddp", {"nccl_ub": True}),
     ("ddp", {"bucket_size": -1}),
     ("model", {"batch_p2p_comm": True, "virtual_pipeline_model_parallel_size": 2}),
     ("model", {"fp8_wgrad": False, "fp8": "hybrid"}),

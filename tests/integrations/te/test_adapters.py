@@ -1,6 +1,9 @@
 import pytest
 import torch
 
+from fp8_distopt.integrations.nemo import MegatronDistributedFusedAdam
+from tests import oracle
+from tests.integrations.apex.test_overlap import build as build_lazy
 from tests.integrations.te import support
 from tests.integrations.te.support import ADAM, RECIPES, Model, on_ranks
 
@@ -129,3 +132,23 @@ def test_megatron():
             master = saver.full_state(saved.up.weight)["master"]
             assert torch.equal(optimizer.full_state(model.up.weight)["master"], master)
             support.assert_is_cast_of(model.up.weight, master, name)
+
+
+@pytest.mark.parametrize("name", ["current", "mxfp8"])
+@on_ranks(2)
+def test_nemo_overlaps_the_gathers_without_a_model(name):
+    results = []
+    for overlap in (False, True):
+        model = Model(name, fuse=True)
+        optimizer, events = build_lazy(MegatronDistributedFusedAdam, model, overlap, bucket_cap_mb=0.2)
+        model.up.register_forward_hook(lambda *_, events=events: events.append("first layer"))
+        for step in range(3):
+            events.clear()
+            optimizer.zero_grad()
+            model(step).backward()
+            optimizer.step()
+        assert (
+            "gather ends" in events[events.index("first layer") : events.index("reduce starts")]
+        ) == overlap
+        results.append(support.snapshot(model, optimizer))
+    oracle.assert_same_snapshots(*results)

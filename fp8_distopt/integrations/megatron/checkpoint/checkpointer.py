@@ -33,7 +33,7 @@ from fp8_distopt.integrations.megatron.checkpoint.sections import (
     sections_of,
     unwrapped,
 )
-from fp8_distopt.integrations.megatron.linear import templates_by_parameter
+from fp8_distopt.integrations.megatron.templates import templates_by_parameter
 from fp8_distopt.optim.chain import ChainedOptimizer
 from fp8_distopt.optim.rules.adamw import AdamW
 from fp8_distopt.optim.state.group_settings import loadable_settings

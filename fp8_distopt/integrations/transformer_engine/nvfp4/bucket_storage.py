@@ -14,6 +14,7 @@ import torch
 
 from fp8_distopt.comm.mesh import Mesh
 from fp8_distopt.comm.transport import LocalTransport, Transport
+from fp8_distopt.comm.user_buffers import Allocator
 from fp8_distopt.integrations.transformer_engine.initial_values import LEFT_MASTER, drop_initial_values
 from fp8_distopt.integrations.transformer_engine.nvfp4 import codec
 from fp8_distopt.integrations.transformer_engine.nvfp4.codec import BLOCK
@@ -81,8 +82,8 @@ class _Blocks:
 class Nvfp4BucketStorage(WeightStorage):
     """Two codes a byte. Weights with blocks of 1x16 gather a second buffer, for their columnwise copy."""
 
-    def __init__(self, plan: BucketPlan, table: ParamTable, rank: int) -> None:
-        super().__init__(plan, table, rank, per_item=2)
+    def __init__(self, plan: BucketPlan, table: ParamTable, rank: int, sent: Allocator) -> None:
+        super().__init__(plan, table, rank, sent, per_item=2)
         self._weights = [cast(Nvfp4Weight, info.external) for info, _ in self.members]
         self._fragments = [plan.fragment(placement, rank) for placement in plan.placements]
         self._shards: Transport = LocalTransport()
@@ -96,7 +97,7 @@ class Nvfp4BucketStorage(WeightStorage):
         self._amaxes = self.own_weights.new_zeros(len(shapes) + 1)
         self._copies.append(_Blocks(shapes, self._fragments, height, 1, self.buffer, plan.shard(rank)))
         if height == 1:
-            codes = allocation.zeros(len(self.buffer), dtype=torch.uint8, device=device)
+            codes = sent.zeros(len(self.buffer), dtype=torch.uint8, device=device)
             self._copies.append(_Blocks(shapes, self._fragments, BLOCK, BLOCK, codes, plan.shard(rank)))
 
     def pack(self, mesh: Mesh) -> torch.Tensor:
