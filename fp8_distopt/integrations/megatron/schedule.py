@@ -70,7 +70,12 @@ def schedule_of(config: Any, ddp_config: Any, module: nn.Module) -> Schedule:
 
 
 def is_piecewise(config: Any, module: nn.Module) -> bool:
-    return config.overlap_moe_expert_parallel_comm or any(map(is_delayed, module.parameters()))
+    runs_backward_in_forward = getattr(config, "mtp_loss_early_backward", False)
+    return (
+        runs_backward_in_forward
+        or config.overlap_moe_expert_parallel_comm
+        or any(map(is_delayed, module.parameters()))
+    )
 
 
 def warn_of_whole_gradients(config: Any, params: Sequence[ModelChunkParam]) -> None:
