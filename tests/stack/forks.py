@@ -22,6 +22,7 @@ from tests import warm
 from tests.integrations.te import stand_in
 
 TIMEOUT_SECONDS = 300
+BRIDGE = Path(sys.prefix, "megatron-bridge")
 
 
 class RankError(Exception):
@@ -29,10 +30,13 @@ class RankError(Exception):
 
 
 class ForkServer:
-    """The server starts on first use. With `te=False`, Megatron finds no Transformer Engine."""
+    """The server starts on first use. With `te=False`, Megatron finds no Transformer Engine.
 
-    def __init__(self, te=True):
-        self._te, self._process, self._connection = te, None, None
+    With `bridge=True`, it has Megatron-Bridge and the older megatron-core that goes with it.
+    """
+
+    def __init__(self, te=True, bridge=False):
+        self._options, self._process, self._connection = (te, bridge), None, None
 
     def run(self, size, function, /, **arguments):
         """Call a module-level function on `size` new ranks, and return what each returned.
@@ -41,7 +45,7 @@ class ForkServer:
         """
         if self._process is None:
             self._connection, theirs = multiprocessing.Pipe()
-            self._process = warm.start(_serve, theirs, self._te)
+            self._process = warm.start(_serve, theirs, *self._options)
             theirs.close()
         try:
             self._connection.send((size, function, arguments))
@@ -67,11 +71,13 @@ class ForkServer:
         self.stop()
 
 
-def _serve(connection, te):
+def _serve(connection, te, bridge):
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # so that `fork_ranks` ends its ranks
     os.environ.update(CUDA_VISIBLE_DEVICES="", CUDA_DEVICE_MAX_CONNECTIONS="1", FP8_DISTOPT_KERNELS="torch")
     os.environ.update(HF_HUB_OFFLINE="1", GLOO_SOCKET_IFNAME="lo")
     torch.set_num_threads(1)
+    if bridge:
+        sys.path[:] = [str(BRIDGE / "default"), *sys.path, str(BRIDGE / "requirements")]
     if te:
         stand_in.load()
     importlib.import_module("tests.stack.hardware").install(te)

@@ -1,9 +1,11 @@
 """Stand-ins for the GPU that go beyond `run_on_cpu()`. They change the process for good."""
 
+import functools
 import queue
 import sys
 import warnings
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
@@ -29,6 +31,17 @@ def install(te):
         generators = sys.modules["transformer_engine.pytorch.distributed"]
         generators._get_cuda_rng_state = torch.cuda.get_rng_state
         generators._set_cuda_rng_state = torch.cuda.set_rng_state
+
+
+def start_without_a_gpu(module):
+    """Megatron-LM and Bridge make their groups and seeds only if they count a GPU."""
+    for name in ("_initialize_distributed", "_set_random_seed"):
+        setattr(module, name, patch("torch.cuda.device_count", lambda: 1)(getattr(module, name)))
+    return functools.partial(module.initialize_megatron, allow_no_cuda=True)
+
+
+def nothing(*args, **kwargs):
+    pass
 
 
 def _gather_bytes(whole, shard, **options):

@@ -1,8 +1,6 @@
 """One rank of `megatron.training.pretrain`, set up as Megatron-LM's `pretrain_gpt.py` does."""
 
-import functools
 import sys
-from unittest.mock import patch
 
 import torch
 from megatron.core import parallel_state
@@ -10,6 +8,7 @@ from megatron.core.enums import ModelType
 from megatron.training import argument_utils, arguments, get_args, global_vars, initialize, training
 
 from fp8_distopt.integrations.megatron import install
+from tests.stack.hardware import nothing, start_without_a_gpu
 
 
 class Counting(torch.utils.data.Dataset):
@@ -48,21 +47,10 @@ def forward_step(batches, model, return_schedule_plan=False):
     ), _loss
 
 
-def start_without_a_gpu(module):
-    """Megatron-LM and Bridge make their groups and seeds only if they count a GPU."""
-    for name in ("_initialize_distributed", "_set_random_seed"):
-        setattr(module, name, patch("torch.cuda.device_count", lambda: 1)(getattr(module, name)))
-    return functools.partial(module.initialize_megatron, allow_no_cuda=True)
-
-
-def _nothing(*args, **kwargs):
-    pass
-
-
 def run(side, flags, setup, keywords):
     training.initialize_megatron = start_without_a_gpu(initialize)
-    initialize._compile_dependencies = _nothing
-    training.set_jit_fusion_options = training.warmup_training_kernels = training.report_memory = _nothing
+    initialize._compile_dependencies = nothing
+    training.set_jit_fusion_options = training.warmup_training_kernels = training.report_memory = nothing
     if side == "ours":
         install(**{"kernels": "torch"} | keywords)
     finish = setup and setup()

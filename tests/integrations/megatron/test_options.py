@@ -53,6 +53,10 @@ def refuse_each():
         for config, changes in REFUSED:
             with pytest.raises(fd.ConfigError, match=next(iter(changes))):
                 build(**{config: changes})
+        with pytest.raises(
+            fd.ConfigError, match=r"(?s)optimizer\.optimizer\).*--optimizer adam.*--optimizer-cpu"
+        ):
+            build(adam={"optimizer": "sgd", "optimizer_cpu_offload": True})
         with pytest.raises(fd.ConfigError, match="dump_param_to_param_group_map"):
             build(dump_param_to_param_group_map="unused")
         with pytest.raises(fd.ConfigError, match="and not in Megatron's"):
