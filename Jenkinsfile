@@ -42,6 +42,11 @@ pipeline {
                     steps { sh 'make test-slow' }
                     post { always { junit 'reports/test-slow.xml' } }
                 }
+                stage('Megatron') {
+                    options { timeout(time: 60, unit: 'MINUTES') }
+                    steps { sh 'make test-megatron' }
+                    post { always { junit 'reports/test-megatron.xml' } }
+                }
                 stage('XLA') {
                     options { timeout(time: 45, unit: 'MINUTES') }
                     steps { sh 'make test-xla' }

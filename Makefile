@@ -19,7 +19,7 @@ PYTEST = $(RUN_PYTHON) -m pytest --junitxml=reports/$@.xml -o junit_suite_name=$
 TEST_WORKERS ?= 2
 IN_PARALLEL = -n $(TEST_WORKERS) --dist worksteal
 
-.PHONY: demo doctor bench test test-slow test-cpu test-integration test-gpu test-xla lint lint-ci lint-dockerfile lint-jenkinsfile
+.PHONY: demo doctor bench test test-slow test-cpu test-integration test-gpu test-megatron test-xla lint lint-ci lint-dockerfile lint-jenkinsfile
 
 demo: $(INSTALLED)
 	$(CLI) train --max-nproc 2 --out runs/demo
@@ -45,6 +45,29 @@ test-integration: $(DEV_INSTALLED)
 
 test-gpu: $(DEV_INSTALLED)
 	$(PYTEST) -m gpu $(PYTEST_ARGS)
+
+# The newest megatron-core, and Megatron's own training loop, need Python 3.12, so they have their own environment.
+MEGATRON_VENV ?= .venv-megatron
+MEGATRON_PYTHON ?= $(shell .ci/find_python $(PYTHON))
+NEWEST_MEGATRON := 0.21.0
+NEWEST_TE := 2.21.0
+MEGATRON_TESTS ?= tests/megatron_lm tests/integrations/megatron tests/integrations/te tests/pretrain/nemo/test_*.py
+# These need NeMo's own files, which are not in the repository.
+NEMO_FILES := 'tests/pretrain/nemo/test_training.py::test_a_shrunk_config_learns[nemo-'
+
+test-megatron: $(MEGATRON_VENV)/.installed
+	FP8_DISTOPT_TEST_TE=$(NEWEST_TE) FP8_DISTOPT_FORBID_SKIPS=1 $(MEGATRON_VENV)/bin/python -m pytest \
+		--junitxml=reports/$@.xml -o junit_suite_name=$@ $(IN_PARALLEL) -m 'not gpu' \
+		--deselect $(NEMO_FILES) $(MEGATRON_TESTS) $(PYTEST_ARGS)
+
+$(MEGATRON_VENV)/.installed: Makefile pyproject.toml constraints.txt $(wildcard .ci/install_*.py)
+	$(or $(MEGATRON_PYTHON),$(error Install Python 3.12 or later, or set MEGATRON_PYTHON)) -m venv $(MEGATRON_VENV)
+	grep -v '^megatron-core' constraints.txt > $(MEGATRON_VENV)/constraints.txt
+	$(MEGATRON_VENV)/bin/python -m pip install --quiet -c $(MEGATRON_VENV)/constraints.txt -e '.[megatron,triton]' \
+		megatron-core==$(NEWEST_MEGATRON) hypothesis onnx onnxscript pytest pytest-timeout pytest-xdist sentencepiece
+	$(MEGATRON_VENV)/bin/python .ci/install_transformer_engine.py $(NEWEST_TE)
+	$(MEGATRON_VENV)/bin/python .ci/install_megatron_bridge.py
+	touch $@
 
 # torch_xla needs an older torch and 7 GB, so it has an environment of its own.
 XLA_VENV ?= .venv-xla

@@ -36,6 +36,22 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA or ROCm GPU, and torch sees none")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return _fail_if_skipped((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _fail_if_skipped((yield))
+
+
+def _fail_if_skipped(report):
+    if report.skipped and os.environ.get("FP8_DISTOPT_FORBID_SKIPS"):
+        report.outcome, report.longrepr = "failed", f"FP8_DISTOPT_FORBID_SKIPS is set: {report.longrepr}"
+    return report
+
+
 @pytest.fixture(scope="session")
 def ranks():
     pool = RankPool()

@@ -25,7 +25,10 @@ def check_versions():
             pytest.warns(UserWarning, match=r"newer than 0\.21"),
         ):
             check()
-    with patch.object(package_info, "__version__", "0.15.3"), pytest.raises(fd.ConfigError, match=">=0.16'"):
+    with (
+        patch.object(package_info, "__version__", "0.15.3"),
+        pytest.raises(fd.ConfigError, match="megatron-core>=0"),
+    ):
         check()
 
 
