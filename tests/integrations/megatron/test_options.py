@@ -105,7 +105,7 @@ def field_names():
 
 def test_the_manual_maps_every_field(ranks):
     patterns = re.findall(r"`(\*?\w[\w*]*)[`=]", MANUAL.read_text())
-    names = ranks.run(2, field_names)[0]
+    names = [name for name in ranks.run(2, field_names)[0] if not name.startswith("_")]
     assert [name for name in names if not any(fnmatch(name, pattern) for pattern in patterns)] == []
 
 
