@@ -12,6 +12,7 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
+from megatron.core.dist_checkpointing.mapping import ShardedTensor
 from megatron.core.models.common.embeddings import rotary_pos_embedding
 from megatron.core.pipeline_parallel import p2p_communication, schedules
 from megatron.core.tensor_parallel import layers
@@ -98,6 +99,7 @@ def _patches() -> dict[Any, dict[str, Any]]:
             "set_rng_state": _set_rng_state,
         },
         megatron_random: {"_get_cuda_rng_state": _get_rng_state, "_set_cuda_rng_state": _set_rng_state},
+        ShardedTensor.init_data: {"__defaults__": (_cpu_factory(torch.empty),)},  # for a fully parallel load
         token_dispatcher: {"maybe_move_tensor_to_cpu": _move_tensor_to_cpu},
         rotary_pos_embedding: {"torch": _TorchWithCpuDevices()},
         schedules: {"torch": _TorchWithCpuDevices()},
