@@ -33,18 +33,23 @@ def _place():
 
 def _megatrons_state(job, param):
     link = next(link for link in job.optimizer.chained_optimizers if _holds(link, param))
-    step = next(iter(link.optimizer.state.values()))["step"]
+    counters = (*link.optimizer.state.values(), *link.optimizer.param_groups)  # torch's Adam, or a fused one
+    step = {"step": max(int(counter.get("step", 0)) for counter in counters)}
     if not hasattr(link, "buffers"):
         main = getattr(param, "main_param", param)
-        return {"master": main} | link.optimizer.state[main]
+        return {"master": main} | link.optimizer.state[main] | step
     whole = {key: torch.zeros(param.numel()) for key in KEYS.values()}
     if param in link.model_param_gbuf_map:
         own, span = link._get_main_param_and_optimizer_states(param), link._get_model_param_range_map(param)
+        elements = slice(span["param"].start, span["param"].end)
+        if own["param"].dtype == torch.int16:
+            high_bits = param.detach().view(-1)[elements].float().view(torch.int32)
+            own["param"] = (high_bits + own["param"]).view(torch.float32)
         for theirs, key in KEYS.items():
-            whole[key][span["param"].start : span["param"].end] = own[theirs].detach()
+            whole[key][elements] = own[theirs].detach()
     for tensor in whole.values():
         dist.all_reduce(tensor.view(torch.int32), group=link.data_parallel_group)
-    return whole | {"step": step}
+    return whole | step
 
 
 def _holds(link, param):

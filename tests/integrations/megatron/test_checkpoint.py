@@ -177,3 +177,79 @@ def reload_masters():
 
 def test_reload_model_params_sets_the_masters_and_keeps_the_moments(ranks):
     ranks.run(2, reload_masters)
+
+
+def save_in_parallel_and_late(folder):
+    from megatron.core.dist_checkpointing.strategies import fully_parallel
+    from megatron.core.dist_checkpointing.strategies import torch as torch_dist
+
+    from tests.integrations.megatron import jobs, saved_state
+
+    options = {"model": GATED, "ddp": {"num_distributed_optimizer_instances": 2}}
+    with jobs.parallel(instances=2):
+        job, metadata = jobs.Job("ours", **options), dict(jobs.RESHARDABLE)
+        job.train(2)
+        expected, state = saved_state.state_of(job), job.sharded_state(False, metadata)
+        job.train(1)  # as between an asynchronous save's start and its write
+        group = job.chunks[0].dp_cp_group
+        writer = torch_dist.TorchDistSaveShardedStrategy("torch_dist", 1)
+        with jobs._writing_from_threads():
+            strategy = fully_parallel.FullyParallelSaveStrategyWrapper(writer, group)
+            jobs.dist_checkpointing.save(state, str(folder), strategy)
+        other = jobs.Job("ours", seed=1, **options)
+        strategy = fully_parallel.FullyParallelLoadStrategyWrapper(
+            torch_dist.TorchDistLoadShardedStrategy(), group
+        )
+        loaded = jobs.dist_checkpointing.load(other.sharded_state(True, metadata), str(folder), strategy)
+        other.optimizer.load_state_dict(loaded["optimizer"])
+        assert saved_state.state_of(other) == expected
+
+
+def test_a_fully_parallel_save_holds_the_state_of_when_it_began(ranks, folders):
+    ranks.run(4, save_in_parallel_and_late, folder=folders[0])
+
+
+def save_through_factories(folder):
+    """One factory saves transposed halves of a weight, and the other computes new values."""
+    from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
+
+    from tests.integrations.megatron import jobs, saved_state
+
+    def halves(key, tensor, replica, _):
+        pieces = [half.t().contiguous() for half in tensor.chunk(2, dim=1)]
+        return [
+            ShardedTensor.from_rank_offsets(f"{key}{n}", t, replica_id=replica) for n, t in enumerate(pieces)
+        ]
+
+    def negated(key, tensor, replica, _):
+        return ShardedTensor.from_rank_offsets(key, -tensor, replica_id=replica)
+
+    def templates(job, is_loading):
+        model = job.chunks[0].module.sharded_state_dict(metadata={"dp_cp_group": job.chunks[0].dp_cp_group})
+        for name, (build, merge) in factories.items():
+            for layer, key in enumerate((name, f"other_{name}")):
+                old = model.pop(f"decoder.layers.{layer}.mlp.linear_{name}.weight")
+                model[key] = ShardedTensorFactory(key, old.data, build, merge, old.replica_id)
+        return {"optimizer": job.optimizer.sharded_state_dict(model, is_loading, dict(jobs.RESHARDABLE))}
+
+    factories = {"fc1": (halves, lambda pieces: torch.cat(pieces).t()), "fc2": (negated, torch.neg)}
+    with jobs.parallel():
+        job, other = jobs.Job("ours"), jobs.Job("ours", seed=1)
+        job.train(2)
+        with jobs._writing_from_threads():
+            jobs.dist_checkpointing.save(templates(job, False), str(folder))
+        other.optimizer.load_state_dict(
+            jobs.dist_checkpointing.load(templates(other, True), str(folder))["optimizer"]
+        )
+        assert saved_state.state_of(other) == saved_state.state_of(job)
+        mlp = job.chunks[0].module.module.decoder.layers[0].mlp
+        return [
+            job.optimizer.full_state(layer.weight)["exp_avg"] for layer in (mlp.linear_fc1, mlp.linear_fc2)
+        ]
+
+
+def test_any_factory_of_the_model_shapes_the_saved_state(ranks, folders):
+    first, second = ranks.run(4, save_through_factories, folder=folders[0])[0]
+    saved = optimizer_tensors(folders[0])
+    assert torch.equal(torch.cat([saved[f"optimizer.state.exp_avg.fc1{n}"] for n in (0, 1)]), first.t())
+    assert torch.equal(saved["optimizer.state.exp_avg.fc2"], -second)

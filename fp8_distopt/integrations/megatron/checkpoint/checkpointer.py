@@ -20,6 +20,7 @@ from fp8_distopt.integrations.megatron.checkpoint import (
     model_space,
     parameter_file,
     saved_index,
+    te_amaxes,
     whole_state,
 )
 from fp8_distopt.integrations.megatron.checkpoint.loaded import LoadedTensors
@@ -178,7 +179,7 @@ class Checkpointer:
         is_mixed = self._optimizer.config.fp16 or self._optimizer.config.bf16
         sections = sections_of(self._chain, self._chunks, first_is_apart=False)
         saved = [whole_state.gather(self._chain, s, self._settings(s), is_mixed, keep) for s in sections]
-        saved[0][histories.KEY]["pending"] = histories.pending_of_replicas(self._chunks)
+        saved[0][histories.KEY]["pending"] = te_amaxes.of_replicas(self._chunks)
         return saved
 
     def _planned_later(self, layout: str | None, templates: Mapping[int, Any]) -> dict[str, Any]:

@@ -2,8 +2,7 @@
 
 "layers"    By parameter, the scale that an FP8 weight was cast with, and its amax history if this package
             keeps that. A saved weight is dequantized, and Transformer Engine has moved on to a new scale.
-"pending"   By Transformer Engine layer, the amaxes that it has recorded and not yet all-reduced: those of
-            the step's cast and of an evaluation. They differ between ranks, and Megatron saves one rank's.
+"pending"   What `te_amaxes.py` reads from Transformer Engine's layers.
 """
 
 from __future__ import annotations
@@ -11,13 +10,13 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from megatron.core.dist_checkpointing.mapping import ShardedObject
 
-from fp8_distopt.integrations.megatron.checkpoint.sections import Entry, unwrapped
+from fp8_distopt.integrations.megatron.checkpoint import te_amaxes
+from fp8_distopt.integrations.megatron.checkpoint.sections import Entry
 from fp8_distopt.optim.chain import ChainedOptimizer
-from fp8_distopt.optim.state.parts import Parts, on_host
+from fp8_distopt.optim.state.parts import Parts
 
 KEY = "fp8_distopt_amax_histories"  # in the state dict, and in the metadata with the layout as its value
 _SIZES = ("tensor_model", "pipeline_model", "virtual_pipeline_model", "expert_model", "expert_tensor")
@@ -25,17 +24,6 @@ _SIZES = ("tensor_model", "pipeline_model", "virtual_pipeline_model", "expert_mo
 
 def scaling_states(entries: Iterable[Entry]) -> dict[str, Parts]:
     return {entry.name: found for entry in entries if (found := entry.shard.scaling())}
-
-
-def pending_of_replicas(chunks: Sequence[Any]) -> Parts:
-    """Collective. For a file that serves all data-parallel ranks, take the maximum that they would take."""
-    group = chunks[0].dp_cp_group
-    each: list[Any] = [None] * group.size()
-    dist.all_gather_object(each, on_host(_pending(chunks)), group=group)
-    largest: Parts = {}
-    for name, amaxes in (item for pending in each for item in pending.items()):
-        largest[name] = largest.get(name, amaxes).maximum(amaxes)
-    return largest
 
 
 def sharded_histories(
@@ -49,7 +37,7 @@ def sharded_histories(
     config, own = chunks[0].config, {}
     layout = [dist.get_world_size(), *(getattr(config, f"{name}_parallel_size") for name in _SIZES)]
     if not is_loading:
-        own = {"layers": scaling_states(entries), "pending": on_host(_pending(chunks))}
+        own = {"layers": scaling_states(entries), "pending": te_amaxes.of_this_rank(chunks)}
         metadata.pop(KEY, None)
         if chain.on_any_rank(any(own.values())):
             metadata[KEY] = layout
@@ -77,20 +65,7 @@ class LoadedHistories:
         return found if found and found.keys() == entry.shard.scaling().keys() else {}
 
     def restore_pending(self) -> None:
-        for name, amaxes in _pending(self._chunks).items():
-            if (saved := self._pending.get(name)) is not None and saved.shape == amaxes.shape:
-                amaxes.copy_(saved)
-
-
-def _pending(chunks: Sequence[Any]) -> dict[str, torch.Tensor]:
-    """Return views of the newest row of each layer's history. Each backward all-reduces its own amaxes."""
-    found = {}
-    for number, chunk in enumerate(chunks):
-        for name, module in chunk.named_modules():
-            state = vars(module).get("fp8_meta", {}).get("scaling_fwd")
-            if (history := getattr(state, "amax_history", None)) is not None:
-                found[f"{number}.{unwrapped(name)}"] = history[0]
-    return found
+        te_amaxes.restore(self._chunks, self._pending)
 
 
 def _place(chunk: Any) -> list[int]:

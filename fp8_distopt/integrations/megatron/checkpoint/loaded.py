@@ -40,7 +40,7 @@ class LoadedTensors:
         for section in sections:
             self._tensors |= section.get("param_state") or {}
             self._before |= section.get("fingerprints", {})
-        self._are_remainders = False
+        self._with_remainders: set[str] = set()
 
     def load_into(self, chain: ChainedOptimizer, groups: Sequence[Group], step: int | None) -> None:
         """Collective. If a check fails on any rank, nothing changes on any."""
@@ -49,7 +49,7 @@ class LoadedTensors:
                 self._require_complete(entry)
         chain.before_save()
         with_masters = [entry for entry in self._entries.values() if self._saved(entry, "param") is not None]
-        self._are_remainders = masters.are_remainders(chain, with_masters, self._master)
+        self._with_remainders = masters.with_remainders(chain, with_masters, self._master)
         with failing_together(chain):
             for entry in with_masters:
                 if self._master(entry).dtype == torch.int16:
@@ -76,8 +76,7 @@ class LoadedTensors:
 
     def _master(self, entry: Entry) -> torch.Tensor:
         master = pieces.own_elements(self._saved(entry, "param"), entry.shard)
-        is_remainder = self._are_remainders and entry.param.dtype == torch.bfloat16 and len(master)
-        return master.to(torch.int16) if is_remainder else master
+        return master.to(torch.int16) if entry.name in self._with_remainders else master
 
     def _parts_of(self, param: torch.Tensor) -> Parts:
         entry = self._entries[id(param)]

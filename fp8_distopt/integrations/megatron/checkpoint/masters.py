@@ -48,17 +48,27 @@ def require_near_weights(entries: Iterable[Entry], master_of: MasterOf, groups: 
             )
 
 
-def are_remainders(chain: ChainedOptimizer, entries: Iterable[Entry], master_of: MasterOf) -> bool:
-    """Collective. Whether FP32 tensors hold int16 remainders, as Megatron saves `store_param_remainders`."""
+def with_remainders(chain: ChainedOptimizer, entries: Sequence[Entry], master_of: MasterOf) -> set[str]:
+    """Collective. Name the parameters whose saved "master" holds only the remainders of BF16 weights.
+
+    Some of Megatron's formats save those int16 values as FP32. No real model has only such whole numbers.
+    """
+    names: set[str] = set()
+    for is_fp8 in (False, True):  # the saved run may have had full masters for just its FP8 parameters
+        alike = [e for e in entries if e.param.dtype == torch.bfloat16 and is_float8tensor(e.param) == is_fp8]
+        largest = max(chain.gather_objects(_largest_if_whole(map(master_of, alike))))
+        if largest == 0 or 2**8 < largest <= 2**15:
+            names.update(entry.name for entry in alike if entry.shard.numel)
+    return names
+
+
+def _largest_if_whole(tensors: Iterable[torch.Tensor]) -> float:
     largest = 0.0
-    for entry in entries:
-        if entry.param.dtype == torch.bfloat16 and len(master := master_of(entry)):
-            if not torch.equal(master, master.round()):
-                largest = math.inf
-                break
-            largest = max(largest, float(master.float().abs().max()))
-    largest = max(chain.gather_objects(largest))
-    return largest == 0 or 2**8 < largest <= 2**15  # small whole numbers may be real weights
+    for tensor in filter(len, tensors):
+        if not torch.equal(tensor, tensor.round()):
+            return math.inf
+        largest = max(largest, float(tensor.float().abs().max()))
+    return largest
 
 
 def require_high_bits(entry: Entry) -> None:

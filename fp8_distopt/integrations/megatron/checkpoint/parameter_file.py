@@ -19,7 +19,7 @@ import torch.distributed as dist
 from megatron.core.optimizer import distrib_optimizer
 
 from fp8_distopt.errors import CheckpointError, ConfigError
-from fp8_distopt.integrations.megatron.checkpoint import buffers, histories
+from fp8_distopt.integrations.megatron.checkpoint import buffers, histories, te_amaxes
 from fp8_distopt.integrations.megatron.checkpoint.buffers import Buffer
 from fp8_distopt.integrations.megatron.checkpoint.sections import (
     START_AFRESH,
@@ -52,7 +52,7 @@ def save(path: Path, chain: ChainedOptimizer, chunks: Sequence[Any], sections: S
             f"Ranks with different parameters would write the same file, '{max(paths, key=paths.count)}'. "
             "Give each model-parallel rank its own, or use --ckpt-format torch_dist."
         )
-    pending = histories.pending_of_replicas(chunks)
+    pending = te_amaxes.of_replicas(chunks)
     states = ((entry, chain.full_state(entry.param)) for entry in entries_of(sections))
     failure = None
     try:
@@ -88,8 +88,9 @@ def parse(saved: Any, section: Section, chunks: Sequence[Any]) -> dict[str, Any]
         raise misfit("its file for this rank has no state for these parameters")
     if not isinstance(saved, dict) or not saved.get("buckets_coalesced"):
         raise ConfigError(
-            "This is not the parameter state of Megatron's distributed optimizer, or it is from before 2024. "
-            f"Convert an old one with --ckpt-convert-update-legacy-dist-opt-format, or {START_AFRESH}."
+            "This is not the parameter state of Megatron's distributed optimizer, or it is in the format "
+            "before buckets were coalesced. Convert such a file with Megatron's own optimizer and "
+            f"--ckpt-convert-update-legacy-dist-opt-format, or {START_AFRESH}."
         )
     held = [next(iter(saved[number].items())) for number in sorted(n for n in saved if isinstance(n, int))]
     if missing := [key for _, flat in held for key in STATE_KEYS if key not in flat]:
