@@ -6,25 +6,40 @@ memory as it found it. A replay runs no Python of the program, and uses only the
 
 import contextlib
 import importlib.util
+import sys
+import traceback
 from unittest import mock
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from fp8_distopt.optim.weights.param_sync import ParamSync
 from fp8_distopt.runtime import devices
 
-aten = torch.ops.aten
+aten, c10d = torch.ops.aten, torch.ops.c10d
+POINT_TO_POINT = {c10d.send.default, c10d.recv_.default}
 HOST_READS = {
     aten._local_scalar_dense.default,
     aten.equal.default,
     aten.nonzero.default,
     aten.is_nonzero.default,
 }
+_PASSING_THROUGH = ("torch.", __name__, "fp8_distopt.integrations.megatron.cpu")
 
 
 class CaptureError(Exception):
     pass
+
+
+def is_on_the_host():
+    """Whether the running operation is one of Megatron's or TE's, which keep some tensors on the host.
+
+    What they read is frozen into the graph, so a replay differs from an eager run if it was device data.
+    """
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
+    caller = next(name for name in modules if not name.startswith(_PASSING_THROUGH))
+    return caller.startswith(("megatron.", "transformer_engine."))
 
 
 def tensors_in(tree):
@@ -38,11 +53,13 @@ class Recording(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kwargs = kwargs or {}
-        if any(kind is not torch.Tensor for kind in types):
+        if any(kind not in (torch.Tensor, torch.nn.Parameter) for kind in types):
             return NotImplemented  # a subclass turns it into plain operations, which come back here
+        if func in HOST_READS and is_on_the_host():
+            return func(*args, **kwargs)
         if func in HOST_READS:
             raise CaptureError(f"{func} reads device data on the host")
-        if func is aten.lift_fresh.default:
+        if func is aten.lift_fresh.default and not is_on_the_host():
             raise CaptureError("a tensor is copied from the host")
         if func.is_view or func.namespace == "profiler":
             return func(*args, **kwargs)
@@ -53,17 +70,34 @@ class Recording(TorchDispatchMode):
             storage = tensor.untyped_storage()
             if storage._cdata not in self.saved:
                 self.saved[storage._cdata] = (storage, storage.clone())
-        result = run_to_end(function, args, kwargs)
+        result = (
+            function(*args, **kwargs) if function in POINT_TO_POINT else run_to_end(function, args, kwargs)
+        )
         pinned = tree_map_only(torch.Tensor, torch.Tensor.detach, (args, kwargs, tensors_in(result)))
         self.calls.append((function, *pinned))
         return result
 
     @torch.no_grad()
     def replay(self):
+        """A pipeline's stages would deadlock if a send or a receive were waited for at once."""
+        sends, receives = [], {}
         for function, args, kwargs, outputs in self.calls:
-            for output, fresh in zip(outputs, tensors_in(run_to_end(function, args, kwargs)), strict=True):
-                if output.data_ptr() != fresh.data_ptr():
-                    output.copy_(fresh)
+            addresses = (
+                [t.untyped_storage().data_ptr() for t in tensors_in((args, kwargs))] if receives else ()
+            )
+            for address in receives.keys() & addresses:
+                receives.pop(address).wait()
+            if function is c10d.send.default:
+                sends.append(function(*args, **kwargs))
+            elif function is c10d.recv_.default:
+                receives[args[0][0].untyped_storage().data_ptr()] = function(*args, **kwargs)
+            else:
+                fresh = tensors_in(run_to_end(function, args, kwargs))
+                for output, values in zip(outputs, fresh, strict=True):
+                    if output.data_ptr() != values.data_ptr():
+                        output.copy_(values)
+        for work in (*receives.values(), *sends):
+            work.wait()
 
 
 def run_to_end(function, args, kwargs):
@@ -74,8 +108,9 @@ def run_to_end(function, args, kwargs):
     return result
 
 
-def capture(run, device=None):
-    """In place of `devices.capture`."""
+@contextlib.contextmanager
+def recorded():
+    """Yield a `Recording` of the block."""
     recording = Recording()
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(devices, "is_capturing", lambda device: True))
@@ -83,6 +118,13 @@ def capture(run, device=None):
         stack.enter_context(mock.patch.object(torch.distributed.Work, "wait", wait_unrecorded))
         for reader in ("tolist", "numpy"):  # they bypass the dispatcher
             stack.enter_context(mock.patch.object(torch.Tensor, reader, refuse_while_recording(reader)))
+
+        def finish_gather(*args, finish=ParamSync._finish):
+            """It hides from dispatch modes, but could not hide from a real capture."""
+            with _disable_current_modes(), recording:
+                finish(*args)
+
+        stack.enter_context(mock.patch.object(ParamSync, "_finish", finish_gather))
         if importlib.util.find_spec("triton"):
             from fp8_distopt.kernels import gpu
 
@@ -92,9 +134,15 @@ def capture(run, device=None):
 
             stack.enter_context(mock.patch.object(gpu, "run", record_launch))
         with recording:
-            result = run()
-    for storage, before in recording.saved.values():
+            yield recording
+    for storage, before in reversed(recording.saved.values()):  # storages may overlap
         storage.copy_(before)
+
+
+def capture(run, device=None):
+    """In place of `devices.capture`."""
+    with recorded() as recording:
+        result = run()
     return recording.replay, result
 
 
@@ -107,7 +155,7 @@ def refuse_while_recording(name):
     original = getattr(torch.Tensor, name)
 
     def read(tensor, *args, **kwargs):
-        if torch._C._len_torch_dispatch_stack():
+        if torch._C._len_torch_dispatch_stack() and not is_on_the_host():
             raise CaptureError(f"{name}() reads device data on the host")
         return original(tensor, *args, **kwargs)
 

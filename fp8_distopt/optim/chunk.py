@@ -55,8 +55,8 @@ class ModelChunkOptimizer:
         options = replace(
             options,
             broadcast_unmanaged=False,
-            wait_after_backward=False,
             forward_pre_hooks=False,
+            wait_after_backward=False,
             provide_te_main_grad=False,
             schedule=replace(options.schedule, sums_before_step=True),
         )

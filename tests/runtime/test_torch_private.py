@@ -375,6 +375,11 @@ def test_gradient_hooks_can_be_counted_and_moved():
     assert torch_private.count_grad_hooks(new) == 0
 
 
+def test_a_tensor_of_zeros_without_storage_is_recognized():
+    assert torch_private.is_zero_tensor(torch._efficientzerotensor(3))
+    assert not torch_private.is_zero_tensor(torch.zeros(3))
+
+
 def test_a_module_reads_its_parameters_from_the_parameter_dict():
     layer, other = nn.Linear(2, 2), nn.Parameter(torch.ones(2, 2))
     assert torch_private.parameter_dict(layer)["weight"] is layer.weight

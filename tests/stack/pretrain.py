@@ -29,7 +29,7 @@ datasets.is_distributed = True
 
 
 def _loss(losses):
-    total, count = losses.float().sum(), torch.tensor(losses.numel(), dtype=torch.int)
+    total, count = losses.float().sum(), torch.full((), losses.numel(), dtype=torch.int)
     return total, count, {"lm loss": torch.stack([total.detach(), count])}
 
 

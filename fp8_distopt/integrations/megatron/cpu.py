@@ -82,7 +82,12 @@ def _patches() -> dict[Any, dict[str, Any]]:
     stream = _NoOpStream()
     return {
         torch: {name: _cpu_factory(getattr(torch, name)) for name in _FACTORIES},
-        torch.Tensor: {"cuda": _no_op_cuda, "type": _cuda_type_name},
+        torch.Tensor: {
+            "cuda": _no_op_cuda,
+            "type": _cuda_type_name,
+            "record_stream": lambda tensor, stream: None,
+        },
+        torch.cuda.nvtx: {"range_push": lambda name: 0, "range_pop": lambda: 0},
         torch.cuda: {
             "current_device": lambda: _CPU,
             "set_device": lambda device: None,

@@ -181,7 +181,7 @@ class Job:
             chunks = [chunk if fp8 is None else ours.convert_to_fp8(chunk, **fp8) for chunk in chunks]
             self.chunks = [ours.DistributedDataParallel(config, self.ddp_config, chunk) for chunk in chunks]
             self.optimizer = ours.get_megatron_optimizer(
-                adam_config, self.chunks, kernels="torch", **our_options
+                adam_config, self.chunks, **{"kernels": "torch"} | our_options
             )
         else:
             self.chunks = [MegatronDDP(config, self.ddp_config, _deferring_only_last(c)) for c in chunks]

@@ -16,6 +16,8 @@ EXPERTS = {
     "moe_aux_loss_coeff": 0.01,
     "add_bias_linear": False,
 }
+GROUPED_EXPERTS = EXPERTS | {"moe_grouped_gemm": True}
+DELAYED_WGRAD = {"overlap_moe_expert_parallel_comm": True, "delay_wgrad_compute": True}
 
 LAYOUTS = {
     "dp2": Layout(2, {}, {}),
@@ -36,3 +38,10 @@ def largest_gaps(actual, expected):
     assert [step[1] for step in actual] == [step[1] for step in expected]
     pairs = list(zip(actual, expected, strict=True))
     return tuple(max(abs(a[i] / b[i] - 1) for a, b in pairs if b[i] is not None) for i in (0, 2))
+
+
+def te_layers(recipe, **model):
+    """Return a job's options for Transformer Engine's layers, with FP8 weights unless `recipe` is None."""
+    fp8 = {"fp8": "hybrid", "fp8_recipe": recipe, "fp8_param": True} if recipe else {}
+    shape = {"hidden_size": 64, "ffn_hidden_size": 128, "gradient_accumulation_fusion": True}
+    return {"te": True, "positions": "rope", "model": shape | fp8 | model}
