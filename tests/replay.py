@@ -11,7 +11,11 @@ import traceback
 from unittest import mock
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _disable_current_modes,
+    _get_current_dispatch_mode_stack,
+)
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fp8_distopt.optim.weights.param_sync import ParamSync
@@ -108,6 +112,19 @@ def run_to_end(function, args, kwargs):
     return result
 
 
+def as_one_launch(kernel):
+    """Have a recording hold the call itself, and not the operations or host reads that stand in for it."""
+
+    def launch(*args, **kwargs):
+        recording = next((m for m in _get_current_dispatch_mode_stack() if isinstance(m, Recording)), None)
+        if recording is None:
+            return kernel(*args, **kwargs)
+        with _disable_current_modes():
+            return recording.record(kernel, args, kwargs)
+
+    return launch
+
+
 @contextlib.contextmanager
 def recorded():
     """Yield a `Recording` of the block."""
@@ -128,11 +145,7 @@ def recorded():
         if importlib.util.find_spec("triton"):
             from fp8_distopt.kernels import gpu
 
-            def record_launch(*args, launch=gpu.run, **kwargs):
-                with _disable_current_modes():
-                    recording.record(launch, args, kwargs)
-
-            stack.enter_context(mock.patch.object(gpu, "run", record_launch))
+            stack.enter_context(mock.patch.object(gpu, "run", as_one_launch(gpu.run)))
         with recording:
             yield recording
     for storage, before in reversed(recording.saved.values()):  # storages may overlap

@@ -123,16 +123,17 @@ class ChainedOptimizer:
         self._factor = factor if self._factor is None else self._factor * factor
 
     @torch.no_grad()
-    def update(self, allowed: torch.Tensor | None = None) -> torch.Tensor:
+    def update(self, allowed: torch.Tensor | None = None) -> bool | torch.Tensor:
         """Update every parameter, unless the norm is not finite or `allowed` is false. Returns which it was.
 
-        Under capture the device decides. Otherwise the host does, so that a skipped step launches nothing.
+        Under capture the device decides, and the answer is a tensor. Otherwise the host does, so that a
+        skipped step launches nothing.
         """
         norm = self.grad_norm() if self._norm is None else self._norm
         norm = norm if allowed is None else torch.where(allowed, norm, math.inf)
         factor, self._factor = self._factor, None  # a failure below must not leave it to the next step
-        updates = norm.isfinite()
-        if devices.is_capturing(self.device) or updates:
+        updates, captured = norm.isfinite(), devices.is_capturing(self.device)
+        if launches := captured or bool(updates):
             for chunk in self.chunks:  # all checks come before any chunk has changed
                 chunk.engine.prepare_step([self.param_groups[number] for number in chunk.group_numbers])
             for chunk in self.chunks:
@@ -144,7 +145,7 @@ class ChainedOptimizer:
         self._steps.add_(updates)
         self._skipped_steps.add_(~updates)
         self._end_step()
-        return updates
+        return updates if captured else launches
 
     @torch.no_grad()
     def start_param_sync(self) -> None:
@@ -188,6 +189,11 @@ class ChainedOptimizer:
     def shard_of(self, param: torch.Tensor) -> ParamShard:
         engine, info = self._find(param)
         return ParamShard(engine.state, info)
+
+    def sync_user_writes(self) -> None:
+        """Collective. Complete the gathers, and pick up the writes that a replayed step would miss."""
+        for engine in self._engines:
+            engine.state.sync_user_writes()
 
     def before_save(self, time_limit: float | None = None) -> None:
         """Collective. Call it before reading the values of a `shard_of`."""

@@ -41,6 +41,7 @@ CASES = {
     ),
     "converted local layers": (2, f"{LOCAL_LAYERS} --fp8-format hybrid --fp8-recipe delayed", [FULL]),
     "op fuser": (2, f"{LLAMA} {MXFP8} --use-transformer-engine-op-fuser --grad-reduce-in-bf16", [TE, FULL]),
+    "NVFP4": (2, f"{LLAMA} --fp4-format e2m1 --fp4-recipe nvfp4 --fp4-param-gather", [TE, FULL]),
     "Mamba": (2, f"{MAMBA} {CURRENT}", [f"{TE} --cuda-graph-modules mamba attn"]),
     "experts": (2, f"{EXPERTS} {MXFP8}", [f"{TE} {ROUTER}", f"{TE} --cuda-graph-modules moe"]),
     "delayed weight gradients": (2, f"{EXPERTS} {DELAYED} {CURRENT}", [f"{TE} {ROUTER}", FULL]),

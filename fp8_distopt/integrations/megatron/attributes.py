@@ -67,17 +67,8 @@ class AttributeReader:
         fused = config.gradient_accumulation_fusion and not is_ours
         # A graph holds the address that it adds to, so that cannot be a leased buffer.
         fused |= self._graphs is Graphs.LOCAL_LAYERS or (self._graphs is Graphs.TE_LAYERS and is_ours)
-        is_embedding = getattr(param, "is_embedding_or_output_parameter", False) or is_tied(param)
-        # These settings add to the embedding's gradient after its autograd hook has run.
-        adds_late = config.defer_embedding_wgrad_compute or config.mtp_num_layers
-        # In a backward of several pieces, the first gradient of these need not be the last.
-        is_reused = (
-            id(param) in self._reused or (is_embedding and self._is_tied_here) or "mtp" in name.split(".")
-        )
-        deferred = bool(is_embedding and adds_late and (fused or self._is_piecewise))
-        deferred |= self._is_piecewise and is_reused
         return ParamAttributes(
-            BucketGroup(self._bucket_groups.get(id(param), ""), deferred),
+            BucketGroup(self._bucket_groups.get(id(param), ""), self._is_deferred(name, param, fused)),
             in_norm=self._counts_in_norm(param),
             tied_across_stages=is_tied(param),
             main_grad=self.needs_finalize(name, param) or not self._shard_grads,
@@ -87,6 +78,14 @@ class AttributeReader:
             separate_norm=norm_group is not None,
             fp4_via_dtype=True,  # with so few codes, any other rounding shows in the loss
         )
+
+    def _is_deferred(self, name: str, param: torch.Tensor, fused: bool) -> bool:
+        """Whether the parameter may get more gradient after its autograd hook has run."""
+        is_embedding = getattr(param, "is_embedding_or_output_parameter", False) or is_tied(param)
+        if is_embedding and (self._config.defer_embedding_wgrad_compute or self._config.mtp_num_layers):
+            return fused or self._is_piecewise
+        is_reused = id(param) in self._reused or (is_embedding and self._is_tied_here)
+        return self._is_piecewise and (is_reused or "mtp" in name.split("."))
 
     def _counts_in_norm(self, param: torch.Tensor) -> bool:
         is_sharded = getattr(param, "tensor_model_parallel", False) or id(param) in self._tp_sharded

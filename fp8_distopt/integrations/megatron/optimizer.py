@@ -48,20 +48,17 @@ class MegatronOptimizer(optimizer.MegatronOptimizer):
 
         If it is captured in a CUDA graph, the result gives the latest replay's values whenever it is read.
         """
-        captured = devices.is_capturing(self.optimizer.device)
-        if captured:
-            require_constant_loss_scale(self.config)
-            norm = self._measure()
-        elif not math.isfinite(value := self._prepare()):
-            return self._result(False, value, None)
-        else:
-            norm = self._measure()
-        zeros = self.optimizer.count_zeros() if self.config.log_num_zeros_in_grad else None
+        if devices.is_capturing(self.optimizer.device):
+            return self._captured_step()
+        norm = self._prepare()
+        if not math.isfinite(norm):
+            return self._result(False, norm, None)
+        zeros = self.count_zeros() if self.config.log_num_zeros_in_grad else None
+        if norm > self._skip_threshold:
+            self._skip_step()
+            return False, norm, zeros
         self._max_norm = self.config.clip_grad
-        updated = self._update(norm <= getattr(self.config, "grad_norm_skip_threshold", math.inf))
-        if captured:
-            return ReplayedResult(updated, norm, zeros, self._result)
-        return self._result(bool(updated), value, None if zeros is None else int(zeros))
+        return self.step_with_ready_grads(), norm, zeros
 
     def prepare_grads(self) -> bool:
         """Collective. True, on every rank, if a gradient was not finite. They are then dropped."""
@@ -124,8 +121,8 @@ class MegatronOptimizer(optimizer.MegatronOptimizer):
 
     @torch.no_grad()
     def reload_model_params(self, state_dict: dict[str, Any] | None = None) -> None:
-        """Load the masters from `state_dict`, if given. Writes to the weights reach them without this."""
-        self.wait_for_params()
+        """Take the masters from `state_dict`, or else pick up writes to the weights, as an eager step does."""
+        self.optimizer.sync_user_writes()
         if state_dict is not None:
             self.checkpointer.load_masters(state_dict)
 
@@ -169,6 +166,18 @@ class MegatronOptimizer(optimizer.MegatronOptimizer):
     def state(self) -> NoReturn:
         raise UsageError("optimizer.state is not used: the state is sharded. Read it with full_state(param).")
 
+    @property
+    def _skip_threshold(self) -> float:
+        return getattr(self.config, "grad_norm_skip_threshold", math.inf)
+
+    def _captured_step(self) -> ReplayedResult:
+        require_constant_loss_scale(self.config)
+        self._norms, self._max_norm = None, self.config.clip_grad
+        norm = self._measure()
+        zeros = self.optimizer.count_zeros() if self.config.log_num_zeros_in_grad else None
+        updated = self._update(norm.double() <= self._skip_threshold)
+        return ReplayedResult(cast(torch.Tensor, updated), norm, zeros, self._result)
+
     def _measure(self) -> torch.Tensor:
         """Return the main norm, unscaled. It is kept until the update."""
         if self._norms is None:
@@ -186,12 +195,15 @@ class MegatronOptimizer(optimizer.MegatronOptimizer):
             self.grad_scaler.update(not math.isfinite(norm))
             self.get_loss_scale()
         if not math.isfinite(norm):
-            self._norms, self._max_norm = None, 0.0
-            self.optimizer.skip_step()
+            self._skip_step()
             self._check_for_nan(norm)
         return norm
 
-    def _update(self, allowed: torch.Tensor | None = None) -> torch.Tensor:
+    def _skip_step(self) -> None:
+        self._norms, self._max_norm = None, 0.0
+        self.optimizer.skip_step()
+
+    def _update(self, allowed: torch.Tensor | None = None) -> bool | torch.Tensor:
         chain = self.optimizer
         for group in self.param_groups:  # also those without parameters here, so that all ranks raise
             read_group(AdamW(), group, chain.device)

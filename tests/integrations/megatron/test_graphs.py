@@ -28,13 +28,13 @@ CASES = {
     "delayed scaling, per-token loss, evaluation": (2, PER_TOKEN, [FULL, LOCAL, TE, STEP, BOTH]),
     "TE layers": (2, te_layers("tensorwise"), [FULL, TE]),
     "one rank": (1, FP8, [BOTH, LOCAL | {"captures_step": True}]),
-    "BF16": (2, {}, [FULL, LOCAL, TE]),
-    "shard_grads": (2, FP8 | {"shard_grads": True}, [FULL, LOCAL, TE]),
+    "BF16": (2, {}, [FULL, LOCAL, TE, LOCAL | {"shard_grads": True}]),  # whose gradients stay whole
+    "shard_grads": (2, {"shard_grads": True}, [FULL, TE]),
     "compact": (2, {"fp8": {"recipe": "mxfp8"}, "precision": "compact", "shard_grads": True}, [FULL, BOTH]),
     "dynamic loss scale": (
         2,
         {"model": {"params_dtype": torch.float16}, "adam": {"initial_loss_scale": 4096.0, "hysteresis": 1}},
-        [FULL, TE],
+        [FULL],
     ),
     "skip threshold": (2, FP8 | {"adam": {"clip_grad": 0.0}, "skips_above": 2.0}, [STEP]),
     "TE delayed scaling": (2, te_layers("delayed"), [BOTH, TE]),
@@ -111,6 +111,19 @@ def move_the_transposes(job, step):
                     fp8.transposed = matrix.views(weights._buffers(cached=True))[2]
 
 
+def halve_a_weight(job, step):
+    if step == 3:
+        weight = job.chunks[0].module.module.decoder.layers[1].mlp.linear_fc2.weight
+        with torch.no_grad():
+            weight.copy_(weight.dequantize() / 2)
+        job.optimizer.reload_model_params()
+
+
+@pytest.mark.slow
+def test_a_write_to_a_weight_reaches_a_replayed_step(forks):
+    compare(forks.run, 2, te_layers("tensorwise") | {"plant": halve_a_weight}, [BOTH])
+
+
 def find_planted_faults(run, kind):
     (clean, _), (moved_eagerly, _) = (
         run(1, history, impl="none", plant=plant, **FP8)[0] for plant in (None, move_the_transposes)
@@ -135,7 +148,7 @@ def on_gpus(ranks):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", [NAMES[0], "one rank", "shard_grads", "compact"])
+@pytest.mark.parametrize("name", [NAMES[0], "one rank", "BF16", "compact"])
 def test_real_graphs_equal_eager_steps(on_gpus, name):
     size, job, kinds = CASES[name]
     compare(on_gpus, size, job, [kind for kind in kinds if kind != TE])

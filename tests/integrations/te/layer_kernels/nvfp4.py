@@ -8,6 +8,7 @@ from functools import cache
 import torch
 import torch.nn.functional as F
 
+from tests import replay
 from tests.integrations.te import kernels
 
 _quantize, _dequantize, _as_matmuls_read = kernels.quantize, kernels.dequantize, kernels.as_matmuls_read
@@ -22,6 +23,7 @@ def reference():
     return importlib.import_module(f"{package.__name__}.{name}")
 
 
+@replay.as_one_launch
 def reference_parts(matrix, square, hadamard=False):
     """Return the tensor's attributes for both copies, without padding."""
     module = reference()
