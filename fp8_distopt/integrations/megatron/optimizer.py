@@ -121,7 +121,7 @@ class MegatronOptimizer(optimizer.MegatronOptimizer):
 
     @torch.no_grad()
     def reload_model_params(self, state_dict: dict[str, Any] | None = None) -> None:
-        """Take the masters from `state_dict`, or else pick up writes to the weights, as an eager step does."""
+        """Take the masters from `state_dict`, or else pick up writes to the weights now."""
         self.optimizer.sync_user_writes()
         if state_dict is not None:
             self.checkpointer.load_masters(state_dict)
