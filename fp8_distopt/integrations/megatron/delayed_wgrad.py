@@ -23,7 +23,8 @@ class DelayedWgrads:
             if not hasattr(layer, "register_wgrad_accumulation_and_reduce_hooks"):
                 raise ConfigError(
                     f"'{name}' has delay_wgrad_compute, but cannot say when its gradient is ready. Install "
-                    "Transformer Engine 2.8 or later, or turn that option off."
+                    "Transformer Engine 2.8 or later, or turn off model.delay_wgrad_compute "
+                    "(--delay-wgrad-compute)."
                 )
             for optimizer in optimizers:
                 held = optimizer.engine.params.by_id

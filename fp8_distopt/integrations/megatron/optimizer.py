@@ -226,7 +226,8 @@ class MegatronOptimizer(optimizer.MegatronOptimizer):
         if any(chunk.ddp_config.check_for_nan_in_grad for chunk in self.model_chunks):
             raise UsageError(
                 f"The gradient norm is {norm}, and check_for_nan_in_grad is set. The step changed "
-                "nothing. Turn that check off to skip such steps and train on."
+                "nothing. To skip such steps and train on, turn off ddp.check_for_nan_in_grad, or pass "
+                "--no-check-for-nan-in-loss-and-grad."
             )
 
 

@@ -31,7 +31,7 @@ from fp8_distopt.optim.grads.bucket_state import BucketState, BucketSync, Round,
 from fp8_distopt.optim.grads.collective_calls import CollectiveCall, GradUse, ReduceTimeout, Reply
 from fp8_distopt.optim.grads.factors import GradFactors
 from fp8_distopt.optim.grads.reducer import Reducer
-from fp8_distopt.optim.grads.store import GradStore, ShardedGradStore, all_reduce_over_replicas
+from fp8_distopt.optim.grads.store import GradStore, ShardedGradStore, all_reduce_over_replicas, zero_all
 from fp8_distopt.optim.options import Context
 from fp8_distopt.optim.weights.fp8_scales import Fp8Scales
 from fp8_distopt.runtime.profiler import profile_range
@@ -137,13 +137,15 @@ class GradSync:
     def prepare_main_grads(self, indices: Collection[int] = ()) -> None:
         """Make these parameters' `main_grad`s writable, zeroing stale ones. By default, all of `fused`."""
         self.fused.update(indices)
+        stale = []
         for index in indices or (() if self._main_grads_ready else self.fused):
             sync = self._bucket_of[index]
             self.used.add(index)
             self._make_writable(sync)
             sync.main_grad_ready = True
             if not sync.store.holds(index):
-                sync.store.destination(index).tensor.zero_()
+                stale.append(sync.store.destination(index).tensor)
+        zero_all(stale)
         self._main_grads_ready |= not indices
 
     def is_main_grad_ready(self, index: int) -> bool:

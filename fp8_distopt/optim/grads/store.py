@@ -73,7 +73,7 @@ class GradStore:
         self.wait()
         if was_reduced:
             own = self.bucket.plan.shard(self.bucket.rank)
-            _zero([self._whole.flat[: own.start], self._whole.flat[own.stop :]])
+            zero_all([self._whole.flat[: own.start], self._whole.flat[own.stop :]])
 
     def destination(self, index: int) -> GradTarget:
         """Return where a parameter's next gradient goes, and count it as written."""
@@ -132,7 +132,7 @@ class GradStore:
         stale = list(self._whole.padding) if dirty_padding else []
         if len(self._writes) < len(self._whole.by_index):
             stale += [view for index, view in self._whole.by_index.items() if index not in self._writes]
-        _zero(stale)
+        zero_all(stale)
 
     def _add_stochastically(self, index: int, target: torch.Tensor, noise: int, grad: torch.Tensor) -> None:
         if grad.stride() != target.stride():
@@ -200,7 +200,7 @@ class ShardedGradStore(GradStore):
             shard.zero_()
         elif len(self._summed) < len(bucket.members):
             stale = (at for index, (_, at) in bucket.members.items() if index not in self._summed)
-            _zero(shard[bucket.plan.fragment(at, bucket.rank).chunks] for at in stale)
+            zero_all(shard[bucket.plan.fragment(at, bucket.rank).chunks] for at in stale)
 
 
 def all_reduce_over_replicas(buffer: ParamAndGradBuffer, reducer: Reducer) -> None:
@@ -222,6 +222,6 @@ def all_reduce_over_replicas(buffer: ParamAndGradBuffer, reducer: Reducer) -> No
         gather.wait()
 
 
-def _zero(tensors: Iterable[torch.Tensor]) -> None:
+def zero_all(tensors: Iterable[torch.Tensor]) -> None:
     if filled := [tensor for tensor in tensors if tensor.numel()]:
         torch_private.foreach_zero_(filled)
