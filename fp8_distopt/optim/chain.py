@@ -36,7 +36,7 @@ class SharedGroup(dict[str, Any]):
         self._on_change({**self, **changes})
         super().update(changes)
 
-    def __ior__(self, changes: Any) -> Any:  # type: ignore[override, misc]
+    def __ior__(self, changes: Any) -> Any:  # type: ignore[misc]
         self.update(changes)
         return self
 
