@@ -32,15 +32,19 @@ class WaitingParams:
 
     def remove(self) -> None:
         self._sync.allow_overlap(set())
-        self._follow_gathers(())
+        self._restore_classes()
+        del self._table, self._sync  # the subclasses outlive this call, and must not keep the buckets
+
+    def _restore_classes(self) -> None:
+        while self._waiting:
+            key, own = self._waiting.popitem()
+            _set_class(self._table.by_id[key].param, own)
 
     def _follow_gathers(self, unread: Collection[int]) -> None:
         """Make the `unread` parameters wait, and no others."""
         if torch_private.is_compiling():  # the trace has recorded their classes
             return
-        while self._waiting:
-            key, own = self._waiting.popitem()
-            _set_class(self._table.by_id[key].param, own)
+        self._restore_classes()
         for param in (self._table[index].param for index in unread):
             if isinstance(param, Fp8Weight):  # it always waits by itself
                 continue

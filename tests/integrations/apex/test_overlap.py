@@ -104,6 +104,21 @@ def test_every_way_to_read_a_parameter_waits_for_it(ranks, kind):
     ranks.run(2, read_every_way, kind=kind)
 
 
+def drop_it_after_a_step():
+    model = mlp()
+    optimizer = DistributedFusedAdam(model.parameters(), overlap_param_sync=True, kernels="torch")
+    iterate(model, optimizer, 0)
+    assert type(model[0].weight) is not nn.Parameter and isinstance(model[0].weight, nn.Parameter)
+    del optimizer
+    assert {type(param) for param in model.parameters()} == {nn.Parameter}
+    return [param.tolist() for param in model.parameters()]
+
+
+def test_dropping_the_optimizer_leaves_plain_and_current_parameters(ranks):
+    first, second = ranks.run(2, drop_it_after_a_step)
+    assert first == second
+
+
 def compile_the_model(eager_steps, fp8):
     results, layer = [], lambda: nn.Linear(32, 32, bias=False)
     for overlap in (False, True):

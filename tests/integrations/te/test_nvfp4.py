@@ -16,6 +16,7 @@ from tests.integrations.te import stand_in, support
 from tests.integrations.te.layer_kernels.nvfp4 import reference_parts
 from tests.integrations.te.support import Model, build, on_ranks, snapshot, train, values
 from tests.optim.weights.test_overlap import LazyTransport
+from tests.tiers import slow_among
 
 pytestmark = [
     pytest.mark.integration,
@@ -90,7 +91,7 @@ def test_ties_zero_blocks_and_extreme_sizes_are_cast_as_the_reference_does(name)
         assert_is_cast_of(weight, matrix)
 
 
-@pytest.mark.parametrize("name", BLOCKS)
+@pytest.mark.parametrize("name", slow_among(BLOCKS, "nvfp4 1x16"))
 @on_ranks(2)
 def test_a_resumed_run_has_the_same_bits(name, tmp_path):
     def start(seed, **options):
@@ -163,28 +164,41 @@ def test_a_later_optimizer_continues_from_the_masters_and_a_bad_step_changes_not
     assert_is_cast_of(model.up.weight, before["up.weight/master"])
 
 
-@pytest.mark.parametrize("name", BLOCKS)
-@on_ranks(1)
-def test_a_replayed_step_has_the_bits_of_an_eager_one(name):
+@pytest.mark.parametrize("name", slow_among(BLOCKS, "nvfp4 1x16"))
+@on_ranks(2)
+def test_a_replayed_iteration_has_the_bits_of_an_eager_one(name):
     results = []
     for replayed in (False, True):
-        model, grads = Model(name), torch.zeros(288, 160)
-        optimizer = build(model)
+        model, x = Model(name), torch.ones(32, 160)
+        optimizer = build(model, transport="native")
 
-        def step(optimizer=optimizer, weight=model.up.weight, grads=grads):
-            weight.grad = grads
+        def iterate(model=model, optimizer=optimizer, x=x):
+            with support.library().fp8_autocast(fp8_recipe=model.recipe):
+                model.head(model.down(model.up(x))).square().mean().backward()
             optimizer.step()
             optimizer.zero_grad()
 
-        step()
-        run = replay.capture(step)[0] if replayed else step
+        iterate()
+        optimizer.wait_for_params()
+        run = replay.capture(iterate)[0] if replayed else iterate
         for number in range(3):
-            grads.normal_(generator=torch.Generator().manual_seed(number))
+            x.normal_(generator=torch.Generator().manual_seed(10 * number + oracle.rank()))
             run()
         assert_current(model, optimizer)
         results.append(snapshot(model, optimizer))
     oracle.assert_same_snapshots(*results)
-    assert results[1]["up.weight/exp_avg"].any()
+
+
+@on_ranks(2)
+def test_a_columnwise_copy_that_comes_late_or_is_dropped_stays_current():
+    model, spare = Model("nvfp4"), Model("nvfp4", seed=1).up.weight
+    model.up.weight.update_usage(rowwise_usage=True, columnwise_usage=False)
+    optimizer = build(model)
+    vars(model.up.weight).update({key: part for key, part in vars(spare).items() if "columnwise" in key})
+    model.down.weight.update_usage(rowwise_usage=True, columnwise_usage=False)
+    sum(weight.dequantize().sum() for weight in model.quantized).backward()
+    optimizer.step()
+    assert_current(model, optimizer)
 
 
 @on_ranks(2)
