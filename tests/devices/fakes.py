@@ -55,7 +55,7 @@ def backward(loss, optimizer):
     indices = {id(entry.param): entry.index for entry in optimizer._engine.params}
     with (
         mock.patch.object(hooks, "_notice_backward"),
-        mock.patch("fp8_distopt.optim.grads.hooks._accumulator_will_run", return_value=True),
+        mock.patch("fp8_distopt.optim.grads.hooks.accumulator_will_run", return_value=True),
     ):
         for leaf, grad in gradients(loss):
             if id(leaf) in indices:
