@@ -127,6 +127,10 @@ class _DatasetTokenizer:
         }
 
 
+class _WithWritableSplits(GPTDatasetConfig):
+    split_matrix: Any = None  # from 0.21 a read-only property
+
+
 def _dataset_config(config: NemoConfig, indexed: IndexedData, info: DataInfo, cache: Path) -> Any:
     def listed(blend: Blend | None) -> Any:
         return blend and (list(blend.prefixes), blend.weights and list(blend.weights))
@@ -152,6 +156,7 @@ def _dataset_config(config: NemoConfig, indexed: IndexedData, info: DataInfo, ca
     )
     if settings.split_matrix:
         train, validation, _ = settings.split_matrix
+        settings.__class__ = _WithWritableSplits
         settings.split_matrix = [train, validation if config.val_batches else None, None]
     return settings
 

@@ -1,5 +1,6 @@
 """megatron-core's `GPTModel`, built as NeMo would build it from the config."""
 
+import logging
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +11,7 @@ import torch.nn.functional as F
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer.module import Float16Module
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from megatron.core.transformer.transformer_config import TransformerConfig
@@ -130,6 +132,7 @@ def _build_gpt(config: NemoConfig, settings: Any, vocab_size: int, stage: int | 
         attention.q_layernorm = attention.k_layernorm = layers.Norm
     count = shape.layers // (parallel.pipeline * parallel.virtual)
     rotary = {name: value for name, value in (shape.rope or {}).items() if name != "rotary_interleaved"}
+    logging.getLogger(GPTModel.__module__).setLevel(logging.ERROR)  # from 0.19 it advises another class
     model = GPTModel(
         settings,
         TransformerBlockSubmodules([layer] * count, layer_norm=layers.Norm),
@@ -139,6 +142,7 @@ def _build_gpt(config: NemoConfig, settings: Any, vocab_size: int, stage: int | 
         post_process=parallel_state.is_pipeline_last_stage(ignore_virtual=False, vp_stage=stage),
         share_embeddings_and_output_weights=shape.tied,
         position_embedding_type=shape.position_kind,
+        pg_collection=ProcessGroupCollection.use_mpu_process_groups(),
         vp_stage=stage,
         **rotary,
     )

@@ -17,7 +17,7 @@ PLAIN = {
 }
 FP32 = {"params_dtype": torch.float32}
 FP16 = {"model": {"params_dtype": torch.float16}, "adam": {"initial_loss_scale": 2.0**10}}
-FIRST_APART = {"adam": {"overlap_param_gather_with_optimizer_step": True}}
+FIRST_APART = {"adam": {"overlap_param_gather_with_optimizer_step": True, "overlap_param_gather": True}}
 
 
 def save(job, folder, layout):
