@@ -22,7 +22,7 @@ from tests import warm
 from tests.integrations.te import stand_in
 
 TIMEOUT_SECONDS = 300
-BRIDGE = Path(sys.prefix, "megatron-bridge")
+BRIDGE = Path(sys.prefix, "megatron-bridge", "default")
 
 
 class RankError(Exception):
@@ -77,7 +77,7 @@ def _serve(connection, te, bridge):
     os.environ.update(HF_HUB_OFFLINE="1", GLOO_SOCKET_IFNAME="lo")
     torch.set_num_threads(1)
     if bridge:
-        sys.path[:] = [str(BRIDGE / "default"), *sys.path, str(BRIDGE / "requirements")]
+        sys.path.insert(0, str(BRIDGE))
     if te:
         stand_in.load()
     importlib.import_module("tests.stack.hardware").install(te)
