@@ -152,3 +152,7 @@ def test_a_gpt_checkpoint_loads_into_a_hybrid_model(forks, tmp_path):
     actual = resume(forks, "ours", tmp_path, f"{HYBRID} --hybrid-layer-pattern *-*-")
     assert sorted(actual.extras.values()) == sorted(expected.extras.values())
     assert_agree(actual, expected)
+    grown = resume(forks, "ours", tmp_path, f"{MAMBA} --num-layers 5 --hybrid-layer-pattern *-M*-")
+    added = set(grown.extras.values()) - set(expected.extras.values())
+    assert len(added) == len(grown.extras) - len(expected.extras) > 0
+    assert grown.losses[4] != expected.losses[4]  # as it would be if the new layer had been zeroed

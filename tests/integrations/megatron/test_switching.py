@@ -61,12 +61,12 @@ def assert_switches(first, second):
 CASES = {
     "default": ("dp_reshardable", 2, 2, {}, {"model": GATED, "ddp": BUCKETS}),
     "experts-fewer-ranks": ("dp_reshardable", 4, 2, {"ep": 2}, {"model": EXPERTS}),
-    "interleaved": ("dp_reshardable", 2, 2, {"pp": 2, "vp": 2}, {"ddp": BUCKETS}),
     "plain": (None, 2, 2, {}, {"model": GATED} | PLAIN),
     "torch-experts": ("torch", 2, 2, {"ep": 2}, {"model": EXPERTS, "ddp": BUCKETS}),
     "torch-plain": ("torch", 2, 2, {}, PLAIN),
 }
 SLOW_CASES = {
+    "interleaved": ("dp_reshardable", 2, 2, {"pp": 2, "vp": 2}, {"ddp": BUCKETS}),
     "tp2-more-ranks": ("dp_reshardable", 2, 4, {"tp": 2}, {"ddp": BUCKETS | {"grad_reduce_in_fp32": False}}),
     "first-chunk-apart": ("dp_reshardable", 2, 2, {"pp": 2, "vp": 2}, FIRST_APART),
     "instances": (
@@ -99,7 +99,7 @@ def test_megatrons_state_loads_bit_for_bit(ranks, tmp_path, name):
 
 
 @pytest.mark.parametrize(
-    "name", ["torch-experts", "torch-plain", *slow(*(name for name in SLOW_CASES if "torch" in name))]
+    "name", ["torch-experts", *slow("torch-plain", *(name for name in SLOW_CASES if "torch" in name))]
 )
 def test_megatron_loads_our_torch_format(ranks, tmp_path, name):
     switch(ranks, tmp_path, name, "ours", "megatron")
@@ -228,3 +228,25 @@ def gather_on_one_rank():
 def test_a_whole_state_dict_on_one_rank_is_an_error(ranks):
     ranks.run(2, gather_on_one_rank)
     ranks.stop()
+
+
+def load_padded_buckets(folder):
+    from megatron.core import __version__
+
+    from tests.integrations.megatron import jobs, saved_state
+
+    with jobs.parallel():
+        theirs = jobs.Job("megatron", ddp=BUCKETS)
+        theirs.train(1)
+        theirs.save(folder)
+        ours = jobs.Job("ours", seed=1)
+        if tuple(map(int, __version__.split(".")[:2])) < (0, 20):
+            with pytest.raises(fd.ConfigError, match="shifts its state in a fully reshardable save"):
+                ours.load(folder)
+        else:
+            ours.load(folder)
+            assert saved_state.state_of(ours) == saved_state.state_of(theirs)
+
+
+def test_a_fully_reshardable_save_that_megatron_got_wrong_is_refused(ranks, tmp_path):
+    ranks.run(2, load_padded_buckets, folder=tmp_path)

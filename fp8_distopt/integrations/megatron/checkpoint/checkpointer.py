@@ -23,7 +23,7 @@ from fp8_distopt.integrations.megatron.checkpoint import (
     te_amaxes,
     whole_state,
 )
-from fp8_distopt.integrations.megatron.checkpoint.loaded import LoadedTensors
+from fp8_distopt.integrations.megatron.checkpoint.loaded import SAVED_HERE, LoadedTensors
 from fp8_distopt.integrations.megatron.checkpoint.model_space import LAYOUT
 from fp8_distopt.integrations.megatron.checkpoint.sections import (
     START_AFRESH,
@@ -111,7 +111,7 @@ class Checkpointer:
         if not is_loading:
             self.require_moments()
             metadata[_LAYOUT_KEY] = LAYOUT  # the training loops save this dict, and load by it
-            self._chain.before_save()
+        self._chain.before_save()
         sections, result = self._sections(), {}
         for number, section in enumerate(sections):
             prefixed = len(sections) > 1 and not metadata.get("chained_optim_avoid_prefix")
@@ -123,6 +123,10 @@ class Checkpointer:
             result[number] = self._settings(section) | {"param_state_sharding_type": LAYOUT}
             result[number] |= {"param_state": tensors} if tensors else {}
         entries = entries_of(sections)
+        if is_loading:
+            result[0]["fingerprints"] = LocalNonpersistentObject(masters.fingerprints(entries))
+        else:
+            result[0][SAVED_HERE] = True
         result[0] |= histories.sharded_histories(self._chain, self._chunks, entries, is_loading, metadata)
         return result if len(result) > 1 else result[0]
 
@@ -148,7 +152,7 @@ class Checkpointer:
 
     def load_masters(self, state_dict: Mapping[str, Any]) -> None:
         """Set the masters from a model's state dict, or from one that holds one for each chunk."""
-        saved = {}
+        saved: dict[str, torch.Tensor] = {}
         for number in range(len(self._chunks)):
             keys = (f"model{number}", f"model_{number}", "model")
             own = next((state_dict[key] for key in keys if key in state_dict), state_dict)

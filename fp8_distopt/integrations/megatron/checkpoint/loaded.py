@@ -19,6 +19,8 @@ from fp8_distopt.integrations.megatron.checkpoint.sections import (
 from fp8_distopt.optim.chain import ChainedOptimizer
 from fp8_distopt.optim.state.parts import Parts
 
+SAVED_HERE = "saved_by_fp8_distopt"
+
 
 class LoadedTensors:
     """Reads these keys of each section, all of which are optional:
@@ -27,6 +29,7 @@ class LoadedTensors:
                      master is None if the weight is its own master.
     "by_position"    True if nothing but its position says which parameter a tensor belongs to.
     "fingerprints"   Those of the weights before the load. They show whether the model was loaded too.
+    `SAVED_HERE`     Its masters need no check against the weights.
     """
 
     def __init__(
@@ -34,6 +37,7 @@ class LoadedTensors:
     ) -> None:
         self._entries = {id(entry.param): entry for entry in entries}
         self._by_position = any(section.get("by_position") for section in sections)
+        self._is_ours = any(SAVED_HERE in section for section in sections)
         self._tensors: dict[Any, Any] = {}
         self._before: dict[str, int] = {}
         self._histories = histories.LoadedHistories(chunks, sections)
@@ -54,12 +58,12 @@ class LoadedTensors:
             for entry in with_masters:
                 if self._master(entry).dtype == torch.int16:
                     masters.require_high_bits(entry)
-            if self._by_position:
+            if self._by_position or (self._before and not self._is_ours):
                 now = masters.fingerprints(with_masters)
                 reloaded = [
                     entry for entry in with_masters if self._before.get(entry.name) != now[entry.name]
                 ]
-                masters.require_near_weights(reloaded, self._master, groups)
+                masters.require_near_weights(reloaded, self._master, groups, self._by_position)
         chain.load(self._parts_of, step)
         self._histories.restore_pending()
 

@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterable, Sequence
 import torch
 from megatron.core.fp8_utils import is_float8tensor
 
-from fp8_distopt.integrations.megatron.checkpoint.sections import Entry, Group, misfit
+from fp8_distopt.errors import ConfigError
+from fp8_distopt.integrations.megatron.checkpoint.sections import START_AFRESH, Entry, Group, misfit
 from fp8_distopt.optim.chain import ChainedOptimizer
 from fp8_distopt.optim.state.parts import MASTER, Parts
 from fp8_distopt.runtime.bits import bitcast
@@ -25,7 +26,9 @@ def fingerprints(entries: Iterable[Entry]) -> dict[str, int]:
     return {e.name: int(bitcast(_weight(e).contiguous(), torch.int32).sum()) for e in entries}
 
 
-def require_near_weights(entries: Iterable[Entry], master_of: MasterOf, groups: Sequence[Group]) -> None:
+def require_near_weights(
+    entries: Iterable[Entry], master_of: MasterOf, groups: Sequence[Group], by_position: bool
+) -> None:
     """Raise unless each master resembles the weight that the model has loaded.
 
     State that was saved by position has nothing else that tells two parameters of one size apart. A weight
@@ -37,15 +40,28 @@ def require_near_weights(entries: Iterable[Entry], master_of: MasterOf, groups: 
             continue
         weight = _weight(entry)
         master = master.to(weight.device)
-        relative, absolute = (_QUANTIZATION, _SMALLEST_FP8) if entry.shard.is_quantized else (_ROUNDING, 0)
-        allowed = relative * max(weight.norm(), master.norm()) + (absolute + one_step) * math.sqrt(
-            len(master)
+        is_rounded = by_position and not entry.shard.is_quantized  # otherwise it may have been saved from FP8
+        relative, absolute = (
+            (_ROUNDING, one_step) if is_rounded else (_QUANTIZATION, one_step + _SMALLEST_FP8)
         )
-        if (master - weight).norm() > allowed:
-            raise misfit(
-                f"the master in the place of '{entry.name}' is not that weight, as when the layer spec "
-                "orders its parameters differently, or when the optimizer is loaded before the model"
-            )
+        if (master - weight).norm() > relative * max(weight.norm(), master.norm()) + absolute * len(
+            master
+        ) ** 0.5:
+            raise _not_its_master(entry, by_position)
+
+
+def _not_its_master(entry: Entry, by_position: bool) -> ConfigError:
+    if by_position:
+        return misfit(
+            f"the master in the place of '{entry.name}' is not that weight, as when the layer spec orders "
+            "its parameters differently, or when the optimizer is loaded before the model"
+        )
+    return ConfigError(
+        f"The saved master of '{entry.name}' is not the weight that was loaded. Before megatron-core 0.20, "
+        "Megatron's optimizer shifts its state in a fully reshardable save if its buckets are padded. Load a "
+        "checkpoint that was saved without --dist-ckpt-optim-fully-reshardable (in Bridge, "
+        f"checkpoint.dist_ckpt_optim_fully_reshardable), or {START_AFRESH}."
+    )
 
 
 def with_remainders(chain: ChainedOptimizer, entries: Sequence[Entry], master_of: MasterOf) -> set[str]:

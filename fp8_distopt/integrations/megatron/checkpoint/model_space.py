@@ -44,7 +44,7 @@ def tensors_to_save(
         # This also recasts an edited weight from its master, as the resumed run will.
         whole = chain.full_state(entry.param) if found is None or shard.is_edited else {}
         values, mains = shard.values(), [next(is_main) for _ in found or ()]
-        saved = {}
+        saved: dict[str, dict[Any, Any]] = {}
         for key, state_key in STATE_KEYS.items():
             key_prefix = f"{prefix}optimizer.state.{key}."
             if found is None:
@@ -61,13 +61,17 @@ def tensors_to_save(
 
 
 def tensors_to_load(section: Section, templates: Mapping[int, Any], prefix: str) -> dict[str, Any]:
-    return {
-        entry.name: {
-            key: tensor_to_load(entry, template_of(entry, templates), f"{prefix}optimizer.state.{key}.")
-            for key in STATE_KEYS
-        }
-        for entry in section.entries
-    }
+    """The boxes start with the present state, which stays if the caller leaves a layer out of the load."""
+    tensors: dict[str, Any] = {}
+    for entry in section.entries:
+        template, values, tensors[entry.name] = template_of(entry, templates), entry.shard.values(), {}
+        for key, state_key in STATE_KEYS.items():
+            boxes = tensors[entry.name][key] = tensor_to_load(
+                entry, template, f"{prefix}optimizer.state.{key}."
+            )
+            for place, box in boxes.items() if "whole" not in boxes else ():
+                _fill(box.data, values[state_key], place)
+    return tensors
 
 
 def tensor_to_load(entry: Entry, template: Any, prefix: str) -> dict[Any, Any]:
@@ -142,12 +146,17 @@ def _sizes(view: ShardedTensor, place: Place) -> tuple[int, ...]:
     return (1,) * view.prepend_axis_num + place[1]
 
 
+def _fill(box: torch.Tensor, own: torch.Tensor, place: Place) -> None:
+    start, sizes, strides = place
+    box.view(sizes).copy_(own[start:].as_strided(sizes, strides))
+
+
 def _box_to_save(
     view: ShardedTensor, offsets: tuple[int, ...], own: torch.Tensor, place: Place, replica: int
 ) -> ShardedTensor:
-    (start, sizes, strides), shape = place, _sizes(view, place)
+    shape = _sizes(view, place)
     data = torch.empty(shape, dtype=torch.float32, device="cpu")
-    data.view(sizes).copy_(own[start:].as_strided(sizes, strides))
+    _fill(data, own, place)
     return ShardedTensor(
         view.key,
         data,

@@ -179,7 +179,8 @@ def _write(
     pending: dict[str, torch.Tensor],
 ) -> None:
     saved: list[Any] = [section and {"buckets_coalesced": True} for section in sections]
-    flats, starts, total = [], {}, 0  # `starts` are the positions in the scratch file
+    starts: dict[tuple[str, str], int] = {}  # in the scratch file, by name and state key
+    flats, total = [], 0
     for own, section in zip(saved, sections, strict=True):
         for number, buffer in enumerate(buffers.buffers_of(section, quantized=True) if section else ()):
             chunk = chunks[buffer.entries[0].chunk]
@@ -202,7 +203,7 @@ def _write(
                     scratch.seek(starts[entry.name, key] * _ITEM)
                     scratch.write(host_bytes(state[state_key].float()))
         scratch.flush()
-        mapped = torch.UntypedStorage.from_file(scratch.name, False, total * _ITEM)
+        mapped: Any = torch.UntypedStorage.from_file(scratch.name, False, total * _ITEM)
         everything = torch.empty(0, dtype=torch.float32, device="cpu").set_(mapped)
         for flat, key, span in flats:
             flat[key] = everything[span]

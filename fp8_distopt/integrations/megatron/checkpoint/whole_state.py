@@ -26,7 +26,8 @@ def gather(
 ) -> dict[str, Any]:
     """Collective. Add the tensors to a section's `settings`, on the host. Only with `keep` is it of use."""
     adam, numbers = settings["optimizer"], itertools.count()
-    adam["state"], masters = {}, []
+    adam["state"] = {}
+    masters: list[list[torch.Tensor]] = []
     for group, saved in zip(section.groups, adam["param_groups"], strict=True):
         saved["params"] = [next(numbers) for _ in group["params"]]
         masters.append([])
