@@ -99,3 +99,16 @@ def step_on_some_ranks(members):
 
 def test_param_group_process_group_keeps_other_ranks_out(ranks):
     assert ranks.run(2, step_on_some_ranks, members=[1]) == [None, (True, pytest.approx(20**0.5))]
+
+
+def train_with_transformer_engine():
+    from tests.integrations.megatron import jobs
+
+    with jobs.parallel(pp=2, vp=2):
+        model = {"gradient_accumulation_fusion": True}
+        return [jobs.Job(side, model, te=True, positions="rope").train(4) for side in ("ours", "megatron")]
+
+
+def test_transformer_engines_layers_follow_megatrons_optimizer(forks):
+    loss_gap, norm_gap = largest_gaps(*forks.run(2, train_with_transformer_engine)[0])
+    assert loss_gap < 2e-3 and norm_gap < 1e-2
