@@ -70,7 +70,7 @@ class ChainedOptimizer:
         self.param_groups = param_groups
         # Its own, because a rank may have no engine. On the device, because a step may be replayed.
         self._steps, self._skipped_steps = torch.zeros(2, dtype=torch.int64, device=device)
-        self._has_second_norm = self.on_any_rank(any(chunk.norm_members[1] for chunk in chunks))
+        self._has_second_norm = self.on_any_rank(any(chunk.has_separate_norm for chunk in chunks))
         self._factor: torch.Tensor | None = None
         self._norm: torch.Tensor | None = None
 
@@ -102,14 +102,13 @@ class ChainedOptimizer:
         """
         self.finish_grad_sync()
         squares = torch.zeros(1 + self._has_second_norm, dtype=torch.float32, device=self.device)
-        terms = (
-            chunk.engine.local_squared_norms(chunk.norm_members if chunk.norm_members[1] else [None])
-            for chunk in self.chunks
-        )
-        for term in terms:
-            squares[: len(term)] += term
+        for chunk in self.chunks:
+            terms = chunk.local_squared_norms()
+            squares[: len(terms)] += terms
         norms = self._all_reduce(squares).sqrt()
-        self._norm = norms[0].add_(norms[1] * 0) if self._has_second_norm else norms[0]
+        if self._has_second_norm:
+            norms[0].add_(norms[1] * 0)  # NaN unless the second is finite
+        self._norm = norms[0]
         return norms if self._factor is None else norms * self._factor
 
     def grad_norm(self) -> torch.Tensor:

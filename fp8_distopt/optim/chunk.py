@@ -73,31 +73,45 @@ class ModelChunkOptimizer:
                 own["main_grad"] = engine.grad_view(info, info.attributes.fused_wgrad)
         self._factor = torch.zeros((), dtype=torch.float32, device=engine.device)
         separate = [info.attributes.separate_norm for info in engine.params]
+        self.has_separate_norm = any(separate)
+        # For each parameter, the number of the chain's norm that it counts in.
         self.norm_numbers = torch.tensor(separate, dtype=torch.int64, device=engine.device)
-        self.norm_members = [frozenset(n for n, s in enumerate(separate) if s == own) for own in (0, 1)]
-        if any(separate):  # a graph capture cannot make the masks that this caches
-            engine.local_squared_norms(self.norm_members)
+        self._norm_members: list[frozenset[int] | None] = [None]
+        if self.has_separate_norm:
+            self._norm_members = [frozenset(n for n, s in enumerate(separate) if s == own) for own in (0, 1)]
+            self.local_squared_norms()  # it caches masks, which a graph capture cannot make
 
-    def is_summed(self, in_step: bool = False) -> bool:
-        """Whether the shards hold the sums. A captured step is taken to follow an iteration's replay."""
+    @property
+    def is_summed(self) -> bool:
+        return self.engine.step_state.stage is Stage.SUMMED
+
+    def local_squared_norms(self) -> torch.Tensor:
+        return self.engine.local_squared_norms(self._norm_members)
+
+    def follow_replay(self, in_step: bool = False) -> None:
+        """If a captured iteration has been replayed, take up its state. Finding out waits for the device.
+
+        A step that is being captured cannot find out, and is taken to follow a replay.
+        """
         engine, graphs = self.engine, self.engine.cuda_graphs
         may_have_replayed = graphs.sum_was_captured and engine.step_state.stage is Stage.EMPTY
         if may_have_replayed and (in_step if graphs.is_capturing else bool(self._factor)):
             engine.resume_after_replay(self._factor)
-        return engine.step_state.stage is Stage.SUMMED
 
     def start_grad_sync(self) -> None:
-        if not self.is_summed():
-            self.engine.start_grad_sync()
+        self.follow_replay()
+        self.engine.start_grad_sync()
 
     def finish_grad_sync(self, in_step: bool = False) -> None:
-        if not self.is_summed(in_step):
+        self.follow_replay(in_step)
+        if not self.is_summed:
             self.engine.finish_grad_sync()
             self.engine.step_state.keep_factor_in(self._factor)
             self.engine.wait_for_params()  # for those that nothing has read: no gather may outlast a graph
 
     def scale_grads(self, factor: float | torch.Tensor) -> None:
-        if self.is_summed():
+        self.follow_replay()
+        if self.is_summed:
             self._factor.mul_(factor.reshape(()) if isinstance(factor, torch.Tensor) else factor)
         else:
             self.engine.scale_grads(factor)
@@ -112,7 +126,9 @@ class ModelChunkOptimizer:
 
     def zero_grad_buffer(self, only_if_used: bool = False) -> None:
         """Discard the gradients, and zero the `main_grad`s that fused kernels add to."""
-        if not only_if_used or self.is_summed() or self.engine.step_state.stage is not Stage.EMPTY:
+        if only_if_used:
+            self.follow_replay()
+        if not only_if_used or self.engine.step_state.stage is not Stage.EMPTY:
             self.zero_grad()
             self.engine.prepare_main_grads()
 

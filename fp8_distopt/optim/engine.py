@@ -202,7 +202,7 @@ class Engine:
         components = self._components
         if self._step.stage is Stage.SUMMED or self._options.schedule.replays_backward:
             components.scales.discard_all_input_amaxes()
-        components.param_sync.follow_capture()  # to tell one capture from the next
+        components.param_sync.before_iteration()
         self._step.forget_unscale()
         if set_to_none:
             components.hooks.discard_all()

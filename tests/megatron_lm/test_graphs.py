@@ -19,8 +19,8 @@ CURRENT = "--fp8-format hybrid --fp8-recipe tensorwise --fp8-param-gather"
 EXPERTS = f"""{LLAMA} --num-experts 4 --moe-grouped-gemm --expert-model-parallel-size 2
     --moe-token-dispatcher-type alltoall --moe-expert-capacity-factor 1 --moe-pad-expert-input-to-capacity"""
 DELAYED = "--overlap-moe-expert-parallel-comm --delay-wgrad-compute"
-MAMBA = """--hybrid-layer-pattern M*M- --num-layers 4 --mamba-head-dim 8 --mamba-num-groups 2
-    --mamba-state-dim 16 --spec megatron.core.models.hybrid.hybrid_layer_specs hybrid_stack_spec"""
+HYBRID = "--num-layers 4 --spec megatron.core.models.hybrid.hybrid_layer_specs hybrid_stack_spec"
+MAMBA = f"{HYBRID} --hybrid-layer-pattern M*M- --mamba-head-dim 8 --mamba-num-groups 2 --mamba-state-dim 16"
 PIPELINE = "--pipeline-model-parallel-size 2 --num-layers 4 --num-layers-per-virtual-pipeline-stage 1"
 ROUTER = "--cuda-graph-modules attn moe_router moe_preprocess"
 # The number of ranks, the model's flags, and the flags of each kind of graph to compare with none.
@@ -45,6 +45,13 @@ CASES = {
     "Mamba": (2, f"{MAMBA} {CURRENT}", [f"{TE} --cuda-graph-modules mamba attn"]),
     "experts": (2, f"{EXPERTS} {MXFP8}", [f"{TE} {ROUTER}", f"{TE} --cuda-graph-modules moe"]),
     "delayed weight gradients": (2, f"{EXPERTS} {DELAYED} {CURRENT}", [f"{TE} {ROUTER}", FULL]),
+    "a recomputed router": (
+        2,
+        f"{EXPERTS} {HYBRID} --hybrid-layer-pattern E*E* "
+        "--recompute-granularity selective --recompute-modules moe",
+        ["--cuda-graph-impl local --cuda-graph-modules moe_router moe_preprocess"],
+    ),
+    "MTP on a second stage": (2, "--mtp-num-layers 1 --pipeline-model-parallel-size 2", [TE]),
     "interleaved": (4, f"{PIPELINE} {CURRENT} --global-batch-size {2 * BATCH}", [TE, FULL]),
 }
 
@@ -86,6 +93,15 @@ def test_replays_are_bit_equal_to_eager_steps(forks, name):
         replayed = pretrain(forks, size, "ours", f"{COMMON} {model} {kind}", setup=with_graphs_and_a_nan)
         assert min(replayed.extras) >= 5, kind
         assert repr(replayed[:3]) == repr(eager[:3]), kind
+
+
+def test_a_capture_before_the_first_good_step_still_waits_for_the_weights(forks):
+    """Megatron turns its forward pre-hooks on only after that step, and the op fuser needs them."""
+    flags = f"{COMMON} {LLAMA} --use-transformer-engine-op-fuser --cuda-graph-warmup-steps 1"
+    setup = functools.partial(with_graphs_and_a_nan, 1)
+    eager, replayed = (pretrain(forks, 2, "ours", f"{flags} {kind}", setup=setup) for kind in ("", FULL))
+    assert eager.skipped == [1]
+    assert repr(replayed[:3]) == repr(eager[:3])
 
 
 def test_delayed_scaling_in_local_graphs_follows_megatrons_optimizer(forks):

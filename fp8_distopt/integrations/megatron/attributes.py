@@ -28,6 +28,11 @@ def is_tied(param: torch.Tensor) -> bool:
     return getattr(param, "shared_embedding", False)
 
 
+def is_embedding(param: torch.Tensor) -> bool:
+    """Whether the parameter is the word embedding or the output layer's weight."""
+    return getattr(param, "is_embedding_or_output_parameter", False) or is_tied(param)
+
+
 class AttributeReader:
     """Reads the attributes of the parameters in one wrapped model chunk."""
 
@@ -81,10 +86,11 @@ class AttributeReader:
 
     def _is_deferred(self, name: str, param: torch.Tensor, fused: bool) -> bool:
         """Whether the parameter may get more gradient after its autograd hook has run."""
-        is_embedding = getattr(param, "is_embedding_or_output_parameter", False) or is_tied(param)
-        if is_embedding and (self._config.defer_embedding_wgrad_compute or self._config.mtp_num_layers):
+        if is_embedding(param) and (
+            self._config.defer_embedding_wgrad_compute or self._config.mtp_num_layers
+        ):
             return fused or self._is_piecewise
-        is_reused = id(param) in self._reused or (is_embedding and self._is_tied_here)
+        is_reused = id(param) in self._reused or (is_embedding(param) and self._is_tied_here)
         return self._is_piecewise and (is_reused or "mtp" in name.split("."))
 
     def _counts_in_norm(self, param: torch.Tensor) -> bool:

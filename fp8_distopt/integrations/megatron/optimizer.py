@@ -35,11 +35,11 @@ class MegatronOptimizer(optimizer.MegatronOptimizer):
         self.model_chunks = list(model_chunks)
         self.grad_scaler = _grad_scaler(config)
         self.checkpointer = Checkpointer(self)
-        self._loss_scale = torch.ones(1, dtype=torch.float32, device=adam.device)
-        self._unscale = self._loss_scale.new_ones(())  # kept, since the scale may change before the update
+        self._static_scale = torch.ones(1, dtype=torch.float32, device=adam.device)
+        self._unscale = self._static_scale.new_ones(())  # kept, since the scale may change before the update
         self._norms: torch.Tensor | None = None  # unscaled, from `prepare_grads` until the update
         self._max_norm = 0.0
-        self.get_loss_scale()
+        self._refresh_static_scale()
         if getattr(config, "optimizer_cuda_graph", False):
             require_constant_loss_scale(config)
 
@@ -94,10 +94,9 @@ class MegatronOptimizer(optimizer.MegatronOptimizer):
         self.optimizer.skipped_steps = count
 
     def get_loss_scale(self) -> torch.Tensor:
-        """Always the same tensor, which a CUDA graph may hold. Megatron's scaler replaces its own."""
         if self.grad_scaler and not devices.is_capturing(self.optimizer.device):
-            self._loss_scale.copy_(self.grad_scaler.scale)
-        return self._loss_scale
+            return self.grad_scaler.scale
+        return self._static_scale
 
     def get_parameters(self) -> list[torch.Tensor]:
         self.wait_for_params()
@@ -145,7 +144,7 @@ class MegatronOptimizer(optimizer.MegatronOptimizer):
     def load_state_dict(self, state_dict: dict[Any, Any]) -> None:
         """Collective. Saved masters also set the weights."""
         self.checkpointer.load_state_dict(state_dict)
-        self.get_loss_scale()
+        self._refresh_static_scale()
 
     @torch.no_grad()
     def save_parameter_state(self, *args: Any, **kwargs: Any) -> None:
@@ -193,11 +192,16 @@ class MegatronOptimizer(optimizer.MegatronOptimizer):
         norm = self._measure().item()
         if self.grad_scaler:
             self.grad_scaler.update(not math.isfinite(norm))
-            self.get_loss_scale()
+            self._refresh_static_scale()
         if not math.isfinite(norm):
             self._skip_step()
             self._check_for_nan(norm)
         return norm
+
+    def _refresh_static_scale(self) -> None:
+        """A CUDA graph holds this copy of the loss scale, because Megatron's scaler replaces its own."""
+        if self.grad_scaler:
+            self._static_scale.copy_(self.grad_scaler.scale)
 
     def _skip_step(self) -> None:
         self._norms, self._max_norm = None, 0.0

@@ -17,7 +17,7 @@ from torch import nn
 from fp8_distopt.comm.native import NativeTransport
 from fp8_distopt.errors import ConfigError, UsageError
 from fp8_distopt.integrations.megatron import options
-from fp8_distopt.integrations.megatron.attributes import is_expert
+from fp8_distopt.integrations.megatron.attributes import is_embedding, is_expert
 from fp8_distopt.integrations.megatron.delayed_wgrad import DelayedWgrads
 from fp8_distopt.integrations.megatron.linear import follow_fp8_settings
 from fp8_distopt.integrations.megatron.schedule import Graphs, graphs_of
@@ -67,6 +67,7 @@ class DistributedDataParallel(MegatronDDP):
         self._graphs = graphs_of(config)
         self._optimizers: Sequence[ModelChunkOptimizer] | None = None
         self._delayed_wgrads: DelayedWgrads | None = None
+        self._params: list[torch.Tensor] = []
         self._needs_finalize = False
         self._no_sync_depth = 0
         self.enable_forward_pre_hook()
@@ -74,6 +75,10 @@ class DistributedDataParallel(MegatronDDP):
     def attach(self, optimizers: Sequence[ModelChunkOptimizer], needs_finalize: bool) -> None:
         self._optimizers, self._needs_finalize = optimizers, needs_finalize
         self._delayed_wgrads = DelayedWgrads(self.module, optimizers)
+        self._params = [info.param for optimizer in optimizers for info in optimizer.engine.params]
+        for param in self._params if self._graphs.per_layer and self.config.mtp_num_layers else ():
+            if is_embedding(param):  # a lookup's gradient is added to the output layer's dummy
+                vars(param)["zero_out_wgrad"] = True
         self._reduce_during_backward(False)
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
@@ -121,6 +126,9 @@ class DistributedDataParallel(MegatronDDP):
     def zero_grad_buffer(self) -> None:
         for optimizer in self._optimizers or ():
             optimizer.zero_grad_buffer()
+        # Megatron's replays set this flag each time, and a later eager pass has real gradients. TE's do not.
+        for param in self._params if self._graphs is Graphs.LOCAL_LAYERS else ():
+            vars(param)["grad_added_to_main_grad"] = False
         self._reduce_during_backward(False)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -128,7 +136,9 @@ class DistributedDataParallel(MegatronDDP):
 
     def require_finalized(self) -> None:
         self._require_wgrads()
-        if self._needs_finalize and not all(each.is_summed(in_step=True) for each in self._attached()):
+        for optimizer in self._optimizers or ():
+            optimizer.follow_replay(in_step=True)
+        if self._needs_finalize and not all(optimizer.is_summed for optimizer in self._attached()):
             raise UsageError(
                 "This model's gradients are complete only after finalize_model_grads, which has not run "
                 "since the last backward or step. Set config.finalize_model_grads_func to it."
@@ -175,11 +185,15 @@ class DistributedDataParallel(MegatronDDP):
 
     def _can_wait_by_layer(self) -> bool:
         """Whether each layer of this forward pass will wait for its own weights."""
-        trains = self.module.training and torch.is_grad_enabled()
-        if self._graphs is Graphs.LOCAL_LAYERS:  # Megatron calls the hooks only before a replay with autograd
-            return trains and self.config.recompute_granularity != "full"
+        if self._graphs in (Graphs.NONE, Graphs.TE_LAYERS):
+            return True
         # A captured evaluation has no finish_grad_sync, which would join the gathers that nothing has read.
-        return trains or self._graphs is not Graphs.ITERATION
+        if not (self.module.training and torch.is_grad_enabled() and self.remove_forward_pre_hook_handles):
+            return False
+        # Megatron calls the hooks only before a local replay with autograd, so not inside a checkpoint.
+        recomputed = self.config.recompute_granularity
+        checkpoints_a_graph = recomputed == "full" or (recomputed and self.config.num_moe_experts)
+        return self._graphs is Graphs.ITERATION or not checkpoints_a_graph
 
     def _require_wgrads(self) -> None:
         if self._delayed_wgrads is not None:

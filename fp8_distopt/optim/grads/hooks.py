@@ -204,7 +204,7 @@ class GradHooks:
         info = self._params.get(index)  # one that was unfrozen has no bucket yet
         if info is None or info.key.bucket_group.in_param_grad:
             return None
-        if not info.param.requires_grad or has_user_hook(info.param):
+        if not info.param.requires_grad or (has_user_hook(info.param) and not main_grad.adds_in_graph(info)):
             return None
         if info.attributes.in_layer_graph and self._schedule.is_capturing_layers():
             return main_grad.static_destination(info)

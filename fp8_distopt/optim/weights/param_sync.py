@@ -140,9 +140,20 @@ class ParamSync:
                 raise UsageError(_GATHER_IN_FLIGHT)
             self._queued_before_capture = list(self._queue)
             self._set_queue([bucket for bucket in reversed(self._buckets) if bucket in self._may_overlap])
+            self._unread.update(index for bucket in self._queue for index in bucket.members)
+            if self.blocking:  # the framework's hooks are off, so a kept reference would not wait
+                self.wait_for_all()
         elif earlier is not None and not self._cuda_graphs.is_capturing:
             self._queued_before_capture = None
             self._set_queue(earlier)
+
+    def before_iteration(self) -> None:
+        """Tell one capture from the next, and pick up writes to weights that a replay would gather over."""
+        self.follow_capture()
+        for bucket in self._buckets if self._schedule.captures_gathers else ():
+            # A write to any other weight has reached its bucket already.
+            if bucket.key.is_external and bucket in self._may_overlap and bucket not in self._pending:
+                bucket.weights.sync_user_writes()
 
     def drop_replayed_gathers(self) -> None:
         """Forget the queued gathers, since a replay has run them."""

@@ -27,6 +27,7 @@ PER_TOKEN = {"fp8": {"recipe": "delayed"}, "model": {"calculate_per_token_loss":
 CASES = {
     "delayed scaling, per-token loss, evaluation": (2, PER_TOKEN, [FULL, LOCAL, TE, STEP, BOTH]),
     "TE layers": (2, te_layers("tensorwise"), [FULL, TE]),
+    "delayed scaling": (2, PER_TOKEN | {"model": {}}, [FULL, LOCAL, STEP, BOTH]),
     "one rank": (1, FP8, [BOTH, LOCAL | {"captures_step": True}]),
     "BF16": (2, {}, [FULL, LOCAL, TE, LOCAL | {"shard_grads": True}]),  # whose gradients stay whole
     "shard_grads": (2, {"shard_grads": True}, [FULL, TE]),
@@ -88,13 +89,15 @@ def test_replays_equal_eager_steps(forks, name):
 
 
 def leave_a_transpose_stale(job, step):
+    """It spares a job without graphs. Those of single layers do not hold the refresh, but only read it."""
     if step == 0:
         weight = job.chunks[0].module.module.decoder.layers[1].mlp.linear_fc2.weight
         old, refresh = weight.fp8.transposed.clone(), Fp8BucketStorage.after_gather
 
         def refresh_all_but_one(storage, kernels):
             refresh(storage, kernels)
-            weight.fp8.transposed.copy_(old)
+            if devices.is_capturing(old.device) or job.impl in ("local", "transformer_engine"):
+                weight.fp8.transposed.copy_(old)
 
         Fp8BucketStorage.after_gather = refresh_all_but_one
 
@@ -116,24 +119,34 @@ def halve_a_weight(job, step):
         weight = job.chunks[0].module.module.decoder.layers[1].mlp.linear_fc2.weight
         with torch.no_grad():
             weight.copy_(weight.dequantize() / 2)
-        job.optimizer.reload_model_params()
+        if job.captures_step:
+            job.optimizer.reload_model_params()
 
 
 @pytest.mark.slow
-def test_a_write_to_a_weight_reaches_a_replayed_step(forks):
-    compare(forks.run, 2, te_layers("tensorwise") | {"plant": halve_a_weight}, [BOTH])
+def test_a_write_to_a_weight_reaches_the_replays(forks):
+    compare(forks.run, 2, te_layers("tensorwise") | {"plant": halve_a_weight}, [FULL, BOTH])
+
+
+def go_back_to_eager(job, step):
+    for module in job.chunks[0].modules() if step == 5 else ():
+        if hasattr(module, "cudagraph_manager"):
+            del module.cudagraph_manager
+
+
+@pytest.mark.slow
+def test_eager_steps_may_follow_local_graphs(forks):
+    compare(forks.run, 2, FP8 | {"plant": go_back_to_eager}, [LOCAL])
 
 
 def find_planted_faults(run, kind):
-    (clean, _), (moved_eagerly, _) = (
-        run(1, history, impl="none", plant=plant, **FP8)[0] for plant in (None, move_the_transposes)
-    )
-    assert moved_eagerly == clean
+    clean = run(1, history, impl="none", **FP8)[0][0]
     for plant in (leave_a_transpose_stale, move_the_transposes):
+        assert run(1, history, impl="none", plant=plant, **FP8)[0][0] == clean
         assert run(1, history, plant=plant, **kind, **FP8)[0][0]["state"] != clean["state"]
 
 
-@pytest.mark.parametrize("kind", [FULL, *slow(LOCAL, TE)], ids=lambda kind: kind["impl"])
+@pytest.mark.parametrize("kind", [BOTH, *slow(LOCAL, TE)], ids=lambda kind: kind["impl"])
 def test_a_stale_transpose_and_a_moved_buffer_fail_that_comparison(forks, kind):
     find_planted_faults(forks.run, kind)
 
@@ -148,14 +161,14 @@ def on_gpus(ranks):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", [NAMES[0], "one rank", "BF16", "compact"])
+@pytest.mark.parametrize("name", ["delayed scaling", "one rank", "BF16", "compact"])
 def test_real_graphs_equal_eager_steps(on_gpus, name):
     size, job, kinds = CASES[name]
     compare(on_gpus, size, job, [kind for kind in kinds if kind != TE])
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kind", [FULL, LOCAL], ids=lambda kind: kind["impl"])
+@pytest.mark.parametrize("kind", [BOTH, LOCAL], ids=lambda kind: kind["impl"])
 def test_planted_faults_show_in_real_graphs(on_gpus, kind):
     find_planted_faults(on_gpus, kind)
 
@@ -232,6 +245,23 @@ def misuse():
         ):
             job.optimizer.step()
         dist.barrier()
+
+
+def use_the_loss_scale_as_a_value():
+    from tests.integrations.megatron import jobs
+
+    with jobs.parallel():
+        adam = {"initial_loss_scale": 2.0**40, "hysteresis": 1}
+        job = jobs.Job("ours", model={"params_dtype": torch.float16}, adam=adam)
+        x, before = torch.ones(1, requires_grad=True), job.optimizer.get_loss_scale()
+        (job.optimizer.scale_loss(x) + job.optimizer.scale_loss(x)).backward()
+        assert x.grad == 2.0**41
+        assert not job.step()[1]
+        assert (before, job.optimizer.get_loss_scale()) == (2.0**40, 2.0**39)
+
+
+def test_only_a_graph_gets_a_loss_scale_that_changes_in_place(forks):
+    forks.run(1, use_the_loss_scale_as_a_value)
 
 
 def test_what_a_graph_cannot_do_is_named(forks):
