@@ -10,7 +10,12 @@ from fp8_distopt.comm.transport import LocalTransport
 from fp8_distopt.comm.user_buffers import ORDINARY, Allocator, registered_pools
 from fp8_distopt.layout import BucketPlan
 from fp8_distopt.optim.buffers.external_fp8 import external_fp8_plugin
-from fp8_distopt.optim.buffers.param_and_grad_buffer import ParamAndGradBuffer, Sharding, plan_buckets
+from fp8_distopt.optim.buffers.param_and_grad_buffer import (
+    ParamAndGradBuffer,
+    Sharding,
+    bucket_cap_bytes,
+    plan_buckets,
+)
 from fp8_distopt.optim.buffers.param_table import Groups, ParamTable
 from fp8_distopt.optim.buffers.weight_storage import WeightStorage
 from fp8_distopt.optim.grads.grad_sync import GradSync
@@ -41,7 +46,8 @@ def allocate(
     scratch: Allocator = ORDINARY,
 ) -> tuple[ParamAndGradBuffer, Fp8Scales]:
     """Allocate all large tensors. `plan` passes meta parameters, the device to plan for, and no mesh."""
-    plans = plan_buckets(table, sharding, cap_mb, device)
+    cap = bucket_cap_bytes(sharding, cap_mb, device)
+    plans = plan_buckets(table, sharding, cap)
     scales = Fp8Scales(table, plans)
 
     def make_storage(plan: BucketPlan) -> WeightStorage:
@@ -54,7 +60,7 @@ def allocate(
         custom = key.bucket_group.storage if first.has_state else None
         return (custom or WeightStorage)(plan, table, rank, memory)
 
-    return ParamAndGradBuffer(table, sharding, plans, make_storage, mesh, sent, scratch), scales
+    return ParamAndGradBuffer(table, sharding, plans, cap, make_storage, mesh, sent, scratch), scales
 
 
 class Components:

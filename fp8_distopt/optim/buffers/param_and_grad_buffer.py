@@ -28,12 +28,15 @@ class Sharding:
     shard_grads: bool
 
 
-def plan_buckets(
-    table: ParamTable, sharding: Sharding, cap_mb: float | None, device: torch.device
-) -> list[layout.BucketPlan]:
-    """Assign the parameters to buckets. Trainable ones come first, and frozen ones are not sharded."""
+def bucket_cap_bytes(sharding: Sharding, cap_mb: float | None, device: torch.device) -> int:
+    """Return the most bytes of gradients that a bucket of several parameters holds."""
     floor_mb = devices.smallest_default_bucket_mb(device, sharding.shards)
     cap = (cap_mb or layout.default_bucket_cap_mb(sharding.shards, floor_mb)) * layout.MIB
+    return max(1, int(min(cap, 2**62)))  # the cap may be infinite
+
+
+def plan_buckets(table: ParamTable, sharding: Sharding, cap: int) -> list[layout.BucketPlan]:
+    """Assign the parameters to buckets. Trainable ones come first, and frozen ones are not sharded."""
     specs = [
         layout.ParamSpec(i.param.numel(), i.key, i.key.formats.grad.dtype.itemsize if i.key.formats else 4)
         for i in table
@@ -56,12 +59,14 @@ class ParamAndGradBuffer:
         table: ParamTable,
         sharding: Sharding,
         plans: Sequence[layout.BucketPlan],
+        cap_bytes: int,
         make_storage: Callable[[layout.BucketPlan], WeightStorage],
         mesh: Mesh | None,
         sent: Allocator,
         scratch: Allocator,
     ) -> None:
         self.table, self.sharding, device = table, sharding, table.device
+        self.cap_bytes = cap_bytes  # in the gradients' dtype; only a bucket of one parameter can be larger
         self.buckets: list[Bucket] = []
         self.frozen: list[WeightStorage] = []
         for plan in plans:
