@@ -72,8 +72,8 @@ def save_as_torch(job, folder):
         job.optimizer.wait_for_params()
     if is_distributed:
         job.optimizer.save_parameter_state(str(parameter_file))
-    gathers = job.side == "ours" and not is_distributed  # as install() does
-    with job.optimizer.checkpointer.gathered() if gathers else contextlib.nullcontext():
+    # As install() does.
+    with job.optimizer.checkpointer.torch_format() if job.side == "ours" else contextlib.nullcontext():
         if parallel_state.get_expert_data_parallel_rank() == 0:
             state = {"optimizer": job.optimizer.state_dict(), "scheduler": job.scheduler.state_dict()}
             models = [chunk.state_dict_for_save_checkpoint() for chunk in job.chunks]

@@ -179,6 +179,28 @@ def test_reload_model_params_sets_the_masters_and_keeps_the_moments(ranks):
     ranks.run(2, reload_masters)
 
 
+def resume_from_a_state_dict_with_experts(folder):
+    from tests.integrations.megatron import jobs
+
+    with jobs.parallel(ep=2):
+        job, other = (jobs.Job("ours", model=EXPERTS, seed=seed) for seed in (0, 1))
+        job.train(1)
+        state, file = job.optimizer.state_dict(), str(folder / f"{torch.distributed.get_rank()}.pt")
+        saved = state["optimizer"]["param_groups"]
+        assert [group["lr"] for group in saved] == [group["lr"] for group in job.optimizer.param_groups]
+        assert {group["is_expert_parallel"] for group in saved} == {False, True}
+        job.optimizer.save_parameter_state(file)
+        other.optimizer.load_state_dict(state)
+        other.optimizer.load_parameter_state(file)
+        other.scheduler.load_state_dict(job.scheduler.state_dict())
+        other.steps = job.steps
+        assert other.step() == job.step()
+
+
+def test_state_dict_is_one_dict_with_experts_too(ranks, tmp_path):
+    ranks.run(2, resume_from_a_state_dict_with_experts, folder=tmp_path)
+
+
 def save_in_parallel_and_late(folder):
     from megatron.core.dist_checkpointing.strategies import fully_parallel
     from megatron.core.dist_checkpointing.strategies import torch as torch_dist

@@ -55,7 +55,7 @@ class Checkpointer:
         self._step_without_moments: int | None = None
         self._step_of_file: int | None = None
         self._step_of_whole_state: int | None = None
-        self._gathered: list[Any] | None = None
+        self._to_write: list[Any] | None = None
 
     def require_moments(self) -> None:
         if self._step_without_moments is not None:
@@ -66,26 +66,35 @@ class Checkpointer:
             )
 
     def state_dict(self) -> Any:
-        """Not collective with `use_distributed_optimizer`, nor within `gathered()`."""
+        """Not collective with `use_distributed_optimizer`, nor within `torch_format()`."""
         self.require_moments()
-        if self._optimizer.config.use_distributed_optimizer:
-            saved = [self._settings(section) for section in self._sections()]
-        elif (saved := self._gather(keep=True) if self._gathered is None else self._gathered) == []:
+        if (saved := self._to_write) is None:
+            if self._optimizer.config.use_distributed_optimizer:
+                chain = self._chain
+                return groups.section_settings(chain.param_groups, chain.steps, self._optimizer.grad_scaler)
+            saved = self._gather(keep=True)
+        if not saved:
             raise UsageError("The state was gathered only on the ranks that write --ckpt-format torch.")
         return saved if len(saved) > 1 else saved[0]
 
     @contextmanager
-    def gathered(self) -> Iterator[None]:
-        """Gather the state for the ranks on which Megatron-LM calls `state_dict()`: the first replicas."""
-        chunk = self._chunks[0]
-        keep = chunk.dp_group.rank() == 0 or chunk.expt_dp_group.rank() == 0
-        with torch.no_grad():
-            gathered = self._gather(keep)
-        self._gathered = gathered if keep else []
+    def torch_format(self) -> Iterator[None]:
+        """Make `state_dict()` return what Megatron's optimizer would, on the ranks that Megatron-LM asks.
+
+        Those are the first replicas. It is a list if Megatron would chain several optimizers.
+        """
+        if self._optimizer.config.use_distributed_optimizer:
+            self._to_write = [self._settings(section) for section in self._sections()]
+        else:
+            chunk = self._chunks[0]
+            keep = chunk.dp_group.rank() == 0 or chunk.expt_dp_group.rank() == 0
+            with torch.no_grad():
+                gathered = self._gather(keep)
+            self._to_write = gathered if keep else []
         try:
             yield
         finally:
-            self._gathered = None
+            self._to_write = None
 
     def save_parameter_state(self, filename: str) -> None:
         self.require_moments()

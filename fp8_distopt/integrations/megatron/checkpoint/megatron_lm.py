@@ -1,7 +1,7 @@
-"""Megatron-LM's `save_checkpoint` with `--ckpt-format torch` and no `--use-distributed-optimizer`.
+"""Megatron-LM's `save_checkpoint` with `--ckpt-format torch`.
 
-It then calls `state_dict()` only on the ranks that write, and expects the whole state from it. The state is
-sharded all the same, so all ranks have to gather it first.
+It calls `state_dict()` only on the ranks that write. Without `--use-distributed-optimizer` it expects the
+whole state from that call. The state is sharded all the same, so all ranks have to gather it first.
 """
 
 from __future__ import annotations
@@ -24,13 +24,12 @@ def gathering_saves() -> dict[int, Callable[..., Any]]:
     @functools.wraps(save)
     def save_checkpoint(iteration: int, model: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         flags, checkpointer = checkpointing.get_args(), getattr(optimizer, "checkpointer", None)
-        gathers = (
+        is_torch_format = (
             isinstance(checkpointer, Checkpointer)
-            and not optimizer.config.use_distributed_optimizer
             and (kwargs.get("ckpt_format") or flags.ckpt_format) == "torch"
             and not flags.no_save_optim
         )
-        with optimizer.checkpointer.gathered() if gathers else nullcontext():
+        with optimizer.checkpointer.torch_format() if is_torch_format else nullcontext():
             return save(iteration, model, optimizer, *args, **kwargs)
 
     vars(save_checkpoint)["gathers_state"] = True
