@@ -8,6 +8,8 @@ States of a bucket:
 A gather *overlaps* if it may outlast the step. That is allowed only if every module that hands out one of the
 bucket's weights calls `wait_for` first (see `module_hooks.py`), or if the weights do (`waiting_params.py`).
 An alias, such as a kept `param.data` or `state_dict()` entry, cannot, so its gather ends in the step.
+Nor can TorchScript or a C++ extension that is handed a weight. Where only the weights wait, a *trial*
+iteration without overlap finds such readers by their gradients, and their buckets then count as aliased.
 
 Invariants:
     Gathers are launched in the order of the queue, which is the same on every rank.
@@ -57,18 +59,23 @@ class ParamSync:
         self._unread: set[int] = set()  # parameters that nothing has waited for since their gather was queued
         self._may_overlap: set[Bucket] = set()
         self._on_unread: Callable[[Collection[int]], None] | None = None
+        self._needs_trial = self._is_on_trial = False
+        self._read_unseen: set[Bucket] = set()  # what the trial has found
         self._pid = os.getpid()
         self.blocking = False  # suspends the overlap
         self.writes = 0  # counts the times that a bucket's shard was written
 
     def allow_overlap(
-        self, hooked: set[int], on_unread: Callable[[Collection[int]], None] | None = None
+        self,
+        hooked: set[int],
+        on_unread: Callable[[Collection[int]], None] | None = None,
+        needs_trial: bool = False,
     ) -> None:
         """Let a bucket's gather overlap if all its parameters are in `hooked`.
 
         `on_unread` gets the parameters that must be waited for: after a step, and when there are none left.
         """
-        self._on_unread = on_unread
+        self._on_unread, self._needs_trial = on_unread, needs_trial
         self._may_overlap = {b for b in self._buckets if hooked.issuperset(b.members)}
 
     def stop_overlap(self) -> None:
@@ -82,6 +89,7 @@ class ParamSync:
             self._may_overlap.clear()  # after a replayed step, nothing would know of an unfinished gather
         bucket.weights.before_gather()
         self.writes += 1
+        self._is_on_trial = self._needs_trial
         self._pending[bucket] = []
         self._queue.append(bucket)
         if self._overlaps(bucket):
@@ -97,7 +105,7 @@ class ParamSync:
         aliased = self._aliased_buckets()
         for bucket in list(self._pending):
             if not self._overlaps(bucket) or bucket in aliased:
-                self._unread.difference_update(bucket.members)
+                self._unread.difference_update(() if self._is_on_trial else bucket.members)
                 self._finish(bucket)
         self._launch_ahead()
         if self._on_unread is not None:
@@ -108,15 +116,17 @@ class ParamSync:
         while self._queue:
             self._launch_next()
 
-    def wait_for(self, index: int) -> None:
-        """Make one parameter's bucket current."""
+    def wait_for(self, index: int, is_read: bool = True) -> None:
+        """Make one parameter's bucket current. Without `is_read`, this does not satisfy `require_waited`."""
         self.follow_capture()
-        self._unread.discard(index)
+        if is_read:
+            self._unread.discard(index)
         if (bucket := self._bucket_of.get(index)) is not None:
             self._make_current(bucket)
 
     def wait_for_all(self) -> None:
         self._unread.clear()
+        self._is_on_trial = False  # nothing is left to observe
         if self._on_unread is not None:
             self._on_unread(self._unread)
         self.launch_all()
@@ -164,12 +174,16 @@ class ParamSync:
 
     def require_waited(self, info: ParamInfo) -> None:
         """Refuse the gradient of a weight that nothing waited for: forward must have read it too early."""
-        if info.index in self._unread:
+        if self._is_on_trial:
+            self._needs_trial = False
+            if info.index in self._unread:
+                self._read_unseen.add(self._bucket_of[info.index])
+        elif info.index in self._unread:
             raise UsageError(
-                f"'{info.name}' was used through a reference kept from before step(), while its new values "
-                "were still arriving. Read it from its module each time, call optimizer.wait_for_params() "
-                "before using it, or pass overlap_param_sync=False (under Megatron, turn off "
-                "ddp.overlap_param_gather or --overlap-param-gather)."
+                f"'{info.name}' was used through a reference kept from before step(), or by compiled code, "
+                "while its new values were still arriving. Read it from its module each time, call "
+                "optimizer.wait_for_params() before using it, or pass overlap_param_sync=False (under "
+                "Megatron, turn off ddp.overlap_param_gather or --overlap-param-gather)."
             )
 
     def _make_current(self, bucket: Bucket) -> None:
@@ -192,10 +206,13 @@ class ParamSync:
         is_new, self._checked_writes = self._checked_writes != self.writes, self.writes
         if not self._may_overlap or (self._prefetch_one and not (self._control and is_new)):
             return set()
-        flags: Sequence[int] = [b in self._pending and b.weights.has_aliases() for b in self._buckets]
+        flags: Sequence[int] = [b in self._pending and self._cannot_wait(b) for b in self._buckets]
         if self._prefetch_one and self._control:
             flags = self._control.all_reduce_max(flags)
         return {bucket for bucket, flag in zip(self._buckets, flags, strict=True) if flag}
+
+    def _cannot_wait(self, bucket: Bucket) -> bool:
+        return self._is_on_trial or bucket in self._read_unseen or bucket.weights.has_aliases()
 
     def _set_queue(self, buckets: list[Bucket]) -> None:
         self._queue, self._pending = deque(buckets), {bucket: [] for bucket in buckets}

@@ -3,9 +3,12 @@
 From the end of a step until its first use, a parameter is an instance of a subclass of its own class. Any
 method, property or torch function then waits for the gather, and gives the parameter its class back. So the
 rest of the iteration pays nothing, and no class of PyTorch's is changed.
+
+A first use inside backward waits too, but leaves the subclass in place. If that parameter gets a gradient,
+forward has read it unseen, and `ParamSync.require_waited` must be able to tell.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -28,7 +31,7 @@ class WaitingParams:
         self._table, self._sync = table, sync
         self._subclasses: dict[type, type] = {}
         self._waiting: dict[int, type] = {}  # the own class of each waiting parameter, by its id
-        sync.allow_overlap({info.index for info in table.stateful}, self._follow_gathers)
+        sync.allow_overlap({info.index for info in table.stateful}, self._follow_gathers, needs_trial=True)
 
     def remove(self) -> None:
         self._sync.allow_overlap(set())
@@ -56,9 +59,24 @@ class WaitingParams:
     def _wait(self, tensor: object) -> None:
         if torch_private.is_compiling():  # compiled code reads its weights directly
             self._sync.stop_overlap()
-        elif (own := self._waiting.pop(id(tensor), None)) is not None:
+        elif id(tensor) in self._waiting:
+            index, is_read = self._table.by_id[id(tensor)].index, torch_private.current_backward_id() == -1
+            own, subclass = self._waiting.pop(id(tensor)), type(tensor)
             _set_class(tensor, own)
-            self._sync.wait_for(self._table.by_id[id(tensor)].index)
+            self._sync.wait_for(index, is_read)
+            if not is_read:
+                self._waiting[id(tensor)] = own
+                _set_class(tensor, subclass)
+
+    def _call_with_own_classes(self, params: Sequence[object], call: Callable[[], Any]) -> Any:
+        waiting = {id(param): (param, type(param)) for param in params if id(param) in self._waiting}
+        for key, (param, _) in waiting.items():
+            _set_class(param, self._waiting[key])
+        try:
+            return call()
+        finally:
+            for key in filter(self._waiting.__contains__, waiting):
+                _set_class(*waiting[key])
 
     def _subclass_of(self, own: Any) -> type:
         @torch.compiler.assume_constant_result
@@ -81,17 +99,13 @@ class WaitingParams:
                 with torch_private.no_subclass_functions():
                     return func(*args, **(kwargs or {}))
             if getattr(getattr(func, "__self__", None), "__name__", None) in _NO_WAIT:  # a property
-                _set_class(args[0], own)
-                try:
-                    return func(*args)
-                finally:
-                    _set_class(args[0], subclass)
+                return self._call_with_own_classes(args[:1], lambda: func(*args))
             found = [leaf for leaf in torch_private.tree_leaves((args, kwargs)) if type(leaf) is subclass]
             for param in found:
                 self._wait(param)
             if not found:  # it is in a container of another kind
                 self._sync.wait_for_all()
-            return func(*args, **(kwargs or {}))
+            return self._call_with_own_classes(found, lambda: func(*args, **(kwargs or {})))
 
         members = {"__getattribute__": get_attribute, "__torch_function__": classmethod(torch_function)}
         return type(own)(own.__name__, (own,), members | {"__module__": own.__module__, "__slots__": ()})

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import fp8_distopt as fd
 from fp8_distopt import comm
@@ -50,7 +51,7 @@ def compare_with_blocking_gathers(kind):
                 events.clear()
                 iterate(model, optimizer, step)
                 during = events[events.index("first layer") : events.index("reduce starts")]
-                assert ("gather ends" in during) == (overlap and step > 0)
+                assert ("gather ends" in during) == (overlap and step > 1)  # step 1 is the trial
             results.append(snapshot(model, optimizer))
         assert_same_snapshots(*results)
 
@@ -82,6 +83,7 @@ def read_every_way(kind):
     ]
     model = mlp()
     weight, (optimizer, events) = model[2].weight, build(kind, model)
+    iterate(model, optimizer, 0)
     for step, read in enumerate(readers):
         iterate(model, optimizer, step)
         assert events.count("gather ends") < events.count("gather starts")
@@ -104,10 +106,76 @@ def test_every_way_to_read_a_parameter_waits_for_it(ranks, kind):
     ranks.run(2, read_every_way, kind=kind)
 
 
+def multiply(x, weight):
+    return x @ weight
+
+
+class Scripted(nn.Module):
+    """Hands its weight to TorchScript, from call number `first` on. Python never sees that read."""
+
+    def __init__(self, first=0, recomputes=False):
+        super().__init__()
+        self.weight, self.scripted = nn.Parameter(torch.randn(32, 32) / 6), torch.jit.script(multiply)
+        self.calls, self.first, self.recomputes = 0, first, recomputes
+
+    def forward(self, x):
+        self.calls += 1
+        function = self.scripted if self.calls > self.first else multiply
+        if self.recomputes:
+            return checkpoint(lambda x: function(x, self.weight), x, use_reentrant=True)
+        return function(x, self.weight)
+
+
+def train_with_torchscript(kind):
+    for make in (Scripted, lambda: Scripted(recomputes=True), lambda: torch.jit.script(nn.Linear(32, 32))):
+        results = []
+        for overlap in (False, True):
+            model = around(make)
+            optimizer, events = build(kind, model, overlap)
+            for step in range(4):
+                iterate(model, optimizer, step)
+                if step == 0:  # as for a save, which must only put the trial off
+                    optimizer.param_sync()
+            assert (events.count("gather ends") < events.count("gather starts")) == overlap
+            results.append(snapshot(model, optimizer))
+        assert_same_snapshots(*results)
+
+    model = around(lambda: Scripted(first=2))
+    optimizer, _ = build(kind, model)
+    for step in range(2):
+        iterate(model, optimizer, step)
+    with pytest.raises(fd.UsageError, match="by compiled code, while its new values were still arriving"):
+        iterate(model, optimizer, 2)
+
+
+@KINDS
+def test_torchscript_never_trains_on_a_stale_weight(ranks, kind):
+    ranks.run(2, train_with_torchscript, kind=kind)
+
+
+def use_a_layer_in_the_second_micro_batch():
+    results = []
+    for overlap in (False, True):
+        model = mlp()
+        optimizer, _ = build(DistributedFusedAdam, model, overlap)
+        for step in range(4):
+            optimizer.zero_grad()
+            for layers in (model[:1], model):
+                layers(batch(step)).square().mean().backward()
+            optimizer.step()
+        results.append(snapshot(model, optimizer))
+    assert_same_snapshots(*results)
+
+
+def test_a_layer_that_the_first_micro_batch_skips_is_no_error(ranks):
+    ranks.run(2, use_a_layer_in_the_second_micro_batch)
+
+
 def drop_it_after_a_step():
     model = mlp()
     optimizer = DistributedFusedAdam(model.parameters(), overlap_param_sync=True, kernels="torch")
-    iterate(model, optimizer, 0)
+    for step in range(2):
+        iterate(model, optimizer, step)
     assert type(model[0].weight) is not nn.Parameter and isinstance(model[0].weight, nn.Parameter)
     del optimizer
     assert {type(param) for param in model.parameters()} == {nn.Parameter}
