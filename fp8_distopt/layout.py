@@ -9,6 +9,9 @@ from dataclasses import dataclass
 # parameter and one owning rank.
 CHUNK = 256
 MIB = 2**20
+# The pools hold about eight buckets, so with this many they add under 0.1 byte to a parameter's two of BF16
+# gradient. It also leaves enough collectives to overlap with compute.
+_MIN_BUCKETS = 192
 
 
 @dataclass(frozen=True)
@@ -107,9 +110,12 @@ class BucketPlan:
         return [slice(placement.span.stop, end) for placement, end in zip(self.placements, ends, strict=True)]
 
 
-def default_bucket_cap_mb(ranks: int, floor_mb: float) -> float:
-    """Keep each rank's share of a bucket at 4 MiB or more, so that latency does not dominate a collective."""
-    return max(floor_mb, 4.0 * ranks)
+def default_bucket_cap_mb(ranks: int, floor_mb: float, grad_bytes: int) -> float:
+    """Aim at 4 MiB for each rank, so that latency does not dominate a collective, but within a ceiling.
+
+    `grad_bytes` is the size of all the gradients that the process computes.
+    """
+    return max(floor_mb, min(4.0 * ranks, grad_bytes / _MIN_BUCKETS / MIB))
 
 
 def plan_buckets(

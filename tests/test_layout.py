@@ -73,6 +73,7 @@ def test_a_bucket_is_filled_before_the_next_is_opened():
     assert [len(bucket.placements) for bucket in buckets] == [3, 3, 1]
 
 
-def test_the_default_cap_grows_with_the_rank_count():
-    assert default_bucket_cap_mb(2, floor_mb=16) == 16
-    assert default_bucket_cap_mb(1024, floor_mb=16) == 4096
+def test_the_default_cap_grows_with_the_rank_count_up_to_a_share_of_the_model():
+    caps = [default_bucket_cap_mb(ranks, 16, grad_bytes=192 * 2**30) for ranks in (2, 64, 256, 16384)]
+    assert caps == [16, 256, 1024, 1024]
+    assert default_bucket_cap_mb(16384, 16, grad_bytes=2**20) == 16

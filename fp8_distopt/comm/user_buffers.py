@@ -40,14 +40,18 @@ class RegisteredPool(Allocator):
 
     def __init__(self, groups: list[dist.ProcessGroup], device: torch.device, symmetric: bool) -> None:
         self._device = device
-        self._backends: dict[dist.ProcessGroup, Any] = {
-            g: torch_private.backend_of(g, device) for g in groups
-        }
+        self._backends: dict[dist.ProcessGroup, Any] = {}
         with devices.made_current(device):
-            self._pool = torch.cuda.MemPool(self._backends[groups[0]].mem_allocator)
-        for group, backend in self._backends.items():
-            dist.all_reduce(torch.zeros(1, device=device), group=group)  # which creates its communicator
-            backend.register_mem_pool(self._pool, symm=symmetric and group is groups[0])
+            self._pool = torch.cuda.MemPool(torch_private.backend_of(groups[0], device).mem_allocator)
+        self.register(groups, symmetric)
+
+    def register(self, groups: list[dist.ProcessGroup], symmetric: bool = False) -> None:
+        """Collective over each group that it is not yet registered with."""
+        for group in groups:
+            if group not in self._backends:
+                self._backends[group] = backend = torch_private.backend_of(group, self._device)
+                dist.all_reduce(torch.zeros(1, device=self._device), group=group)  # creates its communicator
+                backend.register_mem_pool(self._pool, symm=symmetric and group is groups[0])
 
     def zeros(self, *shape: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
         with torch.cuda.use_mem_pool(self._pool, device):
@@ -64,9 +68,17 @@ class RegisteredPool(Allocator):
                 backend.deregister_mem_pool(self._pool)
 
 
-def registered_pools(mesh: Mesh, device: torch.device, symmetric: bool) -> tuple[Allocator, Allocator]:
-    """Collective. Return allocators for buckets and for scratch buffers. Without NCCL, both are ordinary."""
+def registered_pools(
+    mesh: Mesh, device: torch.device, symmetric: bool, scratch: Allocator
+) -> tuple[Allocator, Allocator]:
+    """Collective. Return allocators for buckets and for scratch buffers. Without NCCL, both are ordinary.
+
+    If other engines have registered `scratch`, it is registered with this one's groups too, and returned.
+    """
     natives = [each for each in (mesh.shards, mesh.replicas) if isinstance(each, NativeTransport)]
     if not (groups := [each.group for each in natives if devices.uses_nccl(each.group, device)]):
-        return ORDINARY, ORDINARY
+        return ORDINARY, scratch
+    if isinstance(scratch, RegisteredPool):
+        scratch.register(groups)
+        return RegisteredPool(groups, device, symmetric), scratch
     return RegisteredPool(groups, device, symmetric), RegisteredPool(groups, device, symmetric=False)

@@ -24,7 +24,7 @@ class DistributedAdam(DistributedOptimizer):
         model: Names the parameters, orders the buckets, and lets the all-gather overlap the next forward.
         process_group: The data-parallel ranks. By default all ranks, or this process if there is no group.
         max_grad_norm: Clips the global gradient norm.
-        bucket_cap_mb: MiB of gradients per bucket. The default grows with the rank count.
+        bucket_cap_mb: MiB of gradients per bucket. The default follows the rank count and the model's size.
         precision: How gradients and state are stored and sent. A parameter group may have its own.
         shard_grads: Keep only this rank's shard of the gradients (ZeRO-2). Every backward then communicates.
         shard_size: Shard over this many consecutive ranks, and replicate across such sets. By default all.

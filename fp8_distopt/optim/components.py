@@ -17,6 +17,7 @@ from fp8_distopt.optim.buffers.param_and_grad_buffer import (
     plan_buckets,
 )
 from fp8_distopt.optim.buffers.param_table import Groups, ParamTable
+from fp8_distopt.optim.buffers.pool import SharedPools
 from fp8_distopt.optim.buffers.weight_storage import WeightStorage
 from fp8_distopt.optim.grads.grad_sync import GradSync
 from fp8_distopt.optim.grads.hooks import GradHooks
@@ -41,12 +42,18 @@ def allocate(
     sharding: Sharding,
     cap_mb: float | None,
     device: torch.device,
+    pools: SharedPools,
     mesh: Mesh | None = None,
     sent: Allocator = ORDINARY,
-    scratch: Allocator = ORDINARY,
 ) -> tuple[ParamAndGradBuffer, Fp8Scales]:
-    """Allocate all large tensors. `plan` passes meta parameters, the device to plan for, and no mesh."""
-    cap = bucket_cap_bytes(sharding, cap_mb, device)
+    """Allocate all large tensors but the pools.
+
+    `plan` passes meta parameters, the device to plan for, and no mesh.
+    """
+    grad_bytes = pools.grad_bytes or table.grad_bytes()
+    if mesh is not None and pools.grad_bytes:  # the group's ranks may have different other chunks or experts
+        (grad_bytes,) = mesh.control.all_reduce_max([grad_bytes])
+    cap = bucket_cap_bytes(sharding, cap_mb, grad_bytes, device)
     plans = plan_buckets(table, sharding, cap)
     scales = Fp8Scales(table, plans)
 
@@ -60,7 +67,7 @@ def allocate(
         custom = key.bucket_group.storage if first.has_state else None
         return (custom or WeightStorage)(plan, table, rank, memory)
 
-    return ParamAndGradBuffer(table, sharding, plans, cap, make_storage, mesh, sent, scratch), scales
+    return ParamAndGradBuffer(table, sharding, plans, cap, make_storage, mesh, sent, pools), scales
 
 
 class Components:
@@ -79,9 +86,14 @@ class Components:
             options.shard_grads and communicates,
         )
         self.table = table
-        symmetric = not options.disable_symmetric_registration
-        self._allocators = registered_pools(mesh, device, symmetric) if options.nccl_ub else ()
-        buffer, scales = allocate(table, sharding, options.bucket_cap_mb, device, mesh, *self._allocators)
+        self._pools = pools = options.pools or SharedPools()
+        self._sent = ORDINARY
+        if options.nccl_ub:
+            symmetric = not options.disable_symmetric_registration
+            self._sent, pools.allocator = registered_pools(mesh, device, symmetric, pools.allocator)
+        buffer, scales = allocate(table, sharding, options.bucket_cap_mb, device, pools, mesh, self._sent)
+        if options.pools is None:
+            pools.allocate()
         self.buffer, self.scales = buffer, scales
         self.param_sync = ParamSync(buffer.buckets, context)
         self.grad_sync = GradSync(buffer, scales, context)
@@ -141,5 +153,5 @@ class Components:
             bucket.weights.release()
         self.buffer.grad_pool.close()
         self.buffer.wire_pool.close()
-        for allocator in self._allocators:
-            allocator.close()
+        self._sent.close()
+        self._pools.close_if_unused()

@@ -11,7 +11,10 @@ from fp8_distopt.comm.mesh import Mesh
 from fp8_distopt.comm.transport import Transport
 from fp8_distopt.errors import ConfigError
 from fp8_distopt.kernels.interface import Kernels
+from fp8_distopt.optim.buffers.pool import SharedPools
 from fp8_distopt.runtime.graphs import CudaGraphState
+
+__all__ = ["Context", "Options", "Schedule", "SharedPools"]
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,7 @@ class Options:
         update_unused: Update every unfrozen parameter on every step, with one shared step count.
         grad_factor: What the summed gradients are multiplied by. By default they are averaged.
         norm_group: All ranks of a model-parallel job, which then share the norm and skip steps together.
+        pools: The scratch buffers of all engines of a model-parallel job. By default it has its own.
     """
 
     bucket_cap_mb: float | None = None
@@ -75,6 +79,7 @@ class Options:
     grad_factor: float | None = None
     norm_group: Transport | None = None
     schedule: Schedule = Schedule()
+    pools: SharedPools | None = None
 
     def __post_init__(self) -> None:
         for name, unit in (("shard_size", "ranks"), ("check_replicas_every", "steps")):

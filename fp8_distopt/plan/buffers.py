@@ -14,6 +14,7 @@ from fp8_distopt.layout import MIB
 from fp8_distopt.optim.buffers.attributes import BucketGroup, ParamAttributes
 from fp8_distopt.optim.buffers.param_and_grad_buffer import ParamAndGradBuffer, Sharding
 from fp8_distopt.optim.buffers.param_table import ParamTable
+from fp8_distopt.optim.buffers.pool import SharedPools
 from fp8_distopt.optim.components import allocate
 from fp8_distopt.optim.memory import MemoryReport, memory_report, sum_reports
 from fp8_distopt.optim.rules.adamw import AdamW
@@ -30,19 +31,20 @@ def allocate_model(model: nn.Module, config: TrainConfig, ranks: int, device: to
         [{"params": list(model.parameters()), "precision": config.precision}], [AdamW()], model
     )
     sharding = _sharding(ranks, config.shard_size or ranks, config.shard_grads)
-    return allocate(table, sharding, config.bucket_cap_mb, device)
+    allocation = allocate(table, sharding, config.bucket_cap_mb, device, pools := SharedPools())
+    pools.allocate()
+    return allocation
 
 
 def stage_memory(
     chunks: Sequence[nn.Module], config: NemoConfig, ranks: int, device: torch.device
 ) -> MemoryReport:
     """Return the memory report of one rank of a Megatron pipeline stage."""
-    backwards = config.micro_batches(ranks)
-    reports = {  # identical chunks are one object, and are allocated once
-        chunk: [memory_report(*a, backwards=backwards) for a in _allocate_chunk(chunk, config, ranks, device)]
-        for chunk in set(chunks)
-    }
-    return sum_reports([report for chunk in chunks for report in reports[chunk]])
+    params = [param for chunk in chunks for param in chunk.parameters()]
+    pools = SharedPools(sum(p.numel() * config.optim.precision.grad_bytes(p.dtype) for p in params))
+    engines = [each for chunk in chunks for each in _allocate_chunk(chunk, config, ranks, device, pools)]
+    pools.allocate()
+    return sum_reports([memory_report(*each, backwards=config.micro_batches(ranks)) for each in engines])
 
 
 def data_parallel_size(config: NemoConfig, ranks: int, name: str) -> int:
@@ -56,7 +58,7 @@ def _sharding(ranks: int, shards: int, shard_grads: bool) -> Sharding:
 
 
 def _allocate_chunk(
-    chunk: nn.Module, config: NemoConfig, ranks: int, device: torch.device
+    chunk: nn.Module, config: NemoConfig, ranks: int, device: torch.device, pools: SharedPools
 ) -> Iterator[Allocation]:
     """Allocate one engine's buffers for each of the chunk's data-parallel groups."""
     optim, cap_mb = config.optim, config.optim.bucket_cap_mb
@@ -70,7 +72,7 @@ def _allocate_chunk(
     for size, params in by_group_size.items():
         table = ParamTable([{"params": params, "precision": optim.precision}], [AdamW()], chunk, attributes)
         sharding = _sharding(size, size // config.state_copies(ranks), optim.shard_grads)
-        yield allocate(table, sharding, cap_mb, device)
+        yield allocate(table, sharding, cap_mb, device, pools)
 
 
 def _bucket_group(name: str, config: NemoConfig) -> BucketGroup:

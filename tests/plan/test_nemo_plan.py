@@ -19,6 +19,12 @@ SHARDED = ["fp8_distopt.shard_grads=true", "model.optim.bucket_cap_mb=0.01"]
 LAYOUTS = {
     "tp2-pp2": [*GPT2, *layout(tp=2, pp=2), "model.kv_channels=32"],
     "interleaved": [*GPT2, *layout(pp=2, vp=2), *SHARDED, "model.first_last_layers_bf16=true"],
+    "interleaved-experts": [
+        *layout(pp=2, vp=2, ep=2),
+        *model_keys(num_layers=4, num_moe_experts=4),
+        *SHARDED[:1],
+        "fp8_distopt.precision=compact",
+    ],
     "tp2-dp2": [*GPT2, *layout(tp=2), *SHARDED, "model.qk_layernorm=true", "fp8_distopt.precision=compact"],
     "experts": [*layout(ep=2), "model.num_moe_experts=4", "model.fp8_recipe=mxfp8"],
     "experts-tp2": [*layout(tp=2), *SHARDED, "model.num_moe_experts=2", "model.qkv_bias=true"],

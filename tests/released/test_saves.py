@@ -3,13 +3,14 @@
 import json
 import tarfile
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 
 from tests.pretrain.runs import read_metrics
 from tests.released import run_folders
-from tests.released.saves import SAVES
+from tests.released.saves import OPTIONS, SAVES
 
 FIXTURES = Path(__file__).parent / "fixtures" / "saves"
 # The loaded state must match exactly. Later steps need not: another CPU rounds some matmuls differently.
@@ -39,6 +40,20 @@ def test_a_save_loads_whole_and_training_continues_as_it_did(ranks, tmp_path, na
     results = ranks.run(2, resume, folder=tmp_path, writing=False, **arguments)
     assert [result["state"] for result in results] == [expected["state"]] * 2
     assert results[0]["losses"] == pytest.approx(expected["losses"], rel=LOSS_TOLERANCE)
+
+
+def resume_with_default_buckets(name, folder):
+    resume, arguments = SAVES[name]
+    with mock.patch.dict(OPTIONS, bucket_cap_mb=None):
+        return resume(folder, writing=False, **arguments)
+
+
+@pytest.mark.parametrize("name", ["state-dict-full", "state-dict-balanced", "state-dict-compact", "dcp"])
+def test_each_ranks_shard_loads_into_other_buckets(ranks, tmp_path, name):
+    """The release's default buckets were larger on many ranks."""
+    expected = unpack(name, tmp_path)
+    results = ranks.run(2, resume_with_default_buckets, name=name, folder=tmp_path)
+    assert [result["state"] for result in results] == [expected["state"]] * 2
 
 
 @pytest.fixture

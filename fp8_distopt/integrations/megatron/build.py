@@ -18,13 +18,13 @@ from fp8_distopt.errors import ConfigError
 from fp8_distopt.fp8.weight import Fp8Weight
 from fp8_distopt.integrations.megatron import options
 from fp8_distopt.integrations.megatron.attributes import AttributeReader, is_expert, is_tied
+from fp8_distopt.integrations.megatron.bucket_size import chosen_bucket_cap_mb
 from fp8_distopt.integrations.megatron.optimizer import MegatronOptimizer
 from fp8_distopt.integrations.megatron.schedule import schedule_of, warn_of_whole_gradients
 from fp8_distopt.integrations.megatron.wrapper import DistributedDataParallel
-from fp8_distopt.layout import MIB
 from fp8_distopt.optim.chain import ChainedOptimizer
 from fp8_distopt.optim.chunk import ModelChunkOptimizer, ModelChunkParam
-from fp8_distopt.optim.options import Options
+from fp8_distopt.optim.options import Options, SharedPools
 from fp8_distopt.optim.rules.adamw import AdamW
 from fp8_distopt.optim.rules.hyperparameters import positive_or_none, read_group
 from fp8_distopt.precision import Precision, resolve_precision
@@ -58,6 +58,16 @@ def get_megatron_optimizer(
     groups = pg_collection or model_chunks[0].given_groups or _global_groups()
     _require_unshared_position_embeddings(groups)
 
+    precisions, grad_bytes = {}, 0
+    for chunk in model_chunks:
+        for name, param in chunk.module.named_parameters():
+            if param.requires_grad:
+                precisions[id(param)] = own = explicit or options.precision_of(
+                    config, chunk.ddp_config, name, param.dtype, is_tied(param)
+                )
+                grad_bytes += param.numel() * own.grad_bytes(param.dtype)
+    pools = SharedPools(grad_bytes)
+
     captures_step = getattr(config, "optimizer_cuda_graph", False)
     optimizers: list[ModelChunkOptimizer] = []
     for number, chunk in enumerate(model_chunks):
@@ -65,12 +75,7 @@ def get_megatron_optimizer(
         reader = AttributeReader(chunk, getattr(groups, "expt_tp", None) or chunk.tp_group, shard_grads)
         named = [(name, param) for name, param in chunk.module.named_parameters() if param.requires_grad]
         params = [
-            ModelChunkParam(
-                param,
-                group_of[id(param)],
-                explicit or options.precision_of(config, ddp_config, name, param.dtype, is_tied(param)),
-                reader.attributes(name, param),
-            )
+            ModelChunkParam(param, group_of[id(param)], precisions[id(param)], reader.attributes(name, param))
             for name, param in named
         ]
         if chunk.config.gradient_accumulation_fusion:
@@ -88,7 +93,7 @@ def get_megatron_optimizer(
         ):
             if subset := [p for p in params if is_expert(p.param) == experts]:
                 settings = Options(
-                    bucket_cap_mb=cap_mb or _bucket_cap_mb(ddp_config, params),
+                    bucket_cap_mb=cap_mb or chosen_bucket_cap_mb(chunk, params),
                     shard_grads=shard_grads,
                     shard_size=shard_group.size(),
                     overlap_param_sync=ddp_config.overlap_param_gather and not captures_step,
@@ -98,6 +103,7 @@ def get_megatron_optimizer(
                     prefetch_one_bucket=schedule.captures_gathers or not gathers_in_step,
                     grad_factor=factor,
                     schedule=schedule,
+                    pools=pools,
                 )
                 attached.append(
                     ModelChunkOptimizer(subset, param_groups, AdamW(), chunk.module, group, settings)
@@ -105,6 +111,7 @@ def get_megatron_optimizer(
         needs_finalize = any(reader.needs_finalize(name, param) for name, param in named)
         chunk.attach(attached, needs_finalize or chunk.config.calculate_per_token_loss)
         optimizers += attached
+    pools.allocate()
 
     device = torch.device(torch.cuda.current_device() if devices.device_count("cuda") else "cpu")
     norm_groups = _norm_groups(groups, model_chunks[0]) or [param_group_process_group or dist.group.WORLD]
@@ -162,16 +169,6 @@ def _aligned_groups(
     within_group = SimpleNamespace(get_world_size=ranks.size, all_gather_object=gather)
     with patch.object(megatron_optimizer, "torch", SimpleNamespace(distributed=within_group)):
         return make()
-
-
-def _bucket_cap_mb(ddp_config: Any, params: Sequence[ModelChunkParam]) -> float | None:
-    """Convert Megatron's bucket size from elements to MiB."""
-    elements = ddp_config.bucket_size
-    if elements is None and (count := getattr(ddp_config, "num_buckets", None)):
-        elements = -(-sum(p.param.numel() for p in params) // count)
-    if positive_or_none("bucket_size", elements) is None:
-        return None
-    return elements * min(p.precision.grad_bytes(p.param.dtype) for p in params) / MIB
 
 
 def _require_fusable(params: Sequence[ModelChunkParam]) -> None:

@@ -11,7 +11,7 @@ from fp8_distopt.comm.user_buffers import Allocator
 from fp8_distopt.kernels.formats import fp8_wire_bytes
 from fp8_distopt.optim.buffers.bucket import Bucket
 from fp8_distopt.optim.buffers.param_table import ParamTable
-from fp8_distopt.optim.buffers.pool import Pool
+from fp8_distopt.optim.buffers.pool import SharedPools
 from fp8_distopt.optim.buffers.weight_storage import WeightStorage
 from fp8_distopt.precision import Format, Formats
 from fp8_distopt.runtime import allocation, devices
@@ -28,10 +28,10 @@ class Sharding:
     shard_grads: bool
 
 
-def bucket_cap_bytes(sharding: Sharding, cap_mb: float | None, device: torch.device) -> int:
+def bucket_cap_bytes(sharding: Sharding, cap_mb: float | None, grad_bytes: int, device: torch.device) -> int:
     """Return the most bytes of gradients that a bucket of several parameters holds."""
     floor_mb = devices.smallest_default_bucket_mb(device, sharding.shards)
-    cap = (cap_mb or layout.default_bucket_cap_mb(sharding.shards, floor_mb)) * layout.MIB
+    cap = (cap_mb or layout.default_bucket_cap_mb(sharding.shards, floor_mb, grad_bytes)) * layout.MIB
     return max(1, int(min(cap, 2**62)))  # the cap may be infinite
 
 
@@ -50,8 +50,7 @@ def plan_buckets(table: ParamTable, sharding: Sharding, cap: int) -> list[layout
 class ParamAndGradBuffer:
     """Unlike Megatron's, it is one allocation per bucket: see `Bucket.grads` and `WeightStorage.buffer`.
 
-    With a `mesh`, building it is collective, and moves the parameters in. `sent` allocates the gradients, and
-    `scratch` the pools.
+    With a `mesh`, building it is collective, and moves the parameters in. `sent` allocates the gradients.
     """
 
     def __init__(
@@ -63,7 +62,7 @@ class ParamAndGradBuffer:
         make_storage: Callable[[layout.BucketPlan], WeightStorage],
         mesh: Mesh | None,
         sent: Allocator,
-        scratch: Allocator,
+        pools: SharedPools,
     ) -> None:
         self.table, self.sharding, device = table, sharding, table.device
         self.cap_bytes = cap_bytes  # in the gradients' dtype; only a bucket of one parameter can be larger
@@ -83,9 +82,9 @@ class ParamAndGradBuffer:
             del values  # before the next bucket's are made
 
         self._bucket_of = {index: bucket for bucket in self.buckets for index in bucket.members}
-        pooled = [bucket for bucket in self.buckets if bucket.grads is None]
-        self.grad_pool = Pool((b.plan.numel * b.formats.grad.dtype.itemsize for b in pooled), device, scratch)
-        self.wire_pool = Pool(map(self._wire_bytes, self.buckets), device, scratch)
+        pooled = [b.plan.numel * b.formats.grad.dtype.itemsize for b in self.buckets if b.grads is None]
+        on_wire = map(self._wire_bytes, self.buckets)
+        self.grad_pool, self.wire_pool = pools.join(pooled, on_wire, cap_bytes, device)
         self.steps = torch.zeros(len(table), dtype=torch.int64, device=device)
         has_fp64 = any(bucket.formats.arithmetic == torch.float64 for bucket in self.buckets)
         chunks = sum(len(bucket.shard.param_ids) for bucket in self.buckets)

@@ -142,6 +142,9 @@ class ParamTable:
             self, key=lambda info: (info.attributes.priority, -position.get(id(info.param), -1), -info.index)
         )
 
+    def grad_bytes(self) -> int:
+        return sum(info.param.numel() * f.grad.dtype.itemsize for info in self if (f := info.key.formats))
+
     def __len__(self) -> int:
         return len(self._infos)
 

@@ -71,7 +71,13 @@ class RecordTemplate(Template):
     def _adapt(self, saved: Lookup) -> None:
         if any(saved(f"{label}.start") is not None for label in self.labelled):
             self.clear()
-            return self.update(tree_map_only(torch.Tensor, _allocated, self.labelled))
+            self.update(tree_map_only(torch.Tensor, _allocated, self.labelled))
+            for label in self.labelled:  # other buckets gave this rank another shard
+                parts = self[label]["parts"]
+                for name, part in parts.items():
+                    if (entry := saved(f"{label}.parts.{name}")) is not None and entry.size != part.shape:
+                        parts[name] = part.new_empty(entry.size)
+            return
         if saved("step") is None:
             return  # DCP reports the missing keys, unless the load may be partial
         super()._adapt(saved)

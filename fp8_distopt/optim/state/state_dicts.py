@@ -2,7 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Mapping
+import zlib
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -12,6 +13,7 @@ from fp8_distopt.comm.agreement import fail_together, first_difference
 from fp8_distopt.errors import ConfigError, RankMismatchError
 from fp8_distopt.fp8.saved_edits import EditChecksums, edit_checksums, loading_masters
 from fp8_distopt.fp8.weight import Fp8Weight
+from fp8_distopt.layout import CHUNK
 from fp8_distopt.optim.buffers.param_table import Groups, ParamInfo
 from fp8_distopt.optim.state import parts
 from fp8_distopt.optim.state.group_settings import load_settings, loadable_settings, saved_settings
@@ -109,21 +111,30 @@ class ParsedStateDict:
         if difference := first_difference(state.control, lines):
             raise RankMismatchError(f"{difference} Load state dicts from the same step of the same run.")
         self.newly_trainable = [info for info in table.stateless if self._records[info.index]]
-        # Shards of the present layout will lie on other ranks after the rebuild, so `write` gathers them.
         self._to_gather: set[int] = set()
-        if self.newly_trainable:
-            is_other = [self._parsed[info.index].held != state.own_elements(info) for info in table.stateful]
-            anywhere = state.control.all_reduce_max([*is_other, False])
-            self._to_gather = {
-                i.index for i, other in zip(table.stateful, anywhere, strict=False) if not other
-            }
 
     def require_own_shard(self, state: ShardedState) -> None:
-        """Collective. Raise unless it has all the elements that this rank holds."""
+        """Collective. Raise unless it has all the elements that this rank holds, or the ranks together do.
+
+        The latter is for shards that were cut from other buckets. `write` gathers those.
+        """
+        stateful = state.params.stateful
         with fail_together(state.control):
-            for info in state.params.stateful:
-                if info.index not in self._to_gather:
-                    _require_covered(state, info, self._parsed[info.index])
+            lacking = [not _is_covered(state, info, self._parsed[info.index]) for info in stateful]
+        anywhere = state.control.all_reduce_max([*lacking, False])
+        if not (moved := list(itertools.compress(stateful, anywhere))):
+            return
+        complete = _shards_are_complete(state, moved, self._parsed)
+        with fail_together(state.control):
+            for info, is_complete in zip(moved, complete, strict=True):
+                if not is_complete:
+                    raise ConfigError(
+                        f"This state dict is {self._parsed[info.index].label or 'whole'}, and with those of "
+                        f"the other {state.mesh.shards.size - 1} shard(s) it does not make up '{info.name}'. "
+                        "Load each rank's own, with the same ranks. To move state to other ranks, use "
+                        "save_checkpoint(), full_state_dict() or torch.distributed.checkpoint."
+                    )
+        self._to_gather = {info.index for info in moved}
 
     def write(self, state: ShardedState, groups: Groups) -> None:
         """Collective."""
@@ -201,24 +212,38 @@ def _gathered(state: ShardedState, info: ParamInfo, parsed: ParsedRecord) -> Sav
     saved, held = parsed.saved, parsed.held
     assert held is not None
     wholes = saved.read(saved.spans(REPLICATED, held))
-    for key in filter(saved.has, parts.state_keys(info)):
-        own = parts.decode(key, parts.in_chunks(saved.read(saved.spans(parts.part_names(key), held))))
-        own = own.view(-1)[: held.stop - held.start].to(state.params.device)
-        wholes[key] = state.gather(own, held, info.param.numel())
+    names = [name for key in parts.state_keys(info) for name in parts.part_names(key)]
+    for name, span in saved.spans(names, held).items():
+        own = saved.read({name: span})[name].to(state.params.device)
+        wholes[name] = state.gather(own, span, parts.span_of(name, saved.full_range).stop)
     return SavedState.of(
         wholes, shape=saved.shape, strides=saved.strides, step=saved.step, scaling=saved.scaling
     )
 
 
-def _require_covered(state: ShardedState, info: ParamInfo, parsed: ParsedRecord) -> None:
-    saved, label, held = parsed.saved, parsed.label, parsed.held
+def _is_covered(state: ShardedState, info: ParamInfo, parsed: ParsedRecord) -> bool:
+    saved, held = parsed.saved, parsed.held
     if held is None or held.stop - held.start == math.prod(saved.shape):
-        return
-    needed, shards = needed_spans(state, info, saved), state.mesh.shards
+        return True
+    needed = needed_spans(state, info, saved)
     span = next(span for name, span in needed.items() if name in (*parts.state_keys(info), "remainder"))
-    if span.start < span.stop and (span.start < held.start or held.stop < span.stop):
-        raise ConfigError(
-            f"This state dict is {label}, and lacks the part of '{info.name}' that shard {shards.rank} of "
-            f"{shards.size} holds. Load each rank's own, with the same ranks and buckets. To move state "
-            "between layouts, use save_checkpoint(), full_state_dict() or torch.distributed.checkpoint."
-        )
+    return span.start == span.stop or (held.start <= span.start and span.stop <= held.stop)
+
+
+def _shards_are_complete(
+    state: ShardedState, infos: Sequence[ParamInfo], parsed: Sequence[ParsedRecord]
+) -> list[bool]:
+    """Collective. Whether the ranks' saved ranges of each parameter lie end to end, and cover it.
+
+    If they do, any function's differences over the ranges add up to its difference over the whole.
+    """
+
+    def differences(span: slice) -> list[int]:
+        start, stop = (zlib.crc32(str(end).encode()) % 2**15 for end in (span.start, span.stop))
+        return [-(-(span.stop - span.start) // CHUNK), stop - start]
+
+    wholes = [slice(0, info.param.numel()) for info in infos]
+    own = [differences(parsed[info.index].held or whole) for info, whole in zip(infos, wholes, strict=True)]
+    sums = torch.tensor(own, dtype=torch.int32, device=state.params.device)
+    state.mesh.shards.all_reduce(sums, "sum")
+    return [found == differences(whole) for found, whole in zip(sums.tolist(), wholes, strict=True)]

@@ -137,8 +137,12 @@ def load_the_wrong_shard():
     with pytest.raises(fd.RankMismatchError, match=r"at step 1.*at step 2"):
         optimizer.load_state_dict(later if rank() else shards[0])
     assert_same_snapshots(snapshot(model, optimizer), before)
-    with pytest.raises(fd.ConfigError, match="same ranks and buckets"):
-        build(bucket_cap_mb=1)[1].load_state_dict(later)
+    other_model, other_buckets = build(bucket_cap_mb=1)
+    other_buckets.load_state_dict(later)
+    assert_same_snapshots(snapshot(other_model, other_buckets), before)
+    mixed = own_shard(other_buckets)
+    with pytest.raises(fd.ConfigError, match="does not make up"):
+        optimizer.load_state_dict(later if rank() else mixed)
     file = io.BytesIO()
     torch.save(later, file)
     return file.getvalue()
