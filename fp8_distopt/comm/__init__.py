@@ -13,6 +13,7 @@ from fp8_distopt.comm.mesh import Mesh
 from fp8_distopt.comm.native import NativeTransport
 from fp8_distopt.comm.sends import SendTransport
 from fp8_distopt.comm.staged import StagedTransport
+from fp8_distopt.comm.subgroups import is_fake
 from fp8_distopt.comm.transport import LocalTransport, Transport
 from fp8_distopt.comm.xla import XlaTransport, open_gloo_between_threads
 from fp8_distopt.errors import ConfigError
@@ -35,7 +36,7 @@ def connect(group: dist.ProcessGroup | None, device: torch.device, transport: st
     if group is None:
         gloo = open_gloo_between_threads(replica) if replica.replicas > 1 else None
     else:  # the other ranks of a fake group do not exist
-        has_peers = group.size() > 1 and dist.get_backend(group) != "fake"
+        has_peers = group.size() > 1 and not is_fake(group)
         gloo = open_private_gloo(group, range(group.size())) if has_peers else None
     control = LocalControlGroup() if gloo is None else GlooControlGroup(gloo)
     if isinstance(control, GlooControlGroup) and group is not None:

@@ -17,7 +17,6 @@ from __future__ import annotations
 import itertools
 import os
 import time
-import weakref
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
@@ -30,12 +29,12 @@ import torch
 import torch.distributed as dist
 
 from fp8_distopt.comm import watchdog
+from fp8_distopt.comm.store import Members, meet
 from fp8_distopt.comm.thread import CommThread
-from fp8_distopt.runtime.torch_private import group_store, group_timeout, no_dispatch_modes
+from fp8_distopt.runtime.torch_private import group_timeout, no_dispatch_modes
 
 Gloo = Any  # dist.ProcessGroupGloo, whose type stub lacks its methods
 
-_groups_opened: weakref.WeakKeyDictionary[dist.ProcessGroup, int] = weakref.WeakKeyDictionary()
 # A timeout closes the gloo connections, which training shares with a background save.
 _BACKGROUND_TIMEOUT_FACTOR = 10
 
@@ -54,15 +53,12 @@ def message_tag(kind: Tag, number: int) -> int:
     return number % 2**28 * len(Tag) + kind
 
 
-def open_private_gloo(group: dist.ProcessGroup, members: range) -> Gloo:
-    """Create a gloo group over `members` of `group`, with the same timeout. Every rank must call it.
-
-    `dist.new_group` would need every rank of the job, and its group would live until the job ends.
-    """
-    number = _groups_opened[group] = _groups_opened.get(group, 0) + 1
-    store = dist.PrefixStore(f"fp8_distopt/{number}/{members[0]}", group_store(group))
+def open_private_gloo(group: dist.ProcessGroup, part: Sequence[int]) -> Gloo:
+    """Collective over `part`. Create a gloo group of those ranks of `group`, with the same timeout."""
+    members = Members.of(group, part)
+    store = meet(members)
     with batch_scheduling():
-        return join_gloo(store, members.index(group.rank()), len(members), group_timeout(group))
+        return join_gloo(store, members.rank, members.size, members.timeout)
 
 
 def join_gloo(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Gloo:
@@ -164,8 +160,8 @@ class GlooControlGroup:
         self._background: ControlGroup | None = None
 
     def watch(self, group: dist.ProcessGroup, is_host: bool) -> None:
-        """Let `all_reduce_max_within` find deadlocks. Call it just after `open_private_gloo(group, ...)`."""
-        store = dist.PrefixStore(f"fp8_distopt/{_groups_opened[group]}", group_store(group))
+        """Let `all_reduce_max_within` find deadlocks. Collective."""
+        store = meet(Members.of(group))
         self._watchdog = watchdog.Watchdog(group, store, is_host)
 
     def all_reduce_max(self, values: Sequence[int]) -> list[int]:

@@ -2,84 +2,134 @@
 
 from __future__ import annotations
 
-import weakref
+from collections.abc import Sequence
 
 import torch.distributed as dist
 
+from fp8_distopt.comm import grid
+from fp8_distopt.comm.agreement import fail_together, first_difference
 from fp8_distopt.comm.control import ControlGroup, open_private_gloo
+from fp8_distopt.comm.grid import require_divides
 from fp8_distopt.comm.native import NativeTransport
 from fp8_distopt.comm.sends import SendTransport
 from fp8_distopt.comm.staged import StagedTransport
+from fp8_distopt.comm.subgroups import subgroup
 from fp8_distopt.comm.transport import LocalTransport, Transport
 from fp8_distopt.comm.xla import XlaTransport
-from fp8_distopt.errors import ConfigError
-from fp8_distopt.runtime.torch_private import group_timeout
+from fp8_distopt.errors import ConfigError, RankMismatchError
 
-# Cached for later optimizers, since a process group lives until the job ends.
-_subgroups: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[range, dist.ProcessGroup]] = (
-    weakref.WeakKeyDictionary()
-)
+__all__ = ["Mesh", "require_divides"]
 
 
 class Mesh:
     """The transports of all ranks (`world`), of this rank's row (`shards`) and of its column (`replicas`).
 
-    There is a single row until `split` is called. `group` is None for a user-supplied transport.
+    `rows[r][s]` is the rank in `world` that has rank `r` in `replicas` and rank `s` in `shards`. There is a
+    single row until `split` is called. `group` is None for a user-supplied transport.
     """
 
     def __init__(self, world: Transport, control: ControlGroup, group: dist.ProcessGroup | None) -> None:
         self.world, self.control, self._group = world, control, group
         self.shards: Transport = world
         self.replicas: Transport = LocalTransport()
+        self.rows = [list(range(world.size))]
+        self._opened: list[Transport] = []
 
-    def split(self, shard_size: int | None) -> None:
-        """Collective. Divide the ranks into rows of `shard_size` consecutive ranks."""
-        size = self.world.size
-        if shard_size is None or shard_size == size:
-            return
+    @property
+    def can_divide(self) -> bool:
+        """Whether `connect` works. It does not with a user-supplied transport."""
+        return self._group is not None or isinstance(self.world, XlaTransport)
+
+    def split(
+        self,
+        shard_size: int | None,
+        shard_group: dist.ProcessGroup | None = None,
+        replica_group: dist.ProcessGroup | None = None,
+    ) -> None:
+        """Collective. Divide the ranks as the groups do, or else into rows of `shard_size` in sequence."""
+        rank, size = self.world.rank, self.world.size
+        with fail_together(self.control):
+            row, column = self._own_parts(shard_group, replica_group)
+            shard_size = _shard_size(size, shard_size, row, column)
+        settings = [f"shard_size={shard_size}", "a shard_group" if row else "no shard_group"]
+        settings.append("a replica_group" if column else "no replica_group")
+        if difference := first_difference(self.control, settings):
+            raise RankMismatchError(f"{difference} Build the same optimizer on every rank of the group.")
         require_divides(shard_size, size)
-        if self._group is None and not isinstance(self.world, XlaTransport):
+        if row or column:
+            self.rows = grid.find_rows(self.control, rank, size, row, column)
+        else:
+            self.rows = grid.consecutive_rows(size, shard_size)
+        if column and not grid.uses_replica_group(self.control, rank, self.rows, column):
+            replica_group = None
+        if shard_size == size == 1:
+            return
+        self.shards = self.connect(self.rows, shard_group)
+        self.replicas = self.connect(grid.columns_of(self.rows), replica_group)
+
+    def connect(self, parts: Sequence[Sequence[int]], given: dist.ProcessGroup | None = None) -> Transport:
+        """Collective. Return the transport of this rank's part, with its ranks in the order listed.
+
+        `parts` is a partition of the ranks of `world`, the same on all of them. The transport is of the same
+        kind as `world`, except that a part of one rank gets a `LocalTransport`, and a part that equals
+        `world` gets `world` itself. `close` closes it. `given` is the caller's process group of that part.
+        """
+        world, group, own = self.world, self._group, grid.part_with(self.world.rank, parts)
+        if len(own) == 1:
+            return LocalTransport()
+        if given is not None and given is not group and isinstance(world, NativeTransport):
+            return NativeTransport(given, _partition(world.group, parts))
+        if own == list(range(world.size)):
+            return world
+        if isinstance(world, XlaTransport):
+            return world.split(parts)
+        if group is None:
             raise ConfigError(
                 "shard_size cannot divide a Transport object's ranks. Pass only one of the two."
             )
-        rows = [range(start, start + shard_size) for start in range(0, size, shard_size)]
-        self.shards = self._connect(self._group, rows)
-        self.replicas = self._connect(self._group, [range(first, size, shard_size) for first in rows[0]])
+        transport: Transport
+        if isinstance(world, SendTransport):
+            transport = SendTransport(open_private_gloo(group, own))
+        elif isinstance(world, StagedTransport):
+            transport = StagedTransport(SendTransport(open_private_gloo(group, own)))
+        else:
+            transport = NativeTransport(subgroup(group, own), _partition(group, parts))
+        self._opened.append(transport)
+        return transport
 
     def staging_bytes(self) -> int:
         return self.shards.staging_bytes() + self.replicas.staging_bytes()
 
     def close(self) -> None:
         self.control.close()
-        for transport in {id(t): t for t in (self.world, self.shards, self.replicas)}.values():
+        for transport in {id(t): t for t in (self.world, self.shards, self.replicas, *self._opened)}.values():
             transport.close()
 
-    def _connect(self, group: dist.ProcessGroup | None, parts: list[range]) -> Transport:
-        own = next(part for part in parts if self.world.rank in part)
-        if len(own) == 1:
-            return LocalTransport()
-        if isinstance(self.world, XlaTransport):
-            return self.world.split(parts)
-        assert group is not None
-        if isinstance(self.world, SendTransport):
-            return SendTransport(open_private_gloo(group, own))
-        if isinstance(self.world, StagedTransport):
-            return StagedTransport(SendTransport(open_private_gloo(group, own)))
-        cached = _subgroups.setdefault(group, {})
-        if own not in cached:
-            # Ranks outside `group` do not run this code, so they cannot take part in `new_group`.
-            local, ranks = group.size() < dist.get_world_size(), dist.get_process_group_ranks(group)
-            for part in [own] if local else parts:
-                members, backend = [ranks[rank] for rank in part], dist.get_backend(group)
-                new = dist.new_group(members, group_timeout(group), backend, use_local_synchronization=local)
-                if part == own:
-                    cached[own] = new
-        return NativeTransport(cached[own])
+    def _own_parts(self, shard_group: object, replica_group: object) -> list[list[int] | None]:
+        groups = {"shard_group": shard_group, "replica_group": replica_group}
+        if self._group is not None:
+            return [grid.ranks_within(self._group, name, group) for name, group in groups.items()]
+        for name in (name for name, group in groups.items() if group is not None):
+            raise ConfigError(
+                f"{name} needs the ranks of a process group, and a Transport object or XLA's threads have "
+                f"none. Remove {name}."
+            )
+        return [None, None]
 
 
-def require_divides(shard_size: int, ranks: int) -> None:
-    if ranks % shard_size:
+def _partition(group: dist.ProcessGroup, parts: Sequence[Sequence[int]]) -> int | None:
+    ranks = dist.get_process_group_ranks(group)
+    return hash(tuple(tuple(ranks[rank] for rank in part) for part in parts)) if len(parts) > 1 else None
+
+
+def _shard_size(ranks: int, asked: int | None, row: list[int] | None, column: list[int] | None) -> int:
+    if column and (len(row) if row else ranks // len(column)) * len(column) != ranks:
+        shards = f"shard_group has {len(row)} rank(s) and " if row else ""
         raise ConfigError(
-            f"shard_size={shard_size} does not divide the {ranks} rank(s). Pass a divisor, such as the "
-            "number of ranks on one node."
+            f"{shards}replica_group has {len(column)} rank(s), but the data-parallel group has {ranks}. Pass "
+            "groups whose sizes multiply to that."
         )
+    found = len(row) if row else ranks // len(column) if column else asked or ranks
+    if asked not in (None, found):
+        raise ConfigError(f"shard_size={asked}, but the given groups make {found} shards. Remove shard_size.")
+    return found

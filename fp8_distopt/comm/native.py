@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 import torch.distributed as dist
@@ -23,19 +23,26 @@ class _LaunchOrder:
 
     users: int = 0
     digest: int = 0
+    by_partition: dict[int, _LaunchOrder] = field(default_factory=dict)
 
 
 _launch_orders: weakref.WeakKeyDictionary[dist.ProcessGroup, _LaunchOrder] = weakref.WeakKeyDictionary()
 
 
 class NativeTransport(Transport):
-    """Passes each shard as a view at its own offset in the buffer, so NCCL works in place."""
+    """Passes each shard as a view at its own offset in the buffer, so NCCL works in place.
 
-    def __init__(self, group: dist.ProcessGroup) -> None:
+    If `group` is one part of a `partition`, its digest is compared with those of the other parts. So it
+    covers only the optimizers with that partition, which all parts have.
+    """
+
+    def __init__(self, group: dist.ProcessGroup, partition: int | None = None) -> None:
         self.group = group
         self.rank = group.rank()
         self.size = group.size()
-        self._order = _launch_orders.setdefault(group, _LaunchOrder())
+        self._order = self._group_order = _launch_orders.setdefault(group, _LaunchOrder())
+        if partition is not None:
+            self._order = self._order.by_partition.setdefault(partition, _LaunchOrder())
         self._number = self._order.users = self._order.users + 1
 
     def reduce_scatter(self, buffer: torch.Tensor) -> Work:
@@ -61,6 +68,8 @@ class NativeTransport(Transport):
 
     def _record_reduction(self) -> None:
         self._order.digest = hash((self._order.digest, self._number)) % 2**62
+        if self._group_order is not self._order:
+            self._group_order.digest = hash((self._group_order.digest, -self._number)) % 2**62
 
     def _own_shard(self, buffer: torch.Tensor) -> torch.Tensor:
         return buffer.view(self.size, -1).select(0, self.rank)

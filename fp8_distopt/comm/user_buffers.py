@@ -62,8 +62,8 @@ class RegisteredPool(Allocator):
         while self._backends:
             group, backend = self._backends.popitem()
             # The group may have been destroyed or aborted, which has ended the registration.
-            with contextlib.suppress(ValueError, RuntimeError):
-                dist.get_backend(group)
+            with contextlib.suppress(KeyError, ValueError, RuntimeError):
+                dist.get_process_group_ranks(group)
                 devices.synchronize(self._device)
                 backend.deregister_mem_pool(self._pool)
 

@@ -59,7 +59,7 @@ class XlaTransport(Transport):
             )
         return cls([ordinals], replica.ordinal)
 
-    def split(self, parts: Sequence[range]) -> XlaTransport:
+    def split(self, parts: Sequence[Sequence[int]]) -> XlaTransport:
         groups = [[group[rank] for rank in part] for group in self._groups for part in parts]
         return XlaTransport(groups, self._ordinal)
 

@@ -144,21 +144,21 @@ class MegatronDistributedFusedAdam(DistributedFusedAdam):
         rest = {key: value for key, value in saved.items() if key != OWN_KEY}
         return rest | {"state": state, "param_groups": groups}
 
-    def _shard_size(self, *groups: dist.ProcessGroup | None) -> int:
+    def _sharding(self, *groups: dist.ProcessGroup | None) -> dict[str, Any]:
         if self._unsharded:
-            return 1
+            return {"shard_size": 1}
         if self._within_nodes and dist.is_initialized():
             per_node = int(os.environ.get("LOCAL_WORLD_SIZE", 0)) or devices.device_count("cuda")
             ranks = dist.get_process_group_ranks(groups[0] or dist.group.WORLD)
             counts = set(Counter(rank // per_node for rank in ranks).values()) if per_node else set()
             if len(counts) == 1:
-                return counts.pop()
+                return {"shard_size": counts.pop()}
             warnings.warn(
                 "distribute_within_nodes is off: the nodes do not hold equal numbers of data-parallel ranks, "
                 "or LOCAL_WORLD_SIZE does not tell.",
                 stacklevel=4,
             )
-        return options.shard_size(*groups)
+        return options.sharding(*groups)
 
     def _make_engine(
         self, model: nn.Module | None, process_group: dist.ProcessGroup | None, settings: Options

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.optim.optimizer import ParamsT
 
 from fp8_distopt.comm.transport import Transport
@@ -23,6 +24,9 @@ class DistributedAdam(DistributedOptimizer):
         params, lr, betas, eps, weight_decay: As in `torch.optim.AdamW`.
         model: Names the parameters, orders the buckets, and lets the all-gather overlap the next forward.
         process_group: The data-parallel ranks. By default all ranks, or this process if there is no group.
+            A `DeviceMesh` has one dimension, or two as (replicate, shard).
+        shard_group: This rank's group of those that shard one copy of the state. It replaces `shard_size`.
+        replica_group: This rank's group of those that hold the same shard. Either may be given alone.
         max_grad_norm: Clips the global gradient norm.
         bucket_cap_mb: MiB of gradients per bucket. The default follows the rank count and the model's size.
         precision: How gradients and state are stored and sent. A parameter group may have its own.
@@ -48,7 +52,9 @@ class DistributedAdam(DistributedOptimizer):
         weight_decay: float = 0.01,
         *,
         model: nn.Module | None = None,
-        process_group: dist.ProcessGroup | None = None,
+        process_group: dist.ProcessGroup | DeviceMesh | None = None,
+        shard_group: dist.ProcessGroup | None = None,
+        replica_group: dist.ProcessGroup | None = None,
         max_grad_norm: float | None = None,
         bucket_cap_mb: float | None = None,
         precision: str | Precision = "full",
@@ -75,6 +81,8 @@ class DistributedAdam(DistributedOptimizer):
             defaults,
             model=model,
             process_group=process_group,
+            shard_group=shard_group,
+            replica_group=replica_group,
             max_grad_norm=max_grad_norm,
             bucket_cap_mb=bucket_cap_mb,
             precision=precision,

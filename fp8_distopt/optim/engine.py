@@ -64,9 +64,9 @@ class Engine:
         self._model = weakref.ref(model) if model is not None else lambda: None
         self._mesh = mesh = comm.connect(process_group, self.device, options.transport)
         try:
+            mesh.split(options.shard_size, options.shard_group, options.replica_group)
             table = self._checked_table(groups)
             kernels = select_kernels(options.kernels, self.device)
-            mesh.split(options.shard_size)
             self._step, self.cuda_graphs = StepState(self.device), CudaGraphState(self.device)
             join = JoinState(mesh.control, self.ranks)
             self._context = Context(options, mesh, kernels, self.cuda_graphs, join)
@@ -384,7 +384,7 @@ class Engine:
         options, model = self._options, self._model()
         table = ParamTable(groups, list(map(self._rule_of, groups)), model, self._attributes, stateful)
         consistency.require_same_setup(self._mesh, options, groups, table, model)
-        check_params(table, model, options.shard_size or self.ranks)
+        check_params(table, model, self._mesh.shards.size)
         return table
 
     def _build(self, table: ParamTable, groups: Groups) -> None:

@@ -12,9 +12,11 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms.join import Joinable, JoinHook
+from torch.distributed.device_mesh import DeviceMesh
 from torch.optim.optimizer import ParamsT
 
 from fp8_distopt.comm.agreement import fail_together
+from fp8_distopt.comm.grid import unpack_device_mesh
 from fp8_distopt.comm.join import Request
 from fp8_distopt.errors import ConfigError, RankMismatchError, UsageError
 from fp8_distopt.optim import join
@@ -55,7 +57,9 @@ class DistributedOptimizer(torch.optim.Optimizer, Joinable):
         defaults: Mapping[str, Any],
         *,
         model: nn.Module | None = None,
-        process_group: dist.ProcessGroup | None = None,
+        process_group: dist.ProcessGroup | DeviceMesh | None = None,
+        shard_group: dist.ProcessGroup | None = None,
+        replica_group: dist.ProcessGroup | None = None,
         max_grad_norm: float | None = None,
         bucket_cap_mb: float | None = None,
         precision: str | Precision = "full",
@@ -63,7 +67,6 @@ class DistributedOptimizer(torch.optim.Optimizer, Joinable):
     ) -> None:
         super().__init__(params, {**defaults, "precision": precision})
         Joinable.__init__(self)
-        self._process_group = process_group
         self._rule_of: RuleOf = (lambda _group: rule) if isinstance(rule, UpdateRule) else rule
         if not any(group["params"] for group in self.param_groups):
             raise ConfigError("Every parameter group is empty. Pass at least one parameter.")
@@ -75,9 +78,11 @@ class DistributedOptimizer(torch.optim.Optimizer, Joinable):
             read_group(self._rule_of(group), group)
         resolve_precision(precision)
         positive_or_none("max_grad_norm", max_grad_norm)
+        self._process_group, *groups = unpack_device_mesh(process_group, shard_group, replica_group)
+        options["shard_group"], options["replica_group"] = groups
         settings = Options(positive_or_none("bucket_cap_mb", bucket_cap_mb), **options)
 
-        self._engine = engine = self._make_engine(model, process_group, settings)
+        self._engine = engine = self._make_engine(model, self._process_group, settings)
         weakref.finalize(self, engine.release, "it was dropped, or the program is ending", collective=False)
         self._broadcast_buffers = settings.broadcast_buffers
         self._check_replicas_every, self._steps_taken = settings.check_replicas_every, 0

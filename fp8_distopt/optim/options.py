@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from fp8_distopt.comm.join import JoinState
 from fp8_distopt.comm.mesh import Mesh
@@ -61,6 +62,8 @@ class Options:
     bucket_cap_mb: float | None = None
     shard_grads: bool = False
     shard_size: int | None = None
+    shard_group: dist.ProcessGroup | None = None
+    replica_group: dist.ProcessGroup | None = None
     overlap_grad_sync: bool = True
     overlap_param_sync: bool = True
     kernels: str = "auto"

@@ -47,7 +47,6 @@ is_functional_tensor = torch._is_functional_tensor
 FakeTensor = _subclasses.FakeTensor
 
 default_store = dist.distributed_c10d._get_default_store
-group_store = dist.distributed_c10d._get_process_group_store
 
 scaled_mm = torch._scaled_mm
 foreach_copy_ = torch._foreach_copy_
@@ -255,6 +254,36 @@ def group_timeout(group: dist.ProcessGroup) -> timedelta:
             return getattr(group, "timeout", dist.default_pg_timeout)
         backend = group._get_backend(group._device_types[0])
     return getattr(getattr(backend, "options", None), "_timeout", dist.default_pg_timeout)
+
+
+def unlisted_group(
+    ranks: Sequence[int], backend: str, store: dist.Store, name: str, timeout: timedelta
+) -> dist.ProcessGroup:
+    """Create a group of these global ranks, in this order, without the job's other ranks.
+
+    It is left out of the count and the list from which torch names groups. So `dist.get_backend` does not
+    know it, and `destroy_process_group` does not shut it down.
+    """
+    c10d: Any = dist.distributed_c10d
+    default, world = c10d._get_default_group(), c10d._world
+    device, default.bound_device_id = default.bound_device_id, None  # or torch would split all ranks' group
+    try:
+        arguments = len(ranks), ranks.index(default.rank()), list(ranks), backend, store, name
+        group, _ = c10d._new_process_group_helper(
+            *arguments, timeout=timeout, device_id=device, group_desc="fp8_distopt"
+        )
+    finally:
+        default.bound_device_id = device
+    world.pg_group_ranks[group] = {rank: place for place, rank in enumerate(ranks)}
+    del world.pg_map[group], world.pg_names[group], world.tags_to_pg[world.pg_to_tag.pop(group)]
+    world.tags_to_pg[""].remove(group)
+    return group
+
+
+def is_aborting_groups() -> bool:
+    """Whether this thread is inside the call by which torch aborts all process groups."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return any(frame.f_code.co_name == "_abort_process_group" for frame in frames)
 
 
 def backend_of(group: dist.ProcessGroup, device: torch.device) -> Any:

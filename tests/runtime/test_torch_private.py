@@ -5,8 +5,10 @@ import contextlib
 import threading
 import time
 import warnings
+import weakref
 from datetime import timedelta
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -465,15 +467,39 @@ def default_group(*arguments, **options):
 
 
 def test_the_store_and_timeout_of_a_process_group():
-    with default_group("gloo", store=dist.HashStore(), rank=0, world_size=1) as world:
-        group = dist.new_group([0], timedelta(seconds=77))
+    with default_group("gloo", store=(store := dist.HashStore()), rank=0, world_size=1):
+        group, keys = dist.new_group([0], timedelta(seconds=77)), store.num_keys()
         torch_private.default_store().set("key", "value")
-        assert torch_private.group_store(world).get("key") == b"value"
-        assert not torch_private.group_store(group).check(["key"])
+        assert store.num_keys() == keys + 1
         assert torch_private.group_timeout(group).seconds == 77
     backend = dist.ProcessGroupGloo(dist.HashStore(), 0, 1, timedelta(seconds=78))
     assert torch_private.group_timeout(backend).seconds == 78
     assert torch_private.group_timeout(dist.ProcessGroup(0, 1)) == dist.default_pg_timeout
+
+
+def test_an_unlisted_group_takes_no_name_and_splits_no_communicator():
+    c10d, device = dist.distributed_c10d, torch.device("cuda", 0)
+    with default_group("fake", store=torch_private.fake_store(), rank=2, world_size=4) as world:
+        before, world.bound_device_id = (dist.get_pg_count(), c10d._world.pg_config_info), device
+        with mock.patch.object(c10d, "_get_split_source", side_effect=AssertionError):
+            group = torch_private.unlisted_group([3, 2], "fake", dist.HashStore(), "own", timedelta(hours=1))
+            with pytest.raises(AssertionError):
+                dist.new_group([2, 3])
+        assert (dist.get_process_group_ranks(group), group.rank()) == ([3, 2], 1)
+        assert world.bound_device_id == group.bound_device_id == device
+        assert len(c10d._world.pg_names) == 1 and dist.get_pg_count() == before[0] + 1  # for the new_group
+        assert len(c10d._world.pg_config_info) == len(before[1])  # what the profiler reads
+
+
+def test_an_abort_is_told_from_a_shutdown():
+    seen = []
+    for end in (dist.destroy_process_group, dist.distributed_c10d._abort_process_group):
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        weakref.finalize(
+            torch_private.default_store(), lambda: seen.append(torch_private.is_aborting_groups())
+        )
+        end()
+    assert seen == [False, True]
 
 
 def test_a_fake_group_needs_no_other_rank():

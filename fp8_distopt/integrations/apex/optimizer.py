@@ -85,9 +85,8 @@ class DistributedFusedAdam(ApexGradientMethods):
         options.check_storage(dtypes, store_params, store_param_remainders, with_scaled_states)
         dtypes.warn_of_fp16(with_scaled_states)
         self.process_group_size = options.size_of(process_group)
-        self.distributed_size = self._shard_size(
-            process_group, distributed_process_group, redundant_process_group
-        )
+        sharding = self._sharding(process_group, distributed_process_group, redundant_process_group)
+        self.distributed_size = sharding["shard_size"]
         self.redundant_size = self.process_group_size // self.distributed_size
 
         self.adam_w_mode, self.capturable, self.nccl_ub = adam_w_mode, capturable, nccl_ub
@@ -117,11 +116,11 @@ class DistributedFusedAdam(ApexGradientMethods):
             process_group=process_group,
             bucket_cap_mb=self._cap_mb,
             shard_grads=shard_grads,
-            shard_size=self.distributed_size,
             overlap_grad_sync=overlap_grad_sync,
             overlap_param_sync=overlap_param_sync,
             kernels=kernels,
             nccl_ub=bool(nccl_ub),
+            **sharding,
         )
         self.device, self.distributed_rank = self._engine.device, self._engine.state.shard_rank
 
@@ -191,8 +190,8 @@ class DistributedFusedAdam(ApexGradientMethods):
         with fail_together(self._engine.state.control):
             return format_2.read(self._engine.params, state_dict)
 
-    def _shard_size(self, *groups: dist.ProcessGroup | None) -> int:
-        return options.shard_size(*groups)
+    def _sharding(self, *groups: dist.ProcessGroup | None) -> dict[str, Any]:
+        return options.sharding(*groups)
 
     def _make_engine(
         self, model: nn.Module | None, process_group: dist.ProcessGroup | None, settings: Options

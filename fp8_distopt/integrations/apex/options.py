@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -87,12 +88,12 @@ def size_of(group: dist.ProcessGroup | None) -> int:
     return dist.get_world_size(group) if dist.is_initialized() else 1
 
 
-def shard_size(
+def sharding(
     process_group: dist.ProcessGroup | None,
     distributed: dist.ProcessGroup | None,
     redundant: dist.ProcessGroup | None,
-) -> int:
-    """Return the number of shards. Only the groups' sizes are used: membership cannot change the result."""
+) -> dict[str, Any]:
+    """Return the keywords of `DistributedAdam` that divide the ranks as Apex's groups do."""
     ranks = size_of(process_group)
     shards = ranks if distributed is None else size_of(distributed)
     replicas = 1 if redundant is None else size_of(redundant)
@@ -101,7 +102,7 @@ def shard_size(
             f"distributed_process_group has {shards} rank(s) and redundant_process_group {replicas}, but "
             f"process_group has {ranks}. Pass groups whose sizes multiply to that."
         )
-    return shards
+    return {"shard_size": shards, "shard_group": distributed, "replica_group": redundant}
 
 
 def require_two_norm(norm_type: float) -> None:

@@ -95,7 +95,8 @@ def get_megatron_optimizer(
                 settings = Options(
                     bucket_cap_mb=cap_mb or chosen_bucket_cap_mb(chunk, params),
                     shard_grads=shard_grads,
-                    shard_size=shard_group.size(),
+                    shard_group=shard_group,
+                    replica_group=chunk.inter_dist_opt_group if shard_group.size() < group.size() else None,
                     overlap_param_sync=ddp_config.overlap_param_gather and not captures_step,
                     kernels=kernels,
                     nccl_ub=bool(ddp_config.nccl_ub),

@@ -55,8 +55,7 @@ def require_same_setup(
 ) -> None:
     """Collective. Raise on every rank unless all would lay out the same buckets and broadcast the same."""
     control, unmanaged = mesh.control, unmanaged_tensors(model, table, options)
-    lines = [f"shard_size={options.shard_size or mesh.world.size}"]
-    lines += [f"{name}={getattr(options, name)}" for name in _SHARED_OPTIONS]
+    lines = [f"{name}={getattr(options, name)}" for name in _SHARED_OPTIONS]
     lines += [f"{resolve_precision(group['precision'])} in group {n}" for n, group in enumerate(groups)]
     lines += [info.describe() for info in table]
     lines += [f"'{name}' ({t.dtype}, shape {tuple(t.shape)})" for name, t in unmanaged.items()]
