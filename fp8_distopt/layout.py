@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
 
 # Parameters start, and shards are cut, on multiples of this many elements, so that a chunk has one
 # parameter and one owning rank.
@@ -66,19 +68,36 @@ class Fragment:
 
 @dataclass(frozen=True)
 class BucketPlan:
-    """A contiguous buffer, cut into one equal shard per rank."""
+    """A contiguous buffer, cut into one shard per rank.
+
+    The shards have `shard_numel` elements each, or else `sizes`, in whole chunks, and at most `shard_numel`.
+    """
 
     key: Hashable
     placements: tuple[Placement, ...]
     shard_numel: int
     ranks: int
+    sizes: tuple[int, ...] | None = None
 
     @property
     def numel(self) -> int:
-        return self.shard_numel * self.ranks
+        return self.shard_numel * self.ranks if self.sizes is None else self._starts[-1]
 
     def shard(self, rank: int) -> slice:
+        if self.sizes is not None:
+            return slice(self._starts[rank], self._starts[rank + 1])
         return slice(rank * self.shard_numel, (rank + 1) * self.shard_numel)
+
+    def own_numel(self, rank: int) -> int:
+        return self.shard_numel if self.sizes is None else self.sizes[rank]
+
+    def sizes_in(self, length: int) -> list[int] | None:
+        """Return unequal shards' sizes in a buffer of `length` items, such as one with a scale per block."""
+        return None if self.sizes is None else [size * length // self.numel for size in self.sizes]
+
+    @cached_property
+    def _starts(self) -> list[int]:
+        return list(accumulate(self.sizes or (), initial=0))
 
     def fragment(self, placement: Placement, rank: int) -> Fragment:
         shard = self.shard(rank)

@@ -100,8 +100,8 @@ class ControlGroup(Protocol):
         It then returns the reason, and leaves the all-reduce pending.
         """
 
-    def start_all_reduce_max(self, values: Sequence[int]) -> None:
-        """Launch an `all_reduce_max` and discard its result. Other ranks may use the blocking call."""
+    def start_all_reduce_max(self, values: Sequence[int]) -> Future[list[int]]:
+        """Launch an `all_reduce_max`. Other ranks may use the blocking call."""
 
     def wait_for_pending(self, seconds: float) -> bool:
         """Wait up to `seconds` for the pending all-reduces, and return whether they finished."""
@@ -130,8 +130,10 @@ class LocalControlGroup:
     def all_reduce_max_within(self, values: Sequence[int], seconds: float) -> list[int] | str:
         return list(values)
 
-    def start_all_reduce_max(self, values: Sequence[int]) -> None:
-        pass
+    def start_all_reduce_max(self, values: Sequence[int]) -> Future[list[int]]:
+        done: Future[list[int]] = Future()
+        done.set_result(list(values))
+        return done
 
     def wait_for_pending(self, seconds: float) -> bool:
         return True
@@ -183,11 +185,12 @@ class GlooControlGroup:
                 return f"{seconds:g} s have passed"
         return self._pending.pop().result()
 
-    def start_all_reduce_max(self, values: Sequence[int]) -> None:
+    def start_all_reduce_max(self, values: Sequence[int]) -> Future[list[int]]:
         while self._pending and self._pending[0].done():
             self._pending.pop(0).result()
         self._thread = self._thread or CommThread("fp8_distopt-control")
         self._pending.append(self._thread.submit(partial(self._disseminate, values)))
+        return self._pending[-1]
 
     def wait_for_pending(self, seconds: float) -> bool:
         return not wait(self._pending[-1:], seconds).not_done

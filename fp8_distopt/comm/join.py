@@ -30,8 +30,8 @@ class Notifier(Protocol):
 class JoinState:
     """One engine's part in a `Join`. Outside one, every method does nothing."""
 
-    def __init__(self, control: ControlGroup, ranks: int) -> None:
-        self._control, self._ranks = control, ranks
+    def __init__(self, control: ControlGroup, ranks: int, is_allowed: bool) -> None:
+        self._control, self._ranks, self.is_allowed = control, ranks, is_allowed
         self.notifier: Notifier | None = None
         self.divide_by_initial_world_size = True
         self.leader, self.active_ranks = 0, ranks  # as of the last request

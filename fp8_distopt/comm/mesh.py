@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import torch
 import torch.distributed as dist
 
-from fp8_distopt.comm import grid
+from fp8_distopt.comm import grid, nodes
 from fp8_distopt.comm.agreement import fail_together, first_difference
+from fp8_distopt.comm.background import Background, StreamBackground, ThreadBackground
 from fp8_distopt.comm.control import ControlGroup, open_private_gloo
 from fp8_distopt.comm.grid import require_divides
 from fp8_distopt.comm.native import NativeTransport
@@ -15,8 +17,10 @@ from fp8_distopt.comm.sends import SendTransport
 from fp8_distopt.comm.staged import StagedTransport
 from fp8_distopt.comm.subgroups import subgroup
 from fp8_distopt.comm.transport import LocalTransport, Transport
+from fp8_distopt.comm.two_level import TwoLevels
 from fp8_distopt.comm.xla import XlaTransport
 from fp8_distopt.errors import ConfigError, RankMismatchError
+from fp8_distopt.runtime import devices
 
 __all__ = ["Mesh", "require_divides"]
 
@@ -30,8 +34,9 @@ class Mesh:
 
     def __init__(self, world: Transport, control: ControlGroup, group: dist.ProcessGroup | None) -> None:
         self.world, self.control, self._group = world, control, group
-        self.shards: Transport = world
-        self.replicas: Transport = LocalTransport()
+        self.shards: Transport | TwoLevels = world
+        self.replicas: Transport | TwoLevels = LocalTransport()
+        self.background = Background()  # runs the later stages of reductions
         self.rows = [list(range(world.size))]
         self._opened: list[Transport] = []
 
@@ -67,6 +72,25 @@ class Mesh:
         self.shards = self.connect(self.rows, shard_group)
         self.replicas = self.connect(grid.columns_of(self.rows), replica_group)
 
+    @property
+    def has_background(self) -> bool:
+        """Whether collectives can be chained. Staged ones and XLA's are left to the caller's thread."""
+        return self._group is not None and isinstance(self.world, SendTransport | NativeTransport)
+
+    def use_nodes(self, node_size: int | None, device: torch.device) -> None:
+        """Collective, after `split`. Put the rows, and the columns, in two levels if nodes divide them."""
+        if self._group is None or not self.has_background:
+            return
+        self.background = self._new_background(device, "reduce")
+        job_ranks = dist.get_process_group_ranks(self._group)
+        size = node_size or nodes.launcher_node_size(job_ranks[self.world.rank], self.control.all_reduce_max)
+        if size == 1:
+            return
+        self.shards, self.rows = self._in_two_levels(self.shards, self.rows, job_ranks, size, device)
+        columns = grid.columns_of(self.rows)
+        self.replicas, columns = self._in_two_levels(self.replicas, columns, job_ranks, size, device)
+        self.rows = grid.columns_of(columns)
+
     def connect(self, parts: Sequence[Sequence[int]], given: dist.ProcessGroup | None = None) -> Transport:
         """Collective. Return the transport of this rank's part, with its ranks in the order listed.
 
@@ -101,9 +125,39 @@ class Mesh:
         return self.shards.staging_bytes() + self.replicas.staging_bytes()
 
     def close(self) -> None:
+        self.background.close()
         self.control.close()
         for transport in {id(t): t for t in (self.world, self.shards, self.replicas, *self._opened)}.values():
             transport.close()
+
+    def _in_two_levels(
+        self,
+        flat: Transport | TwoLevels,
+        parts: list[list[int]],
+        job_ranks: Sequence[int],
+        node_size: int,
+        device: torch.device,
+    ) -> tuple[Transport | TwoLevels, list[list[int]]]:
+        """Return this rank's part in two levels if all divide alike, and the parts in their new order."""
+        positions, *others = (nodes.by_node([job_ranks[rank] for rank in part], node_size) for part in parts)
+        if positions is None or isinstance(flat, TwoLevels) or any(other != positions for other in others):
+            return flat, parts
+        places = grid.columns_of(positions)
+        within, across = (
+            self.connect([[part[position] for position in each] for part in parts for each in level])
+            for level in (positions, places)
+        )
+        parts = [[part[position] for place in places for position in place] for part in parts]
+        # With one queue, the second level's wait for the first would hold up the forward pass.
+        if gathers_flat := devices.has_one_queue(device):
+            flat = self.connect(parts)
+        return TwoLevels(within, across, flat, self._new_background(device, "gather"), gathers_flat), parts
+
+    def _new_background(self, device: torch.device, purpose: str) -> Background:
+        if isinstance(self.world, SendTransport):
+            return ThreadBackground()
+        # A process group matches collectives by their order, which a second thread would leave to chance.
+        return Background() if devices.current_stream(device) is None else StreamBackground(device, purpose)
 
     def _own_parts(self, shard_group: object, replica_group: object) -> list[list[int] | None]:
         groups = {"shard_group": shard_group, "replica_group": replica_group}

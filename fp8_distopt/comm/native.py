@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 import torch.distributed as dist
 
-from fp8_distopt.comm.transport import Reduction, Transport, Work, as_bytes
+from fp8_distopt.comm.transport import AllOf, Reduction, Transport, Work, as_bytes, split_bytes
 
 # torch 2.13 renamed both, and warns about the old names.
 _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
@@ -56,6 +58,28 @@ class NativeTransport(Transport):
     def all_to_all(self, outgoing: torch.Tensor, incoming: torch.Tensor) -> Work:
         self._record_reduction()
         return dist.all_to_all_single(as_bytes(incoming), as_bytes(outgoing), group=self.group, async_op=True)
+
+    def reduce_scatter_unequal(self, buffer: torch.Tensor, sizes: Sequence[int]) -> Work:
+        """One reduction for each owner, which every backend has, and which costs nothing for the others."""
+        self._record_reduction()
+        shards = enumerate(buffer.split(list(sizes)))
+        reduce = partial(dist.reduce, group=self.group, async_op=True)
+        return AllOf([reduce(shard, group_dst=owner) for owner, shard in shards if len(shard)])
+
+    def all_gather_unequal(self, buffer: torch.Tensor, sizes: Sequence[int]) -> Work:
+        shards = enumerate(split_bytes(buffer, sizes))
+        broadcast = partial(dist.broadcast, group=self.group, async_op=True)
+        return AllOf([broadcast(shard, group_src=owner) for owner, shard in shards if len(shard)])
+
+    def all_to_all_unequal(
+        self, outgoing: torch.Tensor, incoming: torch.Tensor, sizes: Sequence[int]
+    ) -> Work:
+        self._record_reduction()
+        sent = [size * outgoing.itemsize for size in sizes]
+        received = [sent[self.rank]] * self.size
+        return dist.all_to_all_single(
+            as_bytes(incoming), as_bytes(outgoing), received, sent, group=self.group, async_op=True
+        )
 
     def all_reduce(self, tensor: torch.Tensor, reduction: Reduction) -> None:
         dist.all_reduce(tensor, REDUCE_OPS[reduction], group=self.group)

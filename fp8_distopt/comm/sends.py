@@ -4,39 +4,19 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from concurrent.futures import Future, wait
-from dataclasses import dataclass
 from functools import partial
 
 import torch
 
 from fp8_distopt.comm.control import Gloo, Tag, message_tag
 from fp8_distopt.comm.native import REDUCE_OPS
-from fp8_distopt.comm.thread import CommThread
-from fp8_distopt.comm.transport import Reduction, Transport, Work, as_bytes
+from fp8_distopt.comm.thread import CommThread, ThreadWork
+from fp8_distopt.comm.transport import AllOf, Reduction, Transport, Work, as_bytes, split_bytes
 from fp8_distopt.runtime import allocation
 
 _ONE_HOP_MAX_RANKS, _ONE_HOP_MAX_BYTES = 8, 2**16
 
-
-@dataclass
-class _P2PWork:
-    works: Sequence[Work]
-
-    def wait(self) -> None:
-        for work in self.works:
-            work.wait()
-
-
-@dataclass
-class _ThreadWork:
-    future: Future[None]
-
-    def wait(self) -> None:
-        self.future.result()
-
-    def ends_within(self, seconds: float) -> bool:
-        return not wait([self.future], seconds).not_done
+Shards = Sequence[torch.Tensor]
 
 
 class SendTransport(Transport):
@@ -55,18 +35,28 @@ class SendTransport(Transport):
         self._thread = CommThread("fp8_distopt-reduce")
 
     def reduce_scatter(self, buffer: torch.Tensor) -> Work:
-        tag = message_tag(Tag.REDUCE, next(self._reductions))
-        return _ThreadWork(self._thread.submit(partial(self._reduce, buffer.view(self.size, -1), tag)))
+        return self.reduce_scatter_unequal(buffer, self._equal(buffer))
 
     def all_gather(self, buffer: torch.Tensor) -> Work:
-        shards = as_bytes(buffer).view(self.size, -1)
-        tag = message_tag(Tag.GATHER, next(self._gathers))
-        return self._exchange(shards[self.rank].expand_as(shards), shards, tag)
+        return self.all_gather_unequal(buffer, self._equal(buffer))
 
     def all_to_all(self, outgoing: torch.Tensor, incoming: torch.Tensor) -> Work:
+        return self.all_to_all_unequal(outgoing, incoming, self._equal(outgoing))
+
+    def reduce_scatter_unequal(self, buffer: torch.Tensor, sizes: Sequence[int]) -> Work:
+        tag, shards = message_tag(Tag.REDUCE, next(self._reductions)), buffer.view(-1).split(list(sizes))
+        return ThreadWork(self._thread.submit(partial(self._reduce, shards, tag)))
+
+    def all_gather_unequal(self, buffer: torch.Tensor, sizes: Sequence[int]) -> Work:
+        tag, shards = message_tag(Tag.GATHER, next(self._gathers)), split_bytes(buffer, sizes)
+        return self._exchange([shards[self.rank]] * self.size, shards, tag)
+
+    def all_to_all_unequal(
+        self, outgoing: torch.Tensor, incoming: torch.Tensor, sizes: Sequence[int]
+    ) -> Work:
         tag = message_tag(Tag.REDUCE, next(self._reductions))
-        rows = [as_bytes(buffer).view(self.size, -1) for buffer in (outgoing, incoming)]
-        return _ThreadWork(self._thread.submit(lambda: self._exchange(rows[0], rows[1], tag).wait()))
+        rows = split_bytes(outgoing, sizes), split_bytes(incoming, self._equal(incoming))
+        return ThreadWork(self._thread.submit(lambda: self._exchange(*rows, tag).wait()))
 
     def all_reduce(self, tensor: torch.Tensor, reduction: Reduction) -> None:
         if self.size > _ONE_HOP_MAX_RANKS or tensor.nbytes > _ONE_HOP_MAX_BYTES:
@@ -74,8 +64,8 @@ class SendTransport(Transport):
             return
         # One hop instead of gloo's ring. Every rank reduces the same rows, so the results are bit-equal.
         rows = tensor.reshape(1, -1).repeat(self.size, 1)
-        raw, tag = as_bytes(rows).view(self.size, -1), message_tag(Tag.SMALL, next(self._small))
-        self._exchange(raw[self.rank].expand_as(raw), raw, tag).wait()
+        raw, tag = split_bytes(rows, self._equal(rows)), message_tag(Tag.SMALL, next(self._small))
+        self._exchange([raw[self.rank]] * self.size, raw, tag).wait()
         tensor.copy_((rows.sum(0) if reduction == "sum" else rows.amax(0)).view(tensor.shape))
 
     def broadcast(self, tensor: torch.Tensor) -> None:
@@ -87,12 +77,25 @@ class SendTransport(Transport):
     def close(self) -> None:
         self._thread.close()
 
-    def _exchange(self, outgoing: torch.Tensor, incoming: torch.Tensor, tag: int) -> _P2PWork:
-        receives = [self._gloo.recv([incoming[peer]], peer, tag) for peer in self._peers]
-        return _P2PWork(receives + [self._gloo.send([outgoing[peer]], peer, tag) for peer in self._peers])
+    def _equal(self, buffer: torch.Tensor) -> list[int]:
+        return [buffer.numel() // self.size] * self.size
 
-    def _reduce(self, shards: torch.Tensor, tag: int) -> None:
+    def _exchange(self, outgoing: Shards, incoming: Shards, tag: int) -> Work:
+        receives = [
+            self._gloo.recv([incoming[peer]], peer, tag) for peer in self._peers if len(incoming[peer])
+        ]
+        return AllOf([*receives, self._send(outgoing, tag)])
+
+    def _send(self, outgoing: Shards, tag: int) -> Work:
+        return AllOf(
+            [self._gloo.send([outgoing[peer]], peer, tag) for peer in self._peers if len(outgoing[peer])]
+        )
+
+    def _reduce(self, shards: Shards, tag: int) -> None:
         own = shards[self.rank]
+        if not len(own):
+            self._send(shards, tag).wait()
+            return
         needed = len(self._peers) * own.nbytes
         if self._staging.numel() < needed:
             self._staging = allocation.zeros(needed, dtype=torch.uint8, device=own.device)
@@ -101,7 +104,7 @@ class SendTransport(Transport):
             self._gloo.recv([shard], peer, tag)
             for shard, peer in zip(received, sorted(self._peers), strict=True)
         ]
-        sends = _P2PWork([self._gloo.send([shards[peer]], peer, tag) for peer in self._peers])
+        sends = self._send(shards, tag)
         for shard, receive in zip(received, receives, strict=True):  # in rank order, for determinism
             receive.wait()
             own.add_(shard)

@@ -5,11 +5,23 @@ from __future__ import annotations
 import queue
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 _DRAIN_SECONDS = 10.0
+
+
+@dataclass
+class ThreadWork:
+    future: Future[Any]
+
+    def wait(self) -> None:
+        self.future.result()
+
+    def ends_within(self, seconds: float) -> bool:
+        return not wait([self.future], seconds).not_done
 
 
 class CommThread:
@@ -36,3 +48,4 @@ class CommThread:
                 future.set_result(job())
             except Exception as error:
                 future.set_exception(error)
+            del job, future  # which hold buffers, and would keep them until the next job

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Literal, Protocol, runtime_checkable
 
 import torch
@@ -20,8 +22,7 @@ class TimedWork(Protocol):
         """Block the host for up to `seconds`, and return whether the collective finished."""
 
 
-@runtime_checkable
-class Transport(Protocol):
+class Collectives(Protocol):
     """In-place collectives on flat buffers that hold one equal shard per rank.
 
     The caller must not touch a buffer between the launch and `wait()`.
@@ -30,14 +31,8 @@ class Transport(Protocol):
     rank: int
     size: int
 
-    def reduce_scatter(self, buffer: torch.Tensor) -> Work:
-        """Sum this rank's shard over all ranks. The other shards become undefined."""
-
     def all_gather(self, buffer: torch.Tensor) -> Work:
         """Fill each shard from the rank that owns it."""
-
-    def all_to_all(self, outgoing: torch.Tensor, incoming: torch.Tensor) -> Work:
-        """Send row r of `outgoing` to rank r, and receive row r of `incoming`. The own rows are unused."""
 
     def all_reduce(self, tensor: torch.Tensor, reduction: Reduction) -> None: ...
 
@@ -55,6 +50,26 @@ class Transport(Protocol):
     def close(self) -> None:
         """Stop the transport's threads. A process group stays with its owner."""
         return
+
+
+@runtime_checkable
+class Transport(Collectives, Protocol):
+    """The collectives of ranks that all reach each other directly, with those that sum gradients."""
+
+    def reduce_scatter(self, buffer: torch.Tensor) -> Work:
+        """Sum this rank's shard over all ranks. The other shards become undefined."""
+
+    def all_to_all(self, outgoing: torch.Tensor, incoming: torch.Tensor) -> Work:
+        """Send row r of `outgoing` to rank r, and receive row r of `incoming`. The own rows are unused."""
+
+
+@dataclass
+class AllOf:
+    works: Sequence[Work]
+
+    def wait(self) -> None:
+        for work in self.works:
+            work.wait()
 
 
 class Done:
@@ -87,3 +102,8 @@ class LocalTransport(Transport):
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
     """Return a flat uint8 view. Backends reject some dtypes, such as float8 and int16, but all move bytes."""
     return tensor.view(-1).view(torch.uint8)
+
+
+def split_bytes(tensor: torch.Tensor, sizes: Sequence[int]) -> Sequence[torch.Tensor]:
+    """Return a uint8 view of each shard. `sizes` counts elements."""
+    return as_bytes(tensor).split([size * tensor.itemsize for size in sizes])

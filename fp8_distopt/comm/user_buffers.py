@@ -15,6 +15,7 @@ import torch.distributed as dist
 
 from fp8_distopt.comm.mesh import Mesh
 from fp8_distopt.comm.native import NativeTransport
+from fp8_distopt.comm.two_level import TwoLevels, levels
 from fp8_distopt.runtime import allocation, devices, torch_private
 
 
@@ -75,7 +76,13 @@ def registered_pools(
 
     If other engines have registered `scratch`, it is registered with this one's groups too, and returned.
     """
-    natives = [each for each in (mesh.shards, mesh.replicas) if isinstance(each, NativeTransport)]
+    natives = [
+        each
+        for each, _ in (*levels(mesh.shards), *levels(mesh.replicas))
+        if isinstance(each, NativeTransport)
+    ]
+    if isinstance(shards := mesh.shards, TwoLevels) and shards.gathers_flat:
+        natives += [shards.flat] if isinstance(shards.flat, NativeTransport) else []
     if not (groups := [each.group for each in natives if devices.uses_nccl(each.group, device)]):
         return ORDINARY, scratch
     if isinstance(scratch, RegisteredPool):

@@ -200,7 +200,7 @@ class Kernels(Casts, Protocol):
         """Add to one parameter's flat BF16 gradient, with stochastic rounding."""
 
     def encode_wire(self, grads: torch.Tensor, wire: torch.Tensor, rank: int) -> None:
-        """Quantize [ranks, chunks, CHUNK] gradients into the send buffer `wire`, except row `rank`."""
+        """Quantize [ranks, chunks, CHUNK] gradients into the send buffer `wire`, except any row `rank`."""
 
     def sum_wire(
         self,
@@ -214,5 +214,5 @@ class Kernels(Casts, Protocol):
         """Sum the received FP8 or BF16 rows of `wire` in FP32, in rank order, with `own` as row `rank`.
 
         `own` and `out` are [chunks, CHUNK], and may be the same tensor. A BF16 `out` is rounded
-        stochastically.
+        stochastically, and only that reads `seed`.
         """

@@ -32,6 +32,8 @@ class DistributedAdam(DistributedOptimizer):
         precision: How gradients and state are stored and sent. A parameter group may have its own.
         shard_grads: Keep only this rank's shard of the gradients (ZeRO-2). Every backward then communicates.
         shard_size: Shard over this many consecutive ranks, and replicate across such sets. By default all.
+        node_size: The job's ranks per node, for collectives in two levels. By default the launcher's.
+        same_program: Declare that all ranks make the same calls, so that a step need not check it.
         overlap_grad_sync: Reduce-scatter each bucket during backward, as soon as it is full.
         overlap_param_sync: Let the all-gather outlast `step()`. Needs `model`.
         kernels: A kernel back end, or "auto" for the device's fastest.
@@ -60,6 +62,8 @@ class DistributedAdam(DistributedOptimizer):
         precision: str | Precision = "full",
         shard_grads: bool = False,
         shard_size: int | None = None,
+        node_size: int | None = None,
+        same_program: bool = False,
         overlap_grad_sync: bool = True,
         overlap_param_sync: bool = True,
         kernels: str = "auto",
@@ -88,6 +92,8 @@ class DistributedAdam(DistributedOptimizer):
             precision=precision,
             shard_grads=shard_grads,
             shard_size=shard_size,
+            node_size=node_size,
+            same_program=same_program,
             overlap_grad_sync=overlap_grad_sync,
             overlap_param_sync=overlap_param_sync,
             kernels=kernels,

@@ -7,6 +7,7 @@ from torch import nn
 
 from fp8_distopt.comm.mesh import Mesh
 from fp8_distopt.comm.transport import LocalTransport
+from fp8_distopt.comm.two_level import ranks_per_node
 from fp8_distopt.comm.user_buffers import ORDINARY, Allocator, registered_pools
 from fp8_distopt.layout import BucketPlan
 from fp8_distopt.optim.buffers.external_fp8 import external_fp8_plugin
@@ -84,6 +85,8 @@ class Components:
             mesh.replicas.size,
             communicates,
             options.shard_grads and communicates,
+            ranks_per_node(mesh.shards),
+            ranks_per_node(mesh.replicas),
         )
         self.table = table
         self._pools = pools = options.pools or SharedPools()

@@ -65,10 +65,10 @@ class Engine:
         self._mesh = mesh = comm.connect(process_group, self.device, options.transport)
         try:
             mesh.split(options.shard_size, options.shard_group, options.replica_group)
-            table = self._checked_table(groups)
-            kernels = select_kernels(options.kernels, self.device)
+            table, kernels = self._checked_table(groups), select_kernels(options.kernels, self.device)
+            mesh.use_nodes(options.node_size, self.device)
             self._step, self.cuda_graphs = StepState(self.device), CudaGraphState(self.device)
-            join = JoinState(mesh.control, self.ranks)
+            join = JoinState(mesh.control, self.ranks, is_allowed=not options.same_program)
             self._context = Context(options, mesh, kernels, self.cuda_graphs, join)
             self._model_buffers = ModelBuffers(model, self.device, self._context)
         except Exception:

@@ -128,6 +128,11 @@ def finish_setup() -> None:
             f"{type(others[0]).__name__}. Use Join([optimizer]) without a DDP wrapper, and make any other "
             "collective call after the block."
         )
+    if config.enable and not all(hook.engine.grad_hooks.join.is_allowed for hook in hooks):
+        raise ConfigError(
+            "Join is for ranks that run different numbers of steps, which same_program=True rules out. "
+            "Remove one of the two."
+        )
     if config.enable and len(hooks) > 1 and not devices.is_host(first.engine.device):
         raise ConfigError(
             "On an accelerator, Join takes one DistributedAdam, since a rank that has run out cannot follow "

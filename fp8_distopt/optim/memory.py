@@ -7,7 +7,8 @@ from typing import TypedDict
 import torch
 
 from fp8_distopt.layout import MIB
-from fp8_distopt.optim.buffers.param_and_grad_buffer import ParamAndGradBuffer, sent_bytes
+from fp8_distopt.optim.buffers.param_and_grad_buffer import ParamAndGradBuffer
+from fp8_distopt.optim.buffers.wire import sent_bytes
 from fp8_distopt.optim.weights.fp8_scales import Fp8Scales
 
 
@@ -98,7 +99,7 @@ def _sent(buffer: ParamAndGradBuffer, scales: Fp8Scales, backwards: int) -> dict
         sent["weights"] = sum(flat.nbytes for b in buckets for flat in b.weights.buffers_to_gather())
     if sharding.replicas > 1:
         sent["between_replicas"] = sum(
-            sent_bytes(b.formats, b.plan.shard_numel, sharding.replicas) + b.shard.grad.nbytes
+            sent_bytes(b.formats, b.shard.grad.numel(), sharding.replicas) + b.shard.grad.nbytes
             for b in buckets
         )
     if sharding.communicates or sharding.replicas > 1:

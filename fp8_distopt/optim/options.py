@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from fp8_distopt.comm.control import ControlGroup, LocalControlGroup
 from fp8_distopt.comm.join import JoinState
 from fp8_distopt.comm.mesh import Mesh
 from fp8_distopt.comm.transport import Transport
@@ -64,6 +65,8 @@ class Options:
     shard_size: int | None = None
     shard_group: dist.ProcessGroup | None = None
     replica_group: dist.ProcessGroup | None = None
+    node_size: int | None = None
+    same_program: bool = False
     overlap_grad_sync: bool = True
     overlap_param_sync: bool = True
     kernels: str = "auto"
@@ -85,10 +88,19 @@ class Options:
     pools: SharedPools | None = None
 
     def __post_init__(self) -> None:
-        for name, unit in (("shard_size", "ranks"), ("check_replicas_every", "steps")):
-            if (count := getattr(self, name)) is not None and (type(count) is not int or count < 1):
-                raise ConfigError(f"{name}={count!r} is invalid. Pass a count of {unit}, or None.")
-        for name in ("shard_grads", "broadcast_buffers", "nccl_ub", "disable_symmetric_registration"):
+        for name, unit in (
+            ("shard_size", "ranks"),
+            ("node_size", "ranks"),
+            ("check_replicas_every", "steps"),
+        ):
+            require_count(name, getattr(self, name), unit)
+        for name in (
+            "shard_grads",
+            "broadcast_buffers",
+            "same_program",
+            "nccl_ub",
+            "disable_symmetric_registration",
+        ):
             if not isinstance(flag := getattr(self, name), bool):
                 raise ConfigError(f"{name}={flag!r} is invalid. Pass True or False.")
         if self.shard_grads and not self.overlap_grad_sync:
@@ -96,6 +108,11 @@ class Options:
                 "shard_grads=True needs overlap_grad_sync=True: without it, every bucket is held whole until "
                 "backward ends. Change one of the two."
             )
+
+
+def require_count(name: str, count: object, unit: str) -> None:
+    if count is not None and (type(count) is not int or count < 1):
+        raise ConfigError(f"{name}={count!r} is invalid. Pass a count of {unit}, or None.")
 
 
 @dataclass(frozen=True)
@@ -107,6 +124,11 @@ class Context:
     kernels: Kernels
     cuda_graphs: CudaGraphState
     join: JoinState
+
+    @property
+    def step_control(self) -> ControlGroup:
+        """The control group for what the ranks agree on in every step. With `same_program`, each decides."""
+        return LocalControlGroup() if self.options.same_program else self.mesh.control
 
     def averaged(self, summed: Any) -> Any:
         factor = self.options.grad_factor

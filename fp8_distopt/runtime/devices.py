@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 import platform
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -259,6 +260,11 @@ def casts_fp8_exactly(device: torch.device) -> bool:
 def emulation_dtype(device: torch.device) -> torch.dtype:
     """Return a dtype that holds every FP8 value exactly and that the device multiplies quickly."""
     return torch.float32 if is_host(device) else torch.bfloat16
+
+
+def has_one_queue(device: torch.device) -> bool:
+    """Return whether all streams share one hardware queue, where a stream's wait holds up the others."""
+    return device.type == "cuda" and os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS") == "1"
 
 
 def current_stream(device: torch.device) -> torch.Stream | None:

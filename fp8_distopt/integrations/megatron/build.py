@@ -19,6 +19,7 @@ from fp8_distopt.fp8.weight import Fp8Weight
 from fp8_distopt.integrations.megatron import options
 from fp8_distopt.integrations.megatron.attributes import AttributeReader, is_expert, is_tied
 from fp8_distopt.integrations.megatron.bucket_size import chosen_bucket_cap_mb
+from fp8_distopt.integrations.megatron.nodes import node_size_of_job
 from fp8_distopt.integrations.megatron.optimizer import MegatronOptimizer
 from fp8_distopt.integrations.megatron.schedule import schedule_of, warn_of_whole_gradients
 from fp8_distopt.integrations.megatron.wrapper import DistributedDataParallel
@@ -44,6 +45,8 @@ def get_megatron_optimizer(
     shard_grads: bool = False,
     bucket_cap_mb: float | None = None,
     kernels: str = "auto",
+    node_size: int | None = None,
+    same_program: bool = False,
 ) -> MegatronOptimizer:
     """Collective. Build the optimizer from Megatron's arguments and some keywords of `DistributedAdam`.
 
@@ -57,6 +60,10 @@ def get_megatron_optimizer(
     group_of = {id(param): n for n, group in enumerate(param_groups) for param in group["params"]}
     groups = pg_collection or model_chunks[0].given_groups or _global_groups()
     _require_unshared_position_embeddings(groups)
+    device = torch.device(torch.cuda.current_device() if devices.device_count("cuda") else "cpu")
+    norm_groups = _norm_groups(groups, model_chunks[0]) or [param_group_process_group or dist.group.WORLD]
+    shard_groups = model_chunks[0].intra_dp_cp_group, model_chunks[0].intra_expt_dp_group
+    node_size = node_size_of_job(node_size, shard_groups, norm_groups, device)
 
     precisions, grad_bytes = {}, 0
     for chunk in model_chunks:
@@ -97,6 +104,8 @@ def get_megatron_optimizer(
                     shard_grads=shard_grads,
                     shard_group=shard_group,
                     replica_group=chunk.inter_dist_opt_group if shard_group.size() < group.size() else None,
+                    node_size=node_size,
+                    same_program=same_program,
                     overlap_param_sync=ddp_config.overlap_param_gather and not captures_step,
                     kernels=kernels,
                     nccl_ub=bool(ddp_config.nccl_ub),
@@ -114,8 +123,6 @@ def get_megatron_optimizer(
         optimizers += attached
     pools.allocate()
 
-    device = torch.device(torch.cuda.current_device() if devices.device_count("cuda") else "cpu")
-    norm_groups = _norm_groups(groups, model_chunks[0]) or [param_group_process_group or dist.group.WORLD]
     chain = ChainedOptimizer(optimizers, param_groups, norm_groups, device)
     return MegatronOptimizer(chain, config, model_chunks)
 

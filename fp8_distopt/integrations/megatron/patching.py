@@ -25,6 +25,8 @@ def install(
     shard_grads: bool = False,
     bucket_cap_mb: float | None = None,
     kernels: str = "auto",
+    node_size: int | None = None,
+    same_program: bool = False,
 ) -> ExitStack:
     """Replace Megatron's `DistributedDataParallel` and `get_megatron_optimizer`, which gets the keywords.
 
@@ -44,6 +46,8 @@ def install(
             shard_grads=shard_grads,
             bucket_cap_mb=bucket_cap_mb,
             kernels=kernels,
+            node_size=node_size,
+            same_program=same_program,
         )
 
     replacements = {

@@ -98,5 +98,5 @@ def sum_wire(
     """`scales` is the same buffer as `wire`, viewed as FP32."""
     for c in prange(own.shape[0]):
         use_widest_vectors()
-        seed = noise.seed(steps, param_ids[c], chunk_ids[c], salt, 0)
+        seed = noise.seed(steps, param_ids[c], chunk_ids[c], salt, 0) if out.itemsize == 2 else np.uint32(0)
         _sum_chunk(wire, scales, own, rank, out, add, np.int64(c), seed)

@@ -125,7 +125,8 @@ def accumulate(
 
 def encode_wire(grads: torch.Tensor, wire: torch.Tensor, rank: int) -> None:
     ranks, chunks, _ = grads.shape
-    grid, hardware = (*_grid(chunks, _GRADS["ROWS"]), ranks - 1), devices.casts_fp8_exactly(wire.device)
+    grid = (*_grid(chunks, _GRADS["ROWS"]), ranks - (rank < ranks))
+    hardware = devices.casts_fp8_exactly(wire.device)
     launch(gradients.encode_wire, grid, grads, wire, wire.shape[1], chunks, rank, HARDWARE=hardware, **_GRADS)
 
 

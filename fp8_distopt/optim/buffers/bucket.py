@@ -21,10 +21,11 @@ class Bucket:
         assert key.formats is not None
         self.plan, self.key, self.formats = plan, key, (formats := key.formats)
         self.weights, self.number, self.rank = weights, number, rank
+        self.is_empty_here = not plan.own_numel(rank)  # only unequal shards can be
         self.members = {info.index: (info, placement) for info, placement in weights.members}
         self.grad_fence, self.weight_fence = StreamFence(device), StreamFence(device)
         grads = sent.zeros(
-            plan.shard_numel if shard_grads else plan.numel, dtype=formats.grad.dtype, device=device
+            plan.own_numel(rank) if shard_grads else plan.numel, dtype=formats.grad.dtype, device=device
         )
         self.grads = None if shard_grads else grads
         weight = weights.own_weights.view(-1, CHUNK)
@@ -33,7 +34,7 @@ class Bucket:
             return allocation.zeros(*weight.shape, dtype=dtype, device=device)
 
         scaled = [fmt.scaled for fmt in (formats.master, *formats.state)]
-        runs = torch.tensor(plan.chunk_runs(rank), dtype=torch.int32, device=device)
+        runs = torch.tensor(plan.chunk_runs(rank), dtype=torch.int32, device=device).view(-1, 3)
         param_ids, starts = (
             column.repeat_interleave(runs.select(1, 2), output_size=len(weight))
             for column in runs.unbind(1)[:2]

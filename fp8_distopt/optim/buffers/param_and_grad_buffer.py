@@ -8,12 +8,11 @@ import torch
 from fp8_distopt import layout
 from fp8_distopt.comm.mesh import Mesh
 from fp8_distopt.comm.user_buffers import Allocator
-from fp8_distopt.kernels.formats import fp8_wire_bytes
 from fp8_distopt.optim.buffers.bucket import Bucket
 from fp8_distopt.optim.buffers.param_table import ParamTable
-from fp8_distopt.optim.buffers.pool import SharedPools
+from fp8_distopt.optim.buffers.pool import POOL_SIZE, SharedPools
 from fp8_distopt.optim.buffers.weight_storage import WeightStorage
-from fp8_distopt.precision import Format, Formats
+from fp8_distopt.optim.buffers.wire import plan_wire
 from fp8_distopt.runtime import allocation, devices
 
 
@@ -26,6 +25,21 @@ class Sharding:
     replicas: int
     communicates: bool  # there are several shards, or one rank was asked to use its process group
     shard_grads: bool
+    node_size: int = 1  # how many of the shards are on one node, if they are reduced in two levels
+    replica_node_size: int = 1  # the same for the replicas of one shard
+
+    @property
+    def shard_levels(self) -> tuple[int, ...]:
+        """The number of ranks in each level of a reduce-scatter."""
+        return _levels(self.shards, self.node_size)
+
+    @property
+    def replica_levels(self) -> tuple[int, ...]:
+        return _levels(self.replicas, self.replica_node_size)
+
+
+def _levels(ranks: int, node_size: int) -> tuple[int, ...]:
+    return (node_size, ranks // node_size) if 1 < node_size < ranks else (ranks,)
 
 
 def bucket_cap_bytes(sharding: Sharding, cap_mb: float | None, grad_bytes: int, device: torch.device) -> int:
@@ -83,7 +97,7 @@ class ParamAndGradBuffer:
 
         self._bucket_of = {index: bucket for bucket in self.buckets for index in bucket.members}
         pooled = [b.plan.numel * b.formats.grad.dtype.itemsize for b in self.buckets if b.grads is None]
-        on_wire = map(self._wire_bytes, self.buckets)
+        on_wire = [size for bucket in self.buckets for size in self._wire_requests(bucket)]
         self.grad_pool, self.wire_pool = pools.join(pooled, on_wire, cap_bytes, device)
         self.steps = torch.zeros(len(table), dtype=torch.int64, device=device)
         has_fp64 = any(bucket.formats.arithmetic == torch.float64 for bucket in self.buckets)
@@ -96,23 +110,12 @@ class ParamAndGradBuffer:
         bucket = self._bucket_of[index]
         return bucket, bucket.plan.fragment(bucket.members[index][1], bucket.rank)
 
-    def _wire_bytes(self, bucket: Bucket) -> int:
-        sharding, plan = self.sharding, bucket.plan
-        return max(
-            wire_buffer_bytes(bucket.formats, plan.numel, sharding.shards) * sharding.communicates,
-            wire_buffer_bytes(bucket.formats, plan.shard_numel, sharding.replicas) * (sharding.replicas > 1),
-        )
-
-
-def sent_bytes(formats: Formats, numel: int, ranks: int) -> int:
-    """Return the size of `numel` gradients in the wire format."""
-    if formats.wire is Format.FP8:
-        return ranks * fp8_wire_bytes(numel // ranks // layout.CHUNK)
-    return numel * formats.wire.dtype.itemsize
-
-
-def wire_buffer_bytes(formats: Formats, numel: int, ranks: int) -> int:
-    """Return the scratch space of one reduction: to receive, and to encode if the wire format differs."""
-    if formats.wire in (Format.FP32, Format.FP64):  # reduced in place
-        return 0
-    return sent_bytes(formats, numel, ranks) * (1 if formats.wire is formats.grad else 2)
+    def _wire_requests(self, bucket: Bucket) -> list[int]:
+        """Return the size of each scratch buffer that one round leases for a bucket."""
+        sharding, plan, formats, plans = self.sharding, bucket.plan, bucket.formats, []
+        if sharding.communicates:
+            plans.append(plan_wire(formats, plan.numel, sharding.shard_levels, self.cap_bytes, plan.sizes))
+        sizes = [each.nbytes for each in plans for _ in range(min(each.slices, POOL_SIZE))]
+        if sharding.replicas > 1 and (own := plan.own_numel(bucket.rank)):
+            sizes.append(plan_wire(formats, own, sharding.replica_levels, self.cap_bytes).nbytes)
+        return sizes

@@ -40,7 +40,7 @@ class GradAgreement:
     ) -> None:
         self._buffer, self._sync, self._norms, self._hooks = buffer, sync, norms, hooks
         self._step, self._factors, self._replicas = hooks.step, sync.factors, context.mesh.replicas
-        self._cuda_graphs, self._join, self._control = context.cuda_graphs, context.join, context.mesh.control
+        self._cuda_graphs, self._join, self._control = context.cuda_graphs, context.join, context.step_control
         self._unshared: set[int] = set()  # edited with operands, such as noise, that may differ by replica
         self._matched: set[tuple[int, bool]] = set()  # the reads that all ranks have made before
         self.edits_hash = 0  # since the ranks last compared it

@@ -6,6 +6,7 @@ from enum import Enum, auto
 import torch
 
 from fp8_distopt.fp8.matmul import GradTarget
+from fp8_distopt.optim.grads.replica_sums import Vote
 from fp8_distopt.optim.grads.store import GradStore
 from fp8_distopt.runtime import devices
 
@@ -24,6 +25,10 @@ class BucketSync:
     late: dict[int, torch.Tensor] = field(default_factory=dict)
     was_reduced: bool = False  # at any time since the last step
     main_grad_ready: bool = False  # fused kernels may add to it
+
+    @property
+    def has_unsent(self) -> bool:
+        return self.state is BucketState.LOCAL or bool(self.late)
 
     def reset(self) -> None:
         self.state, self.was_reduced, self.main_grad_ready = BucketState.EMPTY, False, False
@@ -54,6 +59,7 @@ class BucketSync:
 @dataclass
 class Round:
     awaited: list[set[int]]  # per bucket, the parameters whose gradients have not arrived
+    vote: Vote
     closed: int = 0  # buckets before this one take no more gradients
     launched: int = 0
 

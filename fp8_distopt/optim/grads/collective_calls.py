@@ -59,6 +59,10 @@ class CollectiveCall(Enum):
     def reduces(self) -> bool:
         return self in (CollectiveCall.STEP, CollectiveCall.EARLY_SYNC, CollectiveCall.GRAD)
 
+    @property
+    def is_in_every_step(self) -> bool:
+        return self.reduces or self in (CollectiveCall.LAST_GRAD, CollectiveCall.LAST_NORM)
+
 
 _CALLS = list(CollectiveCall)
 
@@ -74,16 +78,26 @@ class GradUse(NamedTuple):
     incomplete: bool = False  # some parameter has no gradient on it
 
 
-def encode_message(
-    call: CollectiveCall, discards: int, order: int, use: GradUse, wanted: Sequence[bool]
-) -> list[int]:
-    """Under a MAX all-reduce, a value and its negation show whether all ranks have the same one."""
-    compared = (_CALLS.index(call), discards, order, use.request, use.edits)
-    return [*compared, *(-value for value in compared), *use[2:], *wanted]
+class Message(NamedTuple):
+    """What a rank says in a rendezvous, or to announce a round."""
+
+    call: CollectiveCall
+    discards: int
+    order: int
+    use: GradUse
+    wanted: Sequence[bool]  # the buckets that it wants reduced
+    skips_replicas: bool  # it wants this round to end within the shard groups
+    unsummed: Sequence[bool]  # the buckets that lack the sum across replicas; empty if there is one replica
+
+    def encode(self) -> list[int]:
+        """Under a MAX all-reduce, a value and its negation show whether all ranks have the same one."""
+        compared = (_CALLS.index(self.call), self.discards, self.order, self.use.request, self.use.edits)
+        flags = (*self.use[2:], self.skips_replicas, len(self.wanted), *self.wanted, *self.unsummed)
+        return [*compared, *(-value for value in compared), *flags]
 
 
 class Reply:
-    """The maximum of all ranks' messages. `wanted` flags the buckets that some rank wants reduced."""
+    """The maximum of all ranks' messages."""
 
     def __init__(self, values: Sequence[int]) -> None:
         highest, lowest = values[:5], [-value for value in values[5:10]]
@@ -92,7 +106,8 @@ class Reply:
             high != low for high, low in zip(highest, lowest, strict=True)
         )
         self.use = GradUse(highest[3], highest[4], *map(bool, values[10:14]))
-        self.wanted = values[14:]
+        self.skips_replicas, buckets, *flags = values[14:]
+        self.wanted, self.unsummed = flags[:buckets], flags[buckets:]
 
     def mismatch(self) -> str | None:
         some, others = self.calls

@@ -7,6 +7,7 @@ Terms:
     rendezvous  A blocking exchange on the control group, at the start of every collective call. The ranks
                 compare which call they are in, and run further rounds until none has gradients left to send.
                 So a rank that ran fewer backwards joins the others' rounds instead of hanging.
+                With `same_program`, a step sends no announcement and no rendezvous.
     late        A gradient that arrived after its bucket closed in this round, as for a shared layer under
                 reentrant checkpointing. It waits in a tensor of its own for the next round.
     deferred    A bucket that takes part only in the rounds of a rendezvous.
@@ -30,8 +31,8 @@ from fp8_distopt.optim.grads import collective_calls as calls
 from fp8_distopt.optim.grads.bucket_state import BucketState, BucketSync, Round, write
 from fp8_distopt.optim.grads.collective_calls import CollectiveCall, GradUse, ReduceTimeout, Reply
 from fp8_distopt.optim.grads.factors import GradFactors
-from fp8_distopt.optim.grads.reducer import Reducer
-from fp8_distopt.optim.grads.store import GradStore, ShardedGradStore, all_reduce_over_replicas, zero_all
+from fp8_distopt.optim.grads.replica_sums import ReplicaSums, Vote
+from fp8_distopt.optim.grads.store import make_stores, zero_all
 from fp8_distopt.optim.options import Context
 from fp8_distopt.optim.weights.fp8_scales import Fp8Scales
 from fp8_distopt.runtime.profiler import profile_range
@@ -41,23 +42,17 @@ _NO_USE = GradUse()
 
 class GradSync:
     def __init__(self, buffer: ParamAndGradBuffer, scales: Fp8Scales, context: Context) -> None:
-        mesh, kernels = context.mesh, context.kernels
+        mesh, options = context.mesh, context.options
         self._buffer, self._scales, self._cuda_graphs = buffer, scales, context.cuda_graphs
-        self._transport, self._control, self._join = mesh.shards, mesh.control, context.join
-        self._overlap, self._schedule = context.options.overlap_grad_sync, context.options.schedule
-        self._timeout = ReduceTimeout(mesh.control, buffer.table.device)
-        shared = kernels, buffer.wire_pool, self._timeout.wait_with_timeout
-        reducer = Reducer(mesh.shards, *shared, self._schedule.inspect_grads)
-        self._replicas = Reducer(mesh.replicas, *shared)
-        self._buckets = [
-            BucketSync(
-                (ShardedGradStore if b.grads is None else GradStore)(b, buffer, reducer, mesh.world.rank),
-                b.key.bucket_group.deferred,
-            )
-            for b in buffer.buckets
-        ]
+        self._mesh, self._step_control, self._join = mesh, context.step_control, context.join
+        self._overlap, self._schedule = options.overlap_grad_sync, options.schedule
+        self._same_program = options.same_program
+        self._timeout = ReduceTimeout(self._step_control, buffer.table.device)
+        stores = make_stores(buffer, context, self._timeout.wait_with_timeout)
+        self._buckets = [BucketSync(store, store.bucket.key.bucket_group.deferred) for store in stores]
         self._bucket_of = {index: sync for sync in self._buckets for index in sync.store.bucket.members}
-        self._communicates = buffer.sharding.communicates
+        self._replicas = ReplicaSums(stores, mesh)
+        self._communicates = buffer.sharding.communicates or self._replicas.overlaps
         self._reduces_in_backward = self._communicates and not all(b.deferred for b in self._buckets)
         self._round: Round | None = None
         self._rounds = 0  # since the last step
@@ -65,8 +60,6 @@ class GradSync:
         # compare the hash, to detect uneven calls of zero_grad().
         self._last_discard = self._discard_hash = 0
         self._timed_out = False  # other ranks have not joined this rank's last round
-        self._replicas_hold_sum = False  # all have the global sum, so all but one must zero it before adding
-        self._summed_early = False  # a local backward does not clear this one, so all ranks can branch on it
         self.version = 0  # grows whenever this rank's gradients change
         self.used: set[int] = set()  # the parameters that have a gradient on this rank
         self.fused: set[int] = set()  # those that kernels add to in the bucket, without autograd
@@ -92,7 +85,7 @@ class GradSync:
     def has_unreduced(self) -> bool:
         """Whether summing the gradients would take more communication."""
         is_local = any(sync.state is not BucketState.REDUCED for sync in self._buckets)
-        return self._replicas.transport.size > 1 or (is_local and self._communicates)
+        return any(self._replicas.missing()) or (is_local and self._communicates)
 
     @property
     def backward_reduces(self) -> bool:
@@ -159,7 +152,7 @@ class GradSync:
             bucket.grad_fence.wait_for_last_stream()
         if not self.backward_reduces or self._timed_out:
             return
-        current = self._round or self._begin_round()
+        current = self._round or self._begin_round(skips_replicas=not self.requires_grad_sync)
         current.awaited[bucket.number].discard(index)
         while current.closed < len(self._buckets) and not current.awaited[current.closed]:
             current.closed += 1
@@ -178,11 +171,10 @@ class GradSync:
         if not any(wanted) or not self._communicates or self._timed_out:
             return
         if complete is None:
-            self._begin_round()
+            self._begin_round(skips_replicas=False)
             self.end_round()
         else:
-            self._control.start_all_reduce_max(self._message(CollectiveCall.STEP, wanted))
-            self._run_round(wanted)
+            self._run_round(wanted, self._announce(wanted, skips_replicas=False))
 
     def wait(self) -> None:
         for sync in self._buckets:
@@ -224,19 +216,19 @@ class GradSync:
     ) -> None:
         """Collective. Raise on every rank unless all are making the same call."""
         self.grad_use = use
-        if self._control.size == 1:
+        if self._mesh.control.size == 1:
             return
         self.end_round()
         with calls.warn_if_slow(call):
-            mismatch = self._rendezvous(call, use, time_limit)
+            mismatch = self._mismatch(self._rendezvous(call, use, time_limit))
         if mismatch not in (None, calls.UNEVEN_DISCARDS):  # that one is for the next step to report
             raise RankMismatchError(mismatch)
 
     def answer_one_message(self) -> bool:
         """On a joined rank, take part in the others' round, or else return True: they have a request."""
         message = self._message(CollectiveCall.JOIN, [False] * len(self._buckets))
-        if any((reply := calls.exchange(self._control, message, None)).wanted):
-            self._run_round(reply.wanted)
+        if any((reply := calls.exchange(self._mesh.control, message, None)).wanted):
+            self._run_round(reply.wanted, Vote(not reply.skips_replicas))
             return False
         if (mismatch := self._mismatch(reply)) not in (None, calls.UNEVEN_DISCARDS):
             raise RankMismatchError(mismatch)
@@ -248,20 +240,19 @@ class GradSync:
         After STEP, later gradients overwrite the sums. After any other call, they add to them.
         """
         self.end_round()
-        mismatch = self._rendezvous(call, use, time_limit)
-        summed_early, self._summed_early, rounds = self._summed_early, False, self._rounds
-        used = self._reset()
+        mismatch = self._mismatch(reply := self._rendezvous(call, use, time_limit))
+        rounds = self._rounds
         if mismatch not in (None, calls.DIFFERENT_READS):  # after that one, all ranks can keep their sums
+            self._drop_sums()
             raise RankMismatchError(mismatch)
+        self.wait_and_zero_unused()
         if (inspect := self._schedule.inspect_grads) and not self._communicates:  # no reducer has seen them
             for bucket in self._buffer.buckets:
                 inspect(bucket.number, bucket.shard.grad)
-        if self._replicas.transport.size > 1:
-            if not summed_early or self._control.all_reduce_max([not self._replicas_hold_sum])[0]:
-                self._prepare_to_add()
-                with profile_range("sum over replicas"):
-                    all_reduce_over_replicas(self._buffer, self._replicas)
-            self._replicas_hold_sum = False
+        if any(reply.unsummed):
+            self.factors.apply()
+            self._replicas.finish(reply.unsummed)
+        used = self._reset()
         if call is not CollectiveCall.STEP:
             self.keep_sums(used, rounds)
         if mismatch:
@@ -271,23 +262,32 @@ class GradSync:
     def keep_sums(self, used: set[int], rounds: int = 0) -> None:
         """Count the complete sums in the shards as written, so that later gradients add to them."""
         self.used, self._rounds = set(used), rounds + 1
-        self.is_summed = self._summed_early = True
-        self._replicas_hold_sum = self._replicas.transport.size > 1
+        self.is_summed = True
+        self._replicas.set_all(True)
         for sync in self._buckets:
             sync.store.mark_all_written(self._rounds)
             sync.state, sync.was_reduced = BucketState.REDUCED, True
 
-    def _begin_round(self) -> Round:
-        wanted = [not sync.deferred for sync in self._buckets]
-        self._control.start_all_reduce_max(self._message(CollectiveCall.STEP, wanted))
+    def _announce(self, wanted: Sequence[bool], skips_replicas: bool) -> Vote:
+        message = self._message(CollectiveCall.STEP, wanted, skips_replicas=skips_replicas)
+        reply = self._step_control.start_all_reduce_max(message)
+        # Only with shard_grads can another rank be in a round under no_sync.
+        return Vote(reply if self._buffer.sharding.shard_grads and not skips_replicas else not skips_replicas)
+
+    def _begin_round(self, skips_replicas: bool) -> Round:
+        vote = self._announce([not sync.deferred for sync in self._buckets], skips_replicas)
         awaited = [set() if b.deferred else b.store.bucket.requiring_grad() for b in self._buckets]
-        self._round = Round(awaited)
+        self._round = Round(awaited, vote)
         self._rounds += 1
         return self._round
 
+    def _drop_sums(self) -> None:
+        self.wait_and_zero_unused()
+        self._reset()
+
     def _reset(self) -> set[int]:
         self._timed_out = self._timeout.expired = self._main_grads_ready = self.is_summed = False
-        self.wait_and_zero_unused()
+        self._replicas.set_all(False)
         used, self.used = self.used, set()
         for sync in self._buckets:
             sync.reset()
@@ -303,59 +303,68 @@ class GradSync:
             )
         return sync.late_destination(index)
 
-    def _rendezvous(self, call: CollectiveCall, use: GradUse, time_limit: float | None) -> str | None:
-        """Run the rounds that any rank still needs. Return an error message if the ranks disagree."""
+    def _rendezvous(self, call: CollectiveCall, use: GradUse, time_limit: float | None) -> Reply:
+        """Run the rounds that any rank still needs, and return the reply after them."""
         asks = call.reduces and self._communicates
+        control = self._step_control if call.is_in_every_step else self._mesh.control
+        # With no message to tell, an empty bucket may have gradients on another rank.
+        empty = BucketState.EMPTY if self._same_program else None
         while True:
-            unsent = [asks and (b.state is BucketState.LOCAL or bool(b.late)) for b in self._buckets]
+            unsent = [asks and (sync.has_unsent or sync.state is empty) for sync in self._buckets]
             with profile_range("rendezvous"):
-                reply = calls.exchange(self._control, self._message(call, unsent, use), time_limit)
+                reply = calls.exchange(control, self._message(call, unsent, use), time_limit)
             if not any(reply.wanted):
-                return self._mismatch(reply)
-            self._run_round(reply.wanted)
+                return reply
+            self._run_round(reply.wanted, Vote(not reply.skips_replicas))
 
     def _mismatch(self, reply: Reply) -> str | None:
         if reply.orders_differ:
             raise RankMismatchError(calls.SHARED_GROUP)  # at once: the mismatched collectives may never end
         some, others = reply.calls
         if some is not others and others.reduces:  # those drop their shards of the sum, so the rest must too
-            self._reset()
+            self._drop_sums()
         self.grad_use = reply.use
         return reply.mismatch()
 
-    def _message(self, call: CollectiveCall, wanted: Sequence[bool], use: GradUse = _NO_USE) -> list[int]:
+    def _message(
+        self,
+        call: CollectiveCall,
+        wanted: Sequence[bool],
+        use: GradUse = _NO_USE,
+        skips_replicas: bool = False,
+    ) -> list[int]:
         self._join.before_message()
-        return calls.encode_message(call, self._discard_hash, self._transport.order_digest(), use, wanted)
+        order = (
+            self._mesh.shards if self._buffer.sharding.communicates else self._mesh.replicas
+        ).order_digest()
+        unsummed = self._replicas.missing()
+        return calls.Message(call, self._discard_hash, order, use, wanted, skips_replicas, unsummed).encode()
 
-    def _run_round(self, wanted: Sequence[int]) -> None:
+    def _run_round(self, wanted: Sequence[int], vote: Vote) -> None:
         self._rounds += 1
         for sync, launch in zip(self._buckets, wanted, strict=True):
             if launch:
-                self._launch(sync)
-
-    def _prepare_to_add(self) -> None:
-        """Apply the parameters' factors, and keep a sum that all replicas hold on only one of them."""
-        self.factors.apply()
-        if self._replicas_hold_sum and self._replicas.transport.rank:
-            for bucket in self._buffer.buckets:
-                bucket.grad_fence.wait_for_last_stream()
-                bucket.shard.grad.zero_()
-        self._replicas_hold_sum = self.is_summed = False
+                self._launch(sync, vote)
 
     def _launch_up_to(self, current: Round, end: int) -> None:
         for sync in self._buckets[current.launched : end]:
             if not sync.deferred:
                 late, sync.late = sync.late, {}  # held back, for equal sums with and without overlap
-                self._launch(sync)
+                self._launch(sync, current.vote)
                 sync.late = late
             current.launched += 1
 
-    def _launch(self, sync: BucketSync) -> None:
+    def _launch(self, sync: BucketSync, vote: Vote) -> None:
         self._make_writable(sync)
-        sync.store.reduce_scatter()
+        is_followed = self._replicas.overlaps and vote.may_pass
+        sync.store.reduce_scatter(is_followed)
+        if is_followed:
+            self._replicas.follow(sync.store, vote)
         sync.state, sync.was_reduced = BucketState.REDUCED, True
         sync.main_grad_ready = self._main_grads_ready = False
 
     def _make_writable(self, sync: BucketSync) -> None:
-        self._prepare_to_add()
+        self.factors.apply()
+        self.is_summed = False
+        self._replicas.before_adding(sync.store)
         sync.make_writable()

@@ -46,7 +46,7 @@ class GradNorm:
     def compute_squares(self, numbers: set[int] | None = None) -> None:
         """Sum the squares of each chunk of this rank's shards: of these buckets, or of all."""
         for bucket, squares in zip(self._buffer.buckets, self.squares_of, strict=True):
-            if numbers is None or bucket.number in numbers:
+            if not bucket.is_empty_here and (numbers is None or bucket.number in numbers):
                 with profile_range("norm", bucket.number):
                     self._kernels.sum_squares(bucket.shard.grad, squares)
 

@@ -1,88 +1,228 @@
-"""One reduce-scatter of one bucket's gradients, in its wire format.
+"""One reduce-scatter or all-reduce of one bucket's gradients, in its wire format and in one or two levels.
 
 FP32 uses the transport's own reduce-scatter. BF16 and FP8 go by all-to-all and are summed in FP32, where a
-ring would round at each hop. A rank's own part is never rounded to the wire format.
+ring would round at each hop. So a value is rounded to the wire format once for each level, and never by the
+rank that keeps it.
+
+A reduction is written as a generator that yields each collective it launches, and is resumed once that has
+ended. The caller launches the first, the background launches the others, and `wait` runs what is left.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 
-from fp8_distopt.comm.transport import Transport, Work
+from fp8_distopt.comm import unequal
+from fp8_distopt.comm.background import Background
+from fp8_distopt.comm.transport import AllOf, Done, Transport, Work
+from fp8_distopt.comm.two_level import Level, TwoLevels, levels
+from fp8_distopt.comm.unequal import Sizes
 from fp8_distopt.kernels.interface import Kernels, RoundingSeed
 from fp8_distopt.layout import CHUNK
+from fp8_distopt.optim.buffers import wire
 from fp8_distopt.optim.buffers.bucket import Bucket
-from fp8_distopt.optim.buffers.param_and_grad_buffer import wire_buffer_bytes
-from fp8_distopt.optim.buffers.pool import Lease, Pool, TimedWait
-from fp8_distopt.precision import Format
+from fp8_distopt.optim.buffers.param_and_grad_buffer import ParamAndGradBuffer
+from fp8_distopt.optim.buffers.pool import Lease, TimedWait
+from fp8_distopt.precision import Format, Formats
 from fp8_distopt.runtime.profiler import profile_range
+
+Steps = Iterator[Work]
+
+
+@dataclass(frozen=True)
+class Sum:
+    """Sum this rank's shard of the flat `whole` over the ranks into `out`, which may be that same shard."""
+
+    whole: torch.Tensor
+    sizes: Sizes
+    out: torch.Tensor  # [chunks, CHUNK]
+    add: bool
+    seed: RoundingSeed
 
 
 class _Reduction:
-    """A reduction in flight. It may be waited for twice: by its bucket, and by one that needs its leases."""
+    """A reduction in flight. It may be waited for twice: by its bucket, and by one that needs its lease."""
 
-    def __init__(
-        self, bucket: Bucket, work: Work, finish: Callable[[], object], leases: Sequence[Lease]
-    ) -> None:
-        self._pending: tuple[Bucket, Work, Callable[[], object], Sequence[Lease]] | None
-        self._pending = (bucket, work, finish, leases)
-        for lease in leases:
+    def __init__(self, bucket: Bucket, work: Work, finish: Callable[[], object], lease: Lease | None) -> None:
+        self.work = work
+        self._pending: tuple[Bucket, Callable[[], object], Lease | None] | None = (bucket, finish, lease)
+        if lease is not None:
             lease.in_flight = (work, self.wait)
 
     def wait(self) -> None:
         if self._pending is None:
             return
-        (bucket, work, finish, leases), self._pending = self._pending, None
+        (bucket, finish, lease), self._pending = self._pending, None
         bucket.grad_fence.wait_for_last_stream()
         with profile_range("wait for gradients", bucket.number):
-            work.wait()
             finish()
-        for lease in leases:
+        if lease is not None:
             lease.release()
 
 
 @dataclass(frozen=True)
 class Reducer:
-    transport: Transport
+    group: Transport | TwoLevels
+    background: Background
     kernels: Kernels
-    wire_pool: Pool
+    buffer: ParamAndGradBuffer
     wait_with_timeout: TimedWait
     inspect: Callable[[int, torch.Tensor], None] | None = None  # see `Schedule.inspect_grads`
+    _plans: dict[int, wire.WirePlan] = field(default_factory=dict)
 
-    def launch(
-        self,
-        bucket: Bucket,
-        whole: torch.Tensor,
-        out: torch.Tensor,
-        add: bool,
-        seed: RoundingSeed,
-        lease: Lease | None = None,
-    ) -> Work:
-        """Sum this rank's part of `whole` over the ranks, into `out`, which may be that same part.
+    def reduce_scatter(self, bucket: Bucket, task: Sum, lease: Lease | None, is_followed: bool) -> Work:
+        """Launch it. `lease` is the memory of `task.whole`, and is released when the reduction completes.
 
-        `lease` is the memory of `whole`, and is released when the reduction completes.
+        With `is_followed`, `task.out` is written in the background, where a later job can read it.
         """
         if self.inspect is not None:
-            self.inspect(bucket.number, whole)
-        formats, rank, ranks = bucket.formats, self.transport.rank, self.transport.size
-        parts, leases = whole.view(ranks, -1, CHUNK), [lease] if lease else []
-        own, needed = parts.select(0, rank), wire_buffer_bytes(formats, len(whole), ranks)
-        if not needed:
-            keep = (lambda: (out.add_ if add else out.copy_)(own)) if lease else lambda: None
-            return _Reduction(bucket, self.transport.reduce_scatter(whole), keep, leases)
+            self.inspect(bucket.number, task.whole)
+        plan, slices = self._plan(bucket, task), []
+        in_background = len(levels(self.group)) - 1 + is_followed
+        for number in range(plan.slices):
+            scratch = self._lease(plan)
+            steps = self._steps(bucket.formats, plan, task, number, scratch, lease is None)
+            work = next(steps)
+            if in_background:
+                work = self.background.run(partial(_advance, work, steps, in_background))
+            slices.append(_Reduction(bucket, work, partial(_advance, work, steps, 1), scratch))
+        if lease is None and len(slices) == 1:
+            return slices[0]
+        return _Reduction(bucket, slices[-1].work, AllOf(slices).wait, lease)
 
-        leases.append(self.wire_pool.acquire(needed, self.wait_with_timeout))
-        scratch = leases[-1].buffer(needed, formats.wire.dtype)
-        if formats.wire is formats.grad:
-            outgoing, incoming = whole.view(ranks, -1), scratch.view(ranks, -1)
-        else:
-            outgoing, incoming = (scratch.view(2, ranks, -1).select(0, half) for half in range(2))
-            if formats.wire is Format.FP8:
-                self.kernels.encode_wire(parts, outgoing, rank)
+    def all_reduce(self, bucket: Bucket, task: Sum, is_wanted: Callable[[], bool]) -> Work:
+        """Launch it in the background, after the earlier jobs. With a gather, all ranks get the same bits."""
+        plan = self._plan(bucket, task)
+        scratch = self._lease(plan)
+
+        def job() -> Work:
+            if not is_wanted():
+                return Done()
+            for number in range(plan.slices):
+                for work in self._steps(bucket.formats, plan, task, number, scratch, True):
+                    work.wait()
+            return unequal.all_gather(self.group, task.whole, task.sizes)
+
+        work = self.background.run(job)
+        return _Reduction(bucket, work, work.wait, scratch)
+
+    def _plan(self, bucket: Bucket, task: Sum) -> wire.WirePlan:
+        if bucket.number not in self._plans:
+            ranks = [level.transport.size for level in levels(self.group)]
+            plan = wire.plan_wire(bucket.formats, len(task.whole), ranks, self.buffer.cap_bytes, task.sizes)
+            self._plans[bucket.number] = plan
+        return self._plans[bucket.number]
+
+    def _lease(self, plan: wire.WirePlan) -> Lease | None:
+        return self.buffer.wire_pool.acquire(plan.nbytes, self.wait_with_timeout) if plan.nbytes else None
+
+    def _steps(
+        self,
+        formats: Formats,
+        plan: wire.WirePlan,
+        task: Sum,
+        number: int,
+        scratch: Lease | None,
+        in_place: bool,
+    ) -> Steps:
+        if scratch is None:
+            return self._sum_natively(task, in_place)
+        if plan.slices > 1:
+            task = self._slice(task, plan.slices, number, scratch)
+        return self._sum_in_fp32(formats, plan, task, scratch)
+
+    def _sum_natively(self, task: Sum, in_place: bool) -> Steps:
+        values = task.whole
+        for transport, sizes in levels(self.group, task.sizes):
+            yield unequal.reduce_scatter(transport, values, sizes)
+            values = unequal.own_shard(values, transport, sizes)
+        if not in_place:
+            (task.out.add_ if task.add else task.out.copy_)(values.view(-1, CHUNK))
+
+    def _sum_in_fp32(self, formats: Formats, plan: wire.WirePlan, task: Sum, scratch: Lease) -> Steps:
+        values, all_levels = task.whole, levels(self.group, task.sizes)
+        for level in all_levels:
+            own = unequal.own_shard(values, *level)
+            work, incoming = self._exchange(formats, values, len(own), level, scratch, plan)
+            yield work
+            if level is all_levels[-1]:
+                out, add = task.out, task.add
             else:
-                outgoing.copy_(whole.view(ranks, -1))
-        work = self.transport.all_to_all(outgoing, incoming)
-        return _Reduction(
-            bucket, work, lambda: self.kernels.sum_wire(incoming, own, rank, out, add, seed), leases
+                values = _part(scratch, plan.copy_bytes, len(own), torch.float32)
+                out, add = values.view(-1, CHUNK), False
+            if len(own):
+                self.kernels.sum_wire(
+                    incoming, own.view(-1, CHUNK), level.transport.rank, out, add, task.seed
+                )
+
+    def _exchange(
+        self,
+        formats: Formats,
+        values: torch.Tensor,
+        own_numel: int,
+        level: Level,
+        scratch: Lease,
+        plan: wire.WirePlan,
+    ) -> tuple[Work, torch.Tensor]:
+        """Launch one level's all-to-all, and return it with the rows that it receives."""
+        (transport, sizes), dtype = level, formats.wire.dtype
+        start, row = (
+            plan.copy_bytes + plan.node_sum_bytes,
+            wire.row_bytes(formats, own_numel) // dtype.itemsize,
         )
+        incoming = _part(scratch, start, transport.size * row, dtype).view(transport.size, row)
+        rows = sizes and [wire.row_bytes(formats, size) // dtype.itemsize for size in sizes]
+        outgoing = values
+        if values.dtype != dtype:
+            outgoing = _part(scratch, start + incoming.nbytes, sum(rows) if rows else incoming.numel(), dtype)
+            if formats.wire is Format.FP8:
+                self._encode(values, outgoing, level, rows)
+            else:
+                outgoing.copy_(values)
+        return unequal.all_to_all(transport, outgoing, incoming, rows), incoming
+
+    def _encode(self, values: torch.Tensor, outgoing: torch.Tensor, level: Level, rows: Sizes) -> None:
+        rank, ranks = level.transport.rank, level.transport.size
+        if level.sizes is None or rows is None:
+            return self.kernels.encode_wire(values.view(ranks, -1, CHUNK), outgoing.view(ranks, -1), rank)
+        pairs = zip(values.split(list(level.sizes)), outgoing.split(list(rows)), strict=True)
+        for peer, (shard, row) in enumerate(pairs):
+            if peer != rank and len(shard):
+                self.kernels.encode_wire(shard.view(1, -1, CHUNK), row.view(1, -1), 1)
+
+    def _slice(self, task: Sum, slices: int, number: int, scratch: Lease) -> Sum:
+        """Copy one slice of every shard into `scratch`, and return the task of summing that."""
+
+        def span(numel: int, unit: int = 1) -> slice:
+            width = wire.slice_numel(numel, slices) // unit
+            return slice(number * width, (number + 1) * width)
+
+        sizes: Sizes = None
+        if task.sizes is None:
+            parts: Sequence[torch.Tensor] = [task.whole.view(self.group.size, -1)[:, span(task.out.numel())]]
+        else:
+            parts = [shard[span(len(shard))] for shard in task.whole.split(list(task.sizes))]
+            sizes = list(map(len, parts))
+        copy = _part(scratch, 0, sum(part.numel() for part in parts), task.whole.dtype)
+        if sizes is None:
+            copy.view(parts[0].shape).copy_(parts[0])
+        else:
+            torch.cat(tuple(parts), out=copy)
+        own, seed = span(task.out.numel(), CHUNK), task.seed
+        seed = seed._replace(param_ids=seed.param_ids[own], chunk_ids=seed.chunk_ids[own])
+        return Sum(copy, sizes, task.out[own], task.add, seed)
+
+
+def _advance(work: Work, steps: Steps, count: int) -> Work:
+    """Resume a reduction `count` times, each after its last collective. Return the newest collective."""
+    for _ in range(count):
+        work.wait()
+        work = next(steps, Done())
+    return work
+
+
+def _part(scratch: Lease, start_bytes: int, numel: int, dtype: torch.dtype) -> torch.Tensor:
+    start = start_bytes // dtype.itemsize
+    return scratch.buffer((start + numel) * dtype.itemsize, dtype).narrow(0, start, numel)

@@ -5,20 +5,21 @@ parameters that got none are zeroed, just before the reduce-scatter.
 """
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from enum import IntEnum
 from functools import partial
 
 import torch
 
-from fp8_distopt.comm.transport import Work
+from fp8_distopt.comm.transport import AllOf, Work
 from fp8_distopt.fp8.matmul import GradTarget
 from fp8_distopt.kernels.formats import salt
 from fp8_distopt.kernels.interface import RoundingSeed
 from fp8_distopt.optim.buffers.bucket import Bucket
 from fp8_distopt.optim.buffers.param_and_grad_buffer import ParamAndGradBuffer
-from fp8_distopt.optim.buffers.pool import Lease
-from fp8_distopt.optim.grads.reducer import Reducer
+from fp8_distopt.optim.buffers.pool import Lease, TimedWait
+from fp8_distopt.optim.grads.reducer import Reducer, Sum
+from fp8_distopt.optim.options import Context
 from fp8_distopt.precision import Format
 from fp8_distopt.runtime import torch_private
 from fp8_distopt.runtime.profiler import profile_range
@@ -45,15 +46,17 @@ class _Views:
 class GradStore:
     """Keeps whole gradients in the bucket. After a reduce-scatter, only the own shard is valid.
 
-    `rank` is this rank's number in the whole data-parallel group. It seeds stochastic rounding.
+    `reducer` sums over the shards, and `replicas` across the replicas. `rank` is this rank's number in the
+    whole data-parallel group. It seeds stochastic rounding.
     """
 
-    def __init__(self, bucket: Bucket, buffer: ParamAndGradBuffer, reducer: Reducer, rank: int) -> None:
-        self.bucket, self._buffer, self._reducer, self._rank = bucket, buffer, reducer, rank
+    def __init__(self, bucket: Bucket, reducer: Reducer, replicas: Reducer, rank: int) -> None:
+        self.bucket, self._buffer, self._rank = bucket, reducer.buffer, rank
+        self._reducer, self._replicas = reducer, replicas
         self._views = None if bucket.grads is None else _Views(bucket, bucket.grads)
         self._writes: Counter[int] = Counter()  # by parameter; the others' elements are stale
         self._rounds = 0
-        self._work: Work | None = None
+        self._works: list[Work] = []
 
     def holds(self, index: int) -> bool:
         return index in self._writes
@@ -62,11 +65,11 @@ class GradStore:
         return not self._writes
 
     def wait(self) -> None:
-        """Complete the reduce-scatter in flight. Call it before every use of the bucket."""
+        """Complete the reductions in flight. Call it before every use of the bucket."""
         self.bucket.grad_fence.wait_for_last_stream()
-        if self._work is not None:
-            work, self._work = self._work, None
-            work.wait()
+        if self._works:
+            works, self._works = self._works, []
+            AllOf(works).wait()
 
     def make_writable(self, was_reduced: bool) -> None:
         """Make the bucket writable. With the other shards zeroed, it can be reduced again in place."""
@@ -89,10 +92,31 @@ class GradStore:
     def view(self, index: int) -> torch.Tensor:
         return self._whole.by_index[index]
 
-    def reduce_scatter(self) -> None:
+    def reduce_scatter(self, is_followed: bool) -> None:
+        """Launch it. With `is_followed`, `sum_over_replicas` may be called without a wait."""
         self._zero_unwritten()
-        self._launch(add=False)
+        self._launch(False, None, is_followed)
         self._writes = Counter(self.bucket.members.keys())
+
+    def sum_over_replicas(self, is_wanted: Callable[[], bool]) -> None:
+        """Launch the all-reduce of the shard. The background asks `is_wanted`, which may block."""
+        shard, group = self.bucket.shard, self._replicas.group
+        if self.bucket.is_empty_here:
+            return
+        out, param_ids, chunk_ids = (
+            tensor.chunk(group.size)[group.rank] for tensor in (shard.grad, shard.param_ids, shard.chunk_ids)
+        )
+        seed = RoundingSeed(param_ids, chunk_ids, self._buffer.steps, salt(_Rounding.REPLICAS, self._rounds))
+        with profile_range("sum over replicas", self.bucket.number):
+            task = Sum(shard.grad.view(-1), None, out, False, seed)
+            self._works.append(self._replicas.all_reduce(self.bucket, task, is_wanted))
+
+    def keep_sum_on_one_replica(self) -> None:
+        """Zero all but the part that this replica sums, which it never rounds to the wire format."""
+        self.wait()
+        group = self._replicas.group
+        parts = self.bucket.shard.grad.view(group.size, self.bucket.shard.grad.numel() // group.size)
+        zero_all([parts[: group.rank], parts[group.rank + 1 :]])
 
     def wait_and_zero_unused(self) -> None:
         """Leave the sum in the shard, with zeros for the parameters that got no gradient."""
@@ -115,12 +139,16 @@ class GradStore:
         assert self._views is not None
         return self._views
 
-    def _launch(self, add: bool, lease: Lease | None = None) -> None:
+    def _launch(self, add: bool, lease: Lease | None, is_followed: bool) -> None:
         shard = self.bucket.shard
         noise = salt(_Rounding.REDUCE, self._rounds)
         seed = RoundingSeed(shard.param_ids, shard.chunk_ids, self._buffer.steps, noise)
-        with profile_range("reduce-scatter", self.bucket.number):
-            self._work = self._reducer.launch(self.bucket, self._whole.flat, shard.grad, add, seed, lease)
+        task = Sum(self._whole.flat, self.bucket.plan.sizes, shard.grad, add, seed)
+        if self._buffer.sharding.communicates:
+            with profile_range("reduce-scatter", self.bucket.number):
+                self._works.append(self._reducer.reduce_scatter(self.bucket, task, lease, is_followed))
+        elif self._reducer.inspect is not None:
+            self._reducer.inspect(self.bucket.number, task.whole)
         self._rounds += 1
 
     def _zero_unwritten(self) -> None:
@@ -144,8 +172,8 @@ class GradStore:
 class ShardedGradStore(GradStore):
     """Keeps only the shard (`shard_grads`). A round fills a leased buffer, and adds its sum to the shard."""
 
-    def __init__(self, bucket: Bucket, buffer: ParamAndGradBuffer, reducer: Reducer, rank: int) -> None:
-        super().__init__(bucket, buffer, reducer, rank)
+    def __init__(self, bucket: Bucket, reducer: Reducer, replicas: Reducer, rank: int) -> None:
+        super().__init__(bucket, reducer, replicas, rank)
         self._lease: Lease | None = None
         self._cached_views: dict[Lease, _Views] = {}
         self._summed: set[int] = set()  # the parameters whose elements in the shard are valid
@@ -167,11 +195,11 @@ class ShardedGradStore(GradStore):
         if lease.memory is not None:
             self._cached_views[lease] = self._views
 
-    def reduce_scatter(self) -> None:
+    def reduce_scatter(self, is_followed: bool) -> None:
         self._zero_unwritten()
         if self._summed:
             self._zero_unsummed()
-        self._launch(add=bool(self._summed), lease=self._lease)
+        self._launch(bool(self._summed), self._lease, is_followed)
         self._summed, self._lease, self._views = set(self.bucket.members), None, None
         self._writes.clear()
 
@@ -203,23 +231,17 @@ class ShardedGradStore(GradStore):
             zero_all(shard[bucket.plan.fragment(at, bucket.rank).chunks] for at in stale)
 
 
-def all_reduce_over_replicas(buffer: ParamAndGradBuffer, reducer: Reducer) -> None:
-    """Collective. Sum each gradient shard by a reduce-scatter and a gather, so all get the same bits."""
-    transport, reductions = reducer.transport, []
-    for bucket in buffer.buckets:
-        shard = bucket.shard
-        out, param_ids, chunk_ids = (
-            tensor.chunk(transport.size)[transport.rank]
-            for tensor in (shard.grad, shard.param_ids, shard.chunk_ids)
-        )
-        seed = RoundingSeed(param_ids, chunk_ids, buffer.steps, salt(_Rounding.REPLICAS))
-        reductions.append((reducer.launch(bucket, shard.grad.view(-1), out, False, seed), shard.grad))
-    gathers = []
-    for reduction, grad in reductions:
-        reduction.wait()
-        gathers.append(transport.all_gather(grad.view(-1)))
-    for gather in gathers:
-        gather.wait()
+def make_stores(buffer: ParamAndGradBuffer, context: Context, wait: TimedWait) -> list[GradStore]:
+    mesh = context.mesh
+    shared = mesh.background, context.kernels, buffer, wait
+    reducers = (
+        Reducer(mesh.shards, *shared, context.options.schedule.inspect_grads),
+        Reducer(mesh.replicas, *shared),
+    )
+    return [
+        (ShardedGradStore if bucket.grads is None else GradStore)(bucket, *reducers, mesh.world.rank)
+        for bucket in buffer.buckets
+    ]
 
 
 def zero_all(tensors: Iterable[torch.Tensor]) -> None:

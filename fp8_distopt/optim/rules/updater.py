@@ -63,6 +63,8 @@ class Updater:
         coefficients_of = {rule: self._coefficients(rule, active, grad_scale) for rule in rules}
 
         def update(bucket: Bucket) -> None:
+            if bucket.is_empty_here:
+                return
             rule = cast(UpdateRule, bucket.key.rule)
             with profile_range(rule.name, bucket.number):
                 coefficients = coefficients_of[rule].to(bucket.formats.arithmetic)
@@ -85,8 +87,9 @@ class Updater:
         with profile_range("agree on scales"):
             self._scales.after_update(self._world)
         for bucket, weights in self._all_reduced_scales.items():
-            with profile_range("recast", bucket.number):
-                self._kernels.recast(bucket.shard, self._scales.table)
+            if not bucket.is_empty_here:
+                with profile_range("recast", bucket.number):
+                    self._kernels.recast(bucket.shard, self._scales.table)
             weights.import_scales()
 
     def _coefficients(

@@ -26,6 +26,8 @@ Named = Mapping[str, torch.Tensor]
 _SHARED_OPTIONS = (
     "bucket_cap_mb",
     "shard_grads",
+    "node_size",
+    "same_program",
     "check_replicas_every",
     "broadcast_buffers",
     "nccl_ub",

@@ -47,6 +47,7 @@ class ModelBuffers:
     Constant buffers, such as masks, are not sent. On a CPU the ranks compare checksums to find them. An
     accelerator is never read, so there a buffer counts as constant if it is not persistent and torch has
     counted no write to it. That count alone would miss BatchNorm's kernels, and writes through `.data`.
+    With `same_program`, a CPU follows that rule too.
     """
 
     def __init__(self, model: nn.Module | None, device: torch.device, context: Context) -> None:
@@ -74,8 +75,10 @@ class ModelBuffers:
             return
         tensors = [slot.tensor(self._device) for slot in self._slots]
         own = [value for pair in zip(self._slots, tensors, strict=True) for value in self._describe(*pair)]
-        reply = self._context.mesh.control.all_reduce_max([*own, *(-value for value in own)])
+        reply = self._context.step_control.all_reduce_max([*own, *(-value for value in own)])
         differs = [high != -low for high, low in zip(reply[: len(own)], reply[len(own) :], strict=True)]
+        if self._context.options.same_program:  # nothing was compared
+            differs[1::2] = map(bool, own[1::2])
         by_dtype = defaultdict(list)
         for tensor, in_layout, in_values in zip(tensors, differs[::2], differs[1::2], strict=True):
             if tensor is not None and in_values and not in_layout:
@@ -90,7 +93,8 @@ class ModelBuffers:
         if tensor is None:
             return 0, 0
         layout = zlib.crc32(f"{tensor.dtype} {tuple(tensor.shape)}".encode()) + 1
-        if devices.is_host(self._device) and not self._context.cuda_graphs.is_capturing:
+        is_compared = devices.is_host(self._device) and not self._context.options.same_program
+        if is_compared and not self._context.cuda_graphs.is_capturing:
             return layout, zlib.crc32(host_bytes(tensor))
         slot.note_changes(tensor)
         return layout, 0 if slot.may_be_constant else self._context.mesh.world.rank + 1

@@ -28,6 +28,7 @@ from collections.abc import Callable, Collection, Sequence
 
 import torch
 
+from fp8_distopt.comm import unequal
 from fp8_distopt.comm.transport import Work
 from fp8_distopt.errors import UsageError
 from fp8_distopt.optim.buffers.bucket import Bucket
@@ -53,7 +54,7 @@ class ParamSync:
         self._queued_before_capture: list[Bucket] | None = None  # None unless the last call was captured
         self._prefetch_one = context.options.prefetch_one_bucket
         # Where the ranks agree on aliases, in a front end whose programs may never call `wait_for_params`.
-        self._control = context.mesh.control if context.options.overlap_without_model else None
+        self._control = context.step_control if context.options.overlap_without_model else None
         self._checked_writes = 0
         self._all_reduces = any(bucket.weights.buffers_to_reduce() for bucket in buckets)
         self._unread: set[int] = set()  # parameters that nothing has waited for since their gather was queued
@@ -244,9 +245,11 @@ class ParamSync:
             forks.require_process(self._pid)
         bucket = self._queue.popleft()
         with profile_range("all-gather", bucket.number):
-            self._pending[bucket] = list(map(self._all_gather, bucket.weights.buffers_to_gather()))
+            self._pending[bucket] = [
+                self._all_gather(bucket, each) for each in bucket.weights.buffers_to_gather()
+            ]
 
-    def _all_gather(self, buffer: torch.Tensor) -> Work:
-        work = self._transport.all_gather(buffer)
+    def _all_gather(self, bucket: Bucket, buffer: torch.Tensor) -> Work:
+        work = unequal.all_gather(self._transport, buffer, bucket.plan.sizes_in(len(buffer)))
         needs_peers = self._transport.size > 1 and devices.is_host(buffer.device)
         return forks.ForkSafeWork(work) if needs_peers else work

@@ -107,9 +107,9 @@ def test_the_pool_grows_with_a_warning_only_if_the_order_blocks_it(ranks, blocke
     ranks.run(2, block_the_pool, blocked=blocked)
 
 
-def meet_between_backward_and_step():
+def meet_between_backward_and_step(**options):
     model = mlp(depth=8)
-    oracle, optimizer = build(model)
+    oracle, optimizer = build(model, **options)
     with mock.patch("fp8_distopt.optim.grads.collective_calls.TIMEOUT_SECONDS", 0.2):
         for micro in range(1 + 2 * rank()):
             oracle.observe(loss_of(model, micro)).backward()

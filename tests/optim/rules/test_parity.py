@@ -25,8 +25,8 @@ def two_groups(named):
     ]
 
 
-def follow_adamw(kernels, recipe="current", device="cpu", **options):
-    settings = {"lr": 1e-2, "weight_decay": 0.1, "max_grad_norm": 0.5}
+def follow_adamw(kernels, recipe="current", device="cpu", max_grad_norm=0.5, **options):
+    settings = {"lr": 1e-2, "weight_decay": 0.1, "max_grad_norm": max_grad_norm}
     first_ranks = Zoo(seed=0).to(device)
     model = fd.convert_to_fp8(Zoo(seed=rank()).to(device), recipe)
     oracle = Oracle(first_ranks, two_groups, **settings)

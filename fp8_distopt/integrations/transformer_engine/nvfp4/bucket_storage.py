@@ -13,7 +13,8 @@ from typing import cast
 import torch
 
 from fp8_distopt.comm.mesh import Mesh
-from fp8_distopt.comm.transport import LocalTransport, Transport
+from fp8_distopt.comm.transport import Collectives, LocalTransport
+from fp8_distopt.comm.unequal import all_gather
 from fp8_distopt.comm.user_buffers import Allocator
 from fp8_distopt.integrations.transformer_engine.initial_values import LEFT_MASTER, drop_initial_values
 from fp8_distopt.integrations.transformer_engine.nvfp4 import codec
@@ -60,7 +61,7 @@ class _Blocks:
             target.copy_(first + runs // (across * height) * across + runs % across)
             first += count
 
-    def measure(self, magnitudes: torch.Tensor, shards: Transport) -> None:
+    def measure(self, magnitudes: torch.Tensor, shards: Collectives) -> None:
         """Collective. Set `amaxes` from the runs of this rank's shard."""
         sizes = magnitudes.amax(dim=1, keepdim=True) if self.amaxes.shape[1] == 1 else magnitudes
         self.amaxes.zero_().scatter_reduce_(0, self.row_of_run.unsqueeze(1).expand_as(sizes), sizes, "amax")
@@ -86,12 +87,12 @@ class Nvfp4BucketStorage(WeightStorage):
         super().__init__(plan, table, rank, sent, per_item=2)
         self._weights = [cast(Nvfp4Weight, info.external) for info, _ in self.members]
         self._fragments = [plan.fragment(placement, rank) for placement in plan.placements]
-        self._shards: Transport = LocalTransport()
+        self._shards: Collectives = LocalTransport()
         self._copies: list[_Blocks] = []
         if self.key.formats is None:
             return
         device, shapes, height = table.device, [w.shape for w in self._weights], self._weights[0].block_rows
-        self.own_weights = allocation.zeros(plan.shard_numel, dtype=torch.float32, device=device)
+        self.own_weights = allocation.zeros(plan.own_numel(rank), dtype=torch.float32, device=device)
         first = self.members[0][0]
         self._cast_via = first.param.dtype if first.attributes.fp4_via_dtype else torch.float32
         self._amaxes = self.own_weights.new_zeros(len(shapes) + 1)
@@ -112,7 +113,7 @@ class Nvfp4BucketStorage(WeightStorage):
         self.sync_user_writes()  # they are stale if a load has come since
         self.before_gather()
         for codes in self.buffers_to_gather():
-            mesh.shards.all_gather(codes).wait()
+            all_gather(mesh.shards, codes, self.plan.sizes_in(len(codes))).wait()
         self._update_tensors()
         return masters
 
