@@ -21,6 +21,7 @@ class TrainLoop(NamedTuple):
 
     iterate: Callable[[torch.Tensor], tuple[torch.Tensor, Any]]
     wait: Callable[[], object] = lambda: None  # waits for communication that is still in flight
+    sum_gradients: Callable[[torch.Tensor], object] | None = None  # forward and backward, with no step
 
 
 @dataclass(frozen=True)
@@ -70,4 +71,9 @@ def _build_ours(task: Task, device: torch.device, recipe: str | None, **options:
         optimizer.zero_grad()
         return loss, optimizer.grad_norm
 
-    return TrainLoop(iterate, optimizer.wait_for_params)
+    def sum_gradients(batch: torch.Tensor) -> None:
+        task.loss(model, batch).backward()
+        torch.nn.utils.get_total_norm([param.grad for param in model.parameters() if param.grad is not None])
+        optimizer.zero_grad()
+
+    return TrainLoop(iterate, optimizer.wait_for_params, sum_gradients)

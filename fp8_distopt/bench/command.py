@@ -22,6 +22,7 @@ BENCHMARKS = {
     "iteration": ("an FP32 iteration on several ranks, against baselines", (*_COMPARED, *_LINEARS, "nproc")),
     "link": ("an iteration over a rate-limited link, against baselines", (*_COMPARED, *_LINEARS, "gbit")),
     "overlap": ("the communication time that overlap hides on a limited link", (*_TIMED, *_LINEARS, "gbit")),
+    "nodes": ("collectives in two levels against flat ones, on a limited link", (*_TIMED, *_LINEARS, "gbit")),
     "demo": ("the demo's GPT on several ranks, against baselines", (*_COMPARED, "nproc")),
     "memory": ("peak memory, against baselines", (*_REPORTED, "peers", "tune", *_LINEARS, "nproc")),
     "growth": ("build, step, save and load times by model size", ("device", "threads", "rounds", "millions")),

@@ -1,4 +1,4 @@
-"""The benchmarks on several ranks: `iteration`, `link`, `demo`, `memory` and `overlap`."""
+"""The benchmarks on several ranks: `iteration`, `link`, `nodes`, `demo`, `memory` and `overlap`."""
 
 from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
@@ -69,6 +69,28 @@ class DistributedBenchmarks:
         for label in recipes:
             medians = (report[f"{label}, {mode}"].median for mode in modes)
             report.findings.append(f"{label}: {describe_overlap(*medians)}")
+        return report
+
+    def nodes(self) -> Report:
+        """Compare collectives in two levels with flat ones, on two nodes of two ranks."""
+        task, recipes = self._linears(25), {"FP8, compact": "current", "FP32": None}
+        with limited_link(self.gigabits) as (first, second):
+            threads = max(1, self.pool.threads * self.pool.ranks // 4)
+            pool = replace(self.pool, ranks=4, threads=threads, namespaces=(first, first, second, second))
+            runs = []
+            for label, recipe in recipes.items():
+                for mode, node_size in (("flat", 1), ("two levels", 2)):
+                    options = {"precision": "compact" if recipe else "full", "node_size": node_size}
+                    runs.append((ours(f"{label}, {mode}", recipe, False, **options), pool))
+            rows = Harness(task, runs, tune=False).measure_time(self.rounds)
+        title = f"Two nodes of 2 ranks at {self.gigabits:g} Gbit/s: {task}, {self.rounds} rounds"
+        report = Report(title, [replace(row, settings="") for row in rows], rows[0].name)
+        for label, flat, two in zip(recipes, rows[::2], rows[1::2], strict=True):
+            share = (two.gradient_link_bytes or 0) / (flat.gradient_link_bytes or 1)
+            report.findings.append(
+                f"{label}: two levels put {share:.3f} of the gradient bytes on the link, "
+                f"and are {flat.median / two.median:.2f} times as fast"
+            )
         return report
 
     def _linears(self, default_millions: float) -> Linears:

@@ -44,6 +44,8 @@ class Harness:
                     pool = stack.enter_context(closing(WorkerPool(config)))
                     row.loss_error = self._build_and_check(pool, 0, candidate, settings)
                     row.settings = _describe(settings)
+                    if config.namespaces:
+                        row.gradient_link_bytes = _max_over_ranks(pool.call("gradient_link_bytes", 0))
                     started.append((candidate, pool, row, _iterations_per_sample(pool, 0)))
             for _ in tqdm(range(rounds), "Timing", leave=False, disable=None):
                 for candidate, pool, row, iterations in started:

@@ -34,6 +34,11 @@ class NetNamespace:
             if ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), _CLONE_NEWNET):
                 raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), self.path)
 
+    def bytes_sent(self) -> int:
+        """Return what this end has sent over the link, with the packets' headers, by the kernel's count."""
+        with open(f"/proc/{self.pid}/net/dev") as table:
+            return next(int(line.partition(":")[2].split()[8]) for line in table if f"{INTERFACE}:" in line)
+
     def run(self, tool: str, arguments: str) -> None:
         command = [_which("nsenter"), f"--net={self.path}", _which(tool), *arguments.split()]
         result = subprocess.run(command, capture_output=True, text=True, check=False)

@@ -20,6 +20,7 @@ class Row:
     loss_error: float | None = None  # see `Reference.check`
     settings: str = ""
     tried: dict[str, float | str] = field(default_factory=dict)  # each setting's metric, or its error
+    gradient_link_bytes: int | None = None  # in each direction of a limited link, per iteration
 
     @property
     def median(self) -> float:
@@ -74,6 +75,7 @@ class Report:
             "ratio": [f"{self.ratio(row):.2f}" for row in self.rows],
             "peak MB": measured("peak_bytes", ",.0f", 1e6),
             "sent MB": measured("sent_bytes", ",.1f", 1e6),
+            "gradient MB on link": measured("gradient_link_bytes", ",.1f", 1e6),
             "of bandwidth": measured("bandwidth_share", ".0%"),
             "loss error": measured("loss_error", ".2%"),
         }

@@ -38,7 +38,7 @@ def run_benchmarks(names: Sequence[str], args: argparse.Namespace) -> None:
     distributed = DistributedBenchmarks(
         pool, _baselines(args.peers), args.rounds, args.tune, args.millions, args.batch, args.gbit
     )
-    if {"link", "overlap"} & set(names):
+    if {"link", "overlap", "nodes"} & set(names):
         _require_link(pool, args.gbit)
     demo_config = _gpt_config(args.settings if "demo" in names else [], TrainConfig(), _DEMO_KEYS)
     benchmarks: dict[str, Callable[[], Report | str]] = {
@@ -49,6 +49,7 @@ def run_benchmarks(names: Sequence[str], args: argparse.Namespace) -> None:
         "iteration": distributed.iteration,
         "link": distributed.link,
         "overlap": distributed.overlap,
+        "nodes": distributed.nodes,
         "demo": partial(distributed.demo, demo_config),
         "memory": distributed.memory,
         "growth": partial(growth.run, device, args.millions, args.rounds),
@@ -84,7 +85,9 @@ def _baselines(text: str | None) -> list[Candidate]:
 
 def _require_link(pool: PoolConfig, gigabits: float) -> None:
     if pool.ranks != 2 or not devices.is_host(pool.device):  # NCCL would bypass the link
-        raise ConfigError("link and overlap need 2 ranks on the CPU. Pass --device cpu and no --nproc.")
+        raise ConfigError(
+            "link and overlap need 2 ranks on the CPU, and nodes 4. Pass --device cpu and no --nproc."
+        )
     with limited_link(gigabits):
         pass
 

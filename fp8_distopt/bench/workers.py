@@ -55,8 +55,9 @@ class Worker:
     def __init__(self, config: PoolConfig, rank: int, folder: Path) -> None:
         self._rank, self._ranks, self._device = rank, config.ranks, config.device_of(rank)
         interface = "lo0" if os.uname().sysname == "Darwin" else "lo"
-        if config.namespaces:
-            config.namespaces[rank].enter()
+        self._end = config.namespaces[rank] if config.namespaces else None
+        if self._end is not None:
+            self._end.enter()
             interface = network.INTERFACE
         os.environ.update(GLOO_SOCKET_IFNAME=interface, NCCL_SOCKET_IFNAME=interface)
         local_rank = str(self._device.index or rank)
@@ -97,6 +98,18 @@ class Worker:
         dist.barrier()
         sent = _increase(sent_before, _bytes_sent(device))
         return seconds / iterations, None if sent is None else sent / (iterations + 1)
+
+    def gradient_link_bytes(self, slot: int) -> int | None:
+        """Return what this rank's end of the link sends while the gradients are summed."""
+        loop = self._loops[slot]
+        if self._end is None or loop.sum_gradients is None:
+            return None
+        dist.barrier()
+        before = self._end.bytes_sent()
+        dist.barrier()
+        loop.sum_gradients(self._batches[self._rank])
+        dist.barrier()
+        return self._end.bytes_sent() - before
 
     def peak_bytes(self) -> int | None:
         """Return the peak memory above the idle process, which has imported torch and joined the group."""

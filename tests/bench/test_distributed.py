@@ -177,11 +177,6 @@ def test_a_worker_reports_its_peak_memory_and_its_exit():
             pool.call("build", 0, candidate, LINEARS, {"megabytes": 0})
 
 
-def bytes_through(end):
-    with open(f"/proc/{end.pid}/net/dev") as table:
-        return next(int(line.split()[9]) for line in table if network.INTERFACE in line)
-
-
 def test_the_link_carries_the_ranks_traffic_and_leaves_nothing_behind():
     interfaces = socket.if_nameindex()
     try:
@@ -192,9 +187,9 @@ def test_the_link_carries_the_ranks_traffic_and_leaves_nothing_behind():
     with pytest.raises(ZeroDivisionError), network.limited_link(1) as ends:
         with closing(WorkerPool(dataclasses.replace(PoolConfig(CPU, 2, 1), namespaces=ends))) as pool:
             pool.call("build", 0, BASELINES["ddp"], Linears(4, 256, 4), {})
-            before = bytes_through(ends[0])
+            before = ends[0].bytes_sent()
             sent = 3 * pool.call("sample", 0, 2)[0][1]
-            assert bytes_through(ends[0]) - before == pytest.approx(sent, rel=0.1)
+            assert ends[0].bytes_sent() - before == pytest.approx(sent, rel=0.1)
         raise ZeroDivisionError
     assert not any(os.path.exists(end.path) for end in ends) and socket.if_nameindex() == interfaces
 

@@ -12,9 +12,10 @@ from torch import nn
 import fp8_distopt as fd
 from tests.checkpoint.test_background import replay_across_a_load
 from tests.models import batch
+from tests.optim.grads.test_two_levels import unequal_shards
 from tests.optim.rules.test_parity import follow_adamw
 from tests.optim.rules.test_precision import stay_near_adamw
-from tests.optim.test_graphs import FORMATS, SCOPES, compare_with_eager
+from tests.optim.test_graphs import CHAINED, FORMATS, SCOPES, compare_with_eager
 from tests.oracle import assert_same_snapshots, snapshot
 
 pytestmark = pytest.mark.gpu
@@ -91,6 +92,22 @@ def test_a_checkpoint_saves_and_loads_between_replays(ranks, tmp_path, size):
 
 def test_two_replicas_of_two_shards(ranks):
     ranks.run(4, replicate, backend="nccl")
+
+
+def chain_collectives(one_queue):
+    with mock.patch("fp8_distopt.runtime.devices.has_one_queue", return_value=one_queue):
+        follow_adamw("auto", device=own_gpu(), node_size=2)
+        stay_near_adamw("compact", device=own_gpu(), node_size=2, shard_grads=True, nccl_ub=True)
+        for options in CHAINED:
+            compare_with_eager("iteration", own_gpu(), "auto", **options)
+        with unequal_shards(0):
+            follow_adamw("auto", device=own_gpu(), node_size=2)
+            stay_near_adamw("compact", device=own_gpu(), node_size=2)
+
+
+@pytest.mark.parametrize("one_queue", [False, True])
+def test_two_nodes_of_two_ranks(ranks, one_queue):
+    ranks.run(4, chain_collectives, backend="nccl", one_queue=one_queue)
 
 
 def use_registered_buffers(symmetric):

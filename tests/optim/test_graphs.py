@@ -108,6 +108,17 @@ def test_replay_equals_eager_in_other_formats(ranks, scope, options):
     ranks.run(2, compare_with_eager, scope=scope, transport="native", **options)
 
 
+CHAINED = [{"node_size": 2, **FORMATS[0]}, {"node_size": 2}, {"shard_size": 2, **FORMATS[0]}]
+
+
+@pytest.mark.filterwarnings("ignore:The pool")
+@pytest.mark.parametrize(
+    ("scope", "options"), [*zip(["iteration", "backward, then step", "step"], CHAINED, strict=True)], ids=str
+)
+def test_replay_equals_eager_in_two_levels_and_across_replicas(ranks, scope, options):
+    ranks.run(4, compare_with_eager, scope=scope, transport="native", **options)
+
+
 @interpreted
 def test_replay_equals_eager_with_triton():
     compare_with_eager("step on assigned gradients", kernels="triton")

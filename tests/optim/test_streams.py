@@ -3,15 +3,18 @@
 import contextlib
 from unittest import mock
 
+import pytest
 import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fp8_distopt as fd
+from fp8_distopt.comm import background
 from fp8_distopt.comm.native import NativeTransport
 from fp8_distopt.runtime import devices
 from fp8_distopt.runtime.streams import StreamFence
 from tests import internals
+from tests.models import build, train
 from tests.replay import tensors_in
 
 
@@ -93,3 +96,61 @@ def find_races(fenced):
 def test_buckets_are_ordered_against_every_stream_that_touches_them(ranks):
     assert ranks.run(1, find_races, fenced=True) == [0]
     assert ranks.run(1, find_races, fenced=False) > [0]
+
+
+class SideStream(Stream):
+    def __init__(self, detector):
+        super().__init__()
+        self.detector = detector
+
+    def __enter__(self):
+        self.earlier, self.detector.current = self.detector.current, self
+
+    def __exit__(self, *_):
+        self.detector.current = self.earlier
+
+    def record_event(self):
+        event = Stream()
+        event.wait_stream(self)
+        return event
+
+
+def find_races_between_levels(planted, **options):
+    """The collectives move no data here. Only their order against the kernels counts."""
+    detector = RaceDetector()
+    sides = {purpose: SideStream(detector) for purpose in ("reduce", "gather")}
+
+    def collective(transport, *buffers):
+        own = Stream()
+        own.wait_stream(detector.current)
+        detector.access(own, "collective", buffers)
+        return mock.Mock(wait=lambda: detector.current.wait_stream(own))
+
+    collectives = dict.fromkeys(("reduce_scatter", "all_gather", "all_to_all"), collective)
+    with (
+        mock.patch.object(devices, "current_stream", lambda device: detector.current),
+        mock.patch.object(background, "side_stream", lambda device, purpose: sides[purpose]),
+        mock.patch.object(Stream, "wait_event", Stream.wait_stream, create=True),
+        mock.patch.object(background._StreamWork, "wait") if planted else contextlib.nullcontext(),
+        mock.patch.multiple(NativeTransport, **collectives),
+    ):
+        model, optimizer = build(transport="native", **options)
+        buffer = internals.components(optimizer).buffer
+        watched = [t for bucket in buffer.buckets for t in (bucket.shard.grad, bucket.weights.buffer)]
+        watched += [lease.memory for p in (buffer.grad_pool, buffer.wire_pool) for lease in p._buffers.leases]
+        detector.last_access = {tensor.untyped_storage()._cdata: None for tensor in watched}
+        # Without the fences, which would order a side stream by chance.
+        with detector, mock.patch.object(StreamFence, "wait_for_last_stream"):
+            train(model, optimizer, 3)
+            optimizer.wait_for_params()
+    return len(detector.races)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"node_size": 2}, {"node_size": 2, "precision": "compact", "shard_grads": True}, {"shard_size": 2}],
+    ids=str,
+)
+def test_the_later_levels_are_ordered_on_their_side_streams(ranks, options):
+    assert ranks.run(4, find_races_between_levels, planted=False, **options) == [0] * 4
+    assert min(ranks.run(4, find_races_between_levels, planted=True, **options)) > 0
