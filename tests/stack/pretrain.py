@@ -2,6 +2,7 @@
 
 import sys
 
+import megatron.core.tokenizers.text  # noqa: F401  (importing it would take most of each rank's time)
 import torch
 from megatron.core import parallel_state
 from megatron.core.enums import ModelType
