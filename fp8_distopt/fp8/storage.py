@@ -28,6 +28,7 @@ from fp8_distopt.fp8.master import MasterPiece
 from fp8_distopt.fp8.matmul import GradTarget, multiplies_natively
 from fp8_distopt.kernels import reference, select_kernels, traceable
 from fp8_distopt.kernels.interface import Kernels
+from fp8_distopt.kernels.scales import scale_from_amax, to_e8m0
 from fp8_distopt.recipes import MX_BLOCK, DelayedScaling, Recipe
 from fp8_distopt.runtime import devices
 from fp8_distopt.runtime.torch_private import is_recording_operators
@@ -273,6 +274,16 @@ class Fp8Storage:
         if self.transposed_scale is not None:
             cache = _requantize(self.kernels, codes, scale, self.recipe)
         self._overwrite((codes, scale, *cache))
+
+    def scale_for(self, amax: torch.Tensor) -> torch.Tensor:
+        """Return the scale that `cast_from` gives values with these amaxes, which are shaped like `scale`."""
+        scale = scale_from_amax(amax, self.recipe.weight.max_exponent)
+        return scale if self.scale.is_floating_point() else to_e8m0(scale)
+
+    def set_scale(self, scale: torch.Tensor) -> None:
+        """Overwrite only the scale. The caller then writes the codes, and has them gathered."""
+        self._casts += 1
+        self.scale.copy_(scale.view(self.scale.shape))
 
     def cast_from(self, values: torch.Tensor) -> None:
         """Quantize `values` into the codes, the scale and the transpose cache, in place."""

@@ -217,13 +217,19 @@ class TeTensorStorage(ExternalFp8Storage):
         if recipe.is_like_ours:
             super().cast_from(values)
             return self.copy_to_tensor()
-        amax = _amax(values.float().abs(), recipe.weight_block)
+        self.cast_with(values, self.scale_for(_amax(values.float().abs(), recipe.weight_block)))
+
+    def scale_for(self, amax: torch.Tensor) -> torch.Tensor:
+        """Under delayed scaling, it also tells the quantizer of the amax."""
+        recipe = self.recipe
+        if recipe.is_like_ours:
+            return super().scale_for(amax)
         fp8_max = torch.full_like(amax, 0 if recipe.power_of_two else recipe.weight.max_value)
         scale = te_scale(amax.clamp(min=recipe.least_amax), recipe.weight.max_exponent, fp8_max)
         if recipe.delayed:  # the present scale stays, unless the values have outgrown it
             scale = torch.where(scale > self.scale * (1 + _SLACK), scale, self.scale)
             self.quantizer_state()[1].clamp_(min=amax)
-        self.cast_with(values, scale)
+        return scale
 
     def cast_with(self, values: torch.Tensor, scale: torch.Tensor) -> None:
         self.scale.copy_(scale.view(self.scale.shape))

@@ -10,7 +10,7 @@ import torch
 from fp8_distopt.comm.mesh import Mesh
 from fp8_distopt.kernels.interface import Shard
 from fp8_distopt.kernels.reference.state import apply_user_writes, decode
-from fp8_distopt.layout import Fragment
+from fp8_distopt.layout import CHUNK, Fragment
 from fp8_distopt.optim.buffers.param_and_grad_buffer import ParamAndGradBuffer
 from fp8_distopt.optim.buffers.param_table import ParamInfo
 from fp8_distopt.optim.rules.updater import Updater
@@ -19,6 +19,10 @@ from fp8_distopt.optim.state.parts import Parts, Piece
 from fp8_distopt.optim.weights.fp8_scales import Fp8Scales
 from fp8_distopt.optim.weights.param_sync import ParamSync
 from fp8_distopt.runtime.bits import bitcast
+
+# State is converted in slabs. A conversion has about this many temporaries, which together fit one bucket.
+_SLABS_PER_BUCKET = 16
+_SMALLEST_SLAB = 16 * CHUNK
 
 
 class ShardedState:
@@ -63,6 +67,11 @@ class ShardedState:
     def own_elements(self, info: ParamInfo) -> slice:
         """Return the elements of a parameter whose state this rank holds."""
         return self.buffer.locate(info.index)[1].in_param
+
+    def slab_size(self, info: ParamInfo) -> int:
+        """Return how many of a parameter's elements to convert at a time."""
+        numel = self.buffer.locate(info.index)[0].plan.numel
+        return max(numel // _SLABS_PER_BUCKET // CHUNK * CHUNK, _SMALLEST_SLAB)
 
     def own_pieces(self, info: ParamInfo) -> dict[str, Piece]:
         """Return this rank's piece of each sharded part."""
@@ -109,16 +118,12 @@ class ShardedState:
             fp8.end_chain()
         return state | {"step": self.steps[info.index].clone()}
 
-    def gather(
-        self, own: torch.Tensor, span: slice, total: int, scratch: torch.Tensor | None = None
-    ) -> torch.Tensor:
-        """Collective. Assemble a flat tensor from each rank's range of it, in `scratch` if that fits."""
+    def gather(self, own: torch.Tensor, span: slice, total: int) -> torch.Tensor:
+        """Collective. Assemble a flat tensor from each rank's range of it."""
         if not total:
             return own.new_empty(0)
         per_word = max(4 // own.itemsize, 1)
-        count = -(-total // per_word) * per_word
-        fits = scratch is not None and scratch.dtype == own.dtype and len(scratch) >= count
-        whole = scratch[:count].zero_() if scratch is not None and fits else own.new_zeros(count)
+        whole = own.new_zeros(-(-total // per_word) * per_word)
         whole[span] = own
         words = bitcast(whole, torch.int32)
         self.mesh.shards.all_reduce(words, "sum")  # as integers, which keeps every bit of a -0 or a NaN
