@@ -80,14 +80,14 @@ def finish_background_saves() -> None:
         raise failure
 
 
-def finish_before_blocking_save(folder: Path) -> None:
+def finish_before_blocking_save(folder: Path | None) -> None:
     """Wait for all background saves, and raise nothing, because this save may be the run's last chance.
 
     It replaces a failed save of the same folder. Any other failure still sets the exit status.
     """
     for pending in list(_unawaited):
         pending._finish()
-        if pending._folder == folder:
+        if pending._error and folder and pending._folder and pending._folder.resolve() == folder.resolve():
             pending._acknowledged.set()
 
 

@@ -11,6 +11,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import nn
 
+from fp8_distopt.checkpoint.heartbeat import slow_io
 from fp8_distopt.comm.agreement import first_difference
 from fp8_distopt.comm.control import ControlGroup
 from fp8_distopt.errors import CheckpointError, ConfigError, DistOptError, RankMismatchError
@@ -18,6 +19,7 @@ from fp8_distopt.optim.engine import CollectiveCall
 from fp8_distopt.optim.optimizer import DistributedOptimizer
 
 Optimizers = DistributedOptimizer | Sequence[DistributedOptimizer]
+Kinds = tuple[type[Exception], ...]
 
 
 def check_call(call: CollectiveCall, model: nn.Module, given: Optimizers) -> list[DistributedOptimizer]:
@@ -61,15 +63,23 @@ def _members(control: ControlGroup) -> frozenset[int]:
 def folder_path(folder: str | os.PathLike[str]) -> Path:
     if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
         raise ConfigError(f"{folder!r} is not a folder name. Pass the checkpoint's path first.")
-    return Path(folder).expanduser().resolve()
+    # No lookup: a host would remember that the folder is missing, and not see it once rank 0 has made it.
+    return Path(folder).expanduser().absolute()
 
 
 @contextmanager
-def failures_named(action: str) -> Iterator[None]:
+def failures_named(action: str, kinds: Kinds = (OSError, RuntimeError)) -> Iterator[None]:
     """Turn an error of the file system, or of the link to a rank that has died, into a CheckpointError."""
     try:
         yield
     except DistOptError:
         raise
-    except (OSError, RuntimeError) as error:
+    except kinds as error:
         raise CheckpointError(f"{action}: {error}") from error
+
+
+@contextmanager
+def file_io(control: ControlGroup, action: str, kinds: Kinds = (OSError, RuntimeError)) -> Iterator[None]:
+    """Collective. A block that may be slow, or fail, on any rank. It must not communicate."""
+    with slow_io(control), failures_named(action, kinds):
+        yield

@@ -4,30 +4,44 @@ from __future__ import annotations
 
 import json
 import os
+from contextlib import closing
 from pathlib import Path
 
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
+from fp8_distopt.checkpoint.manifest import part_key
 from fp8_distopt.checkpoint.reader import CheckpointReader
 from fp8_distopt.checkpoint.values import parse_dtype
 from fp8_distopt.errors import CheckpointError, ConfigError
 from fp8_distopt.kernels import reference
 from fp8_distopt.kernels.scales import scale_values
-from fp8_distopt.optim.state.parts import FP8_CODES, FP8_SCALE, SavedState
+from fp8_distopt.optim.state.parts import FP8_CODES, FP8_SCALE, MASTER, SavedState, part_names
 from fp8_distopt.recipes import FORMATS, Block
 from fp8_distopt.runtime.files import atomic_write
+from fp8_distopt.runtime.host_memory import spare_bytes
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp8": None}
 
 
 def export_tensors(folder: Path, dtype: str) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
     """Return the tensors by their names in the model's state dict, and the file's metadata."""
-    reader = CheckpointReader(folder)
+    with closing(CheckpointReader(folder)) as reader:
+        return _export(reader, dtype)
+
+
+def _export(reader: CheckpointReader, dtype: str) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
     records = reader.manifest.tensors
     if dtype == "fp8" and not any(record.scaling for record in records.values()):
-        raise ConfigError(f"'{folder}' has no FP8 weight. Export it as fp32 or bf16.")
+        raise ConfigError(f"'{reader.folder}' has no FP8 weight. Export it as fp32 or bf16.")
+    # Reading file by file opens each once, where a tensor may span all of them.
+    reader.files.room = room = spare_bytes()
+    keys = [
+        part_key(name, part) for name, r in records.items() for part in part_names(MASTER) if part in r.parts
+    ]
+    if sum(length * kind.itemsize for kind, length in map(reader.describe, keys)) <= room:
+        reader.verify(dict.fromkeys(keys, slice(None)))
     tensors, blocks = {}, dict[str, list[int] | None]()
     for name, record in records.items():
         saved = reader.saved(name)

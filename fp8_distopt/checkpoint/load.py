@@ -6,21 +6,33 @@ import os
 import warnings
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
 from fp8_distopt.checkpoint.background import finish_background_saves
-from fp8_distopt.checkpoint.common import Optimizers, check_call, failures_named, folder_path
+from fp8_distopt.checkpoint.common import Optimizers, check_call, failures_named, file_io, folder_path
 from fp8_distopt.checkpoint.export import trained_cast
-from fp8_distopt.checkpoint.manifest import MODEL_OBJECTS, extra_key, part_key
+from fp8_distopt.checkpoint.manifest import (
+    EXTRA,
+    MODEL_OBJECTS,
+    Manifest,
+    damaged,
+    extra_key,
+    part_key,
+    read_manifest_text,
+)
 from fp8_distopt.checkpoint.matching import match_names, match_optimizers, match_settings
-from fp8_distopt.checkpoint.named_tensors import NamedTensors, collect_named_tensors
+from fp8_distopt.checkpoint.named_tensors import NamedTensor, NamedTensors, collect_named_tensors
 from fp8_distopt.checkpoint.pickles import sanitize_state
-from fp8_distopt.checkpoint.reader import CheckpointReader
-from fp8_distopt.comm.agreement import fail_together, first_difference
+from fp8_distopt.checkpoint.reader import CheckpointReader, reader_for_rank
+from fp8_distopt.checkpoint.sharing import SharedArrays
+from fp8_distopt.checkpoint.visibility import visible_to_all
+from fp8_distopt.comm.agreement import fail_together
 from fp8_distopt.comm.control import ControlGroup, LocalControlGroup
 from fp8_distopt.errors import CheckpointError
 from fp8_distopt.fp8.frozen import drop_master_if_frozen
@@ -28,17 +40,22 @@ from fp8_distopt.fp8.weight import Fp8Weight, is_whole
 from fp8_distopt.optim.buffers.external_fp8 import ExternalWeight, external_storage_of
 from fp8_distopt.optim.buffers.param_table import ParamInfo
 from fp8_distopt.optim.engine import CollectiveCall
+from fp8_distopt.optim.optimizer import DistributedOptimizer
 from fp8_distopt.optim.state.group_settings import load_settings
 from fp8_distopt.optim.state.parts import (
     FP8_CODES,
     FP8_SCALE,
     MASTER,
+    REPLICATED,
     SavedState,
     describe_scaling,
     part_names,
 )
 from fp8_distopt.optim.state.restore import needed_spans, restore
 from fp8_distopt.optim.state.sharded_state import ShardedState
+from fp8_distopt.runtime.host_memory import spare_bytes
+
+_WHOLE_PARTS = (*REPLICATED, FP8_CODES)
 
 
 @torch.no_grad()
@@ -55,16 +72,49 @@ def load_checkpoint(
     """
     is_alone = optimizer is None or optimizer in ([], ())
     optimizers = [] if optimizer is None or is_alone else check_call(CollectiveCall.LOAD, model, optimizer)
-    engines = [each._engine for each in optimizers]
-    control = engines[0].state.control if engines else LocalControlGroup()
+    control = optimizers[0]._engine.state.control if optimizers else LocalControlGroup()
     action = f"Loading '{folder}' failed"
+    with failures_named(action):
+        with file_io(control, action):
+            finish_background_saves()
+            for each in optimizers:
+                each._require_unedited()
+            path = folder_path(folder)
+        with closing(_open(path, control, action)) as reader:
+            return _load(reader, model, optimizers, control, action)
+
+
+def _open(folder: Path, control: ControlGroup, action: str) -> CheckpointReader:
+    """Collective. Only rank 0 opens the manifest, so no rank can get an older one from its host's cache."""
+    with file_io(control, action):
+        text = read_manifest_text(folder) if control.rank == 0 else ""
+    text = control.broadcast_text(0, text)
+    with file_io(control, action):
+        reader = reader_for_rank(folder, Manifest.parse(text, folder), control.rank, control.size)
+    if not visible_to_all(control, first := reader.files.path(0), os.path.exists):
+        with file_io(control, action):
+            if control.rank == 0 and not first.exists():
+                raise damaged(first, "is missing")
+        raise CheckpointError(
+            f"Not every rank has save {reader.manifest.token}, which rank 0 is loading, in its folder. "
+            "Give every rank the same checkpoint."
+        )
+    reader.files.room = spare_bytes()
+    return reader
+
+
+def _load(
+    reader: CheckpointReader,
+    model: nn.Module,
+    optimizers: Sequence[DistributedOptimizer],
+    control: ControlGroup,
+    action: str,
+) -> Any:
+    engines, manifest = [each._engine for each in optimizers], reader.manifest
+    own_files = range(control.rank, len(manifest.file_bytes), control.size)
+    objects = _own_value(reader, control, action, MODEL_OBJECTS, MODEL_OBJECTS)
+    extra = _own_value(reader, control, action, EXTRA, extra_key(0))
     with fail_together(control), failures_named(action):
-        finish_background_saves()
-        for each in optimizers:
-            each._require_unedited()
-        reader = CheckpointReader(folder_path(folder))
-        reader.read_as(control.rank, control.size)
-        manifest, objects = reader.manifest, reader.value(MODEL_OBJECTS)
         named = collect_named_tensors(model, [engine.state for engine in engines])
         if (numbers := match_optimizers(named, manifest, len(engines))) != list(range(len(engines))):
             named = collect_named_tensors(model, [engine.state for engine in engines], numbers)
@@ -76,31 +126,50 @@ def load_checkpoint(
             )
             for place, (o, number) in enumerate(zip(optimizers, numbers, strict=True))
         ]
-        reader.require_files(range(control.rank, len(manifest.file_bytes), control.size))
-        extra = reader.value(extra_key(0)) if is_alone else _own_extra(reader, control)
-    if difference := first_difference(control, [f"save {manifest.token} in its folder"]):
-        raise CheckpointError(f"{difference} Give every rank the same checkpoint.")
+        saved = {name: reader.saved(saved_name) for name, saved_name in names.items()}
+        if engines and manifest.extras_differ and len(manifest.file_bytes) != control.size:
+            warnings.warn(
+                f"The {len(manifest.file_bytes)} ranks that saved '{reader.folder}' had different values of "
+                f"extra. With {control.size} now, each gets rank 0's.",
+                stacklevel=4,
+            )
 
-    saved = {name: reader.saved(saved_name) for name, saved_name in names.items()}
     if newly_trainable := _newly_trainable(named, saved):
-        with fail_together(control), failures_named(action):  # which part this rank needs is not known yet
-            keys = list(manifest.arrays)[control.rank :: control.size]
-            reader.verify(dict.fromkeys(keys, slice(None)))
+        with file_io(control, action):  # which part this rank needs is not known yet
+            for rank in own_files:
+                for key, extent in reader.files.index(rank).items():
+                    reader.files.verify(rank, key, extent.span, keep=False)
         for place, infos in newly_trainable.items():
             engines[place].rebuild_buckets(optimizers[place].param_groups, infos)
         named = collect_named_tensors(model, [engine.state for engine in engines], numbers)
-    with fail_together(control), failures_named(action):
-        reader.verify(_needed_spans([engine.state for engine in engines], named, saved, names))
+    states = [engine.state for engine in engines]
+    own_spans, scales, stateless = _needed_arrays(states, named, saved, names)
+    with file_io(control, action):
+        shared = SharedArrays(reader, states[0] if states else None)
+        shared.verify(own_spans, [key for keys in (scales | stateless).values() for key in keys])
+        for rank in own_files:
+            reader.files.require(rank)
+    for _ in shared.receive(scales, partial(file_io, control, action)):
+        pass
 
     by_param = {item.info: saved[name] for name, item in named.tensors.items()}
     action += " halfway, so build the model and the optimizer anew"
+    together = partial(file_io, control, action)
     with ExitStack() as guards:
         for guard in (*(engine.release_on_error() for engine in engines), failures_named(action)):
             guards.enter_context(guard)
-        for engine in engines:
-            restore(engine.state, by_param.__getitem__)
-        with fail_together(control), failures_named(action):
-            _load_the_rest(model, named, saved, objects)
+        for state in states:
+            restore(state, by_param.__getitem__, together=partial(file_io, action=action))
+        # These go through the model, so that its load hooks run.
+        state_dict = OrderedDict((key, objects[name]) for name, (key, _) in named.objects.items())
+        vars(state_dict)["_metadata"] = named.versions
+        for batch in shared.receive(stateless, together):
+            with together():
+                for name in batch:
+                    _load_stateless(named.tensors[name], saved[name], state_dict)
+                reader.received.clear()
+        with fail_together(control), failures_named(action):  # a hook may call the optimizer
+            model.load_state_dict(state_dict, strict=False)
         for each, number, own in zip(optimizers, numbers, settings, strict=True):
             each._engine.state.restore_counters(sources[number].counters)
             load_settings(each.param_groups, own)
@@ -116,52 +185,50 @@ def _newly_trainable(named: NamedTensors, saved: Mapping[str, SavedState]) -> di
     return found
 
 
-def _own_extra(reader: CheckpointReader, control: ControlGroup) -> Any:
-    ranks = len(reader.manifest.file_bytes)
-    others = [rank for rank in range(1, ranks) if extra_key(rank) in reader.manifest.arrays]
-    if ranks != control.size and others:
-        warnings.warn(
-            f"The {ranks} ranks that saved '{reader.folder}' had different values of extra. "
-            f"With {control.size} now, each gets rank 0's.",
-            stacklevel=4,
-        )
-    return reader.value(extra_key(control.rank if ranks == control.size and control.rank in others else 0))
+def _own_value(reader: CheckpointReader, control: ControlGroup, action: str, key: str, first_key: str) -> Any:
+    """Collective. Return this rank's version of a value if it saved one, or else rank 0's `first_key`."""
+    with file_io(control, action):
+        text = reader.text(first_key) if control.rank == 0 else ""
+    text = control.broadcast_text(0, text)
+    with file_io(control, action):
+        own = reader.own_version(key)
+        return reader.value(own) if own else reader.value(first_key, text)
 
 
-def _needed_spans(
+def _needed_arrays(
     states: Sequence[ShardedState],
     named: NamedTensors,
     saved: Mapping[str, SavedState],
     names: Mapping[str, str],
-) -> dict[str, slice]:
-    wanted: dict[str, slice] = {}
+) -> tuple[dict[str, slice], dict[str, list[str]], dict[str, list[str]]]:
+    """Return the ranges of this rank's shards, and by tensor the keys of the arrays that all ranks need.
+
+    Those come in two sets: of the tensors with optimizer state, and of those without.
+    """
+    own_spans, scales, stateless = dict[str, slice](), {}, {}
     for name, item in named.tensors.items():
-        spans = saved[name].spans([*part_names(MASTER), FP8_SCALE, FP8_CODES], saved[name].full_range)
+        key_of = partial(part_key, names[name])
         if item.info is not None and item.has_state:
             spans = needed_spans(states[item.optimizer or 0], item.info, saved[name])
-        wanted |= {part_key(names[name], part): span for part, span in spans.items()}
-    return wanted
-
-
-def _load_the_rest(
-    model: nn.Module, named: NamedTensors, saved: Mapping[str, SavedState], objects: Mapping[str, Any]
-) -> None:
-    """Load parameters without state, then all else through the model, so that its load hooks run."""
-    through_the_model = OrderedDict((key, objects[name]) for name, (key, _) in named.objects.items())
-    vars(through_the_model)["_metadata"] = named.versions
-    for name, item in named.tensors.items():
-        if item.has_state:
-            continue
-        values, tensor = saved[name].whole("master"), item.tensor
-        if item.key is not None:
-            through_the_model[item.key] = values
-        elif isinstance(tensor, Fp8Weight) and is_whole(tensor) and not tensor.fp8.in_training:
-            _load_fp8_weight(tensor, values.to(tensor.device), saved[name])
-        elif (fp8 := external_storage_of(tensor)) is not None:
-            _cast_library_weight(fp8, values.to(tensor.device).contiguous(), saved[name])
+            scales[name] = [key_of(part) for part in spans if part in _WHOLE_PARTS]
+            own_spans |= {key_of(part): span for part, span in spans.items() if part not in _WHOLE_PARTS}
         else:
-            tensor.copy_(values)
-    model.load_state_dict(through_the_model, strict=False)
+            parts = (*part_names(MASTER), FP8_SCALE, FP8_CODES)
+            stateless[name] = [key_of(part) for part in parts if part in saved[name].dtypes]
+    return own_spans, scales, stateless
+
+
+def _load_stateless(item: NamedTensor, saved: SavedState, state_dict: dict[str, Any]) -> None:
+    """Load a parameter without optimizer state. Put any other tensor in `state_dict`."""
+    values, tensor = saved.whole("master"), item.tensor
+    if item.key is not None:
+        state_dict[item.key] = values
+    elif isinstance(tensor, Fp8Weight) and is_whole(tensor) and not tensor.fp8.in_training:
+        _load_fp8_weight(tensor, values.to(tensor.device), saved)
+    elif (fp8 := external_storage_of(tensor)) is not None:
+        _cast_library_weight(fp8, values.to(tensor.device).contiguous(), saved)
+    else:
+        tensor.copy_(values)
 
 
 def _load_fp8_weight(weight: Fp8Weight, values: torch.Tensor, saved: SavedState) -> None:

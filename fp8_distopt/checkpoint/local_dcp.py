@@ -18,11 +18,6 @@ def save(planner: dcp.SavePlanner, writer: dcp.StorageWriter) -> None:
         torch_private.dcp_save(planner, writer)
 
 
-def load(planner: dcp.LoadPlanner, reader: dcp.StorageReader) -> None:
-    with _unwrap_errors():
-        torch_private.dcp_load(planner, reader)
-
-
 @contextmanager
 def _unwrap_errors() -> Iterator[None]:
     """Re-raise the original error. DCP wraps it in a BaseException, which `except Exception` would miss."""

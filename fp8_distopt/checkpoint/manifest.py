@@ -1,19 +1,25 @@
-"""The manifest: a JSON index of a checkpoint's tensors and data files. See `docs/checkpoints.md`."""
+"""The manifest: a JSON description of a checkpoint's tensors and data files. See `docs/checkpoints.md`.
+
+Every rank parses it, so it grows with tensors plus ranks. It says which rank wrote which elements. Their
+positions and checksums, of which there are buckets times ranks, are in an *index* at the end of each file.
+"""
 
 from __future__ import annotations
 
+import bisect
 import hashlib
 import json
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from fp8_distopt.checkpoint.values import from_json, parse_dtype, to_json
 from fp8_distopt.errors import CheckpointError, DamagedCheckpointError
+from fp8_distopt.runtime.files import refresh_lookups
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "fp8_distopt.json"
 DATA_FILE = re.compile(r"rank-\d+\.[0-9a-f]{16}\.bin")
 BLOCK_BYTES = 2**20  # one checksum per block, so that a rank can verify a partial read
@@ -38,24 +44,45 @@ def extra_key(rank: int) -> str:
     return rank_key(EXTRA, rank)
 
 
+def rank_of_key(key: str) -> int:
+    return int(key.rpartition("@")[2])
+
+
 class Extent(NamedTuple):
-    """A contiguous range of an array's elements, stored at byte `position` of one rank's data file."""
+    """An entry of a data file's index: a contiguous range of an array's elements, at byte `position`."""
+
+    dtype: str
+    start: int
+    length: int
+    position: int
+    checksums: str
+
+    @property
+    def span(self) -> slice:
+        return slice(self.start, self.start + self.length)
+
+
+class Run(NamedTuple):
+    """Extents of one `length`, from element `start` to the next run. `writers[first:]` wrote them."""
 
     start: int
     length: int
-    rank: int
-    position: int
-    checksums: str
+    first: int
 
 
 class Array(NamedTuple):
     dtype: str
     length: int
-    extents: list[Extent]
+    runs: list[Run]
 
-    def is_complete(self) -> bool:
-        ends = [0, *(extent.start + extent.length for extent in self.extents)]
-        return ends == [*(extent.start for extent in self.extents), self.length]
+    def is_complete(self, writers: int) -> bool:
+        bounds = [*(run.start for run in self.runs), self.length]
+        return bounds[0] == 0 and all(
+            0 < length <= stop - start
+            and (stop - start) % length == 0
+            and 0 <= first <= writers - (stop - start) // length
+            for (start, length, first), stop in zip(self.runs, bounds[1:], strict=True)
+        )
 
 
 class TensorRecord(NamedTuple):
@@ -87,28 +114,31 @@ def encode_counters(optimizers: Sequence[SavedOptimizer]) -> Any:
 class Manifest:
     token: str
     file_bytes: list[int]  # by rank
+    indexes: list[list[int]]  # by rank: the position of its file's index, and the CRC-32 of that
+    writers: list[int]  # for one optimizer after the other, the ranks in the order of replicas and shards
     saved_by: list[int]  # the global rank of the process group's rank 0, and the world size
     groups: Any  # the param groups of all optimizers, encoded by `values.to_json`
     counters: Any
+    extras_differ: bool
     tensors: dict[str, TensorRecord]
-    arrays: dict[str, Array]
+    arrays: dict[str, Array]  # without the ranks' own versions, which only their indexes list
+    format_1_indexes: list[dict[str, Extent]] = field(default_factory=list)
 
     def text(self) -> str:
         content = vars(self) | {"tensors": {name: r._asdict() for name, r in self.tensors.items()}}
+        del content["format_1_indexes"]
         return _dump({"format": FORMAT, "sha256": _digest(content), "content": content})
 
     @classmethod
     def read(cls, folder: Path) -> Manifest:
+        return cls.parse(read_manifest_text(folder), folder)
+
+    @classmethod
+    def parse(cls, text: str, folder: Path) -> Manifest:
         path = folder / MANIFEST
         try:
-            raw = path.read_bytes()
-        except (FileNotFoundError, NotADirectoryError):
-            raise _missing_manifest_error(folder) from None
-        except OSError as error:
-            raise CheckpointError(f"Cannot read '{path}': {error.strerror}.") from error
-        try:
-            return cls._parse(json.loads(raw), path)
-        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+            return cls._parse(json.loads(text), path)
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
             raise damaged(path, f"is truncated or damaged ({type(error).__name__}: {error})") from error
 
     @classmethod
@@ -119,21 +149,36 @@ class Manifest:
                 f"version's {FORMAT}. Upgrade fp8_distopt."
             )
         content = document["content"]
-        if document["format"] != FORMAT or document["sha256"] != _digest(content):
+        if document["format"] not in (1, FORMAT) or document["sha256"] != _digest(content):
             raise damaged(path, "is damaged: its checksum does not match")
+        if document["format"] == 1:
+            content = _from_format_1(content)
         tensors = {name: TensorRecord(**record) for name, record in content["tensors"].items()}
         arrays = {
-            key: Array(dtype, length, [Extent(*extent) for extent in extents])
-            for key, (dtype, length, extents) in content["arrays"].items()
+            key: Array(dtype, length, [Run(*run) for run in runs])
+            for key, (dtype, length, runs) in content["arrays"].items()
         }
         manifest = cls(**content | {"tensors": tensors, "arrays": arrays})
         for dtype in {r.dtype for r in tensors.values()} | {a.dtype for a in arrays.values()}:
             parse_dtype(dtype)
         if not DATA_FILE.fullmatch(data_file(0, manifest.token)):
             raise ValueError("its token is not a valid data file name")
-        if key := manifest.incomplete_key():
-            raise ValueError(f"part of '{key}' is missing")
+        if problem := manifest.inconsistency():
+            raise ValueError(problem)
         return manifest
+
+    def data_files(self) -> list[str]:
+        return [data_file(rank, self.token) for rank in range(len(self.file_bytes))]
+
+    def locate(self, key: str, span: slice) -> Iterator[tuple[int, slice]]:
+        """Yield the ranks that wrote a range of an array, each with its part of that range."""
+        runs, start = self.arrays[key].runs, span.start
+        while start < span.stop:
+            run = runs[bisect.bisect_right(runs, start, key=lambda run: run.start) - 1]
+            number = (start - run.start) // run.length
+            stop = min(run.start + (number + 1) * run.length, span.stop)
+            yield self.writers[run.first + number], slice(start, stop)
+            start = stop
 
     def optimizers(self) -> list[SavedOptimizer]:
         counters, found, start = from_json(self.counters), [], 0
@@ -141,8 +186,44 @@ class Manifest:
             found.append(SavedOptimizer(range(start, start := start + own.pop("groups")), own))
         return found
 
-    def incomplete_key(self) -> str | None:
-        return next((key for key, array in self.arrays.items() if not array.is_complete()), None)
+    def inconsistency(self) -> str | None:
+        ranks = len(self.file_bytes)
+        if len(self.indexes or self.format_1_indexes) != ranks or set(self.writers) != set(range(ranks)):
+            return "its lists of ranks do not agree"
+        gaps = (key for key, array in self.arrays.items() if not array.is_complete(len(self.writers)))
+        return next((f"part of '{key}' is missing" for key in gaps), None)
+
+
+def read_manifest_text(folder: Path) -> str:
+    path = folder / MANIFEST
+    refresh_lookups(path)  # another host may have saved or replaced it
+    try:
+        return path.read_bytes().decode("ascii", "replace")
+    except (FileNotFoundError, NotADirectoryError):
+        raise _missing_manifest_error(folder) from None
+    except OSError as error:
+        raise CheckpointError(f"Cannot read '{path}': {error.strerror}.") from error
+
+
+def _from_format_1(content: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 lists every extent in the manifest, and its data files have no index."""
+    indexes, arrays = [dict[str, Extent]() for _ in content["file_bytes"]], {}
+    for key, (dtype, total, extents) in content["arrays"].items():
+        runs, end = [], 0
+        for start, length, rank, position, checksums in extents:
+            indexes[rank][key] = Extent(dtype, start, length, position, checksums)
+            runs.append(Run(start, length, rank))
+            end += length
+        if end != total:
+            raise ValueError(f"part of '{key}' is missing")
+        arrays[key] = Array(dtype, total, runs)
+    return content | {
+        "indexes": [],
+        "writers": list(range(len(indexes))),
+        "extras_differ": any(extra_key(rank) in arrays for rank in range(1, len(indexes))),
+        "arrays": arrays,
+        "format_1_indexes": indexes,
+    }
 
 
 def damaged(path: Path, problem: str) -> DamagedCheckpointError:

@@ -1,50 +1,44 @@
-"""Reading any extent of a checkpoint's arrays, with every byte checked."""
+"""Reading any range of a checkpoint's arrays."""
 
 from __future__ import annotations
 
 import json
 import os
-import zlib
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch.distributed.checkpoint import (
-    DefaultLoadPlanner,
-    LoadPlan,
-    LoadPlanner,
-    Metadata,
-    ReadItem,
-    StorageReader,
-)
+from torch.distributed.checkpoint import LoadPlan, LoadPlanner, Metadata, StorageReader
 from torch.distributed.checkpoint.metadata import (
     ChunkStorageMetadata,
     TensorProperties,
     TensorStorageMetadata,
 )
-from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 from torch.futures import Future
 
-from fp8_distopt.checkpoint import local_dcp, manifest
+from fp8_distopt.checkpoint.data_files import DataFiles
 from fp8_distopt.checkpoint.folder import is_complete
-from fp8_distopt.checkpoint.manifest import BLOCK_BYTES, CRC_DIGITS, Manifest, damaged, part_key, rank_key
+from fp8_distopt.checkpoint.manifest import Manifest, damaged, extra_key, part_key, rank_key, rank_of_key
 from fp8_distopt.checkpoint.values import from_json, parse_dtype
-from fp8_distopt.errors import CheckpointError
 from fp8_distopt.optim.state.parts import Parts, SavedState
 from fp8_distopt.runtime.tensors import host_bytes
 
 
 class CheckpointReader(StorageReader):
-    """Reads and verifies a checkpoint's arrays. It works as a `storage_reader` for torch's DCP too."""
+    """Reads and verifies a checkpoint's arrays. It works as a `storage_reader` for torch's DCP too.
+
+    `received` holds whole arrays that other ranks have read. Call `close` after any read but DCP's.
+    """
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
-        self._rank = 0
         self.reset(folder)
 
-    def read_as(self, rank: int, ranks: int) -> None:
-        """Read per-rank arrays as `rank` if `ranks` ranks saved the checkpoint, and otherwise as rank 0."""
-        self._rank = rank if ranks == len(self.manifest.file_bytes) else 0
+    def own_version(self, key: str) -> str | None:
+        """Return the key under which this rank saved an array, if its copy differed from rank 0's."""
+        own = rank_key(key, self._rank)
+        return own if self._rank and own in self.files.index(self._rank) else None
 
     def saved(self, name: str) -> SavedState:
         record = self.manifest.tensors[name]
@@ -53,71 +47,78 @@ class CheckpointReader(StorageReader):
             found = self.read({part_key(name, part): span for part, span in wanted.items()})
             return dict(zip(wanted, found.values(), strict=True))
 
-        dtypes = {part: self._arrays[part_key(name, part)].properties.dtype for part in record.parts}
+        keys = {part: part_key(name, part) for part in record.parts}
+        dtypes = {part: self.describe(self.own_version(key) or key)[0] for part, key in keys.items()}
         return SavedState(
             tuple(record.shape), tuple(record.strides), record.step, record.scaling, dtypes, read
         )
 
-    def value(self, key: str) -> Any:
-        """Read an array that holds a Python value."""
+    def text(self, key: str) -> str:
+        """Read an array that holds JSON."""
         (raw,) = self.read({key: slice(None)}).values()
+        return bytes(host_bytes(raw)).decode("ascii", "replace")
+
+    def value(self, key: str, text: str | None = None) -> Any:
+        """Read an array that holds a Python value, unless its `text` is at hand."""
+        text = self.text(key) if text is None else text
         try:
-            return from_json(json.loads(bytes(host_bytes(raw))))
+            return from_json(json.loads(text))
         except (ValueError, KeyError, TypeError, RuntimeError) as error:
             raise damaged(self.folder, f"holds an unreadable '{key}' ({error!r})") from error
 
+    def describe(self, key: str) -> tuple[torch.dtype, int]:
+        """Return an array's dtype and length."""
+        if (array := self.manifest.arrays.get(key)) is not None:
+            return parse_dtype(array.dtype), array.length
+        extent = self.files.index(rank_of_key(key))[key]
+        return parse_dtype(extent.dtype), extent.length
+
     def read(self, wanted: Mapping[str, slice]) -> Parts:
-        chunks = self._chunks(wanted)
-        tensors = {
-            key: torch.empty(chunk.sizes, dtype=self._arrays[key].properties.dtype, device="cpu")
-            for key, chunk in chunks.items()
-        }
-        local_dcp.load(_ExtentPlanner(self._items(chunks), tensors), self)
-        return dict(zip(wanted, tensors.values(), strict=True))
+        found = {}
+        for key, span in self._ranges(wanted):
+            if key in self.received:
+                found[key] = self.received[key][span]
+                continue
+            dtype = self.describe(key)[0]
+            found[key] = torch.empty(span.stop - span.start, dtype=dtype, device="cpu")
+            raw = host_bytes(found[key])
+            for rank, part in self._extents(key, span):
+                self.files.read(rank, key, part, raw[(part.start - span.start) * dtype.itemsize :])
+        return dict(zip(wanted, found.values(), strict=True))
 
-    def verify(self, wanted: Mapping[str, slice]) -> None:
-        """Raise what `read` would, but keep no data."""
-        for item in self._items(self._chunks(wanted)):
-            for _ in self._checked_bytes(item):
-                pass
+    def verify(self, wanted: Mapping[str, slice], also: Iterable[tuple[int, str, slice]] = ()) -> None:
+        """Raise what `read` would, and keep the bytes for it. `also` lists ranges of single extents."""
+        parts = [(rank, key, part) for key, s in self._ranges(wanted) for rank, part in self._extents(key, s)]
+        for rank, key, part in sorted([*parts, *also], key=lambda each: each[0]):  # one file at a time
+            self.files.verify(rank, key, part, keep=True)
 
-    def require_files(self, ranks: Iterable[int]) -> None:
-        for rank in ranks:
-            self._open(rank).close()
+    def close(self) -> None:
+        self.received.clear()
+        self.files.close()
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
-        for item in plan.items:
-            target = planner.resolve_tensor(item)
-            dtype = self._arrays[item.storage_index.fqn].properties.dtype
-            is_direct = target.is_cpu and target.is_contiguous() and target.dtype == dtype
-            landing = target if is_direct else torch.empty(item.lengths, dtype=dtype, device="cpu")
-            raw, filled = host_bytes(landing), 0
-            for block in self._checked_bytes(item):
-                raw[filled : filled + len(block)] = block
-                filled += len(block)
-            if not is_direct:
-                target.detach().copy_(landing)
-            planner.commit_tensor(item, target)
+        with closing(self):
+            for item in plan.items:
+                start, target = item.storage_offsets[0], planner.resolve_tensor(item)
+                (values,) = self.read(
+                    {item.storage_index.fqn: slice(start, start + item.lengths[0])}
+                ).values()
+                target.detach().copy_(values)
+                planner.commit_tensor(item, target)
         done: Future[None] = Future()
         done.set_result(None)
         return done
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
-        if checkpoint_id is None:
-            return
-        self.folder = Path(checkpoint_id)
-        self.manifest = Manifest.read(self.folder)
-        self._arrays = {
-            key: TensorStorageMetadata(
-                TensorProperties(parse_dtype(dtype)),
-                torch.Size([length]),
-                [ChunkStorageMetadata(torch.Size([s.start]), torch.Size([s.length])) for s in extents],
-            )
-            for key, (dtype, length, extents) in self.manifest.arrays.items()
-        }
+        if checkpoint_id is not None:
+            self._start(Path(checkpoint_id), Manifest.read(Path(checkpoint_id)), 0)
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
-        return Metadata(self._arrays)  # type: ignore[arg-type]
+        """Describe each array as one chunk. It reads every file's index, for the ranks' own versions."""
+        with closing(self):
+            own = (key for rank in range(len(self.manifest.file_bytes)) for key in self.files.index(rank))
+            described = {key: self.describe(key) for key in dict.fromkeys((*self.manifest.arrays, *own))}
+        return Metadata({key: _as_one_chunk(*description) for key, description in described.items()})
 
     def set_up_storage_reader(
         self, metadata: Metadata, is_coordinator: bool, *args: Any, **kwargs: Any
@@ -134,71 +135,39 @@ class CheckpointReader(StorageReader):
     def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
         return is_complete(Path(checkpoint_id))
 
-    def _chunks(self, wanted: Mapping[str, slice]) -> dict[str, ChunkStorageMetadata]:
-        keys = (own if (own := rank_key(key, self._rank)) in self._arrays else key for key in wanted)
-        return {key: self._chunk(key, span) for key, span in zip(keys, wanted.values(), strict=True)}
+    def _start(self, folder: Path, manifest: Manifest, rank: int) -> None:
+        self.folder, self.manifest, self._rank = folder, manifest, rank
+        self.files, self.received = DataFiles(folder, manifest), Parts()
 
-    def _chunk(self, key: str, span: slice) -> ChunkStorageMetadata:
-        length = self._arrays[key].size[0]
-        start, stop = span.start or 0, length if span.stop is None else span.stop
-        if stop > length:
-            raise damaged(self.folder, f"holds only {length} of the {stop} elements of '{key}'")
-        return ChunkStorageMetadata(torch.Size([start]), torch.Size([stop - start]))
+    def _ranges(self, wanted: Mapping[str, slice]) -> Iterator[tuple[str, slice]]:
+        for key, span in wanted.items():
+            key = self.own_version(key) or key
+            length = self.describe(key)[1]
+            start, stop = span.start or 0, length if span.stop is None else span.stop
+            if stop > length:
+                raise damaged(self.folder, f"holds only {length} of the {stop} elements of '{key}'")
+            yield key, slice(start, stop)
 
-    def _items(self, chunks: Mapping[str, ChunkStorageMetadata]) -> list[ReadItem]:
-        return [
-            item
-            for key, chunk in chunks.items()
-            if chunk.sizes[0]
-            for item in create_read_items_for_chunk_list(key, self._arrays[key], [chunk])
-        ]
-
-    def _path(self, rank: int) -> Path:
-        return self.folder / manifest.data_file(rank, self.manifest.token)
-
-    def _open(self, rank: int) -> Any:
-        path, expected = self._path(rank), self.manifest.file_bytes[rank]
-        try:
-            if (size := path.stat().st_size) != expected:
-                change = "truncated" if size < expected else "damaged"
-                raise damaged(path, f"is {change}: it has {size} bytes, not {expected}")
-            return path.open("rb")
-        except FileNotFoundError:
-            raise damaged(path, "is missing") from None
-        except OSError as error:
-            raise CheckpointError(f"Cannot read '{path}': {error.strerror}.") from error
-
-    def _checked_bytes(self, item: ReadItem) -> Iterator[memoryview]:
-        key, number = item.storage_index.fqn, item.storage_index.index
-        assert number is not None
-        extent = self.manifest.arrays[key].extents[number]
-        width = self._arrays[key].properties.dtype.itemsize
-        start = item.storage_offsets[0] * width
-        stop, end = start + item.lengths[0] * width, extent.length * width
-        with self._open(extent.rank) as file:
-            for block in range(start // BLOCK_BYTES, -(-stop // BLOCK_BYTES)):
-                first = block * BLOCK_BYTES
-                raw = os.pread(file.fileno(), min(BLOCK_BYTES, end - first), extent.position + first)
-                if not extent.checksums.startswith(f"{zlib.crc32(raw):0{CRC_DIGITS}x}", block * CRC_DIGITS):
-                    problem = f"is damaged: the checksum of '{key}' does not match"
-                    raise damaged(self._path(extent.rank), problem)
-                yield memoryview(raw)[max(start - first, 0) : stop - first]
+    def _extents(self, key: str, span: slice) -> Iterable[tuple[int, slice]]:
+        """List the ranks that wrote a range of an array, each with its part of that range."""
+        if key in self.manifest.arrays:
+            return self.manifest.locate(key, span)
+        return [(rank_of_key(key), span)] if span.start < span.stop else []
 
 
-class _ExtentPlanner(DefaultLoadPlanner):
-    """Fills tensors that each stand for one extent of their array."""
-
-    def __init__(self, items: list[ReadItem], tensors: Parts) -> None:
-        super().__init__()
-        self._items, self._tensors = items, tensors
-
-    def create_local_plan(self) -> LoadPlan:
-        return LoadPlan(self._items)
-
-    def lookup_tensor(self, index: Any) -> torch.Tensor:
-        return self._tensors[index.fqn]
+def reader_for_rank(folder: Path, manifest: Manifest, rank: int, ranks: int) -> CheckpointReader:
+    """It reads the arrays that `rank` had its own versions of, if `ranks` ranks saved the checkpoint."""
+    reader = CheckpointReader.__new__(CheckpointReader)
+    reader._start(folder, manifest, rank if ranks == len(manifest.file_bytes) else 0)
+    return reader
 
 
 def read_extra(folder: str | os.PathLike[str]) -> Any:
     """Read rank 0's `extra`. It needs no model and no other rank."""
-    return CheckpointReader(folder).value(manifest.extra_key(0))
+    with closing(CheckpointReader(folder)) as reader:
+        return reader.value(extra_key(0))
+
+
+def _as_one_chunk(dtype: torch.dtype, length: int) -> TensorStorageMetadata:
+    size = torch.Size([length])
+    return TensorStorageMetadata(TensorProperties(dtype), size, [ChunkStorageMetadata(torch.Size([0]), size)])

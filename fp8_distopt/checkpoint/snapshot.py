@@ -6,9 +6,9 @@ import hashlib
 import heapq
 import json
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, TypeGuard
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 from torch import nn
@@ -31,20 +31,44 @@ from fp8_distopt.errors import RankMismatchError
 from fp8_distopt.fp8.operators import view_of
 from fp8_distopt.fp8.weight import Fp8Weight, is_whole
 from fp8_distopt.optim.buffers.external_fp8 import external_storage_of, storage_of
-from fp8_distopt.optim.buffers.param_table import Groups
+from fp8_distopt.optim.buffers.param_table import Groups, ParamInfo
 from fp8_distopt.optim.state.consistency import differing_weight
 from fp8_distopt.optim.state.group_settings import saved_settings
 from fp8_distopt.optim.state.parts import FP8_CODES, FP8_SCALE, Piece, describe_scaling
 from fp8_distopt.optim.state.sharded_state import ShardedState
 from fp8_distopt.runtime.tensors import contiguous_strides, host_bytes
 
+# Every replica loads what each of these wrote, so their number bounds the files that a rank opens.
+_MOST_WRITING_REPLICAS = 8
 
-@dataclass(frozen=True)
+
+class PlannedArray(NamedTuple):
+    """`writer` is the rank that writes it whole, or None if it is a part of a sharded `tensor`."""
+
+    dtype: torch.dtype
+    length: int
+    writer: int | None
+    tensor: int = -1  # a position in `Snapshot.tensors`
+    part: str = ""
+
+
+@dataclass
 class Snapshot:
+    """All ranks have the same first four fields."""
+
     groups: Any
     counters: Any
-    tensors: dict[str, TensorRecord]
-    pieces: dict[str, Piece]
+    tensors: dict[str, TensorRecord] = field(default_factory=dict)
+    arrays: dict[str, PlannedArray] = field(default_factory=dict)
+    pieces: dict[str, Piece] = field(default_factory=dict)
+    slots: list[int] = field(default_factory=list)  # for each optimizer, its place in `Manifest.writers`
+    # (tensor, optimizer, first element, count) wherever this rank's fragment begins a `Run`
+    run_starts: list[tuple[int, int, int, int]] = field(default_factory=list)
+
+    def add_whole(self, key: str, piece: Piece, writer: int, rank: int) -> None:
+        self.arrays[key] = PlannedArray(piece.dtype, piece.total, writer)
+        if writer == rank:
+            self.pieces[key] = piece
 
 
 def take_snapshot(
@@ -69,14 +93,18 @@ def take_snapshot(
     per_rank |= {MODEL_OBJECTS: objects, EXTRA: own_extra}
     differing = _differing_from_rank_0(control, per_rank)
 
+    snapshot = Snapshot(settings, encode_counters(optimizers))
     with fail_together(control):
-        tensors, pieces = _list_tensors(states, optimizers, named)
-        if control.rank == 0:
-            pieces |= {extra_key(0): _whole(own_extra), MODEL_OBJECTS: _whole(objects)}
-        pieces |= {rank_key(key, control.rank): _whole(per_rank[key]) for key in differing}
+        for place, mesh in enumerate(state.mesh for state in states):
+            in_mesh = mesh.replicas.rank * mesh.shards.size + mesh.shards.rank
+            snapshot.slots.append(place * control.size + in_mesh)
+        _add_tensors(snapshot, states, optimizers, named)
+        snapshot.add_whole(extra_key(0), _whole(own_extra), 0, control.rank)
+        snapshot.add_whole(MODEL_OBJECTS, _whole(objects), 0, control.rank)
+        snapshot.pieces |= {rank_key(key, control.rank): _whole(per_rank[key]) for key in differing}
         if copy:
-            pieces = {key: piece._replace(get=_copied(piece)) for key, piece in pieces.items()}
-    return Snapshot(settings, encode_counters(optimizers), tensors, pieces)
+            snapshot.pieces = {key: p._replace(get=_copied(p)) for key, p in snapshot.pieces.items()}
+    return snapshot
 
 
 def _encoded(value: Any, where: str) -> torch.Tensor:
@@ -105,33 +133,30 @@ def _require_replicated(control: ControlGroup, named: NamedTensors) -> None:
         )
 
 
-def _list_tensors(
-    states: Sequence[ShardedState], optimizers: Sequence[SavedOptimizer], named: NamedTensors
-) -> tuple[dict[str, TensorRecord], dict[str, Piece]]:
-    steps, mesh = [state.steps.tolist() for state in states], states[0].mesh
-    loads = [(0, rank) for rank in range(mesh.control.size)]
-    tensors, pieces = {}, dict[str, Piece]()
+def _add_tensors(
+    snapshot: Snapshot,
+    states: Sequence[ShardedState],
+    optimizers: Sequence[SavedOptimizer],
+    named: NamedTensors,
+) -> None:
+    steps, control = [state.steps.tolist() for state in states], states[0].control
+    loads = [(0, rank) for rank in range(control.size)]
     for name, item in named.tensors.items():
         tensor, info, place = item.tensor, item.info, item.optimizer or 0
-        state = states[place]
         if info is not None and item.has_state:
-            sharded, strides = state.own_pieces(info), info.strides
-            wholes = {part: _whole(t) for part, t in state.replicated_parts(info).items()}
+            sharded, strides = _add_sharded(snapshot, name, states[place], place, info), info.strides
+            wholes = {part: _whole(t) for part, t in states[place].replicated_parts(info).items()}
         else:
-            sharded, strides, wholes = {}, contiguous_strides(tensor.shape), _stateless_parts(item)
-        if info is not None and info.index % state.mesh.replicas.size == state.mesh.replicas.rank:
-            pieces |= {part_key(name, part): piece for part, piece in sharded.items()}
-        for part, piece in wholes.items():
-            writer = 0  # other ranks write a buffer only if theirs differs
-            if isinstance(tensor, nn.Parameter):
-                load, writer = loads[0]
-                heapq.heapreplace(loads, (load + piece.total * piece.dtype.itemsize, writer))
-            if writer == mesh.control.rank:
-                pieces[part_key(name, part)] = piece
+            sharded, strides, wholes = [], contiguous_strides(tensor.shape), _stateless_parts(item)
         if _has_edits(tensor):
             wholes[FP8_CODES] = _whole(tensor.fp8.data)
-            pieces |= {part_key(name, FP8_CODES): wholes[FP8_CODES]} if mesh.control.rank == 0 else {}
-        tensors[name] = TensorRecord(
+        for part, piece in wholes.items():
+            writer = 0  # other ranks write a buffer only if theirs differs
+            if isinstance(tensor, nn.Parameter) and part != FP8_CODES:
+                load, writer = loads[0]
+                heapq.heapreplace(loads, (load + piece.total * piece.dtype.itemsize, writer))
+            snapshot.add_whole(part_key(name, part), piece, writer, control.rank)
+        snapshot.tensors[name] = TensorRecord(
             shape=list(tensor.shape),
             strides=list(strides),
             dtype=dtype_name(tensor.dtype),
@@ -142,7 +167,22 @@ def _list_tensors(
             scaling=describe_scaling(storage_of(tensor)),
             parts=[*sharded, *wholes],
         )
-    return tensors, pieces
+
+
+def _add_sharded(
+    snapshot: Snapshot, name: str, state: ShardedState, place: int, info: ParamInfo
+) -> list[str]:
+    """Add the state of the next tensor, and return the names of its parts."""
+    number, replicas, pieces = len(snapshot.tensors), state.mesh.replicas, state.own_pieces(info)
+    for part, piece in pieces.items():
+        snapshot.arrays[part_key(name, part)] = PlannedArray(piece.dtype, piece.total, None, number, part)
+    bucket, own = state.buffer.locate(info.index)
+    if own.numel and info.index % min(replicas.size, _MOST_WRITING_REPLICAS) == replicas.rank:
+        snapshot.pieces |= {part_key(name, part): piece for part, piece in pieces.items()}
+        placement, shard = bucket.members[info.index][1], state.mesh.shards.rank
+        if not own.param_start or bucket.plan.fragment(placement, shard - 1).numel != own.numel:
+            snapshot.run_starts.append((number, place, own.param_start, own.numel))
+    return list(pieces)
 
 
 def _has_edits(tensor: torch.Tensor) -> TypeGuard[Fp8Weight]:

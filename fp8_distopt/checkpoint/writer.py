@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import json
 import os
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.distributed.checkpoint import Metadata, SavePlan, SavePlanner, StorageWriter, WriteItem
@@ -16,20 +17,23 @@ from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
 from fp8_distopt.checkpoint import local_dcp
-from fp8_distopt.checkpoint.manifest import BLOCK_BYTES, CRC_DIGITS, Array, Extent
+from fp8_distopt.checkpoint.manifest import BLOCK_BYTES, CRC_DIGITS, Extent
 from fp8_distopt.checkpoint.values import dtype_name
 from fp8_distopt.optim.state.parts import Piece
 from fp8_distopt.runtime.tensors import host_bytes
 
 
-def write_pieces(path: Path, rank: int, pieces: Mapping[str, Piece]) -> tuple[int, dict[str, Array]]:
-    """Write the pieces back to back. Return the file's size and the extents written, by array key."""
-    writer = _FileWriter(path, rank)
+class DataFile(NamedTuple):
+    size: int
+    index_position: int
+    index_checksum: int
+
+
+def write_pieces(path: Path, pieces: Mapping[str, Piece]) -> DataFile:
+    """Write the pieces back to back, and then their index."""
+    writer = _FileWriter(path)
     local_dcp.save(_PiecePlanner(pieces), writer)
-    arrays = {key: Array(dtype_name(piece.dtype), piece.total, []) for key, piece in pieces.items()}
-    for result in writer.results:
-        arrays[result.index.fqn].extents.append(result.storage_data)
-    return sum(result.size_in_bytes for result in writer.results), arrays
+    return writer.written
 
 
 class _PiecePlanner(SavePlanner):
@@ -63,9 +67,8 @@ class _PiecePlanner(SavePlanner):
 class _FileWriter(StorageWriter):
     """Replaces `FileSystemWriter`, which pickles its metadata and writes no checksums."""
 
-    def __init__(self, path: Path, rank: int) -> None:
-        self._path, self._rank = path, rank
-        self.results: list[WriteResult] = []
+    def __init__(self, path: Path) -> None:
+        self._path, self.written = path, DataFile(0, 0, 0)
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
         results = []
@@ -76,8 +79,12 @@ class _FileWriter(StorageWriter):
                 raw = host_bytes(tensor)
                 blocks = (raw[start : start + BLOCK_BYTES] for start in range(0, len(raw), BLOCK_BYTES))
                 checksums = "".join(f"{zlib.crc32(block):0{CRC_DIGITS}x}" for block in blocks)
-                extent = Extent(item.index.offset[0], tensor.numel(), self._rank, file.tell(), checksums)
+                start, dtype = item.index.offset[0], dtype_name(tensor.dtype)
+                extent = Extent(dtype, start, tensor.numel(), file.tell(), checksums)
                 results.append(WriteResult(item.index, file.write(raw), extent))
+            index = json.dumps({r.index.fqn: r.storage_data for r in results}, separators=(",", ":")).encode()
+            self.written = DataFile(file.tell() + len(index), file.tell(), zlib.crc32(index))
+            file.write(index)
             file.flush()
             os.fsync(file.fileno())
         done: Future[list[WriteResult]] = Future()
@@ -85,7 +92,7 @@ class _FileWriter(StorageWriter):
         return done
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
-        (self.results,) = results
+        """Rank 0 commits the save, once every rank has written."""
 
     def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
         return plan
@@ -97,7 +104,7 @@ class _FileWriter(StorageWriter):
         """No setup is needed."""
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
-        self.results = []
+        """It writes one file, once."""
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:

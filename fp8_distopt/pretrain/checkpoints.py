@@ -14,6 +14,7 @@ from fp8_distopt.pretrain.errors import AllRanksError
 from fp8_distopt.pretrain.job import Job, Progress, Workload
 from fp8_distopt.pretrain.ranks import run_on_rank0
 from fp8_distopt.pretrain.settings import Settings
+from fp8_distopt.runtime.files import refresh_lookups
 
 
 class CheckpointDirectory:
@@ -27,6 +28,7 @@ class CheckpointDirectory:
 
     def steps(self) -> list[int]:
         """Return the saved steps, newest first. Checkpoints that the user has renamed are not counted."""
+        refresh_lookups(self.path(0))  # the run may have been saved from another host a moment ago
         names = (re.fullmatch(r"step-([1-9][0-9]*)", path.name) for path in self.folder.glob("step-*"))
         return sorted((int(name[1]) for name in names if name), reverse=True)
 
@@ -51,11 +53,17 @@ class Saver:
     """Saves checkpoints during training, one at a time. `save` and `finish` are collective."""
 
     def __init__(
-        self, job: Job, workload: Workload, settings: Settings, control: ControlGroup, resumed_step: int
+        self,
+        job: Job,
+        workload: Workload,
+        settings: Settings,
+        control: ControlGroup,
+        resumed_step: int,
+        lock_id: str,
     ) -> None:
         self._job, self._workload, self._settings, self._control = job, workload, settings, control
         self._directory = CheckpointDirectory(job.out)
-        self._saved_step = resumed_step
+        self._saved_step, self._lock_id = resumed_step, lock_id
         self._pending: tuple[int, PendingSave] | None = None
         self._may_prune = False
 
@@ -66,9 +74,7 @@ class Saver:
         self.finish()
         if not self._job.config.save:
             return
-        # The steps up to this checkpoint will not run again, so their metrics must reach the disk first.
-        metrics = self._job.out / output.METRICS_FILE
-        run_on_rank0(self._control, lambda: output.append(metrics, b"", sync=True))
+        run_on_rank0(self._control, self._prepare)
         folder = self._directory.path(progress.step)
         try:
             pending = self._workload.save(folder, progress, self._settings, background)
@@ -89,7 +95,16 @@ class Saver:
             raise self._failure(step, error) from error
         self._saved_step = step
         if self._may_prune:
-            run_on_rank0(self._control, lambda: self._directory.prune(self._job.config.keep_checkpoints))
+            run_on_rank0(self._control, self._prune)
+
+    def _prepare(self) -> None:
+        output.require_lock(self._job.out, self._lock_id)
+        # The steps up to this checkpoint will not run again, so their metrics must reach the disk first.
+        output.append(self._job.out / output.METRICS_FILE, b"", sync=True)
+
+    def _prune(self) -> None:
+        output.require_lock(self._job.out, self._lock_id)
+        self._directory.prune(self._job.config.keep_checkpoints)
 
     def _failure(self, step: int, error: CheckpointError) -> AllRanksError:
         then = f"resumes from step {self._saved_step}" if self._saved_step else "starts from the beginning"

@@ -8,6 +8,7 @@ from signal import Signals
 
 import torch
 
+from fp8_distopt.checkpoint.visibility import visible_to_all
 from fp8_distopt.comm.agreement import first_difference
 from fp8_distopt.comm.control import ControlGroup
 from fp8_distopt.pretrain import signals
@@ -15,7 +16,7 @@ from fp8_distopt.pretrain.checkpoints import CheckpointDirectory, Saver
 from fp8_distopt.pretrain.console import print_error, print_line
 from fp8_distopt.pretrain.errors import AllRanksError, DivergedError, RefusedError, StoppedError
 from fp8_distopt.pretrain.job import Job, Progress, RunConfig, Workload
-from fp8_distopt.pretrain.output import lock_directory, read_lock_id
+from fp8_distopt.pretrain.output import LOCK_FILE, lock_directory, read_lock_id
 from fp8_distopt.pretrain.ranks import RankInfo, open_control_group, run_on_rank0
 from fp8_distopt.pretrain.report import Report, StepMetrics
 from fp8_distopt.pretrain.resume import resume_or_start
@@ -37,7 +38,7 @@ def train(job: Job, rank_info: RankInfo, device: torch.device) -> None:
         workload = stack.enter_context(closing(job.start(data, device)))
         settings = job.checkpoint_settings(data, world_size, device)
         progress = resume_or_start(job, workload, settings, control)
-        saver = Saver(job, workload, settings, control, progress.step)
+        saver = Saver(job, workload, settings, control, progress.step, lock_id)
         report = Report(job, data, world_size, device, progress.step) if control.rank == 0 else None
 
         stack.enter_context(signals.deferred(_acknowledge_signal if report else signals.ignore))
@@ -62,7 +63,9 @@ def _require_shared_directory(job: Job, lock_id: str, control: ControlGroup) -> 
     """Check that every rank sees rank 0's lock file, instead of failing hours later at the first save."""
     config = job.config
     needed = config.save or (config.resume and run_on_rank0(control, CheckpointDirectory(job.out).steps))
-    if needed and any(control.all_reduce_max([read_lock_id(job.out) != lock_id])):
+    if needed and not visible_to_all(
+        control, job.out / LOCK_FILE, lambda _: read_lock_id(job.out) == lock_id
+    ):
         raise RefusedError(
             "--out is not the same folder on every rank, and each rank writes its own part of a checkpoint; "
             "name a folder on a shared file system, or set save=false"

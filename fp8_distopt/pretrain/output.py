@@ -21,7 +21,7 @@ SAMPLE_FILE = "sample.txt"
 SUMMARY_FILE = "summary.json"
 CHECKPOINTS_FOLDER = "checkpoints"
 MEGATRON_RUN_FILE = "run.json"  # in each checkpoint of a run with --config
-_LOCK_FILE = ".lock"  # never removed: one run could then lock the old file while another creates a new one
+LOCK_FILE = ".lock"  # never removed: one run could then lock the old file while another creates a new one
 # Archived in this order. The settings go last, so that a start after a kill midway archives the rest.
 REWRITTEN_FILES = (PLOT_FILE, SAMPLE_FILE, SUMMARY_FILE, SETTINGS_FILE)
 _WHOLE_RUN = (CHECKPOINTS_FOLDER, METRICS_FILE, UNDONE_METRICS_FILE, *REWRITTEN_FILES)
@@ -41,7 +41,7 @@ def check_writable(folder: Path) -> None:
 def lock_directory(folder: Path) -> Iterator[str]:
     """Lock the directory against other runs. Yields a unique ID, which `read_lock_id` finds only here."""
     try:
-        lock = FileLock(folder / _LOCK_FILE)
+        lock = FileLock(folder / LOCK_FILE)
     except BlockingIOError:
         holder = read_lock_id(folder).partition("\n")[0] or "just starting"
         raise ConfigError(
@@ -59,9 +59,19 @@ def lock_directory(folder: Path) -> Iterator[str]:
 
 def read_lock_id(folder: Path) -> str:
     try:
-        return (folder / _LOCK_FILE).read_text(encoding="utf-8", errors="replace")
+        return (folder / LOCK_FILE).read_text(encoding="utf-8", errors="replace")
     except OSError:
         return ""
+
+
+def require_lock(folder: Path, lock_id: str) -> None:
+    """Raise if another run has started in the directory, as it can where locks do not reach across hosts."""
+    if (found := read_lock_id(folder)) and found != lock_id:
+        holder = found.partition("\n")[0]
+        raise DistOptError(
+            f"another run ({holder}) has taken over --out {str(folder)!r}, whose file system did not lock it "
+            "out, so this one stops; give each run a folder of its own"
+        )
 
 
 def archive_earlier_run(folder: Path, names: Sequence[str] = _WHOLE_RUN) -> Path | None:

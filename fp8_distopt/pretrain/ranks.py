@@ -9,7 +9,7 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 
-from fp8_distopt.comm.agreement import fail_together
+from fp8_distopt.checkpoint.heartbeat import slow_io
 from fp8_distopt.comm.control import ControlGroup, GlooControlGroup, LocalControlGroup, open_private_gloo
 from fp8_distopt.errors import ConfigError, DamagedCheckpointError, DistOptError
 from fp8_distopt.pretrain.errors import AllRanksError, RefusedError
@@ -56,10 +56,11 @@ def open_control_group() -> ControlGroup:
 def run_on_rank0(control: ControlGroup, action: Callable[[], T]) -> T:
     """Run `action` on rank 0, and broadcast its result as JSON. Collective.
 
-    An error is raised on every rank, as an `AllRanksError` unless it is about a damaged checkpoint.
+    It may outlast the timeout. An error is raised on every rank, as an `AllRanksError` unless it is about a
+    damaged checkpoint.
     """
     try:
-        with fail_together(control):
+        with slow_io(control):
             result = action() if control.rank == 0 else None
     except DamagedCheckpointError:
         raise

@@ -1,10 +1,11 @@
-"""Crash-safe file writes and exclusive file locks."""
+"""Crash-safe file writes, exclusive file locks, and the caches of network file systems."""
 
 from __future__ import annotations
 
 import errno
 import fcntl
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -15,6 +16,24 @@ _LOCKS_UNSUPPORTED = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)  # such as L
 def partial_path(path: Path) -> Path:
     """Return the hidden name under which a file or directory is written until it is complete."""
     return path.with_name(f".{path.name}.partial")
+
+
+def refresh_lookups(path: Path) -> None:
+    """Make this host look `path` up on the server again.
+
+    NFS caches a directory's entries, and which names it lacks, until it sees that the directory has changed.
+    Opening the directory makes it check.
+    """
+    for directory in reversed(path.absolute().parents):
+        with suppress(OSError):
+            os.scandir(directory).close()
+
+
+def remove_tree(directory: Path) -> None:
+    """Delete a directory. A stale listing omits other hosts' files, but deleting the rest renews it."""
+    shutil.rmtree(directory, ignore_errors=True)
+    with suppress(FileNotFoundError):
+        shutil.rmtree(directory)
 
 
 def fsync(path: Path) -> None:
@@ -57,15 +76,17 @@ class FileLock:
 
     The constructor takes the lock, or raises `BlockingIOError` if it is held. The lock ends at `close()` or
     with the process, and forked children do not inherit it. On a file system without locks, `enforced` is
-    False. A file's `descriptor` is open for appending.
+    False. NFS, and Lustre with `localflock`, may enforce one only within a host, so no file's safety may rest
+    on it. A file's `descriptor` is open for appending.
 
     The `filelock` package cannot lock a directory, and without `flock` it falls back to a marker file that
     outlives a killed process.
     """
 
-    def __init__(self, path: Path) -> None:
-        is_dir = path.is_dir()
-        flags = os.O_RDONLY if is_dir else os.O_WRONLY | os.O_CREAT | os.O_APPEND
+    def __init__(self, path: Path, is_dir: bool = False) -> None:
+        """With `is_dir`, a missing path is an error."""
+        is_dir = is_dir or path.is_dir()
+        flags = os.O_RDONLY | os.O_DIRECTORY if is_dir else os.O_WRONLY | os.O_CREAT | os.O_APPEND
         self.descriptor, self.enforced = os.open(path, flags, 0o666), True
         _open_locks.add(self)
         try:

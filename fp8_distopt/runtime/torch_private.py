@@ -305,12 +305,6 @@ def dcp_save(planner: Any, writer: Any) -> None:
     _save_state_dict({}, writer, no_dist=True, planner=planner)
 
 
-def dcp_load(planner: Any, reader: Any) -> None:
-    from torch.distributed.checkpoint.state_dict_loader import _load_state_dict
-
-    _load_state_dict({}, reader, no_dist=True, planner=planner)
-
-
 class DcpHelperCall(NamedTuple):
     gathers: bool  # it is to return whole tensors
     keeps_result: bool  # if not, it discards this rank's result

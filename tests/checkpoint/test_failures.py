@@ -32,6 +32,11 @@ def data_file(folder, number):
     return path
 
 
+def data_bytes(folder):
+    """Return the size of each data file without its index."""
+    return [position for position, _ in json.loads((folder / MANIFEST).read_text())["content"]["indexes"]]
+
+
 def flip(path, position, bit=0):
     raw = bytearray(path.read_bytes())
     raw[position] ^= 1 << bit
@@ -54,17 +59,21 @@ def replace_text(path, old, new):
 
 DAMAGE = [
     (lambda f: os.truncate(data_file(f, 1), 100), r"rank-1.*is truncated"),
-    (lambda f: flip(data_file(f, 1), -1), r"rank-1.*checksum of '.*' does not match"),
+    (lambda f: flip(data_file(f, 1), data_bytes(f)[1] - 1), r"rank-1.*checksum of '.*' does not match"),
+    (lambda f: flip(data_file(f, 1), -1), r"rank-1.*checksum of its index does not match"),
+    (lambda f: data_file(f, 0).unlink(), r"rank-0.*is missing"),
     (lambda f: flip(data_file(f, 0), 0), r"rank-0.*checksum"),
     (lambda f: data_file(f, 1).unlink(), r"rank-1.*is missing"),
     (lambda f: os.truncate(f / MANIFEST, 500), r"json' is truncated"),
     (lambda f: replace_text(f / MANIFEST, '"step":2', '"step":3'), r"json' is damaged.*checksum"),
     (lambda f: (f / MANIFEST).unlink(), r"json' is missing"),
-    (lambda f: replace_text(f / MANIFEST, '"format":1', '"format":2'), r"format 2.*newer.*Upgrade"),
+    (lambda f: replace_text(f / MANIFEST, '"format":2', '"format":3'), r"format 3.*newer.*Upgrade"),
     (
         lambda f: edit_manifest(f, lambda c: c["arrays"]["0.weight/exp_avg"][2].pop()),
         r"part of '0.weight.*is missing",
     ),
+    (lambda f: edit_manifest(f, lambda c: c["writers"].reverse()), r"is damaged: it lacks part of"),
+    (lambda f: edit_manifest(f, lambda c: c.update(writers=[0, 2])), r"lists of ranks do not agree"),
     (lambda f: edit_manifest(f, lambda c: c.update(token="/../other")), r"not a valid data file name"),
     (shutil.rmtree, r"does not exist"),
 ]

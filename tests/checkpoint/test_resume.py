@@ -12,6 +12,7 @@ from torch import nn
 
 import fp8_distopt as fd
 from fp8_distopt.checkpoint.reader import CheckpointReader, read_extra
+from tests.checkpoint.test_failures import data_bytes
 from tests.live_memory import LiveBytes
 from tests.models import Zoo, build, loss_of, mlp, train
 from tests.oracle import assert_is_cast_of, assert_same_bits, assert_same_snapshots, rank, snapshot
@@ -394,7 +395,7 @@ def save_odd_sizes(folder):
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
 def test_the_files_hold_each_element_once_and_stock_dcp_reads_them(ranks, tmp_path):
     ranks.run(3, save_odd_sizes, folder=tmp_path)
-    sizes = [path.stat().st_size for path in sorted(tmp_path.glob("*.bin"))]
+    sizes = data_bytes(tmp_path)
     assert sum(sizes) == 12 * 1150 + len("null") + len('{"dict":[]}') and sizes[1] == 12 * 488
     wanted = {"4/master": torch.zeros(1000), "1/master": torch.zeros(13, dtype=torch.float64)}
     dcp.load(wanted, storage_reader=CheckpointReader(tmp_path), no_dist=True)

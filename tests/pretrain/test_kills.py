@@ -30,7 +30,9 @@ def hang_before(last_step):
 
 def is_saving(out):
     """Look for a partial checkpoint of a new step. Old checkpoints are also renamed so during removal."""
-    hidden = [int(path.stem.removeprefix(".step-")) for path in out.glob("checkpoints/.step-*.partial")]
+    hidden = [
+        int(path.name.split(".")[1].removeprefix("step-")) for path in out.glob("checkpoints/.step-*.partial")
+    ]
     return max(hidden, default=0) > max(saved_steps(out), default=0)
 
 

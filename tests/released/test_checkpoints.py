@@ -1,8 +1,9 @@
 """Checkpoints of every released format keep loading. The fixtures are never written again.
 
-Each was saved by `write_fixture` on two ranks, beside the state that the optimizer then reported.
+Each was saved by a `write_` function below, beside the state that the optimizer then reported.
 """
 
+import shutil
 from pathlib import Path
 
 import pytest
@@ -49,3 +50,46 @@ def test_it_loads_whole_and_trains_on(version, preset):
     assert (optimizer.param_groups[0]["lr"], optimizer.param_groups[0]["betas"]) == (0.02, (0.8, 0.9))
     train(model, optimizer, 1)
     assert optimizer.full_state(model.fp8.weight)["step"] == 4
+
+
+def load_on_several_ranks():
+    for preset in RECIPE_OF:
+        test_it_loads_whole_and_trains_on("format-1", preset)
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_it_loads_on_the_same_and_on_other_ranks(ranks, size):
+    ranks.run(size, load_on_several_ranks)
+
+
+def with_a_frozen_layer(seed):
+    model = Small(seed)
+    model.bf16.requires_grad_(False)
+    return model
+
+
+def write_per_rank_fixture(folder):
+    """Saved on four ranks, as two replicas. Each rank has its own buffer and `extra`."""
+    model, optimizer = build(with_a_frozen_layer, shard_size=2)
+    train(model, optimizer, 3)
+    model.count.fill_(10 + rank())
+    fd.save_checkpoint(folder / "per-rank", model, optimizer, {"rank": rank()})
+    state = {name: tensor.contiguous() for name, tensor in snapshot(model, optimizer).items()}
+    if rank() == 0:
+        save_file(state, folder / "per-rank.safetensors")
+
+
+def load_per_rank_fixture(folder):
+    model, optimizer = build(with_a_frozen_layer, seed=1)
+    assert fd.load_checkpoint(folder / "per-rank", model, optimizer) == {"rank": rank()}
+    expected = load_file(folder / "per-rank.safetensors") | {"count": torch.tensor(10 + rank())}
+    assert_same_snapshots(snapshot(model, optimizer), expected)
+    fd.save_checkpoint(folder / "per-rank", model, optimizer)
+
+
+def test_each_rank_gets_its_own_values_back_and_can_save_over_them(ranks, tmp_path):
+    folder = shutil.copytree(FIXTURES / "format-1", tmp_path / "copy")
+    with pytest.warns(UserWarning, match="different values of extra"):
+        assert fd.load_checkpoint(folder / "per-rank", *build(with_a_frozen_layer)) == {"rank": 0}
+    ranks.run(4, load_per_rank_fixture, folder=folder)
+    assert len(list((folder / "per-rank").iterdir())) == 5

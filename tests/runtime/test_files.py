@@ -6,11 +6,13 @@ import os
 import signal
 import subprocess
 import sys
+from contextlib import ExitStack
 from unittest import mock
 
 import pytest
 
-from fp8_distopt.runtime.files import FileLock, atomic_write, fsync
+from fp8_distopt.runtime.files import FileLock, atomic_write, fsync, remove_tree
+from tests.checkpoint.cluster import before_call, stale_listings
 
 
 def failing(module, name, code):
@@ -46,6 +48,16 @@ def test_a_file_system_that_cannot_sync_directories_is_accepted(tmp_path):
     with failing(os, "fsync", errno.EINVAL) as sync:
         fsync(tmp_path)
     sync.assert_called_once()
+
+
+def test_a_directory_is_removed_although_its_first_listing_is_stale(tmp_path):
+    (tmp_path / "c").mkdir()
+    (tmp_path / "c" / "rank-1.bin").touch()
+    with ExitStack() as stale:
+        stale.enter_context(stale_listings())
+        with before_call("rmdir", stale.close):
+            remove_tree(tmp_path / "c")
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize("name", [".", "file"])

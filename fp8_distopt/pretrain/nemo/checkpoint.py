@@ -5,7 +5,7 @@ Each checkpoint also has a `run.json`, with the trainer's own state and a CRC of
 
 import json
 import os
-import shutil
+import secrets
 import warnings
 import zlib
 from collections.abc import Iterator
@@ -16,14 +16,19 @@ from typing import Any
 import torch.distributed.checkpoint as dcp
 from megatron.core import dist_checkpointing, parallel_state
 from megatron.core.dist_checkpointing.strategies import torch as torch_dist
+from torch.distributed.checkpoint.storage import WriteResult
+from torch.futures import Future
 
+from fp8_distopt.checkpoint.folder import hidden_path
+from fp8_distopt.checkpoint.heartbeat import heartbeat, slow_io
+from fp8_distopt.checkpoint.visibility import visible_to_all
 from fp8_distopt.comm.agreement import fail_together
 from fp8_distopt.comm.control import ControlGroup
 from fp8_distopt.errors import CheckpointError, DamagedCheckpointError
 from fp8_distopt.pretrain.nemo.pickles import require_plain_data
 from fp8_distopt.pretrain.nemo.trainer import MegatronTrainer
 from fp8_distopt.pretrain.output import MEGATRON_RUN_FILE as RUN_FILE
-from fp8_distopt.runtime.files import atomic_write, durable_rename, fsync, partial_path
+from fp8_distopt.runtime.files import atomic_write, durable_rename, fsync, remove_tree
 
 _LAYOUT = {
     "distrib_optim_sharding_type": "fully_reshardable",
@@ -34,21 +39,21 @@ _LAYOUT = {
 
 def save(folder: Path, trainer: MegatronTrainer, extra: dict[str, Any], control: ControlGroup) -> None:
     """Write a checkpoint under a temporary name, and rename it when it is complete. Collective."""
-    partial, is_rank0 = partial_path(folder), control.rank == 0
+    token = control.broadcast_text(0, secrets.token_hex(8))
+    partial, is_rank0 = hidden_path(folder, token), control.rank == 0
     try:
         with _file_io(control):
             if is_rank0:
-                shutil.rmtree(partial, ignore_errors=True)
                 partial.mkdir(parents=True)
+        _require_visible(control, partial)
         state, metadata = _sharded_state(trainer, _LAYOUT, is_loading=False)
+        writer = _Writer(partial, control)
         with _torch_dist_errors():
-            strategy = _InProcessSave("torch_dist", 1)
-            dist_checkpointing.save(state, str(partial), strategy, content_metadata=metadata)
+            dist_checkpointing.save(state, str(partial), _InProcessSave(writer), content_metadata=metadata)
         with _file_io(control):
-            listing = sorted(os.listdir(partial)) if is_rank0 else []
-        names = json.loads(control.broadcast_text(0, json.dumps(listing)))
-        with _file_io(control):
-            checksums = {name: _checksum(partial / name) for name in names[_local_slice(control)]}
+            # Each file is synced by the host that wrote it. Rank 0's listing may lack those of the others.
+            small = [name for name in os.listdir(partial) if not name.endswith(".distcp")] if is_rank0 else []
+            checksums = {name: _checksum(partial / name) for name in (*small, *writer.files)}
             for name in checksums:
                 fsync(partial / name)
         gathered = map(json.loads, control.gather_text(json.dumps(checksums)))
@@ -60,15 +65,19 @@ def save(folder: Path, trainer: MegatronTrainer, extra: dict[str, Any], control:
                     path.write_text(json.dumps(run, indent=1))
                 durable_rename(partial, folder)
     except CheckpointError:
-        if is_rank0:
-            shutil.rmtree(partial, ignore_errors=True)
+        with heartbeat(control), suppress(OSError):
+            if is_rank0:
+                remove_tree(partial)
         raise
 
 
 def load(folder: Path, trainer: MegatronTrainer, control: ControlGroup) -> dict[str, Any]:
     """Verify every file, then load the checkpoint and return its `extra`. Collective."""
+    _require_visible(control, folder)
     with _file_io(control):
-        run = read_run_file(folder)
+        text = json.dumps(read_run_file(folder)) if control.rank == 0 else ""
+    run = json.loads(control.broadcast_text(0, text))
+    with _file_io(control):
         paths = [folder / name for name in sorted(run["files"])[_local_slice(control)]]
         damaged = [path for path in paths if not path.is_file() or _checksum(path) != run["files"][path.name]]
     with fail_together(control):  # a separate block, so that all ranks raise the same class of error
@@ -96,14 +105,30 @@ def read_run_file(folder: Path) -> dict[str, Any]:
 class _InProcessSave(torch_dist.TorchDistSaveShardedStrategy):
     """Writes in this process. Megatron's strategy forks writers, which a stop signal would kill mid-save."""
 
+    def __init__(self, writer: "_Writer") -> None:
+        super().__init__("torch_dist", 1)
+        self._writer = writer
+
     def save(self, sharded_state_dict: Any, checkpoint_dir: str) -> None:
         by_key, _, _ = torch_dist._replace_state_dict_keys_with_sharded_keys(sharded_state_dict, True)
         planner = torch_dist.MCoreSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
-        writer = _Writer(checkpoint_dir)
-        dcp.save(torch_dist.mcore_to_pyt_state_dict(by_key, False), storage_writer=writer, planner=planner)
+        state = torch_dist.mcore_to_pyt_state_dict(by_key, False)
+        dcp.save(state, storage_writer=self._writer, planner=planner)
 
 
 class _Writer(dcp.FileSystemWriter):
+    """Keeps a slow disk out of DCP's collectives, which would time out. The caller syncs `files`."""
+
+    def __init__(self, folder: Path, control: ControlGroup) -> None:
+        super().__init__(folder, sync_files=False)
+        self._control, self.files = control, set[str]()
+
+    def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Future[list[WriteResult]]:
+        with heartbeat(self._control):
+            written = super().write_data(plan, planner)
+            self.files = {result.storage_data.relative_path for result in written.wait()}
+        return written
+
     def storage_meta(self) -> None:
         """Leave out torch's storage metadata, which would pickle the temporary path."""
 
@@ -128,6 +153,11 @@ def _sharded_state(
     return state, {key: value for key, value in full.items() if key not in transient}
 
 
+def _require_visible(control: ControlGroup, folder: Path) -> None:
+    if not visible_to_all(control, folder, os.path.isdir):
+        raise CheckpointError(f"not every rank sees '{folder}'; name a folder on a shared file system.")
+
+
 def _local_slice(control: ControlGroup) -> slice:
     return slice(control.rank, None, control.size)
 
@@ -142,8 +172,8 @@ def _checksum(path: Path) -> int:
 
 @contextmanager
 def _file_io(control: ControlGroup) -> Iterator[None]:
-    """Raise `CheckpointError` on every rank if the block raises `OSError` on any rank."""
-    with fail_together(control):
+    """Raise `CheckpointError` on every rank if the block raises `OSError` on any rank. It may be slow."""
+    with slow_io(control):
         try:
             yield
         except OSError as error:

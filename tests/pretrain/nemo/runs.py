@@ -57,7 +57,7 @@ def started(out, words, path=TINY, data=TEXT):
         workload.wait_for_params()
 
 
-def _train(out, words, path, data, signal_at):
+def _train(out, words, path, data, signal_at, patches):
     job, rank_info = NemoJob(read_config(path, [*SMALL, *words], data), out), RankInfo.from_process_group()
     job.check(rank_info)
     rate, shown, status = NemoConfig.learning_rate, io.StringIO(), 0
@@ -70,6 +70,7 @@ def _train(out, words, path, data, signal_at):
 
     with (
         _restore_process(),
+        patches(),
         signals.handling(),
         mock.patch.object(NemoConfig, "learning_rate", rate_and_signal),
         mock.patch("fp8_distopt.pretrain.plot.save_figure"),  # saves half a second
@@ -84,8 +85,12 @@ def _train(out, words, path, data, signal_at):
     return RunResult(status, shown.getvalue())
 
 
-def train(ranks, size, out, *words, path=TINY, data=TEXT, signal_at=None, status=0):
+def train(
+    ranks, size, out, *words, path=TINY, data=TEXT, signal_at=None, status=0, patches=contextlib.nullcontext
+):
     """Train on `size` ranks, check their exit status, and return what rank 0 printed."""
-    results = ranks.run(size, _train, out=out, words=words, path=path, data=data, signal_at=signal_at)
+    results = ranks.run(
+        size, _train, out=out, words=words, path=path, data=data, signal_at=signal_at, patches=patches
+    )
     assert [result.status for result in results] == [status] * size, results[0].text
     return results[0].text

@@ -2,14 +2,24 @@ import json
 import os
 import pickle
 import shutil
+import time
 import zlib
+from contextlib import contextmanager
+from datetime import timedelta
+from functools import partial
+from unittest import mock
 
 import pytest
+import torch.distributed as dist
 
 from fp8_distopt.cli import main
+from tests.checkpoint.cluster import before_call, cached_lookups, stale_listings
+from tests.checkpoint.test_cluster import TIMEOUT
+from tests.models import build
 from tests.pretrain.nemo.runs import EXACT, ON_THE_CPU, train
 from tests.pretrain.nemo.samples import layout, model_keys
 from tests.pretrain.runs import TINY, column, contents, saved_steps
+from tests.ranks import TIMEOUT_SECONDS
 from tests.tiers import slow
 
 pytestmark = ON_THE_CPU
@@ -86,10 +96,52 @@ def test_a_damaged_checkpoint_falls_back_to_the_previous_one(ranks, out, size):
     assert column(out, "loss")[:3] == (losses if size == 1 else pytest.approx(losses, rel=1e-4))
 
 
+def full_disk_on_rank_0():
+    return mock.patch("fp8_distopt.pretrain.nemo.checkpoint.atomic_write", side_effect=OSError("no space"))
+
+
 def test_a_save_that_fails_on_rank_0_ends_every_rank(ranks, out):
-    (out / "checkpoints" / ".step-4.partial").write_text("a file where the save needs a directory")
-    assert "step 4 was not saved" in train(ranks, 2, out, *OFTEN, status=1)
-    assert saved_steps(out) == [2, 3]
+    assert "step 4 was not saved" in train(ranks, 2, out, *OFTEN, status=1, patches=full_disk_on_rank_0)
+    assert sorted(os.listdir(out / "checkpoints")) == ["step-2", "step-3"]
+
+
+@contextmanager
+def nfs(root):
+    with cached_lookups(root, opendir_renews=True), stale_listings():
+        assert not (root / "new" / "checkpoints").exists()
+        dist.barrier()
+        yield
+
+
+def test_a_run_saves_and_resumes_with_cached_lookups_and_stale_listings(ranks, tmp_path):
+    out = tmp_path / "new"
+    train(ranks, 2, out, *EXACT, signal_at=1, status=143, patches=partial(nfs, tmp_path))
+    assert "Resuming from" in train(ranks, 2, out, *EXACT, "save=false")
+
+
+@contextmanager
+def slow_fsync():
+    """Save on groups with a short timeout, which rank 1's first fsync outlasts."""
+    from fp8_distopt.pretrain.nemo import checkpoint
+
+    save, set_timeout = checkpoint.save, dist.distributed_c10d._set_pg_timeout
+
+    def save_slowly(folder, trainer, extra, _control):
+        dist.barrier()
+        _, optimizer = build(process_group=dist.new_group(timeout=TIMEOUT))
+        set_timeout(TIMEOUT)
+        with before_call("fsync", partial(time.sleep, TIMEOUT.seconds + 1), applies=dist.get_rank() == 1):
+            save(folder, trainer, extra, optimizer._engine.state.control)
+        set_timeout(timedelta(seconds=TIMEOUT_SECONDS))
+
+    with mock.patch.object(checkpoint, "save", save_slowly):
+        yield
+
+
+@pytest.mark.slow
+def test_an_fsync_that_outlasts_the_timeout_does_not_fail_the_save(ranks, out):
+    train(ranks, 2, out, *OFTEN, patches=slow_fsync)
+    assert saved_steps(out)[-1] == 4
 
 
 class MakesFolder:
