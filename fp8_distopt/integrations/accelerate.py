@@ -139,12 +139,15 @@ class Accelerator(accelerate.Accelerator):
     @contextmanager
     def full_state_dicts(self, call: str, writes: bool) -> Iterator[None]:
         """Collective. Within the block, an optimizer's `state_dict()` is the full one on ranks that write."""
-        if self._optimizers:
-            save_rendezvous.wait_for_all_ranks(call, self._save_timeout)
+        if not self._optimizers:
+            yield
+            return
+        save_rendezvous.wait_for_all_ranks(call, self._save_timeout)
         try:
             for prepared in self._optimizers:
                 prepared.gathered_state = prepared.optimizer.full_state_dict(keep=writes)
-            yield
+            with save_rendezvous.waiting_for_writers(self._optimizers[0].optimizer):
+                yield
         finally:
             for prepared in self._optimizers:
                 prepared.gathered_state = None

@@ -50,6 +50,7 @@ class DistributedAdamStrategy(DDPStrategy):
 
     model: LightningModule
     optimizers: list[Any]
+    _is_saving_on_all_ranks = False
 
     def __init__(
         self,
@@ -110,7 +111,15 @@ class DistributedAdamStrategy(DDPStrategy):
 
     def optimizer_state(self, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
         save_rendezvous.wait_for_all_ranks("trainer.save_checkpoint()", self._save_timeout)
+        self._is_saving_on_all_ranks = True
         return _unwrapped(optimizer).full_state_dict(keep=self.is_global_zero)
+
+    def save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        with ExitStack() as stack:
+            if self._is_saving_on_all_ranks:
+                self._is_saving_on_all_ranks = False
+                stack.enter_context(save_rendezvous.waiting_for_writers(_unwrapped(self.optimizers[0])))
+            super().save_checkpoint(*args, **kwargs)
 
     def teardown(self) -> None:
         """Tear down as DDP does, but keep a trained module on its device: its weights are bucket views."""

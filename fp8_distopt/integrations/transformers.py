@@ -21,6 +21,7 @@ import transformers  # noqa: E402
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME  # noqa: E402
 
 from fp8_distopt.integrations.accelerate import Accelerator  # noqa: E402
+from fp8_distopt.runtime.files import refresh_lookups  # noqa: E402
 
 __all__ = ["Seq2SeqTrainer", "Trainer", "convert_to_fp8"]
 
@@ -98,6 +99,8 @@ class Trainer(transformers.Trainer):
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         """Load through the host. The stock method would put the full state on every device."""
         names = (OPTIMIZER_NAME, SCHEDULER_NAME)
+        if checkpoint is not None:  # a rank that took the files for missing would skip the collective load
+            refresh_lookups(Path(checkpoint, OPTIMIZER_NAME))
         if checkpoint is None or not all(Path(checkpoint, name).is_file() for name in names):
             return super()._load_optimizer_and_scheduler(checkpoint)
         assert self.optimizer is not None and self.lr_scheduler is not None

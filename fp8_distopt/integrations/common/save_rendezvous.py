@@ -1,14 +1,19 @@
-"""The rendezvous before a save, which raises instead of hanging if only rank 0 is saving."""
+"""The rendezvous around a framework's save, where only rank 0 may have called it, or may be slow to write."""
 
 from __future__ import annotations
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from numbers import Real
 from typing import Any
 
 import torch.distributed as dist
 
+from fp8_distopt.checkpoint.background import finish_before_blocking_save
+from fp8_distopt.checkpoint.heartbeat import heartbeat
 from fp8_distopt.errors import ConfigError, UsageError
+from fp8_distopt.optim.optimizer import DistributedOptimizer
 from fp8_distopt.runtime.torch_private import default_store
 
 SAVE_TIMEOUT = 60.0
@@ -43,3 +48,14 @@ def wait_for_all_ranks(call: str, seconds: float) -> None:
             )
         time.sleep(0.01)
     store.add(_ARRIVALS, -others)
+
+
+@contextmanager
+def waiting_for_writers(optimizer: DistributedOptimizer) -> Iterator[None]:
+    """Collective. Hold every rank until all have left the block, so that a slow write times nothing out.
+
+    It takes the background saves' control group, since a hook in the block may call the optimizer.
+    """
+    finish_before_blocking_save(None)
+    with heartbeat(optimizer._engine.state.control.for_background_thread()):
+        yield

@@ -4,6 +4,8 @@ import contextlib
 import functools
 import os
 import sys
+import time
+from datetime import timedelta
 from unittest import mock
 
 import torch
@@ -12,6 +14,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from fp8_distopt.optim.grads.store import GradStore
+from tests.ranks import TIMEOUT_SECONDS
 
 OPTIONS = {"kernels": "torch", "bucket_cap_mb": 0.002}
 # A larger eps keeps Adam from turning the rounding of a tiny gradient into a whole step.
@@ -65,6 +68,18 @@ def counted_reductions():
         GradStore, "reduce_scatter", autospec=True, side_effect=GradStore.reduce_scatter
     ) as send:
         yield lambda: send.call_count / len({id(call.args[0]) for call in send.call_args_list})
+
+
+@contextlib.contextmanager
+def slow_saves():
+    """Make rank 0's first `torch.save` outlast the default group's timeout."""
+    save, delays = torch.save, iter([4.5] * (dist.get_rank() == 0))
+    dist.barrier()
+    dist.distributed_c10d._set_pg_timeout(timedelta(seconds=4))
+    with mock.patch.object(torch, "save", lambda *a, **k: (time.sleep(next(delays, 0)), save(*a, **k))):
+        yield
+    dist.barrier()
+    dist.distributed_c10d._set_pg_timeout(timedelta(seconds=TIMEOUT_SECONDS))
 
 
 def assert_same_run(ours, stock, tolerance=1e-4):

@@ -122,6 +122,21 @@ def backward(accelerator, model):
 
 
 @launched
+def save_slowly(folder):
+    accelerator = make_accelerator()
+    prepared(accelerator)
+    with support.slow_saves():
+        accelerator.save_state(folder)
+        assert (folder / "optimizer.bin").exists()
+    accelerator.load_state(folder)
+
+
+@pytest.mark.slow
+def test_a_write_that_outlasts_the_timeout_is_waited_for(ranks, tmp_path):
+    ranks.run(2, save_slowly, folder=tmp_path)
+
+
+@launched
 def save_on_rank_0(folder):
     import safetensors.torch
 

@@ -190,6 +190,20 @@ def test_manual_clipping_refers_to_the_unscaled_gradients(ranks, tmp_path):
 
 
 @launched
+def save_slowly(folder):
+    trainer = make_trainer(True, folder, callbacks=[], enable_checkpointing=False, max_epochs=1)
+    trainer.fit(make_module(True), support.make_loader(16))
+    with support.slow_saves():
+        trainer.save_checkpoint(folder / "slow.ckpt")
+    assert torch.load(folder / "slow.ckpt")["optimizer_states"][0]["state"]
+
+
+@pytest.mark.slow
+def test_a_write_that_outlasts_the_timeout_is_waited_for(ranks, tmp_path):
+    ranks.run(2, save_slowly, folder=tmp_path)
+
+
+@launched
 def refuse(folder):
     from fp8_distopt.integrations.lightning import DistributedAdamStrategy, grad_norm
 
