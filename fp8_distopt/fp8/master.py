@@ -25,6 +25,13 @@ class MasterPiece:
     def span(self) -> slice:
         return slice(self.start, self.start + self.values.numel())
 
+    def part(self, elements: slice) -> MasterPiece:
+        """View what it has of some whole chunks of the weight. The result's `start` counts from those."""
+        start = min(max(elements.start, self.start), self.span.stop)
+        own = slice(start - self.start, max(min(elements.stop, self.span.stop), start) - self.start)
+        scales = None if self.scales is None else self.scales[own.start // CHUNK : own.stop // CHUNK]
+        return replace(self, values=self.values[own], start=max(start - elements.start, 0), scales=scales)
+
     def read(self) -> torch.Tensor:
         return self.values if self.scales is None else (self.values.view(-1, CHUNK) * self.scales).view(-1)
 

@@ -17,6 +17,7 @@ Invariants:
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Any, Protocol, cast
@@ -27,10 +28,10 @@ from fp8_distopt.fp8.edit import Edit, EditKind
 from fp8_distopt.fp8.master import MasterPiece
 from fp8_distopt.fp8.matmul import GradTarget, multiplies_natively
 from fp8_distopt.kernels import reference, select_kernels, traceable
-from fp8_distopt.kernels.interface import Kernels
+from fp8_distopt.kernels.interface import DelayedScaleState, Kernels
 from fp8_distopt.kernels.scales import scale_from_amax, to_e8m0
 from fp8_distopt.recipes import MX_BLOCK, DelayedScaling, Recipe
-from fp8_distopt.runtime import devices
+from fp8_distopt.runtime import devices, slabs
 from fp8_distopt.runtime.torch_private import is_recording_operators
 
 # Indices into a layer's delayed scales and amaxes.
@@ -226,6 +227,29 @@ class Fp8Storage:
         values = None if self.edit is None else self.edit.values
         return self.decode(torch.float32) if values is None else values
 
+    def bands(self) -> list[slice]:
+        return slabs.bands(self.data.shape, self.data.device)
+
+    def band(self, rows: slice) -> Fp8Storage:
+        """Return an unowned view of one of `bands()`, without waiting. It keeps the present tensors."""
+        block, columns, master, edit = self.recipe.weight_block, self.data.shape[1], self.master, self.edit
+        across = slice(rows.start // MX_BLOCK.columns, -(-rows.stop // MX_BLOCK.columns))
+        return Fp8Storage(
+            self.data[rows],
+            self.scale[rows.start // block.rows : -(-rows.stop // block.rows)] if block else self.scale,
+            None if self.transposed is None else self.transposed[:, rows],
+            None if self.transposed_scale is None else self.transposed_scale[:, across],
+            self.recipe,
+            master and master.part(slice(rows.start * columns, rows.stop * columns)),
+            None if edit is None or edit.values is None else Edit(edit.values[rows]),
+            self.delayed_scales,
+        )
+
+    def unrounded_bands(self) -> list[Callable[[], torch.Tensor]]:
+        """Return a function for each band's `unrounded_values`."""
+        self.wait()
+        return [self.band(rows).unrounded_values for rows in self.bands()]
+
     def start_values(self) -> torch.Tensor:
         """Return the FP32 values that the next edit continues from. Do not modify them."""
         if self.edit is not None and self.edit.values is not None:
@@ -288,6 +312,22 @@ class Fp8Storage:
     def cast_from(self, values: torch.Tensor) -> None:
         """Quantize `values` into the codes, the scale and the transpose cache, in place."""
         self._overwrite(_cast(self.kernels, values, self.recipe, self.transposed is not None))
+
+    def cast_band(self, rows: slice, values: torch.Tensor, amax: torch.Tensor | None) -> None:
+        """Like `cast_from`, for each band in turn. Bands that share one scale need the weight's `amax`."""
+        self._casts += 1
+        band, cached = self.band(rows), self.transposed is not None
+        if amax is None or self.recipe.weight_block is not None:
+            return band._overwrite(_cast(self.kernels, values, self.recipe, cached))
+        given = DelayedScaleState(self.scale_for(amax), None)
+        codes = self.kernels.quantize(values, self.recipe.weight, data=True, transposed=cached, delay=given)
+        band._overwrite((cast(torch.Tensor, codes.data), given.scale, codes.transposed, None))
+
+    def cast_in_bands(self, values: torch.Tensor) -> None:
+        """Like `cast_from`, with small temporaries."""
+        amax = torch.stack([values[rows].abs().amax() for rows in self.bands()]).amax().float()
+        for rows in self.bands():
+            self.cast_band(rows, values[rows], amax)
 
     def replace(self, values: torch.Tensor, learned: bool = False, changed: bool = False) -> None:
         """Make contiguous `values` the master of a weight that is not in training, and requantize.

@@ -9,7 +9,7 @@ import torch
 
 from fp8_distopt.comm.mesh import Mesh
 from fp8_distopt.comm.user_buffers import ORDINARY, Allocator
-from fp8_distopt.kernels.interface import Kernels
+from fp8_distopt.kernels.interface import Kernels, Shard
 from fp8_distopt.layout import BucketPlan
 from fp8_distopt.optim.buffers.param_table import ParamTable
 from fp8_distopt.optim.buffers.weight_storage import WeightStorage
@@ -47,12 +47,11 @@ class NarrowGatherStorage(WeightStorage):
         self.own_weights = torch.zeros_like(self.own_weights)
         self._wire = sent.zeros(plan.numel, dtype=wire, device=table.device)
 
-    def pack(self, mesh: Mesh) -> torch.Tensor:
-        values = super().pack(mesh).clone()
-        self.own_weights.copy_(values[self._own])
-        _narrow(values, self._wire)
+    def pack(self, mesh: Mesh, shard: Shard | None) -> None:
+        super().pack(mesh, shard)
+        self.own_weights.copy_(self.buffer[self._own])
+        _narrow(self.buffer, self._wire)
         _widen(self._wire, self.buffer)
-        return values
 
     def sync_user_writes(self) -> None:
         super().sync_user_writes()

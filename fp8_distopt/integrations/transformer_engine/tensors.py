@@ -6,27 +6,28 @@ TE's matmuls take each buffer's address and shape and ignore strides, so whateve
 import re
 import sys
 import warnings
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 
 from fp8_distopt.comm.transport import Transport
 from fp8_distopt.errors import UsageError
+from fp8_distopt.fp8.storage import Fp8Storage
+from fp8_distopt.integrations.transformer_engine import reconcile
 from fp8_distopt.integrations.transformer_engine.initial_values import LEFT_MASTER, drop_initial_values
 from fp8_distopt.integrations.transformer_engine.nvfp4 import tensor as nvfp4
+from fp8_distopt.integrations.transformer_engine.reconcile import SLACK, Masters, Read, reconciled
 from fp8_distopt.integrations.transformer_engine.scaling import TeBlockwise, TeMXFP8, TeScaling, te_scale
 from fp8_distopt.kernels import reference
 from fp8_distopt.optim.buffers.external_fp8 import ExternalFp8Storage
-from fp8_distopt.recipes import E4M3, E5M2, MX_BLOCK, Block
+from fp8_distopt.recipes import E4M3, E5M2, MX_BLOCK
 
 OLDEST, NEWEST = (2, 7), (2, 21)
 _warned_versions: set[str] = set()
 
 PACKAGE = "transformer_engine"
 _FORMATS = {"kFloat8E4M3": E4M3, "kFloat8E5M2": E5M2}
-# TE multiplies by the reciprocal of a scale, and our reciprocal of that may differ in its last bit.
-_SLACK = 2.0**-20
 _OTHER_RECIPE = (
     "Build the layer with DelayedScaling, Float8CurrentScaling, Float8BlockScaling, MXFP8BlockScaling or "
     "NVFP4BlockScaling and their default settings, or outside quantized_model_init."
@@ -192,32 +193,57 @@ class TeTensorStorage(ExternalFp8Storage):
         self.copy_from_tensor()
         if self.master is None or not self.master.values.numel():
             return
-        master, span = self.master.read(), self.master.span
+        bands = {rows.start: self.band(rows) for rows in self.bands()}
+        held = {top: b.master for top, b in bands.items() if b.master is not None and b.master.values.numel()}
+        masters = [Masters(bands[top], piece.span, piece.read) for top, piece in held.items()]
+        check = partial(reconciled, self.recipe, list(bands.values()))
         if not self.recipe.delayed and not torch.equal(self.scale, old_scale):
             # A small factor on the whole weight changes only its scale, and most masters would still fit.
-            scaled = master * self.element_scales(self.scale / old_scale)[span]
-            if torch.equal(self._reconciled(scaled, span), scaled):
-                return self.master.write(scaled)
-        if not torch.equal(kept := self._reconciled(master, span), master):
-            self.master.write(kept)
+            ratio, block = self.scale / old_scale, self.recipe.weight_block
+            ratios = [ratio[top // block.rows :][: len(bands[top].scale)] if block else ratio for top in held]
+            scaled = [m._replace(read=partial(_times, m, r)) for m, r in zip(masters, ratios, strict=True)]
+            if all(torch.equal(kept(), m.read()) for kept, m in zip(check(scaled), scaled, strict=True)):
+                for piece, each in zip(held.values(), scaled, strict=True):
+                    piece.write(each.read())
+                return
+        for piece, read in zip(held.values(), check(masters), strict=True):
+            if not torch.equal(kept := read(), piece.read()):
+                piece.write(kept)
 
     def unrounded_values(self) -> torch.Tensor:
+        return torch.cat([read().reshape(-1) for read in self.unrounded_bands()]).view(self.data.shape)
+
+    def unrounded_bands(self) -> list[Read]:
         if not self._took_over:  # not before now: an earlier optimizer may still have held the weight
             self._took_over, left = True, vars(self._tensor).get(LEFT_MASTER)
             self.master = left if left is not None and left.values.device == self.data.device else None
         self.sync_user_writes()
         get_initial = getattr(self._tensor, "get_high_precision_init_val", lambda: None)
-        if self.master is None and (initial := get_initial()) is not None:
-            flat = initial.to(self.data.device, torch.float32).reshape(-1)
-            return self._reconciled(flat, slice(None)).view(self.data.shape)  # a load may have come since
-        return super().unrounded_values()
+        if self.master is not None or (initial := get_initial()) is None:
+            return super().unrounded_bands()
+        flats = [initial[rows].reshape(-1) for rows in self.bands()]
+        bands, device = list(map(self.band, self.bands())), self.data.device
+        masters = [
+            Masters(band, slice(None), partial(flat.to, device, torch.float32))
+            for band, flat in zip(bands, flats, strict=True)
+        ]
+        return reconciled(self.recipe, bands, masters)  # a load may have come since
 
     def cast_from(self, values: torch.Tensor) -> None:
-        recipe = self.recipe
-        if recipe.is_like_ours:
-            super().cast_from(values)
-            return self.copy_to_tensor()
-        self.cast_with(values, self.scale_for(_amax(values.float().abs(), recipe.weight_block)))
+        self.cast_in_bands(values)
+
+    def cast_band(self, rows: slice, values: torch.Tensor, amax: torch.Tensor | None) -> None:
+        block = self.recipe.weight_block
+        if self.recipe.is_like_ours:
+            super().cast_band(rows, values, amax)
+        else:
+            if amax is None or block is not None:
+                amax = reconcile.amax(values.float().abs(), block)
+            band = self.band(rows)
+            band.scale.copy_(self.scale_for(amax).view(band.scale.shape))
+            _encode(band, values)
+        if rows.stop == len(self.data):
+            self.copy_to_tensor()
 
     def scale_for(self, amax: torch.Tensor) -> torch.Tensor:
         """Under delayed scaling, it also tells the quantizer of the amax."""
@@ -227,33 +253,15 @@ class TeTensorStorage(ExternalFp8Storage):
         fp8_max = torch.full_like(amax, 0 if recipe.power_of_two else recipe.weight.max_value)
         scale = te_scale(amax.clamp(min=recipe.least_amax), recipe.weight.max_exponent, fp8_max)
         if recipe.delayed:  # the present scale stays, unless the values have outgrown it
-            scale = torch.where(scale > self.scale * (1 + _SLACK), scale, self.scale)
+            scale = torch.where(scale > self.scale * (1 + SLACK), scale, self.scale)
             self.quantizer_state()[1].clamp_(min=amax)
         return scale
 
     def cast_with(self, values: torch.Tensor, scale: torch.Tensor) -> None:
         self.scale.copy_(scale.view(self.scale.shape))
-        scales = reference.expand_scales(self.scale, self.recipe.weight_block, self.data.shape)
-        self.data.copy_(reference.encode(values.float() * scales.reciprocal(), self.recipe.weight))
-        if self.transposed is not None:
-            self.transposed.copy_(self.data.t())
+        for rows in self.bands():
+            _encode(self.band(rows), values[rows])
         self.copy_to_tensor()
-
-    def _reconciled(self, master: torch.Tensor, span: slice) -> torch.Tensor:
-        """Keep the masters that still round to their codes, and take the weight's value elsewhere."""
-        recipe, fmt = self.recipe, self.recipe.weight
-        codes, scales = self.data.view(-1)[span], self.element_scales(self.scale)[span]
-        weight = codes.view(fmt.dtype).float() * scales
-        below, above = (reference.encode(master / scales * (1 + s), fmt) == codes for s in (-_SLACK, _SLACK))
-        fits = below | above
-        # A block of zeros has an arbitrary scale, under which small masters would fit. Only a scale that
-        # does not follow the amax can have rounded a whole block away.
-        if not (recipe.delayed or recipe.least_amax) or not bool(fits.all()):
-            largest = _amax((self.data & 0x7F).float(), recipe.weight_block)
-            fits &= self.element_scales(largest)[span] > 0
-        # Where most got new values, as in a load, the rest fit by chance.
-        replaced = int((~fits & (weight != 0)).sum()) * 2 > len(codes)
-        return weight if replaced else torch.where(fits, master, weight)
 
     def drop_initial_values(self) -> None:
         drop_initial_values(self._tensor)
@@ -311,16 +319,27 @@ class TeTensorStorage(ExternalFp8Storage):
 
     def _quantize_columns(self, columnwise: torch.Tensor, padded_scale: torch.Tensor) -> None:
         kernels, fmt = self.kernels, self.recipe.weight
-        values = kernels.dequantize(self.data, self.scale, fmt, torch.bfloat16, MX_BLOCK)  # which is exact
-        _, _, codes, scale = kernels.quantize(values, fmt, data=False, transposed=True, block=MX_BLOCK)
-        assert codes is not None and scale is not None
-        columnwise.copy_(codes.t())
-        _corner(padded_scale, scale.shape[::-1]).copy_(scale.t())
+        for rows in self.bands():
+            values = kernels.dequantize(
+                self.data[rows], self.scale[rows], fmt, torch.bfloat16, MX_BLOCK
+            )  # exact
+            _, _, codes, scale = kernels.quantize(values, fmt, data=False, transposed=True, block=MX_BLOCK)
+            assert codes is not None and scale is not None
+            columnwise[rows].copy_(codes.t())
+            _corner(padded_scale[rows.start // MX_BLOCK.columns :], scale.shape[::-1]).copy_(scale.t())
 
 
 def _corner(padded: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
     return padded[: shape[0], : shape[1]]
 
 
-def _amax(sizes: torch.Tensor, block: Block | None) -> torch.Tensor:
-    return sizes.amax() if block is None else F.max_pool2d(sizes[None], tuple(block), ceil_mode=True)[0]
+def _encode(band: Fp8Storage, values: torch.Tensor) -> None:
+    """Cast `values` into a band, with the scales that it has."""
+    scales = reference.expand_scales(band.scale, band.recipe.weight_block, band.data.shape)
+    band.data.copy_(reference.encode(values.float() * scales.reciprocal(), band.recipe.weight))
+    if band.transposed is not None:
+        band.transposed.copy_(band.data.t())
+
+
+def _times(masters: Masters, ratio: torch.Tensor) -> torch.Tensor:
+    return masters.read() * masters.band.element_scales(ratio)[masters.span]

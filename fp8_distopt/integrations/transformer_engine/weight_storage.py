@@ -10,7 +10,7 @@ from fp8_distopt.integrations.transformer_engine.nvfp4.bucket_storage import Nvf
 from fp8_distopt.integrations.transformer_engine.nvfp4.tensor import Nvfp4Weight
 from fp8_distopt.integrations.transformer_engine.scaling import te_scale
 from fp8_distopt.integrations.transformer_engine.tensors import TeTensorStorage
-from fp8_distopt.kernels.interface import Kernels, ScaleTable
+from fp8_distopt.kernels.interface import Kernels, ScaleTable, Shard
 from fp8_distopt.layout import BucketPlan
 from fp8_distopt.optim.buffers.param_table import ParamTable
 from fp8_distopt.optim.buffers.weight_storage import WeightStorage
@@ -45,13 +45,13 @@ class TeBucketStorage(Fp8BucketStorage):
             members = [(fp8, span) for fp8, span in held if isinstance(fp8, TeTensorStorage)]
             scales.rule = TeScaleRule(members, scales.values)
 
-    def pack(self, mesh: Mesh) -> torch.Tensor:
-        masters = super().pack(mesh)
-        if self.key.formats is not None:
-            self._snapshot = [now.clone() for now in self._codes_and_scales()]
+    def pack(self, mesh: Mesh, shard: Shard | None) -> None:
+        super().pack(mesh, shard)
+        if shard is not None:
+            codes, scales = self._codes_and_scales()
+            self._snapshot = [codes.clone(), scales]
             for fp8 in self._tensors:
                 fp8.drop_initial_values()
-        return masters
 
     def sync_user_writes(self) -> None:
         """Reads one flag on the host, so it is left out of a CUDA graph."""

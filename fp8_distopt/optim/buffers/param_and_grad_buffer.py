@@ -83,17 +83,16 @@ class ParamAndGradBuffer:
         self.buckets: list[Bucket] = []
         self.frozen: list[WeightStorage] = []
         for plan in plans:
-            weights = make_storage(plan)
-            values = None if mesh is None else weights.pack(mesh)
-            allocation.release_freed(device, weights.buffer.nbytes)
+            weights, shard = make_storage(plan), None
             if weights.key.formats is None:
                 self.frozen.append(weights)
-                continue
-            shard_grads = sharding.shard_grads and not weights.key.bucket_group.deferred
-            self.buckets.append(bucket := Bucket(weights, len(self.buckets), shard_grads, sent))
-            if values is not None:
-                weights.init_masters(bucket.shard, bucket.own_chunks(values))
-            del values  # before the next bucket's are made
+            else:
+                shard_grads = sharding.shard_grads and not weights.key.bucket_group.deferred
+                self.buckets.append(Bucket(weights, len(self.buckets), shard_grads, sent))
+                shard = self.buckets[-1].shard
+            if mesh is not None:
+                weights.pack(mesh, shard)
+            allocation.release_freed(device, weights.buffer.nbytes)
 
         self._bucket_of = {index: bucket for bucket in self.buckets for index in bucket.members}
         pooled = [b.plan.numel * b.formats.grad.dtype.itemsize for b in self.buckets if b.grads is None]

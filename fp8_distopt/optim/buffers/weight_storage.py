@@ -13,12 +13,13 @@ from fp8_distopt.layout import CHUNK, BucketPlan, Fragment
 from fp8_distopt.optim.buffers.param_slot import ParamSlot
 from fp8_distopt.optim.buffers.param_table import BucketKey, ParamInfo, ParamTable
 from fp8_distopt.precision import Format
+from fp8_distopt.runtime.slabs import in_slabs
 
 
 class WeightStorage:
     """Weights in their own dtype, as views of one flat buffer. Subclasses hold them in other ways.
 
-    The engine calls `pack` and `init_masters` once. In each step it calls `sync_user_writes`, lets a kernel
+    The engine calls `pack` once. In each step it calls `sync_user_writes`, lets a kernel
     write `own_weights` and `local_scales`, calls `before_gather`, all-gathers `buffers_to_gather()`, and
     calls `after_gather` before anything reads a weight. A save calls `before_save` and `as_saved` instead,
     which change nothing that the program can see.
@@ -39,19 +40,19 @@ class WeightStorage:
         self._param_slots: dict[int, ParamSlot] = {}
         self._outside: list[ParamSlot] = []
 
-    def pack(self, mesh: Mesh) -> torch.Tensor:
-        """Collective. Move the parameters in, with rank 0's values. Returns the initial masters, flat."""
+    def pack(self, mesh: Mesh, shard: Shard | None) -> None:
+        """Collective. Move the parameters in with rank 0's values, and set the masters of `shard`.
+
+        Frozen weights have no shard. No temporary may be larger than a few slabs (`runtime/slabs.py`).
+        """
         for info, placement in self.members:
             slot = self._param_slots[info.index] = ParamSlot(info, info.view(self.buffer[placement.span]))
             slot.view.copy_(info.param)
             slot.move_in()
-        mesh.world.broadcast(self.buffer)
-        return self.buffer
-
-    def init_masters(self, shard: Shard, values: torch.Tensor) -> None:
-        """Set the masters from this rank's chunks of what `pack` returned."""
-        if shard.formats.master is not Format.REMAINDER:  # a remainder starts at zero
-            shard.master.copy_(values)
+        for slab in in_slabs(self.buffer):  # a transport may copy what it is given
+            mesh.world.broadcast(slab)
+        if shard is not None and shard.formats.master is not Format.REMAINDER:  # a remainder starts at zero
+            shard.master.copy_(self.buffer[self.plan.shard(self.rank)].view(-1, CHUNK))
 
     def sync_user_writes(self) -> None:
         """Copy in values that the user assigned, as with `param.data = values`."""

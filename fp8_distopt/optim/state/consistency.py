@@ -20,6 +20,7 @@ from fp8_distopt.optim.buffers.external_fp8 import external_storage_of, storage_
 from fp8_distopt.optim.buffers.param_table import Groups, ParamTable
 from fp8_distopt.optim.options import Options
 from fp8_distopt.precision import resolve_precision
+from fp8_distopt.runtime.slabs import in_slabs
 from fp8_distopt.runtime.tensors import host_bytes, is_plain
 
 Named = Mapping[str, torch.Tensor]
@@ -79,14 +80,14 @@ def broadcast_unmanaged(tensors: Named, transport: Transport) -> None:
 def broadcast_in_place(tensor: torch.Tensor, transport: Transport) -> None:
     """Collective. Give every rank the values of rank 0, for a tensor of any kind."""
     if isinstance(tensor, Fp8Weight):
-        broadcast_storage(tensor.fp8, transport)
+        broadcast_storage(tensor.fp8, transport, is_frozen=not tensor.requires_grad)
     elif (fp8 := external_storage_of(tensor)) is not None:
         fp8.broadcast(transport)
     elif tensor.numel():
-        values = tensor.contiguous()
-        transport.broadcast(values)
-        if values is not tensor:
-            tensor.copy_(values)
+        for slab in in_slabs(tensor):
+            transport.broadcast(values := slab.contiguous())
+            if values is not slab:
+                slab.copy_(values)
 
 
 def warn_of_unowned(named: Iterable[tuple[str, torch.Tensor]]) -> None:

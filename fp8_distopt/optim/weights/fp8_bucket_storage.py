@@ -1,12 +1,14 @@
 """The weight storage of a bucket of FP8 weights."""
 
 import warnings
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import cast
 
 import torch
 
 from fp8_distopt.comm.mesh import Mesh
+from fp8_distopt.comm.transport import LocalTransport, Transport
 from fp8_distopt.comm.user_buffers import Allocator
 from fp8_distopt.fp8.broadcast import shared_edit
 from fp8_distopt.fp8.edit import Edit
@@ -17,17 +19,15 @@ from fp8_distopt.kernels.formats import MASTER
 from fp8_distopt.kernels.interface import Kernels, Matrix, MatrixTable, Quantized, Shard
 from fp8_distopt.kernels.scales import scale_values, to_e8m0
 from fp8_distopt.layout import CHUNK, BucketPlan, Fragment
+from fp8_distopt.optim.buffers.initial_masters import Band, initial_masters
 from fp8_distopt.optim.buffers.param_slot import shared_memory_error
 from fp8_distopt.optim.buffers.param_table import ParamInfo, ParamTable
 from fp8_distopt.optim.buffers.weight_storage import WeightStorage
 from fp8_distopt.optim.weights.fp8_scales import Fp8Scales
 from fp8_distopt.recipes import MX_BLOCK, DelayedScaling
 from fp8_distopt.runtime import allocation
-from fp8_distopt.runtime.bits import bitcast
-from fp8_distopt.runtime.tensors import same_bits
 
 _REPLACEMENTS_BEFORE_WARNING = 5
-_NO_MASTER = torch.iinfo(torch.int32).min
 
 
 class Fp8BucketStorage(WeightStorage):
@@ -71,41 +71,35 @@ class Fp8BucketStorage(WeightStorage):
         self._cache_e8m0 = self.buffer.new_empty(cache_scales)
         self._cached = MatrixTable.build(cached, table.device) if cached else None
 
-    def pack(self, mesh: Mesh) -> torch.Tensor:
-        formats = self.key.formats
-        masters = allocation.zeros(self.plan.numel, dtype=torch.float32, device=self.buffer.device)
-        for fp8, (info, placement) in zip(self.storages, self.members, strict=True):
-            info.view(masters[placement.span]).copy_(fp8.unrounded_values())
-        mesh.world.broadcast(masters)
-        if formats is not None:
-            self._inherit_sharded_masters(masters, mesh)
-            for placement in self.plan.placements if formats.master.scaled else ():
-                masters[placement.span] = round_to_int16(masters[placement.span])
+    def pack(self, mesh: Mesh, shard: Shard | None) -> None:
+        reads = [fp8.unrounded_bands() for fp8 in self.storages]
+        left = [f.master if shard and f.master and f.master.sharded else None for f in self.storages]
+        if shard is not None:
+            wanted = mesh.control.all_reduce_max([mesh.world.rank == 0 and p is not None for p in left])
+            left = [piece if is_wanted else None for piece, is_wanted in zip(left, wanted, strict=True)]
+        inherits = shard is not None and any(wanted)
+        bands = [
+            Band(number, rows, fp8.data.shape[1], read, left[number])
+            for number, fp8 in enumerate(self.storages)
+            for rows, read in zip(fp8.bands(), reads[number], strict=True)
+        ]
         self._seed_scales(mesh)
-        edits = self._frozen_edits(mesh) if formats is None else [None] * len(self.storages)
-        for fp8, matrix, edit, (info, placement) in zip(
-            self.storages, self._matrices, edits, self.members, strict=True
-        ):
-            earlier, values, fp8.edit = fp8.master, masters[placement.span], edit
-            self._point_at_buffers(fp8, matrix, info)
-            fp8.cast_from(info.view(values) if edit is None or edit.values is None else edit.values)
-            if formats is None and not self.key.is_external and earlier is not None and earlier.learned:
-                # Kept for when the weight trains again. A view would keep the earlier bucket alive.
-                fp8.master = (
-                    earlier.copy_to(values.device)
-                    if earlier.sharded
-                    else MasterPiece(values.clone(), learned=True, hidden=earlier.hidden)
-                )
-        return masters
-
-    def init_masters(self, shard: Shard, values: torch.Tensor) -> None:
-        scaled = shard.formats.master.scaled
-        for fp8, placement in zip(self.storages, self.plan.placements, strict=True):
-            at = self.plan.fragment(placement, self.rank)
-            scales = shard.state_scales[at.chunks, MASTER : MASTER + 1] if scaled else None
-            piece = shard.master.view(-1)[at.in_shard]
-            fp8.master = MasterPiece(piece, at.param_start, self.plan.ranks > 1, scales, True, hidden=True)
-            fp8.master.write(values[at.chunks])
+        edits = self._frozen_edits(mesh) if shard is None else [None] * len(self.storages)
+        amaxes = self._amaxes_across_bands(bands, mesh, inherits)
+        for band, values in self._initial_masters(bands, mesh.world, inherits):
+            fp8, edit = self.storages[band.number], edits[band.number]
+            if not band.rows.start:
+                master = self._master_to_keep(fp8) if shard is None else self._master_in(shard, band.number)
+                self._point_at_buffers(fp8, self._matrices[band.number], self.members[band.number][0])
+                fp8.master, fp8.edit = master, edit
+                if edit is not None and edit.values is not None:
+                    fp8.cast_in_bands(edit.values)
+            if edit is None:
+                fp8.cast_band(band.rows, values, amaxes.get(band.number))
+            if fp8.master is not None and (shard is not None or not fp8.master.sharded):
+                piece = fp8.master.part(band.elements)
+                if piece.values.numel():
+                    piece.write(values.view(-1)[piece.span])
 
     def sync_user_writes(self) -> None:
         """Adopt storages that were assigned to `.data`. A write in place has reached its master already."""
@@ -188,22 +182,44 @@ class Fp8BucketStorage(WeightStorage):
             if isinstance(fp8.recipe, DelayedScaling) and info.has_state:
                 fp8.delayed_scales = self._scales.values[span]
                 fp8.delayed_amaxes = self._scales.table.amax_bits[span]
-        fp8.data, fp8.scale, fp8.master = data, scale, None
+        fp8.data, fp8.scale = data, scale
 
-    def _inherit_sharded_masters(self, masters: torch.Tensor, mesh: Mesh) -> None:
-        """Gather an earlier optimizer's masters, from the ranks that have the weights of rank 0."""
-        pieces = [fp8.master if fp8.master and fp8.master.sharded else None for fp8 in self.storages]
-        inherits = mesh.control.all_reduce_max([mesh.world.rank == 0 and p is not None for p in pieces])
-        if not any(inherits):
-            return
-        bits = torch.full_like(masters, _NO_MASTER, dtype=torch.int32)
-        for inherit, piece, fp8, at in zip(
-            inherits, pieces, self.storages, self.plan.placements, strict=True
-        ):
-            if inherit and piece and same_bits(fp8.unrounded_values().float().view(-1), masters[at.span]):
-                bits[at.span][piece.span] = bitcast(piece.read(), torch.int32)
-        mesh.world.all_reduce(bits, "max")
-        masters.copy_(torch.where(bits == _NO_MASTER, masters, bitcast(bits, torch.float32)))
+    def _initial_masters(
+        self, bands: Sequence[Band], world: Transport, inherits: bool
+    ) -> Iterator[tuple[Band, torch.Tensor]]:
+        """Collective. Yield each band's masters, as they will be stored."""
+        is_int16 = self.key.formats is not None and self.key.formats.master.scaled
+        for band, values in initial_masters(bands, world, inherits, self.buffer.device):
+            yield band, round_to_int16(values) if is_int16 else values
+
+    def _amaxes_across_bands(
+        self, bands: Sequence[Band], mesh: Mesh, inherits: bool
+    ) -> dict[int, torch.Tensor]:
+        """Collective. Return the amax of each member that has several bands and one scale."""
+        numbers = {band.number for band in bands if band.rows.start}
+        if self.key.block is not None or not numbers:
+            return {}
+        amaxes = self._scales.values.new_zeros(len(self.storages))
+        world = mesh.world if inherits else LocalTransport()  # rank 0 can measure its own values alone
+        for band, values in self._initial_masters([b for b in bands if b.number in numbers], world, inherits):
+            amaxes[band.number] = amaxes[band.number].maximum(values.abs().amax())
+        mesh.world.broadcast(amaxes)
+        return {number: amaxes[number].clone() for number in numbers}
+
+    def _master_in(self, shard: Shard, number: int) -> MasterPiece:
+        at = self.plan.fragment(self.plan.placements[number], self.rank)
+        scales = shard.state_scales[at.chunks, MASTER : MASTER + 1] if shard.formats.master.scaled else None
+        piece = shard.master.view(-1)[at.in_shard]
+        return MasterPiece(piece, at.param_start, self.plan.ranks > 1, scales, True, hidden=True)
+
+    def _master_to_keep(self, fp8: Fp8Storage) -> MasterPiece | None:
+        """A frozen weight keeps its updates, for when it trains again. `pack` fills a whole master."""
+        if self.key.is_external or (earlier := fp8.master) is None or not earlier.learned:
+            return None
+        if earlier.sharded:  # a view would keep the earlier bucket alive
+            return earlier.copy_to(self.buffer.device)
+        values = self._scales.values.new_empty(fp8.data.numel())
+        return MasterPiece(values, learned=True, hidden=earlier.hidden)
 
 
 def _storage_to_hold(info: ParamInfo) -> Fp8Storage:

@@ -6,6 +6,8 @@ blocks of 16x16, 16 rows repeat each scale, and the two copies hold the same num
 the columnwise copy is a second quantization.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -15,6 +17,7 @@ from fp8_distopt.errors import UsageError
 from fp8_distopt.integrations.transformer_engine.nvfp4 import codec
 from fp8_distopt.integrations.transformer_engine.nvfp4.codec import BLOCK
 from fp8_distopt.optim.buffers.external_fp8 import ExternalWeight
+from fp8_distopt.runtime import slabs
 
 CLASS_NAME = "NVFP4Tensor"
 _ROWWISE, _COLUMNWISE = (
@@ -112,20 +115,30 @@ class Nvfp4Weight(ExternalWeight):
     def transpose_rowwise(self) -> None:
         """Derive the columnwise copy of a weight with square blocks."""
         if self.columnwise is not None:
-            codes, _, amax = self.rowwise
-            self.columnwise.write(codec.transpose(codes), self.block_scales.t(), amax)
+            self.transpose_codes(self.rowwise.codes)
+            self.columnwise.write(None, self.block_scales.t(), self.rowwise.amax)
+
+    def transpose_codes(self, codes: torch.Tensor) -> None:
+        """Write codes that are in the weight's own order into the columnwise copy."""
+        assert self.columnwise is not None
+        for rows in self.bands():
+            self.columnwise.codes[:, rows.start // 2 : rows.stop // 2].copy_(codec.transpose(codes[rows]))
+
+    def bands(self) -> list[slice]:
+        return slabs.bands(self.shape, self.rowwise.codes.device)
 
     def dequantize(self, dtype: torch.dtype) -> torch.Tensor:
-        units = codec.units(self.rowwise.scales(1), self.rowwise.amax).view(-1, 1)
-        numbers = codec.decode(codec.unpack(self.rowwise.codes)).view(-1, BLOCK)
-        return (numbers * units).view(self.shape).to(dtype)
+        return self._decode(slice(None)).to(dtype)
 
     def unrounded_values(self) -> torch.Tensor:
-        """Return the values that the tensor was initialized from, if it has kept them. They may be stale."""
+        return torch.cat([read() for read in self.unrounded_bands()])
+
+    def unrounded_bands(self) -> list[Callable[[], torch.Tensor]]:
+        """Read the values that the tensor was initialized from, if it has kept them. They may be stale."""
         initial = getattr(self.tensor, "get_high_precision_init_val", lambda: None)()
         if initial is None:
-            return self.dequantize(torch.float32)
-        return cast(torch.Tensor, initial.to(self.rowwise.codes.device, torch.float32))
+            return [partial(self._decode, rows) for rows in self.bands()]
+        return [partial(initial[rows].to, self.rowwise.codes.device, torch.float32) for rows in self.bands()]
 
     def cast_from(self, values: torch.Tensor) -> None:
         values = values.float()
@@ -146,6 +159,11 @@ class Nvfp4Weight(ExternalWeight):
             self.rowwise.codes.bitwise_or_(codec.signs(values))
             if self.block_rows == BLOCK:
                 self.transpose_rowwise()
+
+    def _decode(self, rows: slice) -> torch.Tensor:
+        units = codec.units(self.rowwise.scales(1)[rows], self.rowwise.amax).view(-1, 1)
+        numbers = codec.decode(codec.unpack(self.rowwise.codes[rows])).view(-1, BLOCK)
+        return (numbers * units).view(-1, self.shape[1])
 
     def _cast(self, copy: Copy, matrix: torch.Tensor, scales: torch.Tensor, amax: torch.Tensor) -> None:
         scaled = self._in_blocks(matrix) * codec.multipliers(scales, amax)[:, None, :, None]
