@@ -41,7 +41,7 @@ def test_bands_change_no_bit(name):
 
 
 @pytest.mark.parametrize("name", NAMES)
-@on_ranks(2)
+@on_ranks(1)  # whose shard is the whole bucket
 def test_no_temporary_grows_with_a_weight(name):
     def measure(rows):
         te, recipe = support.library(), support.recipe_named(name)
@@ -51,4 +51,4 @@ def test_no_temporary_grows_with_a_weight(name):
 
     with small_slabs():
         small, large = measure(512), measure(4096)
-    assert large <= 1.05 * small + 4096 * WIDTH / 8, "what grows is a copy of the blocks' scales"
+    assert large <= 1.05 * small + 4096 * WIDTH / 16, "what grows is a copy of the blocks' scales"

@@ -128,8 +128,9 @@ class Nvfp4BucketStorage(WeightStorage):
             info.require_unchanged()
             weight.copy_from_tensor()
         blocks, masters = self._copies[0], self.own_weights.view(-1, BLOCK)
-        scales = [weight.block_scales.reshape(-1) for weight in self._weights]
-        scale = torch.cat([*scales, self.buffer.new_zeros(1)]).unsqueeze(1)
+        scale = self.buffer.new_zeros(len(blocks.amaxes), 1)
+        for weight, own in zip(self._weights, scale.split(blocks.counts), strict=False):
+            own.view_as(weight.block_scales).copy_(weight.block_scales)
         amaxes = torch.cat([*(w.rowwise.amax.view(1) for w in self._weights), masters.new_zeros(1)])
 
         def stored(runs: slice) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
