@@ -5,7 +5,7 @@ import multiprocessing
 import os
 import socket
 import sys
-from contextlib import closing
+from contextlib import ExitStack, closing
 from unittest import mock
 
 import pytest
@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from fp8_distopt.bench import harness, network
 from fp8_distopt.bench.baselines import BASELINES, pytorch
-from fp8_distopt.bench.candidate import Candidate
+from fp8_distopt.bench.candidate import Candidate, ours
 from fp8_distopt.bench.distributed import describe_overlap, speedups
 from fp8_distopt.bench.report import Report, Row
 from fp8_distopt.bench.tasks import STEPS, Gpt, Linears, MismatchError, Reference, fused_adamw
@@ -97,11 +97,11 @@ def test_the_command_reports_time_loss_error_memory_and_traffic(capsys, tmp_path
     assert main(["bench", *words, "--no-tune", *files]) == 0
     output = capsys.readouterr().out
     assert "Apex DistributedFusedAdam: needs a GPU" in output and "gradient_as_bucket_view=True" in output
-    ours, ddp = json.loads((tmp_path / "a.json").read_text())["benchmarks"]["iteration"]["rows"]
-    for row in (ours, ddp):
+    first, ddp = json.loads((tmp_path / "a.json").read_text())["benchmarks"]["iteration"]["rows"]
+    for row in (first, ddp):
         assert len(row["seconds"]) == 2 and row["loss_error"] < 1e-3 and row["peak_bytes"] > 0
         assert row["sent_bytes"] == pytest.approx(7 * 128 * 128 * 4, rel=0.02)
-    assert ours["ratio"] == ours["median_seconds"] / ddp["median_seconds"]
+    assert first["ratio"] == first["median_seconds"] / ddp["median_seconds"]
     assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
     assert set(multiprocessing.active_children()) == children
 
@@ -192,6 +192,25 @@ def test_the_link_carries_the_ranks_traffic_and_leaves_nothing_behind():
             assert ends[0].bytes_sent() - before == pytest.approx(sent, rel=0.1)
         raise ZeroDivisionError
     assert not any(os.path.exists(end.path) for end in ends) and socket.if_nameindex() == interfaces
+
+
+@pytest.mark.slow
+def test_two_levels_put_half_of_the_gradient_bytes_on_the_link():
+    with ExitStack() as stack:
+        try:
+            first, second = stack.enter_context(network.limited_link(1))
+        except DistOptError as error:
+            pytest.skip(str(error))
+        pool = stack.enter_context(closing(WorkerPool(PoolConfig(CPU, 4, 1, (first, first, second, second)))))
+
+        def on_link(**options):
+            pool.call("build", 0, ours("", kernels="torch", **options), Linears(2, 1024, 4), {})
+            return max(pool.call("gradient_link_bytes", 0))
+
+        for precision, size in (("full", 4), ("compact", 1)):
+            flat, two_levels = (on_link(precision=precision, node_size=n) for n in (1, 2))
+            assert flat == pytest.approx(2 * 1024**2 * size, rel=0.08)  # two ranks send half of theirs
+            assert 0.45 < two_levels / flat <= 0.55
 
 
 def test_missing_tools_or_privileges_for_the_link_are_named(monkeypatch, tmp_path, capsys):
