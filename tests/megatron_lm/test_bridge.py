@@ -18,7 +18,9 @@ RUNS = {
     "bf16": (
         "bf16_mixed",
         {"model.qk_layernorm": True, "optimizer.apply_wd_to_qk_layernorm": True, "optimizer.adam_eps": 1e-6},
-        OVERLAP | {"ddp.bucket_size": 20_000, "ddp.average_in_collective": True},
+        # Logging the weights' norm would wait for all gathers.
+        OVERLAP
+        | {"ddp.bucket_size": 20_000, "ddp.average_in_collective": True, "logger.log_params_norm": False},
     ),
     "unsharded": (
         "bf16_mixed",
@@ -66,7 +68,8 @@ def bridge():
 
 def pretrain(bridge, side, precision, changes, lora=False):
     job = {"side": side, "precision": precision, "changes": changes, "lora": lora}
-    return Run(*bridge.run(2, Imported("tests.stack.bridge_pretrain:run"), **job)[0], [], [])
+    losses, norms, waited = bridge.run(2, Imported("tests.stack.bridge_pretrain:run"), **job)[0]
+    return Run(losses, norms, [], waited)
 
 
 @pytest.mark.parametrize("name", RUNS)
@@ -74,7 +77,10 @@ def test_losses_follow_megatrons_optimizer(bridge, name):
     precision, shared, only_ours = RUNS[name]
     expected = pretrain(bridge, "megatron", precision, shared)
     assert expected.losses[6] < 0.95 * expected.losses[1]
-    assert_agree(pretrain(bridge, "ours", precision, shared | only_ours), expected)
+    actual = pretrain(bridge, "ours", precision, shared | only_ours)
+    assert_agree(actual, expected)
+    if "ddp.bucket_size" in only_ours:  # each layer then has its own gathers to wait for
+        assert actual.extras == [True, True]
 
 
 def test_a_run_resumes_and_its_checkpoint_is_fine_tuned_with_lora(bridge, tmp_path):

@@ -76,6 +76,20 @@ def test_sharded_gradients_follow_it_too(forks, name):
     compare(forks, size, f"{flags} --no-gradient-accumulation-fusion", shard_grads=True)
 
 
+def watch_gathers():
+    from tests.stack import gathers
+
+    waited = gathers.watch()
+    return lambda chunks, optimizer: list(waited.values())
+
+
+@pytest.mark.parametrize("name", ["op-fuser", "mamba", "experts"])
+def test_layers_that_keep_references_wait_for_no_later_weights(forks, name):
+    flags = f"{MODELS[name][1]} {OVERLAP} --ddp-bucket-size 2000 --train-iters 4 --eval-interval 10"
+    for waited in pretrain(forks, 2, "ours", flags, setup=watch_gathers).extras:
+        assert len(waited) > 1 and all(waited)
+
+
 def test_precision_aware_state_follows_fp32_state(forks):
     flags = "--use-precision-aware-optimizer --exp-avg-dtype bf16 --exp-avg-sq-dtype bf16"
     compare(forks, 2, "--grad-reduce-in-bf16", only_ours=f"{flags} --main-grads-dtype bf16")

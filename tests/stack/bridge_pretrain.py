@@ -13,6 +13,7 @@ from megatron.bridge.training.mixed_precision import get_mixed_precision_config 
 from megatron.bridge.training.utils import train_utils  # noqa: E402
 
 from fp8_distopt.integrations.megatron import install  # noqa: E402
+from tests.stack import gathers  # noqa: E402
 from tests.stack.hardware import nothing, start_without_a_gpu  # noqa: E402
 
 SETTINGS = {
@@ -64,7 +65,7 @@ def make_recipe(precision, changes):
 
 
 def run(side, precision, changes, lora):
-    """Return the losses and the norms, keyed by iteration."""
+    """Return the losses and the norms, keyed by iteration, and whether each layer waited for a gather."""
     setup.initialize_megatron = start_without_a_gpu(initialize)
     setup.set_jit_fusion_options = initialize.compile_helpers = nothing
     train_utils.report_memory = lambda *args, **kwargs: {}
@@ -84,5 +85,6 @@ def run(side, precision, changes, lora):
     train.train_step = train_step
     if side == "ours":
         install(kernels="torch")
+    waited = gathers.watch()
     pretrain.pretrain(recipe, gpt_step.forward_step)
-    return losses, norms
+    return losses, norms, list(waited.values())

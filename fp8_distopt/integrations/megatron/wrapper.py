@@ -67,7 +67,6 @@ class DistributedDataParallel(MegatronDDP):
         self._graphs = graphs_of(config)
         self._optimizers: Sequence[ModelChunkOptimizer] | None = None
         self._delayed_wgrads: DelayedWgrads | None = None
-        self._params: list[torch.Tensor] = []
         self._needs_finalize = False
         self._no_sync_depth = 0
         self.enable_forward_pre_hook()
@@ -75,8 +74,7 @@ class DistributedDataParallel(MegatronDDP):
     def attach(self, optimizers: Sequence[ModelChunkOptimizer], needs_finalize: bool) -> None:
         self._optimizers, self._needs_finalize = optimizers, needs_finalize
         self._delayed_wgrads = DelayedWgrads(self.module, optimizers)
-        self._params = [info.param for optimizer in optimizers for info in optimizer.engine.params]
-        for param in self._params if self._graphs.per_layer and self.config.mtp_num_layers else ():
+        for param in self._params() if self._graphs.per_layer and self.config.mtp_num_layers else ():
             if is_embedding(param):  # a lookup's gradient is added to the output layer's dummy
                 vars(param)["zero_out_wgrad"] = True
         self._reduce_during_backward(False)
@@ -127,7 +125,7 @@ class DistributedDataParallel(MegatronDDP):
         for optimizer in self._optimizers or ():
             optimizer.zero_grad_buffer()
         # Megatron's replays set this flag each time, and a later eager pass has real gradients. TE's do not.
-        for param in self._params if self._graphs is Graphs.LOCAL_LAYERS else ():
+        for param in self._params() if self._graphs is Graphs.LOCAL_LAYERS else ():
             vars(param)["grad_added_to_main_grad"] = False
         self._reduce_during_backward(False)
 
@@ -182,6 +180,10 @@ class DistributedDataParallel(MegatronDDP):
         raise UsageError("offload_grad_buffers is not supported: buckets never move. Try shard_grads=True.")
 
     restore_grad_buffers = offload_grad_buffers
+
+    def _params(self) -> Iterator[torch.Tensor]:
+        """Never store these here. Each module's hook refers to this wrapper, and would wait for them all."""
+        return (info.param for optimizer in self._optimizers or () for info in optimizer.engine.params)
 
     def _can_wait_by_layer(self) -> bool:
         """Whether each layer of this forward pass will wait for its own weights."""

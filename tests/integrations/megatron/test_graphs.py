@@ -208,6 +208,26 @@ def test_gathers_still_overlap_the_forward_pass(forks, kind):
         assert not captured and eager.count("step") == 1 and eager.count("forward") > 2
 
 
+def find_waiting_layers(**job):
+    from tests.integrations.megatron import graphed_jobs, jobs
+    from tests.stack import gathers
+
+    graphed_jobs.prepare()
+    waited = gathers.watch()
+    with jobs.parallel():
+        graphed_jobs.GraphedJob(**job).train(4)
+    return waited
+
+
+@pytest.mark.parametrize(
+    "job",
+    [{"impl": "none"} | te_layers("tensorwise"), *slow(LOCAL | FP8, TE | te_layers("tensorwise"))],
+    ids=lambda job: job["impl"],
+)
+def test_each_layer_waits_for_its_own_weights_and_no_later_ones(forks, job):
+    assert forks.run(2, find_waiting_layers, **job) == [{1: True, 2: True}] * 2
+
+
 def misuse():
     from tests.integrations.megatron import graphed_jobs, jobs
 
