@@ -8,12 +8,13 @@ import warnings
 import torch
 import torch.distributed as dist
 
-from fp8_distopt.comm.control import GlooControlGroup, LocalControlGroup, open_private_gloo
+from fp8_distopt.comm.control import ControlGroup, GlooControlGroup, open_control_group
+from fp8_distopt.comm.control_plane import ControlPlane
+from fp8_distopt.comm.gloo import open_private_gloo
 from fp8_distopt.comm.mesh import Mesh
 from fp8_distopt.comm.native import NativeTransport
 from fp8_distopt.comm.sends import SendTransport
 from fp8_distopt.comm.staged import StagedTransport
-from fp8_distopt.comm.subgroups import is_fake
 from fp8_distopt.comm.transport import LocalTransport, Transport
 from fp8_distopt.comm.xla import XlaTransport, open_gloo_between_threads
 from fp8_distopt.errors import ConfigError
@@ -33,24 +34,29 @@ def connect(group: dist.ProcessGroup | None, device: torch.device, transport: st
         )
     replica = replica_of(device) if devices.is_xla(device) else Replica(0, 1, 1)
     group = _resolve_group(group, replica)
-    if group is None:
-        gloo = open_gloo_between_threads(replica) if replica.replicas > 1 else None
-    else:  # the other ranks of a fake group do not exist
-        has_peers = group.size() > 1 and not is_fake(group)
-        gloo = open_private_gloo(group, range(group.size())) if has_peers else None
-    control = LocalControlGroup() if gloo is None else GlooControlGroup(gloo)
+    control: ControlGroup
+    if group is None and replica.replicas > 1:
+        control = GlooControlGroup(ControlPlane(open_gloo_between_threads(replica)), dist.default_pg_timeout)
+    else:
+        control = open_control_group(group)
     if isinstance(control, GlooControlGroup) and group is not None:
         control.watch(group, devices.is_host(device))
+
+    def sends() -> SendTransport:
+        return SendTransport(
+            open_gloo_between_threads(replica) if group is None else open_private_gloo(group)
+        )
 
     if isinstance(transport, Transport):
         return Mesh(transport, control, None)
     chosen: Transport
-    if gloo is not None and replica.replicas > 1 and transport != "staged":
+    has_peers = control.size > 1
+    if has_peers and replica.replicas > 1 and transport != "staged":
         chosen = XlaTransport.from_control_group(control, replica)
-    elif gloo is not None and (transport == "staged" or devices.stages_collectives(device)):
-        chosen = StagedTransport(SendTransport(gloo))
-    elif gloo is not None and transport == "auto" and devices.is_host(device):
-        chosen = SendTransport(gloo)
+    elif has_peers and (transport == "staged" or devices.stages_collectives(device)):
+        chosen = StagedTransport(sends())
+    elif has_peers and transport == "auto" and devices.is_host(device):
+        chosen = sends()
     elif transport != "native" and (group is None or group.size() == 1):
         chosen = LocalTransport()
     elif group is None:

@@ -1,90 +1,40 @@
 """The control group: small host-side collectives by which the ranks agree on what to do next.
 
-It runs on a private gloo group, so it never waits for an accelerator and never interleaves with the program's
-own collectives. Every operation is built from point-to-point sends.
-
-A message's tag is its kind (`Tag`) plus a sequence number counted per kind. A pending all-reduce is one that
-`start_all_reduce_max` has launched on the communication thread and that has not finished.
+It is a channel of the ranks' `ControlPlane`, so it never waits for an accelerator and never interleaves with
+the program's own collectives. A *pending* all-reduce is one that `start_all_reduce_max` has launched on a
+communication thread and that has not finished.
 
 Invariants:
-- All ranks issue the operations of one kind in the same order. Different kinds may interleave freely.
-- A blocking operation first finishes the pending ones, so sequence numbers follow the order of the calls.
-- One thread uses each `ControlGroup` object. A background save has its own, with its own kind of tag.
+- All ranks issue the operations of one control group in the same order. Different ones may interleave freely.
+- A blocking operation first finishes the pending ones.
+- One thread at a time uses each `ControlGroup` object. A background save has its own.
 """
 
 from __future__ import annotations
 
-import itertools
-import os
+import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
-from contextlib import contextmanager
 from datetime import timedelta
-from enum import IntEnum
 from functools import partial
-from typing import Any, Protocol
+from typing import Protocol
 
-import torch
 import torch.distributed as dist
 
 from fp8_distopt.comm import watchdog
-from fp8_distopt.comm.store import Members, meet
+from fp8_distopt.comm.control_plane import ControlPlane, shared_plane, tags_of
+from fp8_distopt.comm.store import Members
+from fp8_distopt.comm.subgroups import is_fake
 from fp8_distopt.comm.thread import CommThread
-from fp8_distopt.runtime.torch_private import group_timeout, no_dispatch_modes
 
-Gloo = Any  # dist.ProcessGroupGloo, whose type stub lacks its methods
-
-# A timeout closes the gloo connections, which training shares with a background save.
+# A timeout closes the connections, which training shares with a background save.
 _BACKGROUND_TIMEOUT_FACTOR = 10
-
-
-class Tag(IntEnum):
-    """The kinds of message that share one gloo group."""
-
-    CONTROL = 0
-    REDUCE = 1
-    GATHER = 2
-    BACKGROUND = 3
-    SMALL = 4
-
-
-def message_tag(kind: Tag, number: int) -> int:
-    return number % 2**28 * len(Tag) + kind
-
-
-def open_private_gloo(group: dist.ProcessGroup, part: Sequence[int]) -> Gloo:
-    """Collective over `part`. Create a gloo group of those ranks of `group`, with the same timeout."""
-    members = Members.of(group, part)
-    store = meet(members)
-    with batch_scheduling():
-        return join_gloo(store, members.rank, members.size, members.timeout)
-
-
-def join_gloo(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Gloo:
-    """Return once every rank has connected. A rank that closed earlier would fail those still connecting."""
-    gloo: Gloo = dist.ProcessGroupGloo(store, rank, size, timeout)
-    gloo.barrier().wait()
-    return gloo
-
-
-@contextmanager
-def batch_scheduling() -> Iterator[None]:
-    """Start new threads under SCHED_BATCH, where waking does not preempt.
-
-    On a busy core, gloo's thread would otherwise preempt the sender that holds its lock, and spin on the
-    lock.
-    """
-    try:
-        if changed := os.sched_getscheduler(0) == os.SCHED_OTHER:  # 0 is this thread; new threads inherit
-            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    except (AttributeError, OSError):
-        changed = False
-    try:
-        yield
-    finally:
-        if changed:
-            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
+# For the same reason, a pending all-reduce times out only while someone waits for it. One that a dropped
+# optimizer has left unanswered must not end the next optimizer's training.
+_NO_TIMEOUT = timedelta(days=3650)
+_DRAIN_SECONDS = 10.0
 
 
 class ControlGroup(Protocol):
@@ -107,10 +57,10 @@ class ControlGroup(Protocol):
         """Wait up to `seconds` for the pending all-reduces, and return whether they finished."""
 
     def broadcast_text(self, rank: int, text: str) -> str:
-        """Return the text that `rank` passed."""
+        """Return the text that `rank` passed. A rank may return before others have called."""
 
     def gather_text(self, text: str) -> list[str]:
-        """Return every rank's text on rank 0, and an empty list on the others."""
+        """Return every rank's text on rank 0, and an empty list on the others, which need not wait."""
 
     def for_background_thread(self) -> ControlGroup:
         """Return a group of the same ranks for use by one other thread. It stays usable after `close`."""
@@ -151,31 +101,47 @@ class LocalControlGroup:
         pass
 
 
+class _Pending(Future[list[int]]):
+    def __init__(self, plane: ControlPlane, limit: timedelta) -> None:
+        super().__init__()
+        self._plane, self._limit = plane, limit
+
+    def result(self, timeout: float | None = None) -> list[int]:
+        if timeout is None and wait([self], self._limit.total_seconds()).not_done:
+            self._plane.disconnect()  # the all-reduce then fails with gloo's own error
+        return super().result(timeout)
+
+
 class GlooControlGroup:
-    def __init__(self, gloo: Gloo, kind: Tag = Tag.CONTROL) -> None:
-        self._watchdog: watchdog.Watchdog | None = None
-        self._gloo, self.rank, self.size = gloo, gloo.rank(), gloo.size()
-        self._timeout = group_timeout(gloo) * (_BACKGROUND_TIMEOUT_FACTOR if kind is Tag.BACKGROUND else 1)
-        self._tags = map(partial(message_tag, kind), itertools.count())
-        self._pending: list[Future[list[int]]] = []
-        self._thread: CommThread | None = None
+    """Every rank builds the control groups of a plane in the same order."""
+
+    def __init__(self, plane: ControlPlane, timeout: timedelta, channel: int | None = None) -> None:
+        self._plane, self.rank, self.size, self._timeout = plane, plane.rank, plane.size, timeout
+        self._channel = plane.new_channel() if channel is None else channel
+        self._tags = tags_of(self._channel)
         self._background: ControlGroup | None = None
+        if channel is None:  # now, since the ranks may start their optimizers' saves in any order
+            slow = timeout * _BACKGROUND_TIMEOUT_FACTOR
+            self._background = GlooControlGroup(plane, slow, plane.new_channel())
+        self._watch: watchdog.Watch | None = None
+        self._pending: list[_Pending] = []
+        self._unfinished: deque[tuple[Callable[[], list[int]], _Pending]] = deque()
+        self._lock = threading.Lock()  # a thread is borrowed exactly while `_unfinished` is not empty
+        self._serving_thread: int | None = None
 
     def watch(self, group: dist.ProcessGroup, is_host: bool) -> None:
-        """Let `all_reduce_max_within` find deadlocks. Collective."""
-        store = meet(Members.of(group))
-        self._watchdog = watchdog.Watchdog(group, store, is_host)
+        """Let `all_reduce_max_within` find deadlocks. Every rank calls it, on its training thread."""
+        if self._plane.watchdog is not None:
+            self._watch = self._plane.watchdog.watch(self._channel, group, is_host)
 
     def all_reduce_max(self, values: Sequence[int]) -> list[int]:
-        while self._pending:
-            self._pending.pop(0).result()
-        with no_dispatch_modes():  # control values are not part of a traced or fake step
-            return self._disseminate(values)
+        return self._plane.all_reduce_max(values, self._blocking_tag(), self._timeout)
 
     def all_reduce_max_within(self, values: Sequence[int], seconds: float) -> list[int] | str:
         self.start_all_reduce_max(values)
-        find_deadlock = self._watchdog.begin_wait() if self._watchdog else lambda: None
-        deadline = time.monotonic() + seconds
+        find_deadlock = self._watch.begin_wait() if self._watch else lambda: None
+        began = time.monotonic()
+        deadline = began + seconds
         while not self.wait_for_pending(min(seconds, watchdog.TICK_SECONDS / 2)):
             if not all(earlier.done() for earlier in self._pending[:-1]):
                 deadline = time.monotonic() + seconds
@@ -183,56 +149,67 @@ class GlooControlGroup:
                 return deadlock
             if time.monotonic() >= deadline:
                 return f"{seconds:g} s have passed"
+            if time.monotonic() >= began + self._timeout.total_seconds():
+                self._plane.disconnect()
         return self._pending.pop().result()
 
     def start_all_reduce_max(self, values: Sequence[int]) -> Future[list[int]]:
         while self._pending and self._pending[0].done():
             self._pending.pop(0).result()
-        self._thread = self._thread or CommThread("fp8_distopt-control")
-        self._pending.append(self._thread.submit(partial(self._disseminate, values)))
-        return self._pending[-1]
+        job = partial(self._plane.all_reduce_max, values, next(self._tags), _NO_TIMEOUT)
+        self._pending.append(pending := _Pending(self._plane, self._timeout))
+        with self._lock:
+            is_idle = not self._unfinished
+            self._unfinished.append((job, pending))
+        if is_idle:
+            thread = self._plane.borrow_thread()
+            thread.submit(partial(self._serve, thread))
+        return pending
 
     def wait_for_pending(self, seconds: float) -> bool:
         return not wait(self._pending[-1:], seconds).not_done
 
     def broadcast_text(self, rank: int, text: str) -> str:
         encoded = text.encode(errors="surrogatepass") if self.rank == rank else b""
-        (length,) = self.all_reduce_max([len(encoded)])
-        return bytes(self.all_reduce_max(encoded.ljust(length, b"\0"))).decode(errors="surrogatepass")
+        received = self._plane.broadcast(rank, encoded, self._blocking_tag(), self._timeout)
+        return received.decode(errors="surrogatepass")
 
     def gather_text(self, text: str) -> list[str]:
-        encoded = text.encode(errors="surrogatepass")
-        lengths = self.all_reduce_max([len(encoded) * (rank == self.rank) for rank in range(self.size)])
-        tag, texts = next(self._tags), [text]
-        if self.rank:  # one byte of padding, since torch.frombuffer rejects an empty buffer
-            message = torch.frombuffer(bytearray(encoded + b" "), dtype=torch.uint8)
-            self._gloo.send([message], 0, tag).wait(self._timeout)
-            return []
-        for rank in range(1, self.size):
-            buffer = bytearray(lengths[rank] + 1)
-            self._gloo.recv([torch.frombuffer(buffer, dtype=torch.uint8)], rank, tag).wait(self._timeout)
-            texts.append(buffer[:-1].decode(errors="surrogatepass"))
-        return texts
+        texts = self._plane.gather(text.encode(errors="surrogatepass"), self._blocking_tag(), self._timeout)
+        return [each.decode(errors="surrogatepass") for each in texts]
 
     def for_background_thread(self) -> ControlGroup:
-        self._background = self._background or GlooControlGroup(self._gloo, Tag.BACKGROUND)
-        return self._background
+        return self._background or self
 
     def close(self) -> None:
-        if self._watchdog is not None:
-            self._watchdog.close()
-        if self._thread is not None:
-            self._thread.close()
+        if self._watch is not None:
+            self._watch.close()
+        if threading.get_ident() != self._serving_thread:  # a finalizer can run on any thread
+            self.wait_for_pending(_DRAIN_SECONDS)
 
-    def _disseminate(self, values: Sequence[int]) -> list[int]:
-        """All-reduce by dissemination, which takes log2(ranks) hops where gloo's ring takes 2 * ranks."""
-        rank, size = self.rank, self.size
-        maxima = torch.tensor(list(values), dtype=torch.int64, device="cpu")
-        received = torch.empty_like(maxima)
-        for hop in range((size - 1).bit_length()):
-            tag = next(self._tags)
-            receive = self._gloo.recv([received], (rank - 2**hop) % size, tag)
-            self._gloo.send([maxima], (rank + 2**hop) % size, tag).wait(self._timeout)
-            receive.wait(self._timeout)
-            torch.maximum(maxima, received, out=maxima)
-        return maxima.tolist()
+    def _blocking_tag(self) -> int:
+        while self._pending:
+            self._pending.pop(0).result()
+        return next(self._tags)
+
+    def _serve(self, thread: CommThread) -> None:
+        is_last = False
+        while not is_last:
+            (job, pending), self._serving_thread = self._unfinished[0], threading.get_ident()
+            try:
+                report = partial(pending.set_result, job())
+            except Exception as error:
+                report = partial(pending.set_exception, error)
+            with self._lock:
+                self._unfinished.popleft()
+                if is_last := not self._unfinished:  # before the report, so that the next launch finds it
+                    self._plane.return_thread(thread)
+            report()
+
+
+def open_control_group(group: dist.ProcessGroup | None) -> LocalControlGroup | GlooControlGroup:
+    """Collective. Return a new control group of the ranks of `group`."""
+    if group is None or group.size() == 1 or is_fake(group):
+        return LocalControlGroup()
+    members = Members.of(group)
+    return GlooControlGroup(shared_plane(members), members.timeout)

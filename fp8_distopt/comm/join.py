@@ -35,6 +35,7 @@ class JoinState:
         self.notifier: Notifier | None = None
         self.divide_by_initial_world_size = True
         self.leader, self.active_ranks = 0, ranks  # as of the last request
+        self._was_active = True  # in the last exchange
         self._edits: list[tuple[Any, ...]] = []
         self._notified = self._in_call = False
 
@@ -92,9 +93,9 @@ class JoinState:
     def exchange(self, request: Callable[[], Request] | None) -> Request:
         """Collective. Active ranks pass a request, and joined ones get the leader's, with its "edits"."""
         control, (edits, self._edits) = self._control, (self._edits, [])
-        flags = [request is not None and rank == control.rank for rank in range(control.size)]
-        active = [rank for rank, flag in enumerate(control.all_reduce_max(flags)) if flag]
-        self.leader, self.active_ranks = active[0], self._ranks - control.size + len(active)
+        is_active = request is not None
+        if control.all_reduce_max([is_active != self._was_active])[0]:  # only then are the ranks counted
+            self._count_active(is_active)
         if not self.has_joined_ranks:
             return {}
         own = request() | {"edits": edits} if request is not None and control.rank == self.leader else None
@@ -103,7 +104,13 @@ class JoinState:
         return received
 
     def close(self) -> None:
-        self.leader, self.active_ranks = 0, self._ranks
+        self.leader, self.active_ranks, self._was_active = 0, self._ranks, True
+
+    def _count_active(self, is_active: bool) -> None:
+        control, self._was_active = self._control, is_active
+        active = [rank for rank, flag in enumerate(control.gather_text("1" * is_active)) if flag]
+        self.leader, count = json.loads(control.broadcast_text(0, json.dumps([*active[:1], len(active)])))
+        self.active_ranks = self._ranks - control.size + count
 
 
 def _number(value: Any) -> Any:

@@ -10,7 +10,8 @@ import torch.distributed as dist
 from fp8_distopt.comm import grid, nodes
 from fp8_distopt.comm.agreement import fail_together, first_difference
 from fp8_distopt.comm.background import Background, StreamBackground, ThreadBackground
-from fp8_distopt.comm.control import ControlGroup, open_private_gloo
+from fp8_distopt.comm.control import ControlGroup
+from fp8_distopt.comm.gloo import open_private_gloo
 from fp8_distopt.comm.grid import require_divides
 from fp8_distopt.comm.native import NativeTransport
 from fp8_distopt.comm.sends import SendTransport

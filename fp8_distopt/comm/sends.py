@@ -8,7 +8,7 @@ from functools import partial
 
 import torch
 
-from fp8_distopt.comm.control import Gloo, Tag, message_tag
+from fp8_distopt.comm.gloo import Gloo, Tag, message_tag
 from fp8_distopt.comm.native import REDUCE_OPS
 from fp8_distopt.comm.thread import CommThread, ThreadWork
 from fp8_distopt.comm.transport import AllOf, Reduction, Transport, Work, as_bytes, split_bytes

@@ -14,7 +14,8 @@ from functools import partial
 import torch
 import torch.distributed as dist
 
-from fp8_distopt.comm.control import ControlGroup, Gloo, join_gloo
+from fp8_distopt.comm.control import ControlGroup
+from fp8_distopt.comm.gloo import Gloo, join_gloo
 from fp8_distopt.comm.transport import Done, Reduction, Transport, Work
 from fp8_distopt.errors import ConfigError
 from fp8_distopt.runtime import xla

@@ -12,6 +12,7 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 
+from fp8_distopt.comm.gloo import network_devices
 from fp8_distopt.errors import ConfigError, DistOptError
 from fp8_distopt.pretrain import signals
 from fp8_distopt.pretrain.console import print_error
@@ -72,6 +73,7 @@ def _join_and_run(job: J, rank_info: RankInfo, work: Work[J], store_port: int | 
         device = job.device(rank_info.local_rank)
         local_ranks = rank_info.world_size if store_port else os.environ.get("LOCAL_WORLD_SIZE", "1")
         devices.activate(device, rank_info.local_rank, int(local_ranks))
+        network_devices(lazy=False)  # for our error about GLOO_SOCKET_IFNAME, ahead of torch's
         dist.init_process_group(
             devices.collective_backend(device),
             store=dist.TCPStore(_LOOPBACK, store_port, timeout=timeout) if store_port else None,

@@ -10,7 +10,8 @@ import torch
 import torch.distributed as dist
 
 from fp8_distopt.checkpoint.heartbeat import slow_io
-from fp8_distopt.comm.control import ControlGroup, GlooControlGroup, LocalControlGroup, open_private_gloo
+from fp8_distopt.comm import control as control_groups
+from fp8_distopt.comm.control import ControlGroup
 from fp8_distopt.errors import ConfigError, DamagedCheckpointError, DistOptError
 from fp8_distopt.pretrain.errors import AllRanksError, RefusedError
 from fp8_distopt.runtime import devices
@@ -47,10 +48,7 @@ class RankInfo:
 
 def open_control_group() -> ControlGroup:
     """Open a CPU-only group over all ranks, whose collectives never wait for a GPU. Collective."""
-    world = dist.group.WORLD
-    if world is None or world.size() == 1:
-        return LocalControlGroup()
-    return GlooControlGroup(open_private_gloo(world, range(world.size())))
+    return control_groups.open_control_group(dist.group.WORLD)
 
 
 def run_on_rank0(control: ControlGroup, action: Callable[[], T]) -> T:

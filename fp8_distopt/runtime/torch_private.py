@@ -256,6 +256,16 @@ def group_timeout(group: dist.ProcessGroup) -> timedelta:
     return getattr(getattr(backend, "options", None), "_timeout", dist.default_pg_timeout)
 
 
+def gloo_backend(
+    store: dist.Store, rank: int, size: int, timeout: timedelta, devices: Sequence[Any], threads: int = 2
+) -> Any:
+    """Create a bare gloo back end on the given network devices, with `threads` for each one's collectives."""
+    gloo: Any = dist.ProcessGroupGloo
+    options = gloo._Options()
+    options._timeout, options._devices, options._threads = timeout, list(devices), threads * len(devices)
+    return gloo(store, rank, size, options)
+
+
 def unlisted_group(
     ranks: Sequence[int], backend: str, store: dist.Store, name: str, timeout: timedelta
 ) -> dist.ProcessGroup:

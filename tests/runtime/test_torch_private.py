@@ -477,6 +477,14 @@ def test_the_store_and_timeout_of_a_process_group():
     assert torch_private.group_timeout(dist.ProcessGroup(0, 1)) == dist.default_pg_timeout
 
 
+def test_a_bare_gloo_back_end_takes_its_devices_and_timeout():
+    devices = [dist.ProcessGroupGloo.create_device("127.0.0.1") for _ in range(2)]
+    store = dist.HashStore()
+    backend = torch_private.gloo_backend(store, 0, 1, timedelta(seconds=79), devices)
+    assert torch_private.group_timeout(backend).seconds == 79
+    assert store.num_keys() == 2  # an address for each device
+
+
 def test_an_unlisted_group_takes_no_name_and_splits_no_communicator():
     c10d, device = dist.distributed_c10d, torch.device("cuda", 0)
     with default_group("fake", store=torch_private.fake_store(), rank=2, world_size=4) as world:

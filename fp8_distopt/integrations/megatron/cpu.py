@@ -19,7 +19,7 @@ from megatron.core.tensor_parallel import layers
 from megatron.core.tensor_parallel import random as megatron_random
 from megatron.core.transformer.moe import moe_utils, token_dispatcher
 
-from fp8_distopt.comm.control import batch_scheduling
+from fp8_distopt.comm.gloo import batch_scheduling
 from fp8_distopt.runtime import devices, torch_private
 
 _CPU = torch.device("cpu")
