@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from fp8_distopt.fp8.matmul import native_problem
-from fp8_distopt.kernels import resolve_kernels
+from fp8_distopt.kernels import kernels_problem, resolve_kernels
 from fp8_distopt.runtime import devices
 
 _PACKAGES = "triton", "transformers", "accelerate", "lightning", "megatron-core", "transformer-engine", "apex"
@@ -17,10 +17,13 @@ def capabilities(device: torch.device) -> dict[str, str]:
     kernels, problem = resolve_kernels("auto", device), native_problem(device)
     emulation = "float32" if devices.emulation_dtype(device) == torch.float32 else "each layer's dtype"
     interpreted = " (interpreted)" if kernels == "triton" and devices.is_host(device) else ""
+    fastest = devices.default_kernels(device)
+    lacking = kernels_problem(fastest, device.type)
     return {
         "software": f"Python {platform.python_version()}, torch {torch.__version__}",
         "device": f"{device}: {devices.describe(device)}",
         "kernels": kernels + interpreted,
+        **({f"{fastest} kernels": f"cannot run. {lacking}"} if lacking else {}),
         "FP8 matmul": f"emulated in {emulation}: {problem}" if problem else "native",
         "FP8 casts": "native" if devices.casts_fp8_exactly(device) else "emulated, with the same bytes",
         "CUDA graphs": "yes" if devices.supports_graphs(device) else "no",

@@ -11,6 +11,7 @@ from typing import cast
 import torch
 
 from fp8_distopt.errors import ConfigError
+from fp8_distopt.kernels.compiler import triton_build_problem
 from fp8_distopt.kernels.interface import Kernels
 from fp8_distopt.runtime import devices, forks  # noqa: F401  (forks registers its hooks on import)
 
@@ -27,7 +28,7 @@ def resolve_kernels(name: str, device: torch.device) -> str:
         source = ENVIRONMENT_VARIABLE
         name = os.environ.get(ENVIRONMENT_VARIABLE, "").strip().lower() or "auto"
     if name == "auto":
-        return _fall_back_if_missing(devices.default_kernels(device))
+        return _best_that_works(devices.default_kernels(device), device.type)
     if name not in _PACKAGES:
         raise ConfigError(f"Unknown {source}={name!r}. Choose from: auto, {', '.join(_PACKAGES)}.")
     if name == "numba" and not devices.is_host(device):
@@ -40,11 +41,18 @@ def resolve_kernels(name: str, device: torch.device) -> str:
     return name
 
 
+def kernels_problem(name: str, device_type: str) -> str | None:
+    """Return why a backend cannot run on this machine, and what to install, or None if it can."""
+    if importlib.util.find_spec(name) is None:
+        return f"{name} is not installed. Install it with pip."
+    return triton_build_problem(device_type) if name == "triton" else None
+
+
 @cache
-def _fall_back_if_missing(name: str) -> str:
-    if importlib.util.find_spec(name) is not None:
+def _best_that_works(name: str, device_type: str) -> str:
+    if (problem := kernels_problem(name, device_type)) is None:
         return name
-    logger.warning("%s is not installed, so the slower plain torch kernels are used.", name)
+    logger.warning("The %s kernels cannot run, so the slower plain torch kernels are used. %s", name, problem)
     return "torch"
 
 
