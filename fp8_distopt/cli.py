@@ -16,7 +16,7 @@ COMMANDS = {
     "train": ("fp8_distopt.pretrain.command", "pretrain a GPT with FP8 weights"),
     "export": ("fp8_distopt.checkpoint.command", "convert a checkpoint to a safetensors file"),
     "plan": ("fp8_distopt.plan.command", "estimate memory, traffic and step time without training"),
-    "doctor": ("fp8_distopt.doctor.command", "list this machine's capabilities and check its kernels"),
+    "doctor": ("fp8_distopt.doctor.command", "check this machine, or under a launcher, a cluster"),
     "bench": ("fp8_distopt.bench.command", "benchmark the optimizer on this machine"),
 }
 

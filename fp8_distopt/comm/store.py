@@ -54,13 +54,13 @@ class Members:
         return f"fp8_distopt/{hashlib.sha256(repr(self.ranks).encode()).hexdigest()[:20]}"
 
 
-def meet(members: Members, problem: str | None = None) -> dist.Store:
+def meet(members: Members, problem: str | None = None, job_store: dist.Store | None = None) -> dist.Store:
     """Collective. Wait for all members, and return an unused part of the store. Raise any one's `problem`.
 
     Each rank makes a few requests, whatever their number. The store counts the meetings, and not the process,
     so a job that is restarted on the same store finds no stale address.
     """
-    own = dist.PrefixStore(members.name, default_store())
+    own = dist.PrefixStore(members.name, default_store() if job_store is None else job_store)
     number, place = divmod(own.add("arrivals", 1) - 1, members.size)
     store = dist.PrefixStore(str(number), own)
     if problem is not None:
@@ -76,7 +76,7 @@ def meet(members: Members, problem: str | None = None) -> dist.Store:
             place = store.add("reports", -1)
         raise RankMismatchError(
             f"Only {place + 1} of the group's {members.size} ranks began to connect within "
-            f"{members.timeout.total_seconds():g} s. Build the optimizer on all of them, with the same "
+            f"{members.timeout.total_seconds():g} s. Make the same call on all of them, with the same "
             "groups, or look for an earlier error on the others."
         ) from error
     if (outcome := store.get("outcome").decode()) != "ready":

@@ -1,1 +1,1 @@
-"""`fp8-distopt doctor`: reports a device's capabilities and checks its kernels."""
+"""`fp8-distopt doctor`: checks a device and its kernels, and under a launcher, a cluster."""
