@@ -14,6 +14,7 @@ MIB = 2**20
 # The pools hold about eight buckets, so with this many they add under 0.1 byte to a parameter's two of BF16
 # gradient. It also leaves enough collectives to overlap with compute.
 _MIN_BUCKETS = 192
+_MAX_PADDING = 1 / 64  # of a bucket that may stretch: under 0.1 of the 6 bytes that a parameter takes at most
 
 
 @dataclass(frozen=True)
@@ -138,20 +139,33 @@ def default_bucket_cap_mb(ranks: int, floor_mb: float, grad_bytes: int) -> float
 
 
 def plan_buckets(
-    specs: Sequence[ParamSpec], arrival_order: Sequence[int], ranks: int, cap_bytes: float, replicas: int = 1
+    specs: Sequence[ParamSpec],
+    arrival_order: Sequence[int],
+    ranks: int,
+    cap_bytes: float,
+    replicas: int = 1,
+    stretch: bool = False,
 ) -> list[BucketPlan]:
     """Pack the parameters named by `arrival_order`. Buckets come in the order in which they fill.
 
     A parameter is never split between buckets, so one that exceeds the cap gets a bucket of its own.
-    A shard can be cut again into one equal run of chunks for each replica.
+    A shard can be cut again into one equal run of chunks for each replica. So on thousands of ranks the
+    padding can be large, and with `stretch`, a bucket takes parameters beyond the cap until it is not.
     """
+    multiple = CHUNK * ranks * replicas
+
+    def is_full(offset: int, spec: ParamSpec) -> bool:
+        cap = cap_bytes / spec.bytes_per_element
+        is_padded = stretch and -offset % multiple > _MAX_PADDING * max(offset, cap)
+        return offset > 0 and offset + spec.numel > cap and not is_padded
+
     open_buckets: dict[Hashable, list[Placement]] = {}
     buckets = []
     for index in arrival_order:
         spec = specs[index]
         members = open_buckets.get(spec.key)
         offset = _round_up(members[-1].span.stop, CHUNK) if members else 0
-        if members is None or (offset and (offset + spec.numel) * spec.bytes_per_element > cap_bytes):
+        if members is None or is_full(offset, spec):
             members = open_buckets[spec.key] = []
             buckets.append(members)
             offset = 0
@@ -163,7 +177,7 @@ def plan_buckets(
         BucketPlan(
             key=specs[members[0].index].key,
             placements=tuple(members),
-            shard_numel=_round_up(max(members[-1].span.stop, 1), CHUNK * ranks * replicas) // ranks,
+            shard_numel=_round_up(max(members[-1].span.stop, 1), multiple) // ranks,
             ranks=ranks,
         )
         for members in buckets

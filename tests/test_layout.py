@@ -1,3 +1,4 @@
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -77,3 +78,11 @@ def test_the_default_cap_grows_with_the_rank_count_up_to_a_share_of_the_model():
     caps = [default_bucket_cap_mb(ranks, 16, grad_bytes=192 * 2**30) for ranks in (2, 64, 256, 16384)]
     assert caps == [16, 256, 1024, 1024]
     assert default_bucket_cap_mb(16384, 16, grad_bytes=2**20) == 16
+
+
+def test_a_bucket_that_may_stretch_keeps_its_padding_small():
+    specs, multiple = [ParamSpec(19 * CHUNK * 100, "a", 2)] * 200, CHUNK * 1000
+    for stretch, padding in ((False, 0.05), (True, 1 / 64)):
+        buckets = plan_buckets(specs, range(200), 1000, cap_bytes=4 * multiple, stretch=stretch)
+        share = 1 - sum(spec.numel for spec in specs) / sum(bucket.numel for bucket in buckets)
+        assert share <= padding if stretch else share == pytest.approx(padding)

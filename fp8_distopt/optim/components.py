@@ -55,7 +55,7 @@ def allocate(
     if mesh is not None and pools.grad_bytes:  # the group's ranks may have different other chunks or experts
         (grad_bytes,) = mesh.control.all_reduce_max([grad_bytes])
     cap = bucket_cap_bytes(sharding, cap_mb, grad_bytes, device)
-    plans = plan_buckets(table, sharding, cap)
+    plans = plan_buckets(table, sharding, cap, is_default=cap_mb is None)
     scales = Fp8Scales(table, plans)
 
     def make_storage(plan: BucketPlan) -> WeightStorage:

@@ -7,13 +7,17 @@ from typing import TypedDict
 import torch
 
 from fp8_distopt.layout import MIB
+from fp8_distopt.optim.buffers.bucket import Bucket
 from fp8_distopt.optim.buffers.param_and_grad_buffer import ParamAndGradBuffer
+from fp8_distopt.optim.buffers.weight_storage import WeightStorage
 from fp8_distopt.optim.buffers.wire import sent_bytes
 from fp8_distopt.optim.weights.fp8_scales import Fp8Scales
 
+_HEADINGS = ("weights", "frozen_weights", "transposes", "gradients", "masters", "moments", "scales", "tables")
+
 
 class MemoryReport(TypedDict):
-    """Bytes on this rank. `sent` counts the buffers handed to collectives in a step with one backward."""
+    """Bytes on this rank. `sent` counts each bucket once, as it travels, in a step with one backward."""
 
     held: dict[str, int]
     held_total: int
@@ -32,6 +36,24 @@ def memory_report(
     """Count one engine's bytes. All `backwards` but the last are assumed to run under `no_sync`."""
     held = _held(buffer, scales, tables) | {"staging": staging}
     return _report(held, _sent(buffer, scales, backwards), sum(info.param.numel() for info in buffer.table))
+
+
+def bucket_bytes(weights: WeightStorage, bucket: Bucket | None) -> Counter[str]:
+    """Count one bucket's tensors under the report's headings. Frozen weights have no `bucket`."""
+    tensors = [*weights.tensors_by_category().items()]
+    if bucket is not None:
+        shard = bucket.shard
+        tensors += [
+            ("gradients", [shard.grad if bucket.grads is None else bucket.grads]),
+            ("masters", [] if shard.master is shard.weight else [shard.master]),
+            ("moments", [*shard.state]),
+            ("scales", [shard.state_scales]),
+            ("tables", [shard.param_ids, shard.chunk_ids]),
+        ]
+    held = Counter[str]()
+    for heading, listed in tensors:
+        held[heading] += sum(tensor.nbytes for tensor in listed)
+    return held
 
 
 def sum_reports(reports: Sequence[MemoryReport]) -> MemoryReport:
@@ -65,27 +87,14 @@ def _report(held: dict[str, int], sent: dict[str, int], parameters: int) -> Memo
 
 
 def _held(buffer: ParamAndGradBuffer, scales: Fp8Scales, tables: Sequence[torch.Tensor]) -> dict[str, int]:
-    shards = [bucket.shard for bucket in buffer.buckets]
-    tensors: dict[str, list[torch.Tensor]] = {
-        "weights": [],
-        "frozen_weights": [],
-        "transposes": [],
-        "gradients": [b.shard.grad if b.grads is None else b.grads for b in buffer.buckets],
-        "masters": [shard.master for shard in shards if shard.master is not shard.weight],
-        "moments": [slot for shard in shards for slot in shard.state],
-        "scales": [*scales.tensors(), *(shard.state_scales for shard in shards)],
-        "tables": [
-            *tables,
-            buffer.steps,
-            buffer.chunk_squares,
-            *(t for s in shards for t in (s.param_ids, s.chunk_ids)),
-        ],
-    }
-    for weights in (*(bucket.weights for bucket in buffer.buckets), *buffer.frozen):
-        for heading, own in weights.tensors_by_category().items():
-            tensors[heading] += own
-    held = {heading: sum(tensor.nbytes for tensor in listed) for heading, listed in tensors.items()}
-    return held | {"gradient_pool": buffer.grad_pool.nbytes, "wire_pool": buffer.wire_pool.nbytes}
+    held = Counter(dict.fromkeys(_HEADINGS, 0))
+    for bucket in buffer.buckets:
+        held.update(bucket_bytes(bucket.weights, bucket))
+    for weights in buffer.frozen:
+        held.update(bucket_bytes(weights, None))
+    held["scales"] += sum(tensor.nbytes for tensor in scales.tensors())
+    held["tables"] += sum(tensor.nbytes for tensor in (*tables, buffer.steps, buffer.chunk_squares))
+    return dict(held) | {"gradient_pool": buffer.grad_pool.nbytes, "wire_pool": buffer.wire_pool.nbytes}
 
 
 def _sent(buffer: ParamAndGradBuffer, scales: Fp8Scales, backwards: int) -> dict[str, int]:

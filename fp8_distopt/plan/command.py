@@ -57,6 +57,7 @@ def run(args: argparse.Namespace) -> int:
 
     from fp8_distopt.comm.mesh import require_divides
     from fp8_distopt.plan import models, report
+    from fp8_distopt.plan.buffers import Nodes
 
     require_divides(config.shard_size or 1, ranks)
     shards, node_size = config.shard_size or ranks, args.node_size or 1
@@ -73,7 +74,7 @@ def run(args: argparse.Namespace) -> int:
             )
     else:
         model = models.linear_layers(args.params) if args.params else models.builtin_gpt(config)
-    print("\n".join(report.data_parallel_plan(model, config, ranks, hardware)))
+    print("\n".join(report.data_parallel_plan(model, config, ranks, Nodes(node_size, args.flat), hardware)))
     return 0
 
 
@@ -90,9 +91,11 @@ def _run_nemo_config(args: argparse.Namespace) -> int:
     ranks = args.ranks or config.nodes * (config.devices or 1)
 
     from fp8_distopt.plan import megatron_gpt, report
+    from fp8_distopt.plan.buffers import Nodes
 
     vocab_size, vocab_warning = megatron_gpt.vocabulary_size(config)
-    text = "\n".join(report.megatron_plan(config, vocab_size, ranks))
+    nodes = Nodes(args.node_size or config.devices or 1, args.flat)
+    text = "\n".join(report.megatron_plan(config, vocab_size, ranks, nodes))
     warnings = [*config.notes, *(f"train would refuse this: {each.message}" for each in config.refusals)]
     for warning in filter(None, [*warnings, vocab_warning]):
         console.print_error(f"warning: {warning}")

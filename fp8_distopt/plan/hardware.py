@@ -24,12 +24,14 @@ class Hardware(NamedTuple):
     memory_bandwidth: float
     flops: float
     tokens: int  # per rank and step
-    node_size: int  # consecutive ranks
     node_bandwidth: float
     latency: float  # seconds per peer and collective
 
 
 def add_hardware_arguments(parser: argparse.ArgumentParser, count: Callable[[str], int]) -> None:
+    node_help = "ranks per node (default: 1, or the config's devices)"
+    parser.add_argument("--node-size", type=count, metavar="N", help=node_help)
+    parser.add_argument("--flat", action="store_true", help="collectives in one level, as with node_size=1")
     add = parser.add_argument_group("step time, from the rates that one rank sustains").add_argument
     bandwidth = _quantity(_BYTES, "400Gbit or 50GB/s")
     flops, seconds = _quantity(_FLOPS, "800T"), _quantity(_SECONDS, "5us")
@@ -37,7 +39,6 @@ def add_hardware_arguments(parser: argparse.ArgumentParser, count: Callable[[str
     add("--memory-bandwidth", type=bandwidth, metavar="RATE", help="device memory bandwidth, such as 2.4TB")
     add("--flops", type=flops, metavar="RATE", help="FLOP/s in forward and backward, such as 800T")
     add("--tokens", type=count, metavar="N", help="tokens per rank and step")
-    add("--node-size", type=count, metavar="N", help="ranks per node (default: 1)")
     add("--node-bandwidth", type=bandwidth, metavar="RATE", help="intra-node bandwidth, such as 300GB")
     add("--latency", type=seconds, metavar="TIME", help="latency per peer and collective (default: 0)")
 
@@ -54,9 +55,11 @@ def read_hardware(args: argparse.Namespace) -> Hardware | None:
     if missing := [f"--{name.replace('_', '-')}" for name in _REQUIRED if getattr(args, name) is None]:
         raise ConfigError(f"the step time needs {', '.join(missing)} too")
     if (args.node_size is None) != (args.node_bandwidth is None):
-        raise ConfigError("--node-size and --node-bandwidth go together; pass both or neither")
-    node = (args.node_size or 1, args.node_bandwidth or args.bandwidth)
-    return Hardware(args.bandwidth, args.memory_bandwidth, args.flops, args.tokens, *node, args.latency or 0)
+        raise ConfigError(
+            "the step time needs --node-size and --node-bandwidth together; pass both or neither"
+        )
+    node = args.node_bandwidth or args.bandwidth
+    return Hardware(args.bandwidth, args.memory_bandwidth, args.flops, args.tokens, node, args.latency or 0)
 
 
 def _quantity(units: Mapping[str, float], example: str) -> Callable[[str], float]:

@@ -12,11 +12,20 @@ from torch import nn
 
 from fp8_distopt.fp8.convert import convert_to_fp8
 from fp8_distopt.fp8.weight import Fp8Weight
-from fp8_distopt.optim.memory import MemoryReport, memory_report
-from fp8_distopt.plan.buffers import allocate_model, data_parallel_size, stage_memory
+from fp8_distopt.optim.memory import MemoryReport
+from fp8_distopt.plan.buffers import (
+    Allocation,
+    Nodes,
+    allocate_model,
+    allocate_stage,
+    data_parallel_group,
+    rank_report,
+)
 from fp8_distopt.plan.hardware import Hardware
 from fp8_distopt.plan.megatron_gpt import build_chunk, chunk_specs
+from fp8_distopt.plan.startup import startup_peak
 from fp8_distopt.plan.step_time import step_time
+from fp8_distopt.plan.traffic import bytes_leaving
 from fp8_distopt.precision import PRESETS
 from fp8_distopt.pretrain.config import TrainConfig
 from fp8_distopt.pretrain.gpt.trainer import resolve_dtype
@@ -29,71 +38,77 @@ _MEGATRON = {
     "Megatron, FP8 gather": (6, 12, 5),
     "Megatron, lowest setting": (4, 4, 4),
 }
-_TIME_COLUMNS = ("compute", "update", "communication", "exposed", "step")
+_TIME_COLUMNS = ("compute", "casts", "update", "communication", "exposed", "step")
 _TIME_NOTE = """
-An estimate: 6 operations per parameter and token, an update at memory bandwidth, gathers that
-overlap the first forward, and reduce-scatters that overlap their backward, without slowing it."""
+An estimate: 6 operations per parameter and token, casts and an update at memory bandwidth, gathers
+that overlap the first forward, and reductions that overlap their backward, without slowing it."""
 _MEMORY_NOTE = """
-Held: weights, gradients and optimizer state, without activations. Sent: the buffers passed to
-collectives. Megatron's rows are formulas, which count no traffic between replicas."""
+Held: weights, gradients and optimizer state, without activations. Sent: each bucket, as it travels.
+Start-up: the peak while building. Megatron's rows are formulas, without traffic between replicas."""
+
+Variants = dict[str, list[Allocation]]  # a rank's engines, for each row
 
 
 def data_parallel_plan(
-    model: nn.Module, config: TrainConfig, ranks: int, hardware: Hardware | None
+    model: nn.Module, config: TrainConfig, ranks: int, nodes: Nodes, hardware: Hardware | None
 ) -> Iterator[str]:
     """Yield the lines of the plan for a meta model, which is converted in place."""
     device = torch.device("cuda" if config.device == "auto" else config.device)
     model.to(resolve_dtype(config.dtype, device))
     if config.fp8:
         convert_to_fp8(model, config.recipe, transpose_cache=config.transpose_cache)
-    shards = config.shard_size or ranks
+    shards, micro_batches = config.shard_size or ranks, config.micro_batches
 
-    reports, times = {}, {}
+    variants: Variants = {}
     for name, preset, shard_grads in _variants(can_shard=shards > 1):
         variant = dataclasses.replace(config, precision=preset, shard_grads=shard_grads)
-        allocation = allocate_model(model, variant, ranks, device)
-        reports[name] = memory_report(*allocation, backwards=config.micro_batches)
-        if hardware:
-            times[name] = step_time(allocation, hardware, config.micro_batches)
+        variants[name] = [allocate_model(model, variant, ranks, device, nodes)]
 
     params = list(model.parameters())
     yield (
         f"{_describe(params)}, on {ranks} rank(s) with the state sharded over {shards}; "
-        f"{config.micro_batches} micro-batch(es) a step"
+        f"{micro_batches} micro-batch(es) a step"
     )
-    yield from _memory_table(reports, [(param.numel(), ranks) for param in params], ranks // shards)
-    if times:
-        yield f"\n{'Estimated ms':<26}" + "".join(f"{column:>15}" for column in _TIME_COLUMNS)
-        for name, time in times.items():
-            yield f"{name:<26}" + "".join(f"{seconds * 1e3:>15.1f}" for seconds in time)
+    sizes = [(param.numel(), ranks) for param in params]
+    yield from _memory_table(variants, micro_batches, sizes, ranks // shards)
+    if 1 < nodes.size < ranks:
+        yield from _link_table(variants, micro_batches, nodes)
+    if hardware:
+        yield f"\n{'Estimated ms':<26}" + "".join(f"{column:>14}" for column in _TIME_COLUMNS)
+        for name, (allocation,) in variants.items():
+            times = step_time(allocation, hardware, micro_batches)
+            yield f"{name:<26}" + "".join(f"{seconds * 1e3:>14.1f}" for seconds in times)
         yield _TIME_NOTE
 
 
-def megatron_plan(config: NemoConfig, vocab_size: int, ranks: int) -> Iterator[str]:
+def megatron_plan(config: NemoConfig, vocab_size: int, ranks: int, nodes: Nodes) -> Iterator[str]:
     """Yield the lines of the plan for a NeMo config. The table is for the stage that holds the most bytes."""
     device = torch.device("cpu" if config.device == "cpu" else "cuda")
     parallel, micro_batches = config.parallel, config.micro_batches(ranks)
     stages = dict(_distinct_stages(config, vocab_size))
-    by_stage = {name: stage_memory(chunks, config, ranks, device) for name, chunks in stages.items()}
+    engines = {name: allocate_stage(chunks, config, ranks, device, nodes) for name, chunks in stages.items()}
+    by_stage = {name: rank_report(each, micro_batches) for name, each in engines.items()}
     largest = max(by_stage, key=lambda name: by_stage[name]["held_total"])
 
-    reports, replicas = {"as configured": by_stage[largest]}, config.state_copies(ranks)
+    variants, replicas = {"as configured": engines[largest]}, config.state_copies(ranks)
     for name, preset, shard_grads in _variants(can_shard=parallel.data(ranks) * parallel.context > replicas):
         optim = config.optim.replace(precision=PRESETS[preset], shard_grads=shard_grads)
-        reports[name] = stage_memory(stages[largest], config.replace(optim=optim), ranks, device)
+        variants[name] = allocate_stage(stages[largest], config.replace(optim=optim), ranks, device, nodes)
 
     yield (
         f"{parameter_count(config.shape, vocab_size):,} parameters with a vocabulary of {vocab_size:,}, on "
         f"{ranks} rank(s) ({parallel.describe(ranks)}); {micro_batches} micro-batch(es) a step"
     )
     if parallel.pipeline > 1:
-        yield from _stage_table(by_stage)
+        yield from _stage_table(by_stage, engines)
     named = [pair for chunk in stages[largest] for pair in chunk.named_parameters()]
     subject = f"A rank of {largest}, the largest," if parallel.pipeline > 1 else "A rank"
     yield f"\n{subject} has {_describe([param for _, param in named])}."
-    sizes = [(param.numel(), data_parallel_size(config, ranks, name)) for name, param in named]
-    yield from _memory_table(reports, sizes, replicas)
+    sizes = [(param.numel(), len(data_parallel_group(config, ranks, name))) for name, param in named]
+    yield from _memory_table(variants, micro_batches, sizes, replicas)
     yield "Tensor-, pipeline- and expert-parallel traffic is not counted: it is the same under any optimizer."
+    if 1 < nodes.size < ranks:
+        yield from _link_table(variants, micro_batches, nodes)
 
 
 def _variants(can_shard: bool) -> Iterator[tuple[str, str, bool]]:
@@ -118,34 +133,50 @@ def _describe(params: Sequence[torch.Tensor]) -> str:
     return f"{count:,} parameters, {in_fp8 / count:.1%} of them in FP8"
 
 
-def _stage_table(reports: dict[str, MemoryReport]) -> Iterator[str]:
+def _stage_table(reports: dict[str, MemoryReport], engines: Variants) -> Iterator[str]:
     unit, size = _unit(max(report["parameters"] for report in reports.values()))
-    yield f"\n{'Each rank of':<20}{'parameters':>16}{f'{unit} held':>13}{f'{unit} sent':>13}"
+    yield f"\n{'Each rank of':<20}{'parameters':>16}" + "".join(
+        f"{f'{unit} {column}':>16}" for column in ("held", "sent", "at start-up")
+    )
     for name, report in reports.items():
-        held, sent = report["held_total"] / size, report["sent_total"] / size
-        yield f"{name:<20}{report['parameters']:>16,}{held:>13.2f}{sent:>13.2f}"
+        cells = report["held_total"], report["sent_total"], startup_peak(engines[name], report["held_total"])
+        yield f"{name:<20}{report['parameters']:>16,}" + "".join(f"{cell / size:>16.2f}" for cell in cells)
 
 
 def _memory_table(
-    reports: dict[str, MemoryReport], sizes: Sequence[tuple[int, int]], replicas: int
+    variants: Variants, micro_batches: int, sizes: Sequence[tuple[int, int]], replicas: int
 ) -> Iterator[str]:
     """Yield the table of bytes. `sizes` has each parameter's element count and data-parallel size."""
-    rows: dict[str, tuple[float, float, float]] = {
-        name: (r["held_total"], r["held"]["gradient_pool"] + r["held"]["wire_pool"], r["sent_total"])
-        for name, r in reports.items()
-    }
+    rows: dict[str, tuple[float, float, float, float | None]] = {}
+    for name, engines in variants.items():
+        report = rank_report(engines, micro_batches)
+        total, pooled = report["held_total"], report["held"]["gradient_pool"] + report["held"]["wire_pool"]
+        rows[name] = total, pooled, report["sent_total"], startup_peak(engines, total)
     for name, (replicated, sharded, on_wire) in _MEGATRON.items():
         held = sum(numel * (replicated + sharded * replicas / ranks) for numel, ranks in sizes)
-        rows[name] = held, 0, sum(numel * on_wire for numel, ranks in sizes if ranks > 1)
+        rows[name] = held, 0, sum(numel * on_wire for numel, ranks in sizes if ranks > 1), None
 
     count = sum(numel for numel, _ in sizes)
     unit, size = _unit(count)
-    yield f"\n{'':<26}{'Held on each rank':^36}{'Sent per step':^26}".rstrip()
-    yield f"{'':<26}{unit:>10}{'in pools':>13}{'bytes/param':>13}{unit:>13}{'bytes/param':>13}"
-    for name, (held, pools, sent) in rows.items():
+    yield f"\n{'':<26}{'Held on each rank':^36}{'Sent per step':^26}{'Start-up':>11}"
+    yield f"{'':<26}{unit:>10}{'in pools':>13}{'bytes/param':>13}{unit:>13}{'bytes/param':>13}{unit:>11}"
+    for name, (held, pools, sent, peak) in rows.items():
         memory = f"{held / size:>10.2f}{pools / size:>13.2f}{held / count:>13.2f}"
-        yield f"{name:<26}{memory}{sent / size:>13.2f}{sent / count:>13.2f}"
+        startup = "" if peak is None else f"{peak / size:>11.2f}"
+        yield f"{name:<26}{memory}{sent / size:>13.2f}{sent / count:>13.2f}{startup}"
     yield _MEMORY_NOTE
+
+
+def _link_table(variants: Variants, micro_batches: int, nodes: Nodes) -> Iterator[str]:
+    unit, size = _unit(rank_report(next(iter(variants.values())))["parameters"])
+    modes = ("flat",) if nodes.flat else ("flat", "two levels")
+    width = 13 * len(modes)
+    yield f"\n{f'{unit} that leave a node of':<26}{'Gradients':>{width}}{'Weights':>{width}}"
+    yield f"{f'{nodes.size} ranks, per step':<26}" + "".join(f"{mode:>13}" for mode in modes * 2)
+    for name, engines in variants.items():
+        leaving = [[bytes_leaving(each, micro_batches, mode == "flat") for each in engines] for mode in modes]
+        cells = [sum(each[kind] for each in by_engine) for kind in range(2) for by_engine in leaving]
+        yield f"{name:<26}" + "".join(f"{cell * nodes.size / size:>13.2f}" for cell in cells)
 
 
 def _unit(parameters: int) -> tuple[str, int]:

@@ -1,17 +1,23 @@
-"""Estimates the time of a step from the planned buffers and the hardware's rates."""
+"""Estimates the time of a step from the planned buffers and the hardware's rates.
+
+Each bucket passes through three stages: compute, the links within a node, and the network. A stage takes the
+buckets one at a time and in order, so one bucket's first level overlaps the second level of the one before.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from fp8_distopt.optim.memory import memory_report
 from fp8_distopt.plan.buffers import Allocation
 from fp8_distopt.plan.hardware import Hardware
-from fp8_distopt.precision import Format
+from fp8_distopt.plan.traffic import Collective, bucket_traffic
 
 
 class StepTime(NamedTuple):
     compute: float
+    casts: float  # of gradients to and from the wire format, on the stream that computes
     update: float
     communication: float
     exposed: float  # the communication that compute does not hide
@@ -20,46 +26,53 @@ class StepTime(NamedTuple):
 
 def step_time(allocation: Allocation, hardware: Hardware, micro_batches: int) -> StepTime:
     """Return the seconds that one step takes, by phase."""
-    report, sharding, buckets = memory_report(*allocation), allocation[0].sharding, allocation[0].buckets
-    sent, count = report["sent"], len(buckets)
-    forward = 2 * report["parameters"] * hardware.tokens / micro_batches / hardware.flops
-    uses_ring = all(bucket.formats.wire in (Format.FP32, Format.FP64) for bucket in buckets)
+    buffer, report = allocation.buffer, memory_report(allocation.buffer, allocation.scales)
+    buckets, rate = buffer.buckets, hardware.memory_bandwidth
+    forward = 2 * hardware.tokens / micro_batches / hardware.flops  # for one parameter
+    gathers, earlier, last, casts = [], [], [], 0.0
+    for bucket in buckets:
+        scatter, replicas, gather = bucket_traffic(allocation, bucket)
+        computed = forward * sum(placement.numel for placement in bucket.plan.placements)
+        # The kernels between two collectives run on a side stream, and delay only the later collective.
+        cast = (scatter[0].encode_bytes + scatter[-1].sum_bytes) / rate if scatter else 0
+        for rows, collectives in ((earlier, scatter), (last, scatter + replicas)):
+            node, network = _stages(collectives, hardware)
+            kernels = sum(each.encode_bytes + each.sum_bytes for each in collectives) / rate
+            rows.append((2 * computed + cast, node + kernels - cast, network))
+        gathers.append((*reversed(_stages(gather, hardware)), computed))
+        casts += cast
+    gathers.reverse()
 
-    gather = _collective(sent["weights"], count, sharding.shards, 1, hardware, uses_ring=True)
-    scatter = _collective(sent["gradients"], count, sharding.shards, 1, hardware, uses_ring)
-    grad_bytes = sum(bucket.shard.grad.nbytes for bucket in buckets)
-    between_replicas = sum(
-        _collective(size, count, sharding.replicas, sharding.shards, hardware, ring)
-        for size, ring in ((sent["between_replicas"] - grad_bytes, uses_ring), (grad_bytes, True))
-    )
-    passes = micro_batches if sharding.shard_grads else 1
-    exposed = _exposed(gather, forward, count) + passes * _exposed(scatter, 2 * forward, count)
-    exposed += between_replicas
+    passes = micro_batches if buffer.sharding.shard_grads else 1
+    communication = exposed = 0.0
+    for rows, count, computes in ((gathers, 1, 2), (earlier, passes - 1, 0), (last, 1, 0)):
+        communication += count * _pipelined(row[:computes] + row[computes + 1 :] for row in rows)
+        exposed += count * max(_pipelined(rows) - sum(row[computes] for row in rows), 0)
 
     # The norm and Adam read the gradients. Adam reads and writes the state, and writes the weights.
+    grads = sum(bucket.shard.grad.nbytes for bucket in buckets)
     state = sum(tensor.nbytes for b in buckets for tensor in (b.shard.master, *b.shard.state))
     weights = sum(b.shard.weight.nbytes for b in buckets if b.shard.weight is not b.shard.master)
-    moved = 2 * grad_bytes + 2 * state + weights + 2 * report["held"]["transposes"]
-    compute, update = 3 * forward * micro_batches, moved / hardware.memory_bandwidth
-    communication = gather + passes * scatter + between_replicas
-    return StepTime(compute, update, communication, exposed, compute + update + exposed)
+    update = (2 * grads + 2 * state + weights + 2 * report["held"]["transposes"]) / rate
+    compute, casts = 3 * forward * report["parameters"] * micro_batches, passes * casts
+    return StepTime(compute, casts, update, communication, exposed, compute + casts + update + exposed)
 
 
-def _collective(
-    size: float, calls: int, ranks: int, stride: int, hardware: Hardware, uses_ring: bool
-) -> float:
-    """Return the seconds for `calls` collectives of `size` bytes in total, among ranks `stride` apart."""
-    if ranks == 1:
-        return 0
-    local = max(1, min(ranks, hardware.node_size // stride))
-    # Rings split a node's outgoing traffic over all its ports. An all-to-all sends to each peer directly.
-    remote = (ranks - 1) / local if uses_ring else ranks - local
-    inter_node = 0 if local == ranks else remote / ranks
-    intra_node = (local - 1) / (local if uses_ring else ranks)
-    wire = size * max(inter_node / hardware.bandwidth, intra_node / hardware.node_bandwidth)
-    return wire + calls * (ranks - 1) * hardware.latency
+def _stages(collectives: Iterable[Collective], hardware: Hardware) -> tuple[float, float]:
+    """Return the seconds of the collectives that stay within a node, and of those that leave it."""
+    seconds = [0.0, 0.0]
+    for each in collectives:
+        wire = max(each.between_nodes / hardware.bandwidth, each.within_node / hardware.node_bandwidth)
+        seconds[each.local < each.ranks] += wire + each.calls * (each.ranks - 1) * hardware.latency
+    return seconds[0], seconds[1]
 
 
-def _exposed(communication: float, compute: float, buckets: int) -> float:
-    """Return the communication time that is not hidden, when the two overlap except for one bucket."""
-    return max(communication - compute, 0) + min(communication, compute) / buckets
+def _pipelined(buckets: Iterable[Sequence[float]]) -> float:
+    """Return when the last bucket leaves the last stage, given each one's seconds in each stage."""
+    free_at: dict[int, float] = {}
+    now = 0.0
+    for stages in buckets:
+        now = 0.0
+        for stage, seconds in enumerate(stages):
+            now = free_at[stage] = max(now, free_at.get(stage, 0)) + seconds
+    return now

@@ -6,9 +6,10 @@ import torch.distributed as dist
 
 from fp8_distopt.cli import main
 from fp8_distopt.fp8.weight import Fp8Weight
-from fp8_distopt.plan.buffers import stage_memory
+from fp8_distopt.plan.buffers import Nodes, allocate_stage, rank_report
 from fp8_distopt.plan.megatron_gpt import build_chunk, chunk_specs
 from fp8_distopt.pretrain.nemo.config.shape import parameter_count
+from tests.plan.test_plan import launched_on_nodes_of
 from tests.pretrain.nemo.runs import CPU, ON_THE_CPU, started
 from tests.pretrain.nemo.samples import LARGE, LAUNCHER_STYLE, TINY, layout, model_keys, nemo_config
 from tests.tiers import product
@@ -28,6 +29,7 @@ LAYOUTS = {
     "tp2-dp2": [*GPT2, *layout(tp=2), *SHARDED, "model.qk_layernorm=true", "fp8_distopt.precision=compact"],
     "experts": [*layout(ep=2), "model.num_moe_experts=4", "model.fp8_recipe=mxfp8"],
     "experts-tp2": [*layout(tp=2), *SHARDED, "model.num_moe_experts=2", "model.qkv_bias=true"],
+    "nodes": [*SHARDED, "fp8_distopt.precision=compact"],
     "replicas": [
         "fp8_distopt.shard_size=2",
         "model.optim.grad_sync_dtype=bf16",
@@ -44,8 +46,8 @@ def shapes_of(chunks):
     ]
 
 
-def compare_with_a_run(out, args):
-    with started(out, args) as (config, workload):
+def compare_with_a_run(out, args, node_size):
+    with launched_on_nodes_of(node_size), started(out, args) as (config, workload):
         from megatron.core import parallel_state
 
         real = workload.chunks
@@ -62,7 +64,8 @@ def compare_with_a_run(out, args):
         whole = {key: size for found in sizes for key, size in found.items()}
         assert parameter_count(config.shape, 288) == sum(whole.values())
 
-        plan = stage_memory(chunks, config, dist.get_world_size(), CPU)
+        engines = allocate_stage(chunks, config, dist.get_world_size(), CPU, Nodes(node_size))
+        plan = rank_report(engines, config.micro_batches(dist.get_world_size()))
         report = workload.optimizer.memory_report()
         assert 0 <= report["held"]["tables"] - plan["held"]["tables"] < 100 * len(shapes_of(chunks))
         for summary in (plan, report):
@@ -76,11 +79,11 @@ def compare_with_a_run(out, args):
     "name",
     product(
         [pytest.param(name, marks=ON_THE_CPU) for name in LAYOUTS],
-        slow_if=lambda name: name in ("tp2-dp2", "replicas"),
+        slow_if=lambda name: name in ("tp2-dp2", "nodes", "replicas"),
     ),
 )
 def test_plan_matches_the_real_megatron_model(ranks, tmp_path, name):
-    ranks.run(4, compare_with_a_run, out=tmp_path, args=LAYOUTS[name])
+    ranks.run(4, compare_with_a_run, out=tmp_path, args=LAYOUTS[name], node_size=2 if "nodes" in name else 1)
 
 
 def plan(capsys, path, *args, status=0):
@@ -100,9 +103,17 @@ def test_large_bf16_example_matches_megatrons_published_bytes(capsys):
     )
     assert shown.err == ""
     for name in ("as configured", "Megatron"):
-        _, _, held, _, sent = row(shown.out, name)
+        _, _, held, _, sent, *_ = row(shown.out, name)
         assert (held, sent) == pytest.approx((6 + 12 / 16, 6), abs=0.011)
-    assert row(shown.out, "full, shard_grads")[-1] == pytest.approx(8 * 4 + 2, abs=0.011)
+    assert row(shown.out, "full, shard_grads")[4] == pytest.approx(8 * 4 + 2, abs=0.011)
+
+
+def test_an_interleaved_72b_holds_under_three_bytes_a_parameter(capsys):
+    shape = model_keys(num_layers=80, hidden_size=8192, ffn_hidden_size=29696, num_attention_heads=64)
+    shape += model_keys(num_query_groups=8, activation="swiglu", override_vocab_size=152064, bias=False)
+    shape += model_keys(share_embeddings_and_output_weights=False, global_batch_size=2048)
+    shown = plan(capsys, LARGE, *shape, *layout(tp=4, pp=4, vp=20), "--ranks", "1024").out
+    assert shown.startswith("72,") and 2 < row(shown, "compact, shard_grads")[2] < 3
 
 
 def test_each_distinct_stage_has_a_row(capsys):

@@ -1,31 +1,37 @@
 import codecs
 import json
+import os
+from unittest import mock
 
 import pytest
 import torch
 
 import fp8_distopt as fd
 from fp8_distopt.cli import main
-from fp8_distopt.optim.memory import memory_report
 from fp8_distopt.plan import models
-from fp8_distopt.plan.buffers import allocate_model
+from fp8_distopt.plan.buffers import Nodes, allocate_model, rank_report
 from fp8_distopt.pretrain.config import TrainConfig
 from fp8_distopt.pretrain.gpt.trainer import build_model, build_optimizer, run_iteration
 from tests.optim.buffers.test_memory import bytes_since, live_storages
-from tests.oracle import rank_count
+from tests.oracle import rank, rank_count
 
 CPU = torch.device("cpu")
 LLAMA = {"model_type": "llama", "hidden_size": 64, "intermediate_size": 176, "num_hidden_layers": 2}
 LLAMA |= {"num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": 1000}
 
 
-def compare_with_a_run(**settings):
+def launched_on_nodes_of(size):
+    return mock.patch.dict(os.environ, LOCAL_WORLD_SIZE=str(size), LOCAL_RANK=str(rank() % size))
+
+
+def compare_with_a_run(node_size=1, **settings):
     config = TrainConfig(width=48, seq_len=8, bucket_cap_mb=0.02, kernels="torch", **settings)
     shapes = fd.convert_to_fp8(models.builtin_gpt(config), config.recipe, None, config.transpose_cache)
-    plan = memory_report(*allocate_model(shapes, config, rank_count(), CPU))
+    plan = rank_report([allocate_model(shapes, config, rank_count(), CPU, Nodes(node_size))])
     before = live_storages()
     model = build_model(config, CPU)
-    optimizer = build_optimizer(config, model)
+    with launched_on_nodes_of(node_size):
+        optimizer = build_optimizer(config, model)
     run_iteration(model, optimizer, torch.zeros(1, 1, 9, dtype=torch.long))
     optimizer.wait_for_params()
     report = optimizer.memory_report()
@@ -45,6 +51,8 @@ def compare_with_a_run(**settings):
         (3, {"precision": "balanced", "recipe": "mxfp8"}),
         (4, {"precision": "compact", "recipe": "blockwise", "shard_grads": True, "transpose_cache": False}),
         (4, {"precision": "compact", "shard_size": 2}),
+        (4, {"precision": "compact", "shard_grads": True, "node_size": 2}),
+        (4, {"precision": "balanced", "shard_size": 1, "node_size": 2}),
     ],
     ids=str,
 )
@@ -62,8 +70,8 @@ def test_large_job_matches_the_formulas_without_allocating(capsys):
     title, rows = plan(capsys, "--params", "70B", "--ranks", "64", "--micro-batches", "4")
     count = int(title.split()[0].replace(",", ""))
     assert count == pytest.approx(70e9, rel=1e-4)
-    assert rows["full"][2:] == pytest.approx([6 + 12 / 64, 5 * count / 2**30, 5], abs=0.011)
-    held, pools, _, _, sent = rows["compact, shard_grads"]
+    assert rows["full"][2:5] == pytest.approx([6 + 12 / 64, 5 * count / 2**30, 5], abs=0.011)
+    held, pools, _, _, sent, _ = rows["compact, shard_grads"]
     assert (held - pools) * 2**30 / count == pytest.approx(2 + 6.1 / 64, abs=0.003)
     assert sent == pytest.approx(1 + 4 * (1 + 4 / 256), abs=0.01)
     assert rows["Megatron, lowest setting"][2::2] == [4.06, 4]
@@ -113,3 +121,12 @@ def test_bad_model_config_gives_a_one_line_error(capsys, tmp_path, text, message
     assert main(["plan", "--model", str(tmp_path / "config.json")]) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
+
+
+def test_a_node_size_alone_adds_the_bytes_that_leave_a_node(capsys):
+    assert main(["plan", "--params", "1B", "--ranks", "64", "--node-size", "8"]) == 0
+    lines = capsys.readouterr().out.partition("leave a node")[2].splitlines()[2:]
+    rows = {line[:26].strip(): [float(cell) * 2**30 / 1e9 for cell in line[26:].split()] for line in lines}
+    # A ring leaves a node once. In a flat all-to-all each of the 8 ranks sends 7/8 of its gradients out.
+    assert rows["full"] == pytest.approx([4 * 63 / 64, 4 * 7 / 8, 63 / 64, 7 / 8], rel=0.01)
+    assert rows["compact"][:2] == pytest.approx([7 * 260 / 256, 7 / 8 * 260 / 256], rel=0.01)

@@ -9,7 +9,7 @@ JOB = ["plan", "--params", "1B", "--tokens", "1000", "--flops", "1T", "--memory-
 def times(capsys, *args):
     assert main([*JOB, "bucket_cap_mb=40", *args]) == 0
     _, *lines = capsys.readouterr().out.partition("Estimated ms")[2].splitlines()
-    keys = ("compute", "update", "communication", "exposed", "step")
+    keys = ("compute", "casts", "update", "communication", "exposed", "step")
     seconds = ([float(cell) / 1e3 for cell in line[26:].split()] for line in lines[:-3])
     return {
         line[:26].strip(): dict(zip(keys, row, strict=True))
@@ -29,6 +29,8 @@ def test_slow_network_dominates_the_step(capsys):
     assert rows["full"]["update"] == about((33 / 2 + 2) / 100)
     assert rows["full"]["step"] == about(25.2)
     assert rows["compact"]["communication"] == about(10)
+    # 2 GB are encoded into 1, and 1 GB is summed into half a billion elements.
+    assert (rows["full"]["casts"], rows["compact"]["casts"]) == (0, about((2 + 1 + 1 + 2) / 100))
 
 
 def test_fast_network_is_hidden_by_compute(capsys):
@@ -44,12 +46,33 @@ def test_shard_grads_reduces_in_every_micro_batch(capsys):
 
 
 def test_rings_share_a_nodes_ports_and_an_all_to_all_does_not(capsys):
-    cluster = ["--ranks", "16", "--bandwidth", "1GB", "--node-size", "8", "--node-bandwidth", "1TB"]
+    cluster = ["--ranks", "16", "--bandwidth", "1GB", "--node-size", "8", "--node-bandwidth", "1TB", "--flat"]
     rows = times(capsys, *cluster)
     assert rows["full"]["communication"] == about(5 * 15 / 16 / 8)
     assert rows["compact"]["communication"] == about(1 / 2 + 15 / 16 / 8)
     # Only the shards' gradients leave the node: half of 0.5 GB to be summed, and half again when summed.
     assert times(capsys, *cluster, "shard_size=8")["full"]["communication"] == about(0.5)
+
+
+def test_the_levels_of_neighbouring_buckets_overlap(capsys):
+    cluster = ["--ranks", "16", "--bandwidth", "1GB", "--node-size", "8", "--node-bandwidth"]
+    # Across the nodes a rank sends half of an eighth of 5 GB, and within its node 7/8 of all.
+    for within, slowest in (("1TB", 5 / 16), ("14GB", 5 / 16), ("1GB", 5 * 7 / 8)):
+        assert times(capsys, *cluster, within)["full"]["communication"] == about(slowest)
+
+
+def test_the_sum_across_replicas_overlaps_backward(capsys):
+    row = times(capsys, "--ranks", "2", "--bandwidth", "2GB", "shard_size=1")["full"]
+    assert row["communication"] == about(2) and 0 < row["exposed"] < 0.05
+
+
+def test_compact_is_not_behind_full_on_128_nodes_of_8(capsys):
+    job = "--params 7B --ranks 1024 --tokens 4096 --flops 800T --memory-bandwidth 2.4TB --bandwidth 400Gbit"
+    nodes = "--node-size 8 --node-bandwidth 300GB --latency 5us"
+    assert main(["plan", *job.split(), *nodes.split()]) == 0
+    lines = capsys.readouterr().out.partition("Estimated ms")[2].splitlines()[1:-3]
+    step = {line[:26].strip(): float(line.split()[-1]) for line in lines}
+    assert step["compact"] <= step["full"]
 
 
 def test_latency_counts_for_each_peer(capsys):

@@ -49,7 +49,9 @@ def bucket_cap_bytes(sharding: Sharding, cap_mb: float | None, grad_bytes: int, 
     return max(1, int(min(cap, 2**62)))  # the cap may be infinite
 
 
-def plan_buckets(table: ParamTable, sharding: Sharding, cap: int) -> list[layout.BucketPlan]:
+def plan_buckets(
+    table: ParamTable, sharding: Sharding, cap: int, is_default: bool
+) -> list[layout.BucketPlan]:
     """Assign the parameters to buckets. Trainable ones come first, and frozen ones are not sharded."""
     specs = [
         layout.ParamSpec(i.param.numel(), i.key, i.key.formats.grad.dtype.itemsize if i.key.formats else 4)
@@ -57,7 +59,9 @@ def plan_buckets(table: ParamTable, sharding: Sharding, cap: int) -> list[layout
     ]
     trainable = [info.index for info in table.bucket_order if info.has_state]
     frozen = [info.index for info in table.bucket_order if not info.has_state]
-    plans = layout.plan_buckets(specs, trainable, sharding.shards, cap, sharding.replicas)
+    # Under shard_grads only the weights are padded, and larger buckets would cost more in the pool.
+    stretch = is_default and not sharding.shard_grads
+    plans = layout.plan_buckets(specs, trainable, sharding.shards, cap, sharding.replicas, stretch)
     return plans + layout.plan_buckets(specs, frozen, 1, cap)
 
 
@@ -79,7 +83,7 @@ class ParamAndGradBuffer:
         pools: SharedPools,
     ) -> None:
         self.table, self.sharding, device = table, sharding, table.device
-        self.cap_bytes = cap_bytes  # in the gradients' dtype; only a bucket of one parameter can be larger
+        self.cap_bytes = cap_bytes  # in the gradients' dtype; see `layout.plan_buckets` for larger buckets
         self.buckets: list[Bucket] = []
         self.frozen: list[WeightStorage] = []
         for plan in plans:

@@ -1,0 +1,50 @@
+"""The most memory that a rank holds while its optimizer is built.
+
+Building starts with the converted model, whose FP8 weights still have the values that they were cast from.
+It allocates one bucket at a time, moves the parameters in, and frees what they held. The pools come last.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from fp8_distopt.fp8.weight import Fp8Weight
+from fp8_distopt.optim.buffers.weight_storage import WeightStorage
+from fp8_distopt.optim.memory import bucket_bytes
+from fp8_distopt.plan.buffers import Allocation
+from fp8_distopt.runtime import slabs
+
+# For each element of a slab of FP8 weights. The plain torch kernels take this many, and Numba under half.
+_TEMPORARY_BYTES = 56
+
+
+def startup_peak(engines: Sequence[Allocation], held_at_end: int) -> int:
+    """Return the peak in bytes, for engines that are built in this order."""
+    held = peak = sum(_model_bytes(info.param) for each in engines for info in each.buffer.table)
+    for engine in engines:
+        held += sum(tensor.nbytes for tensor in engine.scales.tensors())
+        trainable = [(bucket.weights, bucket) for bucket in engine.buffer.buckets]
+        for weights, bucket in (*trainable, *((frozen, None) for frozen in engine.buffer.frozen)):
+            held += sum(bucket_bytes(weights, bucket).values())
+            peak = max(peak, held + _TEMPORARY_BYTES * _slab_numel(weights))
+            held -= sum(_model_bytes(info.param) for info, _ in weights.members)
+    return max(peak, held_at_end)
+
+
+def _model_bytes(param: torch.Tensor) -> int:
+    if not isinstance(param, Fp8Weight):
+        return param.nbytes
+    fp8 = param.fp8
+    parts = (fp8.data, fp8.scale, fp8.transposed, fp8.transposed_scale, fp8.master and fp8.master.values)
+    return sum(part.nbytes for part in parts if part is not None)
+
+
+def _slab_numel(weights: WeightStorage) -> int:
+    """Plain weights need no temporaries. A band of a very wide matrix is larger than a slab."""
+    if weights.key.fp8_format is None:
+        return 0
+    device, shapes = weights.buffer.device, [info.param.shape for info, _ in weights.members]
+    band = max(slabs.bands(shape, device)[0].stop * shape[1] for shape in shapes)
+    return max(band, min(weights.plan.numel, slabs.slab_numel(device)))

@@ -1,0 +1,107 @@
+"""The plan's start-up peak and traffic between nodes, against what real ranks allocate and send."""
+
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+
+import fp8_distopt as fd
+from fp8_distopt.comm.control import Tag
+from fp8_distopt.comm.sends import SendTransport
+from fp8_distopt.plan.buffers import Nodes, allocate_model, rank_report
+from fp8_distopt.plan.startup import startup_peak
+from fp8_distopt.plan.traffic import bytes_leaving
+from fp8_distopt.pretrain.config import TrainConfig
+from tests.live_memory import LiveBytes
+from tests.optim.weights.test_building import small_slabs
+from tests.oracle import rank, rank_count
+
+CPU, WIDTH = torch.device("cpu"), 128
+
+
+def make_model(device, recipe="current", layers=4):
+    with torch.device(device):
+        linears = (nn.Linear(*sizes) for _ in range(layers) for sizes in ((WIDTH, 1024), (1024, WIDTH)))
+        model = nn.Sequential(nn.Embedding(4096, WIDTH), *linears).bfloat16()
+    return fd.convert_to_fp8(model, recipe)
+
+
+def planned(model, nodes, **options):
+    return allocate_model(model, TrainConfig(**options), rank_count(), CPU, nodes)
+
+
+def build_and_measure(recipe, **options):
+    options["bucket_cap_mb"] = 1
+    with small_slabs(2**15), mock.patch.dict("os.environ", FP8_DISTOPT_KERNELS="torch"):
+        engines = [planned(make_model("meta", recipe, layers=6), Nodes(), **options)]
+        plan = startup_peak(engines, rank_report(engines)["held_total"])
+        with LiveBytes() as live:
+            model = make_model("cpu", recipe, layers=6)
+            live.peak = live.now
+            _optimizer = fd.DistributedAdam(model.parameters(), model=model, **options)
+    return live.peak / plan, live.now / plan
+
+
+@pytest.mark.parametrize(
+    ("recipe", "options"),
+    [("mxfp8", {"precision": "compact", "shard_grads": True}), ("current", {"precision": "full"})],
+    ids=str,
+)
+def test_the_start_up_peak_is_what_building_allocates(ranks, recipe, options):
+    for peak, held in ranks.run(4, build_and_measure, recipe=recipe, **options):
+        assert held < peak and 0.9 < peak <= 1
+
+
+def count_bytes_between_nodes(flat, **options):
+    model, transports, init, send = (
+        make_model("cpu", layers=1),
+        [],
+        SendTransport.__init__,
+        SendTransport._send,
+    )
+
+    def record(transport, *args):
+        init(transport, *args)
+        transports.append(transport)
+
+    with mock.patch.object(SendTransport, "__init__", record):
+        settings = {"model": model, "node_size": 1 if flat else 2, "kernels": "torch"} | options
+        optimizer = fd.DistributedAdam(model.parameters(), **settings)
+    nodes, sent = {each: torch.full((each.size,), rank() // 2) for each in transports}, []
+    for transport, node_of in nodes.items():
+        transport.all_gather(node_of).wait()
+
+    def count(transport, outgoing, tag):
+        if tag % len(Tag) != Tag.SMALL:  # the norm and the scales
+            sent.extend(
+                part.nbytes for part, n in zip(outgoing, nodes[transport], strict=True) if n != rank() // 2
+            )
+        return send(transport, outgoing, tag)
+
+    with mock.patch.object(SendTransport, "_send", count):
+        with optimizer.no_sync():
+            model(torch.arange(16)).sum().backward()
+        model(torch.arange(16)).sum().backward()
+        optimizer.step()
+        optimizer.wait_for_params()
+    assert (
+        sum(sent)
+        == sum(bytes_leaving(planned(make_model("meta", layers=1), Nodes(2), **options), 2, flat))
+        > 0
+    )
+
+
+@pytest.mark.parametrize("flat", [False, True])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"precision": "full"},
+        {"precision": "compact", "shard_grads": True},
+        {"precision": "compact", "shard_grads": True, "shard_size": 2},
+        {"precision": "balanced", "shard_size": 1},
+    ],
+    ids=str,
+)
+def test_the_bytes_that_leave_a_node_are_those_that_ranks_send(ranks, flat, options):
+    ranks.run(4, count_bytes_between_nodes, flat=flat, **options)
