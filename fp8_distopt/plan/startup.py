@@ -37,7 +37,8 @@ def _model_bytes(param: torch.Tensor) -> int:
     if not isinstance(param, Fp8Weight):
         return param.nbytes
     fp8 = param.fp8
-    parts = (fp8.data, fp8.scale, fp8.transposed, fp8.transposed_scale, fp8.master and fp8.master.values)
+    master = None if fp8.master is None else fp8.master.values
+    parts = (fp8.data, fp8.scale, fp8.transposed, fp8.transposed_scale, master)
     return sum(part.nbytes for part in parts if part is not None)
 
 

@@ -29,7 +29,9 @@ def step_time(allocation: Allocation, hardware: Hardware, micro_batches: int) ->
     buffer, report = allocation.buffer, memory_report(allocation.buffer, allocation.scales)
     buckets, rate = buffer.buckets, hardware.memory_bandwidth
     forward = 2 * hardware.tokens / micro_batches / hardware.flops  # for one parameter
-    gathers, earlier, last, casts = [], [], [], 0.0
+    # Each bucket's stages: in the first forward, in the last backward, and in those before it.
+    gathers, last, earlier = (list[tuple[float, ...]]() for _ in range(3))
+    casts = 0.0
     for bucket in buckets:
         scatter, replicas, gather = bucket_traffic(allocation, bucket)
         computed = forward * sum(placement.numel for placement in bucket.plan.placements)

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import fp8_distopt as fd
-from fp8_distopt.comm.control import Tag
+from fp8_distopt.comm.gloo import Tag
 from fp8_distopt.comm.sends import SendTransport
 from fp8_distopt.plan.buffers import Nodes, allocate_model, rank_report
 from fp8_distopt.plan.startup import startup_peak

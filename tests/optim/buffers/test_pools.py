@@ -17,6 +17,7 @@ from fp8_distopt.optim.options import Options
 from fp8_distopt.optim.rules.adamw import AdamW
 from fp8_distopt.precision import resolve_precision
 from tests.comm.user_buffers import registered_memory
+from tests.gpu.test_nccl import own_gpu
 from tests.optim.buffers.test_memory import bytes_since, live_storages
 from tests.optim.test_chain import SETTINGS, step
 from tests.oracle import Oracle, rank
@@ -60,10 +61,11 @@ def test_an_embedding_and_a_head_take_turns_in_one_buffer(ranks):
     assert all(1 < embeddings < 1.25 for embeddings in ranks.run(2, train_with_a_large_vocabulary))
 
 
-def build_job(groups, shared=True, precision="compact", **options):
+def build_job(groups, shared=True, precision="compact", device="cpu", **options):
     """Return a model with one chunk for each process group, and its chain."""
     torch.manual_seed(0)
     model = nn.Sequential(*(nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(LAYERS))) for _ in groups))
+    model.to(device)
     pools, param_groups = SharedPools() if shared else None, [dict(SETTINGS)]
     settings = Options(0.003, shard_grads=True, kernels="torch", pools=pools, **options)
     chunks = [
@@ -78,7 +80,7 @@ def build_job(groups, shared=True, precision="compact", **options):
     ]
     if pools is not None:
         pools.allocate()
-    return model, ChainedOptimizer(chunks, param_groups, [dist.group.WORLD], torch.device("cpu"))
+    return model, ChainedOptimizer(chunks, param_groups, [dist.group.WORLD], torch.device(device))
 
 
 def inputs(number):
@@ -87,7 +89,7 @@ def inputs(number):
 
 def train(model, chain):
     for number in range(4):
-        model(inputs(number)).square().mean().backward()
+        model(inputs(number).to(chain.device)).square().mean().backward()
         if number % 2:
             step(chain)
     return [param.tolist() for param in model.parameters()]
@@ -172,3 +174,15 @@ def share_registered_memory():
 
 def test_shared_pools_stay_registered_with_every_group_until_the_last_engine_closes(ranks):
     ranks.run(2, share_registered_memory)
+
+
+def share_over_nccl(nccl_ub):
+    groups, options = [None, dist.new_group(), None], {"device": own_gpu(), "transport": "native"}
+    expected = train(*build_job(groups, shared=False, **options))
+    assert train(*build_job(groups, nccl_ub=nccl_ub, **options)) == expected
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("nccl_ub", [False, True])
+def test_chunks_share_pools_over_nccl(ranks, nccl_ub):
+    ranks.run(2, share_over_nccl, backend="nccl", nccl_ub=nccl_ub)
