@@ -55,11 +55,13 @@ BRIDGE_TRANSFORMERS := 5.12.1
 MEGATRON_TESTS ?= tests/megatron_lm tests/integrations/megatron tests/integrations/te tests/pretrain/nemo/test_*.py
 # These need NeMo's own files, which are not in the repository.
 NEMO_FILES := 'tests/pretrain/nemo/test_training.py::test_a_shrunk_config_learns[nemo-'
+# `test` and `test-slow` run these costly cases, and tests/megatron_lm has the same runners on the newest release.
+RECORDED_JOBS := tests/integrations/megatron/test_graphs.py::test_replays_equal_eager_steps
 
 test-megatron: $(MEGATRON_VENV)/.installed
 	FP8_DISTOPT_TEST_TE=$(NEWEST_TE) FP8_DISTOPT_FORBID_SKIPS=1 $(MEGATRON_VENV)/bin/python -m pytest \
 		--junitxml=reports/$@.xml -o junit_suite_name=$@ $(IN_PARALLEL) -m 'not gpu' \
-		--deselect $(NEMO_FILES) $(MEGATRON_TESTS) $(PYTEST_ARGS)
+		--deselect $(NEMO_FILES) --deselect $(RECORDED_JOBS) $(MEGATRON_TESTS) $(PYTEST_ARGS)
 
 $(MEGATRON_VENV)/.installed: Makefile pyproject.toml constraints.txt $(wildcard .ci/install_*.py)
 	$(or $(MEGATRON_PYTHON),$(error Install Python 3.12 or later, or set MEGATRON_PYTHON)) -m venv $(MEGATRON_VENV)

@@ -25,9 +25,8 @@ FP8 = {"fp8": {"recipe": "current"}}
 PER_TOKEN = {"fp8": {"recipe": "delayed"}, "model": {"calculate_per_token_loss": True}, "evaluates": True}
 # The number of ranks, the job, and the graphs to compare with none.
 CASES = {
-    "delayed scaling, per-token loss, evaluation": (2, PER_TOKEN, [FULL, LOCAL, TE, STEP, BOTH]),
+    "delayed scaling, per-token loss, evaluation": (2, PER_TOKEN, [FULL, LOCAL, TE, BOTH]),
     "TE layers": (2, te_layers("tensorwise"), [FULL, TE]),
-    "delayed scaling": (2, PER_TOKEN | {"model": {}}, [FULL, LOCAL, STEP, BOTH]),
     "one rank": (1, FP8, [BOTH, LOCAL | {"captures_step": True}]),
     "BF16": (2, {}, [FULL, LOCAL, TE, LOCAL | {"shard_grads": True}]),  # whose gradients stay whole
     "shard_grads": (2, {"shard_grads": True}, [FULL, TE]),
@@ -66,6 +65,9 @@ CASES = {
     ),
 }
 NAMES = list(CASES)
+# The oldest megatron-core reads the count of tokens on the host, which a real capture refuses.
+GPU_CASES = {"delayed scaling": (2, PER_TOKEN | {"model": {}}, [FULL, LOCAL, STEP, BOTH])}
+GPU_CASES |= {name: CASES[name] for name in ("one rank", "BF16", "compact")}
 
 
 def history(**options):
@@ -161,9 +163,9 @@ def on_gpus(ranks):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["delayed scaling", "one rank", "BF16", "compact"])
+@pytest.mark.parametrize("name", GPU_CASES)
 def test_real_graphs_equal_eager_steps(on_gpus, name):
-    size, job, kinds = CASES[name]
+    size, job, kinds = GPU_CASES[name]
     compare(on_gpus, size, job, [kind for kind in kinds if kind != TE])
 
 
