@@ -213,9 +213,18 @@ def _gathered(state: ShardedState, info: ParamInfo, parsed: ParsedRecord) -> Sav
     assert held is not None
     wholes = saved.read(saved.spans(REPLICATED, held))
     names = [name for key in parts.state_keys(info) for name in parts.part_names(key)]
-    for name, span in saved.spans(names, held).items():
-        own = saved.read({name: span})[name].to(state.params.device)
-        wholes[name] = state.gather(own, span, parts.span_of(name, saved.full_range).stop)
+    own = saved.read(saved.spans(names, held))
+    # DCP loads decoded values, but leaves a shard that has no elements in its stored format.
+    if first_difference(state.control, [str({name: part.dtype for name, part in own.items()})]):
+        stored = {key: saved.spans(parts.part_names(key), held) for key in parts.state_keys(info)}
+        own = {
+            key: parts.decode(key, parts.in_chunks(saved.read(spans))).view(-1)[: held.stop - held.start]
+            for key, spans in stored.items()
+            if spans
+        }
+    for name, part in own.items():
+        span, whole = (parts.span_of(name, elements) for elements in (held, saved.full_range))
+        wholes[name] = state.gather(part.to(state.params.device), span, whole.stop)
     return SavedState.of(
         wholes, shape=saved.shape, strides=saved.strides, step=saved.step, scaling=saved.scaling
     )
