@@ -39,6 +39,7 @@ class Mesh:
         self.replicas: Transport | TwoLevels = LocalTransport()
         self.background = Background()  # runs the later stages of reductions
         self.rows = [list(range(world.size))]
+        self.rank_in_row = world.rank  # as the caller numbers it; two levels give `shards` another order
         self._opened: list[Transport] = []
 
     @property
@@ -72,6 +73,7 @@ class Mesh:
             return
         self.shards = self.connect(self.rows, shard_group)
         self.replicas = self.connect(grid.columns_of(self.rows), replica_group)
+        self.rank_in_row = self.shards.rank
 
     @property
     def has_background(self) -> bool:
@@ -150,7 +152,7 @@ class Mesh:
         )
         parts = [[part[position] for place in places for position in place] for part in parts]
         # With one queue, the second level's wait for the first would hold up the forward pass.
-        if gathers_flat := devices.has_one_queue(device):
+        if gathers_flat := bool(self.control.all_reduce_max([devices.has_one_queue(device)])[0]):
             flat = self.connect(parts)
         return TwoLevels(within, across, flat, self._new_background(device, "gather"), gathers_flat), parts
 

@@ -14,13 +14,14 @@ import torch.distributed as dist
 from fp8_distopt.comm.store import JobCache, Members, meet
 from fp8_distopt.runtime import torch_private
 
-# Shared by all optimizers, since a communicator is slow to create and takes device memory.
-_groups: JobCache[tuple[str, tuple[int, ...]], dist.ProcessGroup] = JobCache()
+# Shared by all optimizers, since a communicator is slow to create and takes device memory. But those on
+# different groups of the program share none, since they need not launch in one order.
+_groups: JobCache[tuple[str, str, tuple[int, ...]], dist.ProcessGroup] = JobCache()
 
 
 def backend_name(group: dist.ProcessGroup) -> str:
     """As `dist.get_backend`, which does not know our own groups."""
-    own = (backend for (backend, _), each in _groups.current().items() if each is group)
+    own = (backend for (backend, _, _), each in _groups.current().items() if each is group)
     return next(own, None) or dist.get_backend(group)
 
 
@@ -31,21 +32,24 @@ def is_fake(group: dist.ProcessGroup) -> bool:
 
 def subgroup(group: dist.ProcessGroup, part: Sequence[int]) -> dist.ProcessGroup:
     """Collective over `part`. Return the group of those ranks of `group`, in that order."""
-    return group_like(group, Members.of(group, part))
+    return group_like(group, Members.of(group, part), group.group_name)
 
 
-def group_like(template: dist.ProcessGroup, members: Members) -> dist.ProcessGroup:
-    """Collective over `members`. Return their group, with the back end of `template`."""
+def group_like(template: dist.ProcessGroup, members: Members, parent: str = "") -> dist.ProcessGroup:
+    """Collective over `members`. Return their group, with the back end and the options of `template`."""
     backend, groups = backend_name(template), _groups.current()
-    if (backend, members.ranks) not in groups:
+    key = backend, parent, members.ranks
+    if key not in groups:
         job_store = torch_private.default_store()
         store = job_store if is_fake(template) else meet(members)
-        name = f"{members.name}/{backend}".replace("/", "-")
-        group = torch_private.unlisted_group(members.ranks, backend, store, name, members.timeout)
-        groups[backend, members.ranks] = group
+        name = f"{members.name}/{backend}/{parent}".replace("/", "-")
+        options = torch_private.copy_of_nccl_options(template)
+        groups[key] = group = torch_private.unlisted_group(
+            members.ranks, backend, store, name, members.timeout, options
+        )
         # torch drops the store when it ends its own groups. At exit, shutting down could wait for dead peers.
         weakref.finalize(job_store, _end, group).atexit = False
-    return groups[backend, members.ranks]
+    return groups[key]
 
 
 def _end(group: dist.ProcessGroup) -> None:

@@ -267,7 +267,7 @@ def gloo_backend(
 
 
 def unlisted_group(
-    ranks: Sequence[int], backend: str, store: dist.Store, name: str, timeout: timedelta
+    ranks: Sequence[int], backend: str, store: dist.Store, name: str, timeout: timedelta, options: Any = None
 ) -> dist.ProcessGroup:
     """Create a group of these global ranks, in this order, without the job's other ranks.
 
@@ -280,7 +280,7 @@ def unlisted_group(
     try:
         arguments = len(ranks), ranks.index(default.rank()), list(ranks), backend, store, name
         group, _ = c10d._new_process_group_helper(
-            *arguments, timeout=timeout, device_id=device, group_desc="fp8_distopt"
+            *arguments, backend_options=options, timeout=timeout, device_id=device, group_desc="fp8_distopt"
         )
     finally:
         default.bound_device_id = device
@@ -288,6 +288,18 @@ def unlisted_group(
     del world.pg_map[group], world.pg_names[group], world.tags_to_pg[world.pg_to_tag.pop(group)]
     world.tags_to_pg[""].remove(group)
     return group
+
+
+def copy_of_nccl_options(group: dist.ProcessGroup) -> Any:
+    """Return new options with a group's stream priority and NCCL settings, or None if it has none."""
+    cuda = torch.device("cuda")
+    options = getattr(backend_of(group, cuda), "options", None) if cuda in group._device_types else None
+    if options is None or not hasattr(options, "config"):
+        return None
+    fresh = type(options)()  # torch writes the ranks and the name into the object that it is given
+    fresh.is_high_priority_stream, fresh.config = options.is_high_priority_stream, options.config
+    fresh._timeout = options._timeout
+    return fresh
 
 
 def is_aborting_groups() -> bool:

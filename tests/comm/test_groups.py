@@ -117,6 +117,21 @@ def test_apex_groups_are_used_as_they_are(ranks):
     ranks.run(4, use_apex_groups)
 
 
+def use_two_nodes():
+    optimizer = DistributedFusedAdam(mlp().parameters(), node_size=2)
+    assert (optimizer.distributed_rank, mesh_of(optimizer).shards.across.size) == (dist.get_rank(), 2)
+    twins = [own_group(range(4)) for _ in range(2)]
+    first, again, other = (
+        mesh_of(build(process_group=group, node_size=2, transport="native")[1]).shards.within.group
+        for group in (twins[0], *twins)
+    )
+    assert first is again is not other
+
+
+def test_two_levels_keep_the_callers_ranks_and_keep_its_groups_apart(ranks):
+    ranks.run(4, use_two_nodes)
+
+
 def use_unsorted_groups(folder):
     group = dist.new_group([1, 0, 2, 3], sort_ranks=False)
     follow_adamw([1, 0, 2, 3], process_group=group, shard_size=2, transport="native")

@@ -7,9 +7,11 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 
 import fp8_distopt as fd
+from fp8_distopt.comm.subgroups import subgroup
 from tests.checkpoint.test_background import replay_across_a_load
 from tests.models import batch
 from tests.optim.grads.test_two_levels import unequal_shards
@@ -108,6 +110,18 @@ def chain_collectives(one_queue):
 @pytest.mark.parametrize("one_queue", [False, True])
 def test_two_nodes_of_two_ranks(ranks, one_queue):
     ranks.run(4, chain_collectives, backend="nccl", one_queue=one_queue)
+
+
+def inherit_options():
+    options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
+    options.config.max_ctas = 4
+    part = subgroup(dist.new_group(pg_options=options), [0])
+    copied = part._get_backend(own_gpu()).options
+    assert copied.is_high_priority_stream and copied.config.max_ctas == 4
+
+
+def test_our_groups_get_the_options_of_the_callers(ranks):
+    ranks.run(1, inherit_options, backend="nccl")
 
 
 def use_registered_buffers(symmetric):

@@ -144,6 +144,8 @@ class Program:
             "shard_grads": choose([False, False, True]),
             "shard_size": choose([None, None, 1]),
         }
+        if rank_count() == 4:
+            self._options |= {"shard_size": choose([None, 1, 2]), "node_size": choose([1, 2, 2])}
         self._model = self._oracle.model = fd.convert_to_fp8(Branches(seed))
         self._optimizer = fd.DistributedAdam(
             self._model.parameters(), model=self._model, kernels="torch", **ADAMW, **self._options
@@ -183,6 +185,6 @@ def run_programs(seeds, folder):
                 raise AssertionError(f"seed {seed}, {program._options}: {trail}") from error
 
 
-@pytest.mark.parametrize("size", [2, *slow(3)])
+@pytest.mark.parametrize("size", [2, *slow(3, 4)])
 def test_any_mix_of_habits_follows_adamw(ranks, tmp_path, size):
     ranks.run(size, run_programs, seeds=range(10 * size, 10 * size + 4), folder=tmp_path)

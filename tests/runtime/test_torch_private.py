@@ -485,6 +485,14 @@ def test_a_bare_gloo_back_end_takes_its_devices_and_timeout():
     assert store.num_keys() == 2  # an address for each device
 
 
+def test_a_group_without_nccl_has_no_options_to_copy():
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        assert torch_private.copy_of_nccl_options(dist.group.WORLD) is None
+    finally:
+        dist.destroy_process_group()
+
+
 def test_an_unlisted_group_takes_no_name_and_splits_no_communicator():
     c10d, device = dist.distributed_c10d, torch.device("cuda", 0)
     with default_group("fake", store=torch_private.fake_store(), rank=2, world_size=4) as world:

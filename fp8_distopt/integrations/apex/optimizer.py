@@ -38,7 +38,7 @@ class _StepOnly(NoState):
 class DistributedFusedAdam(ApexGradientMethods):
     """Takes Apex's arguments; `docs/apex.md` says what each does here. Building it is collective.
 
-    `model`, `shard_grads` and `kernels` are `DistributedAdam`'s.
+    `model`, `shard_grads`, `kernels` and `node_size` are `DistributedAdam`'s.
     """
 
     _custom_amp_unscale_grads = True  # NeMo's and Apex's GradScaler then call `unscale_grads`
@@ -76,6 +76,7 @@ class DistributedFusedAdam(ApexGradientMethods):
         model: nn.Module | None = None,
         shard_grads: bool = False,
         kernels: str = "auto",
+        node_size: int | None = None,
     ) -> None:
         if amsgrad:
             raise OptionError("amsgrad=True is not supported, as in Apex. Remove it.")
@@ -119,10 +120,11 @@ class DistributedFusedAdam(ApexGradientMethods):
             overlap_grad_sync=overlap_grad_sync,
             overlap_param_sync=overlap_param_sync,
             kernels=kernels,
+            node_size=node_size,
             nccl_ub=bool(nccl_ub),
             **sharding,
         )
-        self.device, self.distributed_rank = self._engine.device, self._engine.state.shard_rank
+        self.device, self.distributed_rank = self._engine.device, self._engine.state.mesh.rank_in_row
 
     def parameters(self) -> Iterator[torch.Tensor]:
         # Listing them must not wait for a gather, as `group["params"]` would.

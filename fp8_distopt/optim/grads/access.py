@@ -81,7 +81,7 @@ class GradAccess:
         if self._is_local(index):
             return False
         self._begin_edit()
-        if index in self.agreement.unused:
+        if self.agreement.is_unused(index):
             return True
         if self._join.has_joined_ranks:  # they cannot run `change`
             return False
@@ -107,7 +107,7 @@ class GradAccess:
         """Take over an edited result of `read`. Elements that were only rounded keep their precision."""
         if not self._is_local(index):
             self._begin_edit()
-            if index not in self.agreement.unused:
+            if not self.agreement.is_unused(index):
                 self._write_whole(index, in_memory_order(values), self._step.factor)
         elif (local := self._local_view(index)) is not None:
             before = self.read(index)

@@ -40,12 +40,14 @@ class GradAgreement:
     ) -> None:
         self._buffer, self._sync, self._norms, self._hooks = buffer, sync, norms, hooks
         self._step, self._factors, self._replicas = hooks.step, sync.factors, context.mesh.replicas
-        self._cuda_graphs, self._join, self._control = context.cuda_graphs, context.join, context.step_control
+        self._cuda_graphs, self._join, self._control = context.cuda_graphs, context.join, context.mesh.control
         self._unshared: set[int] = set()  # edited with operands, such as noise, that may differ by replica
         self._matched: set[tuple[int, bool]] = set()  # the reads that all ranks have made before
         self.edits_hash = 0  # since the ranks last compared it
         self.at_last_sum = GradUse()
-        self.unused: set[int] = set()  # had a gradient on no rank at the last sum, so DDP would show None
+        self._same_program = context.options.same_program
+        self._unused: set[int] = set()  # at the last sum: on all ranks, or until `_is_compared` on this one
+        self._is_compared = True
         self.knows_unused = False
 
     def count_edit(self, index: int, what: object, writes: bool) -> None:
@@ -84,7 +86,11 @@ class GradAgreement:
                     self._sync.rendezvous(CollectiveCall.LAST_GRAD, use, time_limit)
             else:
                 self._hooks.before_reduction()
-                with warn_if_slow(CollectiveCall.GRAD) if self._control.size > 1 else nullcontext():
+                with (
+                    warn_if_slow(CollectiveCall.GRAD)
+                    if self._control.size > 1 and not self._same_program
+                    else nullcontext()
+                ):
                     self.reduce_all(CollectiveCall.GRAD, _hash(call))
                 self._hooks.set_placeholders_if_reduced()
                 self._find_unused()
@@ -93,6 +99,11 @@ class GradAgreement:
     def used_here(self) -> set[int]:
         hooks = self._hooks
         return hooks.with_grad if self._step.is_past_the_sum else self._sync.used | hooks.zeroed
+
+    def is_unused(self, index: int) -> bool:
+        """Whether no rank had this gradient at the last sum. With `same_program`, this is collective."""
+        self._compare_unused()
+        return index in self._unused
 
     def on_any_rank(self, flags: list[bool]) -> list[bool]:
         return list(map(bool, self._control.all_reduce_max(flags)))
@@ -112,13 +123,20 @@ class GradAgreement:
         }
 
     def _find_unused(self) -> None:
-        if not self.at_last_sum.incomplete:
-            self.unused = set()
+        if not self.at_last_sum.incomplete and not self._same_program:
+            self._unused = set()
         elif not self.knows_unused:
-            indices, used = [info.index for info in self._buffer.table.stateful], self.used_here()
-            flags = self.on_any_rank([index in used for index in indices])
-            self.unused = {index for index, flag in zip(indices, flags, strict=True) if not flag}
+            self._unused = {info.index for info in self._buffer.table.stateful} - self.used_here()
+            self._is_compared = False
+            if not self._same_program:  # which leaves it until an edit asks, as clipping by norm never does
+                self._compare_unused()
         self.knows_unused = True
+
+    def _compare_unused(self) -> None:
+        if not self._is_compared:
+            indices, self._is_compared = [info.index for info in self._buffer.table.stateful], True
+            flags = self.on_any_rank([index not in self._unused for index in indices])
+            self._unused = {index for index, flag in zip(indices, flags, strict=True) if not flag}
 
     def _meet_joined_ranks(self) -> None:
         self._hooks.before_reduction()

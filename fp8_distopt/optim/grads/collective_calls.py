@@ -138,7 +138,7 @@ class ReduceTimeout:
     """Timeout policy for gradient reduce-scatters.
 
     A rank that blocks on a reduction can deadlock with a rank that ran fewer backward passes, so such waits
-    are bounded. Waiting on a GPU stream never blocks the host, and needs no bound.
+    are bounded. On a GPU it is the stream that waits, and that has no bound.
     """
 
     def __init__(self, control: ControlGroup, device: torch.device) -> None:

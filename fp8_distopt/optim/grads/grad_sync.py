@@ -2,8 +2,8 @@
 
 Terms:
     round       One reduce-scatter of each bucket, in the layout's order. Each backward outside `no_sync` runs
-                one, and announces it on the control group without waiting for an answer. If backward comes in
-                pieces, a round lasts until a gradient arrives for a bucket that it has closed.
+                one, and announces it on the control group. Only `replica_sums.py` waits for an answer.
+                If backward comes in pieces, a round lasts until a gradient arrives for a closed bucket.
     rendezvous  A blocking exchange on the control group, at the start of every collective call. The ranks
                 compare which call they are in, and run further rounds until none has gradients left to send.
                 So a rank that ran fewer backwards joins the others' rounds instead of hanging.
@@ -295,11 +295,12 @@ class GradSync:
         return used
 
     def _late_destination(self, sync: BucketSync, index: int) -> GradTarget:
-        if self._cuda_graphs.step_was_captured or self._cuda_graphs.is_capturing:
+        is_captured = self._cuda_graphs.step_was_captured or self._cuda_graphs.is_capturing
+        if is_captured or self._same_program:
             raise UsageError(
                 f"A second gradient of '{self._buffer.table[index].name}' arrived after its bucket's "
-                "reduce-scatter had started, which a CUDA graph cannot follow. Checkpoint shared layers with "
-                "use_reentrant=False."
+                f"reduce-scatter had started, which {'a CUDA graph' if is_captured else 'same_program=True'} "
+                "cannot follow. Checkpoint shared layers with use_reentrant=False."
             )
         return sync.late_destination(index)
 
@@ -307,15 +308,22 @@ class GradSync:
         """Run the rounds that any rank still needs, and return the reply after them."""
         asks = call.reduces and self._communicates
         control = self._step_control if call.is_in_every_step else self._mesh.control
-        # With no message to tell, an empty bucket may have gradients on another rank.
-        empty = BucketState.EMPTY if self._same_program else None
+        unsent = self._unsent() if asks else [False] * len(self._buckets)
         while True:
-            unsent = [asks and (sync.has_unsent or sync.state is empty) for sync in self._buckets]
             with profile_range("rendezvous"):
                 reply = calls.exchange(control, self._message(call, unsent, use), time_limit)
             if not any(reply.wanted):
                 return reply
             self._run_round(reply.wanted, Vote(not reply.skips_replicas))
+            unsent = [asks and sync.has_unsent for sync in self._buckets]
+
+    def _unsent(self) -> list[bool]:
+        """Flag the buckets that this rank wants reduced, or with `same_program` that any rank may."""
+        if not self._same_program:
+            return [sync.has_unsent for sync in self._buckets]
+        # The ranks' backwards may have reached different buckets, and no message tells which.
+        has_local = any(sync.state is not BucketState.REDUCED for sync in self._buckets if not sync.deferred)
+        return [not self.is_summed if sync.deferred else has_local for sync in self._buckets]
 
     def _mismatch(self, reply: Reply) -> str | None:
         if reply.orders_differ:
@@ -338,6 +346,8 @@ class GradSync:
             self._mesh.shards if self._buffer.sharding.communicates else self._mesh.replicas
         ).order_digest()
         unsummed = self._replicas.missing()
+        if self._same_program and not self._communicates:  # as in `_unsent`, where no round evens them out
+            unsummed = [any(unsummed)] * len(unsummed)
         return calls.Message(call, self._discard_hash, order, use, wanted, skips_replicas, unsummed).encode()
 
     def _run_round(self, wanted: Sequence[int], vote: Vote) -> None:

@@ -132,11 +132,12 @@ class GradHooks:
                 for indices in (self._has_placeholder, self.with_grad, self.zeroed):
                     indices.discard(index)
                 # DDP has None where no rank has a gradient, so nothing would have been computed from it.
-                is_void = index in self.access.read_whole and index in self.access.agreement.unused
-                if grad is not None and not is_void:
-                    assigned.append((info, grad))
-                elif grad is not None:
+                if grad is None:
+                    continue
+                if index in self.access.read_whole and self.access.agreement.is_unused(index):
                     info.param.grad = None
+                else:
+                    assigned.append((info, grad))
         if had_gradients and not self.sync.used and not self._has_placeholder:
             self.step.reset()
         for info, grad in assigned:

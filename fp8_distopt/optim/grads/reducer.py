@@ -80,6 +80,7 @@ class Reducer:
         if self.inspect is not None:
             self.inspect(bucket.number, task.whole)
         plan, slices = self._plan(bucket, task), []
+        # The background resumes it once to launch a second level, and once more to write `task.out`.
         in_background = len(levels(self.group)) - 1 + is_followed
         for number in range(plan.slices):
             scratch = self._lease(plan)

@@ -2,7 +2,8 @@
 
 The sum follows the bucket's reduce-scatter in the background, so it overlaps backward. It is left out of the
 rounds that `shard_grads` runs under `no_sync`. Ranks may disagree on which those are, so a round's
-announcement is also a vote. A rendezvous sums whatever is left.
+announcement is also a vote. A rendezvous sums whatever is left. A CPU awaits the vote in the background. On a
+GPU the host does, at the first bucket, because all ranks must queue their collectives in one order.
 
 Summing a bucket twice changes no bit, since all but one replica zero each part of an earlier sum.
 """

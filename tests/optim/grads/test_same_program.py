@@ -6,10 +6,11 @@ from unittest import mock
 import pytest
 import torch
 from torch.distributed.algorithms.join import Join
+from torch.utils.checkpoint import checkpoint
 
 import fp8_distopt as fd
 from tests import internals
-from tests.models import build, loss_of, mlp
+from tests.models import batch, build, loss_of, mlp, train
 from tests.optim.grads.test_sharding import disagree
 from tests.oracle import assert_same_snapshots, rank, snapshot
 
@@ -23,6 +24,7 @@ def with_statistics(seed):
 
 def run(same_program, **options):
     model, optimizer = build(with_statistics, same_program=same_program, **options)
+    train(model, optimizer, 1)  # which compares the buffers
     control = internals.components(optimizer).state.control
     with contextlib.ExitStack() as stack:
         calls = [
@@ -54,6 +56,78 @@ def compare(**options):
 )
 def test_steps_send_no_control_message_and_change_no_bit(ranks, size, options):
     ranks.run(size, compare, **options)
+
+
+class Routed(torch.nn.Module):
+    """The data decides which expert a rank uses, and when its cache grows. No rank uses the last expert."""
+
+    def __init__(self, seed):
+        super().__init__()
+        self.experts = torch.nn.ModuleList(mlp(depth=1, seed=seed + number) for number in range(4))
+        self.register_buffer("cache", torch.ones(4), persistent=False)
+
+    def forward(self, step):
+        if (step, rank()) == (2, 1):
+            self.cache = torch.ones(8)
+        return self.experts[(rank() + step) % 3](batch(step)).square().sum()
+
+
+def clip_by_value(model, optimizer, step):
+    model(step).backward()
+    torch.nn.utils.clip_grad_norm_(model.parameters(), 100)
+    torch.nn.utils.clip_grad_value_(model.parameters(), 0.01)
+
+
+def assign(model, optimizer, step):
+    model(step).backward()
+    for param in model.parameters():
+        param.grad = param.grad.tanh()
+
+
+def end_under_no_sync(model, optimizer, step):
+    model(step).backward()
+    if step % 2:
+        torch.nn.utils.get_total_norm([param.grad for param in model.parameters()])
+    with optimizer.no_sync():
+        model(step + 1).backward()
+
+
+def compare_routed(**options):
+    for habit in (clip_by_value, assign, end_under_no_sync):
+        results = []
+        for flag in (False, True):
+            model, optimizer = build(Routed, None, same_program=flag, **options)
+            for step in range(4):
+                habit(model, optimizer, step)
+                optimizer.step()
+                optimizer.zero_grad()
+            results.append(snapshot(model, optimizer))
+        assert_same_snapshots(*results)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"shard_size": 1}, {"shard_size": 1, "transport": "staged"}], ids=str
+)
+def test_ranks_may_reach_different_parameters(ranks, options):
+    ranks.run(2, compare_routed, **options)
+
+
+def do_what_needs_a_message():
+    model, optimizer = build(with_statistics, same_program=True)
+    train(model, optimizer, 1)
+    model[1].running_mean = torch.zeros(3)
+    with pytest.raises(fd.UsageError, match=r"'1\.running_mean'.*same_program"):
+        optimizer.step()
+    model, optimizer = build(same_program=True)
+    x = batch(0).requires_grad_()
+    with pytest.raises(fd.UsageError, match=r"same_program.*use_reentrant=False"):
+        sum(checkpoint(model, y, use_reentrant=True).sum() for y in (x, 2 * x)).backward()
+    optimizer.zero_grad()
+    optimizer.step()
+
+
+def test_what_would_need_a_message_is_refused(ranks):
+    ranks.run(2, do_what_needs_a_message)
 
 
 def make_different_calls():
