@@ -36,6 +36,9 @@ class NativeTransport(Transport):
 
     If `group` is one part of a `partition`, its digest is compared with those of the other parts. So it
     covers only the optimizers with that partition, which all parts have.
+
+    The group is passed by position. After an error, torch looks up a `group=` keyword to log it, and for one
+    of our own groups that would raise another error in place of the real one.
     """
 
     def __init__(self, group: dist.ProcessGroup, partition: int | None = None) -> None:
@@ -49,27 +52,31 @@ class NativeTransport(Transport):
 
     def reduce_scatter(self, buffer: torch.Tensor) -> Work:
         self._record_reduction()
-        return _reduce_scatter(self._own_shard(buffer), buffer, group=self.group, async_op=True)
+        return _reduce_scatter(self._own_shard(buffer), buffer, REDUCE_OPS["sum"], self.group, async_op=True)
 
     def all_gather(self, buffer: torch.Tensor) -> Work:
         raw = as_bytes(buffer)
-        return _all_gather(raw, self._own_shard(raw), group=self.group, async_op=True)
+        return _all_gather(raw, self._own_shard(raw), self.group, async_op=True)
 
     def all_to_all(self, outgoing: torch.Tensor, incoming: torch.Tensor) -> Work:
         self._record_reduction()
-        return dist.all_to_all_single(as_bytes(incoming), as_bytes(outgoing), group=self.group, async_op=True)
+        return dist.all_to_all_single(
+            as_bytes(incoming), as_bytes(outgoing), None, None, self.group, async_op=True
+        )
 
     def reduce_scatter_unequal(self, buffer: torch.Tensor, sizes: Sequence[int]) -> Work:
         """One reduction for each owner, which every backend has, and which costs nothing for the others."""
         self._record_reduction()
         shards = enumerate(buffer.split(list(sizes)))
-        reduce = partial(dist.reduce, group=self.group, async_op=True)
-        return AllOf([reduce(shard, group_dst=owner) for owner, shard in shards if len(shard)])
+        reduce, operands = partial(dist.reduce, async_op=True), (None, REDUCE_OPS["sum"], self.group)
+        return AllOf([reduce(shard, *operands, group_dst=owner) for owner, shard in shards if len(shard)])
 
     def all_gather_unequal(self, buffer: torch.Tensor, sizes: Sequence[int]) -> Work:
         shards = enumerate(split_bytes(buffer, sizes))
-        broadcast = partial(dist.broadcast, group=self.group, async_op=True)
-        return AllOf([broadcast(shard, group_src=owner) for owner, shard in shards if len(shard)])
+        broadcast = partial(dist.broadcast, async_op=True)
+        return AllOf(
+            [broadcast(shard, None, self.group, group_src=owner) for owner, shard in shards if len(shard)]
+        )
 
     def all_to_all_unequal(
         self, outgoing: torch.Tensor, incoming: torch.Tensor, sizes: Sequence[int]
@@ -78,14 +85,14 @@ class NativeTransport(Transport):
         sent = [size * outgoing.itemsize for size in sizes]
         received = [sent[self.rank]] * self.size
         return dist.all_to_all_single(
-            as_bytes(incoming), as_bytes(outgoing), received, sent, group=self.group, async_op=True
+            as_bytes(incoming), as_bytes(outgoing), received, sent, self.group, async_op=True
         )
 
     def all_reduce(self, tensor: torch.Tensor, reduction: Reduction) -> None:
-        dist.all_reduce(tensor, REDUCE_OPS[reduction], group=self.group)
+        dist.all_reduce(tensor, REDUCE_OPS[reduction], self.group)
 
     def broadcast(self, tensor: torch.Tensor) -> None:
-        dist.broadcast(as_bytes(tensor), group=self.group, group_src=0)
+        dist.broadcast(as_bytes(tensor), None, self.group, group_src=0)
 
     def order_digest(self) -> int:
         return self._order.digest

@@ -51,7 +51,8 @@ class RegisteredPool(Allocator):
         for group in groups:
             if group not in self._backends:
                 self._backends[group] = backend = torch_private.backend_of(group, self._device)
-                dist.all_reduce(torch.zeros(1, device=self._device), group=group)  # creates its communicator
+                # This creates its communicator.
+                dist.all_reduce(torch.zeros(1, device=self._device), dist.ReduceOp.SUM, group)
                 backend.register_mem_pool(self._pool, symm=symmetric and group is groups[0])
 
     def zeros(self, *shape: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:

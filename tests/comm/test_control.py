@@ -115,8 +115,8 @@ def test_a_text_travels_once_to_each_rank_and_as_bytes():
 
 def test_a_step_under_join_sends_no_entry_for_each_rank():
     def run_rank():
-        join, rank = JoinState(control := open_control_group(dist.group.WORLD), 16), dist.get_rank()
-        request = dict if rank >= 3 else None
+        join = JoinState(control := open_control_group(dist.group.WORLD), 16, is_allowed=True)
+        request = dict if dist.get_rank() >= 3 else None
         join.exchange(request)
         control.gather_text, control.all_reduce_max = (
             None,

@@ -13,6 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 import fp8_distopt as fd
 from fp8_distopt import comm
 from fp8_distopt.comm import subgroups
+from fp8_distopt.comm.native import NativeTransport
 from fp8_distopt.integrations.apex import DistributedFusedAdam
 from fp8_distopt.runtime import torch_private
 from tests.comm.test_user_buffers import use_native_collectives
@@ -216,6 +217,30 @@ def test_our_groups_end_with_the_job(ending):
     with mock.patch.object(dist.ProcessGroup, ending) as end:
         dist.distributed_c10d._abort_process_group() if ending == "abort" else dist.destroy_process_group()
     assert end.call_count == 2, "the default group, and ours"
+
+
+def fail_on_our_own_group():
+    transport = NativeTransport(subgroups.subgroup(dist.group.WORLD, [0]))
+    rows, sizes = torch.zeros(1, 4), [4]
+    launches = {
+        "reduce_scatter": [rows],
+        "all_gather": [rows],
+        "all_to_all": [rows, rows],
+        "reduce_scatter_unequal": [rows[0], sizes],
+        "all_gather_unequal": [rows[0], sizes],
+        "all_to_all_unequal": [rows, rows, sizes],
+        "all_reduce": [rows, "sum"],
+        "broadcast": [rows],
+    }
+    fault = RuntimeError("the back end's own words")
+    for name, arguments in launches.items():
+        failing = mock.patch.object(dist.distributed_c10d, "_check_single_tensor", side_effect=fault)
+        with failing, pytest.raises(RuntimeError, match="own words"):
+            getattr(transport, name)(*arguments)
+
+
+def test_an_error_on_our_own_group_reaches_the_caller_as_it_is(ranks):
+    ranks.run(1, fail_on_our_own_group)
 
 
 @pytest.mark.parametrize("strided", [False, True])

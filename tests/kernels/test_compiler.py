@@ -39,11 +39,13 @@ def _real_gpu_machine(monkeypatch):
 
 
 def triton_builds(folder):
-    from triton.runtime.build import _build
+    from triton.runtime import build
 
+    if hasattr(build, "_find_compiler"):  # newer releases remember the first one
+        build._find_compiler.cache_clear()
     (folder / "probe.c").write_text("#include <Python.h>\n")
     try:
-        _build("probe", str(folder / "probe.c"), str(folder), [], [], [], [])
+        build._build("probe", str(folder / "probe.c"), str(folder), [], [], [], [])
     except Exception:
         return False
     return True
