@@ -134,3 +134,11 @@ def test_ctrl_c_while_the_ranks_start_leaves_no_traceback_and_no_ranks(tmp_path)
 
     assert (result.returncode, result.stderr.strip()) == (130, "fp8-distopt: stopped by SIGINT")
     assert not any(map(is_running, started))
+
+
+@pytest.mark.slow
+def test_a_wrong_network_interface_is_named(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "no-such0")
+    result = run_python(*TRAIN, "--nproc", 2, "--out", tmp_path, *SHORT, "kernels=torch")
+    assert result.returncode == 1 and "GLOO_SOCKET_IFNAME is 'no-such0'" in result.stderr
+    assert "Traceback" not in result.stderr
