@@ -16,6 +16,7 @@ from fp8_distopt.pretrain.config import TrainConfig
 from tests.live_memory import LiveBytes
 from tests.optim.weights.test_building import small_slabs
 from tests.oracle import rank, rank_count
+from tests.tiers import slow
 
 CPU, WIDTH = torch.device("cpu"), 128
 
@@ -32,12 +33,12 @@ def planned(model, nodes, **options):
 
 
 def build_and_measure(recipe, **options):
-    options["bucket_cap_mb"] = 1
+    options["bucket_cap_mb"] = 0.25  # so that the pools, which come last, are not the peak
     with small_slabs(2**15), mock.patch.dict("os.environ", FP8_DISTOPT_KERNELS="torch"):
-        engines = [planned(make_model("meta", recipe, layers=6), Nodes(), **options)]
+        engines = [planned(make_model("meta", recipe, layers=10), Nodes(), **options)]
         plan = startup_peak(engines, rank_report(engines)["held_total"])
         with LiveBytes() as live:
-            model = make_model("cpu", recipe, layers=6)
+            model = make_model("cpu", recipe, layers=10)
             live.peak = live.now
             _optimizer = fd.DistributedAdam(model.parameters(), model=model, **options)
     return live.peak / plan, live.now / plan
@@ -45,7 +46,7 @@ def build_and_measure(recipe, **options):
 
 @pytest.mark.parametrize(
     ("recipe", "options"),
-    [("mxfp8", {"precision": "compact", "shard_grads": True}), ("current", {"precision": "full"})],
+    [("current", {"precision": "compact", "shard_grads": True}), *slow(("mxfp8", {"precision": "full"}))],
     ids=str,
 )
 def test_the_start_up_peak_is_what_building_allocates(ranks, recipe, options):

@@ -57,7 +57,7 @@ def test_8b_holds_at_most_2_3_bytes_a_parameter(name, ranks, node_size):
     product(
         ["8B", "Llama-3-8B", "9.3B", "70B", "405B"],
         ["compact", "full", "balanced"],
-        slow_if=lambda name, precision: (name, precision) not in [("8B", "compact"), ("8B", "full")],
+        slow_if=lambda name, precision: (name, precision) != ("8B", "compact"),
     ),
 )
 def test_more_ranks_or_shard_grads_never_add_more_than_a_tenth_of_a_byte(name, precision):

@@ -9,9 +9,11 @@ from tests import oracle
 from tests.integrations.te import support, test_nvfp4
 from tests.integrations.te.support import RECIPES, Model, build, on_ranks, snapshot, train
 from tests.optim.weights.test_building import WIDTH, small_slabs, temporaries
+from tests.tiers import product
 
 pytestmark = pytest.mark.integration
 NAMES = [*RECIPES, *(pytest.param(name, marks=test_nvfp4.pytestmark) for name in test_nvfp4.BLOCKS)]
+QUICK = ("current", "nvfp4")
 
 
 def history(name):
@@ -31,7 +33,7 @@ def history(name):
     return states
 
 
-@pytest.mark.parametrize("name", [*NAMES, "blockwise+"])
+@pytest.mark.parametrize("name", product([*NAMES, "blockwise+"], slow_if=lambda name: name not in QUICK))
 @on_ranks(2)
 def test_bands_change_no_bit(name):
     expected = history(name)
@@ -40,7 +42,7 @@ def test_bands_change_no_bit(name):
             oracle.assert_same_snapshots(actual, whole)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", product(NAMES, slow_if=lambda name: name not in QUICK))
 @on_ranks(1)  # whose shard is the whole bucket
 def test_no_temporary_grows_with_a_weight(name):
     def measure(rows):
