@@ -9,7 +9,7 @@ from fp8_distopt.optim.engine import Engine
 PUBLIC = {name for name in vars(Engine) if not name.startswith("_")} | {"device"}
 # What the engine's `state` and `step_state` hand out for reading. The rest of them is the engine's own.
 READABLE = {
-    "state": {"control", "steps", "last_norm", "shard_rank"},
+    "state": {"control", "steps", "last_norm", "rank_in_row"},
     "step_state": {"stage", "factor", "norm_result", "is_scaled", "inverse_loss_scale"},
 }
 

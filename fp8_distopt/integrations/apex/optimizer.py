@@ -124,7 +124,7 @@ class DistributedFusedAdam(ApexGradientMethods):
             nccl_ub=bool(nccl_ub),
             **sharding,
         )
-        self.device, self.distributed_rank = self._engine.device, self._engine.state.mesh.rank_in_row
+        self.device, self.distributed_rank = self._engine.device, self._engine.state.rank_in_row
 
     def parameters(self) -> Iterator[torch.Tensor]:
         # Listing them must not wait for a gather, as `group["params"]` would.

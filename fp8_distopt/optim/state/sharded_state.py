@@ -38,7 +38,7 @@ class ShardedState:
     ) -> None:
         self.buffer, self.scales, self.param_sync, self.mesh = buffer, scales, param_sync, mesh
         self.params, self.rules = buffer.table, updater.rules
-        self.control, self.shard_rank = mesh.control, mesh.shards.rank
+        self.control, self.rank_in_row = mesh.control, mesh.rank_in_row
         self.steps = buffer.steps
         self.last_norm, self.skipped_steps = updater.last_norm, updater.skipped_steps
 
