@@ -111,8 +111,8 @@ class DistributedDataParallel(MegatronDDP):
                 "force_all_reduce is not supported: each rank gets only its shard of the summed gradients. "
                 "Leave --save-wgrads-interval out."
             )
+        self._require_wgrads()  # before any bucket is sent, so that a late backward_dw() still counts
         self.start_grad_sync()
-        self._require_wgrads()
         for optimizer in self._attached():
             optimizer.finish_grad_sync()
         self._reduce_during_backward(False)

@@ -143,9 +143,11 @@ def test_eager_steps_may_follow_local_graphs(forks):
 
 def find_planted_faults(run, kind):
     clean = run(1, history, impl="none", **FP8)[0][0]
-    for plant in (leave_a_transpose_stale, move_the_transposes):
+    # A replayed step would go on refreshing the old buffer, which hides the move.
+    eager_step = kind | {"captures_step": False}
+    for plant, graphs in ((leave_a_transpose_stale, kind), (move_the_transposes, eager_step)):
         assert run(1, history, impl="none", plant=plant, **FP8)[0][0] == clean
-        assert run(1, history, plant=plant, **kind, **FP8)[0][0]["state"] != clean["state"]
+        assert run(1, history, plant=plant, **graphs, **FP8)[0][0]["state"] != clean["state"], plant
 
 
 @pytest.mark.parametrize("kind", [BOTH, *slow(LOCAL, TE)], ids=lambda kind: kind["impl"])
