@@ -191,6 +191,8 @@ class SaveTransaction:
         (own := folder / f"{_TICKETS}.{self.token}").mkdir()
         (own / self.token).touch()
         with suppress(FileNotFoundError):
+            if (folder / _TICKETS).is_symlink():  # not of our making, and its target is not ours to empty
+                (folder / _TICKETS).unlink()
             for ticket in (folder / _TICKETS).iterdir():
                 ticket.unlink(missing_ok=True)
         try:

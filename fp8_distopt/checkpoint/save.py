@@ -102,7 +102,13 @@ def _write(
                 with together():
                     file = write_pieces(work / data_file(control.rank, token), snapshot.pieces)
                 reports = control.gather_text(_report(file, snapshot, control.rank))
-                with together():
+                # If a rank dies now, the others cannot know whether the rename has happened.
+                with (
+                    failures_named(
+                        f"Saving '{folder}' was cut short. It holds this checkpoint or the one before"
+                    ),
+                    together(),
+                ):
                     if transaction is not None:
                         transaction.commit(_manifest(token, saved_by, snapshot, reports))
             except DistOptError:

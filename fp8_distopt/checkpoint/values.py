@@ -90,6 +90,8 @@ def _decode_tensor(content: list[Any]) -> torch.Tensor:
 
 def _decode_array(content: list[Any]) -> np.ndarray:
     dtype, shape, text = content
+    if not np.dtype(dtype).itemsize:  # an empty string, which `frombuffer` refuses
+        return np.zeros(1, dtype).reshape(shape)
     return np.frombuffer(base64.b64decode(text), dtype).reshape(shape).copy()  # numpy rejects object dtypes
 
 

@@ -86,7 +86,7 @@ class Mesh:
             return
         self.background = self._new_background(device, "reduce")
         job_ranks = dist.get_process_group_ranks(self._group)
-        size = node_size or nodes.launcher_node_size(job_ranks[self.world.rank], self.control.all_reduce_max)
+        size = node_size or nodes.launcher_node_size(self.control.all_reduce_max)
         if size == 1:
             return
         self.shards, self.rows = self._in_two_levels(self.shards, self.rows, job_ranks, size, device)

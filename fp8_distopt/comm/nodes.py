@@ -2,30 +2,20 @@
 
 from __future__ import annotations
 
-import os
-import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
-# Each launcher's variables for the number of ranks on this node, and for this rank's place among them.
-_LAUNCHERS = (
-    ("LOCAL_WORLD_SIZE", "LOCAL_RANK"),  # torchrun, Accelerate
-    ("LOCAL_SIZE", "LOCAL_RANK"),  # DeepSpeed
-    ("OMPI_COMM_WORLD_LOCAL_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"),
-    ("MPI_LOCALNRANKS", "MPI_LOCALRANKID"),  # MPICH, Intel MPI
-    ("SLURM_STEP_TASKS_PER_NODE", "SLURM_LOCALID"),  # as "8(x4)"
-)
+import torch.distributed as dist
+
+from fp8_distopt.runtime import launcher
 
 AllReduceMax = Callable[[Sequence[int]], Sequence[int]]
 
 
-def launcher_node_size(job_rank: int, all_reduce_max: AllReduceMax) -> int:
+def launcher_node_size(all_reduce_max: AllReduceMax) -> int:
     """Collective. Return how many consecutive ranks the launcher put on each node, or 1 if it did not."""
-    own = 1
-    for count, place in _LAUNCHERS:
-        if found := re.match(r"[1-9]\d{0,8}", os.environ.get(count, "")):
-            own = int(found[0]) if os.environ.get(place) == str(job_rank % int(found[0])) else 1
-            break
+    count, place = launcher.place_on_node(dist.get_world_size()) or (1, None)
+    own = count if place == str(dist.get_rank() % count) else 1
     highest, negated_lowest = all_reduce_max([own, -own])
     return own if highest == -negated_lowest else 1
 

@@ -17,6 +17,7 @@ from fp8_distopt.runtime.torch_private import default_store, group_timeout
 
 K = TypeVar("K")
 V = TypeVar("V")
+_READY, _SUPERSEDED, _INCOMPLETE = "ready", "superseded", "incomplete: "
 
 
 class JobCache(Generic[K, V]):
@@ -57,28 +58,50 @@ class Members:
 def meet(members: Members, problem: str | None = None, job_store: dist.Store | None = None) -> dist.Store:
     """Collective. Wait for all members, and return an unused part of the store. Raise any one's `problem`.
 
-    Each rank makes a few requests, whatever their number. The store counts the meetings, and not the process,
-    so a job that is restarted on the same store finds no stale address.
+    Each rank makes a few requests, whatever their number. The first member opens each meeting, and closes
+    any that a killed run left open. So a job that is restarted on the same store finds no stale address.
     """
     own = dist.PrefixStore(members.name, default_store() if job_store is None else job_store)
-    number, place = divmod(own.add("arrivals", 1) - 1, members.size)
-    store = dist.PrefixStore(str(number), own)
-    if problem is not None:
-        store.set("problem", f"On rank {members.ranks[members.rank]}: {problem}")
-    # Counted again, so that the last one to be counted finds every problem.
-    if store.add("reports", 1) == members.size:
-        store.set("outcome", store.get("problem").decode() if store.check(["problem"]) else "ready")
-    try:
-        store.wait(["outcome"], members.timeout)
-    except RuntimeError as error:
-        with suppress(RuntimeError):  # the store itself may be what failed
-            own.add("arrivals", -1)
-            place = store.add("reports", -1)
+    number, outcome = own.add("opened", int(members.rank == 0)), _SUPERSEDED
+    if members.rank == 0:
+        own.compare_set(f"{number - 1}/outcome", "", _SUPERSEDED)
+        for each in (number - 1, number):  # the last run may have been killed just before this
+            own.set(f"{each}/open", "yes")
+    elif not number or own.check([f"{number}/outcome"]):
+        number += 1
+    while outcome == _SUPERSEDED:
+        store, number = dist.PrefixStore(str(number), own), number + 1
+        outcome = _attend(store, members, problem)
+    if outcome.startswith(_INCOMPLETE):
         raise RankMismatchError(
-            f"Only {place + 1} of the group's {members.size} ranks began to connect within "
+            f"{outcome.removeprefix(_INCOMPLETE)} began to connect within "
             f"{members.timeout.total_seconds():g} s. Make the same call on all of them, with the same "
             "groups, or look for an earlier error on the others."
-        ) from error
-    if (outcome := store.get("outcome").decode()) != "ready":
+        )
+    if outcome != _READY:
         raise ConfigError(outcome)
     return store
+
+
+def _attend(store: dist.Store, members: Members, problem: str | None) -> str:
+    """Report to one meeting, and return its outcome. Only its live first member can declare it ready."""
+    arrived, outcome = None, None
+    with suppress(RuntimeError):  # a timeout, or the end of the store
+        store.wait(["open"], members.timeout)
+        if problem is not None:
+            store.set("problem", f"On rank {members.ranks[members.rank]}: {problem}")
+        if (arrived := store.add("reports", 1)) == members.size:
+            store.set("complete", "yes")
+        if members.rank:
+            store.wait(["outcome"], members.timeout)
+            return store.get("outcome").decode()
+        store.wait(["complete"], members.timeout)
+        outcome = store.get("problem").decode() if store.check(["problem"]) else _READY
+    if arrived is None:
+        return f"{_INCOMPLETE}Without rank {members.ranks[0]}, not all of the group's {members.size} ranks"
+    with suppress(RuntimeError):
+        arrived = arrived if outcome else store.add("reports", 0)
+    outcome = outcome or f"{_INCOMPLETE}Only {arrived} of the group's {members.size} ranks"
+    with suppress(RuntimeError):  # the first outcome holds for all
+        outcome = store.compare_set("outcome", "", outcome).decode()
+    return outcome

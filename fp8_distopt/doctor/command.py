@@ -25,6 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from fp8_distopt.pretrain.ranks import RankInfo
+    from fp8_distopt.runtime import launcher
 
     limits = {"shard_size": math.inf, "node_size": math.inf, "mib": _MOST_MIB, "timeout": 86_400}
     for name, limit in limits.items():
@@ -36,6 +37,11 @@ def run(args: argparse.Namespace) -> int:
             raise ConfigError(
                 f"{_flag(name)} is for the check of a cluster. Start it on every rank, as in: "
                 "torchrun --nproc-per-node 8 -m fp8_distopt doctor"
+            )
+        if launcher.task_count() > 1:
+            print(
+                "RANK is not set, so this checks one device and not the cluster. Start it through torchrun, "
+                "or set RANK, WORLD_SIZE, LOCAL_RANK, MASTER_ADDR and MASTER_PORT."
             )
         return _check_one_device(args)
 

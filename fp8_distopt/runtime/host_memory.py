@@ -8,6 +8,8 @@ from pathlib import Path
 
 import torch.distributed as dist
 
+from fp8_distopt.runtime import launcher
+
 _PROC, _CGROUPS = Path("/proc"), Path("/sys/fs/cgroup")
 _WHERE_UNKNOWN = 2**28
 # By the controllers that /proc/self/cgroup names: none in version 2.
@@ -27,10 +29,8 @@ def spare_bytes() -> int:
 
 
 def _ranks_on_host() -> int:
-    for name in ("LOCAL_WORLD_SIZE", "SLURM_NTASKS_PER_NODE", "OMPI_COMM_WORLD_LOCAL_SIZE"):
-        if (count := os.environ.get(name, "")).isdecimal() and int(count):
-            return int(count)
-    return min(dist.get_world_size() if dist.is_initialized() else 1, os.cpu_count() or 1)
+    ranks = dist.get_world_size() if dist.is_initialized() else 1
+    return (launcher.place_on_node(ranks) or (min(ranks, os.cpu_count() or 1),))[0]
 
 
 def _room_in_cgroups() -> Iterator[int]:

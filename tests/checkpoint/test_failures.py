@@ -354,3 +354,13 @@ def test_a_damaged_checkpoint_gives_no_state_to_a_frozen_parameter(tmp_path):
     with pytest.raises(fd.DamagedCheckpointError):
         fd.load_checkpoint(tmp_path, model, optimizer)
     assert optimizer.memory_report() == before
+
+
+def test_a_save_deletes_nothing_through_a_link(tmp_path):
+    state = build()
+    fd.save_checkpoint(tmp_path / "c", *state, "old")
+    (kept := tmp_path / "elsewhere" / "kept").parent.mkdir()
+    kept.touch()
+    (tmp_path / "c" / folders._TICKETS).symlink_to(kept.parent)
+    fd.save_checkpoint(tmp_path / "c", *state, "new")
+    assert kept.exists() and fd.load_checkpoint(tmp_path / "c", *state) == "new"

@@ -441,3 +441,9 @@ def count_bytes_while_loading(folder):
 
 def test_loading_takes_about_one_bucket_more(ranks, tmp_path):
     ranks.run(2, count_bytes_while_loading, folder=tmp_path)
+
+
+def test_empty_numpy_strings_come_back(tmp_path):
+    state, extra = build(), [np.str_(""), np.bytes_(b"")]
+    fd.save_checkpoint(tmp_path, *state, extra)
+    assert repr(fd.load_checkpoint(tmp_path, *state)) == repr(extra)

@@ -231,6 +231,34 @@ def test_a_rank_that_builds_alone_is_told_so():
     run_threads(2, run_ranks)
 
 
+class Killed(BaseException):
+    pass
+
+
+@pytest.mark.parametrize("killed", [[0], [1], [0, 2], [1, 2]], ids=str)
+@pytest.mark.parametrize("late", [0, 1])
+def test_a_restart_meets_although_the_last_run_was_killed_in_a_meeting(killed, late):
+    store = CountingStore()
+
+    def meet(rank):
+        return comm.store.meet(comm.store.Members((0, 1, 2), rank, timedelta(seconds=30)), None, store)
+
+    def arrive(rank):
+        time.sleep(0.1 * (rank == late))
+        return meet(rank).add("visitors", 1)
+
+    def die_rather_than_wait(keys, *timeout):
+        if not store.check(keys):
+            raise Killed
+
+    for _ in range(2):  # the second time after a complete meeting
+        for rank in killed:
+            with mock.patch.object(store, "wait", die_rather_than_wait), pytest.raises(Killed):
+                meet(rank)
+        with ThreadPoolExecutor(3) as pool:
+            assert sorted(pool.map(arrive, range(3))) == [1, 2, 3]
+
+
 def test_a_large_group_spares_the_store_while_it_waits():
     def looks(size):
         store = mock.Mock(**{"check.return_value": False})

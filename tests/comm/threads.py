@@ -34,6 +34,9 @@ class CountingStore(dist.Store):
         self._count(key)
         return self._inner.add(key, amount)
 
+    def compare_set(self, key, expected, value):
+        return self._count(key, self._inner.compare_set(key, expected, value))
+
     def check(self, keys):
         self._count(keys[0])
         return self._inner.check(keys)

@@ -41,3 +41,10 @@ def test_a_missing_device_gives_a_one_line_error(capsys, device):
     assert main(["doctor", "--device", device]) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert device in line
+
+
+def test_under_plain_srun_it_says_that_no_cluster_was_checked(monkeypatch, capsys):
+    monkeypatch.setenv("FP8_DISTOPT_KERNELS", "torch")
+    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "16")
+    assert main(["doctor", "--device", "cpu"]) == 0
+    assert "not the cluster" in capsys.readouterr().out

@@ -29,7 +29,7 @@ def node_size_of_job(
         return tensor.tolist()
 
     require_count("node_size", asked, "ranks")
-    launched = nodes.launcher_node_size(dist.get_rank(), all_reduce_max)
+    launched = nodes.launcher_node_size(all_reduce_max)
     size = asked or launched
     divisions = [nodes.by_node(dist.get_process_group_ranks(group), size) for group in shard_groups if group]
     digest = zlib.crc32(repr((size, divisions)).encode())

@@ -86,20 +86,39 @@ class Fp8BucketStorage(WeightStorage):
         self._seed_scales(mesh)
         edits = self._frozen_edits(mesh) if shard is None else [None] * len(self.storages)
         amaxes = self._amaxes_across_bands(bands, mesh, inherits)
-        for band, values in self._initial_masters(bands, mesh.world, inherits):
-            fp8, edit = self.storages[band.number], edits[band.number]
-            if not band.rows.start:
-                master = self._master_to_keep(fp8) if shard is None else self._master_in(shard, band.number)
-                self._point_at_buffers(fp8, self._matrices[band.number], self.members[band.number][0])
-                fp8.master, fp8.edit = master, edit
-                if edit is not None and edit.values is not None:
-                    fp8.cast_in_bands(edit.values)
-            if edit is None:
-                fp8.cast_band(band.rows, values, amaxes.get(band.number))
-            if fp8.master is not None and (shard is not None or not fp8.master.sharded):
-                piece = fp8.master.part(band.elements)
-                if piece.values.numel():
-                    piece.write(values.view(-1)[piece.span])
+        unfinished: tuple[Fp8Storage, dict[str, object]] | None = None
+        try:
+            for band, values in self._initial_masters(bands, mesh.world, inherits):
+                fp8 = self.storages[band.number]
+                unfinished = unfinished or (fp8, vars(fp8).copy())
+                self._move_in(band, values, shard, edits[band.number], amaxes.get(band.number))
+                if band.rows.stop >= len(fp8.data):
+                    unfinished = None
+        finally:
+            if unfinished is not None:  # so that a program can build again, as after running out of memory
+                vars(unfinished[0]).update(unfinished[1])
+
+    def _move_in(
+        self,
+        band: Band,
+        values: torch.Tensor,
+        shard: Shard | None,
+        edit: Edit | None,
+        amax: torch.Tensor | None,
+    ) -> None:
+        fp8 = self.storages[band.number]
+        if not band.rows.start:
+            master = self._master_to_keep(fp8) if shard is None else self._master_in(shard, band.number)
+            self._point_at_buffers(fp8, self._matrices[band.number], self.members[band.number][0])
+            fp8.master, fp8.edit = master, edit
+            if edit is not None and edit.values is not None:
+                fp8.cast_in_bands(edit.values)
+        if edit is None:
+            fp8.cast_band(band.rows, values, amax)
+        if fp8.master is not None and (shard is not None or not fp8.master.sharded):
+            piece = fp8.master.part(band.elements)
+            if piece.values.numel():
+                piece.write(values.view(-1)[piece.span])
 
     def sync_user_writes(self) -> None:
         """Adopt storages that were assigned to `.data`. A write in place has reached its master already."""

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import nn
 
 import fp8_distopt as fd
+from fp8_distopt.fp8.storage import Fp8Storage
 from fp8_distopt.integrations.apex import DistributedFusedAdam
 from fp8_distopt.runtime import slabs
 from tests import oracle
@@ -149,3 +150,27 @@ def grow_eightfold(kind):
 )
 def test_no_temporary_grows_with_a_bucket_or_a_parameter(ranks, kind):
     ranks.run(2, grow_eightfold, kind=kind)
+
+
+@pytest.mark.parametrize("recipe", ["current", "blockwise", "mxfp8"])
+def test_a_build_that_fails_inside_a_weight_can_be_tried_again(recipe):
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(32, 384, bias=False))
+    original = model[0].weight.detach().clone()
+    fd.convert_to_fp8(model, recipe)
+    cast_band = Fp8Storage.cast_band
+
+    def run_out_of_memory(fp8, rows, *rest):
+        if rows.start:
+            raise torch.OutOfMemoryError
+        cast_band(fp8, rows, *rest)
+
+    with mock.patch.object(slabs, "SLAB_NUMEL", 4096):
+        with (
+            mock.patch.object(Fp8Storage, "cast_band", run_out_of_memory),
+            pytest.raises(torch.OutOfMemoryError),
+        ):
+            fd.DistributedAdam(model.parameters(), kernels="torch")
+        optimizer = fd.DistributedAdam(model.parameters(), kernels="torch")
+    assert torch.equal(optimizer.full_state(model[0].weight)["master"], original)
+    oracle.assert_is_cast_of(model[0].weight, original)
