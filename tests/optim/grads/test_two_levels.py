@@ -140,8 +140,8 @@ def unequal_shards(seed, whole=False):
         sizes = tuple(unit * (stop - start) for start, stop in itertools.pairwise(cuts))
         return dataclasses.replace(plan, sizes=sizes, shard_numel=max(sizes))
 
-    def plan_unequal(specs, order, ranks, cap, replicas=1):
-        generator, plans = random.Random(seed), plan_buckets(specs, order, ranks, cap, replicas)
+    def plan_unequal(specs, order, ranks, cap, replicas=1, stretch=False):
+        generator, plans = random.Random(seed), plan_buckets(specs, order, ranks, cap, replicas, stretch)
         return [recut(plan, generator, CHUNK * replicas) if ranks > 1 else plan for plan in plans]
 
     with mock.patch.object(layout, "plan_buckets", plan_unequal):
