@@ -60,7 +60,7 @@ RECORDED_JOBS := tests/integrations/megatron/test_graphs.py::test_replays_equal_
 
 test-megatron: $(MEGATRON_VENV)/.installed
 	FP8_DISTOPT_TEST_TE=$(NEWEST_TE) FP8_DISTOPT_FORBID_SKIPS=1 $(MEGATRON_VENV)/bin/python -m pytest \
-		--junitxml=reports/$@.xml -o junit_suite_name=$@ $(IN_PARALLEL) -m 'not gpu' \
+		--junitxml=reports/$@.xml -o junit_suite_name=$@ $(IN_PARALLEL) -m 'not gpu and not slow' \
 		--deselect $(NEMO_FILES) --deselect $(RECORDED_JOBS) $(MEGATRON_TESTS) $(PYTEST_ARGS)
 
 $(MEGATRON_VENV)/.installed: Makefile pyproject.toml constraints.txt $(wildcard .ci/install_*.py)

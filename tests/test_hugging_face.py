@@ -60,6 +60,7 @@ def train_and_save(family, folder):
     assert losses[-1] < losses[0] / 3
 
 
+@pytest.mark.slow
 def test_unedited_models_train_and_plain_transformers_loads_them(ranks, tmp_path):
     folders = [tmp_path / family for family in ("llama", "gpt2")]
     for folder in folders:

@@ -69,6 +69,7 @@ def test_a_wheel_trains(source, tmp_path):
     assert [row["step"] for row in rows] == [1, 2, 3]
 
 
+@pytest.mark.slow
 def test_a_git_url_trains(source):
     identity = ["-c", "user.name=Test", "-c", "user.email=test@example.com", "-c", "commit.gpgsign=false"]
     run("git", "init", cwd=source)

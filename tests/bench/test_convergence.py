@@ -41,6 +41,7 @@ def test_gaps_are_paired_by_seed():
     ]
 
 
+@pytest.mark.slow
 def test_the_command_trains_every_variant_on_two_ranks(tmp_path):
     (tmp_path / "convergence.json").write_text("earlier")
     words = ["bench", "convergence", "--seeds", "1", "--out", tmp_path, *TINY, "val_batches=1", "device=cpu"]

@@ -90,6 +90,7 @@ def test_the_reference_detects_wrong_training_at_the_low_precision_tolerance(ran
 
 
 @on_linux
+@pytest.mark.slow
 def test_the_command_reports_time_loss_error_memory_and_traffic(capsys, tmp_path):
     files = ["--json", str(tmp_path / "a.json"), "--plot", str(tmp_path / "a.png")]
     words = ["iteration", "--device", "cpu", "--millions", "0.1", "--rounds", "2", "--peers", "ddp,apex"]

@@ -240,6 +240,7 @@ def kill_at_every_moment(parent):
         assert found == sorted(found) and set(found[:-1]) == {int(replaces), 2} and len(found) > 30
 
 
+@pytest.mark.slow
 def test_a_kill_at_any_moment_leaves_the_old_checkpoint_or_the_new(ranks, tmp_path):
     ranks.run(1, kill_at_every_moment, parent=tmp_path)
 

@@ -61,6 +61,7 @@ def load_zoos(folder, saved, **options):
         fd.save_checkpoint(folder / str(number), model, optimizer)
 
 
+@pytest.mark.slow
 def test_state_is_bit_equal_on_any_ranks_and_buckets(ranks, tmp_path):
     saved = ranks.run(3, save_zoos, folder=tmp_path)[0]
     load_zoos(tmp_path, saved, bucket_cap_mb=1)
@@ -169,6 +170,7 @@ def convert(folder):
             assert optimizer.skipped_steps == 0
 
 
+@pytest.mark.slow
 def test_checkpoint_loads_under_every_other_precision_and_recipe(ranks, tmp_path):
     ranks.run(2, convert, folder=tmp_path)
 

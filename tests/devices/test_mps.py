@@ -90,6 +90,7 @@ def compare_with_the_plain_run(folder, **arguments):
 
 @pytest.mark.parametrize("precision", PRESETS)
 @pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.slow
 def test_training_and_checkpoints_are_bit_equal_to_the_cpus(ranks, tmp_path, recipe, precision):
     dtype = torch.bfloat16 if recipe in ("delayed", "mxfp8") else torch.float32
     options = {"shard_grads": recipe == "blockwise"}

@@ -51,6 +51,7 @@ def test_the_blocks_run_on_two_ranks(page, own_ranks, tmp_path):
 
 @pytest.mark.integration
 @pytest.mark.parametrize("page", pages_of(WITH_FRAMEWORKS))
+@pytest.mark.slow
 def test_the_blocks_run_with_their_framework(page, own_ranks, tmp_path):
     own_ranks.run(1, run_page, page=page, folder=tmp_path)
 

@@ -77,6 +77,7 @@ def decay(between):
 
 
 @pytest.mark.parametrize(("size", "between"), [(1, "nothing"), (2, "forward"), (2, "step"), (1, "idle step")])
+@pytest.mark.slow
 def test_decay_by_hand_adds_up(ranks, size, between):
     ranks.run(size, decay, between=between)
 

@@ -184,6 +184,7 @@ def train_under_inductor(device, recipe="current", batch_sizes=(16, 16, 21, 32))
 
 
 @pytest.mark.parametrize("recipe", ["delayed", "blockwise", "mxfp8"])
+@pytest.mark.slow
 def test_each_recipe_trains_under_inductor(recipe):
     train_under_inductor("cpu", recipe, batch_sizes=(16, 16))
 

@@ -115,6 +115,7 @@ CHAINED = [{"node_size": 2, **FORMATS[0]}, {"node_size": 2}, {"shard_size": 2, *
 @pytest.mark.parametrize(
     ("scope", "options"), [*zip(["iteration", "backward, then step", "step"], CHAINED, strict=True)], ids=str
 )
+@pytest.mark.slow
 def test_replay_equals_eager_in_two_levels_and_across_replicas(ranks, scope, options):
     ranks.run(4, compare_with_eager, scope=scope, transport="native", **options)
 

@@ -6,6 +6,7 @@ import pstats
 import sys
 import threading
 
+import pytest
 import torch
 from torch import nn
 
@@ -85,5 +86,6 @@ def train_for_long(folder):
     assert after[2] - before[2] < 500, "half a Python object for each step"
 
 
+@pytest.mark.slow
 def test_memory_is_flat_over_a_thousand_steps(ranks, tmp_path):
     ranks.run(2, train_for_long, folder=tmp_path)

@@ -250,6 +250,7 @@ dist.destroy_process_group()
 """
 
 
+@pytest.mark.slow
 def test_a_rank_that_exits_first_still_delivers_its_shard(tmp_path):
     (script := tmp_path / "leave.py").write_text(LEAVE_EARLY)
     result = subprocess.run([*torchrun(2), script], capture_output=True, text=True, timeout=200)

@@ -82,6 +82,7 @@ def compare_with_a_run(out, args, node_size):
         slow_if=lambda name: name in ("tp2-dp2", "nodes", "replicas"),
     ),
 )
+@pytest.mark.slow
 def test_plan_matches_the_real_megatron_model(ranks, tmp_path, name):
     ranks.run(4, compare_with_a_run, out=tmp_path, args=LAYOUTS[name], node_size=2 if "nodes" in name else 1)
 

@@ -69,6 +69,7 @@ def kill_once(job, out, kind, step, rng):
 
 
 @pytest.mark.parametrize(("in_saves", "of_each_other_kind"), [(4, 1), *slow((8, 3))], ids=["eight", "twenty"])
+@pytest.mark.slow
 def test_kills_end_bit_equal_to_an_uninterrupted_run(tmp_path, in_saves, of_each_other_kind):
     kills = in_saves + 4 * of_each_other_kind
     job = ["--nproc", 2, f"steps={4 * kills}", "save_interval=3", "keep_checkpoints=1", "val_interval=7"]
@@ -105,6 +106,7 @@ def test_the_launcher_ends_every_rank_when_one_dies_or_hangs(tmp_path, sent, tim
     ("victim", "sent", "timeout"),
     [(0, signal.SIGKILL, 10**5), (2, signal.SIGKILL, 10**5), (0, signal.SIGSTOP, 5)],
 )
+@pytest.mark.slow
 def test_ranks_without_a_launcher_fail_when_another_dies_or_hangs(tmp_path, victim, sent, timeout):
     job = [*ENDLESS, "batch_size=6", f"timeout={timeout}", "--out", tmp_path]
     with ranks_without_launcher(job, job, job) as ranks:

@@ -35,6 +35,7 @@ def assert_follows_one_rank(folder, tmp_path, settings, tolerance):
         assert column(folder, name) == pytest.approx(column(tmp_path / "alone", name), rel=tolerance)
 
 
+@pytest.mark.slow
 def test_local_ranks_match_one_rank_and_get_their_arguments_unchanged(tmp_path):
     awkward = "a $$ ${local_rank} é"
     data, out = tmp_path / f"{awkward}.txt", tmp_path / awkward
@@ -69,6 +70,7 @@ def two_nodes(first_arguments, second_arguments):
         yield first, second
 
 
+@pytest.mark.slow
 def test_two_torchrun_nodes_train_together_and_only_rank_0_reports(tmp_path):
     common = [*SHORT, "save=false", "--out"]
     with two_nodes([*common, tmp_path / "0"], [*common, tmp_path / "1"]) as nodes:

@@ -31,6 +31,7 @@ def wait_for_a_signal_before(chosen_step):
 
 
 @pytest.mark.parametrize("nproc", [*slow(1), 2])
+@pytest.mark.slow
 def test_a_run_stopped_twice_matches_an_uninterrupted_run(tmp_path, nproc):
     job = ["--nproc", nproc, "steps=12", "save_interval=0", "--out"]
     assert run_forked(*job, tmp_path / "uninterrupted").returncode == 0

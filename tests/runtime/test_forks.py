@@ -85,6 +85,7 @@ def fork_while_training(recipe):
         pytest.param("current", "workqueue", marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_a_child_of_a_process_with_threads_calls_reads_and_edits_a_model(recipe, layer):
     environment = {key: value for key, value in os.environ.items() if key != "OMP_NUM_THREADS"}
     environment |= {"FP8_DISTOPT_KERNELS": "numba", "NUMBA_THREADING_LAYER": layer}

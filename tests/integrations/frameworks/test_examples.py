@@ -43,11 +43,13 @@ def run_example(name, folder, arguments=()):
 
 
 @pytest.mark.parametrize("name", ["with_accelerate.py", "with_trainer.py"])
+@pytest.mark.slow
 def test_the_hugging_face_examples_learn(ranks, tmp_path, name):
     losses = losses_in(ranks.run(2, run_example, name=name, folder=tmp_path)[0])
     assert len(losses) == 4 and losses[-1] < 0.75 * losses[0]
 
 
+@pytest.mark.slow
 def test_the_lightning_example_starts_its_own_ranks_and_learns(tmp_path):
     environment = os.environ | {"FP8_DISTOPT_KERNELS": "torch", "CUDA_VISIBLE_DEVICES": ""}
     command = [sys.executable, EXAMPLES / "with_lightning.py"]

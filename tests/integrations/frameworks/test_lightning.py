@@ -155,6 +155,7 @@ def learn_in_fp8(folder):
     assert result["loss"] == whole["validation"]
 
 
+@pytest.mark.slow
 def test_an_fp8_model_learns_resumes_and_validates(ranks, tmp_path):
     ranks.run(2, learn_in_fp8, folder=tmp_path)
 

@@ -72,6 +72,7 @@ def fine_tune(folder, with_lora):
 
 @pytest.mark.parametrize("with_lora", [False, True])
 @pytest.mark.parametrize("size", [pytest.param(1, marks=pytest.mark.slow), 2])
+@pytest.mark.slow
 def test_sft_follows_the_stock_trainer_and_resumes(ranks, tmp_path, size, with_lora):
     ranks.run(size, fine_tune, folder=tmp_path, with_lora=with_lora)
 

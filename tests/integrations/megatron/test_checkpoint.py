@@ -110,6 +110,7 @@ def test_ours_at_tp2_dp2_resumes_at_pp2_under_either_optimizer(ranks, folders):
     ],
     ids=["delayed-compact", "delayed-on-one-stage", "interleaved", "balanced", "fp16"],
 )
+@pytest.mark.slow
 def test_resuming_in_the_same_layout_is_bit_equal(ranks, folders, parallel, options):
     shared = {"parallel": parallel, "side": "ours", "folder": folders[0], **options}
     assert ranks.run(2, save_midway, metadata={}, **shared) == ranks.run(2, resume, **shared)

@@ -54,6 +54,7 @@ def assert_learns_with_equal_copies(results, parallel):
 
 
 @pytest.mark.parametrize("name", slow_among(LAYOUTS, "tp2", "experts-ep2", *BEYOND_TWO_RANKS))
+@pytest.mark.slow
 def test_fp8_learns_and_copies_stay_bit_equal(ranks, name):
     size, parallel, model = LAYOUTS[name]
     # Most use "compact", whose stochastic rounding is the likeliest to make the copies diverge.

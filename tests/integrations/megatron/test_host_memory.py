@@ -38,6 +38,7 @@ def measure(folder):
     return peaks
 
 
+@pytest.mark.slow
 def test_saves_and_loads_hold_only_the_shard(ranks, tmp_path):
     for name in ("theirs", "ours"):
         (tmp_path / name).mkdir()

@@ -101,6 +101,7 @@ SETTINGS = {
         "sharded-sequence",
     ),
 )
+@pytest.mark.slow
 def test_each_setting_follows_megatron(ranks, name):
     size, parallel, settings = SETTINGS[name]
     assert_follows(ranks.run(size, both_sides, parallel=parallel, steps=5, **settings))
@@ -109,6 +110,7 @@ def test_each_setting_follows_megatron(ranks, name):
 @pytest.mark.parametrize(
     ("parallel", "model"), [*slow(({"tp": 2}, {})), ({"ep": 2}, EXPERTS)], ids=["tp2-dp2", "experts-ep2-dp4"]
 )
+@pytest.mark.slow
 def test_fp32_follows_megatron_closely_and_counts_the_same_zeros(ranks, parallel, model):
     settings = {"model": model | {"params_dtype": torch.float32}, "adam": {"log_num_zeros_in_grad": True}}
     actual, expected = ranks.run(4, both_sides, parallel=parallel, steps=5, **settings)[0]
@@ -117,6 +119,7 @@ def test_fp32_follows_megatron_closely_and_counts_the_same_zeros(ranks, parallel
     assert actual[0][3] == expected[0][3] > 0
 
 
+@pytest.mark.slow
 def test_fp16_skips_the_same_steps_while_the_loss_scale_falls(ranks):
     adam = {"initial_loss_scale": 2.0**21, "hysteresis": 1}
     results = ranks.run(2, both_sides, parallel={"pp": 2}, model={"params_dtype": torch.float16}, adam=adam)

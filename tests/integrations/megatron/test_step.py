@@ -54,6 +54,7 @@ def inject_non_finite_on_each_rank(**options):
             job.step()
 
 
+@pytest.mark.slow
 def test_non_finite_gradient_on_one_rank_skips_the_step_on_all(ranks):
     ranks.run(4, inject_non_finite_on_each_rank, precision="compact")
 

@@ -106,6 +106,7 @@ def test_megatron_loads_our_torch_format(ranks, tmp_path, name):
 
 
 @pytest.mark.parametrize("options", [{}, *slow(PLAIN)], ids=["distributed", "plain"])
+@pytest.mark.slow
 def test_the_torch_format_resumes_bit_for_bit(ranks, tmp_path, options):
     shared = {"side": "ours", "folder": tmp_path, "layout": "torch", "parallel": {}, **options}
     shared |= {"fp8": {"recipe": "delayed"}, "precision": "compact"}
@@ -183,6 +184,7 @@ def load_what_does_not_fit(folder, layout):
 
 
 @pytest.mark.parametrize("layout", ["dp_reshardable", *slow("torch")])
+@pytest.mark.slow
 def test_state_that_does_not_fit_is_refused_on_all_ranks(ranks, tmp_path, layout):
     ranks.run(2, load_what_does_not_fit, folder=tmp_path, layout=layout)
 

@@ -18,6 +18,7 @@ def _alone_and_without_compiling(ranks, monkeypatch):
     monkeypatch.setenv("FP8_DISTOPT_KERNELS", "torch")
 
 
+@pytest.mark.slow
 def test_the_example_learns_and_resumes_in_another_layout(tmp_path):
     def losses(size, *flags):
         output = output_on_ranks(size, HERE.parents[2] / "examples" / "megatron_gpt.py", *flags)

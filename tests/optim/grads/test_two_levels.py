@@ -40,11 +40,13 @@ def mesh_of(optimizer):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_every_kind_of_parameter_follows_adamw(ranks, size, options):
     ranks.run(size, follow_adamw, kernels="torch", max_grad_norm=0.1, **options)
 
 
 @pytest.mark.parametrize("options", [{}, {"shard_grads": False}], ids=str)
+@pytest.mark.slow
 def test_gradients_count_once_however_they_arrive(ranks, options):
     ranks.run(4, arrive_in_every_way, node_size=2, **options)
 
@@ -164,6 +166,7 @@ def follow_adamw_with_unequal_shards(whole=False, **options):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_unequal_shards_follow_adamw(ranks, options):
     ranks.run(4, follow_adamw_with_unequal_shards, **options)
 

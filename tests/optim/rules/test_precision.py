@@ -94,6 +94,7 @@ def test_a_precision_of_ones_own(ranks, precision):
 
 
 @pytest.mark.parametrize("precision", [*slow("full", "balanced"), "compact"])
+@pytest.mark.slow
 def test_a_constant_gradient_brings_the_second_moment_to_its_value(precision):
     model = fd.convert_to_fp8(nn.Linear(64, 64, bias=False))
     optimizer = fd.DistributedAdam(model.parameters(), 0.0, (0.9, 0.999), precision=precision)

@@ -59,6 +59,7 @@ def save_while_swapped(kind, folder):
 
 @every_kind
 @pytest.mark.parametrize("size", [1, 2])
+@pytest.mark.slow
 def test_a_save_during_a_swap_holds_the_average_and_keeps_the_trained_weights(ranks, tmp_path, size, kind):
     ranks.run(size, save_while_swapped, kind=kind, folder=tmp_path / "saved")
 

@@ -79,6 +79,7 @@ def write_from_outside(recipe, precision):
 
 @pytest.mark.parametrize("precision", ["full", "compact"])
 @pytest.mark.parametrize("recipe", ["current", *RECIPES])
+@pytest.mark.slow
 def test_outside_writes_and_a_new_optimizer_keep_the_masters(ranks, recipe, precision):
     ranks.run(3, write_from_outside, recipe=recipe, precision=precision)
 

@@ -109,6 +109,7 @@ def test_a_config_matches_the_hugging_face_model_with_adamw(ranks, tmp_path, wor
     ranks.run(1, compare_with_adamw, out=tmp_path, words=words, convert=convert)
 
 
+@pytest.mark.slow
 def test_one_run_resumes_through_every_parallel_layout(ranks, tmp_path):
     words = [*EXACT, *GPT2, "model.num_layers=4", "steps=8"]
     train(ranks, 1, tmp_path / "alone", *words, "save=false")
