@@ -50,12 +50,12 @@ def train(changes, recipe, model, **options):
     ("changes", "recipe", "model", "shard_grads"),
     [
         (DELAYED_WGRAD, "tensorwise", {}, False),
+        (DISPATCH, None, {}, False),  # not slow, since only `test-megatron` has a release with this option
+        (DISPATCH, None, UNFUSED, True),
         *slow(
             (DELAYED_WGRAD, None, UNFUSED | {"add_qkv_bias": True}, False),
             (DELAYED_WGRAD, "tensorwise", UNFUSED | {"add_qkv_bias": True}, True),
             (DELAYED_WGRAD, None, {"moe_shared_expert_intermediate_size": 64}, False),
-            (DISPATCH, None, {}, False),
-            (DISPATCH, None, UNFUSED, True),
         ),
     ],
 )
