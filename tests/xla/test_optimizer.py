@@ -71,7 +71,8 @@ def test_masters_and_moments_follow_adamw(count):
 
 
 def fed_on_the_cpu(recipe, options):
-    model, optimizer = build(Small(), "cpu", recipe, **options)
+    # Staged, which like XLA sums across replicas once in a step, and not in each backward.
+    model, optimizer = build(Small(), "cpu", recipe, transport="staged", **options)
     feed(model, optimizer, range(3), dist.get_rank(), backwards=2)
     return {name: tensor.clone() for name, tensor in snapshot(model, optimizer).items()}
 
