@@ -59,6 +59,8 @@ class _AllowlistUnpickler(pickle.Unpickler):
         }
         for trusted in filter(callable, torch.serialization.get_safe_globals()):
             known[trusted.__module__, trusted.__qualname__] = trusted
+        # Importing a newer megatron-core makes tensors pickle under this name.
+        known["megatron.core.safe_globals", "safe_load_from_bytes"] = _load_storage
         for class_name, kind in vars(sys.modules[_RECIPES]).items():
             if isinstance(kind, type) and kind.__module__ == _RECIPES:
                 known[_RECIPES, class_name] = kind

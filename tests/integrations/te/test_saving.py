@@ -125,3 +125,15 @@ def test_apexs_state_dict_has_a_plain_copy_of_a_frozen_weight():
     model.up.weight.requires_grad_(False)
     saved = DistributedFusedAdam(model.parameters()).state_dict()["state"][0]["param"]
     assert type(saved) is torch.Tensor and torch.equal(saved, values(model.up.weight))
+
+
+@on_ranks(1)
+def test_a_tensor_that_was_pickled_beside_megatron_loads():
+    from fp8_distopt.checkpoint.pickles import sanitize_state
+
+    ours, theirs = b"torch.storage\n_load_from_bytes", b"megatron.core.safe_globals\nsafe_load_from_bytes"
+    raw = pickle.dumps(torch.arange(3.0), protocol=3).replace(ours, theirs)
+    assert theirs in raw
+    state = torch.frombuffer(bytearray(raw), dtype=torch.uint8)
+    clean = sanitize_state(Model("delayed", 0), "up._extra_state", state)
+    assert pickle.loads(clean.numpy().tobytes()).tolist() == [0, 1, 2]
