@@ -25,11 +25,13 @@ class Vote:
 
     def passed(self) -> bool:
         """Block until all ranks have voted."""
-        outcome = self._outcome
-        return outcome if isinstance(outcome, bool) else not Reply(outcome.result()).skips_replicas
+        if not isinstance(outcome := self._outcome, bool):  # parsed once, since every bucket asks
+            outcome = self._outcome = not Reply(outcome.result()).skips_replicas
+        return outcome
 
     def has_failed(self) -> bool:
-        return (isinstance(self._outcome, bool) or self._outcome.done()) and not self.passed()
+        outcome = self._outcome  # the background thread may replace it meanwhile
+        return (isinstance(outcome, bool) or outcome.done()) and not self.passed()
 
 
 class ReplicaSums:
