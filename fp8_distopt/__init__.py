@@ -1,4 +1,4 @@
-"""A Megatron-style distributed Adam for FP8 training."""
+"""A Megatron-style distributed optimizer for FP8 training, with AdamW and Muon."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from fp8_distopt.fp8.convert import convert_from_fp8, convert_to_fp8
     from fp8_distopt.fp8.weight import Fp8Weight
     from fp8_distopt.optim.adam import DistributedAdam
+    from fp8_distopt.optim.muon import DistributedMuon
     from fp8_distopt.precision import Precision
     from fp8_distopt.recipes import E4M3, E5M2, BlockwiseScaling, CurrentScaling, DelayedScaling, MXFP8Scaling
 
@@ -32,6 +33,7 @@ _LAZY_NAMES = {
     "fp8.convert": ("convert_from_fp8", "convert_to_fp8"),
     "fp8.weight": ("Fp8Weight",),
     "optim.adam": ("DistributedAdam",),
+    "optim.muon": ("DistributedMuon",),
     "precision": ("Precision",),
     "recipes": ("E4M3", "E5M2", "BlockwiseScaling", "CurrentScaling", "DelayedScaling", "MXFP8Scaling"),
 }
@@ -47,6 +49,7 @@ __all__ = [
     "DelayedScaling",
     "DistOptError",
     "DistributedAdam",
+    "DistributedMuon",
     "Fp8Weight",
     "MXFP8Scaling",
     "Precision",

@@ -164,7 +164,7 @@ def plan_buckets(
     for index in arrival_order:
         spec = specs[index]
         members = open_buckets.get(spec.key)
-        offset = _round_up(members[-1].span.stop, CHUNK) if members else 0
+        offset = round_up(members[-1].span.stop, CHUNK) if members else 0
         if members is None or is_full(offset, spec):
             members = open_buckets[spec.key] = []
             buckets.append(members)
@@ -177,12 +177,12 @@ def plan_buckets(
         BucketPlan(
             key=specs[members[0].index].key,
             placements=tuple(members),
-            shard_numel=_round_up(max(members[-1].span.stop, 1), multiple) // ranks,
+            shard_numel=round_up(max(members[-1].span.stop, 1), multiple) // ranks,
             ranks=ranks,
         )
         for members in buckets
     ]
 
 
-def _round_up(value: int, multiple: int) -> int:
+def round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple

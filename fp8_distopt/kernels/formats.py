@@ -13,9 +13,9 @@ import torch
 
 from fp8_distopt.layout import CHUNK
 
-# The columns of a shard's `state_scales` under Adam.
+# The columns of a shard's `state_scales` under Adam. Muon has the first two, with its momentum as EXP_AVG.
 MASTER, EXP_AVG, EXP_AVG_SQ = range(3)
-STATE_SCALES = 3
+STATE_SCALES, MUON_STATE_SCALES = 3, 2
 
 INT16_MAX_EXPONENT = 14
 INT16_CARRY = 0x1FF  # added to FP32 bits, it bumps the exponent if the mantissa exceeds 32767 / 16384

@@ -27,6 +27,14 @@ from fp8_distopt.recipes import MX_BLOCK, Block, Fp8Format
 ACTIVE, GRAD_SCALE, MIX1, BETA2, MIX2, DECAY, STEP_SIZE, DENOM_SCALE, EPS, L2 = range(10)
 COEFFICIENTS = 10
 
+# Muon's table. Its update takes two kernels, and between them the direction d is orthogonalized:
+#   g *= GRAD_SCALE
+#   m += (g - m) * MIX1
+#   d = g + (m - g) * LOOKAHEAD
+#   p = p * MUON_DECAY - d * MUON_LR
+LOOKAHEAD, MUON_DECAY, MUON_LR = range(MIX1 + 1, MIX1 + 4)
+MUON_COEFFICIENTS = 6
+
 TILE = 128
 
 
@@ -184,6 +192,21 @@ class Kernels(Casts, Protocol):
         FP8 weights with `local_scales` get new scales at once. Others use the table's multipliers and update
         its amaxes. A 16-bit weight that differs from the cast of its master was overwritten, and replaces it.
         """
+
+    def momentum(
+        self, shard: Shard, coefficients: torch.Tensor, steps: torch.Tensor, direction: torch.Tensor
+    ) -> None:
+        """Update Muon's momentum, and write `direction`: BF16 or FP32 chunks, with zeros where inactive."""
+
+    def descend(
+        self,
+        shard: Shard,
+        coefficients: torch.Tensor,
+        steps: torch.Tensor,
+        table: ScaleTable,
+        direction: torch.Tensor,
+    ) -> None:
+        """Move the masters along Muon's orthogonalized `direction`, and cast the weights as `adam` does."""
 
     def recast(self, shard: Shard, table: ScaleTable) -> None:
         """Cast FP8 weights from their masters again, wherever the table's multiplier is not 0."""

@@ -35,6 +35,7 @@ from fp8_distopt.optim.weights.module_hooks import ModuleHooks
 from fp8_distopt.optim.weights.param_sync import ParamSync
 from fp8_distopt.optim.weights.waiting_params import WaitingParams
 from fp8_distopt.optim.weights.weight_owner import attach_owners, release_owners
+from fp8_distopt.owners import OwnerLoads
 from fp8_distopt.runtime import devices
 
 
@@ -46,6 +47,7 @@ def allocate(
     pools: SharedPools,
     mesh: Mesh | None = None,
     sent: Allocator = ORDINARY,
+    loads: OwnerLoads | None = None,
 ) -> tuple[ParamAndGradBuffer, Fp8Scales]:
     """Allocate all large tensors but the pools.
 
@@ -55,7 +57,7 @@ def allocate(
     if mesh is not None and pools.grad_bytes:  # the group's ranks may have different other chunks or experts
         (grad_bytes,) = mesh.control.all_reduce_max([grad_bytes])
     cap = bucket_cap_bytes(sharding, cap_mb, grad_bytes, device)
-    plans = plan_buckets(table, sharding, cap, is_default=cap_mb is None)
+    plans = plan_buckets(table, sharding, cap, cap_mb is None, loads or OwnerLoads())
     scales = Fp8Scales(table, plans)
 
     def make_storage(plan: BucketPlan) -> WeightStorage:
@@ -94,7 +96,9 @@ class Components:
         if options.nccl_ub:
             symmetric = not options.disable_symmetric_registration
             self._sent, pools.allocator = registered_pools(mesh, device, symmetric, pools.allocator)
-        buffer, scales = allocate(table, sharding, options.bucket_cap_mb, device, pools, mesh, self._sent)
+        buffer, scales = allocate(
+            table, sharding, options.bucket_cap_mb, device, pools, mesh, self._sent, options.owner_loads
+        )
         if options.pools is None:
             pools.allocate()
         self.buffer, self.scales = buffer, scales

@@ -384,7 +384,7 @@ class Engine:
         options, model = self._options, self._model()
         table = ParamTable(groups, list(map(self._rule_of, groups)), model, self._attributes, stateful)
         consistency.require_same_setup(self._mesh, options, groups, table, model)
-        check_params(table, model, self._mesh.shards.size)
+        check_params(table, model)
         return table
 
     def _build(self, table: ParamTable, groups: Groups) -> None:

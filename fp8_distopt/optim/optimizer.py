@@ -201,14 +201,15 @@ class DistributedOptimizer(torch.optim.Optimizer, Joinable):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Collective. The buckets are laid out anew, and keep their state and gradients."""
         if not hasattr(self, "_engine"):
-            return super().add_param_group(param_group)
+            return self._append_groups(param_group)
         engine, count = self._engine, len(self.param_groups)
         engine.rendezvous(CollectiveCall.REBUILD)
         self._require_unedited()
         try:
             with fail_together(engine.state.control):
-                super().add_param_group(param_group)
-                read_group(self._rule_of(param_group), param_group)
+                self._append_groups(param_group)
+                for group in self.param_groups[count:]:
+                    read_group(self._rule_of(group), group)
                 resolve_precision(param_group["precision"])
             engine.rebuild_buckets(self.param_groups, engine.newly_unfrozen())
         except BaseException:
@@ -278,6 +279,10 @@ class DistributedOptimizer(torch.optim.Optimizer, Joinable):
         raise UsageError(
             "A DistributedAdam cannot be pickled or copied. Copy the model and build another for it."
         )
+
+    def _append_groups(self, param_group: dict[str, Any]) -> None:
+        """Fill in a group's defaults and append it. A subclass may append several in its place."""
+        super().add_param_group(param_group)
 
     def _make_engine(
         self, model: nn.Module | None, process_group: dist.ProcessGroup | None, options: Options

@@ -14,6 +14,7 @@ from fp8_distopt.comm.transport import Transport
 from fp8_distopt.errors import ConfigError
 from fp8_distopt.kernels.interface import Kernels
 from fp8_distopt.optim.buffers.pool import SharedPools
+from fp8_distopt.owners import OwnerLoads
 from fp8_distopt.runtime.graphs import CudaGraphState
 
 __all__ = ["Context", "Options", "Schedule", "SharedPools"]
@@ -58,6 +59,7 @@ class Options:
         grad_factor: What the summed gradients are multiplied by. By default they are averaged.
         norm_group: All ranks of a model-parallel job, which then share the norm and skip steps together.
         pools: The scratch buffers of all engines of a model-parallel job. By default it has its own.
+        owner_loads: Shared by the engines of one process group, so that their matrices go to different ranks.
     """
 
     bucket_cap_mb: float | None = None
@@ -86,6 +88,7 @@ class Options:
     norm_group: Transport | None = None
     schedule: Schedule = Schedule()
     pools: SharedPools | None = None
+    owner_loads: OwnerLoads | None = None
 
     def __post_init__(self) -> None:
         for name, unit in (

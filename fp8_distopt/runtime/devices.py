@@ -21,6 +21,7 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
+_AMPERE = (8, 0)
 _ADA = (8, 9)
 _HOPPER = (9, 0)
 _BLACKWELL = (10, 0)
@@ -260,6 +261,19 @@ def casts_fp8_exactly(device: torch.device) -> bool:
 def emulation_dtype(device: torch.device) -> torch.dtype:
     """Return a dtype that holds every FP8 value exactly and that the device multiplies quickly."""
     return torch.float32 if is_host(device) else torch.bfloat16
+
+
+@cache
+def multiplies_bf16_quickly(device: torch.device) -> bool:
+    """Return whether BF16 matmuls run on units of their own. Emulated, they are far slower than FP32's."""
+    if is_host(device):
+        return torch_private.cpu_has_bf16_units()
+    return (compute_capability(device) or _AMPERE) >= _AMPERE
+
+
+def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
+    is_on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    return torch.autocast(device.type, enabled=False) if is_on else nullcontext()
 
 
 def has_one_queue(device: torch.device) -> bool:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 import torch
 
-from fp8_distopt.kernels.cpu import casts, codec, gradients, step, tiles
+from fp8_distopt.kernels.cpu import casts, codec, gradients, muon, step, tiles
 from fp8_distopt.kernels.cpu.runtime import launch
 from fp8_distopt.kernels.cpu.weights import GRANULES
 from fp8_distopt.kernels.formats import fp8_wire_parts
@@ -33,14 +34,37 @@ def sum_squares(grad: torch.Tensor, out: torch.Tensor) -> None:
 
 
 def adam(shard: Shard, coefficients: torch.Tensor, steps: torch.Tensor, table: ScaleTable) -> None:
+    _update(step.adam, shard, coefficients, steps, table, (shard.grad, shard.master, *shard.state))
+
+
+def momentum(shard: Shard, coefficients: torch.Tensor, steps: torch.Tensor, direction: torch.Tensor) -> None:
+    tables = _arrays(shard.param_ids, shard.chunk_ids, coefficients, steps)
+    launch(muon.momentum, *tables, *_arrays(shard.grad, *shard.state, shard.state_scales, direction))
+
+
+def descend(
+    shard: Shard, coefficients: torch.Tensor, steps: torch.Tensor, table: ScaleTable, direction: torch.Tensor
+) -> None:
+    _update(muon.descend, shard, coefficients, steps, table, (direction, shard.master))
+
+
+def _update(
+    kernel: Any,
+    shard: Shard,
+    coefficients: torch.Tensor,
+    steps: torch.Tensor,
+    table: ScaleTable,
+    operands: tuple[torch.Tensor, ...],
+) -> None:
+    """Launch a kernel that writes masters and weights, and merge the amaxes that it finds into `table`."""
     tables = _arrays(shard.param_ids, shard.chunk_ids, coefficients)
-    state = _arrays(shard.grad, shard.master, *shard.state, shard.state_scales, shard.weight)
+    state = _arrays(*operands, shard.state_scales, shard.weight)
     geometry, multipliers, amax_bits = _arrays(*table)
     uses_table = shard.fp8_format is not None and shard.local_scales is None
     amaxes = np.empty((len(shard.param_ids) * uses_table, GRANULES if shard.block else 1), np.int32)
     local_scales = _NO_SCALES if shard.local_scales is None else shard.local_scales.numpy()
     block, fmt = tuple(shard.block or (0, 0)), codec.describe(shard.fp8_format or E4M3)
-    launch(step.adam, *tables, steps.numpy(), *state, geometry, multipliers, local_scales, amaxes, block, fmt)
+    launch(kernel, *tables, steps.numpy(), *state, geometry, multipliers, local_scales, amaxes, block, fmt)
     if uses_table:
         step.reduce_amaxes(*tables, geometry, amax_bits, amaxes, block)
 

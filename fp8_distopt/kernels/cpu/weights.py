@@ -1,4 +1,4 @@
-"""The Adam kernel's loads and stores of a master and its weight, dispatched on the weight's dtype."""
+"""The update kernels' loads and stores of a master and its weight, dispatched on the weight's dtype."""
 
 from __future__ import annotations
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from fp8_distopt.kernels.gpu import casts, gradients, step
+from fp8_distopt.kernels.gpu import casts, gradients, muon, step
 from fp8_distopt.kernels.interface import (
     TILE,
     DelayedScaleState,
@@ -57,6 +57,21 @@ def adam(shard: Shard, coefficients: torch.Tensor, steps: torch.Tensor, table: S
     ids = (shard.param_ids, shard.chunk_ids)
     arguments = (*ids, coefficients, steps, *state, shard.weight, shard.local_scales)
     launch(step.adam, _grid(chunks, _ADAM["ROWS"]), *arguments, *table, chunks, **_scaling(shard), **_ADAM)
+
+
+def momentum(shard: Shard, coefficients: torch.Tensor, steps: torch.Tensor, direction: torch.Tensor) -> None:
+    chunks, ids = len(shard.param_ids), (shard.param_ids, shard.chunk_ids)
+    arguments = (*ids, coefficients, steps, shard.grad, *shard.state, shard.state_scales, direction)
+    launch(muon.momentum, _grid(chunks, _ADAM["ROWS"]), *arguments, chunks, **_ADAM)
+
+
+def descend(
+    shard: Shard, coefficients: torch.Tensor, steps: torch.Tensor, table: ScaleTable, direction: torch.Tensor
+) -> None:
+    chunks, ids = len(shard.param_ids), (shard.param_ids, shard.chunk_ids)
+    state = (direction, shard.master, shard.state_scales, shard.weight, shard.local_scales)
+    arguments = (*ids, coefficients, steps, *state, *table, chunks)
+    launch(muon.descend, _grid(chunks, _ADAM["ROWS"]), *arguments, **_scaling(shard), **_ADAM)
 
 
 def recast(shard: Shard, table: ScaleTable) -> None:

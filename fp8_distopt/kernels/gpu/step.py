@@ -9,14 +9,14 @@ import triton.language as tl
 from fp8_distopt.kernels import formats, interface
 from fp8_distopt.kernels.gpu import state
 from fp8_distopt.kernels.gpu.chunks import CHUNK, chunk_amax, chunk_noise, parameter_seed, program_chunks
-from fp8_distopt.kernels.gpu.codec import (
-    encode_fp8,
-    invert,
-    magnitude_bits,
-    narrow,
-    scale_from_amax,
-    store_scale,
-    widen,
+from fp8_distopt.kernels.gpu.codec import encode_fp8, magnitude_bits, widen
+from fp8_distopt.kernels.gpu.weights import (
+    decode_master,
+    expand,
+    find_slots,
+    load_fp8_scales,
+    scale_for_fp8,
+    store_master,
 )
 
 COEFFICIENTS = tl.constexpr(interface.COEFFICIENTS)
@@ -34,7 +34,6 @@ STATE_SCALES = tl.constexpr(formats.STATE_SCALES)
 MASTER = tl.constexpr(formats.MASTER)
 EXP_AVG = tl.constexpr(formats.EXP_AVG)
 EXP_AVG_SQ = tl.constexpr(formats.EXP_AVG_SQ)
-GRANULE = tl.constexpr(formats.GRANULE)
 
 
 @triton.jit
@@ -69,7 +68,6 @@ def adam(
 ) -> None:
     """`local_scales` is None unless every scaling block lies within one chunk."""
     BITS: tl.constexpr = weights.dtype.element_ty.primitive_bitwidth
-    INT16_MASTER: tl.constexpr = masters.dtype.element_ty == tl.int16
     chunk, offs = program_chunks(ROWS)
     mask, scales = chunk < chunks, state_scales + chunk * STATE_SCALES
     # These loads do not wait for the ACTIVE flag, which is two dependent loads away.
@@ -77,22 +75,24 @@ def adam(
     old = tl.load(masters + offs, mask=mask, other=0)
     m = state.load_moment(exp_avg + offs, scales + EXP_AVG, mask)
     v = state.load_moment(exp_avg_sq + offs, scales + EXP_AVG_SQ, mask)
-    if BITS == 16 and INT16_MASTER:
-        old = state.join(tl.load(weights + offs, mask=mask, other=0), old)
-    elif BITS == 16:
-        current = widen(tl.load(weights + offs, mask=mask, other=0))
-        old = tl.where(widen(narrow(old, weights.dtype.element_ty)) == current, old, current)
-    elif INT16_MASTER:
-        old = old.to(tl.float32) * tl.load(scales + MASTER, mask=mask, other=0.0)
+    old = decode_master(old, weights + offs, scales + MASTER, mask)
     param_id = tl.load(param_ids + chunk, mask=mask, other=0)
     chunk_id = tl.load(chunk_ids + chunk, mask=mask, other=0)
     row = coefficients + param_id * COEFFICIENTS
     active = mask & (tl.load(row + ACTIVE) != 0)
     seed = parameter_seed(steps, param_id, 0)
-    if BITS == 8 and local_scales is None:  # load early, because the compiler moves no load above a store
-        slot = _slots(geometry, param_id, chunk_id, BLOCK_ROWS, BLOCK_COLUMNS)
-        multiplier = tl.load(multipliers + slot, mask=mask, other=0.0)
-        recorded = tl.load(amax_bits + slot, mask=mask, other=0, cache_modifier=".cg")
+    slot, multiplier, recorded = load_fp8_scales(
+        weights,
+        local_scales,
+        geometry,
+        multipliers,
+        amax_bits,
+        param_id,
+        chunk_id,
+        mask,
+        BLOCK_ROWS,
+        BLOCK_COLUMNS,
+    )
 
     g = g * tl.load(row + GRAD_SCALE)
     l2 = tl.load(row + L2)
@@ -110,27 +110,20 @@ def adam(
     state.store_moment(
         exp_avg_sq + offs, scales + EXP_AVG_SQ, v, chunk_noise(seed, chunk_id, EXP_AVG_SQ), active
     )
-    if BITS == 16 and INT16_MASTER:
-        weight, remainder = state.split(p, old)
-        tl.store(masters + offs, remainder, mask=active)
-        tl.store(weights + offs, weight, mask=active)
-    elif INT16_MASTER:
-        p = state.store_scaled_master(
-            masters + offs, scales + MASTER, p, chunk_noise(seed, chunk_id, MASTER), active
-        )
-    else:
-        tl.store(masters + offs, p, mask=active)
-        if BITS == 16:
-            tl.store(weights + offs, narrow(p, weights.dtype.element_ty), mask=active)
-
+    p = store_master(masters + offs, weights + offs, scales + MASTER, p, old, seed, chunk_id, active)
     if BITS == 8:
-        if local_scales is not None:
-            scaled = _scale_by_own_blocks(p, local_scales, chunk, active, BLOCK_COLUMNS, E4M3)
-        else:
-            amax = chunk_amax(p) if BLOCK_ROWS == 0 else _group_amax(p, CHUNK // GRANULE)
-            # Atomics on one address serialize. A stale `recorded` is too low, and only costs an atomic.
-            tl.atomic_max(amax_bits + slot, amax, mask=active & (amax > recorded), sem="relaxed")
-            scaled = p * _expand(multiplier)
+        scaled = scale_for_fp8(
+            p,
+            local_scales,
+            amax_bits + slot,
+            multiplier,
+            recorded,
+            chunk,
+            active,
+            BLOCK_ROWS,
+            BLOCK_COLUMNS,
+            E4M3,
+        )
         tl.store(weights + offs, encode_fp8(scaled, E4M3, HARDWARE), mask=active)
 
 
@@ -169,7 +162,7 @@ def recast(
             master = tl.load(masters + offs, mask=changed, other=0).to(tl.float32)
             if masters.dtype.element_ty == tl.int16:
                 master *= tl.load(state_scales + chunk * SCALE_COLUMNS + MASTER, mask=changed, other=0.0)
-            factor = _expand(own)
+            factor = expand(own)
             codes = encode_fp8(master * factor, E4M3, HARDWARE)
             if BLOCK_ROWS != 0:  # a mask within the row would make each store a single byte
                 kept = tl.load(weights + offs, mask=changed, other=0)
@@ -190,59 +183,7 @@ def _multipliers(
 ) -> tl.tensor:
     mask = chunk < chunks
     param_id = tl.load(param_ids + chunk, mask=mask, other=0)
-    slot = _slots(
+    slot = find_slots(
         geometry, param_id, tl.load(chunk_ids + chunk, mask=mask, other=0), BLOCK_ROWS, BLOCK_COLUMNS
     )
     return tl.load(multipliers + slot, mask=mask, other=0.0)
-
-
-@triton.jit
-def _slots(
-    geometry: tl.tensor,
-    param_id: tl.tensor,
-    chunk_id: tl.tensor,
-    BLOCK_ROWS: tl.constexpr,
-    BLOCK_COLUMNS: tl.constexpr,
-) -> tl.tensor:
-    """Return the scale table's slots: [ROWS, 1] per tensor, or [ROWS, granules] with block scales."""
-    slot = tl.load(geometry + param_id * 3).to(tl.int64)
-    if BLOCK_ROWS != 0:
-        PER_BLOCK: tl.constexpr = BLOCK_COLUMNS // GRANULE
-        rows, width = tl.load(geometry + param_id * 3 + 1), tl.load(geometry + param_id * 3 + 2)
-        granule = chunk_id * (CHUNK // GRANULE) + tl.arange(0, CHUNK // GRANULE)[None, :]
-        row = granule // width
-        across = (granule - row * width) // PER_BLOCK
-        slot += tl.minimum(row, rows - 1) // BLOCK_ROWS * ((width + PER_BLOCK - 1) // PER_BLOCK) + across
-    return slot
-
-
-@triton.jit
-def _expand(per_group: tl.tensor) -> tl.tensor:
-    """Expand one value per group, [ROWS, groups], to one per element."""
-    ROWS: tl.constexpr = per_group.shape[0]
-    GROUPS: tl.constexpr = per_group.shape[1]
-    if GROUPS == 1:
-        result = per_group
-    else:
-        result = tl.broadcast_to(per_group[:, :, None], (ROWS, GROUPS, CHUNK // GROUPS)).reshape(ROWS, CHUNK)
-    return result
-
-
-@triton.jit
-def _group_amax(values: tl.tensor, GROUPS: tl.constexpr) -> tl.tensor:
-    return tl.max(magnitude_bits(values).reshape(values.shape[0], GROUPS, CHUNK // GROUPS), axis=2)
-
-
-@triton.jit
-def _scale_by_own_blocks(
-    p: tl.tensor,
-    local_scales: tl.tensor,
-    chunk: tl.tensor,
-    active: tl.tensor,
-    COLUMNS: tl.constexpr,
-    E4M3: tl.constexpr,
-) -> tl.tensor:
-    BLOCKS: tl.constexpr = CHUNK // COLUMNS
-    scale = scale_from_amax(_group_amax(p, BLOCKS), E4M3)
-    store_scale(local_scales + (chunk * BLOCKS + tl.arange(0, BLOCKS)[None, :]), scale, active)
-    return p * _expand(invert(scale))

@@ -38,31 +38,68 @@ def _adam(master: torch.Tensor, grad: torch.Tensor, moments: Tensors, c: Tensors
     return master * c[columns.DECAY] - (m * c[columns.STEP_SIZE]) / denominator, m, v
 
 
+def momentum(shard: Shard, coefficients: torch.Tensor, steps: torch.Tensor, direction: torch.Tensor) -> None:
+    c, active, seed = _per_chunk(shard, coefficients, steps)
+    grad, (_, m) = shard.grad * c[columns.GRAD_SCALE], state.decode(shard)
+    m = m + (grad - m) * c[columns.MIX1]
+    direction.copy_(torch.where(active, grad + (m - grad) * c[columns.LOOKAHEAD], 0).float())
+    _store(shard, formats.EXP_AVG, m, active, seed)
+
+
+def descend(
+    shard: Shard, coefficients: torch.Tensor, steps: torch.Tensor, table: ScaleTable, direction: torch.Tensor
+) -> None:
+    c, active, seed = _per_chunk(shard, coefficients, steps)
+    old = state.decode(shard)[0]
+    master = old * c[columns.MUON_DECAY] - direction * c[columns.MUON_LR]
+    _store_master(shard, master, old, active, seed, table)
+
+
 def update(
     formula: Formula, shard: Shard, coefficients: torch.Tensor, steps: torch.Tensor, table: ScaleTable
 ) -> None:
     """Decode a shard, apply `formula`, and store its results and the new weights in their formats."""
-    c = coefficients.index_select(0, shard.param_ids).unsqueeze(2).unbind(1)  # each [chunks, 1]
-    active, seed = c[columns.ACTIVE] != 0, RoundingSeed(shard.param_ids, shard.chunk_ids, steps, 0)
+    c, active, seed = _per_chunk(shard, coefficients, steps)
     old, *slots = state.decode(shard)
     master, *slots = formula(old, shard.grad * c[columns.GRAD_SCALE], slots, c)
+    for column, values in zip(range(1, 1 + len(shard.state)), slots, strict=True):
+        _store(shard, column, values, active, seed)
+    _store_master(shard, master, old, active, seed, table)
 
-    def store(column: int, fmt: Format, target: torch.Tensor, values: torch.Tensor) -> None:
-        if fmt is Format.BF16:
-            values = state.round_to_bf16(values, noise.for_chunks(seed, column))
-        elif fmt.scaled:
-            values, scale = state.encode_scaled(fmt, values, noise.for_chunks(seed, column))
-            _write_where(active, shard.state_scales.narrow(1, column, 1), scale)
-        _write_where(active, target, values)
 
-    for column, slot in enumerate(zip(shard.formats.state, shard.state, slots, strict=True), start=1):
-        store(column, *slot)
+def _per_chunk(
+    shard: Shard, coefficients: torch.Tensor, steps: torch.Tensor
+) -> tuple[Tensors, torch.Tensor, RoundingSeed]:
+    """Return the coefficients and whether each chunk is active, all [chunks, 1], and the seed."""
+    c = coefficients.index_select(0, shard.param_ids).unsqueeze(2).unbind(1)
+    return c, c[columns.ACTIVE] != 0, RoundingSeed(shard.param_ids, shard.chunk_ids, steps, 0)
+
+
+def _store(shard: Shard, column: int, values: torch.Tensor, active: torch.Tensor, seed: RoundingSeed) -> None:
+    """Round and write the master or a state slot, whichever has this column of `state_scales`."""
+    fmt = (shard.formats.master, *shard.formats.state)[column]
+    if fmt is Format.BF16:
+        values = state.round_to_bf16(values, noise.for_chunks(seed, column))
+    elif fmt.scaled:
+        values, scale = state.encode_scaled(fmt, values, noise.for_chunks(seed, column))
+        _write_where(active, shard.state_scales.narrow(1, column, 1), scale)
+    _write_where(active, (shard.master, *shard.state)[column], values)
+
+
+def _store_master(
+    shard: Shard,
+    master: torch.Tensor,
+    old: torch.Tensor,
+    active: torch.Tensor,
+    seed: RoundingSeed,
+    table: ScaleTable,
+) -> None:
     if shard.formats.master is Format.REMAINDER:
         weight, master = state.split(state.nudge_ties(master, old))
         _write_where(active, shard.weight, weight)
     elif shard.formats.has_16_bit_copy:
         _write_where(active, shard.weight, master.to(shard.weight.dtype))
-    store(formats.MASTER, shard.formats.master, shard.master, master)
+    _store(shard, formats.MASTER, master, active, seed)
     if shard.fp8_format is not None:
         if shard.formats.master.scaled:  # the weight is the cast of the master as stored
             master = shard.master * shard.state_scales.narrow(1, formats.MASTER, 1)

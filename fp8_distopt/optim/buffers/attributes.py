@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+
+import torch.distributed as dist
 
 from fp8_distopt.precision import Precision
 
@@ -27,6 +29,20 @@ class BucketGroup(NamedTuple):
 
 
 @dataclass(frozen=True)
+class TensorParallel:
+    """A matrix that is cut along `dim` into one equal shard for each rank of `group`, but updated as a whole.
+
+    With `gathers`, each rank orthogonalizes all of it. Otherwise they sum their shards' Gram matrices. All
+    of them must own the matrix, so they must have one layout and one shard number. A plan has no `group`.
+    """
+
+    dim: int
+    size: int
+    gathers: bool
+    group: dist.ProcessGroup | None = field(default=None, repr=False)
+
+
+@dataclass(frozen=True)
 class ParamAttributes:
     """The defaults describe a parameter of a purely data-parallel model.
 
@@ -41,6 +57,8 @@ class ParamAttributes:
         in_layer_graph: A CUDA graph of its layer may compute its gradient.
         separate_norm: It counts in a chain's second norm, and is clipped by that one.
         fp4_via_dtype: If it is in FP4, its master is rounded to its dtype before the cast.
+        split: Under Muon, it overrides the "split" of its parameter group.
+        tensor_parallel: Under Muon, how it is joined with the other ranks' shards. By default it is not.
     """
 
     bucket_group: BucketGroup = BucketGroup()  # noqa: RUF009
@@ -53,6 +71,8 @@ class ParamAttributes:
     in_layer_graph: bool = False
     separate_norm: bool = False
     fp4_via_dtype: bool = False
+    split: tuple[int, ...] | None = None
+    tensor_parallel: TensorParallel | None = None
 
     @property
     def lends_param_grad(self) -> bool:

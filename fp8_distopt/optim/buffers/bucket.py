@@ -2,7 +2,7 @@
 
 import torch
 
-from fp8_distopt.comm.user_buffers import Allocator
+from fp8_distopt.comm.user_buffers import ORDINARY, Allocator
 from fp8_distopt.kernels.interface import Shard
 from fp8_distopt.layout import CHUNK
 from fp8_distopt.optim.buffers.weight_storage import WeightStorage
@@ -24,6 +24,8 @@ class Bucket:
         self.is_empty_here = not plan.own_numel(rank)  # only unequal shards can be
         self.members = {info.index: (info, placement) for info, placement in weights.members}
         self.grad_fence, self.weight_fence = StreamFence(device), StreamFence(device)
+        if shard_grads and plan.sizes is not None:
+            sent = ORDINARY  # all ranks must allocate alike from a registered pool
         grads = sent.zeros(
             plan.own_numel(rank) if shard_grads else plan.numel, dtype=formats.grad.dtype, device=device
         )

@@ -9,10 +9,11 @@ from fp8_distopt import layout
 from fp8_distopt.comm.mesh import Mesh
 from fp8_distopt.comm.user_buffers import Allocator
 from fp8_distopt.optim.buffers.bucket import Bucket
-from fp8_distopt.optim.buffers.param_table import ParamTable
+from fp8_distopt.optim.buffers.param_table import ParamInfo, ParamTable
 from fp8_distopt.optim.buffers.pool import POOL_SIZE, SharedPools
 from fp8_distopt.optim.buffers.weight_storage import WeightStorage
 from fp8_distopt.optim.buffers.wire import plan_wire
+from fp8_distopt.owners import OwnerLoads, Stack, plan_owned_buckets
 from fp8_distopt.runtime import allocation, devices
 
 
@@ -50,19 +51,33 @@ def bucket_cap_bytes(sharding: Sharding, cap_mb: float | None, grad_bytes: int, 
 
 
 def plan_buckets(
-    table: ParamTable, sharding: Sharding, cap: int, is_default: bool
+    table: ParamTable, sharding: Sharding, cap: int, is_default: bool, loads: OwnerLoads
 ) -> list[layout.BucketPlan]:
     """Assign the parameters to buckets. Trainable ones come first, and frozen ones are not sharded."""
     specs = [
         layout.ParamSpec(i.param.numel(), i.key, i.key.formats.grad.dtype.itemsize if i.key.formats else 4)
         for i in table
     ]
-    trainable = [info.index for info in table.bucket_order if info.has_state]
+    stacks = {
+        info.index: _stack(info) for info in table.bucket_order if info.matrices and sharding.shards > 1
+    }
+    trainable = [info.index for info in table.bucket_order if info.has_state and info.index not in stacks]
     frozen = [info.index for info in table.bucket_order if not info.has_state]
     # Under shard_grads only the weights are padded, and larger buckets would cost more in the pool.
     stretch = is_default and not sharding.shard_grads
     plans = layout.plan_buckets(specs, trainable, sharding.shards, cap, sharding.replicas, stretch)
+    if stacks:
+        plans += plan_owned_buckets(specs, stacks, sharding.shards, cap, sharding.replicas, loads)
+        arrival = {info.index: position for position, info in enumerate(table.bucket_order)}
+        plans.sort(key=lambda plan: max(arrival[placement.index] for placement in plan.placements))
     return plans + layout.plan_buckets(specs, frozen, 1, cap)
+
+
+def _stack(info: ParamInfo) -> Stack:
+    """Stacked matrices can have different owners only if each lies in one range of the bucket."""
+    assert info.matrices is not None
+    count = info.matrices.count
+    return Stack(count if info.is_row_major else 1, count * info.matrices.flops)
 
 
 class ParamAndGradBuffer:

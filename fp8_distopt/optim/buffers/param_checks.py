@@ -11,7 +11,7 @@ from fp8_distopt.precision import FLOAT_FORMATS
 from fp8_distopt.runtime.tensors import is_plain, overlapping_pairs
 
 
-def check_params(table: ParamTable, model: nn.Module | None, shards: int) -> None:
+def check_params(table: ParamTable, model: nn.Module | None) -> None:
     """Raise a ConfigError that names the first parameter which the optimizer cannot hold."""
     if model is not None and any(isinstance(m, nn.parallel.DistributedDataParallel) for m in model.modules()):
         raise ConfigError(
@@ -19,7 +19,7 @@ def check_params(table: ParamTable, model: nn.Module | None, shards: int) -> Non
             "time. Remove the wrapper: DistributedAdam does its work."
         )
     for info in table:
-        if problem := _problem(info, table, shards):
+        if problem := _problem(info, table):
             raise ConfigError(f"'{info.name}' {problem}")
     # Moving them into buckets would silently untie them.
     codes = [codes_of(info.param) if isinstance(info.param, Fp8Weight) else info.param for info in table]
@@ -30,7 +30,7 @@ def check_params(table: ParamTable, model: nn.Module | None, shards: int) -> Non
         )
 
 
-def _problem(info: ParamInfo, table: ParamTable, shards: int) -> str | None:
+def _problem(info: ParamInfo, table: ParamTable) -> str | None:
     param = info.param
     if table.by_id[id(param)] is not info:
         return "is listed twice. List each parameter once."
@@ -58,10 +58,5 @@ def _problem(info: ParamInfo, table: ParamTable, shards: int) -> str | None:
         return (
             f"is a trainable {param.dtype} tensor. Train FP32, BF16, FP16 or FP64 parameters, "
             "and get FP8 weights from convert_to_fp8(model)."
-        )
-    if info.has_state and info.key.rule.whole_matrices and shards > 1:
-        return (
-            f"is updated by {info.key.rule.name}, which needs whole matrices, but shards cut through them. "
-            "Pass shard_size=1."
         )
     return None

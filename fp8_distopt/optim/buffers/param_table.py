@@ -13,6 +13,7 @@ from fp8_distopt.fp8.storage import Fp8Storage
 from fp8_distopt.fp8.weight import Fp8Weight
 from fp8_distopt.optim.buffers.attributes import BucketGroup, ParamAttributes
 from fp8_distopt.optim.buffers.external_fp8 import ExternalWeight, external_storage_of
+from fp8_distopt.optim.buffers.matrices import Matrices, convolution_kernels, matrices_of
 from fp8_distopt.precision import FLOAT_FORMATS, Format, Formats, resolve_precision
 from fp8_distopt.recipes import MX_BLOCK, Block, Fp8Format
 from fp8_distopt.runtime.tensors import contiguous_strides, is_dense, with_strides
@@ -34,6 +35,7 @@ class StateSpec(Protocol):
     name: str
     slots: tuple[StateSlot, ...]
     whole_matrices: bool
+    saves_steps: bool
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,7 @@ class ParamInfo:
     signature: tuple[torch.dtype, tuple[int, ...], torch.device]  # when the optimizer was built
     external: ExternalWeight | None
     tensor_id: int
+    matrices: Matrices | None  # if it has state, and its rule needs whole matrices
 
     @property
     def has_state(self) -> bool:
@@ -80,6 +83,10 @@ class ParamInfo:
     @property
     def fp8(self) -> Fp8Storage | None:
         return _fp8_storage(self.param, self.external)
+
+    @property
+    def is_row_major(self) -> bool:
+        return self.strides == contiguous_strides(self.signature[1])
 
     def require_unchanged(self) -> None:
         if (now := _signature(self.param)) != self.signature:
@@ -98,6 +105,7 @@ class ParamInfo:
         details = [self.key, f"shape {self.signature[1]}", f"strides {self.strides}", f"group {self.group}"]
         details += [self.fp8.recipe] if self.fp8 else []
         details += [self.key.bucket_group] if any(self.key.bucket_group) else []
+        details += [f"matrices {self.matrices}"] if self.matrices else []
         return f"'{self.name}' ({', '.join(map(str, details))})"
 
 
@@ -119,6 +127,7 @@ class ParamTable:
         stateful: Collection[int] = (),
     ) -> None:
         names = {id(param): name for name, param in model.named_parameters()} if model is not None else {}
+        kernels = convolution_kernels(model) if any(rule.whole_matrices for rule in rules) else None
         self._infos: list[ParamInfo] = []
         for number, (group, rule) in enumerate(zip(groups, rules, strict=True)):
             for param, given in zip(
@@ -130,7 +139,9 @@ class ParamTable:
                 has_state = param.requires_grad or id(param) in stateful
                 key = _bucket_key(param, external, group, rule, own.bucket_group, has_state)
                 found = _strides(param), _signature(param), external, tensor_id(param)
-                self._infos.append(ParamInfo(index, name, param, number, key, own, *found))
+                is_whole = has_state and rule.whole_matrices and not nn.parameter.is_lazy(param)
+                matrices = matrices_of(name, param, group, own, kernels) if is_whole else None
+                self._infos.append(ParamInfo(index, name, param, number, key, own, *found, matrices))
         self.rules, self.device = rules, self._infos[0].param.device
         self.by_id = {id(info.param): info for info in self}
         self.by_group = [list(group["params"]) for group in groups]

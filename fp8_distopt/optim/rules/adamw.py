@@ -55,7 +55,7 @@ class AdamW(UpdateRule):
         return one_minus_beta1, beta2, one_minus_beta2, 1 - lr * decay, step_size, denominator_scale, eps, l2
 
     def update(self, kernels: Kernels, bucket: Bucket, args: UpdateArgs) -> None:
-        kernels.adam(bucket.shard, *args)
+        kernels.adam(bucket.shard, args.coefficients, args.steps, args.scales)
 
     def normalize_saved(self, group: Mapping[str, Any]) -> Mapping[str, Any]:
         """Without weight decay, `torch.optim.Adam` is AdamW."""

@@ -1,5 +1,6 @@
 """Hyperparameters: their checks, and their copy on the device, which a CUDA graph reads on each replay."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import Any
@@ -23,6 +24,7 @@ class HyperparameterTable:
 
     def __init__(
         self,
+        groups: Sequence[Group],
         rules: Sequence[UpdateRule],
         counts: Sequence[int],
         like: torch.Tensor,
@@ -33,6 +35,12 @@ class HyperparameterTable:
         self._written: list[list[float | None]] = [[None] * max(counts) for _ in rules]
         self._tensor_lrs: dict[int, torch.Tensor] = {}
         self._captured_lrs: dict[int, torch.Tensor] = {}  # what a graph copies into the table on each replay
+        self.host_settings = [
+            rule.read_host_settings(group) for rule, group in zip(rules, groups, strict=True)
+        ]
+        self._layouts = [_layout(rule, group) for rule, group in zip(rules, groups, strict=True)]
+        self._is_frozen = False  # a captured step holds the host settings
+        self.refresh(groups)
 
     def assign(self, number: int, group: Group) -> None:
         """Write one group's new settings through to the device."""
@@ -46,6 +54,7 @@ class HyperparameterTable:
             if self._cuda_graphs.is_capturing:
                 self._prepare_for_replay(number, group)
             self._write(number, group)
+        self._is_frozen |= self._cuda_graphs.is_capturing
 
     def _cell(self, number: int, column: int) -> torch.Tensor:
         return self.table.select(0, number).select(0, column)
@@ -63,6 +72,7 @@ class HyperparameterTable:
 
     def _write(self, number: int, group: Group) -> None:
         written, row = self._written[number], read_group(self._rules[number], group, self.table.device)
+        self._follow_on_host(number, group)
         if devices.is_xla(self.table.device):
             return self._upload(number, row)
         for column, value in enumerate(row):
@@ -78,6 +88,19 @@ class HyperparameterTable:
                 self._cell(number, column).fill_(value)
                 written[column] = value
 
+    def _follow_on_host(self, number: int, group: Group) -> None:
+        rule = self._rules[number]
+        for key, value in _layout(rule, group).items():
+            if value != self._layouts[number][key]:
+                raise UsageError(f"A group's {key!r} is fixed at construction. Build a new optimizer.")
+        settings = rule.read_host_settings(group)
+        if self._is_frozen and settings != self.host_settings[number]:
+            raise UsageError(
+                f"A CUDA graph holds the step with {self.host_settings[number]}, and its replays cannot "
+                "follow a change to that. Build a new optimizer, load this one's state, and capture again."
+            )
+        self.host_settings[number] = settings
+
     def _upload(self, number: int, row: Sequence[float | torch.Tensor]) -> None:
         """Upload the whole table as data. XLA would compile a write to one cell anew for each value."""
         self._tensor_lrs.pop(number, None)
@@ -92,13 +115,18 @@ class HyperparameterTable:
                 self._cell(other, 0).copy_(lr.detach().reshape(()))
 
 
+def _layout(rule: UpdateRule, group: Group) -> dict[str, Any]:
+    return {key: copy.copy(group.get(key)) for key in rule.layout_keys}
+
+
 def read_group(
     rule: UpdateRule, group: Group, device: torch.device | None = None
 ) -> list[float | torch.Tensor]:
     """Check a group, and return its row. A learning rate that is a tensor on `device` is passed on unread."""
     for option, only in rule.fixed_options.items():
         if group.get(option, only) != only:
-            raise ConfigError(f"DistributedAdam does not support {option}={group[option]!r}. Remove it.")
+            raise ConfigError(f"This optimizer does not support {option}={group[option]!r}. Remove it.")
+    rule.read_host_settings(group)
     lr = group["lr"]
     on_device = isinstance(lr, torch.Tensor) and lr.numel() == 1 and lr.device == device
     return [lr if on_device else checked_number("lr", lr), *rule.read_group(group)]

@@ -1,7 +1,8 @@
 """The update-rule seam: all that the engine knows about the optimizer's arithmetic."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -18,6 +19,10 @@ class UpdateArgs(NamedTuple):
     coefficients: torch.Tensor  # a row per parameter: ACTIVE, GRAD_SCALE, then the rule's own columns
     steps: torch.Tensor
     scales: ScaleTable
+    host_settings: Sequence[Any]  # for each parameter group, what `read_host_settings` returned
+
+
+Update = Callable[[UpdateArgs], None]
 
 
 class UpdateRule(ABC):
@@ -30,7 +35,10 @@ class UpdateRule(ABC):
         name: For messages and profiler ranges.
         slots: The state tensors. Their names are the keys of state dicts and checkpoints.
         hyperparameters: The keys that each parameter group must have, "lr" among them.
-        whole_matrices: Whether the update of an element depends on the rest of its matrix.
+        whole_matrices: Whether the update of an element depends on the rest of its matrix. Each
+            matrix then has one owner, and `ParamInfo.matrices` describes it.
+        layout_keys: Keys of a group that the buckets depend on, so that they cannot be changed or loaded.
+        saves_steps: Whether the matching torch optimizer's state has a step count.
         fixed_options: Options of the matching torch optimizer that have only one supported value.
         ignored_options: Those that only choose among its implementations.
     """
@@ -39,12 +47,18 @@ class UpdateRule(ABC):
     slots: tuple[StateSlot, ...]
     hyperparameters: tuple[str, ...]
     whole_matrices = False
+    layout_keys: tuple[str, ...] = ()
+    saves_steps = True
     fixed_options: ClassVar[Mapping[str, Any]] = {}
     ignored_options: tuple[str, ...] = ()
 
     @abstractmethod
     def read_group(self, group: Mapping[str, Any]) -> list[float]:
         """Check a group's settings other than "lr", and return the numbers that `coefficients` needs."""
+
+    def read_host_settings(self, group: Mapping[str, Any]) -> Hashable:
+        """Check and return the settings that decide which operations run. A captured step freezes them."""
+        return None
 
     def coefficients(self, lr: torch.Tensor, settings: Tensors, step: torch.Tensor) -> Tensors:
         """Compute this step's coefficients. Each tensor, given or returned, has one value per parameter.
@@ -62,8 +76,15 @@ class UpdateRule(ABC):
         raise NotImplementedError(f"{type(self).__name__} must override formula() or update().")
 
     def update(self, kernels: Kernels, bucket: Bucket, args: UpdateArgs) -> None:
-        """Apply `formula` to a bucket's shard. Override it to use a fused kernel, or whole matrices."""
-        reference.update(lambda p, g, state, c: self.formula(p, g, state, c[2:]), bucket.shard, *args)
+        """Apply `formula` to a bucket's shard. Override it to use a fused kernel."""
+        reference.update(lambda p, g, state, c: self.formula(p, g, state, c[2:]), bucket.shard, *args[:3])
+
+    def plan_updates(self, kernels: Kernels, buckets: Sequence[Bucket]) -> dict[Bucket, Update]:
+        """Return what to run when each bucket's turn comes. Override it to update several buckets at once.
+
+        `buckets` have one key and a shard on this rank, and are in the order of their turns.
+        """
+        return {bucket: partial(self.update, kernels, bucket) for bucket in buckets}
 
     def normalize_saved(self, group: Mapping[str, Any]) -> Mapping[str, Any]:
         """Translate the settings of a saved group from an equivalent optimizer."""

@@ -8,10 +8,10 @@ import torch
 
 from fp8_distopt.optim.buffers.bucket import Bucket
 from fp8_distopt.optim.buffers.param_and_grad_buffer import ParamAndGradBuffer
-from fp8_distopt.optim.buffers.param_table import Groups
+from fp8_distopt.optim.buffers.param_table import BucketKey, Groups
 from fp8_distopt.optim.options import Context
 from fp8_distopt.optim.rules.hyperparameters import HyperparameterTable, read_group
-from fp8_distopt.optim.rules.rule import UpdateArgs, UpdateRule
+from fp8_distopt.optim.rules.rule import Update, UpdateArgs, UpdateRule
 from fp8_distopt.optim.weights.fp8_bucket_storage import Fp8BucketStorage
 from fp8_distopt.optim.weights.fp8_scales import Fp8Scales
 from fp8_distopt.runtime.profiler import profile_range
@@ -38,8 +38,14 @@ class Updater:
             for bucket in buffer.buckets
             if isinstance(bucket.weights, Fp8BucketStorage) and not bucket.key.local_scales
         }
-        self.hyperparameters = HyperparameterTable(rules, counts, squares, context.cuda_graphs)
-        self.hyperparameters.refresh(groups)
+        by_key: dict[BucketKey, list[Bucket]] = {}
+        for bucket in reversed(buffer.buckets):
+            if not bucket.is_empty_here:
+                by_key.setdefault(bucket.key, []).append(bucket)
+        self._updates: dict[Bucket, Update] = {}
+        for key, buckets in by_key.items():
+            self._updates |= cast(UpdateRule, key.rule).plan_updates(self._kernels, buckets)
+        self.hyperparameters = HyperparameterTable(groups, rules, counts, squares, context.cuda_graphs)
         self.last_norm = squares.new_zeros(())
         self.skipped_steps = squares.new_zeros((), dtype=torch.int64)
 
@@ -63,12 +69,13 @@ class Updater:
         coefficients_of = {rule: self._coefficients(rule, active, grad_scale) for rule in rules}
 
         def update(bucket: Bucket) -> None:
-            if bucket.is_empty_here:
+            if bucket not in self._updates:
                 return
             rule = cast(UpdateRule, bucket.key.rule)
             with profile_range(rule.name, bucket.number):
                 coefficients = coefficients_of[rule].to(bucket.formats.arithmetic)
-                rule.update(self._kernels, bucket, UpdateArgs(coefficients, steps, self._scales.table))
+                host_settings = self.hyperparameters.host_settings
+                self._updates[bucket](UpdateArgs(coefficients, steps, self._scales.table, host_settings))
 
         if self._all_reduced_scales:
             self._update_with_shared_scales(update)

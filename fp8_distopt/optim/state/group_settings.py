@@ -26,7 +26,14 @@ def loadable_settings(rule: UpdateRule, saved: Mapping[str, Any]) -> dict[str, A
             f"A saved group has no {missing[0]!r}. Load the state of the same kind of optimizer."
         )
     read_group(rule, rule.normalize_saved(saved))
-    kept = {"params", "param_names", "precision", *rule.fixed_options, *rule.ignored_options}
+    kept = {
+        "params",
+        "param_names",
+        "precision",
+        *rule.layout_keys,
+        *rule.fixed_options,
+        *rule.ignored_options,
+    }
     return {key: _plain(rule, key, value) for key, value in saved.items() if key not in kept}
 
 

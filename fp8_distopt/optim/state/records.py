@@ -110,7 +110,8 @@ def parse_record(info: ParamInfo, record: Record, own: Mapping[str, Any]) -> Par
         )
     labelled, state_keys = _labelled(record), parts.state_keys(info)
     present = {"step", *labelled[1]["parts"]} if labelled else record
-    if missing := [key for key in ("step", *state_keys[1:]) if key not in present]:
+    required = ["step"] * info.key.rule.saves_steps + state_keys[1:]
+    if missing := [key for key in required if key not in present]:
         raise ConfigError(
             f"The state of '{info.name}' has no {missing[0]!r}. Load the state of the same kind of optimizer."
         )
@@ -121,7 +122,7 @@ def parse_record(info: ParamInfo, record: Record, own: Mapping[str, Any]) -> Par
         held = slice(fields["start"], fields["start"] + length)
         return ParsedRecord(SavedState.of(**fields), None, label, held)
 
-    step, header = int(record["step"]), _header(record)
+    step, header = int(record.get("step", 0)), _header(record)
     has_master = bool(own) or (header is not None and header.master_step == step)
     values = {k: _as_shard(record[k]) for k in state_keys if k in record and (has_master or k != MASTER)}
     for value in values.values():

@@ -47,15 +47,3 @@ def test_another_rules_state_is_refused(tmp_path, kind):
     sgd = DistributedOptimizer(model.parameters(), Sgd(), SETTINGS)
     with pytest.raises(fd.DistOptError, match="has no 'momentum_buffer'"):
         fd.load_checkpoint(tmp_path / "adam", model, sgd) if saved is None else sgd.load_state_dict(saved)
-
-
-def ask_for_whole_matrices():
-    rule, model = Sgd(), nn.Linear(4, 4)
-    rule.whole_matrices = True
-    with pytest.raises(fd.ConfigError, match="needs whole matrices"):
-        DistributedOptimizer(model.parameters(), rule, SETTINGS)
-    DistributedOptimizer(model.parameters(), rule, SETTINGS, shard_size=1)
-
-
-def test_a_rule_that_needs_whole_matrices_never_gets_a_piece_of_one(ranks):
-    ranks.run(2, ask_for_whole_matrices)

@@ -1,0 +1,144 @@
+"""`DistributedMuon`, which holds the groups of both Muon and AdamW."""
+
+import weakref
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.optim.optimizer import ParamsT
+
+from fp8_distopt.comm.transport import Transport
+from fp8_distopt.optim.algorithms import algorithm_of, split_by_algorithm
+from fp8_distopt.optim.optimizer import DistributedOptimizer
+from fp8_distopt.optim.rules.adamw import AdamW
+from fp8_distopt.optim.rules.hyperparameters import read_group
+from fp8_distopt.optim.rules.muon import DEFAULT_COEFFICIENTS, Muon
+from fp8_distopt.optim.rules.newton_schulz import Triple
+from fp8_distopt.optim.rules.rule import UpdateRule
+from fp8_distopt.precision import Precision
+
+_ADAMW_DEFAULTS = {"betas": (0.9, 0.999), "eps": 1e-8}
+_ONLY_MUON = tuple(key for key in Muon.hyperparameters if key not in AdamW.hyperparameters)
+
+
+class _AdamW(AdamW):
+    layout_keys = ("algorithm",)
+
+
+class DistributedMuon(DistributedOptimizer):
+    """Muon for hidden matrices and AdamW for the rest, on the rank-averaged gradients. It replaces DDP.
+
+    Each matrix has one owner among the ranks, which holds its state and orthogonalizes it. Building it is
+    collective, and gives every rank the weights of the group's rank 0.
+
+    Besides the hyperparameters and "precision", a parameter group may have these keys:
+        algorithm: "muon" or "adamw". Without it, hidden matrices get Muon. Embeddings, heads and vectors get
+            AdamW, and a group that has both kinds becomes two. An AdamW group takes `lr` and `weight_decay`
+            from here, and has AdamW's own defaults for "betas" and "eps".
+        stacked: True if the last two dimensions are separate matrices, and False to flatten all but the
+            first. By default only 3-D parameters outside convolutions are stacked.
+        split, split_dim: Orthogonalize a fused weight's rows (0) or columns (1) in parts: a number of equal
+            ones, or their sizes. Sizes repeat if the weight is longer, for interleaved heads.
+
+    Args:
+        params, lr, weight_decay, momentum, nesterov, eps, ns_steps, adjust_lr_fn: As in `torch.optim.Muon`.
+        ns_coefficients: One triple, or one for each of the `ns_steps`.
+        ns_dtype: Of the Newton-Schulz products. By default BF16 on a device that has units for it, else FP32.
+
+    The other keywords are those of `DistributedAdam`.
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | torch.Tensor = 1e-3,
+        weight_decay: float = 0.1,
+        momentum: float = 0.95,
+        nesterov: bool = True,
+        ns_coefficients: Triple | Sequence[Triple] = DEFAULT_COEFFICIENTS,
+        eps: float = 1e-7,
+        ns_steps: int = 5,
+        adjust_lr_fn: str | None = None,
+        *,
+        ns_dtype: torch.dtype | None = None,
+        model: nn.Module | None = None,
+        process_group: dist.ProcessGroup | DeviceMesh | None = None,
+        shard_group: dist.ProcessGroup | None = None,
+        replica_group: dist.ProcessGroup | None = None,
+        max_grad_norm: float | None = None,
+        bucket_cap_mb: float | None = None,
+        precision: str | Precision = "full",
+        shard_grads: bool = False,
+        shard_size: int | None = None,
+        node_size: int | None = None,
+        same_program: bool = False,
+        overlap_grad_sync: bool = True,
+        overlap_param_sync: bool = True,
+        kernels: str = "auto",
+        transport: str | Transport = "auto",
+        check_replicas_every: int | None = None,
+        broadcast_buffers: bool = True,
+        nccl_ub: bool = False,
+        disable_symmetric_registration: bool = False,
+    ) -> None:
+        rules = {"muon": Muon(ns_dtype), "adamw": _AdamW()}
+        values = lr, weight_decay, momentum, nesterov, ns_coefficients, eps, ns_steps, adjust_lr_fn
+        defaults = dict(zip(Muon.hyperparameters, values, strict=True))
+        read_group(rules["muon"], defaults)
+        self._model = weakref.ref(model) if isinstance(model, nn.Module) else lambda: None
+        # For each group that became two: the program's dict, what it last held, and the first one's number.
+        self._split_groups: list[tuple[dict[str, Any], dict[str, Any], int]] = []
+        super().__init__(
+            params,
+            partial(_rule_of, rules),
+            defaults,
+            model=model,
+            process_group=process_group,
+            shard_group=shard_group,
+            replica_group=replica_group,
+            max_grad_norm=max_grad_norm,
+            bucket_cap_mb=bucket_cap_mb,
+            precision=precision,
+            shard_grads=shard_grads,
+            shard_size=shard_size,
+            node_size=node_size,
+            same_program=same_program,
+            overlap_grad_sync=overlap_grad_sync,
+            overlap_param_sync=overlap_param_sync,
+            kernels=kernels,
+            transport=transport,
+            check_replicas_every=check_replicas_every,
+            broadcast_buffers=broadcast_buffers,
+            nccl_ub=nccl_ub,
+            disable_symmetric_registration=disable_symmetric_registration,
+        )
+
+    def _append_groups(self, param_group: dict[str, Any]) -> None:
+        given, first = set(param_group) if isinstance(param_group, dict) else set(), len(self.param_groups)
+        super()._append_groups(param_group)
+        self.param_groups[first:] = groups = split_by_algorithm(param_group, self._model())
+        for group in groups:
+            if algorithm_of(group) == "adamw":
+                group.update({key: value for key, value in _ADAMW_DEFAULTS.items() if key not in given})
+                for key in set(_ONLY_MUON) - given:
+                    del group[key]
+        self._split_groups = [each for each in self._split_groups if each[2] < first]  # of a failed call
+        if len(groups) > 1:
+            self._split_groups.append((param_group, dict(param_group), first))
+
+    def _require_unedited(self) -> None:
+        """Programs go on editing the dicts that they passed, so pass an edit on to both halves."""
+        for given, seen, first in self._split_groups:
+            edits = {key: value for key, value in given.items() if value is not seen.get(key)}
+            for group in self.param_groups[first : first + 2] if edits else ():
+                group.update(edits)
+            seen.update(edits)
+        super()._require_unedited()
+
+
+def _rule_of(rules: Mapping[str, UpdateRule], group: Mapping[str, Any]) -> UpdateRule:
+    return rules[algorithm_of(group)]

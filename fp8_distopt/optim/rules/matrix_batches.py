@@ -1,0 +1,146 @@
+"""Muon's update of the matrices that this rank owns, with those of one shape orthogonalized in a batch.
+
+A rank owns few matrices of any one bucket, so a batch spans several buckets. Their *directions* (the
+momentum, with Nesterov's look ahead) are temporaries, which are orthogonalized in place.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from fp8_distopt.kernels.interface import Kernels
+from fp8_distopt.layout import Fragment
+from fp8_distopt.optim.buffers.attributes import TensorParallel
+from fp8_distopt.optim.buffers.bucket import Bucket
+from fp8_distopt.optim.buffers.matrices import Matrices, Shape
+from fp8_distopt.optim.buffers.param_table import ParamInfo
+from fp8_distopt.optim.rules.newton_schulz import Triple, orthogonalize
+from fp8_distopt.optim.rules.rule import Update, UpdateArgs
+from fp8_distopt.runtime import allocation, devices
+
+# The most elements in a batch, unless one matrix has more. An accelerator needs about this many to be busy.
+# A CPU gains only from fewer calls, and is fastest while a batch stays in its cache.
+_ACCELERATOR_BATCH, _HOST_BATCH = 2**25, 2**19
+
+
+class NewtonSchulz(NamedTuple):
+    coefficients: tuple[Triple, ...]  # one for each step
+    eps: float
+    lr_factor: Callable[[int, int], float]
+
+
+class _Kind(NamedTuple):
+    """What the parts in a batch have in common."""
+
+    group: int
+    shape: Shape
+    whole_shape: Shape  # over all tensor-parallel ranks
+    tensor_parallel: TensorParallel | None
+
+
+class _Owned(NamedTuple):
+    """A parameter's matrices in the shard of bucket `position`."""
+
+    position: int
+    info: ParamInfo
+    matrices: Matrices
+    fragment: Fragment
+    is_row_major: bool
+
+
+def batch_numel(device: torch.device) -> int:
+    return _HOST_BATCH if devices.is_host(device) else _ACCELERATOR_BATCH
+
+
+def plan_batches(kernels: Kernels, buckets: Sequence[Bucket], dtype: torch.dtype) -> dict[Bucket, Update]:
+    """Join neighbouring buckets up to the size of a batch. The first one's turn updates them all."""
+    limit, runs, numel = batch_numel(buckets[0].shard.grad.device), list[list[Bucket]](), 0
+    for bucket in buckets:
+        numel += bucket.shard.grad.numel()
+        if not runs or numel > limit:
+            runs.append([])
+            numel = bucket.shard.grad.numel()
+        runs[-1].append(bucket)
+    return {run[0]: partial(_update, kernels, run, list(_owned(run)), dtype) for run in runs}
+
+
+def _owned(buckets: Sequence[Bucket]) -> Iterator[_Owned]:
+    for position, bucket in enumerate(buckets):
+        for info, placement in bucket.members.values():
+            if (fragment := bucket.plan.fragment(placement, bucket.rank)).numel and info.matrices:
+                yield _Owned(position, info, info.matrices, fragment, info.is_row_major)
+
+
+def _update(
+    kernels: Kernels, buckets: Sequence[Bucket], owned: Sequence[_Owned], dtype: torch.dtype, args: UpdateArgs
+) -> None:
+    device = buckets[0].shard.grad.device
+    directions = [allocation.transient(*b.shard.grad.shape, dtype=dtype, device=device) for b in buckets]
+    for bucket, direction in zip(buckets, directions, strict=True):
+        kernels.momentum(bucket.shard, args.coefficients, args.steps, direction)
+
+    parts: dict[_Kind, list[torch.Tensor]] = {}
+    copies = []
+    for position, info, matrices, fragment, is_row_major in owned:
+        flat = directions[position].view(-1)[fragment.in_shard]
+        if not is_row_major:  # such as channels_last. It is whole here, since it is never cut.
+            copies.append((view := info.view(flat), flat := view.contiguous()))
+        for shape, part in zip(matrices.parts, _split(flat, matrices), strict=True):
+            kind = _Kind(info.group, shape, matrices.across_ranks(shape), matrices.tensor_parallel)
+            parts.setdefault(kind, []).append(part)
+    with devices.without_autocast(device):
+        for kind, views in parts.items():
+            for batch in _batches(views, max(batch_numel(device) // kind.whole_shape.numel, 1)):
+                _orthogonalize_in_place(batch, kind, args.host_settings[kind.group])
+    for view, copy in copies:
+        view.copy_(copy)
+
+    for bucket, direction in zip(buckets, directions, strict=True):
+        kernels.descend(bucket.shard, args.coefficients, args.steps, args.scales, direction)
+
+
+def _split(flat: torch.Tensor, matrices: Matrices) -> Sequence[torch.Tensor]:
+    """View each part. The first dimension counts the matrices, and the others flatten to the part's shape."""
+    (rows, columns), period = matrices.shape, sum(matrices.split)
+    if matrices.split_dim == 0:
+        return flat.view(-1, rows // period, period, columns).split(list(matrices.split), dim=2)
+    return flat.view(-1, rows, columns // period, period).split(list(matrices.split), dim=3)
+
+
+def _batches(stacks: Sequence[torch.Tensor], size: int) -> Iterator[list[torch.Tensor]]:
+    """Cut and join the stacks into lists of `size` matrices. The last may have fewer."""
+    batch, room = [], size
+    for stack in stacks:
+        while len(stack):
+            batch.append(stack[:room])
+            stack, room = stack[room:], room - len(batch[-1])
+            if not room:
+                yield batch
+                batch, room = [], size
+    if batch:
+        yield batch
+
+
+def _orthogonalize_in_place(views: Sequence[torch.Tensor], kind: _Kind, settings: NewtonSchulz) -> None:
+    stacks = [view.reshape(-1, *kind.shape) for view in views]
+    x = torch.cat(stacks) if len(stacks) > 1 else stacks[0]
+    iterate = partial(
+        orthogonalize,
+        coefficients=settings.coefficients,
+        eps=settings.eps,
+        factor=settings.lr_factor(*kind.whole_shape),
+    )
+    if (parallel := kind.tensor_parallel) is None or parallel.group is None:
+        x = iterate(x)
+    elif parallel.gathers:
+        shards = list(x.new_empty(parallel.size, *x.shape).unbind())
+        dist.all_gather(shards, x.contiguous(), parallel.group)
+        whole = iterate(torch.cat(shards, dim=1 + parallel.dim))
+        x = whole.chunk(parallel.size, dim=1 + parallel.dim)[parallel.group.rank()]
+    else:
+        x = iterate(x, cut=(parallel.dim, partial(dist.all_reduce, group=parallel.group)))
+    for view, result in zip(views, x.split([len(view) for view in views]), strict=True):
+        view.copy_(result.reshape(view.shape))
