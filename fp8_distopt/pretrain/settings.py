@@ -16,7 +16,7 @@ Settings = dict[str, Any]  # as saved in each checkpoint, and compared on resume
 class Affects(Enum):
     """What a setting affects, which decides whether a resumed run may change it."""
 
-    MODEL = auto()  # the model's shape: never
+    MODEL = auto()  # the shape of the model or of the optimizer's state: never
     TRAINING = auto()  # the training trajectory: only if `may_change` lists it
     EXECUTION = auto()  # speed, layout or reporting: always
 

@@ -10,6 +10,7 @@ from unittest import mock
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from fp8_distopt.cli import main
 from fp8_distopt.pretrain import signals
@@ -17,7 +18,7 @@ from fp8_distopt.pretrain.data import read_builtin_text
 from fp8_distopt.pretrain.gpt import trainer
 from tests.pretrain.forked import QUICK, run_forked
 from tests.pretrain.runs import column, contents, read_metrics, saved_steps, wait_until
-from tests.pretrain.same_run import assert_same_run
+from tests.pretrain.same_run import assert_same_run, final_state
 from tests.replay import graphs_on
 
 JOB = ["steps=8", "save_interval=2", "val_interval=3"]
@@ -120,6 +121,7 @@ def test_more_steps_continue_a_finished_run_and_keep_its_results(uninterrupted, 
     [
         "width=48",
         "heads=4",
+        "optimizer=muon",
         "seed=1",
         "lr=0.1",
         "batch_size=4",
@@ -136,7 +138,9 @@ def test_a_changed_model_or_training_key_is_refused_by_name(unfinished, capsys, 
     key, _, value = change.partition("=")
     (line,) = capsys.readouterr().err.splitlines()
     assert f"differs in {key} (was " in line and f", now {value});" in line
-    assert (f"may_change={key}" in line) == (change not in ("width=48", "heads=4", "steps=6"))
+    assert (f"may_change={key}" in line) == (
+        change not in ("width=48", "heads=4", "optimizer=muon", "steps=6")
+    )
     assert contents(unfinished) == before
 
 
@@ -191,6 +195,33 @@ def test_a_run_resumes_on_another_rank_count(tmp_path):
         assert result.returncode == 0 and change in result.stdout
         assert "Warning" not in result.stderr
         assert column(tmp_path, "loss") == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_muon_run_resumes_bit_for_bit_and_exports(tmp_path):
+    job, whole, resumed = ["optimizer=muon", "precision=compact"], tmp_path / "whole", tmp_path / "resumed"
+    assert train(whole, *job) == 0
+    roll_back(shutil.copytree(whole, resumed), 6)
+    assert train(resumed, *job) == 0
+    assert_same_run(resumed, whole)
+
+    assert main(["export", str(whole / "checkpoints" / "step-8"), str(tmp_path / "out.safetensors")]) == 0
+    exported, name = load_file(tmp_path / "out.safetensors"), "blocks.0.qkv.weight"
+    state = final_state(whole)[name]
+    assert "momentum_buffer" in state and torch.equal(exported[name], state["master"])
+
+    roll_back(resumed, 6)
+    assert train(resumed, *job, "momentum=0", "may_change=momentum") == 0
+    assert column(resumed, "loss")[7] != column(whole, "loss")[7]
+
+
+def test_a_muon_run_resumes_on_another_rank_count(tmp_path):
+    job = [*JOB, "optimizer=muon", "fp8=false"]
+    assert train(tmp_path, *job) == 0
+    expected = column(tmp_path, "loss")
+    roll_back(tmp_path, 4)
+    result = run_forked(*job, "--nproc", 2, "--out", tmp_path)
+    assert result.returncode == 0 and "ranks (was 1, now 2)" in result.stdout
+    assert column(tmp_path, "loss") == pytest.approx(expected, rel=1e-4)
 
 
 def flip_a_byte(checkpoint):

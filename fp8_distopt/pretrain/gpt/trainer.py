@@ -10,6 +10,8 @@ from torch import nn
 
 from fp8_distopt.fp8.convert import convert_to_fp8
 from fp8_distopt.optim.adam import DistributedAdam
+from fp8_distopt.optim.muon import DistributedMuon
+from fp8_distopt.optim.optimizer import DistributedOptimizer
 from fp8_distopt.pretrain.data import VOCAB_SIZE
 from fp8_distopt.pretrain.gpt.config import TrainConfig
 from fp8_distopt.pretrain.gpt.model import GPT, next_token_loss
@@ -43,11 +45,26 @@ def decay_groups(parameters: Sequence[torch.Tensor]) -> list[dict[str, Any]]:
     return [{"params": matrices}, {"params": vectors, "weight_decay": 0.0}]
 
 
-def build_optimizer(config: TrainConfig, model: nn.Module) -> DistributedAdam:
-    return DistributedAdam(
-        decay_groups(list(model.parameters())),
+def param_groups(config: TrainConfig, model: nn.Module) -> list[dict[str, Any]]:
+    betas = {"betas": (config.beta1, config.beta2)}
+    if config.optimizer == "adamw":
+        return [group | betas for group in decay_groups(list(model.parameters()))]
+    qkv: list[nn.Parameter] = []
+    hidden: list[nn.Parameter] = []
+    rest: list[nn.Parameter] = []
+    for name, param in model.named_parameters():
+        is_hidden = name.startswith("blocks.") and param.ndim == 2
+        (qkv if name.endswith(".qkv.weight") else hidden if is_hidden else rest).append(param)
+    # Muon's updates then have the size of AdamW's, so one rate and one decay serve both.
+    muon = {"algorithm": "muon", "momentum": config.momentum, "adjust_lr_fn": "match_rms_adamw"}
+    adamw = [group | betas | {"algorithm": "adamw"} for group in decay_groups(rest)]
+    return [{"params": qkv, "split": 3, **muon}, {"params": hidden, **muon}, *adamw]
+
+
+def build_optimizer(config: TrainConfig, model: nn.Module) -> DistributedOptimizer:
+    return (DistributedMuon if config.optimizer == "muon" else DistributedAdam)(
+        param_groups(config, model),
         lr=config.lr,
-        betas=(config.beta1, config.beta2),
         weight_decay=config.weight_decay,
         model=model,
         max_grad_norm=config.max_grad_norm or None,
@@ -61,7 +78,9 @@ def build_optimizer(config: TrainConfig, model: nn.Module) -> DistributedAdam:
     )
 
 
-def run_iteration(model: nn.Module, optimizer: DistributedAdam, micro_batches: torch.Tensor) -> torch.Tensor:
+def run_iteration(
+    model: nn.Module, optimizer: DistributedOptimizer, micro_batches: torch.Tensor
+) -> torch.Tensor:
     """Train on [micro-batches, sequences, seq_len + 1], and return the loss averaged over all ranks.
 
     It reads nothing back from the device, so that it can be captured in a CUDA graph.
@@ -97,7 +116,7 @@ class Trainer:
         shape = (config.micro_batches, size, config.seq_len + 1)
         self.inputs = torch.zeros(shape, dtype=torch.long, device=device)  # a static buffer, for graphs
         self.model = build_model(config, device)
-        self.optimizer: DistributedAdam = make_optimizer(config, self.model)
+        self.optimizer: DistributedOptimizer = make_optimizer(config, self.model)
         self._iteration = partial(run_iteration, self.model, self.optimizer, self.inputs)
         self._use_graph, self._warm_ups_left = config.cuda_graph, _WARM_UP_ITERATIONS
         self._graph: tuple[Callable[[], None], torch.Tensor] | None = None  # the replay, and its loss
@@ -111,9 +130,9 @@ class Trainer:
 
     def set_hyperparameters(self, config: TrainConfig) -> None:
         """Replace the hyperparameters that a checkpoint has restored with those of `config`."""
-        matrices, vectors = self.optimizer.param_groups
-        matrices["betas"] = vectors["betas"] = (config.beta1, config.beta2)
-        matrices["weight_decay"] = config.weight_decay
+        for group, wanted in zip(self.optimizer.param_groups, param_groups(config, self.model), strict=True):
+            group["weight_decay"] = wanted.get("weight_decay", config.weight_decay)
+            group.update({key: wanted[key] for key in ("betas", "momentum") if key in wanted})
         self.optimizer.max_grad_norm = config.max_grad_norm or None
 
     def close(self) -> None:

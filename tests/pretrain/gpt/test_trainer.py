@@ -68,6 +68,31 @@ def test_without_fp8_the_run_follows_a_plain_adamw_loop(micro_batches):
     assert metrics.val_loss == pytest.approx(next_token_loss(model, held_out).item(), rel=1e-4)
 
 
+def test_with_muon_a_step_is_torchs_on_each_part_of_qkv_and_adamws_on_the_rest():
+    config = replace(CONFIG, fp8=False, optimizer="muon", weight_decay=2.0, momentum=0.5, beta1=0.5)
+    trainer, model = Trainer(config, CPU), build_model(config, CPU)
+    before = {name: param.detach().clone() for name, param in model.named_parameters()}
+    block = model.blocks[0]
+    parts = block.qkv.weight.detach().chunk(3)
+    hidden = [*parts, block.attention_out.weight, block.mlp_in.weight, block.mlp_out.weight]
+    muon = torch.optim.Muon(hidden, 1e-2, weight_decay=2.0, momentum=0.5, adjust_lr_fn="match_rms_adamw")
+    rest = [param for name, param in model.named_parameters() if "embedding" in name or "norm" in name]
+    groups = [{"params": [p], "weight_decay": 2.0 if p.ndim == 2 else 0.0} for p in rest]
+    adamw = torch.optim.AdamW(groups, 1e-2, betas=(0.5, config.beta2))
+    for step in (1, 2, 3):
+        batch = CORPUS.training_batch(0, step, config.batch_size)
+        trainer.step(batch, lr=1e-2)
+        next_token_loss(model, batch).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), config.max_grad_norm)
+        for part, grad in zip(parts, block.qkv.weight.grad.chunk(3), strict=True):
+            part.grad = grad
+        muon.step()
+        adamw.step()
+        model.zero_grad()
+    for (name, expected), param in zip(model.named_parameters(), trainer.model.parameters(), strict=True):
+        assert (param - expected).norm() < 0.2 * (expected - before[name]).norm(), name  # torch's is BF16
+
+
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_fp8_training_beats_the_unigram_entropy(dtype):
     config = replace(CONFIG, dtype=dtype, steps=150, lr=1e-2, batch_size=16, val_batches=16, val_interval=0)
@@ -75,7 +100,8 @@ def test_fp8_training_beats_the_unigram_entropy(dtype):
     assert last.val_loss < CORPUS.unigram_entropy() - 0.3
 
 
-def test_an_iteration_reads_nothing_back_from_the_device():
+@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+def test_an_iteration_reads_nothing_back_from_the_device(optimizer):
     operators = set()
 
     class Record(TorchDispatchMode):
@@ -83,7 +109,7 @@ def test_an_iteration_reads_nothing_back_from_the_device():
             operators.add(func.overloadpacket.__name__)
             return func(*args, **(kwargs or {}))
 
-    trainer = Trainer(replace(CONFIG, kernels="torch", micro_batches=2), CPU)
+    trainer = Trainer(replace(CONFIG, kernels="torch", micro_batches=2, optimizer=optimizer), CPU)
     trainer.step(CORPUS.training_batch(0, 1, CONFIG.batch_size), lr=1e-3)
     with Record():
         run_iteration(trainer.model, trainer.optimizer, trainer.inputs)
