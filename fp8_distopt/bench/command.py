@@ -8,6 +8,7 @@ from pathlib import Path
 from fp8_distopt.errors import ConfigError
 from fp8_distopt.pretrain.command import path_argument
 from fp8_distopt.pretrain.gpt.settings import parse_settings
+from fp8_distopt.pretrain.settings import FLOAT32_MAX
 
 _REPORTED = ("device", "threads", "json", "plot")
 _TIMED = (*_REPORTED, "rounds")
@@ -26,7 +27,10 @@ BENCHMARKS = {
     "demo": ("the demo's GPT on several ranks, against baselines", (*_COMPARED, "nproc")),
     "memory": ("peak memory, against baselines", (*_REPORTED, "peers", "tune", *_LINEARS, "nproc")),
     "growth": ("build, step, save and load times by model size", ("device", "threads", "rounds", "millions")),
-    "convergence": ("validation loss under each recipe and preset", ("data", "out", "nproc", "seeds")),
+    "convergence": (
+        "validation loss under each recipe and preset",
+        ("data", "out", "nproc", "seeds", "rates"),
+    ),
 }
 _BY_DEFAULT = ("step", "formats", "gpt", "iteration")
 _TAKE_KEYS = ("gpt", "demo", "convergence")
@@ -70,10 +74,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--data", type=path_argument, metavar="PATH", help="a text file (default: Python's manual)")
     add("--out", type=path_argument, metavar="DIR", help="for results (default: runs/convergence)")
     add("--seeds", type=int, metavar="N", help="runs of each variant (default: 3)")
+    add("--rates", type=_rates, metavar="LR[,...]", help="train only the baseline, once at each of these")
 
 
 def run(args: argparse.Namespace) -> int:
     names = args.benchmarks or _BY_DEFAULT
+    if args.rates and args.seeds is not None:
+        raise ConfigError("--rates trains from one seed, which seed= sets. Leave --seeds out.")
     defaults = _DEFAULTS | {"rounds": 3 if "growth" in names else 15}
     for option in dict.fromkeys(option for _, options in BENCHMARKS.values() for option in options):
         value, users = getattr(args, option), [name for name in BENCHMARKS if option in BENCHMARKS[name][1]]
@@ -115,6 +122,16 @@ def _benchmarks(text: str) -> list[str]:
     return names
 
 
+def _rates(text: str) -> list[float]:
+    try:
+        rates = list(dict.fromkeys(map(float, text.split(","))))
+    except ValueError:
+        rates = []
+    if not rates or not all(0 < rate <= FLOAT32_MAX for rate in rates):
+        raise argparse.ArgumentTypeError(f"{text!r} is invalid. Pass rates above 0, such as 1e-3,3e-3,1e-2.")
+    return rates
+
+
 def _require_writable(option: str, path: Path | None) -> None:
     """Fail before the benchmarks run, rather than when their results are saved."""
     if path is None:
@@ -126,13 +143,18 @@ def _require_writable(option: str, path: Path | None) -> None:
 
 
 def _run_convergence(args: argparse.Namespace) -> int:
-    for key in (word.partition("=")[0] for word in args.settings):
-        if key in ("fp8", "recipe", "precision"):
+    keys = {word.partition("=")[0] for word in args.settings}
+    for key in ("fp8", "recipe", "precision", "lr") if args.rates else ("fp8",):
+        if key in keys:
             raise ConfigError(f"bench convergence sets {key} for each run. Leave it out.")
 
     import fp8_distopt.bench.convergence as convergence
+    from fp8_distopt.bench.step import FORMATS
     from fp8_distopt.pretrain.gpt.job import GptJob
     from fp8_distopt.pretrain.launch import launch
 
     job = GptJob(parse_settings(args.settings, convergence.CONFIG), args.data, args.out)
-    return launch(job, args.nproc or 2, partial(convergence.compare, args.seeds))
+    if args.rates:
+        return launch(job, args.nproc or 2, partial(convergence.sweep, args.rates))
+    formats = [(job.config.recipe, job.config.precision)] if keys & {"recipe", "precision"} else FORMATS
+    return launch(job, args.nproc or 2, partial(convergence.compare, args.seeds, formats))

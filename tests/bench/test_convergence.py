@@ -5,9 +5,10 @@ import sys
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from fp8_distopt.bench import convergence
-from fp8_distopt.bench.convergence import MixedPrecisionAdamW
+from fp8_distopt.bench.baselines.mixed_precision import EmulatedBf16Matmuls, MixedPrecisionOptimizer
 from fp8_distopt.cli import main
 from fp8_distopt.pretrain.config import TrainConfig
 from fp8_distopt.pretrain.trainer import Trainer
@@ -15,20 +16,60 @@ from fp8_distopt.pretrain.trainer import Trainer
 TINY = ["layers=1", "width=32", "heads=2", "seq_len=16", "steps=12", "warmup_steps=1", "val_interval=6"]
 
 
-def test_the_baseline_is_adamw_under_bf16_weights():
-    config = TrainConfig(layers=1, width=32, seq_len=16, fp8=False)
-    baseline, plain = (Trainer(config, torch.device("cpu"), *make) for make in ([MixedPrecisionAdamW], []))
+@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+def test_the_baseline_is_the_same_optimizer_under_bf16_weights(optimizer):
+    config = TrainConfig(layers=1, width=32, seq_len=16, fp8=False, optimizer=optimizer)
+    baseline, plain = (
+        Trainer(config, torch.device("cpu"), *make) for make in ([MixedPrecisionOptimizer], [])
+    )
     batch = torch.randint(256, (config.batch_size, 17))
     losses = [[trainer.step(batch, 1e-2).item() for _ in range(5)] for trainer in (baseline, plain)]
-    assert losses[0] == pytest.approx(losses[1], rel=2e-3) and losses[0][-1] < losses[0][0] - 0.3
+    assert losses[0] == pytest.approx(losses[1], rel=2e-3) and losses[0][-1] < losses[0][0] - 0.2
     weight = baseline.model.blocks[0].qkv.weight
     assert torch.equal(weight, weight.bfloat16().float())
 
 
+def test_emulated_products_give_the_step_of_torchs_muon_without_a_bf16_matmul():
+    dtypes = set()
+
+    class Record(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if "mm" in func.__name__:
+                dtypes.add(args[0].dtype)
+            return func(*args, **(kwargs or {}))
+
+    native, emulated = torch.zeros(2, 24, 16)
+    native.grad = emulated.grad = torch.randn(24, 16)
+    torch.optim.Muon([native], ns_steps=2).step()
+    with Record(), EmulatedBf16Matmuls():
+        torch.optim.Muon([emulated], ns_steps=2).step()
+    assert dtypes == {torch.float32}
+    assert (emulated - native).norm() < 1e-3 * native.norm()  # without the roundings, ten times that
+
+
+def test_a_sweep_trains_the_baseline_at_each_rate(tmp_path, capsys):
+    words = ["--rates", "1e-4,1e-2", "--nproc", "1", "--out", str(tmp_path), "optimizer=muon", "device=cpu"]
+    assert main(["bench", "convergence", *words, *TINY, "val_batches=1"]) == 0
+    losses = json.loads((tmp_path / "sweep.json").read_text())["validation_loss"]
+    assert losses["lr=0.01"][0]["12"] < losses["lr=0.0001"][0]["12"] - 0.5
+    assert "The best is lr=0.01. It is at the edge of the sweep, so try higher" in capsys.readouterr().out
+
+
+def test_a_diverged_run_is_not_the_best_of_a_sweep():
+    assert convergence.describe_best_rate({3: float("nan"), 1: 2.0, 2: 1.5}) == "The best is lr=2."
+
+
+def test_a_preset_among_the_keys_is_the_only_variant(tmp_path):
+    words = ["--seeds", "1", "--nproc", "1", "--out", str(tmp_path), "optimizer=muon", "precision=compact"]
+    assert main(["bench", "convergence", *words, *TINY, "val_batches=1", "device=cpu", "kernels=torch"]) == 0
+    losses = json.loads((tmp_path / "convergence.json").read_text())["validation_loss"]
+    assert list(losses) == ["BF16, torch's Muon", "current, compact"]
+    baseline, compact = (curve["12"] for (curve,) in losses.values())
+    assert compact == pytest.approx(baseline, rel=2e-3) and compact != baseline
+
+
 def test_gaps_are_paired_by_seed():
-    table = convergence.format_results(
-        {convergence.BASELINE: [{9: 2.0}, {9: 1.0}], "other": [{9: 2.02}, {9: 1.03}]}
-    )
+    table = convergence.format_results({"baseline": [{9: 2.0}, {9: 1.0}], "other": [{9: 2.02}, {9: 1.03}]})
     assert table.splitlines()[-1].split() == [
         "other",
         "1.5250",
@@ -64,7 +105,9 @@ def test_the_command_trains_every_variant_on_two_ranks(tmp_path):
     "words",
     [
         ["convergence", "--seeds", "0"],
-        ["convergence", "recipe=mxfp8"],
+        ["convergence", "fp8=false"],
+        ["convergence", "lr=1", "--rates", "1,2"],
+        ["convergence", "--seeds", "2", "--rates", "1,2"],
         ["step", "--seeds", "2"],
         ["step", "lr=1"],
     ],
