@@ -28,8 +28,9 @@ def check_call(call: CollectiveCall, model: nn.Module, given: Optimizers) -> lis
     for optimizer in optimizers:
         if not isinstance(optimizer, DistributedOptimizer):
             raise ConfigError(
-                f"{call.value} takes a DistributedAdam, not a {type(optimizer).__name__}. Pass one or a list "
-                "of them, and keep the state_dict() of any other optimizer in extra."
+                f"{call.value} takes a DistributedAdam or a DistributedMuon, not a "
+                f"{type(optimizer).__name__}. Pass one or a list of them, and keep the state_dict() of any "
+                "other optimizer in extra."
             )
     if len(set(map(id, optimizers))) < len(optimizers):
         raise ConfigError(f"{call.value} was given one optimizer twice. List each once.")

@@ -107,7 +107,7 @@ def convert_layers(
     for name, layer in chosen.items():
         if ownership.owner_of(layer.get_parameter("weight")) is not None:
             raise UsageError(
-                f"A DistributedAdam already holds the weight of '{name}'. "
+                f"An optimizer already holds the weight of '{name}'. "
                 "Call convert_to_fp8(model) before building the optimizer."
             )
 

@@ -132,7 +132,7 @@ def _follow(weight: Fp8Weight, result: torch.Tensor) -> None:
 def _move(weight: Fp8Weight, dtype: torch.dtype, device: torch.device) -> None:
     if ownership.owner_of(weight) is not None:
         raise UsageError(
-            f"An FP8 weight cannot move to {dtype} on {device} while a DistributedAdam holds it. "
+            f"An FP8 weight cannot move to {dtype} on {device} while an optimizer holds it. "
             "Move the model before building the optimizer, or move a copy.deepcopy() of it."
         )
     if dtype not in NOMINAL_DTYPES:

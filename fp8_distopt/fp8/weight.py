@@ -287,8 +287,8 @@ def _plain_copy(weight: Fp8Weight) -> torch.Tensor:
 def _require_can_become(weight: Fp8Weight, values: torch.Tensor) -> None:
     if ownership.owner_of(weight) is not None:
         raise UsageError(
-            f"An FP8 weight cannot become {values.dtype} {tuple(values.shape)} on {values.device} while a "
-            "DistributedAdam holds it. Change the model before building the optimizer, or change a copy."
+            f"An FP8 weight cannot become {values.dtype} {tuple(values.shape)} on {values.device} while an "
+            "optimizer holds it. Change the model before building the optimizer, or change a copy."
         )
     if values.dtype not in NOMINAL_DTYPES:
         raise UsageError(

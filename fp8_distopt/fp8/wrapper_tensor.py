@@ -34,7 +34,7 @@ class WrapperTensor(torch.Tensor):
 def _refuse_plain_tensor(*_args: Any, **_kwargs: Any) -> NoReturn:
     raise UsageError(
         "This tensor has no memory, because its .data was set to an FP8 weight or to a gradient that "
-        "DistributedAdam holds. Set it to a clone() of that, or write with copy_()."
+        "an optimizer holds. Set it to a clone() of that, or write with copy_()."
     )
 
 

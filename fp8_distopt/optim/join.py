@@ -124,7 +124,7 @@ def finish_setup() -> None:
     others = [j for j in torch_private.joinables_being_set_up() if all(j is not h.optimizer for h in hooks)]
     if config.enable and others:  # their hooks expect one call per iteration, and would get one per message
         raise ConfigError(
-            f"Join cannot combine DistributedAdam with another kind of joinable, here "
+            f"Join cannot combine this optimizer with another kind of joinable, here "
             f"{type(others[0]).__name__}. Use Join([optimizer]) without a DDP wrapper, and make any other "
             "collective call after the block."
         )
@@ -135,7 +135,7 @@ def finish_setup() -> None:
         )
     if config.enable and len(hooks) > 1 and not devices.is_host(first.engine.device):
         raise ConfigError(
-            "On an accelerator, Join takes one DistributedAdam, since a rank that has run out cannot follow "
+            "On an accelerator, Join takes one optimizer, since a rank that has run out cannot follow "
             "the order of two optimizers' collectives. Use one optimizer with several parameter groups."
         )
     first._is_first, first._members = True, hooks[1:]

@@ -11,14 +11,16 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.optim.optimizer import ParamsT
 
+from fp8_distopt.comm.agreement import fail_together
 from fp8_distopt.comm.transport import Transport
-from fp8_distopt.optim.algorithms import algorithm_of, split_by_algorithm
+from fp8_distopt.optim.algorithms import ALGORITHMS, algorithm_of, split_by_algorithm
 from fp8_distopt.optim.optimizer import DistributedOptimizer
 from fp8_distopt.optim.rules.adamw import AdamW
 from fp8_distopt.optim.rules.hyperparameters import read_group
 from fp8_distopt.optim.rules.muon import DEFAULT_COEFFICIENTS, Muon
 from fp8_distopt.optim.rules.newton_schulz import Triple
 from fp8_distopt.optim.rules.rule import UpdateRule
+from fp8_distopt.optim.state import by_algorithm
 from fp8_distopt.precision import Precision
 
 _ADAMW_DEFAULTS = {"betas": (0.9, 0.999), "eps": 1e-8}
@@ -117,6 +119,25 @@ class DistributedMuon(DistributedOptimizer):
             disable_symmetric_registration=disable_symmetric_registration,
         )
 
+    def full_state_dict(self, *, keep: bool = True, algorithm: str | None = None) -> dict[str, Any]:
+        """Collective. Return the whole state on the CPU, with masters, unless this rank passes `keep=False`.
+
+        With `algorithm`, it has only those groups, so that `torch.optim.Muon` or `AdamW` can load it.
+        `load_state_dict` takes the two together as `{"muon": ..., "adamw": ...}`.
+        """
+        whole = super().full_state_dict(keep=keep)
+        return (
+            by_algorithm.select(whole, algorithm_of({"algorithm": algorithm}))
+            if algorithm and keep
+            else whole
+        )
+
+    def _translate_state_dict(self, state_dict: Mapping[str, Any]) -> Mapping[str, Any]:
+        with fail_together(self._engine.state.control):
+            if isinstance(state_dict, Mapping) and state_dict.keys() & set(ALGORITHMS):
+                return by_algorithm.merge(state_dict, [group["algorithm"] for group in self.param_groups])
+        return state_dict
+
     def _append_groups(self, param_group: dict[str, Any]) -> None:
         given, first = set(param_group) if isinstance(param_group, dict) else set(), len(self.param_groups)
         super()._append_groups(param_group)
@@ -128,6 +149,8 @@ class DistributedMuon(DistributedOptimizer):
                     del group[key]
         self._split_groups = [each for each in self._split_groups if each[2] < first]  # of a failed call
         if len(groups) > 1:
+            if "eps" not in given:  # so that the dict, if it is used again, does not give Muon's to AdamW
+                del param_group["eps"]
             self._split_groups.append((param_group, dict(param_group), first))
 
     def _require_unedited(self) -> None:

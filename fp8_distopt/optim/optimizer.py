@@ -277,7 +277,7 @@ class DistributedOptimizer(torch.optim.Optimizer, Joinable):
                 "xm.optimizer_step(optimizer)."
             )
         raise UsageError(
-            "A DistributedAdam cannot be pickled or copied. Copy the model and build another for it."
+            "This optimizer cannot be pickled or copied. Copy the model and build another for it."
         )
 
     def _append_groups(self, param_group: dict[str, Any]) -> None:

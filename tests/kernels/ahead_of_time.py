@@ -23,6 +23,7 @@ from fp8_distopt.layout import CHUNK
 from fp8_distopt.precision import PRESETS
 from fp8_distopt.recipes import E4M3, E5M2, MX_BLOCK, Block
 from fp8_distopt.runtime import devices
+from tests.kernels.test_muon import for_muon, run_muon
 from tests.kernels.test_step import STORED, make_coefficients, make_shard, make_table, run_adam
 
 CPU = torch.device("cpu")
@@ -39,6 +40,8 @@ def make_every_launch():
     ]:
         shard = make_shard(stored, torch.ones(37, CHUNK), [0] * 37, CPU, PRESETS[preset], **options)
         run_adam(gpu, shard, make_coefficients(shard))
+        if preset != "full" or stored in (E4M3, torch.float32):
+            run_muon(gpu, for_muon(shard), torch.float32 if stored == torch.float32 else torch.bfloat16)
         if shard.fp8_format and shard.local_scales is None:
             gpu.recast(shard, make_table(CPU))
     for dtype in (torch.float32, torch.float64, torch.bfloat16):
@@ -127,10 +130,15 @@ def main(architecture):
 
     def compile_instead(kernel, _programs, *arguments, **constants):
         compiled = compile_launch(target, kernel, arguments, constants)
+        named = dict(zip(kernel.arg_names, arguments, strict=False))
+
+        def in_bytes(name, if_absent):
+            return named[name].itemsize == 1 if name in named else if_absent
+
         record = {
             "kernel": kernel.__name__,
-            "casts": "HARDWARE" in constants and (kernel.__name__ != "adam" or arguments[9].itemsize == 1),
-            "companded": kernel.__name__ == "adam" and arguments[6].itemsize == 1,
+            "casts": "HARDWARE" in constants and in_bytes("weights", True),
+            "companded": in_bytes("exp_avg", False) or in_bytes("momenta", False),
             # E8M0 scales are single bytes, so narrow accesses are expected.
             "e8m0": kernel.__name__ == "requantize"
             or 32 in (constants.get("WIDTH"), constants.get("BLOCK_COLUMNS")),

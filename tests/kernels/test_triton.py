@@ -20,6 +20,7 @@ pytest.importorskip("triton")
 
 KERNELS = {"sum_squares", "adam", "recast", "transpose", "amax", "cast_and_transpose", "dequantize"}
 KERNELS |= {"cast_blocks", "dequantize_blocks", "requantize", "accumulate", "encode_wire", "sum_wire"}
+KERNELS |= {"momentum", "descend"}
 
 
 @pytest.mark.parametrize("architecture", ["sm_90", *slow("sm_80", "sm_89", "sm_100", "gfx942")])
@@ -43,11 +44,11 @@ def test_every_kernel_compiles_to_wide_loads_without_spills(architecture):
 
 
 def test_the_compile_test_covers_every_kernel():
-    from fp8_distopt.kernels.gpu import casts, gradients, step
+    from fp8_distopt.kernels.gpu import casts, gradients, muon, step
 
     defined = {
         name
-        for module in (casts, gradients, step)
+        for module in (casts, gradients, muon, step)
         for name, value in vars(module).items()
         if getattr(getattr(value, "fn", None), "__module__", None) == module.__name__ and name[0] != "_"
     }

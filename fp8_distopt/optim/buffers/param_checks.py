@@ -16,7 +16,7 @@ def check_params(table: ParamTable, model: nn.Module | None) -> None:
     if model is not None and any(isinstance(m, nn.parallel.DistributedDataParallel) for m in model.modules()):
         raise ConfigError(
             "The model is wrapped in DistributedDataParallel, which would reduce the gradients a second "
-            "time. Remove the wrapper: DistributedAdam does its work."
+            "time. Remove the wrapper: the optimizer does its work."
         )
     for info in table:
         if problem := _problem(info, table):

@@ -63,7 +63,7 @@ def _register_hook(param: torch.Tensor, hook: Callable[..., Any]) -> RemovableHa
 def _running_node() -> Any:
     if (node := torch_private.current_autograd_node()) is None:
         raise UsageError(
-            "DistributedAdam does not support compiled autograd, which skips the hooks that move gradients "
+            "This optimizer does not support compiled autograd, which skips the hooks that move gradients "
             "into its buckets. Turn compiled_autograd off. torch.compile(model) still compiles the backward."
         )
     return node

@@ -34,7 +34,7 @@ DIFFERENT_READS = (
 )
 _DIFFERENT_EDITS = (
     "The ranks edited .grad differently, or scaled it by different factors, so the gradients were dropped. "
-    "Make the same edits on every rank. Before clipping, average any gradient that no DistributedAdam holds."
+    "Make the same edits on every rank. Before clipping, average any gradient that this optimizer lacks."
 )
 
 

@@ -111,7 +111,7 @@ class GradPlaceholder(ReadableWrapper):
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         if not self.owner.is_current(self):
-            return f"<an earlier gradient of '{self.info.name}', which DistributedAdam has discarded>"
+            return f"<an earlier gradient of '{self.info.name}', which the optimizer has discarded>"
         return super().__repr__()
 
     @classmethod
@@ -289,7 +289,7 @@ def _reshape_in_place(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return args[0]
     raise UsageError(
         f"{func} would change the shape or the memory of the gradient of "
-        f"'{_placeholders((args, kwargs))[0].info.name}', which DistributedAdam holds. Call it on a clone."
+        f"'{_placeholders((args, kwargs))[0].info.name}', which the optimizer holds. Call it on a clone."
     )
 
 

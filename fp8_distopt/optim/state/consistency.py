@@ -93,7 +93,7 @@ def broadcast_in_place(tensor: torch.Tensor, transport: Transport) -> None:
 def warn_of_unowned(named: Iterable[tuple[str, torch.Tensor]]) -> None:
     if unowned := [name for name, p in named if p.requires_grad and ownership.owner_of(p) is None]:
         warnings.warn(
-            f"No DistributedAdam holds '{unowned[0]}' ({len(unowned)} such parameters), so nothing "
+            f"No distributed optimizer holds '{unowned[0]}' ({len(unowned)} such parameters), so nothing "
             "averages its gradient over the ranks. Pass it in, freeze it, or all-reduce it yourself.",
             stacklevel=1,
         )

@@ -78,7 +78,7 @@ class RecordTemplate(Template):
                     if (entry := saved(f"{label}.parts.{name}")) is not None and entry.size != part.shape:
                         parts[name] = part.new_empty(entry.size)
             return
-        if saved("step") is None:
+        if all(saved(key) is None for key in self):
             return  # DCP reports the missing keys, unless the load may be partial
         super()._adapt(saved)
         for name in REPLICATED:

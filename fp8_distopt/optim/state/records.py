@@ -97,7 +97,8 @@ def whole_record(
     # The helpers' broadcast would scramble any other memory order.
     values = {key: t if isinstance(t, ShardTensor) else t.contiguous() for key, t in values.items()}
     labelled = _first_release_record(state, info, step, shard) if info.has_state else None
-    return RecordTemplate(values | own | replicated, (MASTER, OWN_KEY), labelled)
+    optional = [MASTER, OWN_KEY] + ["step"] * (not info.key.rule.saves_steps)
+    return RecordTemplate(values | own | replicated, optional, labelled)
 
 
 def parse_record(info: ParamInfo, record: Record, own: Mapping[str, Any]) -> ParsedRecord:
@@ -123,7 +124,9 @@ def parse_record(info: ParamInfo, record: Record, own: Mapping[str, Any]) -> Par
         return ParsedRecord(SavedState.of(**fields), None, label, held)
 
     step, header = int(record.get("step", 0)), _header(record)
-    has_master = bool(own) or (header is not None and header.master_step == step)
+    # torch's Muon counts no steps, and keeps an FP64 parameter's header intact, so that one proves nothing.
+    is_telling = info.key.rule.saves_steps or info.param.dtype != torch.float64
+    has_master = bool(own) or (header is not None and header.master_step == step and is_telling)
     values = {k: _as_shard(record[k]) for k in state_keys if k in record and (has_master or k != MASTER)}
     for value in values.values():
         if not isinstance(value, StateShard) and not (torch.is_tensor(value) and value.is_floating_point()):

@@ -168,7 +168,8 @@ def _group_templates(state: ShardedState, groups: Groups, helper: DcpHelperCall 
         options = dict.fromkeys(rule.ignored_options) | dict(rule.fixed_options)
         if helper is not None and not helper.flattens and not helper.loads:
             del group["precision"]  # no load uses it, but a flattened group must have each of its keys
-        templates.append(Template(group if helper is None else options | group, ["precision", *options]))
+        optional = ["precision", *rule.layout_keys, *options]
+        templates.append(Template(group if helper is None else options | group, optional))
     return templates
 
 
