@@ -23,6 +23,8 @@ SHORT_NAMES = {
     "kernels": "fp8_distopt.kernels",
 }
 
+MUON_NAMES = ("muon", "dist_muon")  # values of model.optim.name
+
 # Keys that affect only NeMo's launcher, logging, profiling or speed.
 IGNORED = (
     "exp_manager",
@@ -56,7 +58,8 @@ IGNORED = (
         """contiguous_grad_buffer contiguous_param_buffer nccl_ub lock_timeout average_in_collective
         average_grad_sync store_params store_param_remainders param_sync_dtype align_grad_reduce
         align_param_gather overlap_param_gather_with_optimizer_step check_for_nan_in_grad capturable
-        set_grad_none sched.monitor sched.reduce_on_plateau""",
+        set_grad_none sched.monitor sched.reduce_on_plateau muon_use_syrk muon_ns_batch_size
+        muon_concurrent_groups""",
     ),
 )
 
@@ -163,6 +166,11 @@ FIXED_WITH_FP8 = {
     "model.fp8_wgrad": Supported((True,), "weight gradients come from an FP8 matmul too"),
     "model.fp8_dot_product_attention": Supported((False,), "attention is not in FP8"),
     "model.fp8_multi_head_attention": Supported((False,), "attention is not in FP8"),
+}
+
+FIXED_WITH_MUON = {
+    "model.optim.muon_scalar_optimizer": Supported(("adam",), "what is not a hidden matrix gets AdamW"),
+    "model.optim.muon_split_mla_qkv": Supported((False,), "the model has no latent attention"),
 }
 
 FIXED_WITH_INDEXED_DATA = {

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from fp8_distopt.errors import ConfigError
+from fp8_distopt.integrations.megatron.muon_settings import CHOICES, MAX_STEPS, MuonSettings
 from fp8_distopt.precision import PRESETS, Precision
 from fp8_distopt.pretrain.nemo.config import key_lists
 from fp8_distopt.pretrain.nemo.config.key_reader import KeyReader, Section, checked_number
@@ -108,7 +109,10 @@ class Optim(Section):
     """The optimizer's hyperparameters and communication options."""
 
     def __init__(self, keys: KeyReader) -> None:
-        keys.choice("model.optim.name", _OPTIMIZERS, shapes=False)
+        name = keys.choice("model.optim.name", _OPTIMIZERS + key_lists.MUON_NAMES, shapes=False)
+        self.muon = _read_muon(keys) if name in key_lists.MUON_NAMES else None
+        if self.muon is None:
+            keys.ignore("model.optim.muon_*")
         self.betas = _read_betas(keys, "model.optim.betas")
         self.overlap_grad_sync = keys.flag("model.optim.overlap_grad_sync", True)
         self.shard_grads = keys.flag("fp8_distopt.shard_grads")
@@ -127,6 +131,30 @@ class Optim(Section):
         self.overlap_param_sync = keys.flag("model.optim.overlap_param_sync", True) and self.overlap_grad_sync
         self.shard_size: int = keys.integer("fp8_distopt.shard_size", 0, least=0)
         self.kernels: str = keys.text("fp8_distopt.kernels", "auto")
+
+
+def _read_muon(keys: KeyReader) -> MuonSettings:
+    prefix, default = "model.optim.muon_", MuonSettings()
+    keys.require(key_lists.FIXED_WITH_MUON)
+    choices = {
+        name: keys.choice(prefix + name, CHOICES[name], getattr(default, name), shapes=False)
+        for name in ("scale_mode", "fp32_matmul_prec", "coefficient_type", "tp_mode")
+    }
+    # megatron-core 0.16 has the longer name.
+    nesterov = keys.flag(f"{prefix}nesterov", keys.flag(f"{prefix}use_nesterov", default.nesterov))
+    del keys.settings[f"{prefix}use_nesterov"]
+    settings = MuonSettings(
+        momentum=keys.number(f"{prefix}momentum", default.momentum, below=1),
+        nesterov=nesterov,
+        extra_scale_factor=keys.number(f"{prefix}extra_scale_factor", default.extra_scale_factor),
+        num_ns_steps=keys.integer(f"{prefix}num_ns_steps", default.num_ns_steps, below=MAX_STEPS + 1),
+        split_qkv=keys.flag(f"{prefix}split_qkv", default.split_qkv),
+        split_qkv_per_head=keys.flag(f"{prefix}split_qkv_per_head", default.split_qkv_per_head),
+        **choices,
+    )
+    if settings.split_qkv_per_head and not settings.split_qkv:
+        raise ConfigError(f"{prefix}split_qkv_per_head=true needs {prefix}split_qkv=true; change one")
+    return settings
 
 
 def _read_betas(keys: KeyReader, key: str) -> tuple[float, ...]:

@@ -27,7 +27,7 @@ class NemoConfig(Section):
         self.shape = Shape(keys)
         self.parallel = Parallel(keys, self.shape)
         self.optim = Optim(keys)
-        if self.optim.weight_decay and not self.optim.decay_all and not planning:
+        if self.optim.weight_decay and not (self.optim.decay_all or self.optim.muon or planning):
             decayed = "both" if keys.settings["model.optim.name"].startswith("mcore") else "the gains"
             keys.notes.append(
                 "norms' gains and biases are not decayed, as model.do_layer_norm_weight_decay=false says; "

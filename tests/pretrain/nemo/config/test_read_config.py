@@ -49,6 +49,31 @@ def test_a_launcher_style_file_is_read_correctly():
     )
 
 
+def test_muons_keys_are_read_only_under_its_name():
+    words = [
+        f"model.optim.muon_{word}" for word in ("momentum=0.9", "use_nesterov=true", "tp_mode=Blockwise")
+    ]
+    muon = read("model.optim.name=dist_muon", *words).optim.muon
+    assert (muon.momentum, muon.nesterov, muon.tp_mode, muon.num_ns_steps) == (0.9, True, "blockwise", 5)
+    adam = read(*words)
+    assert adam.optim.muon is None and "muon_momentum" in adam.remarks()[0]
+
+
+@pytest.mark.parametrize(
+    ("word", "message"),
+    [
+        ("muon_scale_mode=rms", "muon_scale_mode=rms is not supported; choose from spectral"),
+        ("muon_momentum=1", "muon_momentum must be below 1"),
+        ("muon_num_ns_steps=0", "muon_num_ns_steps must be at least 1"),
+        ("muon_scalar_optimizer=lion", "set model.optim.muon_scalar_optimizer=adam"),
+        ("muon_momentun=0.9", "did you mean model.optim.muon_momentum"),
+    ],
+)
+def test_a_bad_muon_key_is_named(word, message):
+    with pytest.raises(ConfigError, match=message):
+        read("model.optim.name=muon", f"model.optim.{word}")
+
+
 @pytest.mark.parametrize(
     ("word", "note"),
     [
