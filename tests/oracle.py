@@ -110,6 +110,8 @@ class Oracle:
     Make it before converting the model, so that it starts from the original weights.
     """
 
+    with_muon = ()
+
     def __init__(self, model, groups=None, max_grad_norm=None, **options):
         self.model, self.max_grad_norm = model, max_grad_norm
         self.masters = {
@@ -148,14 +150,11 @@ class Oracle:
         for name, master in self.masters.items():
             param = self.model.get_parameter(name)
             actual = optimizer.full_state(param)
-            untouched = {
-                "exp_avg": torch.zeros_like(master),
-                "exp_avg_sq": torch.zeros_like(master),
-                "step": 0,
-            }
+            slots = ("momentum_buffer",) if name in self.with_muon else ("exp_avg", "exp_avg_sq")
+            untouched = dict.fromkeys(slots, torch.zeros_like(master)) | {"step": 0}
             expected = {"master": master, **(self.optimizer.state.get(master) or untouched)}
-            assert actual["step"].item() == expected["step"], name
-            for key in ("master", "exp_avg", "exp_avg_sq"):
+            assert name in self.with_muon or actual["step"].item() == expected["step"], name
+            for key in ("master", *slots):
                 size = expected[key].abs().max().item() if master.numel() else 0
                 torch.testing.assert_close(
                     actual[key],

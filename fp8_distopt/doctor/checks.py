@@ -1,15 +1,17 @@
 """Quick checks of a kernel back end on its device against the reference kernels on the CPU."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import torch
 
 from fp8_distopt.fp8.matmul import Fp8Matmul, GradTarget, multiplies_natively
 from fp8_distopt.kernels import reference
-from fp8_distopt.kernels.formats import STATE_SCALES, fp8_wire_bytes
+from fp8_distopt.kernels.formats import MUON_STATE_SCALES, STATE_SCALES, fp8_wire_bytes
 from fp8_distopt.kernels.interface import (
     COEFFICIENTS,
+    MUON_COEFFICIENTS,
     DelayedScaleState,
     Kernels,
     Matrix,
@@ -94,7 +96,8 @@ def _seed(device: torch.device) -> RoundingSeed:
     return RoundingSeed(param_ids, chunk_ids, torch.tensor([3, 5], device=device), 7)
 
 
-def _adam(stored: torch.dtype, preset: str, kernels: Kernels, device: torch.device) -> list[torch.Tensor]:
+def _shard(stored: torch.dtype, preset: str, device: torch.device) -> tuple[Shard, torch.Tensor, ScaleTable]:
+    """Return a shard with Adam's state, the step counts and the FP8 scales."""
     fmt = E4M3 if stored == torch.uint8 else None
     formats = PRESETS[preset].formats(Format.FP8 if fmt else FLOAT_FORMATS[stored])
     grad, master, exp_avg, root = _random(device, 4, len(_OWNERS), CHUNK)
@@ -108,11 +111,30 @@ def _adam(stored: torch.dtype, preset: str, kernels: Kernels, device: torch.devi
     )
     geometry = param_ids.new_tensor([[0, 1, 1], [1, 1, 1]])
     table = ScaleTable(geometry, grad.new_tensor([0.5, 0.25]), param_ids.new_zeros(2))
+    return shard, steps, table
+
+
+def _adam(stored: torch.dtype, preset: str, kernels: Kernels, device: torch.device) -> list[torch.Tensor]:
+    shard, steps, table = _shard(stored, preset, device)
     kernels.adam(shard, _random(device, 2, COEFFICIENTS).abs().clamp(0.1, 0.9), steps, table)
-    results = [*decode(shard), table.amax_bits.view(torch.float32), weight.clone()]
-    if fmt:
-        kernels.recast(shard, table._replace(multipliers=grad.new_tensor([0.0, 32.0])))
-    return [*results, weight]
+    results = [*decode(shard), table.amax_bits.view(torch.float32), shard.weight.clone()]
+    if shard.fp8_format:
+        kernels.recast(shard, table._replace(multipliers=table.multipliers.new_tensor([0.0, 32.0])))
+    return [*results, shard.weight]
+
+
+def _muon(kernels: Kernels, device: torch.device) -> list[torch.Tensor]:
+    shard, steps, table = _shard(torch.uint8, "full", device)
+    shard = replace(
+        shard,
+        formats=replace(shard.formats, state=shard.formats.state[:1]),
+        state=shard.state[:1],
+        state_scales=shard.state_scales.narrow(1, 0, MUON_STATE_SCALES).contiguous(),
+    )
+    coefficients, direction = _random(device, 2, MUON_COEFFICIENTS).abs().clamp(0.1, 0.9), shard.grad.clone()
+    kernels.momentum(shard, coefficients, steps, direction)
+    kernels.descend(shard, coefficients, steps, table, direction)
+    return [direction, *decode(shard), shard.weight]
 
 
 def _wire(kernels: Kernels, device: torch.device) -> list[torch.Tensor]:
@@ -149,6 +171,7 @@ PROBES: dict[str, tuple[Probe, float]] = {
     "Adam, BF16": (partial(_adam, torch.bfloat16, "full"), 1e-6),
     "Adam, FP32": (partial(_adam, torch.float32, "full"), 1e-6),
     "Adam, compact": (partial(_adam, torch.uint8, "compact"), 1e-4),  # one ulp can change an int16 code
+    "Muon, FP8": (_muon, 1e-6),
     "FP8 gradients": (_wire, 0),
     "FP8 matmul": (partial(_matmul, RECIPES["current"]), 1e-2),
     "blockwise matmul": (partial(_matmul, RECIPES["blockwise"]), 1e-2),

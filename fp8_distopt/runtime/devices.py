@@ -263,7 +263,6 @@ def emulation_dtype(device: torch.device) -> torch.dtype:
     return torch.float32 if is_host(device) else torch.bfloat16
 
 
-@cache
 def multiplies_bf16_quickly(device: torch.device) -> bool:
     """Return whether BF16 matmuls run on units of their own. Emulated, they are far slower than FP32's."""
     if is_host(device):

@@ -122,7 +122,16 @@ def launches(monkeypatch):
     return made
 
 
-def iterate(kind, recipe, precision, layers, rules=contextlib.nullcontext, may_see_host=(), **options):
+def iterate(
+    kind,
+    recipe,
+    precision,
+    layers,
+    rules=contextlib.nullcontext,
+    may_see_host=(),
+    make=fd.DistributedAdam,
+    **options,
+):
     dtype, batch_shape, transpose_cache = layers
     with faked(kind) as device, rules():
         placed = {"device": device, "dtype": dtype}
@@ -130,9 +139,7 @@ def iterate(kind, recipe, precision, layers, rules=contextlib.nullcontext, may_s
             nn.Linear(32, 160, **placed), nn.LayerNorm(160, **placed), nn.Linear(160, 64, **placed)
         )
         fd.convert_to_fp8(model, recipe, transpose_cache=transpose_cache)
-        optimizer = fd.DistributedAdam(
-            model.parameters(), model=model, max_grad_norm=1.0, precision=precision, **options
-        )
+        optimizer = make(model.parameters(), model=model, max_grad_norm=1.0, precision=precision, **options)
         x = torch.randn(*batch_shape, 32, **placed, requires_grad=True)
         with Watch(device, may_see_host) as watch:
             for _ in range(2):
@@ -186,6 +193,17 @@ def test_nvidia(monkeypatch, launches, kernels, capability, recipe, precision, n
     watch.check_matmuls(native, layers[0])
     if kernels == "triton":
         check_launches(launches, watch.device, uses_ptx=capability >= (9, 0))
+
+
+@pytest.mark.parametrize(("capability", "dtype"), [((7, 5), torch.float32), ((9, 0), torch.bfloat16)])
+def test_muon_stays_on_the_gpu_and_multiplies_in_bf16_where_that_has_units(
+    monkeypatch, launches, capability, dtype
+):
+    monkeypatch.setattr(devices, "compute_capability", lambda device: capability)
+    with mock.patch.object(torch, "baddbmm", wraps=torch.baddbmm) as products:
+        watch = iterate("cuda", "current", "compact", BF16, make=fd.DistributedMuon)
+    assert {call.args[1].dtype for call in products.call_args_list} == {dtype}
+    check_launches(launches, watch.device, uses_ptx=capability >= (9, 0))
 
 
 def check_launches(launches, device, uses_ptx=False):

@@ -12,6 +12,7 @@ from fp8_distopt.recipes import RECIPES
 from tests.devices import mps_rules
 from tests.devices.mps_rules import NotOnMpsError, OnlyWhatMpsHas
 from tests.models import build, loss_of, mlp
+from tests.optim.muon import oracle as muon
 from tests.oracle import assert_same_snapshots, snapshot
 
 
@@ -96,6 +97,16 @@ def test_training_and_checkpoints_are_bit_equal_to_the_cpus(ranks, tmp_path, rec
     options = {"shard_grads": recipe == "blockwise"}
     arguments = {"recipe": recipe, "precision": precision, "dtype": dtype, "options": options}
     ranks.run(2, compare_with_the_plain_run, folder=tmp_path, **arguments)
+
+
+@pytest.mark.parametrize("ns_dtype", [torch.bfloat16, torch.float32])
+def test_muon_uses_only_what_mps_has(monkeypatch, ns_dtype):
+    monkeypatch.setenv("FP8_DISTOPT_KERNELS", "torch")
+    model, optimizer = muon.build("current", precision="compact", ns_dtype=ns_dtype)
+    model(0).backward()
+    with OnlyWhatMpsHas() as mode:
+        optimizer.step()
+    assert "baddbmm" in {func._opname for func, _ in mode.passed}
 
 
 def test_the_doctors_probes_use_only_what_mps_has():

@@ -1,10 +1,11 @@
-"""Random programs, the same on every rank, against torch's AdamW on the averaged gradients."""
+"""Random programs, the same on every rank, against torch's AdamW and Muon on the averaged gradients."""
 
 import contextlib
 import copy
 import math
 import random
 import warnings
+from functools import partial
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from torch import nn
 
 import fp8_distopt as fd
 from tests.models import batch
+from tests.optim.muon.oracle import SETTINGS, MuonOracle
 from tests.oracle import Oracle, assert_same_snapshots, rank, rank_count, snapshot
 from tests.tiers import slow
 
@@ -19,6 +21,8 @@ ADAMW = {"lr": 0.01, "weight_decay": 0.1, "max_grad_norm": 0.5}
 
 
 class Branches(nn.Module):
+    MATRICES = ("trunk.weight", *(f"heads.{head}.weight" for head in range(3)))
+
     def __init__(self, seed):
         super().__init__()
         torch.manual_seed(seed)
@@ -32,9 +36,9 @@ class Branches(nn.Module):
 class Program:
     """Each public method is one thing that a training script may do next."""
 
-    def __init__(self, seed, folder):
-        self._random, self._folder, self._batches = random.Random(seed), folder, 0
-        self._oracle = Oracle(Branches(seed), **ADAMW)
+    def __init__(self, seed, folder, muon):
+        self._random, self._folder, self._batches, self._muon = random.Random(seed), folder, 0, muon
+        self._oracle = MuonOracle(Branches(seed), True, 0.5) if muon else Oracle(Branches(seed), **ADAMW)
         self._build(seed)
         self._poisoned, self._skipped, self._saved, self._pending = False, 0, None, None
 
@@ -147,9 +151,9 @@ class Program:
         if rank_count() == 4:
             self._options |= {"shard_size": choose([None, 1, 2]), "node_size": choose([1, 2, 2])}
         self._model = self._oracle.model = fd.convert_to_fp8(Branches(seed))
-        self._optimizer = fd.DistributedAdam(
-            self._model.parameters(), model=self._model, kernels="torch", **ADAMW, **self._options
-        )
+        muon = partial(fd.DistributedMuon, **ADAMW | SETTINGS, ns_dtype=torch.float32)
+        make = muon if self._muon else partial(fd.DistributedAdam, **ADAMW)
+        self._optimizer = make(self._model.parameters(), model=self._model, kernels="torch", **self._options)
 
     def _loss(self):
         self._batches += 1
@@ -172,10 +176,10 @@ ODDS = {
 }
 
 
-def run_programs(seeds, folder):
+def run_programs(seeds, folder, muon=False):
     warnings.filterwarnings("ignore", message=".*erases small updates")
     for seed in seeds:
-        program = Program(seed, folder / str(seed))
+        program = Program(seed, folder / str(seed), muon)
         actions = random.Random(-seed).choices(list(ODDS), list(ODDS.values()), k=50)
         for done, action in enumerate([*actions, Program._finish]):
             try:
@@ -188,3 +192,8 @@ def run_programs(seeds, folder):
 @pytest.mark.parametrize("size", [2, *slow(3, 4)])
 def test_any_mix_of_habits_follows_adamw(ranks, tmp_path, size):
     ranks.run(size, run_programs, seeds=range(10 * size, 10 * size + 4), folder=tmp_path)
+
+
+@pytest.mark.parametrize("size", [3, *slow(4)])
+def test_any_mix_of_habits_follows_muon(ranks, tmp_path, size):
+    ranks.run(size, run_programs, seeds=range(10 * size, 10 * size + 3), folder=tmp_path, muon=True)

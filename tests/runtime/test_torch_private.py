@@ -215,6 +215,12 @@ def test_scaled_mm_multiplies_by_both_scales():
     assert torch.equal(product, 4 * a @ b.t())
 
 
+def test_bf16_units_are_those_that_the_cpu_lists():
+    if not (listing := Path("/proc/cpuinfo")).exists():
+        pytest.skip("needs Linux")
+    assert torch_private.cpu_has_bf16_units() == ("avx512_bf16" in listing.read_text())
+
+
 def test_foreach_functions():
     tensors = [torch.zeros(2), torch.zeros(1)]
     torch_private.foreach_copy_(tensors, [torch.tensor([1.0, -5.0]), torch.tensor([2.0])])

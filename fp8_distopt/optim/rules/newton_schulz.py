@@ -85,10 +85,14 @@ def _symmetric(
 ) -> torch.Tensor:
     """Return `beta * addend + alpha * left @ right`, which must be symmetric.
 
-    A CPU computes it in bands of rows, each from the diagonal on, and mirrors those.
+    Where arithmetic costs far more than copies, it is computed in bands of rows, each from the diagonal on,
+    and those are mirrored. That is on a CPU, unless its BF16 units do the work.
     """
-    side = left.shape[1]
-    bands = min(side // _BAND_ROWS, _MOST_BANDS) if devices.is_host(left.device) else 1
+    side, device = left.shape[1], left.device
+    is_fast = not devices.is_host(device) or (
+        left.dtype == torch.bfloat16 and devices.multiplies_bf16_quickly(device)
+    )
+    bands = 1 if is_fast else min(side // _BAND_ROWS, _MOST_BANDS)
 
     def product(rows: slice, columns: slice) -> torch.Tensor:
         if addend is None:

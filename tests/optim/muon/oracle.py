@@ -1,5 +1,6 @@
 """The judge of `DistributedMuon`: `torch.optim.Muon` and `AdamW` on copies, with the averaged gradients."""
 
+import contextlib
 import itertools
 import math
 from unittest import mock
@@ -71,18 +72,35 @@ def exactly():
 
 
 class Pair:
+    """`torch.optim.Muon` and `AdamW` as one optimizer."""
+
     def __init__(self, muon, adamw, exact):
         self.muon, self.adamw, self._exact = muon, adamw, exact
 
+    @property
+    def param_groups(self):
+        return self.muon.param_groups + self.adamw.param_groups
+
+    @property
+    def state(self):
+        return {**self.muon.state, **self.adamw.state}
+
     def step(self):
-        with exactly() if self._exact else mock.MagicMock():
+        with exactly() if self._exact else contextlib.nullcontext():
             self.muon.step()
         self.adamw.step()
+
+    def state_dict(self):
+        return self.muon.state_dict(), self.adamw.state_dict()
+
+    def load_state_dict(self, both):
+        self.muon.load_state_dict(both[0]), self.adamw.load_state_dict(both[1])
 
 
 class MuonOracle(Oracle):
     def __init__(self, model, exact=False, max_grad_norm=None, **muon):
         super().__init__(model, max_grad_norm=max_grad_norm)
+        self.with_muon = model.MATRICES
         self.start = {name: master.clone() for name, master in self.masters.items()}
         matrices = [self.masters[name] for name in model.MATRICES]
         others = [master for name, master in self.masters.items() if name not in model.MATRICES]
@@ -93,14 +111,13 @@ class MuonOracle(Oracle):
         """The distance from the oracle's master, as a share of how far that has moved."""
         return float((master - self.masters[name]).norm() / (self.masters[name] - self.start[name]).norm())
 
-    def check(self, optimizer, tolerance=1e-3, of_state=2e-5, names=None):
-        """`tolerance` is for the matrices' masters: one number, or one for each by name."""
+    def check_distances(self, optimizer, tolerance=1e-3, of_state=2e-5, names=None):
+        """`tolerance` is for `error`: one number, or one for each matrix by name."""
         assert math.isclose(optimizer.grad_norm, self.norm, rel_tol=of_state)
         for name in names or self.masters:
             master = self.masters[name]
-            param, is_matrix = self.model.get_parameter(name), name in self.model.MATRICES
-            actual = optimizer.full_state(param)
-            expected = (self.optimizer.muon if is_matrix else self.optimizer.adamw).state[master]
+            actual = optimizer.full_state(param := self.model.get_parameter(name))
+            expected = self.optimizer.state[master]
             assert actual.keys() == {"master", "step", *expected}, name
             for key in expected.keys() - {"step", "master"}:
                 assert (actual[key] - expected[key]).norm() <= of_state * expected[key].norm(), (name, key)

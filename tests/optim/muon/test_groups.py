@@ -1,13 +1,16 @@
 """Which algorithm a parameter gets, the groups' settings, and the errors for bad ones."""
 
+import contextlib
 import inspect
 
 import pytest
 import torch
 from torch import nn
+from torch.distributed.algorithms.join import Join
 
 import fp8_distopt as fd
 from tests.optim.muon.oracle import MuonOracle, Network, build, train, train_beside
+from tests.oracle import assert_same_snapshots, rank, snapshot
 
 
 def with_muon(model, /, **options):
@@ -102,7 +105,7 @@ def add_a_group_and_change_settings():
         group.update(changes)
     optimizer.add_param_group({"params": [nn.Parameter(torch.ones(90, 90))]})  # moves the others' owners
     train_beside([oracle], model, optimizer, 2, first=2)
-    oracle.check(optimizer)
+    oracle.check_distances(optimizer)
 
 
 def test_groups_can_be_added_and_their_settings_changed(ranks):
@@ -150,3 +153,24 @@ def test_a_bad_group_is_named(shape, keys, message):
 def test_a_bad_ns_dtype_is_named():
     with pytest.raises(fd.ConfigError, match=r"Pass torch\.bfloat16"):
         build(ns_dtype=torch.float16)
+
+
+def run_out_of_batches():
+    """Rank 1 owns matrices, so it must go on updating them, with the settings of the rank that trains."""
+    results = []
+    for joins in (True, False):
+        model, optimizer = build(ns_coefficients=[(3.0, -3.2, 1.2), (2.0, -1.5, 0.5)], ns_steps=2)
+        with Join([optimizer]) if joins else contextlib.nullcontext():
+            for step in range(1 if joins and rank() else 3):
+                optimizer.param_groups[0].update(
+                    lr=0.01 * (1 + step), adjust_lr_fn=[None, "match_rms_adamw"][step % 2]
+                )
+                model(step).backward(torch.tensor(0.0 if step and rank() else 1.0))
+                optimizer.step()
+                optimizer.zero_grad()
+        results.append(snapshot(model, optimizer))
+    assert_same_snapshots(*results)
+
+
+def test_a_rank_that_has_joined_still_updates_its_matrices(ranks):
+    ranks.run(2, run_out_of_batches)

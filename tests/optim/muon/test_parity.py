@@ -26,7 +26,7 @@ def follow_torch(muon, planted=False, device="cpu", **options):
     assert stock.norm > 0.05
     bounds = {name: 2 * stock.error(name, exact.masters[name]) for name in model.MATRICES}
     assert max(bounds.values()) < 0.1
-    stock.check(optimizer, bounds)
+    stock.check_distances(optimizer, bounds)
 
 
 def orthogonalizing_each_shard():
@@ -69,7 +69,7 @@ def follow_exact(muon=None, tolerance=1e-3, of_state=2e-5, dtype=None, backwards
     oracle = MuonOracle(model := Network().to(dtype), exact=True, **muon or {})
     _, optimizer = build(model=model, ns_dtype=torch.float32, **muon or {}, **options)
     train_beside([oracle], model, optimizer, 3, backwards=backwards)
-    oracle.check(optimizer, tolerance, of_state, names)
+    oracle.check_distances(optimizer, tolerance, of_state, names)
     optimizer.check_replicas()
 
 

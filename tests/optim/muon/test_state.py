@@ -80,13 +80,13 @@ def to_torch_and_back():
         theirs.state.clear()
         theirs.load_state_dict(optimizer.full_state_dict(algorithm=name))
     train_beside([oracle], model, optimizer, 2, first=2)
-    oracle.check(optimizer)
+    oracle.check_distances(optimizer)
 
     # The masters in torch's state are two steps old by now.
     _, optimizer = build(model=model, ns_dtype=torch.float32)
     optimizer.load_state_dict({name: theirs.state_dict() for name, theirs in pair.items()})
     train_beside([oracle], model, optimizer, 2, first=4)
-    oracle.check(optimizer)
+    oracle.check_distances(optimizer)
 
 
 def test_state_moves_to_torchs_two_optimizers_and_back(ranks):
