@@ -121,6 +121,20 @@ def uses_dcp(names):
     assert names["state"]["state"]["body.weight"]["step"] > 0 and Path("run/dcp/.metadata").exists()
 
 
+def exchanges_muons_state(names):
+    model = Model()
+    optimizer = fd.DistributedMuon(model.parameters(), model=model)
+    assert_trains(model, optimizer)
+    before = optimizer.full_state(model.body.weight)["momentum_buffer"]
+    twin = Model()
+    muon = torch.optim.Muon([twin.body.weight])
+    adamw = torch.optim.AdamW([twin.body.bias, *twin.head.parameters()])
+    names.update(optimizer=optimizer, muon=muon, adamw=adamw)
+    yield
+    assert torch.equal(muon.state[twin.body.weight]["momentum_buffer"], before)
+    assert torch.equal(optimizer.full_state(model.body.weight)["momentum_buffer"], before)
+
+
 def own_trainer(names):
     yield
     assert names["loss"].shape == () and names["loss"].isfinite()
@@ -255,6 +269,9 @@ PACKAGE_ONLY = {
     "checkpoints.md#torchdistributedcheckpoint": uses_dcp,
     "fp8.md#converting-a-model": converts,
     "migrating.md#ms-amp-and-deepspeed": builds_an_optimizer,
+    "muon.md#muon": builds_an_optimizer,
+    "muon.md#which-parameters-get-muon": builds_an_optimizer,
+    "muon.md#state": exchanges_muons_state,
     "precision.md#presets": converted,
     "training.md#from-python": own_trainer,
 }

@@ -38,7 +38,9 @@ def assert_signatures(names, owner):
         if written is None:
             assert not inspect.isfunction(real), f"{name} lacks its parameters"
             continue
-        written = written[1:-1].replace("...", ", ".join([*keywords, "**adamw_options"]))
+        written = written[1:-1].replace(
+            "...", ", ".join(keywords + ["**adamw_options"] * (real is fd.DistributedAdam))
+        )
         self = "self, " if inspect.isclass(owner) else ""
         stub = eval(f"lambda {self}{written}: None", {"E4M3": fd.E4M3, "E5M2": fd.E5M2})
         assert parameters(stub) == parameters(real), name
@@ -59,6 +61,14 @@ def test_a_class_has_exactly_the_documented_members(cls):
     names = documented(cls.__name__.lower())
     assert set(names) == members
     assert_signatures(names, cls)
+
+
+def test_muon_has_the_members_of_distributed_adam():
+    public = [
+        {name for name in dir(cls) if name[0] != "_"} for cls in (fd.DistributedMuon, fd.DistributedAdam)
+    ]
+    assert public[0] == public[1]
+    assert_signatures(documented("distributedmuon"), fd.DistributedMuon)
 
 
 def test_the_names_that_stay_importable():

@@ -96,8 +96,8 @@ class HyperparameterTable:
         settings = rule.read_host_settings(group)
         if self._is_frozen and settings != self.host_settings[number]:
             raise UsageError(
-                f"A CUDA graph holds the step with {self.host_settings[number]}, and its replays cannot "
-                "follow a change to that. Build a new optimizer, load this one's state, and capture again."
+                f"This setting of group {number} decides which operations a step runs, so a CUDA graph's "
+                "replays cannot follow it. Build a new optimizer, load this one's state, and capture again."
             )
         self.host_settings[number] = settings
 

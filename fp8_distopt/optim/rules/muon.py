@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from fp8_distopt.errors import ConfigError
@@ -97,19 +98,17 @@ def _per_step(coefficients: Any, steps: object) -> tuple[Triple, ...]:
     if type(steps) is not int or not 0 <= steps <= _MAX_STEPS:
         raise ConfigError(f"ns_steps={steps!r} is invalid. Pass a count from 0 to {_MAX_STEPS}.")
     try:
-        has_one = not isinstance(coefficients[0], Sequence)
-        triples = tuple(
-            (float(a), float(b), float(c)) for a, b, c in ([coefficients] if has_one else coefficients)
-        )
-    except (TypeError, ValueError, LookupError):
-        triples = ()
-    if not triples or not all(math.isfinite(value) for triple in triples for value in triple):
+        values = np.asarray(coefficients, dtype=float)
+    except (TypeError, ValueError):
+        values = np.empty(0)
+    if values.ndim > 2 or values.shape[-1:] != (3,) or not np.isfinite(values).all():
         raise ConfigError(
             f"ns_coefficients={coefficients!r} is invalid. Pass three numbers, or a list that has three "
             "for each step."
         )
-    if not has_one and len(triples) != steps:
+    triples = tuple(map(tuple, values.reshape(-1, 3).tolist()))
+    if values.ndim == 2 and len(triples) != steps:
         raise ConfigError(
             f"ns_coefficients has {len(triples)} triples, but ns_steps={steps}. Pass ns_steps={len(triples)}."
         )
-    return triples * steps if has_one else triples
+    return triples * steps if values.ndim == 1 else triples
