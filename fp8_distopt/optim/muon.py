@@ -13,7 +13,7 @@ from torch.optim.optimizer import ParamsT
 
 from fp8_distopt.comm.agreement import fail_together
 from fp8_distopt.comm.transport import Transport
-from fp8_distopt.optim.algorithms import ALGORITHMS, algorithm_of, split_by_algorithm
+from fp8_distopt.optim.algorithms import ALGORITHMS, AlgorithmChooser, algorithm_of
 from fp8_distopt.optim.optimizer import DistributedOptimizer
 from fp8_distopt.optim.rules.adamw import AdamW
 from fp8_distopt.optim.rules.hyperparameters import read_group
@@ -92,6 +92,7 @@ class DistributedMuon(DistributedOptimizer):
         defaults = dict(zip(Muon.hyperparameters, values, strict=True))
         read_group(rules["muon"], defaults)
         self._model = weakref.ref(model) if isinstance(model, nn.Module) else lambda: None
+        self._chooser = AlgorithmChooser(self._model())
         # For each group that became two: the program's dict, what it last held, and the first one's number.
         self._split_groups: list[tuple[dict[str, Any], dict[str, Any], int]] = []
         super().__init__(
@@ -141,7 +142,9 @@ class DistributedMuon(DistributedOptimizer):
     def _append_groups(self, param_group: dict[str, Any]) -> None:
         given, first = set(param_group) if isinstance(param_group, dict) else set(), len(self.param_groups)
         super()._append_groups(param_group)
-        self.param_groups[first:] = groups = split_by_algorithm(param_group, self._model())
+        if hasattr(self, "_engine"):  # the model may have grown since
+            self._chooser = AlgorithmChooser(self._model())
+        self.param_groups[first:] = groups = self._chooser.split(param_group)
         for group in groups:
             if algorithm_of(group) == "adamw":
                 group.update({key: value for key, value in _ADAMW_DEFAULTS.items() if key not in given})
