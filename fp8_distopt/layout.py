@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import accumulate
+from typing import Any
 
 # Parameters start, and shards are cut, on multiples of this many elements, so that a chunk has one
 # parameter and one owning rank.
@@ -15,6 +16,9 @@ MIB = 2**20
 # gradient. It also leaves enough collectives to overlap with compute.
 _MIN_BUCKETS = 192
 _MAX_PADDING = 1 / 64  # of a bucket that may stretch: under 0.1 of the 6 bytes that a parameter takes at most
+# A relay passes a buffer over the busiest link about twice, and has more collectives. A single owner of
+# three ranks takes in two buffers, and of four ranks three.
+_MOST_DIRECT_INTAKE = 2.5
 
 
 @dataclass(frozen=True)
@@ -67,6 +71,56 @@ class Fragment:
         ]
 
 
+class ShardSizes(Sequence[int]):
+    """The size of each rank's shard of a buffer, where those differ. They lie in the order of `by_rank`.
+
+    It stores only the *owners*, whose shards are not empty, so that its cost does not grow with the ranks.
+    """
+
+    def __init__(self, ranks: int, by_rank: Mapping[int, int]) -> None:
+        self.ranks, self.by_owner = ranks, {rank: size for rank, size in by_rank.items() if size}
+        ends = zip(self.by_owner.items(), accumulate(self.by_owner.values()), strict=True)
+        self.spans = {rank: slice(end - size, end) for (rank, size), end in ends}
+        self.total, self.largest = sum(self.by_owner.values()), max(self.by_owner.values(), default=0)
+        self._key = ranks, *self.by_owner.items()
+        self._hash = hash(self._key)
+
+    def span(self, rank: int) -> slice:
+        return self.spans.get(rank, slice(0, 0))
+
+    def is_concentrated(self, relayed_total: int | None = None) -> bool:
+        """Whether direct sends would crowd one owner's link. `relayed_total` counts a relay's padding too."""
+        return (self.ranks - 1) * self.largest > _MOST_DIRECT_INTAKE * (relayed_total or self.total)
+
+    @cached_property
+    def dense(self) -> list[int]:
+        return [self.by_owner.get(rank, 0) for rank in range(self.ranks)]
+
+    def __len__(self) -> int:
+        return self.ranks
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.dense[index]
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self.dense)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ShardSizes) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __repr__(self) -> str:
+        return f"ShardSizes({self.ranks}, {self.by_owner})"
+
+
+@cache
+def rescaled(sizes: ShardSizes, total: int) -> ShardSizes:
+    """Return the same cuts of a buffer of `total` items, such as its bytes, or a scale for each block."""
+    return ShardSizes(sizes.ranks, {r: size * total // sizes.total for r, size in sizes.by_owner.items()})
+
+
 @dataclass(frozen=True)
 class BucketPlan:
     """A contiguous buffer, cut into one shard per rank.
@@ -78,27 +132,23 @@ class BucketPlan:
     placements: tuple[Placement, ...]
     shard_numel: int
     ranks: int
-    sizes: tuple[int, ...] | None = None
+    sizes: ShardSizes | None = None
 
     @property
     def numel(self) -> int:
-        return self.shard_numel * self.ranks if self.sizes is None else self._starts[-1]
+        return self.shard_numel * self.ranks if self.sizes is None else self.sizes.total
 
     def shard(self, rank: int) -> slice:
         if self.sizes is not None:
-            return slice(self._starts[rank], self._starts[rank + 1])
+            return self.sizes.span(rank)
         return slice(rank * self.shard_numel, (rank + 1) * self.shard_numel)
 
     def own_numel(self, rank: int) -> int:
-        return self.shard_numel if self.sizes is None else self.sizes[rank]
+        return self.shard_numel if self.sizes is None else self.sizes.by_owner.get(rank, 0)
 
-    def sizes_in(self, length: int) -> list[int] | None:
+    def sizes_in(self, length: int) -> ShardSizes | None:
         """Return unequal shards' sizes in a buffer of `length` items, such as one with a scale per block."""
-        return None if self.sizes is None else [size * length // self.numel for size in self.sizes]
-
-    @cached_property
-    def _starts(self) -> list[int]:
-        return list(accumulate(self.sizes or (), initial=0))
+        return None if self.sizes is None else rescaled(self.sizes, length)
 
     def fragment(self, placement: Placement, rank: int) -> Fragment:
         shard = self.shard(rank)

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from fp8_distopt import layout
-from fp8_distopt.layout import CHUNK, BucketPlan, ParamSpec, Placement
+from fp8_distopt.layout import CHUNK, BucketPlan, ParamSpec, Placement, ShardSizes
 
 # A stack that is a smaller part of a rank's fair share than this keeps one owner, and may share a bucket.
 _SMALLEST_CUT_STACK = 1 / 16
@@ -35,6 +35,10 @@ class OwnerLoads:
     def __init__(self) -> None:
         self.numel, self.flops = Counter[int](), dict[int, float]()
 
+    def slowest(self) -> int:
+        """Return the shard that has the most arithmetic."""
+        return max(self.flops, key=self.flops.__getitem__, default=0)
+
     def assign(self, pieces: Sequence[_Piece], ranks: int) -> list[int]:
         """Give the heaviest piece to the lightest rank, and so on. Elements and arithmetic weigh alike."""
         all_numel = max(self.numel.total() + sum(piece.numel for piece in pieces), 1)
@@ -46,7 +50,9 @@ class OwnerLoads:
         def load(rank: int) -> tuple[float, int]:
             return weight(self.numel[rank], self.flops.get(rank, 0)), rank
 
-        lightest, owners = sorted(map(load, range(ranks))), [0] * len(pieces)
+        idle = itertools.islice((rank for rank in range(ranks) if rank not in self.flops), len(pieces))
+        busy = (rank for rank in self.flops if rank < ranks)
+        lightest, owners = sorted(map(load, (*idle, *busy))), [0] * len(pieces)
         for number in sorted(range(len(pieces)), key=lambda number: -weight(*pieces[number][1:])):
             owners[number] = rank = lightest[0][1]
             self.numel[rank] += pieces[number].numel
@@ -101,7 +107,7 @@ def _arrange(
     specs: Sequence[ParamSpec], owned: Mapping[int, Counter[int]], ranks: int, multiple: int
 ) -> BucketPlan:
     """`owned` has each member's elements by owner. The padding that `multiple` needs ends each shard."""
-    sizes, placements, offset = [0] * ranks, [], 0
+    sizes, placements, offset = Counter[int](), [], 0
     by_owner = sorted(owned, key=lambda index: min(owned[index]))
     for _, run in itertools.groupby(by_owner, key=lambda index: min(owned[index])):
         for index in run:
@@ -112,4 +118,7 @@ def _arrange(
         padding = -offset % multiple if offset else multiple  # no bucket is empty
         sizes[rank] += padding
         offset += padding
-    return BucketPlan(specs[by_owner[0]].key, tuple(placements), max(sizes), ranks, tuple(sizes))
+    shards = ShardSizes(ranks, dict(sorted(sizes.items())))
+    is_equal = shards.largest * ranks == shards.total  # as many experts can be
+    key = specs[by_owner[0]].key
+    return BucketPlan(key, tuple(placements), shards.largest, ranks, None if is_equal else shards)

@@ -27,6 +27,7 @@ class Tag(IntEnum):
     REDUCE = 0
     GATHER = 1
     SMALL = 2
+    DELIVER = 3
 
 
 def message_tag(kind: Tag, number: int) -> int:

@@ -150,11 +150,13 @@ class Mesh:
             self.connect([[part[position] for position in each] for part in parts for each in level])
             for level in (positions, places)
         )
-        parts = [[part[position] for place in places for position in place] for part in parts]
+        order = [position for place in places for position in place]
+        parts = [[part[position] for position in order] for part in parts]
         # With one queue, the second level's wait for the first would hold up the forward pass.
         if gathers_flat := bool(self.control.all_reduce_max([devices.has_one_queue(device)])[0]):
-            flat = self.connect(parts)
-        return TwoLevels(within, across, flat, self._new_background(device, "gather"), gathers_flat), parts
+            flat, order = self.connect(parts), sorted(order)
+        gathers = self._new_background(device, "gather")
+        return TwoLevels(within, across, flat, order, gathers, gathers_flat), parts
 
     def _new_background(self, device: torch.device, purpose: str) -> Background:
         if isinstance(self.world, SendTransport):

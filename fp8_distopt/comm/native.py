@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
 import torch
 import torch.distributed as dist
 
-from fp8_distopt.comm.transport import AllOf, Reduction, Transport, Work, as_bytes, split_bytes
+from fp8_distopt.comm.transport import AllOf, Reduction, Transport, Work, as_bytes
+from fp8_distopt.layout import ShardSizes, rescaled
 
 # torch 2.13 renamed both, and warns about the old names.
 _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
@@ -64,29 +64,24 @@ class NativeTransport(Transport):
             as_bytes(incoming), as_bytes(outgoing), None, None, self.group, async_op=True
         )
 
-    def reduce_scatter_unequal(self, buffer: torch.Tensor, sizes: Sequence[int]) -> Work:
-        """One reduction for each owner, which every backend has, and which costs nothing for the others."""
+    def reduce_scatter_unequal(self, buffer: torch.Tensor, sizes: ShardSizes) -> Work:
+        """One reduction for each owner. NCCL's is a pipelined ring, so each link carries the shard once."""
         self._record_reduction()
-        shards = enumerate(buffer.split(list(sizes)))
         reduce, operands = partial(dist.reduce, async_op=True), (None, REDUCE_OPS["sum"], self.group)
-        return AllOf([reduce(shard, *operands, group_dst=owner) for owner, shard in shards if len(shard)])
+        return AllOf([reduce(buffer[at], *operands, group_dst=owner) for owner, at in sizes.spans.items()])
 
-    def all_gather_unequal(self, buffer: torch.Tensor, sizes: Sequence[int]) -> Work:
-        shards = enumerate(split_bytes(buffer, sizes))
-        broadcast = partial(dist.broadcast, async_op=True)
-        return AllOf(
-            [broadcast(shard, None, self.group, group_src=owner) for owner, shard in shards if len(shard)]
-        )
+    def all_gather_unequal(self, buffer: torch.Tensor, sizes: ShardSizes) -> Work:
+        broadcast, spans = partial(dist.broadcast, async_op=True), sizes.spans.items()
+        return AllOf([broadcast(as_bytes(buffer[at]), None, self.group, group_src=r) for r, at in spans])
 
-    def all_to_all_unequal(
-        self, outgoing: torch.Tensor, incoming: torch.Tensor, sizes: Sequence[int]
-    ) -> Work:
+    def all_to_all_unequal(self, outgoing: torch.Tensor, incoming: torch.Tensor, sizes: ShardSizes) -> Work:
         self._record_reduction()
-        sent = [size * outgoing.itemsize for size in sizes]
-        received = [sent[self.rank]] * self.size
-        return dist.all_to_all_single(
-            as_bytes(incoming), as_bytes(outgoing), received, sent, self.group, async_op=True
-        )
+        return self.deliver(outgoing, incoming, sizes)
+
+    def deliver(self, outgoing: torch.Tensor, incoming: torch.Tensor, sizes: ShardSizes) -> Work:
+        """The digest leaves it out, since only the nodes of owners have a delivery within them."""
+        operands = as_bytes(incoming), as_bytes(outgoing), None, rescaled(sizes, outgoing.nbytes).dense
+        return dist.all_to_all_single(*operands, self.group, async_op=True)
 
     def all_reduce(self, tensor: torch.Tensor, reduction: Reduction) -> None:
         dist.all_reduce(tensor, REDUCE_OPS[reduction], self.group)

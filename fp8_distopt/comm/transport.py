@@ -102,8 +102,3 @@ class LocalTransport(Transport):
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
     """Return a flat uint8 view. Backends reject some dtypes, such as float8 and int16, but all move bytes."""
     return tensor.view(-1).view(torch.uint8)
-
-
-def split_bytes(tensor: torch.Tensor, sizes: Sequence[int]) -> Sequence[torch.Tensor]:
-    """Return a uint8 view of each shard. `sizes` counts elements."""
-    return as_bytes(tensor).split([size * tensor.itemsize for size in sizes])

@@ -8,14 +8,17 @@ An all-gather takes the same steps backwards. Both work in place, and no shard c
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cache
 from typing import NamedTuple
 
 import torch
 
 from fp8_distopt.comm import unequal
 from fp8_distopt.comm.background import Background
+from fp8_distopt.comm.native import NativeTransport
 from fp8_distopt.comm.transport import Collectives, Reduction, Transport, Work
 from fp8_distopt.comm.unequal import Sizes
+from fp8_distopt.layout import ShardSizes
 
 
 class Level(NamedTuple):
@@ -26,16 +29,34 @@ class Level(NamedTuple):
 class TwoLevels(Collectives):
     """Its `rank` is the number of the shard that this rank owns. For reduce-scatters, see `levels`.
 
-    `flat` joins the same ranks in one level, and stays with its owner. With `gathers_flat`, it must have them
-    in the order of their shards.
+    `flat` joins the same ranks in one level, and stays with its owner. `flat_ranks` has each shard's rank in
+    it. With `gathers_flat`, those must be in order.
     """
 
     def __init__(
-        self, within: Transport, across: Transport, flat: Transport, gathers: Background, gathers_flat: bool
+        self,
+        within: Transport,
+        across: Transport,
+        flat: Transport,
+        flat_ranks: Sequence[int],
+        gathers: Background,
+        gathers_flat: bool,
     ) -> None:
         self.within, self.across, self.flat = within, across, flat
         self.rank, self.size = within.rank * across.size + across.rank, flat.size
         self._gathers, self.gathers_flat = gathers, gathers_flat
+        self._flat_ranks = flat_ranks
+
+    def one_ring(self, sizes: Sizes) -> Level | None:
+        """Return the flat group, if its ring is faster for these shards.
+
+        Across the nodes, a shard passes only the network ports of its owner's place. So a few owners would
+        leave most ports idle, where NCCL's ring over all ranks uses them all.
+        """
+        if sizes is None or not isinstance(self.flat, NativeTransport) or not sizes.is_concentrated():
+            return None
+        by_rank = {self._flat_ranks[owner]: size for owner, size in sizes.by_owner.items()}
+        return Level(self.flat, ShardSizes(self.size, by_rank))
 
     def all_gather(self, buffer: torch.Tensor) -> Work:
         return self.all_gather_unequal(buffer, None)
@@ -43,6 +64,8 @@ class TwoLevels(Collectives):
     def all_gather_unequal(self, buffer: torch.Tensor, sizes: Sizes) -> Work:
         if self.gathers_flat:
             return unequal.all_gather(self.flat, buffer, sizes)
+        if ring := self.one_ring(sizes):
+            return unequal.all_gather(ring.transport, buffer, ring.sizes)
         (within, blocks), (across, shards) = levels(self, sizes)
         block = unequal.all_gather(across, unequal.own_shard(buffer.view(-1), within, blocks), shards)
 
@@ -59,7 +82,7 @@ class TwoLevels(Collectives):
         self.flat.broadcast(tensor)
 
     def order_digest(self) -> int:
-        return self.within.order_digest()
+        return (self.within.order_digest() + self.flat.order_digest()) % 2**62
 
     def staging_bytes(self) -> int:
         return self.within.staging_bytes() + self.across.staging_bytes()
@@ -74,8 +97,15 @@ def levels(group: Transport | TwoLevels, sizes: Sizes = None) -> list[Level]:
         return [Level(group, sizes)]
     if sizes is None:
         return [Level(group.within, None), Level(group.across, None)]
-    blocks = in_blocks(sizes, group.across.size)
-    return [Level(group.within, list(map(sum, blocks))), Level(group.across, blocks[group.within.rank])]
+    blocks, shards = in_blocks(sizes, group.across.size)
+    own = shards.get(group.within.rank) or ShardSizes(group.across.size, {})
+    return [Level(group.within, blocks), Level(group.across, own)]
+
+
+def native_levels(group: Transport | TwoLevels, sizes: Sizes) -> list[Level]:
+    """As `levels`, for sums by the transport's own reduce-scatter."""
+    ring = group.one_ring(sizes) if isinstance(group, TwoLevels) else None
+    return [ring] if ring else levels(group, sizes)
 
 
 def ranks_per_node(group: Transport | TwoLevels) -> int:
@@ -83,5 +113,11 @@ def ranks_per_node(group: Transport | TwoLevels) -> int:
     return group.within.size if isinstance(group, TwoLevels) else 1
 
 
-def in_blocks(sizes: Sequence[int], nodes: int) -> list[Sequence[int]]:
-    return [sizes[start : start + nodes] for start in range(0, len(sizes), nodes)]
+@cache
+def in_blocks(sizes: ShardSizes, nodes: int) -> tuple[ShardSizes, dict[int, ShardSizes]]:
+    """Return the size of each place's block, and for the places that have one, of the shards in it."""
+    by_place: dict[int, dict[int, int]] = {}
+    for owner, size in sizes.by_owner.items():
+        by_place.setdefault(owner // nodes, {})[owner % nodes] = size
+    shards = {place: ShardSizes(nodes, by_node) for place, by_node in by_place.items()}
+    return ShardSizes(sizes.ranks // nodes, {place: each.total for place, each in shards.items()}), shards

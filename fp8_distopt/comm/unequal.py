@@ -6,42 +6,44 @@ A transport that knows only equal shards gets a copy in which each is padded to 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol, runtime_checkable
+from typing import Protocol, TypeGuard
 
 import torch
 
-from fp8_distopt.comm.transport import Collectives, Transport, Work
+from fp8_distopt.comm.transport import Collectives, Done, Transport, Work
+from fp8_distopt.layout import ShardSizes
 
-Sizes = Sequence[int] | None
+Sizes = ShardSizes | None
 
 
-@runtime_checkable
 class GathersUnequal(Protocol):
-    def all_gather_unequal(self, buffer: torch.Tensor, sizes: Sequence[int]) -> Work: ...
+    def all_gather_unequal(self, buffer: torch.Tensor, sizes: ShardSizes) -> Work: ...
 
 
-@runtime_checkable
 class ReducesUnequal(Protocol):
-    def reduce_scatter_unequal(self, buffer: torch.Tensor, sizes: Sequence[int]) -> Work: ...
+    def reduce_scatter_unequal(self, buffer: torch.Tensor, sizes: ShardSizes) -> Work: ...
 
     def all_to_all_unequal(
-        self, outgoing: torch.Tensor, incoming: torch.Tensor, sizes: Sequence[int]
+        self, outgoing: torch.Tensor, incoming: torch.Tensor, sizes: ShardSizes
     ) -> Work: ...
+
+    def deliver(self, outgoing: torch.Tensor, incoming: torch.Tensor, sizes: ShardSizes) -> Work:
+        """As `all_to_all_unequal`, but ordered only among deliveries, which the background launches."""
 
 
 def own_shard(buffer: torch.Tensor, group: Collectives, sizes: Sizes) -> torch.Tensor:
     """View this rank's shard of a flat buffer."""
     if sizes is None:
         return buffer.view(group.size, -1).select(0, group.rank)
-    return buffer.narrow(0, sum(sizes[: group.rank]), sizes[group.rank])
+    return buffer[sizes.span(group.rank)]
 
 
 def reduce_scatter(transport: Transport, buffer: torch.Tensor, sizes: Sizes) -> Work:
     if sizes is None:
         return transport.reduce_scatter(buffer)
-    if isinstance(transport, ReducesUnequal):
+    if _reduces_unequal(transport):
         return transport.reduce_scatter_unequal(buffer, sizes)
     rows, own = _padded(buffer, sizes), own_shard(buffer, transport, sizes)
     work = transport.reduce_scatter(rows.view(-1))
@@ -51,13 +53,13 @@ def reduce_scatter(transport: Transport, buffer: torch.Tensor, sizes: Sizes) -> 
 def all_gather(group: Collectives, buffer: torch.Tensor, sizes: Sizes) -> Work:
     if sizes is None:
         return group.all_gather(buffer)
-    if isinstance(group, GathersUnequal):
+    if _gathers_unequal(group):
         return group.all_gather_unequal(buffer, sizes)
     rows = _padded(buffer, sizes)
 
     def copy_back() -> None:
-        for shard, row in zip(buffer.split(list(sizes)), rows.unbind(), strict=True):
-            shard.copy_(row[: len(shard)])
+        for owner, span in sizes.spans.items():
+            buffer[span].copy_(rows[owner, : sizes.by_owner[owner]])
 
     return _ThenCopy(group.all_gather(rows.view(-1)), copy_back)
 
@@ -66,12 +68,29 @@ def all_to_all(transport: Transport, outgoing: torch.Tensor, incoming: torch.Ten
     """Send each rank its shard of the flat `outgoing`. `incoming` has a row of the own size for each rank."""
     if sizes is None:
         return transport.all_to_all(outgoing.view(transport.size, -1), incoming)
-    if isinstance(transport, ReducesUnequal):
+    if not sizes.total:
+        return Done()
+    if _reduces_unequal(transport):
         return transport.all_to_all_unequal(outgoing, incoming, sizes)
     rows = _padded(outgoing, sizes)
     received = torch.empty_like(rows)
     work = transport.all_to_all(rows, received)
     return _ThenCopy(work, lambda: incoming.copy_(received[:, : incoming.shape[1]]))
+
+
+def deliver(transport: Transport, outgoing: torch.Tensor, incoming: torch.Tensor, sizes: ShardSizes) -> Work:
+    """As `all_to_all`, as a later stage of a reduction on the transport of an earlier one."""
+    if sizes.total and _reduces_unequal(transport):
+        return transport.deliver(outgoing, incoming, sizes)
+    return all_to_all(transport, outgoing, incoming, sizes)
+
+
+def _reduces_unequal(transport: object) -> TypeGuard[ReducesUnequal]:
+    return hasattr(transport, "reduce_scatter_unequal")  # isinstance() of a protocol is far slower
+
+
+def _gathers_unequal(group: object) -> TypeGuard[GathersUnequal]:
+    return hasattr(group, "all_gather_unequal")
 
 
 @dataclass
@@ -84,8 +103,8 @@ class _ThenCopy:
         self.copy()
 
 
-def _padded(buffer: torch.Tensor, sizes: Sequence[int]) -> torch.Tensor:
-    rows = buffer.new_zeros(len(sizes), max(sizes))
-    for rank, shard in enumerate(buffer.split(list(sizes))):
-        rows.select(0, rank).narrow(0, 0, len(shard)).copy_(shard)
+def _padded(buffer: torch.Tensor, sizes: ShardSizes) -> torch.Tensor:
+    rows = buffer.new_zeros(sizes.ranks, sizes.largest)
+    for owner, span in sizes.spans.items():
+        rows.select(0, owner).narrow(0, 0, sizes.by_owner[owner]).copy_(buffer[span])
     return rows

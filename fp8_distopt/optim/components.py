@@ -57,7 +57,8 @@ def allocate(
     if mesh is not None and pools.grad_bytes:  # the group's ranks may have different other chunks or experts
         (grad_bytes,) = mesh.control.all_reduce_max([grad_bytes])
     cap = bucket_cap_bytes(sharding, cap_mb, grad_bytes, device)
-    plans = plan_buckets(table, sharding, cap, cap_mb is None, loads or OwnerLoads())
+    loads = loads or OwnerLoads()
+    plans = plan_buckets(table, sharding, cap, cap_mb is None, loads)
     scales = Fp8Scales(table, plans)
 
     def make_storage(plan: BucketPlan) -> WeightStorage:
@@ -70,7 +71,7 @@ def allocate(
         custom = key.bucket_group.storage if first.has_state else None
         return (custom or WeightStorage)(plan, table, rank, memory)
 
-    return ParamAndGradBuffer(table, sharding, plans, cap, make_storage, mesh, sent, pools), scales
+    return ParamAndGradBuffer(table, sharding, plans, cap, make_storage, mesh, sent, pools, loads), scales
 
 
 class Components:

@@ -15,9 +15,8 @@ from fp8_distopt.checkpoint.reader import CheckpointReader, read_extra
 from tests.checkpoint.test_failures import data_bytes
 from tests.live_memory import LiveBytes
 from tests.models import Zoo, build, loss_of, mlp, train
-from tests.optim.grads.test_two_levels import unequal_shards
 from tests.oracle import assert_is_cast_of, assert_same_bits, assert_same_snapshots, rank, snapshot
-from tests.tiers import product, slow
+from tests.tiers import product
 
 PRESETS = ["full", "balanced", "compact"]
 SHORT_HISTORY = fd.DelayedScaling(history=4, margin=1)
@@ -70,23 +69,26 @@ def test_state_is_bit_equal_on_any_ranks_and_buckets(ranks, tmp_path):
     ranks.run(4, load_zoos, folder=tmp_path, saved=saved, bucket_cap_mb=0.01)
 
 
-def move_between_unequal_shards(folder, seeds):
+def move_between_unequal_shards(folder):
     """In two levels, the ranks also own the shards in another order."""
-    model, optimizer = build(Zoo, "blockwise", precision="compact")
+
+    def build_muon(seed, **options):
+        model = fd.convert_to_fp8(Zoo(seed), "blockwise")
+        settings = {"model": model, "precision": "compact", "kernels": "torch", "bucket_cap_mb": 0.004}
+        return model, fd.DistributedMuon(model.parameters(), 1e-2, **settings | options)
+
+    model, optimizer = build_muon(0)
     train(model, optimizer, 2)
     expected = full_snapshot(model, optimizer)
-    for seed in seeds:
+    for options in ({"node_size": 2}, {"shard_size": 2}, {"node_size": 2, "bucket_cap_mb": 1}):
         fd.save_checkpoint(folder, model, optimizer)
-        options = [{"node_size": 2}, {"shard_size": 2}, {"node_size": 2, "bucket_cap_mb": 1}][seed % 3]
-        with unequal_shards(seed, whole=seed % 4 == 3):
-            model, optimizer = build(Zoo, "blockwise", seed=1, precision="compact", **options)
+        model, optimizer = build_muon(1, **options)
         fd.load_checkpoint(folder, model, optimizer)
         assert full_snapshot(model, optimizer) == expected
 
 
-@pytest.mark.parametrize("seeds", [range(2), *slow(range(2, 14))], ids=["few", "many"])
-def test_state_is_bit_equal_through_unequal_and_permuted_shards(ranks, tmp_path, seeds):
-    ranks.run(4, move_between_unequal_shards, folder=tmp_path, seeds=seeds)
+def test_state_is_bit_equal_through_unequal_and_permuted_shards(ranks, tmp_path):
+    ranks.run(4, move_between_unequal_shards, folder=tmp_path)
 
 
 def interrupt_a_run(folder, **options):

@@ -15,6 +15,7 @@ from fp8_distopt import comm
 from fp8_distopt.comm import subgroups
 from fp8_distopt.comm.native import NativeTransport
 from fp8_distopt.integrations.apex import DistributedFusedAdam
+from fp8_distopt.layout import ShardSizes
 from fp8_distopt.runtime import torch_private
 from tests.comm.test_user_buffers import use_native_collectives
 from tests.models import TINY_BUCKETS, build, loss_of, mlp, train
@@ -221,7 +222,7 @@ def test_our_groups_end_with_the_job(ending):
 
 def fail_on_our_own_group():
     transport = NativeTransport(subgroups.subgroup(dist.group.WORLD, [0]))
-    rows, sizes = torch.zeros(1, 4), [4]
+    rows, sizes = torch.zeros(1, 4), ShardSizes(1, {0: 4})
     launches = {
         "reduce_scatter": [rows],
         "all_gather": [rows],

@@ -14,7 +14,7 @@ import fp8_distopt as fd
 from fp8_distopt.comm.subgroups import subgroup
 from tests.checkpoint.test_background import replay_across_a_load
 from tests.models import batch
-from tests.optim.grads.test_two_levels import unequal_shards
+from tests.optim.grads.test_owned_buckets import sum_exactly
 from tests.optim.rules.test_parity import follow_adamw
 from tests.optim.rules.test_precision import stay_near_adamw
 from tests.optim.test_graphs import CHAINED, FORMATS, SCOPES, compare_with_eager
@@ -102,14 +102,23 @@ def chain_collectives(one_queue):
         stay_near_adamw("compact", device=own_gpu(), node_size=2, shard_grads=True, nccl_ub=True)
         for options in CHAINED:
             compare_with_eager("iteration", own_gpu(), "auto", **options)
-        with unequal_shards(0):
-            follow_adamw("auto", device=own_gpu(), node_size=2)
-            stay_near_adamw("compact", device=own_gpu(), node_size=2)
+        for precision in ("full", "compact"):
+            sum_exactly(own_gpu(), precision=precision, kernels="auto", node_size=2, shard_grads=True)
 
 
 @pytest.mark.parametrize("one_queue", [False, True])
 def test_two_nodes_of_two_ranks(ranks, one_queue):
     ranks.run(4, chain_collectives, backend="nccl", one_queue=one_queue)
+
+
+def reduce_to_owners():
+    for precision in ("full", "balanced", "compact"):
+        sum_exactly(own_gpu(), precision=precision, kernels="auto")
+
+
+@pytest.mark.parametrize("size", [2, 4])
+def test_buckets_with_owners(ranks, size):
+    ranks.run(size, reduce_to_owners, backend="nccl")
 
 
 def inherit_options():

@@ -12,7 +12,7 @@ from fp8_distopt.optim.buffers.bucket import Bucket
 from fp8_distopt.optim.buffers.param_table import ParamInfo, ParamTable
 from fp8_distopt.optim.buffers.pool import POOL_SIZE, SharedPools
 from fp8_distopt.optim.buffers.weight_storage import WeightStorage
-from fp8_distopt.optim.buffers.wire import plan_wire
+from fp8_distopt.optim.buffers.wire import WirePlan, plan_wire
 from fp8_distopt.owners import OwnerLoads, Stack, plan_owned_buckets
 from fp8_distopt.runtime import allocation, devices
 
@@ -96,8 +96,10 @@ class ParamAndGradBuffer:
         mesh: Mesh | None,
         sent: Allocator,
         pools: SharedPools,
+        loads: OwnerLoads,
     ) -> None:
         self.table, self.sharding, device = table, sharding, table.device
+        self.loads = loads
         self.cap_bytes = cap_bytes  # in the gradients' dtype; see `layout.plan_buckets` for larger buckets
         self.buckets: list[Bucket] = []
         self.frozen: list[WeightStorage] = []
@@ -115,6 +117,8 @@ class ParamAndGradBuffer:
 
         self._bucket_of = {index: bucket for bucket in self.buckets for index in bucket.members}
         pooled = [b.plan.numel * b.formats.grad.dtype.itemsize for b in self.buckets if b.grads is None]
+        self.wire_plans = [self._plan_wire(bucket) for bucket in self.buckets]
+        self.replica_wire_plans = [self._plan_replicas(b, b.plan.own_numel(b.rank)) for b in self.buckets]
         on_wire = [size for bucket in self.buckets for size in self._wire_requests(bucket)]
         self.grad_pool, self.wire_pool = pools.join(pooled, on_wire, cap_bytes, device)
         self.steps = torch.zeros(len(table), dtype=torch.int64, device=device)
@@ -128,12 +132,23 @@ class ParamAndGradBuffer:
         bucket = self._bucket_of[index]
         return bucket, bucket.plan.fragment(bucket.members[index][1], bucket.rank)
 
+    def _plan_wire(self, bucket: Bucket) -> WirePlan:
+        sharding, plan = self.sharding, bucket.plan
+        if not sharding.communicates:
+            return WirePlan()
+        return plan_wire(bucket.formats, plan.numel, sharding.shard_levels, self.cap_bytes, plan.sizes)
+
+    def _plan_replicas(self, bucket: Bucket, shard_numel: int) -> WirePlan:
+        if self.sharding.replicas == 1 or not shard_numel:
+            return WirePlan()
+        return plan_wire(bucket.formats, shard_numel, self.sharding.replica_levels, self.cap_bytes)
+
     def _wire_requests(self, bucket: Bucket) -> list[int]:
-        """Return the size of each scratch buffer that one round leases for a bucket."""
-        sharding, plan, formats, plans = self.sharding, bucket.plan, bucket.formats, []
-        if sharding.communicates:
-            plans.append(plan_wire(formats, plan.numel, sharding.shard_levels, self.cap_bytes, plan.sizes))
-        sizes = [each.nbytes for each in plans for _ in range(min(each.slices, POOL_SIZE))]
-        if sharding.replicas > 1 and (own := plan.own_numel(bucket.rank)):
-            sizes.append(plan_wire(formats, own, sharding.replica_levels, self.cap_bytes).nbytes)
-        return sizes
+        """Return the size of each scratch buffer that one round leases for a bucket, on any rank.
+
+        With `nccl_ub`, all ranks must allocate the same buffers.
+        """
+        plan, sizes = self.wire_plans[bucket.number], bucket.plan.sizes
+        shards = {bucket.plan.shard_numel} if sizes is None else set(sizes.by_owner.values())
+        replicas = max(self._plan_replicas(bucket, numel).nbytes for numel in shards)
+        return [plan.nbytes] * min(plan.slices, POOL_SIZE) + [replicas]

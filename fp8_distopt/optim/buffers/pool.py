@@ -56,6 +56,10 @@ class Lease:
             return torch.zeros(nbytes // dtype.itemsize, dtype=dtype, device=self.device)
         return self.memory.narrow(0, 0, nbytes).view(dtype)
 
+    def part(self, start_bytes: int, numel: int, dtype: torch.dtype) -> torch.Tensor:
+        start = start_bytes // dtype.itemsize
+        return self.buffer((start + numel) * dtype.itemsize, dtype).narrow(0, start, numel)
+
     def release(self) -> None:
         self.fence.wait_for_last_stream()
         self.acquired_at = self.in_flight = self.holder = None

@@ -2,14 +2,14 @@
 
 FP32 uses the transport's own reduce-scatter. BF16 and FP8 go by all-to-all and are summed in FP32, where a
 ring would round at each hop. So a value is rounded to the wire format once for each level, and never by the
-rank that keeps it.
+rank that keeps it. A bucket with few owners is relayed to them, and rounded once more: see `relay.py`.
 
 A reduction is written as a generator that yields each collective it launches, and is resumed once that has
 ended. The caller launches the first, the background launches the others, and `wait` runs what is left.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -17,7 +17,7 @@ import torch
 from fp8_distopt.comm import unequal
 from fp8_distopt.comm.background import Background
 from fp8_distopt.comm.transport import AllOf, Done, Transport, Work
-from fp8_distopt.comm.two_level import Level, TwoLevels, levels
+from fp8_distopt.comm.two_level import Level, TwoLevels, levels, native_levels
 from fp8_distopt.comm.unequal import Sizes
 from fp8_distopt.kernels.interface import Kernels, RoundingSeed
 from fp8_distopt.layout import CHUNK
@@ -25,6 +25,7 @@ from fp8_distopt.optim.buffers import wire
 from fp8_distopt.optim.buffers.bucket import Bucket
 from fp8_distopt.optim.buffers.param_and_grad_buffer import ParamAndGradBuffer
 from fp8_distopt.optim.buffers.pool import Lease, TimedWait
+from fp8_distopt.optim.grads import relay
 from fp8_distopt.precision import Format, Formats
 from fp8_distopt.runtime.profiler import profile_range
 
@@ -65,12 +66,12 @@ class _Reduction:
 @dataclass(frozen=True)
 class Reducer:
     group: Transport | TwoLevels
+    plans: Sequence[wire.WirePlan]  # for each bucket
     background: Background
     kernels: Kernels
     buffer: ParamAndGradBuffer
     wait_with_timeout: TimedWait
     inspect: Callable[[int, torch.Tensor], None] | None = None  # see `Schedule.inspect_grads`
-    _plans: dict[int, wire.WirePlan] = field(default_factory=dict)
 
     def reduce_scatter(self, bucket: Bucket, task: Sum, lease: Lease | None, is_followed: bool) -> Work:
         """Launch it. `lease` is the memory of `task.whole`, and is released when the reduction completes.
@@ -79,9 +80,10 @@ class Reducer:
         """
         if self.inspect is not None:
             self.inspect(bucket.number, task.whole)
-        plan, slices = self._plan(bucket, task), []
-        # The background resumes it once to launch a second level, and once more to write `task.out`.
-        in_background = len(levels(self.group)) - 1 + is_followed
+        plan, slices = self.plans[bucket.number], []
+        collectives = len((levels if plan.nbytes else native_levels)(self.group, task.sizes))
+        # The background resumes it to launch each later collective, and once more to write `task.out`.
+        in_background = collectives * (2 if plan.relays else 1) - 1 + is_followed
         for number in range(plan.slices):
             scratch = self._lease(plan)
             steps = self._steps(bucket.formats, plan, task, number, scratch, lease is None)
@@ -95,7 +97,7 @@ class Reducer:
 
     def all_reduce(self, bucket: Bucket, task: Sum, is_wanted: Callable[[], bool]) -> Work:
         """Launch it in the background, after the earlier jobs. With a gather, all ranks get the same bits."""
-        plan = self._plan(bucket, task)
+        plan = self.plans[bucket.number]
         scratch = self._lease(plan)
 
         def job() -> Work:
@@ -108,13 +110,6 @@ class Reducer:
 
         work = self.background.run(job)
         return _Reduction(bucket, work, work.wait, scratch)
-
-    def _plan(self, bucket: Bucket, task: Sum) -> wire.WirePlan:
-        if bucket.number not in self._plans:
-            ranks = [level.transport.size for level in levels(self.group)]
-            plan = wire.plan_wire(bucket.formats, len(task.whole), ranks, self.buffer.cap_bytes, task.sizes)
-            self._plans[bucket.number] = plan
-        return self._plans[bucket.number]
 
     def _lease(self, plan: wire.WirePlan) -> Lease | None:
         return self.buffer.wire_pool.acquire(plan.nbytes, self.wait_with_timeout) if plan.nbytes else None
@@ -130,13 +125,15 @@ class Reducer:
     ) -> Steps:
         if scratch is None:
             return self._sum_natively(task, in_place)
+        if plan.relays:
+            return self._relay(formats, plan, task, plan.relays[number], scratch)
         if plan.slices > 1:
             task = self._slice(task, plan.slices, number, scratch)
         return self._sum_in_fp32(formats, plan, task, scratch)
 
     def _sum_natively(self, task: Sum, in_place: bool) -> Steps:
         values = task.whole
-        for transport, sizes in levels(self.group, task.sizes):
+        for transport, sizes in native_levels(self.group, task.sizes):
             yield unequal.reduce_scatter(transport, values, sizes)
             values = unequal.own_shard(values, transport, sizes)
         if not in_place:
@@ -151,12 +148,30 @@ class Reducer:
             if level is all_levels[-1]:
                 out, add = task.out, task.add
             else:
-                values = _part(scratch, plan.copy_bytes, len(own), torch.float32)
+                values = scratch.part(plan.copy_bytes, len(own), torch.float32)
                 out, add = values.view(-1, CHUNK), False
             if len(own):
                 self.kernels.sum_wire(
                     incoming, own.view(-1, CHUNK), level.transport.rank, out, add, task.seed
                 )
+
+    def _relay(
+        self, formats: Formats, plan: wire.WirePlan, task: Sum, parts: relay.Parts, scratch: Lease
+    ) -> Steps:
+        assert task.sizes is not None
+        width, rank = sum(part.width for part in parts), self.group.rank
+        spread = scratch.part(0, self.group.size * width, task.whole.dtype)
+        relay.spread(task.whole, task.sizes, parts, rank, spread.view(-1, width))
+        piece = scratch.part(plan.copy_bytes + plan.sum_bytes - 4 * width, width, torch.float32)
+        equal = Sum(spread, None, piece.view(-1, CHUNK), False, task.seed)
+        yield from self._sum_in_fp32(formats, plan, equal, scratch)
+        delivery = relay.Delivery(self.group, self.kernels, formats, plan, scratch)
+        received = yield from delivery.run(piece, parts)
+        for part in (part for part in parts if part.owner == rank):
+            span = slice(part.start, part.start + part.numel)
+            own, rest = task.whole[task.sizes.span(rank)][span], _narrowed(task, span)
+            rows = delivery.as_second_row(received, part)
+            self.kernels.sum_wire(rows, own.view(-1, CHUNK), 0, rest.out, rest.add, rest.seed)
 
     def _exchange(
         self,
@@ -169,15 +184,14 @@ class Reducer:
     ) -> tuple[Work, torch.Tensor]:
         """Launch one level's all-to-all, and return it with the rows that it receives."""
         (transport, sizes), dtype = level, formats.wire.dtype
-        start, row = (
-            plan.copy_bytes + plan.node_sum_bytes,
-            wire.row_bytes(formats, own_numel) // dtype.itemsize,
-        )
-        incoming = _part(scratch, start, transport.size * row, dtype).view(transport.size, row)
-        rows = sizes and [wire.row_bytes(formats, size) // dtype.itemsize for size in sizes]
+        start, row = plan.copy_bytes + plan.sum_bytes, wire.row_bytes(formats, own_numel) // dtype.itemsize
+        incoming = scratch.part(start, transport.size * row, dtype).view(transport.size, row)
+        rows = wire.row_sizes(formats, sizes) if sizes is not None and formats.wire is Format.FP8 else sizes
         outgoing = values
         if values.dtype != dtype:
-            outgoing = _part(scratch, start + incoming.nbytes, sum(rows) if rows else incoming.numel(), dtype)
+            outgoing = scratch.part(
+                start + incoming.nbytes, incoming.numel() if rows is None else rows.total, dtype
+            )
             if formats.wire is Format.FP8:
                 self._encode(values, outgoing, level, rows)
             else:
@@ -188,32 +202,31 @@ class Reducer:
         rank, ranks = level.transport.rank, level.transport.size
         if level.sizes is None or rows is None:
             return self.kernels.encode_wire(values.view(ranks, -1, CHUNK), outgoing.view(ranks, -1), rank)
-        pairs = zip(values.split(list(level.sizes)), outgoing.split(list(rows)), strict=True)
-        for peer, (shard, row) in enumerate(pairs):
-            if peer != rank and len(shard):
-                self.kernels.encode_wire(shard.view(1, -1, CHUNK), row.view(1, -1), 1)
+        for owner, span in level.sizes.spans.items():
+            if owner != rank:
+                row = outgoing[rows.span(owner)].view(1, -1)
+                self.kernels.encode_wire(values[span].view(1, -1, CHUNK), row, 1)
 
     def _slice(self, task: Sum, slices: int, number: int, scratch: Lease) -> Sum:
-        """Copy one slice of every shard into `scratch`, and return the task of summing that."""
-
-        def span(numel: int, unit: int = 1) -> slice:
-            width = wire.slice_numel(numel, slices) // unit
-            return slice(number * width, (number + 1) * width)
-
-        sizes: Sizes = None
+        """Make one slice of every shard contiguous, in `scratch`, and return the task of summing that."""
+        own, dtype = wire.slice_span(task.out.numel(), slices, number), task.whole.dtype
         if task.sizes is None:
-            parts: Sequence[torch.Tensor] = [task.whole.view(self.group.size, -1)[:, span(task.out.numel())]]
-        else:
-            parts = [shard[span(len(shard))] for shard in task.whole.split(list(task.sizes))]
-            sizes = list(map(len, parts))
-        copy = _part(scratch, 0, sum(part.numel() for part in parts), task.whole.dtype)
-        if sizes is None:
-            copy.view(parts[0].shape).copy_(parts[0])
-        else:
-            torch.cat(tuple(parts), out=copy)
-        own, seed = span(task.out.numel(), CHUNK), task.seed
-        seed = seed._replace(param_ids=seed.param_ids[own], chunk_ids=seed.chunk_ids[own])
-        return Sum(copy, sizes, task.out[own], task.add, seed)
+            columns = task.whole.view(self.group.size, -1)[:, own]
+            whole = scratch.part(0, columns.numel(), dtype)
+            whole.view(columns.shape).copy_(columns)
+            return replace(_narrowed(task, own), whole=whole)
+        shards = (task.whole[span] for span in task.sizes.spans.values())
+        parts = [shard[wire.slice_span(len(shard), slices, number)] for shard in shards]
+        sizes = wire.slice_sizes(task.sizes, slices, number)
+        whole = parts[0] if len(parts) == 1 else torch.cat(parts, out=scratch.part(0, sizes.total, dtype))
+        return replace(_narrowed(task, own), whole=whole, sizes=sizes)
+
+
+def _narrowed(task: Sum, span: slice) -> Sum:
+    """Return the task with only some elements of its `out`."""
+    own, seed = slice(span.start // CHUNK, span.stop // CHUNK), task.seed
+    seed = seed._replace(param_ids=seed.param_ids[own], chunk_ids=seed.chunk_ids[own])
+    return replace(task, out=task.out[own], seed=seed)
 
 
 def _advance(work: Work, steps: Steps, count: int) -> Work:
@@ -222,8 +235,3 @@ def _advance(work: Work, steps: Steps, count: int) -> Work:
         work.wait()
         work = next(steps, Done())
     return work
-
-
-def _part(scratch: Lease, start_bytes: int, numel: int, dtype: torch.dtype) -> torch.Tensor:
-    start = start_bytes // dtype.itemsize
-    return scratch.buffer((start + numel) * dtype.itemsize, dtype).narrow(0, start, numel)

@@ -235,8 +235,8 @@ def make_stores(buffer: ParamAndGradBuffer, context: Context, wait: TimedWait) -
     mesh = context.mesh
     shared = mesh.background, context.kernels, buffer, wait
     reducers = (
-        Reducer(mesh.shards, *shared, context.options.schedule.inspect_grads),
-        Reducer(mesh.replicas, *shared),
+        Reducer(mesh.shards, buffer.wire_plans, *shared, context.options.schedule.inspect_grads),
+        Reducer(mesh.replicas, buffer.replica_wire_plans, *shared),
     )
     return [
         (ShardedGradStore if bucket.grads is None else GradStore)(bucket, *reducers, mesh.world.rank)

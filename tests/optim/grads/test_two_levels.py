@@ -1,10 +1,6 @@
 """Collectives within the nodes and then across them give what one level gives."""
 
-import contextlib
-import dataclasses
-import itertools
 import os
-import random
 from unittest import mock
 
 import pytest
@@ -12,7 +8,6 @@ import torch
 import torch.distributed as dist
 
 import fp8_distopt as fd
-from fp8_distopt import layout
 from fp8_distopt.comm.sends import SendTransport
 from fp8_distopt.comm.two_level import TwoLevels
 from fp8_distopt.optim.buffers import wire
@@ -125,83 +120,6 @@ def compare_overlaps(**options):
 @pytest.mark.parametrize("options", [{}, {"shard_size": 1}, {"shard_size": 2}], ids=str)
 def test_overlap_changes_no_bit(ranks, options):
     ranks.run(4, compare_overlaps, node_size=2, precision="compact", **options)
-
-
-@contextlib.contextmanager
-def unequal_shards(seed, whole=False):
-    """Cut each bucket at random, which leaves some shards empty. With `whole`, one rank owns all of it."""
-    plan_buckets = layout.plan_buckets
-
-    def recut(plan, generator, unit):
-        runs = plan.numel // unit
-        cuts = [
-            generator.choice((0, runs)) if whole else generator.randint(0, runs)
-            for _ in range(plan.ranks - 1)
-        ]
-        cuts = [0, *sorted(cuts), runs]
-        sizes = tuple(unit * (stop - start) for start, stop in itertools.pairwise(cuts))
-        return dataclasses.replace(plan, sizes=sizes, shard_numel=max(sizes))
-
-    def plan_unequal(specs, order, ranks, cap, replicas=1, stretch=False):
-        generator, plans = random.Random(seed), plan_buckets(specs, order, ranks, cap, replicas, stretch)
-        return [recut(plan, generator, CHUNK * replicas) if ranks > 1 else plan for plan in plans]
-
-    with mock.patch.object(layout, "plan_buckets", plan_unequal):
-        yield
-
-
-def follow_adamw_with_unequal_shards(whole=False, **options):
-    with unequal_shards(0, whole):
-        follow_adamw(**{"kernels": "torch"} | options)
-
-
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"kernels": "numba", "whole": True},
-        {"node_size": 2, "recipe": "mxfp8"},
-        {"node_size": 2, "transport": "native", "shard_grads": True, "recipe": "blockwise"},
-        {"shard_size": 2, "whole": True},
-        {"transport": "staged"},
-    ],
-    ids=str,
-)
-@pytest.mark.slow
-def test_unequal_shards_follow_adamw(ranks, options):
-    ranks.run(4, follow_adamw_with_unequal_shards, **options)
-
-
-def sum_with_unequal_shards(precision, **options):
-    """Small integers survive every wire format, so the sum is exact."""
-    for seed, whole in enumerate([False, False, True]):
-        param = torch.nn.Parameter(torch.zeros(20 * CHUNK))
-        grads = torch.randint(
-            -2, 3, (rank_count(), len(param)), generator=torch.Generator().manual_seed(seed)
-        )
-        with (
-            unequal_shards(seed, whole),
-            mock.patch.object(wire, "SMALLEST_SLICE_BYTES", 4000 if seed else 1e9),
-        ):
-            optimizer = fd.DistributedAdam([param], precision=precision, bucket_cap_mb=0.001, **options)
-            for _ in range(2):
-                (param * grads[rank()]).sum().backward()
-        assert internals.buckets(optimizer)[0].plan.sizes
-        assert torch.equal(param.grad.clone(), 2 * grads.float().mean(0))
-
-
-@pytest.mark.parametrize(
-    ("precision", "options"),
-    [
-        ("compact", {"kernels": "numba", "node_size": 2, "shard_grads": True}),
-        ("compact", {"kernels": "torch", "transport": "native", "shard_size": 2}),
-        ("balanced", {"kernels": "torch", "transport": "native", "node_size": 2}),
-        ("compact", {"kernels": "torch", "transport": "staged"}),
-        pytest.param("compact", {"kernels": "triton"}, marks=BACK_ENDS[2].marks),
-    ],
-    ids=str,
-)
-def test_unequal_shards_in_low_precision(ranks, precision, options):
-    ranks.run(4, sum_with_unequal_shards, precision=precision, **options)
 
 
 def compare_slices(**options):

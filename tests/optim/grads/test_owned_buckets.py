@@ -1,0 +1,156 @@
+"""The collectives of buckets whose shards are unequal, because each matrix has one owner."""
+
+from collections import Counter
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+
+import fp8_distopt as fd
+from fp8_distopt.comm.gloo import Tag
+from fp8_distopt.comm.native import NativeTransport
+from fp8_distopt.comm.sends import SendTransport
+from fp8_distopt.optim.buffers import wire
+from tests import internals
+from tests.models import BACK_ENDS
+from tests.optim.grads.test_two_levels import gradient_of, on_the_wire
+from tests.oracle import rank, rank_count
+from tests.tiers import slow
+
+# Each list is one bucket. On four ranks: one owner; one large and two small ones; all four; a stack on three.
+BUCKETS = [
+    [(70, 75)],
+    [(90, 200), (9, 30), (33, 20)],
+    [(40, 41), (50, 30), (30, 40), (45, 55)],
+    [(3, 32, 48)],
+]
+
+
+def muon_of(params, **options):
+    group = {"params": params, "algorithm": "muon", "stacked": True}
+    return fd.DistributedMuon([group], **{"kernels": "torch"} | options)
+
+
+def sum_exactly(device="cpu", **options):
+    """Integers up to 16 survive FP8, but the sum of four backward passes would not."""
+    for shapes, smallest_slice in zip(BUCKETS * 2, [1e9] * len(BUCKETS) + [0] * len(BUCKETS), strict=True):
+        generator = torch.Generator().manual_seed(0)
+        params = [nn.Parameter(torch.zeros(shape, device=device)) for shape in shapes]
+        grads = [torch.randint(0, 4, (rank_count(), *s), generator=generator).to(device) for s in shapes]
+        with mock.patch.object(wire, "SMALLEST_SLICE_BYTES", smallest_slice):
+            optimizer = muon_of(params, lr=1, weight_decay=0, momentum=0, ns_steps=0, **options)
+        assert internals.buckets(optimizer)[0].plan.sizes is not None
+        for _ in range(4):
+            sum((param * grad[rank()]).sum() for param, grad in zip(params, grads, strict=True)).backward()
+        means = [4 * grad.float().mean(0) for grad in grads]
+        assert all(torch.equal(param.grad.clone(), mean) for param, mean in zip(params, means, strict=True))
+        optimizer.step()  # with no Newton-Schulz steps, the update is the gradient over its norm
+        optimizer.wait_for_params()
+        for param, mean in zip(params, means, strict=True):
+            factor = max(1, param.shape[-2] / param.shape[-1]) ** 0.5
+            expected = -factor * mean / torch.linalg.matrix_norm(mean, keepdim=True)
+            torch.testing.assert_close(param.detach(), expected, rtol=0.02, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("size", "precision", "options"),
+    [
+        (2, "compact", {}),
+        (4, "compact", {}),
+        (4, "compact", {"kernels": "numba", "node_size": 2, "shard_grads": True}),
+        (4, "balanced", {"transport": "native", "node_size": 2}),
+        (4, "full", {}),
+        (4, "full", {"transport": "native", "node_size": 2, "shard_grads": True}),
+        *slow(
+            (4, "compact", {"transport": "staged"}),
+            (4, "full", {"transport": "staged"}),
+            (4, "compact", {"transport": "native", "shard_size": 2}),
+            (4, fd.Precision(wire="fp8"), {"node_size": 2}),
+            (4, fd.Precision(wire="bf16"), {"shard_grads": True}),
+            (8, "compact", {"shard_size": 4, "node_size": 2, "shard_grads": True}),
+            (8, "compact", {"node_size": 2}),
+            (8, "full", {"node_size": 4}),
+        ),
+        pytest.param(4, "compact", {"kernels": "triton"}, marks=[*BACK_ENDS[2].marks, pytest.mark.slow]),
+    ],
+    ids=str,
+)
+def test_sums_and_gathers_are_exact(ranks, size, precision, options):
+    ranks.run(size, sum_exactly, precision=precision, **options)
+
+
+def compare_roundings(precision):
+    """The oracle rounds with torch's casts: each gradient once, and the sum of all but the owner's."""
+    param = nn.Parameter(torch.zeros(16, 256))
+    _optimizer = muon_of([param], precision=precision)
+    (param.view(-1) * gradient_of(rank(), param.numel())).sum().backward()
+    ours = param.grad.clone().double().view(4, -1) * 4
+    own, *others = (gradient_of(other, param.numel()).view(4, -1) for other in range(4))
+    magnitude = sum(grad.abs() for grad in (own, *others))
+    for piece in range(4):
+        terms = (
+            g[piece] if r == piece else on_the_wire(g[piece], precision) for r, g in enumerate(others, 1)
+        )
+        expected = own[piece] + on_the_wire(sum(term.float() for term in terms), precision)
+        # What is left is the rounding of the sum to BF16, and of its average.
+        assert ((ours[piece] - expected).abs() <= 2**-6.9 * expected.abs() + 2**-20 * magnitude[piece]).all()
+
+
+@pytest.mark.parametrize("precision", ["balanced", "compact"])
+def test_a_relay_rounds_the_sum_once_more(ranks, precision):
+    ranks.run(4, compare_roundings, precision=precision)
+
+
+def bytes_to_peers(work):
+    """Count what `work` sends to each peer in one level, without the norm's and the scales' all-reduces."""
+    sent, send = Counter(), SendTransport._send
+
+    def count(transport, outgoing, tag):
+        if tag % len(Tag) != Tag.SMALL:
+            sent.update({peer: part.nbytes for peer, part in enumerate(outgoing) if peer != transport.rank})
+        return send(transport, outgoing, tag)
+
+    with mock.patch.object(SendTransport, "_send", count):
+        work()
+    return sent
+
+
+def traffic_of_one_matrix(precision):
+    param = nn.Parameter(torch.zeros(96, 256))
+    optimizer = muon_of([param], precision=precision)
+    reduced = bytes_to_peers(lambda: (param.sum().backward(), optimizer._engine.wait_for_grads()))
+    gathered = bytes_to_peers(lambda: (optimizer.step(), optimizer.wait_for_params()))
+    return reduced[0], gathered.total(), optimizer.memory_report()["held"]["staging"]
+
+
+@pytest.mark.parametrize(("precision", "on_wire"), [("compact", 260 / 256), ("full", 4)])
+@pytest.mark.parametrize(("size", "copies"), [(2, 1), (3, 2), (4, 1.5)])
+def test_an_owners_link_carries_at_most_two_copies_of_its_matrix(ranks, size, copies, precision, on_wire):
+    to_owner, gathered, staging = zip(
+        *ranks.run(size, traffic_of_one_matrix, precision=precision), strict=True
+    )
+    numel = 96 * 256
+    assert sum(to_owner) == copies * on_wire * numel
+    assert gathered[0] == copies * 4 * numel and sum(gathered) == (size - 1) * 4 * numel
+    assert max(staging) <= 4 * numel * (size - 1) / size  # as for equal shards
+
+
+def groups_that_carry_one_matrix():
+    param, sizes = nn.Parameter(torch.zeros(96, 256)), []
+    optimizer = muon_of([param], transport="native", node_size=2)
+
+    def recorded(name):
+        call = getattr(NativeTransport, name)
+        return lambda transport, *args: sizes.append(transport.size) or call(transport, *args)
+
+    names = "reduce_scatter_unequal", "all_gather_unequal"
+    with mock.patch.multiple(NativeTransport, **{name: recorded(name) for name in names}):
+        param.sum().backward()
+        optimizer.step()
+        optimizer.wait_for_params()
+    return sizes
+
+
+def test_rings_of_one_owner_take_the_flat_group(ranks):
+    assert ranks.run(4, groups_that_carry_one_matrix) == [[4, 4]] * 4
