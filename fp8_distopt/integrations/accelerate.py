@@ -1,4 +1,4 @@
-"""An `Accelerator` that trains with `DistributedAdam` where the stock one would use DDP and AdamW."""
+"""An `Accelerator` that trains with this package's optimizers where the stock one would use DDP."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from fp8_distopt.errors import ConfigError, UsageError
 from fp8_distopt.fp8.convert import convert_to_fp8
 from fp8_distopt.integrations.common import save_rendezvous, versions
 from fp8_distopt.integrations.common.broadcast import broadcast_model
-from fp8_distopt.integrations.common.conversion import ConvertedAdam, checked_options, convert_adamw
+from fp8_distopt.integrations.common.conversion import ConvertedOptimizer, checked_options, convert_optimizer
 
 versions.require("accelerate", (1, 16), extra="accelerate")
 
@@ -25,10 +25,10 @@ from accelerate.optimizer import AcceleratedOptimizer  # noqa: E402
 __all__ = ["Accelerator", "convert_to_fp8"]
 
 
-class PreparedAdam(AcceleratedOptimizer):
-    """The wrapper that `prepare()` returns. Its `optimizer` is the `DistributedAdam`."""
+class PreparedOptimizer(AcceleratedOptimizer):
+    """The wrapper that `prepare()` returns. Its `optimizer` is the `DistributedAdam` or `DistributedMuon`."""
 
-    optimizer: ConvertedAdam
+    optimizer: ConvertedOptimizer
     model: nn.Module | None  # the optimizer's reference is weak, and a ModuleList of models has no other
     gathered_state: dict[str, Any] | None = None  # the full state dict, during a save
 
@@ -43,10 +43,12 @@ class PreparedAdam(AcceleratedOptimizer):
 
 
 class Accelerator(accelerate.Accelerator):
-    """`prepare()` leaves the model unwrapped, and turns a `torch.optim.AdamW` into a `DistributedAdam`.
+    """`prepare()` leaves the model unwrapped, and converts each optimizer in place.
+
+    A `torch.optim.AdamW` becomes a `DistributedAdam`, and a `torch.optim.Muon` a `DistributedMuon`.
 
     Args:
-        optimizer_options: Keywords for `DistributedAdam`, such as `precision` and `shard_grads`.
+        optimizer_options: Keywords for those, such as `precision` and `shard_grads`.
         save_timeout: Seconds that rank 0 waits for the others to call `save_state()` too.
     """
 
@@ -82,17 +84,19 @@ class Accelerator(accelerate.Accelerator):
     ) -> nn.Module:
         prepared = super().prepare_model(model, device_placement, evaluation_mode=True)  # skips DDP
         if not evaluation_mode:
-            broadcast_model(model, self.device, self._optimizer_options.get("broadcast_buffers", True))
+            broadcast_model(model, self.device, self.optimizer_options.get("broadcast_buffers", True))
             self._check_gradients = True
         return prepared
 
     def prepare_optimizer(
         self, optimizer: torch.optim.Optimizer, device_placement: Any = None
-    ) -> PreparedAdam:
-        if not isinstance(optimizer, PreparedAdam):
-            adam = convert_adamw(optimizer, model := self._model_of(optimizer), self._optimizer_options)
+    ) -> PreparedOptimizer:
+        if not isinstance(optimizer, PreparedOptimizer):
+            converted = convert_optimizer(
+                optimizer, model := self._model_of(optimizer), self.optimizer_options
+            )
             # Device placement would save and reload a shard that is already on the device.
-            optimizer = PreparedAdam(adam, device_placement=False, scaler=self.scaler)
+            optimizer = PreparedOptimizer(converted, device_placement=False, scaler=self.scaler)
             optimizer.model = model
         if optimizer not in self._optimizers:
             self._optimizers.append(optimizer)
@@ -115,8 +119,8 @@ class Accelerator(accelerate.Accelerator):
         """Unscale those that are still scaled, so that a script may clip twice, or unscale first."""
         chosen = self._optimizers if optimizer is None else optimizer
         listed: Any = chosen if isinstance(chosen, list | tuple) else [chosen]
-        adams = [each.optimizer if isinstance(each, PreparedAdam) else each for each in listed]
-        super().unscale_gradients([adam for adam in adams if getattr(adam, "has_loss_scale", True)])
+        inner = [each.optimizer if isinstance(each, PreparedOptimizer) else each for each in listed]
+        super().unscale_gradients([each for each in inner if getattr(each, "has_loss_scale", True)])
 
     def join_uneven_inputs(self, joinables: Any, even_batches: bool | None = None) -> Any:
         """The prepared optimizers take the place of the models, which DDP would have made joinable."""
@@ -153,9 +157,9 @@ class Accelerator(accelerate.Accelerator):
                 prepared.gathered_state = None
 
     def _configure(self, optimizer_options: Mapping[str, Any] | None, save_timeout: float) -> None:
-        self._optimizer_options = checked_options(optimizer_options)
+        self.optimizer_options = checked_options(optimizer_options)
         if self.ddp_handler is not None and self.ddp_handler.broadcast_buffers is False:
-            self._optimizer_options["broadcast_buffers"] = False
+            self.optimizer_options["broadcast_buffers"] = False
         self._save_timeout = save_rendezvous.checked_timeout(save_timeout)
         self._check_gradients = False  # some prepared model may lack a prepared optimizer
         kind = self.distributed_type.value

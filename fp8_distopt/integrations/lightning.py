@@ -1,4 +1,4 @@
-"""A Lightning strategy that trains with `DistributedAdam` where `"ddp"` would use DDP and AdamW."""
+"""A Lightning strategy that trains with this package's optimizers in place of DDP."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from fp8_distopt.errors import ConfigError
 from fp8_distopt.fp8.convert import convert_to_fp8
 from fp8_distopt.integrations.common import save_rendezvous, versions
 from fp8_distopt.integrations.common.broadcast import broadcast_model
-from fp8_distopt.integrations.common.conversion import ConvertedAdam, checked_options, convert_adamw
+from fp8_distopt.integrations.common.conversion import ConvertedOptimizer, checked_options, convert_optimizer
 
 versions.require("lightning", (2, 6), extra="lightning")
 
@@ -40,10 +40,12 @@ _IGNORED_DDP_OPTIONS = ("find_unused_parameters", "static_graph", "gradient_as_b
 
 
 class DistributedAdamStrategy(DDPStrategy):
-    """Leaves the module unwrapped, and turns each `torch.optim.AdamW` it configures into a `DistributedAdam`.
+    """Leaves the module unwrapped, and converts each optimizer that it configures in place.
+
+    A `torch.optim.AdamW` becomes a `DistributedAdam`, and a `torch.optim.Muon` a `DistributedMuon`.
 
     Args:
-        optimizer_options: Keywords for `DistributedAdam`, such as `precision` and `shard_grads`.
+        optimizer_options: Keywords for those, such as `precision` and `shard_grads`.
         save_timeout: Seconds that rank 0 waits for the others to call `save_checkpoint()` too.
         kwargs: `DDPStrategy`'s arguments for starting and connecting the processes.
     """
@@ -91,7 +93,7 @@ class DistributedAdamStrategy(DDPStrategy):
         super().setup_optimizers(trainer)
         # Reassign the list, because Lightning's wrappers subclass each optimizer's class.
         module, options = self.lightning_module, self._optimizer_options
-        self.optimizers = [convert_adamw(optimizer, module, options) for optimizer in self.optimizers]
+        self.optimizers = [convert_optimizer(optimizer, module, options) for optimizer in self.optimizers]
         self._groups = [optimizer.param_groups for optimizer in self.optimizers]
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
@@ -165,7 +167,7 @@ def _clip_unscaled(
     type(plugin).clip_gradients(plugin, optimizer, clip_val * scale, gradient_clip_algorithm)
 
 
-def _loss_scale(plugin: Any, optimizer: ConvertedAdam) -> torch.Tensor | float:
+def _loss_scale(plugin: Any, optimizer: ConvertedOptimizer) -> torch.Tensor | float:
     if (scaler := getattr(plugin, "scaler", None)) is None or not optimizer.has_loss_scale:
         return 1.0
     return scaler.scale(torch.ones((), device=optimizer.grad_norm.device))
@@ -175,5 +177,5 @@ def _wide(param: torch.Tensor) -> torch.dtype:
     return torch.promote_types(param.dtype, torch.float32)
 
 
-def _unwrapped(optimizer: Any) -> ConvertedAdam:
+def _unwrapped(optimizer: Any) -> ConvertedOptimizer:
     return optimizer.optimizer if isinstance(optimizer, LightningOptimizer) else optimizer

@@ -1,4 +1,4 @@
-"""A transformers `Trainer` that trains with `DistributedAdam` where the stock one would use DDP and AdamW."""
+"""A transformers `Trainer` that trains with this package's optimizers where the stock one would use DDP."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ from fp8_distopt.errors import ConfigError
 from fp8_distopt.fp8.convert import convert_like, convert_to_fp8
 from fp8_distopt.fp8.weight import Fp8Weight
 from fp8_distopt.integrations.common import save_rendezvous, versions
+from fp8_distopt.integrations.common.conversion import ConvertedMuon
+from fp8_distopt.optim.muon import DistributedMuon
 
 versions.require("transformers", (5, 27), extra="trainer")
 versions.require("accelerate", (1, 16), extra="trainer")
@@ -26,13 +28,18 @@ from fp8_distopt.runtime.files import refresh_lookups  # noqa: E402
 __all__ = ["Seq2SeqTrainer", "Trainer", "convert_to_fp8"]
 
 
+class _StockGroups(torch.optim.Optimizer):
+    """Receives the parameter groups that the stock `Trainer` chooses."""
+
+
 class Trainer(transformers.Trainer):
     """Builds AdamW from its arguments as usual, which this package's `Accelerator` then converts.
 
+    With `optimizer_cls_and_kwargs=(DistributedMuon, {...})`, it builds that from the same arguments.
     In a subclass with a `ref_model`, as TRL's trainers have, that model is converted like the policy.
 
     Args:
-        optimizer_options: Keywords for `DistributedAdam`, such as `precision` and `shard_grads`.
+        optimizer_options: Keywords for the optimizer, such as `precision` and `shard_grads`.
         save_timeout: Seconds that rank 0 waits for the others to save a checkpoint too.
     """
 
@@ -91,6 +98,29 @@ class Trainer(transformers.Trainer):
     def create_accelerator_and_postprocess(self) -> None:
         super().create_accelerator_and_postprocess()
         Accelerator.adopt(self.accelerator, *self._accelerator_options)
+
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> torch.optim.Optimizer:
+        asked: Any = self.optimizer_cls_and_kwargs
+        if asked is None or asked[0] is not DistributedMuon:
+            return super().create_optimizer(*args, **kwargs)
+        # The stock method cannot pass model=, without which the embeddings would get Muon.
+        self.optimizer_cls_and_kwargs = _StockGroups, {"defaults": {}}
+        try:
+            optimizer = super().create_optimizer(*args, **kwargs)
+        finally:
+            self.optimizer_cls_and_kwargs = asked
+        if isinstance(optimizer, _StockGroups):
+            self.optimizer = optimizer = self._build_muon(optimizer.param_groups, asked[1])
+        return optimizer
+
+    def _build_muon(self, groups: list[dict[str, Any]], keywords: Mapping[str, Any]) -> ConvertedMuon:
+        args = self.args
+        defaults = {"lr": args.learning_rate, "model": self.model, **self.accelerator.optimizer_options}
+        optimizer = ConvertedMuon(groups, **{**defaults, **keywords})
+        for group in optimizer.param_groups:
+            if group["algorithm"] == "adamw":
+                group.update(betas=(args.adam_beta1, args.adam_beta2), eps=args.adam_epsilon)
+        return optimizer
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         with self.accelerator.full_state_dicts("Trainer's checkpoint saving", self.args.should_save):

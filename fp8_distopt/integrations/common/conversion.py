@@ -1,4 +1,4 @@
-"""Converts the AdamW that a script has built into a `DistributedAdam`, in place."""
+"""Converts a script's AdamW or Muon into a `DistributedAdam` or `DistributedMuon`, in place."""
 
 from __future__ import annotations
 
@@ -14,14 +14,17 @@ from torch.optim import Optimizer
 from fp8_distopt.errors import ConfigError
 from fp8_distopt.optim.adam import DistributedAdam
 from fp8_distopt.optim.engine import Stage
+from fp8_distopt.optim.muon import DistributedMuon
+from fp8_distopt.optim.optimizer import DistributedOptimizer
 from fp8_distopt.optim.rules.adamw import AdamW
+from fp8_distopt.optim.rules.muon import Muon
 
 # The adapter sets these, and the framework has its own clipping setting.
 _RESERVED = ("model", "process_group", "max_grad_norm")
 
 
-class ConvertedAdam(DistributedAdam):
-    """A `DistributedAdam` that a framework drives."""
+class ConvertedOptimizer(DistributedOptimizer):
+    """An optimizer that a framework drives."""
 
     # A framework then unscales the gradients before its hooks and its clipping, as it does for AdamW. The
     # step still finds an overflow itself, and reports it to the GradScaler.
@@ -34,6 +37,20 @@ class ConvertedAdam(DistributedAdam):
         return step.inverse_loss_scale is None and step.stage is not Stage.CONSUMED
 
 
+class ConvertedAdam(ConvertedOptimizer, DistributedAdam):
+    pass
+
+
+class ConvertedMuon(ConvertedOptimizer, DistributedMuon):
+    pass
+
+
+_CONVERTED: dict[type, type[ConvertedOptimizer]] = {
+    DistributedAdam: ConvertedAdam,
+    DistributedMuon: ConvertedMuon,
+}
+
+
 def checked_options(options: Mapping[str, Any] | None) -> dict[str, Any]:
     """Check the names in `optimizer_options`. The optimizer checks the values when it is built."""
     if options is None:
@@ -42,45 +59,59 @@ def checked_options(options: Mapping[str, Any] | None) -> dict[str, Any]:
         raise ConfigError(
             f"optimizer_options={options!r} is not a dict. Pass one like {{'precision': 'compact'}}."
         )
-    keywords = inspect.signature(DistributedAdam).parameters.values()
+    keywords = inspect.signature(DistributedMuon).parameters.values()  # DistributedAdam's, and ns_dtype
     known = [key.name for key in keywords if key.kind is key.KEYWORD_ONLY and key.name not in _RESERVED]
     for name in options:
         if name not in known:
             raise ConfigError(
                 f"optimizer_options cannot hold {name!r}. Choose from: {', '.join(known)}. "
-                "Set the learning rate, the decay and the clipping where you set them for AdamW."
+                "Set the learning rate, the decay and the clipping where you set them for torch's optimizer."
             )
     return dict(options)
 
 
-def convert_adamw(optimizer: Optimizer, model: nn.Module | None, options: Mapping[str, Any]) -> ConvertedAdam:
+def convert_optimizer(
+    optimizer: Optimizer, model: nn.Module | None, options: Mapping[str, Any]
+) -> ConvertedOptimizer:
     """Collective. Convert the optimizer in place, so that schedulers and other references stay valid."""
-    if isinstance(optimizer, ConvertedAdam):
+    if isinstance(optimizer, ConvertedOptimizer):
         return optimizer
     step = vars(optimizer).get("step")
     if step is not None and not hasattr(step, "_wrapped_by_lr_sched"):
         raise ConfigError("The optimizer's step() has been replaced. Use register_step_post_hook() instead.")
-    if type(optimizer) is not DistributedAdam:
-        _reinitialize(optimizer, model, options)
-    elif options and options != {"broadcast_buffers": optimizer._broadcast_buffers}:
-        raise ConfigError(
-            f"The optimizer is a DistributedAdam already, so optimizer_options={dict(options)} cannot "
-            "apply. Pass those to its constructor, or build a torch.optim.AdamW instead."
-        )
-    optimizer.__class__ = ConvertedAdam
+    if isinstance(optimizer, DistributedOptimizer) and type(optimizer) in _CONVERTED:
+        if options and options != {"broadcast_buffers": optimizer._broadcast_buffers}:
+            raise ConfigError(
+                f"The optimizer is a {type(optimizer).__name__} already, so "
+                f"optimizer_options={dict(options)} cannot apply. Pass those to its constructor, or build "
+                "torch's optimizer instead."
+            )
+        optimizer.__class__ = _CONVERTED[type(optimizer)]
+    elif type(optimizer) is torch.optim.Muon:
+        # torch gives Muon to every parameter, also in a group that is added later. So no group becomes two,
+        # and a scheduler's lists still have one entry for each.
+        groups = [group | {"algorithm": "muon"} for group in optimizer.param_groups]
+        settings = {key: optimizer.defaults[key] for key in Muon.hyperparameters}
+        _reinitialize(optimizer, ConvertedMuon, groups, model=model, **settings, **options)
+        optimizer.defaults["algorithm"] = "muon"
+    else:
+        groups = _adamw_groups(optimizer)
+        settings = {key: optimizer.defaults[key] for key in AdamW.hyperparameters}
+        settings |= {key: value for key, value in options.items() if key != "ns_dtype"}
+        _reinitialize(optimizer, ConvertedAdam, groups, model=model, **settings)
     if step is not None:
         _track_step_calls(optimizer)
-    return cast(ConvertedAdam, optimizer)
+    return cast(ConvertedOptimizer, optimizer)
 
 
-def _reinitialize(optimizer: Optimizer, model: nn.Module | None, options: Mapping[str, Any]) -> None:
-    groups = _adamw_groups(optimizer)
-    settings = {key: optimizer.defaults[key] for key in AdamW.hyperparameters}
+def _reinitialize(
+    optimizer: Optimizer, cls: type[ConvertedOptimizer], groups: list[dict[str, Any]], **keywords: Any
+) -> None:
     state = optimizer.state_dict() if optimizer.state else None
     plain_class, old_vars = type(optimizer), vars(optimizer)
-    optimizer.__class__, optimizer.__dict__ = ConvertedAdam, {}
+    optimizer.__class__, optimizer.__dict__ = cls, {}
     try:
-        ConvertedAdam.__init__(cast(ConvertedAdam, optimizer), groups, model=model, **settings, **options)
+        cls.__init__(cast(ConvertedOptimizer, optimizer), groups, **keywords)
     except BaseException:
         optimizer.__class__, optimizer.__dict__ = plain_class, old_vars
         raise
@@ -94,8 +125,8 @@ def _adamw_groups(optimizer: Optimizer) -> list[dict[str, Any]]:
     cls = type(optimizer)
     if cls not in (torch.optim.AdamW, torch.optim.Adam):  # a subclass may have other arithmetic
         raise ConfigError(
-            f"The optimizer is a {cls.__module__}.{cls.__name__}, which DistributedAdam cannot "
-            "replace. Use torch.optim.AdamW, or the framework's own classes in place of this adapter."
+            f"The optimizer is a {cls.__module__}.{cls.__name__}, which this adapter cannot replace. Use "
+            "torch.optim.AdamW or Muon, or the framework's own classes in place of this adapter."
         )
     groups = []
     for group in optimizer.param_groups:
@@ -111,11 +142,11 @@ def _adamw_groups(optimizer: Optimizer) -> list[dict[str, Any]]:
 
 def _track_step_calls(optimizer: Optimizer) -> None:
     """Wrap `step` with the two attributes by which torch's schedulers check the order of the calls."""
-    reference = weakref.ref(optimizer)
+    reference, cls = weakref.ref(optimizer), type(optimizer)
 
     def step(*args: Any, **kwargs: Any) -> Any:
         vars(reference())["_opt_called"] = True
-        return ConvertedAdam.step(cast(ConvertedAdam, reference()), *args, **kwargs)
+        return cls.step(cast(Optimizer, reference()), *args, **kwargs)
 
     vars(step)["_wrapped_by_lr_sched"] = True
     vars(optimizer)["step"] = step

@@ -93,7 +93,8 @@ def assert_same_run(ours, stock, tolerance=1e-4):
         for key, value in expected.items():
             close(ours["optimizer"]["state"][index][key], value, atol=tolerance * float(value.abs().max()))
     for group, expected in zip(*(run["optimizer"]["param_groups"] for run in (ours, stock)), strict=True):
-        assert all(group[key] == expected[key] for key in ("lr", "betas", "eps", "weight_decay"))
+        own = "momentum" if "nesterov" in expected else "betas"
+        assert all(group[key] == expected[key] for key in ("lr", own, "eps", "weight_decay"))
 
 
 def assert_identical(run, other):

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.integration
 ROWS = [{"input_ids": row, "labels": row} for row in (torch.arange(80)[:, None] * 7 + torch.arange(8)) % 32]
 
 
-def make_trainer(ours, folder, seed=0, fp8=False, options=None, kind="Trainer", **arguments):
+def make_trainer(ours, folder, seed=0, fp8=False, options=None, kind="Trainer", keywords=None, **arguments):
     import transformers  # slow, and only the ranks need it
 
     from fp8_distopt.integrations import transformers as adapter
@@ -46,7 +46,9 @@ def make_trainer(ours, folder, seed=0, fp8=False, options=None, kind="Trainer", 
         fd.convert_to_fp8(model)
     extra = {"optimizer_options": OPTIONS | (options or {})} if ours else {}
     trainer_class = getattr(adapter if ours else transformers, kind)
-    return trainer_class(model, settings, train_dataset=ROWS, eval_dataset=ROWS[:8], **extra)
+    return trainer_class(
+        model, settings, train_dataset=ROWS, eval_dataset=ROWS[:8], **extra | (keywords or {})
+    )
 
 
 def train(ours, folder, resume=None, **arguments):
