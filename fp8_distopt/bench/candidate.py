@@ -11,6 +11,7 @@ import torch
 from fp8_distopt.bench.tasks import MAX_GRAD_NORM, WEIGHT_DECAY, Task
 from fp8_distopt.fp8.convert import convert_to_fp8
 from fp8_distopt.optim.adam import DistributedAdam
+from fp8_distopt.optim.optimizer import DistributedOptimizer
 from fp8_distopt.runtime import devices
 
 Settings = Mapping[str, Any]
@@ -32,7 +33,7 @@ class Candidate:
     build: Callable[..., TrainLoop]  # called on each rank as build(task, device, **settings); must pickle
     speed_settings: Sequence[Settings]
     memory_settings: Sequence[Settings]
-    low_precision: bool = False  # its losses get a wider tolerance against FP32 AdamW
+    low_precision: bool = False  # its losses get a wider tolerance against the reference
     package: str | None = None
     needs_gpu: bool = False
     compiles: bool = False
@@ -50,19 +51,25 @@ class Candidate:
 
 
 def ours(name: str, recipe: str | None = None, tuned: bool = True, **options: Any) -> Candidate:
-    """Return `DistributedAdam(**options)` as a candidate, with FP8 weights if there is a `recipe`."""
+    """Return our optimizer as a candidate, with FP8 weights if there is a `recipe`."""
     settings = [{}, *({"bucket_cap_mb": size} for size in (4, 8, 32) if tuned)]
     low_precision = recipe is not None or options.get("precision", "full") != "full"
     build = partial(_build_ours, recipe=recipe, **options)
     return Candidate(name, build, settings, settings[:2], low_precision, compiles=True, is_ours=True)
 
 
-def _build_ours(task: Task, device: torch.device, recipe: str | None, **options: Any) -> TrainLoop:
+def _build_ours(
+    task: Task,
+    device: torch.device,
+    recipe: str | None,
+    optimizer_class: Callable[..., DistributedOptimizer] = DistributedAdam,
+    **options: Any,
+) -> TrainLoop:
     model = task.model(device)
     if recipe:
         convert_to_fp8(model, recipe)
     options |= {"weight_decay": WEIGHT_DECAY, "max_grad_norm": MAX_GRAD_NORM}
-    optimizer = DistributedAdam(model.parameters(), task.lr, model=model, **options)
+    optimizer = optimizer_class(model.parameters(), task.lr, model=model, **options)
 
     def iterate(batch: torch.Tensor) -> tuple[torch.Tensor, Any]:
         loss = task.loss(model, batch)

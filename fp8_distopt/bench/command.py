@@ -21,6 +21,8 @@ BENCHMARKS = {
     "formats": ("the optimizer step under each recipe and preset", (*_TIMED, "millions")),
     "gpt": ("a GPT's iteration on one rank, with and without FP8", _TIMED),
     "iteration": ("an FP32 iteration on several ranks, against baselines", (*_COMPARED, *_LINEARS, "nproc")),
+    "muon": ("a Muon iteration, against DDP with torch's Muon", (*_TIMED, *_LINEARS, "nproc")),
+    "muon-fp32": ("the same, with FP32 products on both sides", (*_TIMED, *_LINEARS, "nproc")),
     "link": ("an iteration over a rate-limited link, against baselines", (*_COMPARED, *_LINEARS, "gbit")),
     "overlap": ("the communication time that overlap hides on a limited link", (*_TIMED, *_LINEARS, "gbit")),
     "nodes": ("collectives in two levels against flat ones, on a limited link", (*_TIMED, *_LINEARS, "gbit")),
@@ -53,7 +55,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--millions",
         type=float,
-        help="parameters in millions (default: 25; memory: 100; growth: from 10; GPU step: up to 1000)",
+        help="parameters in millions (default: 25; memory: 100; growth: from 10; GPU step: up to 1000; "
+        "CPU muon: up to 2)",
     )
     add(
         "--compile",

@@ -29,6 +29,9 @@ class Task(Protocol):
 
     def model(self, device: torch.device) -> nn.Module: ...
 
+    def optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
+        """Return torch's optimizer, whose results every candidate must match."""
+
     def blocks(self, model: nn.Module) -> list[nn.Module]:
         """Return the sequential layers, which FSDP2 shards as units."""
 
@@ -69,6 +72,9 @@ class Linears:
             weight.detach().mul_(3**0.5)  # keeps the activations' variance constant across layers
         return model
 
+    def optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
+        return fused_adamw(model, self)
+
     def blocks(self, model: nn.Module) -> list[nn.Module]:
         return list(model.children())
 
@@ -97,6 +103,9 @@ class Gpt:
     def model(self, device: torch.device) -> nn.Module:
         return build_model(dataclasses.replace(self.config, fp8=False), device)
 
+    def optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
+        return fused_adamw(model, self)
+
     def blocks(self, model: nn.Module) -> list[nn.Module]:
         return list(model.get_submodule("blocks").children())
 
@@ -109,16 +118,16 @@ class Gpt:
 
 
 class MismatchError(DistOptError):
-    """A candidate's losses or gradient norms differ from AdamW's."""
+    """A candidate's losses or gradient norms differ from the reference's."""
 
 
 class Reference:
-    """The result that candidates must match: plain AdamW in one process, on the batches of all ranks."""
+    """The result that candidates must match: torch's optimizer in one process, on all ranks' batches."""
 
     def __init__(self, task: Task, ranks: int, device: torch.device) -> None:
         model, batches = task.model(device), [task.batch(rank).to(device) for rank in range(ranks)]
-        optimizer = fused_adamw(model, task)
-        self.history = []
+        optimizer = task.optimizer(model)
+        self._name, self.history = type(optimizer).__name__, []
         for _ in range(STEPS):
             loss = torch.stack([task.loss(model, batch) for batch in batches]).mean()
             loss.backward()
@@ -135,11 +144,13 @@ class Reference:
         loss_range = max(expected) - min(expected)
         error = max(abs(a - b) for a, b in zip(losses, expected, strict=True)) / loss_range
         if not (error <= tolerance and all(map(math.isfinite, losses))):
-            raise MismatchError(f"its losses were {_join(losses)}, and AdamW's {_join(expected)}")
-        # Adam is invariant to the gradients' scale, so only the norm shows a sum in place of a mean.
+            raise MismatchError(f"its losses were {_join(losses)}, and {self._name}'s {_join(expected)}")
+        # Adam and Muon ignore the gradients' scale, so only the norm shows a sum in place of a mean.
         norms, norm = [history[0][1] for history in histories], self.history[0][1]
         if not all(math.isclose(each, norm, rel_tol=tolerance) for each in norms):
-            raise MismatchError(f"its first gradient norms were {_join(norms)}, and AdamW's {norm:.4g}")
+            raise MismatchError(
+                f"its first gradient norms were {_join(norms)}, and {self._name}'s {norm:.4g}"
+            )
         return error
 
 

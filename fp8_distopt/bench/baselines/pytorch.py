@@ -13,6 +13,10 @@ from fp8_distopt.bench.candidate import Candidate, Settings, TrainLoop
 from fp8_distopt.bench.tasks import MAX_GRAD_NORM, WEIGHT_DECAY, Task, fused_adamw
 
 
+def _of_task(model: nn.Module, task: Task) -> torch.optim.Optimizer:
+    return task.optimizer(model)
+
+
 def _zero_redundancy(model: nn.Module, task: Task, **options: Any) -> torch.optim.Optimizer:
     """`overlap_with_ddp` stays off: it steps before the norm is known, so it cannot clip."""
     from torch.distributed.optim import ZeroRedundancyOptimizer
@@ -47,7 +51,7 @@ def train_loop(
 def _ddp(
     task: Task,
     device: torch.device,
-    make_optimizer: Callable[..., torch.optim.Optimizer] = fused_adamw,
+    make_optimizer: Callable[..., torch.optim.Optimizer] = _of_task,
     compress: bool = False,
     parameters_as_bucket_view: bool = False,
     **options: Any,
