@@ -36,6 +36,8 @@ def train(rank, device, ranks, **options):
 
 @pytest.mark.parametrize("count", [1, 2])
 def test_it_equals_the_run_on_the_cpu(count):
+    # XLA first, because autograd counts the devices at its first backward pass.
+    results = on_replicas(count, lambda rank, device: train(rank, device, lambda own: [own]))
     expected = train(0, "cpu", lambda _: range(count), kernels="torch")
-    for actual in on_replicas(count, lambda rank, device: train(rank, device, lambda own: [own])):
+    for actual in results:
         torch.testing.assert_close(actual, expected, rtol=0, atol=2e-5)
