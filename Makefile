@@ -52,6 +52,8 @@ MEGATRON_PYTHON ?= $(shell .ci/find_python $(PYTHON))
 NEWEST_MEGATRON := 0.21.0
 NEWEST_TE := 2.21.0
 BRIDGE_TRANSFORMERS := 5.12.1
+# Only Megatron's own Muon needs it, and the tests compare with that.
+EMERGING_OPTIMIZERS := 0.3.0
 MEGATRON_TESTS ?= tests/megatron_lm tests/integrations/megatron tests/integrations/te tests/pretrain/nemo/test_*.py
 # These need NeMo's own files, which are not in the repository.
 NEMO_FILES := 'tests/pretrain/nemo/test_training.py::test_a_shrunk_config_learns[nemo-'
@@ -68,7 +70,7 @@ $(MEGATRON_VENV)/.installed: Makefile pyproject.toml constraints.txt $(wildcard 
 	grep -v -e '^megatron-core' -e '^transformers' constraints.txt > $(MEGATRON_VENV)/constraints.txt
 	$(MEGATRON_VENV)/bin/python -m pip install --quiet -c $(MEGATRON_VENV)/constraints.txt -e '.[megatron,triton]' \
 		megatron-core==$(NEWEST_MEGATRON) transformers==$(BRIDGE_TRANSFORMERS) \
-		hypothesis onnx onnxscript pytest pytest-timeout pytest-xdist sentencepiece
+		emerging-optimizers==$(EMERGING_OPTIMIZERS) hypothesis onnx onnxscript pytest pytest-timeout pytest-xdist sentencepiece
 	$(MEGATRON_VENV)/bin/python .ci/install_transformer_engine.py $(NEWEST_TE)
 	$(MEGATRON_VENV)/bin/python .ci/install_megatron_bridge.py
 	touch $@

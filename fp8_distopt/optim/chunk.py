@@ -2,9 +2,9 @@
 
 import weakref
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -29,7 +29,7 @@ class ModelChunkParam(NamedTuple):
 class ModelChunkOptimizer:
     """An engine whose parameter groups are shared with other chunks, and whose gradients are `main_grad`.
 
-    A `ChainedOptimizer` takes its steps. Building it is collective.
+    A `ChainedOptimizer` takes its steps. Building it is collective. `rule` may be a function of the group.
 
     The sum and the step may each be eager or a CUDA graph's replay. One tensor carries the gradients' factor
     from the one to the other. It is zero until the gradients are summed, which shows whether a replay ran.
@@ -39,7 +39,7 @@ class ModelChunkOptimizer:
         self,
         params: Sequence[ModelChunkParam],
         param_groups: Groups,
-        rule: UpdateRule,
+        rule: UpdateRule | Callable[[Mapping[str, Any]], UpdateRule],
         model: nn.Module,
         process_group: dist.ProcessGroup | None,
         options: Options,
@@ -60,7 +60,8 @@ class ModelChunkOptimizer:
             provide_te_main_grad=False,
             schedule=replace(options.schedule, sums_before_step=True),
         )
-        self.engine = engine = Engine(groups, lambda _group: rule, model, process_group, options, attributes)
+        rule_of = (lambda _group: rule) if isinstance(rule, UpdateRule) else rule
+        self.engine = engine = Engine(groups, rule_of, model, process_group, options, attributes)
         weakref.finalize(self, engine.release, "it was dropped, or the program is ending", collective=False)
         for info in engine.params:
             own = vars(info.param)

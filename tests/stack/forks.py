@@ -3,7 +3,7 @@
 import datetime
 import faulthandler
 import gc
-import importlib
+import importlib.util
 import multiprocessing
 import os
 import pickle
@@ -80,6 +80,7 @@ def _serve(connection, te, bridge):
         sys.path.insert(0, str(BRIDGE))
     if te:
         stand_in.load()
+    _offer_emerging_optimizers()
     importlib.import_module("tests.stack.hardware").install(te)
     while True:
         try:
@@ -91,6 +92,13 @@ def _serve(connection, te, bridge):
             return
         except RankError as error:
             connection.send((False, str(error)))
+
+
+def _offer_emerging_optimizers():
+    """megatron-core 0.21 turns Muon off unless it finds SOAP under a name that no release has yet."""
+    name = "emerging_optimizers"
+    if importlib.util.find_spec(name) and not importlib.util.find_spec(f"{name}.legacy_soap"):
+        sys.modules[f"{name}.legacy_soap"] = importlib.import_module(f"{name}.soap")
 
 
 def fork_ranks(size, function, arguments):

@@ -2,23 +2,20 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Sequence
-from functools import partial
-from types import SimpleNamespace
 from typing import Any
-from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
-from megatron.core import optimizer as megatron_optimizer
 from megatron.core.process_groups_config import ProcessGroupCollection
 
 from fp8_distopt.errors import ConfigError
 from fp8_distopt.fp8.weight import Fp8Weight
 from fp8_distopt.integrations.megatron import options
+from fp8_distopt.integrations.megatron.algorithms import Algorithms, algorithm_of
 from fp8_distopt.integrations.megatron.attributes import AttributeReader, is_expert, is_tied
 from fp8_distopt.integrations.megatron.bucket_size import chosen_bucket_cap_mb
+from fp8_distopt.integrations.megatron.matrices import MatrixReader, require_same_owners
 from fp8_distopt.integrations.megatron.nodes import node_size_of_job
 from fp8_distopt.integrations.megatron.optimizer import MegatronOptimizer
 from fp8_distopt.integrations.megatron.schedule import schedule_of, warn_of_whole_gradients
@@ -26,8 +23,8 @@ from fp8_distopt.integrations.megatron.wrapper import DistributedDataParallel
 from fp8_distopt.optim.chain import ChainedOptimizer
 from fp8_distopt.optim.chunk import ModelChunkOptimizer, ModelChunkParam
 from fp8_distopt.optim.options import Options, SharedPools
-from fp8_distopt.optim.rules.adamw import AdamW
-from fp8_distopt.optim.rules.hyperparameters import positive_or_none, read_group
+from fp8_distopt.optim.rules.hyperparameters import positive_or_none
+from fp8_distopt.owners import OwnerLoads
 from fp8_distopt.precision import Precision, resolve_precision
 from fp8_distopt.runtime import devices
 
@@ -56,7 +53,8 @@ def get_megatron_optimizer(
     _check_arguments(model_chunks, dump_param_to_param_group_map)
     explicit = None if precision is None else resolve_precision(precision)
     cap_mb = positive_or_none("bucket_cap_mb", bucket_cap_mb)
-    param_groups = _param_groups(config, model_chunks, config_overrides, param_group_process_group)
+    algorithms = Algorithms(config)
+    param_groups = algorithms.param_groups(model_chunks, config_overrides, param_group_process_group)
     group_of = {id(param): n for n, group in enumerate(param_groups) for param in group["params"]}
     groups = pg_collection or model_chunks[0].given_groups or _global_groups()
     _require_unshared_position_embeddings(groups)
@@ -76,15 +74,20 @@ def get_megatron_optimizer(
     pools = SharedPools(grad_bytes)
 
     captures_step = getattr(config, "optimizer_cuda_graph", False)
+    expert_tp_group = getattr(groups, "expt_tp", None) or model_chunks[0].tp_group
+    loads = {experts: OwnerLoads() for experts in (False, True)}  # for each data-parallel group
     optimizers: list[ModelChunkOptimizer] = []
     for number, chunk in enumerate(model_chunks):
         ddp_config = chunk.ddp_config
-        reader = AttributeReader(chunk, getattr(groups, "expt_tp", None) or chunk.tp_group, shard_grads)
+        reader = AttributeReader(chunk, expert_tp_group, shard_grads)
+        matrices = algorithms.muon and MatrixReader(chunk, expert_tp_group, algorithms.muon)
         named = [(name, param) for name, param in chunk.module.named_parameters() if param.requires_grad]
-        params = [
-            ModelChunkParam(param, group_of[id(param)], precisions[id(param)], reader.attributes(name, param))
-            for name, param in named
-        ]
+        params = []
+        for name, param in named:
+            attributes = reader.attributes(name, param)
+            if matrices and algorithm_of(param_groups[group_of[id(param)]]) == "muon":
+                attributes = matrices.describe(name, param, attributes)
+            params.append(ModelChunkParam(param, group_of[id(param)], precisions[id(param)], attributes))
         if chunk.config.gradient_accumulation_fusion:
             _require_fusable(params)
         if shard_grads and number == 0:
@@ -114,9 +117,12 @@ def get_megatron_optimizer(
                     grad_factor=factor,
                     schedule=schedule,
                     pools=pools,
+                    owner_loads=loads[experts],
                 )
                 attached.append(
-                    ModelChunkOptimizer(subset, param_groups, AdamW(), chunk.module, group, settings)
+                    ModelChunkOptimizer(
+                        subset, param_groups, algorithms.rule_of, chunk.module, group, settings
+                    )
                 )
         needs_finalize = any(reader.needs_finalize(name, param) for name, param in named)
         chunk.attach(attached, needs_finalize or chunk.config.calculate_per_token_loss)
@@ -124,7 +130,9 @@ def get_megatron_optimizer(
     pools.allocate()
 
     chain = ChainedOptimizer(optimizers, param_groups, norm_groups, device)
-    return MegatronOptimizer(chain, config, model_chunks)
+    if algorithms.muon:
+        require_same_owners(chain, algorithms.muon, model_chunks[0].tp_group, expert_tp_group)
+    return MegatronOptimizer(chain, config, model_chunks, algorithms)
 
 
 def _check_arguments(chunks: Sequence[object], dump_path: str | None) -> None:
@@ -143,40 +151,6 @@ def _check_arguments(chunks: Sequence[object], dump_path: str | None) -> None:
             "dump_param_to_param_group_map (--dump-param-to-param-group-map) is not supported. "
             "Dump it once with Megatron's own optimizer."
         )
-
-
-def _param_groups(
-    config: Any, chunks: Sequence[Any], overrides: Any, ranks: dist.ProcessGroup | None
-) -> list[dict[str, Any]]:
-    """Return Megatron's parameter groups in its order, the same on all of `ranks`, with Adam's defaults."""
-    if overrides is None:
-        overrides = megatron_optimizer.get_standard_config_overrides(config)
-    megatron_optimizer.check_config_overrides_consistency(config, overrides)
-    defaults = {
-        "lr": config.lr,
-        "betas": (config.adam_beta1, config.adam_beta2),
-        "eps": config.adam_eps,
-        "weight_decay": config.weight_decay,
-    }
-    groups = [defaults | group for group in _aligned_groups(config, chunks, overrides, ranks)]
-    for group in groups:
-        read_group(AdamW(), group)
-    return sorted(groups, key=lambda group: group["is_expert_parallel"])
-
-
-def _aligned_groups(
-    config: Any, chunks: Sequence[Any], overrides: Any, ranks: dist.ProcessGroup | None
-) -> Any:
-    make = partial(megatron_optimizer._get_param_groups, chunks, config, overrides)
-    if ranks is None:
-        return make()
-    if "process_group" in inspect.signature(make).parameters:
-        return make(process_group=ranks)
-    # Before 0.20 it always gathers from the whole job.
-    gather = partial(dist.all_gather_object, group=ranks)
-    within_group = SimpleNamespace(get_world_size=ranks.size, all_gather_object=gather)
-    with patch.object(megatron_optimizer, "torch", SimpleNamespace(distributed=within_group)):
-        return make()
 
 
 def _require_fusable(params: Sequence[ModelChunkParam]) -> None:

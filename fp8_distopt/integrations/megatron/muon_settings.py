@@ -84,6 +84,7 @@ CHOICES: dict[str, Collection[str]] = {
     "tp_mode": ("duplicated", "blockwise", "distributed", "auto", "layer_sharded"),
     "scalar_optimizer": ("adam", "lion"),
 }
+NAMES = ("muon", "dist_muon")  # of the optimizer. The state is sharded under both.
 MAX_STEPS = 99
 
 

@@ -10,13 +10,13 @@ import torch
 from megatron.core.optimizer import grad_scaler, optimizer
 
 from fp8_distopt.errors import ConfigError, UsageError
+from fp8_distopt.integrations.megatron.algorithms import Algorithms
 from fp8_distopt.integrations.megatron.checkpoint import Checkpointer
 from fp8_distopt.integrations.megatron.step_result import ReplayedResult, StepResult
 from fp8_distopt.integrations.megatron.wrapper import DistributedDataParallel
 from fp8_distopt.optim.chain import ChainedOptimizer
 from fp8_distopt.optim.engine import clip_factor
 from fp8_distopt.optim.memory import MemoryReport
-from fp8_distopt.optim.rules.adamw import AdamW
 from fp8_distopt.optim.rules.hyperparameters import read_group
 from fp8_distopt.runtime import devices
 
@@ -29,13 +29,17 @@ class MegatronOptimizer(optimizer.MegatronOptimizer):
     chained_optimizers = ()
 
     def __init__(
-        self, adam: ChainedOptimizer, config: Any, model_chunks: Sequence[DistributedDataParallel]
+        self,
+        chain: ChainedOptimizer,
+        config: Any,
+        model_chunks: Sequence[DistributedDataParallel],
+        algorithms: Algorithms,
     ) -> None:
-        super().__init__(adam, config)
-        self.model_chunks = list(model_chunks)
+        super().__init__(chain, config)
+        self.model_chunks, self.algorithms = list(model_chunks), algorithms
         self.grad_scaler = _grad_scaler(config)
         self.checkpointer = Checkpointer(self)
-        self._static_scale = torch.ones(1, dtype=torch.float32, device=adam.device)
+        self._static_scale = torch.ones(1, dtype=torch.float32, device=chain.device)
         self._unscale = self._static_scale.new_ones(())  # kept, since the scale may change before the update
         self._norms: torch.Tensor | None = None  # unscaled, from `prepare_grads` until the update
         self._max_norm = 0.0
@@ -156,6 +160,15 @@ class MegatronOptimizer(optimizer.MegatronOptimizer):
         """Collective. Load such a file, from this optimizer or from Megatron's."""
         self.checkpointer.load_parameter_state(*args, **kwargs)
 
+    @torch.no_grad()
+    def save_state_dict_to_file(self, filename: str) -> None:
+        """Collective. Up to 0.19, Megatron-LM calls this for layer-wise Muon and `--ckpt-format torch`."""
+        self.checkpointer.save_state_dict_beside(filename)
+
+    def load_state_dict_from_file(self, filename: str) -> None:
+        """Collective."""
+        self.load_state_dict(self.checkpointer.read_state_dict_beside(filename))
+
     def offload_to_cpu(self) -> NoReturn:
         raise UsageError("offload_to_cpu is not supported: the state never moves. Try precision='compact'.")
 
@@ -210,7 +223,7 @@ class MegatronOptimizer(optimizer.MegatronOptimizer):
     def _update(self, allowed: torch.Tensor | None = None) -> bool | torch.Tensor:
         chain = self.optimizer
         for group in self.param_groups:  # also those without parameters here, so that all ranks raise
-            read_group(AdamW(), group, chain.device)
+            read_group(self.algorithms.rule_of(group), group, chain.device)
         self._measure()
         norms, max_norm = cast(torch.Tensor, self._norms), self._max_norm
         self._norms, self._max_norm = None, 0.0

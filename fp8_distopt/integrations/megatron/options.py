@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import warnings
 from collections.abc import Mapping
 from fnmatch import fnmatch
+from numbers import Real
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +15,7 @@ from megatron.core.distributed import DistributedDataParallelConfig
 from megatron.core.optimizer import OptimizerConfig
 
 from fp8_distopt.errors import ConfigError
+from fp8_distopt.integrations.megatron.muon_settings import CHOICES, MAX_STEPS, NAMES, MuonSettings
 from fp8_distopt.precision import Precision
 from fp8_distopt.recipes import E4M3, E5M2, RECIPES, DelayedScaling, Recipe
 from fp8_distopt.runtime import devices
@@ -24,7 +27,8 @@ _ACCEPTED_OPTIMIZER_FIELDS = """
     grad_norm_skip_threshold log_num_zeros_in_grad fp16 bf16 params_dtype *loss_scale* hysteresis
     use_precision_aware_optimizer store_param_remainders main_grads_dtype main_params_dtype exp_avg*_dtype
     use_distributed_optimizer overlap_param_gather* timers barrier_with_L1_time config_logger_dir
-    fp8_recipe reuse_grad_buf_for_mxfp8_param_ag sgd_* muon_* adaptive_muon_* lion_* soap_*
+    fp8_recipe reuse_grad_buf_for_mxfp8_param_ag sgd_* adaptive_muon_* lion_* soap_*
+    muon_use_nesterov muon_use_syrk muon_ns_batch_size muon_concurrent_groups
     rmsnorm_weight_decay_mult layer_wise_param_layout
     optimizer_offload_fraction use_torch_optimizer_for_cpu_offload overlap_cpu_optimizer_d2h_h2d pin_cpu_*
 """
@@ -53,11 +57,7 @@ _NO_WEIGHT_SHARDS = "weights cannot be sharded"
 _ACROSS_STAGES = "only word embeddings can be shared between pipeline stages"
 _NO_FP8_ATTENTION = "FP8 attention needs Transformer Engine's layers"
 _OPTIMIZER_FIELDS = {
-    "optimizer": _Required("adam", "this optimizer is Adam", "pass --optimizer adam"),
     "decoupled_weight_decay": _Required(True, "weight decay is AdamW's"),
-    "use_layer_wise_distributed_optimizer": _Required(
-        False, "the state is sharded by bucket", "pass --optimizer adam"
-    ),
     "optimizer_cpu_offload": _Required(
         False,
         "the state stays on the device, and precision='compact' shrinks it",
@@ -65,6 +65,14 @@ _OPTIMIZER_FIELDS = {
     ),
     "embedding_min_norm": _Required(None, "the step does not rescale rows", "remove --embedding-min-norm"),
     "dsa_indexer_clip_grad": _Required(None, "the indexer is clipped with the rest of the model"),
+}
+_FIELDS_WITHOUT_MUON = {
+    "optimizer": _Required(
+        "adam", "only Adam and Muon ('muon', 'dist_muon') are built in", "pass --optimizer adam or muon"
+    ),
+    "use_layer_wise_distributed_optimizer": _Required(
+        False, "only Muon's state is sharded by layer", "pass --use-distributed-optimizer"
+    ),
 }
 _DDP_FIELDS = {
     "use_megatron_fsdp": _Required(False, _NO_FSDP, "remove --use-megatron-fsdp"),
@@ -110,12 +118,42 @@ _MASTERS = {torch.float32: "fp32", torch.float16: "int16"}
 
 def check_optimizer_config(config: Any) -> None:
     _require_class(config, OptimizerConfig)
-    _require_values(config, "optimizer", _OPTIMIZER_FIELDS)
-    _warn_of_unknown_fields(
-        config, OptimizerConfig, [*_ACCEPTED_OPTIMIZER_FIELDS.split(), *_OPTIMIZER_FIELDS]
+    muon = muon_settings(config)
+    _require_values(
+        config, "optimizer", _OPTIMIZER_FIELDS if muon else _FIELDS_WITHOUT_MUON | _OPTIMIZER_FIELDS
     )
+    known = [*_ACCEPTED_OPTIMIZER_FIELDS.split(), *_OPTIMIZER_FIELDS, *_FIELDS_WITHOUT_MUON]
+    known += [f"muon_{name}" for name in vars(muon)] if muon else ["muon_*"]
+    _warn_of_unknown_fields(config, OptimizerConfig, known)
     if config.lr is None:
         raise ConfigError("OptimizerConfig.lr is None. Set the peak learning rate (--lr, optimizer.lr).")
+
+
+def muon_settings(config: Any) -> MuonSettings | None:
+    """Return the `muon_*` settings of an `OptimizerConfig`, or None if it selects another optimizer."""
+    if config.optimizer not in NAMES:
+        return None
+    defaults = MuonSettings(nesterov=getattr(config, "muon_use_nesterov", False))  # its name in 0.16
+    muon = MuonSettings(**{name: getattr(config, f"muon_{name}", v) for name, v in vars(defaults).items()})
+    for name, choices in CHOICES.items():
+        _choose(f"muon_{name}", getattr(muon, name), dict.fromkeys(choices))
+    for name, kind, least, below in (
+        ("momentum", Real, 0, 1),
+        ("extra_scale_factor", Real, 0, math.inf),
+        ("num_ns_steps", int, 1, MAX_STEPS + 1),
+    ):
+        if not isinstance(value := getattr(muon, name), kind) or not least <= float(value) < below:
+            number = "whole number" if kind is int else "number"
+            raise ConfigError(
+                f"{_named(f'muon_{name}', value)} is invalid. Pass a {number} in [{least}, {below})."
+            )
+    for name in ("split_qkv_per_head", "split_mla_qkv"):
+        if getattr(muon, name) and not muon.split_qkv:
+            raise ConfigError(
+                f"{_named(f'muon_{name}', True)} needs muon_split_qkv. Remove --muon-no-split-qkv, or turn "
+                "on optimizer.muon_split_qkv."
+            )
+    return muon
 
 
 def check_ddp_config(ddp_config: Any) -> None:
@@ -174,13 +212,16 @@ def precision_of(config: Any, ddp_config: Any, name: str, dtype: torch.dtype, ti
 
 def _choose(name: str, value: Any, choices: Mapping[Any, Any]) -> Any:
     if value not in choices:
-        flag = "--fp8-format" if name == "fp8" else f"--{name.replace('_', '-')}"
-        section = "mixed_precision" if name.startswith("fp8") else "optimizer"
         raise ConfigError(
-            f"{name}={value!r} ({flag}, or {section}.{name} in Megatron-Bridge) is not supported. "
-            f"Choose from: {', '.join(map(str, choices))}."
+            f"{_named(name, value)} is not supported. Choose from: {', '.join(map(str, choices))}."
         )
     return choices[value]
+
+
+def _named(name: str, value: Any) -> str:
+    flag = "--fp8-format" if name == "fp8" else f"--{name.replace('_', '-')}"
+    section = "mixed_precision" if name.startswith("fp8") else "optimizer"
+    return f"{name}={value!r} ({flag}, or {section}.{name} in Megatron-Bridge)"
 
 
 def _require_class(config: Any, config_class: type) -> None:

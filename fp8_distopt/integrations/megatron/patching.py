@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import importlib.util
 import sys
@@ -16,6 +17,7 @@ from fp8_distopt.integrations.megatron.checkpoint.megatron_lm import gathering_s
 from fp8_distopt.integrations.megatron.wrapper import DistributedDataParallel, MegatronDDP
 from fp8_distopt.precision import Precision, resolve_precision
 
+_MUON = "megatron.core.optimizer.muon"
 _MIMO = "megatron.core.models.mimo.optimizer"
 
 
@@ -50,10 +52,28 @@ def install(
             same_program=same_program,
         )
 
+    def build_muon(
+        config: Any,
+        model_chunks: Any,
+        config_overrides: Any = None,
+        use_gloo_process_groups: bool = True,
+        layer_wise_distributed_optimizer: bool = False,
+        pg_collection: Any = None,
+    ) -> Any:
+        if config.optimizer == "adam":  # the default, which Megatron's function does not read
+            config = copy.copy(config)
+            config.optimizer = "muon"
+        return build(config, model_chunks, config_overrides, use_gloo_process_groups, pg_collection)
+
     replacements = {
         id(MegatronDDP): DistributedDataParallel,
         id(megatron_optimizer.get_megatron_optimizer): build,
     }
+    # In later releases, this function only calls `get_megatron_optimizer`.
+    if importlib.util.find_spec(_MUON) and hasattr(
+        muon := importlib.import_module(_MUON), "TensorParallelMuon"
+    ):
+        replacements[id(muon.get_megatron_muon_optimizer)] = build_muon
     if importlib.util.find_spec(_MIMO):  # from 0.17
         replacements[id(importlib.import_module(_MIMO).get_mimo_optimizer)] = _refuse_mimo
     undo = ExitStack()

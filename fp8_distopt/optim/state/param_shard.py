@@ -31,6 +31,11 @@ class ParamShard:
         return self._info.strides
 
     @property
+    def slots(self) -> tuple[str, ...]:
+        """The state keys of its update rule."""
+        return tuple(slot.name for slot in self._info.key.rule.slots)
+
+    @property
     def replica(self) -> int:
         """Which copy of the state this rank has a shard of. It is 0 unless `shard_size` makes several."""
         return self._state.mesh.replicas.rank

@@ -16,6 +16,7 @@ import torch.distributed as dist
 
 from fp8_distopt.errors import ConfigError
 from fp8_distopt.integrations import megatron
+from fp8_distopt.integrations.megatron.muon_settings import NAMES
 from fp8_distopt.kernels import select_kernels
 from fp8_distopt.pretrain.job import RunHeader, Workload, describe_setup
 from fp8_distopt.pretrain.nemo.config import NemoConfig, key_lists
@@ -23,7 +24,7 @@ from fp8_distopt.pretrain.nemo.config.shape import parameter_count
 from fp8_distopt.pretrain.nemo.data_info import DataInfo, load_data_info
 from fp8_distopt.pretrain.output import check_writable
 from fp8_distopt.pretrain.ranks import RankInfo
-from fp8_distopt.pretrain.settings import Change, Settings
+from fp8_distopt.pretrain.settings import Affects, Change, Settings
 from fp8_distopt.runtime import devices
 
 # Megatron warns about Apex's norms, which this model does not use, and it calls deprecated torch functions.
@@ -114,7 +115,10 @@ class NemoJob:
     def find_changes(self, saved: Settings, current: Settings) -> list[Change]:
         """Skip keys that only one side has: each depends on a key that differs, such as `model.fp8`."""
         changed = (key for key, value in current.items() if saved.get(key, value) != value)
-        return [Change(key, saved[key], current[key], key_lists.affects(key), _as_typed) for key in changed]
+        return [
+            Change(key, saved[key], current[key], _affects(key, saved[key], current[key]), _as_typed)
+            for key in changed
+        ]
 
     def is_out_of_time(self) -> bool:
         return self.config.max_seconds is not None and time.time() >= self.started + self.config.max_seconds
@@ -132,6 +136,12 @@ class NemoJob:
                 dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
                 stack.callback(dist.destroy_process_group)
             return MegatronWorkload(self.config, data, device, self.out, stack)
+
+
+def _affects(key: str, saved: Any, current: Any) -> Affects:
+    """The optimizer may change its name, but not its kind of state."""
+    is_other_optimizer = key == "model.optim.name" and (saved in NAMES) != (current in NAMES)
+    return Affects.MODEL if is_other_optimizer else key_lists.affects(key)
 
 
 def _as_typed(value: Any) -> str:

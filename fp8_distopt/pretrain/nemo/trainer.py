@@ -53,7 +53,10 @@ class MegatronTrainer:
         optim = self._config.optim
         for group in self.optimizer.param_groups:  # also overrides the values of a loaded checkpoint
             decay = optim.weight_decay * (1 if optim.decay_all else group["wd_mult"])
-            group.update(lr=lr, betas=optim.betas, eps=optim.eps, weight_decay=decay)
+            if optim.muon and group["optimizer"] == "muon":
+                group.update(lr=lr, momentum=optim.muon.momentum, weight_decay=decay)
+            else:
+                group.update(lr=lr, betas=optim.betas, eps=optim.eps, weight_decay=decay)
         for chunk in self.chunks:
             chunk.zero_grad_buffer()
         self.optimizer.zero_grad()
@@ -125,7 +128,8 @@ def _ddp_config(config: NemoConfig) -> DistributedDataParallelConfig:
 
 def _optimizer_config(config: NemoConfig, dtype: torch.dtype) -> OptimizerConfig:
     optim = config.optim
-    return OptimizerConfig(
+    settings = OptimizerConfig(
+        optimizer="muon" if optim.muon else "adam",
         lr=optim.lr,
         adam_beta1=optim.betas[0],
         adam_beta2=optim.betas[1],
@@ -137,3 +141,6 @@ def _optimizer_config(config: NemoConfig, dtype: torch.dtype) -> OptimizerConfig
         use_distributed_optimizer=True,
         overlap_param_gather=optim.overlap_param_sync,
     )
+    for name, value in vars(optim.muon).items() if optim.muon else ():
+        setattr(settings, f"muon_{name}", value)  # the adapter also reads those that a release lacks
+    return settings

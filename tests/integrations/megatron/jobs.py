@@ -147,6 +147,7 @@ def build_chunks(config, tied=True, seed=0, te=False, positions="learned_absolut
 class Job:
     """`side` is "ours" or "megatron". `model`, `ddp` and `adam` change Megatron's three configs.
 
+    `muon` is a dict of `muon_*` settings, without that prefix, and selects Muon.
     `te=True` takes Transformer Engine's layers, and needs the ranks of the `forks` fixture.
     """
 
@@ -156,6 +157,7 @@ class Job:
         model=(),
         ddp=(),
         adam=(),
+        muon=None,
         fp8=None,
         tied=True,
         seed=0,
@@ -177,6 +179,10 @@ class Job:
         settings = {"lr": 1e-2, "min_lr": 1e-3, "weight_decay": 0.1, "adam_beta2": 0.95, "clip_grad": 0.5}
         settings |= {"use_distributed_optimizer": True, "bf16": config.bf16, "fp16": config.fp16}
         adam_config = megatron_optimizer.OptimizerConfig(**settings | dict(adam))
+        if muon is not None:  # not through the constructor, whose older releases lack some
+            vars(adam_config).update(
+                {f"muon_{name}": value for name, value in muon.items()}, optimizer="muon"
+            )
         if side == "ours":
             chunks = [chunk if fp8 is None else ours.convert_to_fp8(chunk, **fp8) for chunk in chunks]
             self.chunks = [ours.DistributedDataParallel(config, self.ddp_config, chunk) for chunk in chunks]

@@ -28,11 +28,13 @@ class Position(NamedTuple):
 
 
 def buffers_of(section: Section, quantized: bool) -> list[Buffer]:
-    """Each chunk has a buffer for each dtype. `quantized` is False for a run without FP8 or FP4 weights."""
-    buffers: dict[tuple[int, torch.dtype], Buffer] = {}
+    """A chunk has one for each dtype and rule. `quantized` is False for a run without FP8 or FP4 weights."""
+    buffers: dict[object, Buffer] = {}
     for entry in section.entries:
         dtype = torch.uint8 if quantized and is_float8tensor(entry.param) else entry.param.dtype
-        buffers.setdefault((entry.chunk, dtype), Buffer(dtype, [])).entries.insert(0, entry)
+        buffers.setdefault((entry.chunk, dtype, entry.shard.slots), Buffer(dtype, [])).entries.insert(
+            0, entry
+        )
     return list(buffers.values())
 
 

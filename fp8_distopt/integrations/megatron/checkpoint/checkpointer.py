@@ -6,6 +6,7 @@ import math
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ import torch
 from megatron.core.dist_checkpointing.mapping import LocalNonpersistentObject, ShardedTensorFactory
 
 from fp8_distopt.errors import ConfigError, RankMismatchError, UsageError
+from fp8_distopt.integrations.megatron.algorithms import Algorithms, algorithm_of
 from fp8_distopt.integrations.megatron.checkpoint import (
     groups,
     histories,
@@ -30,16 +32,17 @@ from fp8_distopt.integrations.megatron.checkpoint.sections import (
     Section,
     entries_of,
     failing_together,
+    only_of,
     saved_sections,
     sections_of,
     unwrapped,
 )
 from fp8_distopt.integrations.megatron.templates import templates_by_parameter
 from fp8_distopt.optim.chain import ChainedOptimizer
-from fp8_distopt.optim.rules.adamw import AdamW
 from fp8_distopt.optim.state.group_settings import loadable_settings
 
 _LAYOUT_KEY = "distrib_optim_sharding_type"
+_ALGORITHMS_KEY = "fp8_distopt_algorithms"  # in the metadata, unless Adam is the only one
 _BY_POSITION = ("dp_reshardable", "dp_zero_gather_scatter")
 _PLANNED = "fp8_distopt_planned"  # the entry that is planned from the checkpoint's index
 
@@ -51,6 +54,8 @@ class Checkpointer:
         self._optimizer = weakref.proxy(optimizer)  # a cycle would delay the release of its buckets
         self._chain: ChainedOptimizer = optimizer.optimizer
         self._chunks: Sequence[Any] = optimizer.model_chunks
+        self._algorithms: Algorithms = optimizer.algorithms
+        self._algorithm_names = {algorithm_of(group) for group in self._chain.param_groups}
         # `--ckpt-format torch` loads the groups and the tensors in two calls.
         self._step_without_moments: int | None = None
         self._step_of_file: int | None = None
@@ -86,15 +91,26 @@ class Checkpointer:
         if self._optimizer.config.use_distributed_optimizer:
             self._to_write = [self._settings(section) for section in self._sections()]
         else:
-            chunk = self._chunks[0]
-            keep = chunk.dp_group.rank() == 0 or chunk.expt_dp_group.rank() == 0
-            with torch.no_grad():
-                gathered = self._gather(keep)
-            self._to_write = gathered if keep else []
+            self._to_write = self._gather_on_writers()
         try:
             yield
         finally:
             self._to_write = None
+
+    def save_state_dict_beside(self, filename: str) -> None:
+        """Megatron-LM names a file for each data-parallel rank. One whole state loads at any size instead."""
+        self.require_moments()
+        has_whole = self._to_write is not None and not self._optimizer.config.use_distributed_optimizer
+        saved = self._to_write if has_whole else self._gather_on_writers()
+        with failing_together(self._chain):
+            if saved:
+                whole_state.write(saved, Path(filename).parent)
+        if has_whole:  # so that the model's file has no second copy
+            self._to_write = [self._settings(section) for section in self._sections()]
+
+    def read_state_dict_beside(self, filename: str) -> Any:
+        with failing_together(self._chain):
+            return whole_state.read(Path(filename).parent)
 
     def save_parameter_state(self, filename: str) -> None:
         self.require_moments()
@@ -117,9 +133,16 @@ class Checkpointer:
             _require_known(layout)
         if is_loading and layout != LAYOUT:
             return self._planned_later(layout, templates)
+        if is_loading and (saved := set(metadata.get(_ALGORITHMS_KEY, ["adam"]))) != self._algorithm_names:
+            if _ALGORITHMS_KEY in metadata:
+                raise groups.other_optimizer(saved, self._algorithm_names)
+            return self._planned_later(None, templates)  # Megatron's own Muon may have saved it
         if not is_loading:
             self.require_moments()
             metadata[_LAYOUT_KEY] = LAYOUT  # the training loops save this dict, and load by it
+            metadata.pop(_ALGORITHMS_KEY, None)
+            if self._algorithm_names != {"adam"}:
+                metadata[_ALGORITHMS_KEY] = sorted(self._algorithm_names)
         self._chain.before_save()
         sections, result = self._sections(), {}
         for number, section in enumerate(sections):
@@ -143,8 +166,11 @@ class Checkpointer:
         chain = self._chain
         with failing_together(chain):
             sections, is_whole = self._parse(state_dict)
-            saved = groups.matching_groups(chain.param_groups, groups.saved_groups(sections))
-            loaded = [loadable_settings(AdamW(), group) for group in saved]
+            groups.require_same_algorithms(chain.param_groups, found := groups.saved_groups(sections))
+            saved, algorithms = groups.matching_groups(chain.param_groups, found), self._algorithms
+            loaded = [
+                loadable_settings(algorithms.rule_of(g), g | algorithms.fixed_settings(g)) for g in saved
+            ]
         step = max(chain.gather_objects(groups.saved_step(sections)))  # a rank without parameters has none
         if any("param_state" in s or "param_state_sharding_type" in s for s in sections):
             self._load_tensors(sections, saved, step)
@@ -181,6 +207,13 @@ class Checkpointer:
     def _settings(self, section: Section) -> dict[str, Any]:
         return groups.section_settings(section.groups, self._chain.steps, self._optimizer.grad_scaler)
 
+    @torch.no_grad()
+    def _gather_on_writers(self) -> list[Any]:
+        chunk = self._chunks[0]
+        keep = chunk.dp_group.rank() == 0 or chunk.expt_dp_group.rank() == 0
+        gathered = self._gather(keep)
+        return gathered if keep else []
+
     def _gather(self, keep: bool) -> list[Any]:
         try:
             self._chain.before_save(time_limit=math.inf)  # which ends if the other ranks wait elsewhere
@@ -204,8 +237,13 @@ class Checkpointer:
         def plan(*unused: Any) -> dict[Any, Any]:
             with failing_together(chain):
                 index = saved_index.index_being_loaded()
+                saved = saved_index.algorithms_in(index or {})
+                if saved and saved != self._algorithm_names:
+                    raise groups.other_optimizer(saved, self._algorithm_names)
                 if index is not None and saved_index.is_by_position(index):
                     found = saved_index.plan_by_position(index, chain, self._chunks)
+                    by_key = saved_index.plan_by_key(index, only_of(sections, muon=True), templates)
+                    found |= dict(enumerate(by_key.values(), start=len(found)))
                     found[0] |= {"by_position": LocalNonpersistentObject(True)}
                 elif layout is None:
                     found = saved_index.plan_by_key(index, sections, templates)
@@ -236,8 +274,18 @@ class Checkpointer:
             return [*planned, *sections], False
         if not whole_state.has_tensors((saved := numbered or sections)[0]):
             return sections, False
-        divided = zip(saved, saved_sections(self._chain, self._chunks, len(saved)), strict=True)
+        divided = zip(saved, self._whole_sections(saved), strict=True)
         return [own | whole_state.parse(own, section) for own, section in divided], True
+
+    def _whole_sections(self, saved: Sequence[Any]) -> list[Section]:
+        """Megatron's Muon has a section for each algorithm too. The groups show which one it is."""
+        ours = self._chain.param_groups
+        groups.require_same_algorithms(ours, groups.saved_groups(saved))
+        if not self._algorithms.muon:
+            return saved_sections(self._chain, self._chunks, len(saved))
+        first, *_ = sections = self._sections()
+        whole = replace(first, entries=entries_of(sections))
+        return [replace(whole, groups=groups.groups_like(ours, groups.saved_groups([own]))) for own in saved]
 
     def _load_tensors(self, sections: Sequence[Any], saved_groups: Sequence[Any], step: int | None) -> None:
         entries = entries_of(self._sections())
@@ -245,7 +293,9 @@ class Checkpointer:
 
 
 def _numbered(state_dict: Mapping[Any, Any]) -> list[Any]:
-    return [state_dict[key] for key in sorted(key for key in state_dict if isinstance(key, int))]
+    """Return the sections in order. Megatron's layer-wise optimizer is a chain within the chain."""
+    sections = (state_dict[key] for key in sorted(key for key in state_dict if isinstance(key, int)))
+    return [inner for section in sections for inner in _numbered(section) or [section]]
 
 
 def _require_known(layout: str | None) -> None:

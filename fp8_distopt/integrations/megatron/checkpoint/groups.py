@@ -7,9 +7,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fp8_distopt.errors import ConfigError
+from fp8_distopt.integrations.megatron.algorithms import algorithm_of
 from fp8_distopt.integrations.megatron.checkpoint.sections import START_AFRESH, Group
 
-_IDENTITY = ("wd_mult", "lr_mult", "is_expert_parallel", "is_decoupled_lr")
+_IDENTITY = ("wd_mult", "lr_mult", "is_expert_parallel", "is_decoupled_lr", "optimizer")
 
 
 def section_settings(groups: Sequence[Group], step: int, grad_scaler: Any) -> dict[str, Any]:
@@ -45,6 +46,27 @@ def saved_step(sections: Sequence[Mapping[Any, Any]]) -> int:
     return max((int(count) for count in counts if count is not None), default=0)
 
 
+def require_same_algorithms(ours: Sequence[Group], saved: Sequence[Group]) -> None:
+    own, theirs = ({algorithm_of(group) for group in groups} for groups in (ours, saved))
+    if theirs and theirs != own:
+        raise other_optimizer(theirs, own)
+
+
+def other_optimizer(saved: set[str], own: set[str]) -> ConfigError:
+    was, now = (" and ".join(sorted(names, reverse=True)) for names in (saved, own))
+    return ConfigError(
+        f"The checkpoint has the state of {was}, and this run uses {now}. Keep the saved run's --optimizer "
+        "and --muon-scalar-optimizer (in Bridge, optimizer.optimizer and optimizer.muon_scalar_optimizer), "
+        f"or {START_AFRESH}."
+    )
+
+
+def groups_like(ours: Sequence[Group], saved: Sequence[Group]) -> list[Group]:
+    """Return those of our groups that have a match among the saved ones."""
+    identities = {_identity(group) for group in saved}
+    return [group for group in ours if _identity(group) in identities]
+
+
 def matching_groups(ours: Sequence[Group], saved: Sequence[Group]) -> list[Group]:
     """Return the saved group for each of ours. Those that differ only in learning rates keep their order."""
     candidates = defaultdict(list)
@@ -64,4 +86,4 @@ def matching_groups(ours: Sequence[Group], saved: Sequence[Group]) -> list[Group
 
 def _identity(group: Group) -> tuple[Any, ...]:
     """NeMo saves some of these keys with a prefix."""
-    return tuple(group.get(key, group.get(f"pre_{key}")) for key in _IDENTITY)
+    return *(group.get(key, group.get(f"pre_{key}")) for key in _IDENTITY[:-1]), algorithm_of(group)

@@ -11,7 +11,6 @@ from fp8_distopt.errors import ConfigError
 from fp8_distopt.integrations.megatron.checkpoint import histories, masters, pieces
 from fp8_distopt.integrations.megatron.checkpoint.sections import (
     START_AFRESH,
-    STATE_KEYS,
     Entry,
     Group,
     failing_together,
@@ -71,7 +70,7 @@ class LoadedTensors:
         return self._tensors.get(entry.name, {}).get(key, {})
 
     def _require_complete(self, entry: Entry) -> None:
-        for key in STATE_KEYS:
+        for key in entry.state_keys:
             if (saved := self._saved(entry, key)) is not None and not pieces.is_complete(saved, entry.shard):
                 raise ConfigError(
                     f"The state has no {key!r} for '{entry.name}'. Load a checkpoint of the same model into "
@@ -84,10 +83,7 @@ class LoadedTensors:
 
     def _parts_of(self, param: torch.Tensor) -> Parts:
         entry = self._entries[id(param)]
-        parts = {
-            key: pieces.own_elements(self._saved(entry, key), entry.shard)
-            for key in ("exp_avg", "exp_avg_sq")
-        }
+        parts = {key: pieces.own_elements(self._saved(entry, key), entry.shard) for key in entry.shard.slots}
         if self._saved(entry, "param") is not None:
             parts |= masters.master_parts(entry, self._master(entry))
         return parts | self._histories.parts_of(entry)

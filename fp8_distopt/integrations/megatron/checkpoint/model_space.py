@@ -17,7 +17,7 @@ from megatron.core.dist_checkpointing.mapping import ShardedTensor, is_main_repl
 
 from fp8_distopt.errors import UsageError
 from fp8_distopt.integrations.megatron.checkpoint.pieces import Place, box_to_load, whole_entry
-from fp8_distopt.integrations.megatron.checkpoint.sections import STATE_KEYS, Entry, Section
+from fp8_distopt.integrations.megatron.checkpoint.sections import Entry, Section
 from fp8_distopt.optim.chain import ChainedOptimizer
 from fp8_distopt.optim.state.boxes import boxes_in_range, element_offset, is_nested
 
@@ -45,7 +45,7 @@ def tensors_to_save(
         whole = chain.full_state(entry.param) if found is None or shard.is_edited else {}
         values, mains = shard.values(), [next(is_main) for _ in found or ()]
         saved: dict[str, dict[Any, Any]] = {}
-        for key, state_key in STATE_KEYS.items():
+        for key, state_key in entry.state_keys.items():
             key_prefix = f"{prefix}optimizer.state.{key}."
             if found is None:
                 saved[key] = _whole(template, key_prefix, whole[state_key].float().cpu())
@@ -65,7 +65,7 @@ def tensors_to_load(section: Section, templates: Mapping[int, Any], prefix: str)
     tensors: dict[str, Any] = {}
     for entry in section.entries:
         template, values, tensors[entry.name] = template_of(entry, templates), entry.shard.values(), {}
-        for key, state_key in STATE_KEYS.items():
+        for key, state_key in entry.state_keys.items():
             boxes = tensors[entry.name][key] = tensor_to_load(
                 entry, template, f"{prefix}optimizer.state.{key}."
             )

@@ -1,7 +1,7 @@
 """`distrib_optim.pt`, which holds the masters and moments with `--ckpt-format torch`.
 
-It is a dict, or a list with one for each section. For each of Megatron's buffers it has three flat FP32
-tensors, in which the buckets follow each other. Files from this package also list each parameter's offset.
+It is a dict, or a list with one for each section. For each of Megatron's buffers it has a flat FP32
+tensor of each state key, with the buckets in sequence. This package also lists each parameter's offset.
 """
 
 from __future__ import annotations
@@ -23,7 +23,6 @@ from fp8_distopt.integrations.megatron.checkpoint import buffers, histories, te_
 from fp8_distopt.integrations.megatron.checkpoint.buffers import Buffer
 from fp8_distopt.integrations.megatron.checkpoint.sections import (
     START_AFRESH,
-    STATE_KEYS,
     Entry,
     Section,
     entries_of,
@@ -93,8 +92,6 @@ def parse(saved: Any, section: Section, chunks: Sequence[Any]) -> dict[str, Any]
             f"--ckpt-convert-update-legacy-dist-opt-format, or {START_AFRESH}."
         )
     held = [next(iter(saved[number].items())) for number in sorted(n for n in saved if isinstance(n, int))]
-    if missing := [key for _, flat in held for key in STATE_KEYS if key not in flat]:
-        raise ConfigError(f"The file has no {missing[0]!r}. Load one that Adam saved, or {START_AFRESH}.")
     found: dict[str, tuple[Mapping[str, Any], int]] = {}
     if by_name := all(_PLACES in flat for _, flat in held):
         places = {name: (flat, *place) for _, flat in held for name, place in flat[_PLACES].items()}
@@ -110,7 +107,11 @@ def parse(saved: Any, section: Section, chunks: Sequence[Any]) -> dict[str, Any]
 
     def views(entry: Entry) -> dict[str, torch.Tensor]:
         (flat, offset), shape = found[entry.name], entry.param.shape
-        return {key: flat[key][offset : offset + shape.numel()].view(shape) for key in STATE_KEYS}
+        if missing := [key for key in entry.state_keys if key not in flat]:
+            raise ConfigError(
+                f"The file has no {missing[0]!r}. Load one that the same optimizer saved, or {START_AFRESH}."
+            )
+        return {key: flat[key][offset : offset + shape.numel()].view(shape) for key in entry.state_keys}
 
     scaling: dict[str, dict[str, Any]] = {"layers": {}, "pending": {}}
     for _, flat in held:
@@ -191,14 +192,14 @@ def _write(
                 histories.KEY: {"layers": histories.scaling_states(buffer.entries), "pending": pending},
             }
             own[number] = {_dtype_key(buffer, chunk): flat}
-            for key in STATE_KEYS:
+            for key in buffer.entries[0].state_keys:
                 flats.append((flat, key, slice(total, total + length)))
                 starts |= {(name, key): total + offset for name, offset in offsets.items()}
                 total += length
     with tempfile.NamedTemporaryFile(dir=path.parent, prefix=f".{path.name}.") as scratch:
         scratch.truncate(total * _ITEM)
         for entry, state in states:
-            for key, state_key in STATE_KEYS.items():
+            for key, state_key in entry.state_keys.items():
                 if (entry.name, key) in starts:
                     scratch.seek(starts[entry.name, key] * _ITEM)
                     scratch.write(host_bytes(state[state_key].float()))

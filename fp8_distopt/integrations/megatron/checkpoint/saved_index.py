@@ -7,11 +7,12 @@ the spelling of the keys then come from the checkpoint, and not from this run's 
 
 from __future__ import annotations
 
+import itertools
 import re
 import sys
 import traceback
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -26,19 +27,22 @@ from fp8_distopt.integrations.megatron.checkpoint import buffers, model_space
 from fp8_distopt.integrations.megatron.checkpoint.pieces import box_to_load, whole_entry
 from fp8_distopt.integrations.megatron.checkpoint.sections import (
     START_AFRESH,
-    STATE_KEYS,
     Entry,
     Section,
     misfit,
+    only_of,
     saved_sections,
+    sections_of,
 )
 from fp8_distopt.optim.chain import ChainedOptimizer
 from fp8_distopt.runtime.tensors import contiguous_strides
 
 _BY_POSITION = re.compile(r"(?:chained_(\d+)\.)?optimizer\.distributed\.dp_group_idx_(\d+)\.(.+)")
+_BY_KEY = "optimizer.state."
 _BUCKET = re.compile(r"gbuf_idx_(\d+)\.dtype_(.+)\.bucket_idx_(\d+)\.param")
 
 Index = Mapping[str, Any]  # torch's metadata for each saved key
+_KeysByRank = Mapping[int, Mapping[str, str]]
 
 
 def index_being_loaded() -> Index | None:
@@ -55,6 +59,17 @@ def is_by_position(index: Index) -> bool:
     return any(map(_BY_POSITION.fullmatch, index))
 
 
+def has_muon(index: Index) -> bool:
+    return any(f"{_BY_KEY}momentum_buffer." in key for key in index)
+
+
+def algorithms_in(index: Index) -> set[str]:
+    """Tell the optimizers that saved a checkpoint by the names of their state tensors."""
+    parts = {part for key in index if "optimizer." in key for part in key.split(".")}
+    scalar = {"adam"} if "exp_avg_sq" in parts else {"lion"} if "exp_avg" in parts else set()
+    return scalar | {"muon"} if has_muon(index) else scalar
+
+
 def plan_by_position(index: Index, chain: ChainedOptimizer, chunks: Sequence[Any]) -> dict[int, Any]:
     """Return what to load from `dp_reshardable` or `dp_zero_gather_scatter`, by section."""
     # By section, then by the model-parallel rank that saved it, then by the rest of the key.
@@ -62,11 +77,11 @@ def plan_by_position(index: Index, chain: ChainedOptimizer, chunks: Sequence[Any
     for match in filter(None, map(_BY_POSITION.fullmatch, index)):
         keys[int(match[1] or 0)][int(match[2])][match[3]] = match[0]
     plan = {}
-    for number, section in enumerate(saved_sections(chain, chunks, max(keys) + 1)):
+    for number, (section, by_rank) in enumerate(_with_sections(keys, index, chain, chunks)):
         group = _model_parallel_group(chunks[0], section)
-        if len(keys[number]) != group.size():
-            raise misfit(f"it was saved by {len(keys[number])} model-parallel rank(s), not {group.size()}")
-        own = keys[number][group.rank()]
+        if len(by_rank) != group.size():
+            raise misfit(f"it was saved by {len(by_rank)} model-parallel rank(s), not {group.size()}")
+        own = by_rank[group.rank()]
         plan[number] = _objects(own, section.data_parallel_group.rank())
         if "param_state" in plan[number]:
             plan[number]["buffers"] = plan[number].pop("param_state")
@@ -79,38 +94,49 @@ def plan_by_key(
     index: Index | None, sections: Sequence[Section], templates: Mapping[int, Any]
 ) -> dict[int, Any]:
     """Return what to load from `fully_reshardable`, or from an optimizer that was not distributed."""
-    prefixes = {key.partition("optimizer.state.")[0] for key in index or () if "optimizer.state." in key}
+    prefixes = {key.partition(_BY_KEY)[0] for key in index or () if _BY_KEY in key}
     plan = {}
     for number, section in enumerate(sections):
-        prefix = "" if prefixes == {""} or len(sections) == 1 else f"chained_{number}."
-        tensors = {}
-        for entry in section.entries:
-            template = model_space.template_of(entry, templates)
-            tensors[entry.name] = _by_key(entry, template, f"{prefix}optimizer.state.", index)
-        plan[number] = {"param_state": tensors}
+        own = ["" if prefixes == {""} or len(sections) == 1 else f"chained_{number}."]
+        if index is not None and has_muon(index):  # Megatron chains Muon's optimizers in another order
+            own = sorted(prefixes)
+        plan[number] = {
+            "param_state": {
+                entry.name: _by_key(entry, model_space.template_of(entry, templates), own, index)
+                for entry in section.entries
+            }
+        }
     return plan
 
 
-def _by_key(entry: Entry, template: Any, prefix: str, index: Index | None) -> dict[str, Any]:
+def _with_sections(
+    keys: Mapping[int, _KeysByRank], index: Index, chain: ChainedOptimizer, chunks: Sequence[Any]
+) -> Iterator[tuple[Section, _KeysByRank]]:
+    """Beside layer-wise Muon, only the other parameters are saved by position."""
+    if not has_muon(index):
+        return ((s, keys[n]) for n, s in enumerate(saved_sections(chain, chunks, max(keys) + 1)))
+    sections = only_of(sections_of(chain, chunks, first_is_apart=False), muon=False)
+    if len(sections) != len(keys):
+        raise misfit(f"it has {len(keys)} optimizer(s) beside Muon, and this job has {len(sections)}")
+    return zip(sections, (keys[number] for number in sorted(keys)), strict=True)
+
+
+def _by_key(entry: Entry, template: Any, prefixes: Sequence[str], index: Index | None) -> dict[str, Any]:
     def find(*keys: str) -> Any:
-        for key in keys:
-            wanted = model_space.tensor_to_load(entry, template, f"{prefix}{key}.")
+        for prefix, key in itertools.product(prefixes, keys):
+            wanted = model_space.tensor_to_load(entry, template, f"{prefix}{_BY_KEY}{key}.")
             boxes = [leaf for leaf in nested_values(wanted) if isinstance(leaf, ShardedTensor)]
             if index is None or all(box.key in index for box in boxes):
                 return wanted
         return None
 
-    found = {
-        "param": find("param", "fp32_param"),
-        "exp_avg": find("exp_avg"),
-        "exp_avg_sq": find("exp_avg_sq"),
-    }
+    found = {"param": find("param", "fp32_param")} | {slot: find(slot) for slot in entry.shard.slots}
     if found["param"] is None and entry.param.dtype == torch.float32:  # such a weight is its own master
         found["param"] = LocalNonpersistentObject(None)
     if missing := [key for key, wanted in found.items() if wanted is None]:
         raise ConfigError(
-            f"The checkpoint has no {missing[0]!r} for '{entry.name}'. Load one that Adam saved for the same "
-            f"model, or {START_AFRESH}."
+            f"The checkpoint has no {missing[0]!r} for '{entry.name}'. Load one that the same optimizer "
+            f"saved for the same model, or {START_AFRESH}."
         )
     return found
 
@@ -147,14 +173,16 @@ def _buckets(section: Section, own: Mapping[str, str], index: Index) -> dict[str
             if not {offset, offset + entry.param.numel()} <= edges[bucket]:
                 raise misfit(f"a tensor of another size is in the place of '{entry.name}'")
             tensors[entry.name] = {
-                key: _range(entry, in_order[bucket] + key, offset, index) for key in STATE_KEYS
+                key: _range(entry, in_order[bucket] + key, offset, index) for key in entry.state_keys
             }
     return tensors
 
 
 def _range(entry: Entry, key: str, offset: int, index: Index) -> dict[Any, Any]:
     if key not in index:
-        raise ConfigError(f"The checkpoint has no '{key}'. Load one that Adam saved, or {START_AFRESH}.")
+        raise ConfigError(
+            f"The checkpoint has no '{key}'. Load one that the same optimizer saved, or {START_AFRESH}."
+        )
     shard, shape, saved = entry.shard, entry.param.shape, index[key]
     dtype = torch.int16 if saved.properties.dtype == torch.int16 else torch.float32
     if shard.strides != contiguous_strides(shape):  # Megatron's buffers are in row-major order

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
 
 from fp8_distopt import errors
+from fp8_distopt.integrations.megatron.algorithms import algorithm_of
 from fp8_distopt.integrations.megatron.attributes import is_expert
 from fp8_distopt.optim.chain import ChainedOptimizer
 from fp8_distopt.optim.state.param_shard import ParamShard
 
-STATE_KEYS = {"param": "master", "exp_avg": "exp_avg", "exp_avg_sq": "exp_avg_sq"}  # Megatron's, and ours
 START_AFRESH = "start with a new optimizer state: --no-load-optim, or checkpoint.load_optim=False in Bridge"
 
 Group = dict[str, Any]
@@ -27,6 +27,11 @@ class Entry(NamedTuple):
     chunk: int
     param: torch.Tensor
     shard: ParamShard
+
+    @property
+    def state_keys(self) -> dict[str, str]:
+        """Maps Megatron's name of each state tensor to ours."""
+        return {"param": "master"} | {slot: slot for slot in self.shard.slots}
 
 
 @dataclass
@@ -62,6 +67,17 @@ def saved_sections(chain: ChainedOptimizer, chunks: Sequence[Any], count: int) -
         if len(sections := sections_of(chain, chunks, first_is_apart)) == count:
             return sections
     raise misfit(f"it has the state of {count} chained optimizer(s), and this job has {len(sections)}")
+
+
+def only_of(sections: Sequence[Section], muon: bool) -> list[Section]:
+    """Keep Muon's groups and entries, or else all others. Sections that then have no group are dropped."""
+    kept = []
+    for section in sections:
+        if groups := [group for group in section.groups if (algorithm_of(group) == "muon") == muon]:
+            members = {id(param) for group in groups for param in group["params"]}
+            entries = [entry for entry in section.entries if id(entry.param) in members]
+            kept.append(replace(section, groups=groups, entries=entries))
+    return kept
 
 
 def entries_of(sections: Sequence[Section]) -> list[Entry]:

@@ -1,24 +1,28 @@
 """The state dict of Megatron's optimizers without `use_distributed_optimizer`, which holds whole tensors.
 
-It is Adam's own state dict, which numbers the parameters through the groups. In mixed precision that is under
-"optimizer", beside the masters of each group's 16-bit parameters.
+It is a torch optimizer's state dict, which numbers the parameters through the groups. In mixed precision that
+is under "optimizer", beside the masters of each group's 16-bit parameters.
 """
 
 from __future__ import annotations
 
 import itertools
+import pickle
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
 from megatron.core import optimizer as megatron_optimizer
 
+from fp8_distopt.errors import CheckpointError
 from fp8_distopt.integrations.megatron.checkpoint import groups, histories
-from fp8_distopt.integrations.megatron.checkpoint.sections import Section, misfit
+from fp8_distopt.integrations.megatron.checkpoint.sections import START_AFRESH, Section, misfit
 from fp8_distopt.optim.chain import ChainedOptimizer
+from fp8_distopt.runtime.files import atomic_write
 
+_FILE = "fp8_distopt_optim.pt"
 _MASTERS = "fp32_from_fp16_params"
-_MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 def gather(
@@ -35,7 +39,7 @@ def gather(
             state = chain.full_state(param)
             if not keep:
                 continue
-            adam["state"][number] = {key: state[key].float().cpu() for key in _MOMENTS}
+            adam["state"][number] = {key: state[key].float().cpu() for key in chain.shard_of(param).slots}
             if megatron_optimizer.USING_PYTORCH_OPTIMIZER:  # fused Adams reject this key
                 adam["state"][number]["step"] = torch.tensor(float(saved["step"]), device="cpu")
             if param.dtype != torch.float32:
@@ -53,7 +57,7 @@ def parse(saved: Mapping[Any, Any], section: Section) -> dict[str, Any]:
     """Return a section's tensors by parameter name, under "param_state"."""
     adam = groups.adam_state_dict(saved)
     masters_of = dict(zip(map(id, adam["param_groups"]), saved.get(_MASTERS, ()), strict=False))
-    names, tensors = {id(entry.param): entry.name for entry in section.entries}, {}
+    entries, tensors = {id(entry.param): entry for entry in section.entries}, {}
     matching = groups.matching_groups(section.groups, adam["param_groups"])
     for group, theirs in zip(section.groups, matching, strict=True):
         masters = list(masters_of.get(id(theirs), ()))
@@ -62,9 +66,30 @@ def parse(saved: Mapping[Any, Any], section: Section) -> dict[str, Any]:
             raise misfit(f"a group has {found} parameters and masters, where this one has {counts}")
         for param, number in zip(group["params"], theirs["params"], strict=True):
             zeros = torch.zeros((), device="cpu").expand(param.shape)  # for one that never had a gradient
-            own = adam["state"].get(number) or dict.fromkeys(_MOMENTS, zeros)
-            if missing := [key for key in _MOMENTS if key not in own]:
-                raise misfit(f"it has no {missing[0]!r}, so it is not Adam's")
+            name, slots = entries[id(param)].name, entries[id(param)].shard.slots
+            own = adam["state"].get(number) or dict.fromkeys(slots, zeros)
+            if missing := [key for key in slots if key not in own]:
+                raise misfit(f"it has no {missing[0]!r}, so it is another optimizer's")
             master = None if param.dtype == torch.float32 else masters.pop(0).detach()
-            tensors[names[id(param)]] = {"param": master} | {key: own[key] for key in _MOMENTS}
+            tensors[name] = {"param": master} | {key: own[key] for key in slots}
     return {"param_state": tensors, "by_position": histories.KEY not in saved}
+
+
+def write(saved: Any, folder: Path) -> None:
+    try:
+        with atomic_write(folder / _FILE) as temporary:
+            torch.save(saved, temporary)
+    except (OSError, RuntimeError) as error:  # torch.save reports a full disk as a RuntimeError
+        raise CheckpointError(f"'{folder / _FILE}' could not be written: {error}") from error
+
+
+def read(folder: Path) -> Any:
+    try:
+        return torch.load(folder / _FILE, map_location="cpu", weights_only=True, mmap=True)
+    except (OSError, RuntimeError, pickle.UnpicklingError) as error:
+        reason = "it holds more than plain data" if isinstance(error, pickle.UnpicklingError) else error
+        raise CheckpointError(
+            f"'{folder / _FILE}' cannot be loaded: {reason}. Only a run of this package's layer-wise Muon "
+            "saves it, and Megatron's layer_wise_optimizer_*.pt files are not read. Resume with the "
+            f"optimizer that saved, and save once with --ckpt-format torch_dist. Or {START_AFRESH}."
+        ) from None

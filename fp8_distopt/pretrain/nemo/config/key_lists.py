@@ -23,8 +23,6 @@ SHORT_NAMES = {
     "kernels": "fp8_distopt.kernels",
 }
 
-MUON_NAMES = ("muon", "dist_muon")  # values of model.optim.name
-
 # Keys that affect only NeMo's launcher, logging, profiling or speed.
 IGNORED = (
     "exp_manager",

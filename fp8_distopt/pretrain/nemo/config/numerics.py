@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from fp8_distopt.errors import ConfigError
-from fp8_distopt.integrations.megatron.muon_settings import CHOICES, MAX_STEPS, MuonSettings
+from fp8_distopt.integrations.megatron.muon_settings import CHOICES, MAX_STEPS, NAMES, MuonSettings
 from fp8_distopt.precision import PRESETS, Precision
 from fp8_distopt.pretrain.nemo.config import key_lists
 from fp8_distopt.pretrain.nemo.config.key_reader import KeyReader, Section, checked_number
@@ -109,8 +109,8 @@ class Optim(Section):
     """The optimizer's hyperparameters and communication options."""
 
     def __init__(self, keys: KeyReader) -> None:
-        name = keys.choice("model.optim.name", _OPTIMIZERS + key_lists.MUON_NAMES, shapes=False)
-        self.muon = _read_muon(keys) if name in key_lists.MUON_NAMES else None
+        name = keys.choice("model.optim.name", _OPTIMIZERS + NAMES, shapes=False)
+        self.muon = _read_muon(keys) if name in NAMES else None
         if self.muon is None:
             keys.ignore("model.optim.muon_*")
         self.betas = _read_betas(keys, "model.optim.betas")
