@@ -280,6 +280,7 @@ WITH_FRAMEWORKS = {
     "frameworks.md#accelerate": accelerate,
     "frameworks.md#trainer": hugging_face_trainer,
     "frameworks.md#lightning": lightning_trainer,
+    "frameworks.md#muon": hugging_face_trainer,
     "megatron.md#switching-over": megatron_install,
     "megatron.md#switching-over/2": megatron_loop,
     "megatron.md#fp8-weights": megatron_conversion,
