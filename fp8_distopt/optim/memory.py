@@ -10,13 +10,18 @@ from fp8_distopt.layout import MIB
 from fp8_distopt.optim.buffers.bucket import Bucket
 from fp8_distopt.optim.buffers.param_and_grad_buffer import ParamAndGradBuffer
 from fp8_distopt.optim.buffers.weight_storage import WeightStorage
-from fp8_distopt.optim.buffers.wire import sent_bytes
+from fp8_distopt.optim.buffers.wire import gradient_bytes, sent_bytes
+from fp8_distopt.optim.muon_report import MuonReport, format_muon_report, muon_report, sum_muon_reports
 from fp8_distopt.optim.weights.fp8_scales import Fp8Scales
 
 _HEADINGS = ("weights", "frozen_weights", "transposes", "gradients", "masters", "moments", "scales", "tables")
 
 
-class MemoryReport(TypedDict):
+class _Optional(TypedDict, total=False):
+    muon: MuonReport  # only if a parameter is under Muon
+
+
+class MemoryReport(_Optional):
     """Bytes on this rank. `sent` counts each bucket once, as it travels, in a step with one backward."""
 
     held: dict[str, int]
@@ -32,10 +37,16 @@ def memory_report(
     tables: Sequence[torch.Tensor] = (),
     staging: int = 0,
     backwards: int = 1,
+    device: torch.device | None = None,
 ) -> MemoryReport:
-    """Count one engine's bytes. All `backwards` but the last are assumed to run under `no_sync`."""
+    """Count one engine's bytes. All `backwards` but the last are assumed to run under `no_sync`.
+
+    A plan, whose buffers are on the meta device, passes the `device` that it is for.
+    """
     held = _held(buffer, scales, tables) | {"staging": staging}
-    return _report(held, _sent(buffer, scales, backwards), sum(info.param.numel() for info in buffer.table))
+    parameters = sum(info.param.numel() for info in buffer.table)
+    muon = muon_report(buffer, device or buffer.table.device, backwards)
+    return _report(held, _sent(buffer, scales, backwards), parameters, muon)
 
 
 def bucket_bytes(weights: WeightStorage, bucket: Bucket | None) -> Counter[str]:
@@ -62,7 +73,8 @@ def sum_reports(reports: Sequence[MemoryReport]) -> MemoryReport:
     for report in reports:
         held.update(report["held"])
         sent.update(report["sent"])
-    return _report(dict(held), dict(sent), sum(report["parameters"] for report in reports))
+    muon = sum_muon_reports([report["muon"] for report in reports if "muon" in report])
+    return _report(dict(held), dict(sent), sum(report["parameters"] for report in reports), muon)
 
 
 def format_memory_report(report: MemoryReport) -> str:
@@ -73,17 +85,24 @@ def format_memory_report(report: MemoryReport) -> str:
         for kind, size in rows.items():
             per_parameter = size / max(report["parameters"], 1)
             lines.append(f"  {kind.replace('_', ' '):<18}{size / MIB:>12.2f}{per_parameter:>18.2f}")
+    if "muon" in report:
+        lines += format_muon_report(report["muon"])
     return "\n".join(lines)
 
 
-def _report(held: dict[str, int], sent: dict[str, int], parameters: int) -> MemoryReport:
-    return MemoryReport(
+def _report(
+    held: dict[str, int], sent: dict[str, int], parameters: int, muon: MuonReport | None
+) -> MemoryReport:
+    report = MemoryReport(
         held=held,
         held_total=sum(held.values()),
         sent=sent,
         sent_total=sum(sent.values()),
         parameters=parameters,
     )
+    if muon is not None:
+        report["muon"] = muon
+    return report
 
 
 def _held(buffer: ParamAndGradBuffer, scales: Fp8Scales, tables: Sequence[torch.Tensor]) -> dict[str, int]:
@@ -102,8 +121,8 @@ def _sent(buffer: ParamAndGradBuffer, scales: Fp8Scales, backwards: int) -> dict
     sent = dict.fromkeys(("gradients", "weights", "between_replicas", "scalars"), 0)
     if sharding.communicates:
         sent["gradients"] = sum(
-            (backwards if b.grads is None else 1) * sent_bytes(b.formats, b.plan.numel, sharding.shards)
-            for b in buckets
+            (backwards if b.grads is None else 1) * gradient_bytes(b.formats, b.plan, plan)
+            for b, plan in zip(buckets, buffer.wire_plans, strict=True)
         )
         sent["weights"] = sum(flat.nbytes for b in buckets for flat in b.weights.buffers_to_gather())
     if sharding.replicas > 1:

@@ -16,7 +16,7 @@ _DEFAULT_RANKS = 8
 _MAX_RANKS = 2**20
 _SHAPE_KEYS = ("layers", "width", "heads", "seq_len")
 _FP8_KEYS = ("fp8", "recipe", "transpose_cache")
-_KEYS = (*_FP8_KEYS, "dtype", "device", "shard_size", "bucket_cap_mb", "micro_batches")
+_KEYS = ("optimizer", *_FP8_KEYS, "dtype", "device", "shard_size", "bucket_cap_mb", "micro_batches")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

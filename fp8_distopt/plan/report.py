@@ -12,13 +12,13 @@ from torch import nn
 
 from fp8_distopt.fp8.convert import convert_to_fp8
 from fp8_distopt.fp8.weight import Fp8Weight
+from fp8_distopt.layout import MIB
 from fp8_distopt.optim.memory import MemoryReport
 from fp8_distopt.plan.buffers import (
     Allocation,
     Nodes,
     allocate_model,
     allocate_stage,
-    data_parallel_group,
     rank_report,
 )
 from fp8_distopt.plan.hardware import Hardware
@@ -38,6 +38,7 @@ _MEGATRON = {
     "Megatron, FP8 gather": (6, 12, 5),
     "Megatron, lowest setting": (4, 4, 4),
 }
+_LAYER_WISE = 6, 8, 6  # the same for a matrix under its layer-wise Muon, which has one moment
 _TIME_COLUMNS = ("compute", "casts", "update", "communication", "exposed", "step")
 _TIME_NOTE = """
 An estimate: 6 operations per parameter and token, casts and an update at memory bandwidth, gathers
@@ -45,6 +46,9 @@ that overlap the first forward, and reductions that overlap their backward, with
 _MEMORY_NOTE = """
 Held: weights, gradients and optimizer state, without activations. Sent: each bucket, as it travels.
 Start-up: the peak while building. Megatron's rows are formulas, without traffic between replicas."""
+_MUON_NOTE = """
+The update waits for the rank with the most Newton-Schulz work. The workspace is temporary, and not in Held.
+Megatron's row is its mean, without the padding that makes its shards equal."""
 
 Variants = dict[str, list[Allocation]]  # a rank's engines, for each row
 
@@ -69,8 +73,8 @@ def data_parallel_plan(
         f"{_describe(params)}, on {ranks} rank(s) with the state sharded over {shards}; "
         f"{micro_batches} micro-batch(es) a step"
     )
-    sizes = [(param.numel(), ranks) for param in params]
-    yield from _memory_table(variants, micro_batches, sizes, ranks // shards)
+    yield from _memory_table(variants, micro_batches)
+    yield from _muon_table(variants, micro_batches)
     if 1 < nodes.size < ranks:
         yield from _link_table(variants, micro_batches, nodes)
     if hardware:
@@ -104,9 +108,9 @@ def megatron_plan(config: NemoConfig, vocab_size: int, ranks: int, nodes: Nodes)
     named = [pair for chunk in stages[largest] for pair in chunk.named_parameters()]
     subject = f"A rank of {largest}, the largest," if parallel.pipeline > 1 else "A rank"
     yield f"\n{subject} has {_describe([param for _, param in named])}."
-    sizes = [(param.numel(), len(data_parallel_group(config, ranks, name))) for name, param in named]
-    yield from _memory_table(variants, micro_batches, sizes, replicas)
+    yield from _memory_table(variants, micro_batches)
     yield "Tensor-, pipeline- and expert-parallel traffic is not counted: it is the same under any optimizer."
+    yield from _muon_table(variants, micro_batches)
     if 1 < nodes.size < ranks:
         yield from _link_table(variants, micro_batches, nodes)
 
@@ -143,28 +147,49 @@ def _stage_table(reports: dict[str, MemoryReport], engines: Variants) -> Iterato
         yield f"{name:<20}{report['parameters']:>16,}" + "".join(f"{cell / size:>16.2f}" for cell in cells)
 
 
-def _memory_table(
-    variants: Variants, micro_batches: int, sizes: Sequence[tuple[int, int]], replicas: int
-) -> Iterator[str]:
-    """Yield the table of bytes. `sizes` has each parameter's element count and data-parallel size."""
+def _memory_table(variants: Variants, micro_batches: int) -> Iterator[str]:
     rows: dict[str, tuple[float, float, float, float | None]] = {}
     for name, engines in variants.items():
         report = rank_report(engines, micro_batches)
         total, pooled = report["held_total"], report["held"]["gradient_pool"] + report["held"]["wire_pool"]
         rows[name] = total, pooled, report["sent_total"], startup_peak(engines, total)
-    for name, (replicated, sharded, on_wire) in _MEGATRON.items():
-        held = sum(numel * (replicated + sharded * replicas / ranks) for numel, ranks in sizes)
-        rows[name] = held, 0, sum(numel * on_wire for numel, ranks in sizes if ranks > 1), None
+    params = [(info, each.buffer.sharding) for each in engines for info in each.buffer.table]
+    has_owners = any(info.matrices for info, _ in params)
+    for name, costs in ({"Megatron, layer-wise": _MEGATRON["Megatron"]} if has_owners else _MEGATRON).items():
+        held = sent = 0.0
+        for info, sharding in params:
+            replicated, sharded, on_wire = _LAYER_WISE if info.matrices else costs
+            held += info.param.numel() * (replicated + sharded / sharding.shards)
+            sent += info.param.numel() * on_wire * (sharding.shards * sharding.replicas > 1)
+        rows[name] = held, 0, sent, None
 
-    count = sum(numel for numel, _ in sizes)
+    count, holder = report["parameters"], "the fullest" if has_owners else "each"
     unit, size = _unit(count)
-    yield f"\n{'':<26}{'Held on each rank':^36}{'Sent per step':^26}{'Start-up':>11}"
+    yield f"\n{'':<26}{f'Held on {holder} rank':^36}{'Sent per step':^26}{'Start-up':>11}"
     yield f"{'':<26}{unit:>10}{'in pools':>13}{'bytes/param':>13}{unit:>13}{'bytes/param':>13}{unit:>11}"
     for name, (held, pools, sent, peak) in rows.items():
         memory = f"{held / size:>10.2f}{pools / size:>13.2f}{held / count:>13.2f}"
         startup = "" if peak is None else f"{peak / size:>11.2f}"
         yield f"{name:<26}{memory}{sent / size:>13.2f}{sent / count:>13.2f}{startup}"
     yield _MEMORY_NOTE
+
+
+def _muon_table(variants: Variants, micro_batches: int) -> Iterator[str]:
+    reports = {name: rank_report(engines, micro_batches) for name, engines in variants.items()}
+    if (muon := (first := next(iter(reports.values()))).get("muon")) is None:
+        return
+    (unit, size), count = _unit(first["parameters"]), first["parameters"]
+    slowest = muon["slowest_flops"] / max(muon["mean_flops"], 1)
+    yield f"\nMuon: the slowest rank has {slowest:.2f} times the mean Newton-Schulz work."
+    yield f"{'':<26}{'Held, bytes/param':>26}{'Padding, MiB':>26}{'Workspace':>13}"
+    yield f"{'':<26}" + "".join(f"{column:>13}" for column in ("mean", "fullest", "held", "sent", unit))
+    for name, report in reports.items():
+        muon, fullest = report["muon"], report["held_total"]
+        mean = fullest - sum(engine.surplus for engine in variants[name])
+        padding = muon["padding_held"] / MIB, muon["padding_sent"] / MIB
+        cells = mean / count, fullest / count, *padding, muon["workspace"] / size
+        yield f"{name:<26}" + "".join(f"{cell:>13.2f}" for cell in cells)
+    yield _MUON_NOTE
 
 
 def _link_table(variants: Variants, micro_batches: int, nodes: Nodes) -> Iterator[str]:

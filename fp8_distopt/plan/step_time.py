@@ -9,10 +9,11 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from fp8_distopt.optim.memory import memory_report
-from fp8_distopt.plan.buffers import Allocation
+from fp8_distopt.plan.buffers import Allocation, rank_report
 from fp8_distopt.plan.hardware import Hardware
 from fp8_distopt.plan.traffic import Collective, bucket_traffic
+
+_NS_STEPS = 5  # Muon's default
 
 
 class StepTime(NamedTuple):
@@ -26,7 +27,7 @@ class StepTime(NamedTuple):
 
 def step_time(allocation: Allocation, hardware: Hardware, micro_batches: int) -> StepTime:
     """Return the seconds that one step takes, by phase."""
-    buffer, report = allocation.buffer, memory_report(allocation.buffer, allocation.scales)
+    buffer, report = allocation.buffer, rank_report([allocation])
     buckets, rate = buffer.buckets, hardware.memory_bandwidth
     forward = 2 * hardware.tokens / micro_batches / hardware.flops  # for one parameter
     # Each bucket's stages: in the first forward, in the last backward, and in those before it.
@@ -51,11 +52,13 @@ def step_time(allocation: Allocation, hardware: Hardware, micro_batches: int) ->
         communication += count * _pipelined(row[:computes] + row[computes + 1 :] for row in rows)
         exposed += count * max(_pipelined(rows) - sum(row[computes] for row in rows), 0)
 
-    # The norm and Adam read the gradients. Adam reads and writes the state, and writes the weights.
+    # The norm and the update read the gradients. The update reads and writes the state, and writes weights.
     grads = sum(bucket.shard.grad.nbytes for bucket in buckets)
     state = sum(tensor.nbytes for b in buckets for tensor in (b.shard.master, *b.shard.state))
     weights = sum(b.shard.weight.nbytes for b in buckets if b.shard.weight is not b.shard.master)
     update = (2 * grads + 2 * state + weights + 2 * report["held"]["transposes"]) / rate
+    if "muon" in report:
+        update += _NS_STEPS * report["muon"]["slowest_flops"] / hardware.flops
     compute, casts = 3 * forward * report["parameters"] * micro_batches, passes * casts
     return StepTime(compute, casts, update, communication, exposed, compute + casts + update + exposed)
 
@@ -65,7 +68,9 @@ def _stages(collectives: Iterable[Collective], hardware: Hardware) -> tuple[floa
     seconds = [0.0, 0.0]
     for each in collectives:
         wire = max(each.between_nodes / hardware.bandwidth, each.within_node / hardware.node_bandwidth)
-        seconds[each.local < each.ranks] += wire + each.calls * (each.ranks - 1) * hardware.latency
+        seconds[each.local < each.ranks] += (
+            each.skew * wire + each.calls * (each.ranks - 1) * hardware.latency
+        )
     return seconds[0], seconds[1]
 
 

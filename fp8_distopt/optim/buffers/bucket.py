@@ -6,8 +6,18 @@ from fp8_distopt.comm.user_buffers import ORDINARY, Allocator
 from fp8_distopt.kernels.interface import Shard
 from fp8_distopt.layout import CHUNK
 from fp8_distopt.optim.buffers.weight_storage import WeightStorage
+from fp8_distopt.precision import Formats
 from fp8_distopt.runtime import allocation
 from fp8_distopt.runtime.streams import StreamFence
+
+
+def shard_bytes_per_chunk(formats: Formats, shard_grads: bool) -> int:
+    """Return what a rank holds for each chunk of its own shard, and the other ranks do not."""
+    scales = (1 + len(formats.state)) * any(fmt.scaled for fmt in (formats.master, *formats.state))
+    own = [*formats.state, *[formats.master] * (formats.master is not formats.weight)]
+    own += [formats.grad] * shard_grads
+    tables = 3  # its two ids, and its sum of squares
+    return CHUNK * sum(fmt.dtype.itemsize for fmt in own) + 4 * (scales + tables)
 
 
 class Bucket:

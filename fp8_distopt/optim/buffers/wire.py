@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from fp8_distopt.comm.two_level import in_blocks
 from fp8_distopt.kernels.formats import fp8_wire_bytes
-from fp8_distopt.layout import CHUNK, MIB, ShardSizes
+from fp8_distopt.layout import CHUNK, MIB, BucketPlan, ShardSizes
 from fp8_distopt.precision import Format, Formats
 
 SMALLEST_SLICE_BYTES = 32 * MIB  # of scratch space: smaller slices would cost time, and save little
@@ -161,6 +161,13 @@ def sent_bytes(formats: Formats, numel: int, ranks: int) -> int:
     return ranks * row_bytes(formats, numel // ranks)
 
 
-def sent_numel(sizes: ShardSizes, plan: WirePlan) -> int:
-    """Return how many gradients of unequal shards travel, with a relay's padding."""
-    return sizes.ranks * sum(part.width for parts in plan.relays for part in parts) or sizes.total
+def relayed_width(plan: WirePlan) -> int:
+    """Return how many of a relayed bucket's gradients each rank sums, with padding. Otherwise return 0."""
+    return sum(part.width for parts in plan.relays for part in parts)
+
+
+def gradient_bytes(formats: Formats, bucket: BucketPlan, plan: WirePlan) -> int:
+    """Return the size of a bucket's gradients as they travel. A relay sends each piece once, like a shard."""
+    if bucket.sizes is not None and not plan.relays:
+        return row_sizes(formats, bucket.sizes).total
+    return sent_bytes(formats, relayed_width(plan) * bucket.ranks or bucket.numel, bucket.ranks)
