@@ -80,8 +80,11 @@ class NativeTransport(Transport):
 
     def deliver(self, outgoing: torch.Tensor, incoming: torch.Tensor, sizes: ShardSizes) -> Work:
         """The digest leaves it out, since only the nodes of owners have a delivery within them."""
-        operands = as_bytes(incoming), as_bytes(outgoing), None, rescaled(sizes, outgoing.nbytes).dense
-        return dist.all_to_all_single(*operands, self.group, async_op=True)
+        sent = rescaled(sizes, outgoing.nbytes).dense
+        received = [sent[self.rank]] * self.size  # without it, torch's fake group crashes
+        return dist.all_to_all_single(
+            as_bytes(incoming), as_bytes(outgoing), received, sent, self.group, async_op=True
+        )
 
     def all_reduce(self, tensor: torch.Tensor, reduction: Reduction) -> None:
         dist.all_reduce(tensor, REDUCE_OPS[reduction], self.group)

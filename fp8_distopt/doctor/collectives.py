@@ -11,10 +11,12 @@ from typing import NamedTuple
 
 import torch
 
+from fp8_distopt.comm import unequal
 from fp8_distopt.comm.control import ControlGroup
 from fp8_distopt.comm.mesh import Mesh
 from fp8_distopt.comm.transport import Collectives, Transport
 from fp8_distopt.comm.two_level import TwoLevels
+from fp8_distopt.layout import ShardSizes
 from fp8_distopt.runtime import devices
 
 _REPEATS = 3  # after one run that connects
@@ -40,6 +42,7 @@ def collectives_of(mesh: Mesh, device: torch.device, nbytes: int) -> Iterator[tu
 
     def bucket_collectives(group: Transport) -> list[Collective]:
         kinds = {"reduce-scatter": _reduce_scatter, "all-to-all": _all_to_all, "all-gather": _all_gather}
+        kinds |= {"via one owner": _through_an_owner}
         return [Collective(name, partial(kind, group, device, nbytes)) for name, kind in kinds.items()]
 
     for name, group in (("Shard groups", mesh.shards), ("Replica groups", mesh.replicas)):
@@ -120,6 +123,24 @@ def _all_gather(group: Collectives, device: torch.device, nbytes: int) -> Trial:
     rows = torch.full_like(expected, -1)
     rows[group.rank] = expected[group.rank]
     return Trial(lambda: group.all_gather(rows.view(-1)).wait(), lambda: rows, expected, _to_peers(rows))
+
+
+def _through_an_owner(group: Transport, device: torch.device, nbytes: int) -> Trial:
+    """Muon's three collectives, on one shard: the last rank gets a sum and its terms, and returns both."""
+    base = (_positions(group, device, nbytes)[0] % 251).float()
+    own, owner = base + group.rank % 127, group.size - 1
+    sizes, summed = ShardSizes(group.size, {owner: len(own)}), own.clone()
+    terms = own.expand(group.size, -1)[:, : len(own) * (group.rank == owner)].clone()
+
+    def run() -> None:
+        unequal.reduce_scatter(group, summed, sizes).wait()
+        unequal.deliver(group, own, terms, sizes).wait()
+        if group.rank == owner:
+            summed.add_(terms[:owner].sum(0))
+        unequal.all_gather(group, summed, sizes).wait()
+
+    offsets = sum(rank % 127 for rank in (*range(group.size), *range(owner)))
+    return Trial(run, lambda: summed, base * (group.size + owner) + offsets, 0)
 
 
 def _broadcast(group: Transport, device: torch.device, nbytes: int) -> Trial:

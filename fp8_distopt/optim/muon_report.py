@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import TypedDict
+from typing import TypedDict, cast
 
 import torch
 
@@ -33,13 +33,12 @@ class MuonReport(TypedDict):
 
 def muon_report(buffer: ParamAndGradBuffer, device: torch.device, backwards: int) -> MuonReport | None:
     """Return None if no parameter is under Muon."""
-    rules = {b: rule for b in buffer.buckets if isinstance(rule := b.key.rule, Muon)}
-    if not rules:
+    buckets, sharding = [b for b in buffer.buckets if isinstance(b.key.rule, Muon)], buffer.sharding
+    if not buckets:
         return None
-    buckets, sharding = list(rules), buffer.sharding
     stacks = [info.matrices for bucket in buckets for info, _ in bucket.members.values() if info.matrices]
     own, slowest = (list(_owned(buckets, rank)) for rank in (sharding.rank, buffer.loads.slowest()))
-    dtype = max((rule.dtype_on(device) for rule in set(rules.values())), key=lambda each: each.itemsize)
+    dtype = cast(Muon, buckets[0].key.rule).dtype_on(device)
     return MuonReport(
         matrices=sum(count for _, count in own),
         flops=sum(count * each.flops for each, count in own),

@@ -77,6 +77,17 @@ def corrupting(name):
     return lambda: mock.patch.object(SendTransport, name, corrupt)
 
 
+def corrupting_a_delivery():
+    deliver = SendTransport.deliver
+
+    def corrupt(transport, outgoing, incoming, sizes):
+        deliver(transport, outgoing, incoming, sizes).wait()
+        incoming += 1
+        return Done()
+
+    return mock.patch.object(SendTransport, "deliver", corrupt)
+
+
 def doubling_gradients():
     backward = torch.autograd.backward
     return mock.patch.object(
@@ -105,6 +116,7 @@ FAULTS = {
             ("small all-reduces", "all_reduce"),
         ]
     },
+    "via one owner": corrupting_a_delivery,
     'a "compact" step': doubling_gradients,
     "save and load": loading_wrongly,
     "torch": lambda: mock.patch.object(checks, "run_all", lambda *_: {"E4M3 casts": "they differ"}),

@@ -14,7 +14,7 @@ import fp8_distopt as fd
 from fp8_distopt.comm.subgroups import subgroup
 from tests.checkpoint.test_background import replay_across_a_load
 from tests.models import batch
-from tests.optim.grads.test_owned_buckets import sum_exactly
+from tests.optim.grads.test_owned_buckets import compare_replay, sum_exactly
 from tests.optim.rules.test_parity import follow_adamw
 from tests.optim.rules.test_precision import stay_near_adamw
 from tests.optim.test_graphs import CHAINED, FORMATS, SCOPES, compare_with_eager
@@ -114,6 +114,7 @@ def test_two_nodes_of_two_ranks(ranks, one_queue):
 def reduce_to_owners():
     for precision in ("full", "balanced", "compact"):
         sum_exactly(own_gpu(), precision=precision, kernels="auto")
+    compare_replay(own_gpu(), kernels="auto", shard_grads=True)
 
 
 @pytest.mark.parametrize("size", [2, 4])

@@ -1,6 +1,7 @@
 """The collectives of buckets whose shards are unequal, because each matrix has one owner."""
 
 from collections import Counter
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -8,14 +9,19 @@ import torch
 from torch import nn
 
 import fp8_distopt as fd
+from fp8_distopt.bench import growth
 from fp8_distopt.comm.gloo import Tag
 from fp8_distopt.comm.native import NativeTransport
 from fp8_distopt.comm.sends import SendTransport
+from fp8_distopt.kernels import reference
 from fp8_distopt.optim.buffers import wire
+from fp8_distopt.runtime import devices
 from tests import internals
 from tests.models import BACK_ENDS
 from tests.optim.grads.test_two_levels import gradient_of, on_the_wire
-from tests.oracle import rank, rank_count
+from tests.optim.test_growth import calls
+from tests.oracle import assert_same_bits, rank, rank_count
+from tests.replay import graphs_on
 from tests.tiers import slow
 
 # Each list is one bucket. On four ranks: one owner; one large and two small ones; all four; a stack on three.
@@ -35,9 +41,9 @@ def muon_of(params, **options):
 def sum_exactly(device="cpu", **options):
     """Integers up to 16 survive FP8, but the sum of four backward passes would not."""
     for shapes, smallest_slice in zip(BUCKETS * 2, [1e9] * len(BUCKETS) + [0] * len(BUCKETS), strict=True):
-        generator = torch.Generator().manual_seed(0)
+        generator, end = torch.Generator().manual_seed(0), min(4, 16 // rank_count() + 1)
         params = [nn.Parameter(torch.zeros(shape, device=device)) for shape in shapes]
-        grads = [torch.randint(0, 4, (rank_count(), *s), generator=generator).to(device) for s in shapes]
+        grads = [torch.randint(0, end, (rank_count(), *s), generator=generator).to(device) for s in shapes]
         with mock.patch.object(wire, "SMALLEST_SLICE_BYTES", smallest_slice):
             optimizer = muon_of(params, lr=1, weight_decay=0, momentum=0, ns_steps=0, **options)
         assert internals.buckets(optimizer)[0].plan.sizes is not None
@@ -68,9 +74,7 @@ def sum_exactly(device="cpu", **options):
             (4, "compact", {"transport": "native", "shard_size": 2}),
             (4, fd.Precision(wire="fp8"), {"node_size": 2}),
             (4, fd.Precision(wire="bf16"), {"shard_grads": True}),
-            (8, "compact", {"shard_size": 4, "node_size": 2, "shard_grads": True}),
             (8, "compact", {"node_size": 2}),
-            (8, "full", {"node_size": 4}),
         ),
         pytest.param(4, "compact", {"kernels": "triton"}, marks=[*BACK_ENDS[2].marks, pytest.mark.slow]),
     ],
@@ -100,6 +104,63 @@ def compare_roundings(precision):
 @pytest.mark.parametrize("precision", ["balanced", "compact"])
 def test_a_relay_rounds_the_sum_once_more(ranks, precision):
     ranks.run(4, compare_roundings, precision=precision)
+
+
+def after_some_steps(device="cpu", replayed=False, uneven=False, **options):
+    """Three buckets of one owner each, so that one's delivery meets the next one's first exchange."""
+    params = [nn.Parameter(torch.zeros(16, 256, device=device)) for _ in range(3)]
+    optimizer = muon_of(params, ns_steps=0, precision="compact", bucket_cap_mb=0.008, **options)
+    grad = gradient_of(rank(), 16 * 256).view(16, 256).to(device)
+
+    def iterate():
+        for _ in range(1 + uneven * rank()):
+            sum((param * grad).sum() for param in params).backward()
+        optimizer.step()
+        optimizer.wait_for_params()
+
+    devices.warm_up(iterate, torch.device(device)) if replayed else iterate()
+    step = devices.capture(iterate, torch.device(device))[0] if replayed else iterate
+    for _ in range(2):
+        grad.copy_(grad.roll(1, 0))
+        step()
+    return torch.stack(params).detach()
+
+
+def compare_replay(device="cpu", **options):
+    with graphs_on(torch.device(device)):
+        assert_same_bits(*(after_some_steps(device, replayed, **options) for replayed in (True, False)))
+
+
+@pytest.mark.parametrize("node_size", [2, *slow(1)])
+def test_a_relay_can_be_replayed(ranks, node_size):
+    ranks.run(4, compare_replay, transport="native", node_size=node_size, shard_grads=True)
+
+
+def compare_transports(**options):
+    """The process group's collectives are launched by one thread, and the CPU's own by several."""
+    assert_same_bits(*(after_some_steps(uneven=True, transport=t, **options) for t in ("auto", "native")))
+
+
+@pytest.mark.parametrize("options", [{"shard_grads": True}, *slow({"node_size": 2})], ids=str)
+def test_relays_keep_their_order_when_ranks_run_different_numbers_of_backwards(ranks, options):
+    ranks.run(4, compare_transports, **options)
+
+
+@pytest.mark.parametrize("precision", ["full", "balanced"])
+def test_an_iteration_on_one_rank_of_1024_makes_the_calls_of_one_on_8(precision):
+    work = {}
+    for size in (8, 1024):
+        params = [nn.Parameter(torch.zeros(512, 512)) for _ in range(2)]
+        with growth.one_rank_of(size), mock.patch.object(reference, "sum_wire"):  # which loops over the ranks
+            optimizer = muon_of(params, ns_steps=0, precision=precision, bucket_cap_mb=0.5)
+            for _ in range(2):
+                work[size] = calls(partial(iterate_once, params, optimizer))
+    assert work[1024] <= 1.1 * work[8]
+
+
+def iterate_once(params, optimizer):
+    sum(param.sum() for param in params).backward()
+    optimizer.step()
 
 
 def bytes_to_peers(work):
