@@ -60,7 +60,7 @@ def match_names(
         if missing := [slot.name for slot in slots if slot.name not in record.parts]:
             raise CheckpointError(
                 f"The checkpoint has no {missing[0]!r} for '{name}'. "
-                "Load it with the kind of optimizer that saved it."
+                "Load it with the kind of optimizer that saved it, and the same algorithm for this parameter."
             )
     return {name: saved[name] for name in named.tensors}
 

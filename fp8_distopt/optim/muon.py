@@ -1,6 +1,5 @@
 """`DistributedMuon`, which holds the groups of both Muon and AdamW."""
 
-import weakref
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -12,7 +11,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.optim.optimizer import ParamsT
 
 from fp8_distopt.comm.agreement import fail_together
+from fp8_distopt.comm.join import Request
 from fp8_distopt.comm.transport import Transport
+from fp8_distopt.errors import UsageError
 from fp8_distopt.optim.algorithms import ALGORITHMS, AlgorithmChooser, algorithm_of
 from fp8_distopt.optim.optimizer import DistributedOptimizer
 from fp8_distopt.optim.rules.adamw import AdamW
@@ -23,12 +24,17 @@ from fp8_distopt.optim.rules.rule import UpdateRule
 from fp8_distopt.optim.state import by_algorithm
 from fp8_distopt.precision import Precision
 
-_ADAMW_DEFAULTS = {"betas": (0.9, 0.999), "eps": 1e-8}
 _ONLY_MUON = tuple(key for key in Muon.hyperparameters if key not in AdamW.hyperparameters)
 
 
-class _AdamW(AdamW):
+class _AdamWBesideMuon(AdamW):
     layout_keys = ("algorithm",)
+
+    def read_group(self, group: Mapping[str, Any]) -> list[float]:
+        """torch's cyclic schedulers take the whole optimizer for Muon, and give beta1 as "momentum"."""
+        if "base_momentum" in group and "momentum" in group:
+            group = {**group, "betas": (group["momentum"], group["betas"][1])}
+        return super().read_group(group)
 
 
 class DistributedMuon(DistributedOptimizer):
@@ -50,6 +56,7 @@ class DistributedMuon(DistributedOptimizer):
         params, lr, weight_decay, momentum, nesterov, eps, ns_steps, adjust_lr_fn: As in `torch.optim.Muon`.
         ns_coefficients: One triple, or one for each of the `ns_steps`.
         ns_dtype: Of the Newton-Schulz products. By default BF16 on a device that has units for it, else FP32.
+        adamw_options: `betas` for the AdamW groups, and AdamW's other keywords as in `DistributedAdam`.
 
     The other keywords are those of `DistributedAdam`.
     """
@@ -86,15 +93,20 @@ class DistributedMuon(DistributedOptimizer):
         broadcast_buffers: bool = True,
         nccl_ub: bool = False,
         disable_symmetric_registration: bool = False,
+        **adamw_options: Any,
     ) -> None:
-        rules = {"muon": Muon(ns_dtype), "adamw": _AdamW()}
+        rules = {"muon": Muon(ns_dtype), "adamw": _AdamWBesideMuon()}
         values = lr, weight_decay, momentum, nesterov, ns_coefficients, eps, ns_steps, adjust_lr_fn
         defaults = dict(zip(Muon.hyperparameters, values, strict=True))
         read_group(rules["muon"], defaults)
-        self._model = weakref.ref(model) if isinstance(model, nn.Module) else lambda: None
-        self._chooser = AlgorithmChooser(self._model())
-        # For each group that became two: the program's dict, what it last held, and the first one's number.
-        self._split_groups: list[tuple[dict[str, Any], dict[str, Any], int]] = []
+        self._adamw_defaults = {"betas": adamw_options.pop("betas", (0.9, 0.999)), "eps": 1e-8}
+        for option in adamw_options.keys() - {*AdamW.fixed_options, *AdamW.ignored_options}:
+            raise TypeError(f"DistributedMuon got an unexpected keyword argument {option!r}")
+        read_group(rules["adamw"], defaults | self._adamw_defaults | adamw_options)
+        # The engine holds the model only weakly, and new parameters need it for their algorithm and shape.
+        self._model = model if isinstance(model, nn.Module) else None
+        self._chooser = AlgorithmChooser(self._model)
+        self._divided_dicts: list[tuple[dict[str, Any], dict[str, Any]]] = []  # each with a copy
         super().__init__(
             params,
             partial(_rule_of, rules),
@@ -140,30 +152,42 @@ class DistributedMuon(DistributedOptimizer):
         return state_dict
 
     def _append_groups(self, param_group: dict[str, Any]) -> None:
-        given, first = set(param_group) if isinstance(param_group, dict) else set(), len(self.param_groups)
-        super()._append_groups(param_group)
+        if not isinstance(param_group, dict):
+            return super()._append_groups(param_group)  # which raises
         if hasattr(self, "_engine"):  # the model may have grown since
-            self._chooser = AlgorithmChooser(self._model())
-        self.param_groups[first:] = groups = self._chooser.split(param_group)
+            self._chooser = AlgorithmChooser(self._model)
+        super()._append_groups(filled := dict(param_group))
+        self.param_groups[-1:] = groups = self._chooser.split(filled)
         for group in groups:
             if algorithm_of(group) == "adamw":
-                group.update({key: value for key, value in _ADAMW_DEFAULTS.items() if key not in given})
-                for key in set(_ONLY_MUON) - given:
+                group.update(
+                    {key: value for key, value in self._adamw_defaults.items() if key not in param_group}
+                )
+                for key in _ONLY_MUON:
                     del group[key]
-        self._split_groups = [each for each in self._split_groups if each[2] < first]  # of a failed call
-        if len(groups) > 1:
-            if "eps" not in given:  # so that the dict, if it is used again, does not give Muon's to AdamW
-                del param_group["eps"]
-            self._split_groups.append((param_group, dict(param_group), first))
+        if len(groups) == 1:  # torch keeps the very dict that the program passed
+            param_group.clear()
+            param_group.update(filled)
+            self.param_groups[-1] = param_group
+        else:
+            param_group.update({key: filled[key] for key in ("params", "param_names") if key in filled})
+            self._divided_dicts.append((param_group, dict(param_group)))
 
     def _require_unedited(self) -> None:
-        """Programs go on editing the dicts that they passed, so pass an edit on to both halves."""
-        for given, seen, first in self._split_groups:
-            edits = {key: value for key, value in given.items() if value is not seen.get(key)}
-            for group in self.param_groups[first : first + 2] if edits else ():
-                group.update(edits)
-            seen.update(edits)
+        for given, before in self._divided_dicts:
+            if edited := [key for key, value in given.items() if value is not before.get(key)]:
+                before.update(given)
+                raise UsageError(
+                    f"{edited[0]!r} was changed in a dict that became two groups, one for Muon and one for "
+                    "AdamW, so that had no effect. Change it in optimizer.param_groups."
+                )
         super()._require_unedited()
+
+    def _join_settings(self) -> Request:
+        settings = super()._join_settings()
+        for own, group in zip(settings["groups"], self.param_groups, strict=True):
+            own.update({key: group[key] for key in ("momentum", "base_momentum") if key in group})
+        return settings
 
 
 def _rule_of(rules: Mapping[str, UpdateRule], group: Mapping[str, Any]) -> UpdateRule:

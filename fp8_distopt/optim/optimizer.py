@@ -210,7 +210,7 @@ class DistributedOptimizer(torch.optim.Optimizer, Joinable):
                 self._append_groups(param_group)
                 for group in self.param_groups[count:]:
                     read_group(self._rule_of(group), group)
-                resolve_precision(param_group["precision"])
+                    resolve_precision(group["precision"])
             engine.rebuild_buckets(self.param_groups, engine.newly_unfrozen())
         except BaseException:
             del self.param_groups[count:]

@@ -38,9 +38,7 @@ def assert_signatures(names, owner):
         if written is None:
             assert not inspect.isfunction(real), f"{name} lacks its parameters"
             continue
-        written = written[1:-1].replace(
-            "...", ", ".join(keywords + ["**adamw_options"] * (real is fd.DistributedAdam))
-        )
+        written = written[1:-1].replace("...", ", ".join([*keywords, "**adamw_options"]))
         self = "self, " if inspect.isclass(owner) else ""
         stub = eval(f"lambda {self}{written}: None", {"E4M3": fd.E4M3, "E5M2": fd.E5M2})
         assert parameters(stub) == parameters(real), name

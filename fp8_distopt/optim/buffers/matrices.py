@@ -69,13 +69,13 @@ class Matrices:
         return f"{self.count} x {[tuple(part) for part in self.parts]} in runs of {self.split}{parallel}"
 
 
-def convolution_kernels(model: nn.Module | None) -> set[int] | None:
-    """Return the ids of the parameters of convolutions, reparametrized ones too."""
+def in_convolutions(model: nn.Module | None) -> dict[int, bool]:
+    """Say by id whether each of the model's parameters is a convolution's, reparametrized or not."""
     if model is None:
-        return None
-    return {
-        id(p) for module in model.modules() if isinstance(module, _CONVOLUTIONS) for p in module.parameters()
-    }
+        return {}
+    convolutions = (module for module in model.modules() if isinstance(module, _CONVOLUTIONS))
+    inside = {id(param) for module in convolutions for param in module.parameters()}
+    return {id(param): id(param) in inside for param in model.parameters()}
 
 
 def matrices_of(
@@ -83,16 +83,16 @@ def matrices_of(
     param: torch.Tensor,
     group: Mapping[str, Any],
     attributes: ParamAttributes,
-    kernels: set[int] | None,
+    convolutional: Mapping[int, bool],
 ) -> Matrices:
-    """`kernels` come from `convolution_kernels`."""
+    """`convolutional` comes from `in_convolutions`."""
     shape = tuple(param.shape)
     if len(shape) < 2:
         raise ConfigError(
             f"'{name}' has shape {shape}, but Muon updates only matrices. Put it in a group with "
             "algorithm='adamw', or leave 'algorithm' out to have it chosen."
         )
-    if _is_stacked(name, param, group.get("stacked"), kernels):
+    if _is_stacked(name, param, group.get("stacked"), convolutional.get(id(param))):
         count, matrix = math.prod(shape[:-2]), Shape(*shape[-2:])
     else:
         count, matrix = 1, Shape(shape[0], math.prod(shape[1:]))
@@ -102,17 +102,18 @@ def matrices_of(
     return Matrices(count, matrix, runs, dim, attributes.tensor_parallel)
 
 
-def _is_stacked(name: str, param: torch.Tensor, stacked: object, kernels: set[int] | None) -> bool:
+def _is_stacked(name: str, param: torch.Tensor, stacked: object, is_convolution: bool | None) -> bool:
     if stacked is not None:
         if not isinstance(stacked, bool):
             raise ConfigError(f"stacked={stacked!r} is invalid. Pass True, False or None.")
         return stacked
-    if param.dim() == 3 and kernels is None:
+    if param.dim() == 3 and is_convolution is None:
         raise ConfigError(
             f"'{name}' has shape {tuple(param.shape)}, which may be stacked experts or a convolution's "
-            "kernel. Pass model=, or give its group stacked=True for experts and False for a kernel."
+            "kernel. Pass the model that holds it as model=, or give its group stacked=True for experts and "
+            "False for a kernel."
         )
-    return param.dim() == 3 and id(param) not in (kernels or ())
+    return param.dim() == 3 and not is_convolution
 
 
 def _runs(name: str, split: object, length: int, unit: str) -> tuple[int, ...]:

@@ -13,7 +13,7 @@ from fp8_distopt.fp8.storage import Fp8Storage
 from fp8_distopt.fp8.weight import Fp8Weight
 from fp8_distopt.optim.buffers.attributes import BucketGroup, ParamAttributes
 from fp8_distopt.optim.buffers.external_fp8 import ExternalWeight, external_storage_of
-from fp8_distopt.optim.buffers.matrices import Matrices, convolution_kernels, matrices_of
+from fp8_distopt.optim.buffers.matrices import Matrices, in_convolutions, matrices_of
 from fp8_distopt.precision import FLOAT_FORMATS, Format, Formats, resolve_precision
 from fp8_distopt.recipes import MX_BLOCK, Block, Fp8Format
 from fp8_distopt.runtime.tensors import contiguous_strides, is_dense, with_strides
@@ -36,6 +36,8 @@ class StateSpec(Protocol):
     slots: tuple[StateSlot, ...]
     whole_matrices: bool
     saves_steps: bool
+
+    def describe(self, device: torch.device) -> str: ...
 
 
 @dataclass(frozen=True)
@@ -127,7 +129,7 @@ class ParamTable:
         stateful: Collection[int] = (),
     ) -> None:
         names = {id(param): name for name, param in model.named_parameters()} if model is not None else {}
-        kernels = convolution_kernels(model) if any(rule.whole_matrices for rule in rules) else None
+        convolutional = in_convolutions(model) if any(rule.whole_matrices for rule in rules) else {}
         self._infos: list[ParamInfo] = []
         for number, (group, rule) in enumerate(zip(groups, rules, strict=True)):
             for param, given in zip(
@@ -140,7 +142,7 @@ class ParamTable:
                 key = _bucket_key(param, external, group, rule, own.bucket_group, has_state)
                 found = _strides(param), _signature(param), external, tensor_id(param)
                 is_whole = has_state and rule.whole_matrices and not nn.parameter.is_lazy(param)
-                matrices = matrices_of(name, param, group, own, kernels) if is_whole else None
+                matrices = matrices_of(name, param, group, own, convolutional) if is_whole else None
                 self._infos.append(ParamInfo(index, name, param, number, key, own, *found, matrices))
         self.rules, self.device = rules, self._infos[0].param.device
         self.by_id = {id(info.param): info for info in self}

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -20,6 +20,7 @@ from fp8_distopt.runtime import devices
 
 DEFAULT_COEFFICIENTS = (3.4445, -4.775, 2.0315)
 _MAX_STEPS = 99  # as in torch
+_SMALLEST_EPS = 1e-12  # the squares in a smaller norm can underflow, and too small a norm diverges
 
 LrFactor = Callable[[int, int], float]  # of a matrix's rows and columns
 
@@ -55,6 +56,7 @@ class Muon(UpdateRule):
     whole_matrices = True
     layout_keys = ("algorithm", *GROUP_KEYS)
     saves_steps = False
+    fixed_options: ClassVar[Mapping[str, Any]] = {"maximize": False}
 
     def __init__(
         self, dtype: torch.dtype | None = None, lr_factors: Mapping[str | None, LrFactor] | None = None
@@ -71,6 +73,9 @@ class Muon(UpdateRule):
     def dtype_on(self, device: torch.device) -> torch.dtype:
         return self._dtype or (torch.bfloat16 if devices.multiplies_bf16_quickly(device) else torch.float32)
 
+    def describe(self, device: torch.device) -> str:
+        return f"Muon with ns_dtype={self.dtype_on(device)}"
+
     def read_group(self, group: Mapping[str, Any]) -> list[float]:
         momentum = checked_number("momentum", group["momentum"], below=1.0)
         if group["nesterov"] not in (False, True):
@@ -82,7 +87,7 @@ class Muon(UpdateRule):
         if not isinstance(adjust := group["adjust_lr_fn"], str | None) or adjust not in self._lr_factors:
             choices = ", ".join(map(repr, self._lr_factors))
             raise ConfigError(f"Unknown adjust_lr_fn={adjust!r}. Choose from: {choices}.")
-        eps = max(checked_number("eps", group["eps"]), torch.finfo(torch.float32).tiny)  # a zero is 0 / eps
+        eps = max(checked_number("eps", group["eps"]), _SMALLEST_EPS)
         coefficients = _per_step(group["ns_coefficients"], group["ns_steps"])
         return NewtonSchulz(coefficients, eps, self._lr_factors[adjust])
 

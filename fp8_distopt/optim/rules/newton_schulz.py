@@ -34,6 +34,7 @@ def orthogonalize(
     With `cut`, other ranks have the rest of each matrix along that dimension (0 or 1), and the function adds
     their tensors in place. It is then collective.
     """
+    # The Gram matrix sums over `dim`: the dimension that is cut, or else the longer one.
     dim, sum_over_ranks = cut or (int(x.shape[1] <= x.shape[2]), lambda _: None)
     side, length = x.shape[2 - dim], x.shape[1 + dim]
     # By rows first, because one long FP32 sum on a CPU is off by percents, and too small a norm diverges.

@@ -56,6 +56,10 @@ class UpdateRule(ABC):
     def read_group(self, group: Mapping[str, Any]) -> list[float]:
         """Check a group's settings other than "lr", and return the numbers that `coefficients` needs."""
 
+    def describe(self, device: torch.device) -> str:
+        """Name all that ranks must agree on if they are to compute the same bits from the same gradients."""
+        return self.name
+
     def read_host_settings(self, group: Mapping[str, Any]) -> Hashable:
         """Check and return the settings that decide which operations run. A captured step freezes them."""
         return None

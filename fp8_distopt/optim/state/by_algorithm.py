@@ -5,8 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fp8_distopt.errors import ConfigError
-from fp8_distopt.optim.state.parts import MASTER
-from fp8_distopt.optim.state.records import OWN_KEY
+from fp8_distopt.optim.state.parts import MASTER, OWN_KEY
 
 StateDict = Mapping[str, Any]
 

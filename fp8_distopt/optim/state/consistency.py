@@ -61,6 +61,8 @@ def require_same_setup(
     lines = [f"{name}={getattr(options, name)}" for name in _SHARED_OPTIONS]
     lines += [f"{resolve_precision(group['precision'])} in group {n}" for n, group in enumerate(groups)]
     lines += [info.describe() for info in table]
+    if mesh.replicas.size > 1:  # each replica computes the same update
+        lines += [f"{rule.describe(table.device)} in group {n}" for n, rule in enumerate(table.rules)]
     lines += [f"'{name}' ({t.dtype}, shape {tuple(t.shape)})" for name, t in unmanaged.items()]
     lines += [f"'{info.name}' next in the model's order" for info in reversed(table.bucket_order)]
     if difference := first_difference(control, lines):

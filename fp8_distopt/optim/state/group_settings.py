@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
+import numpy as np
 import torch
 
 from fp8_distopt.errors import ConfigError
@@ -53,5 +54,12 @@ def load_settings(groups: Groups, settings: Sequence[Mapping[str, Any]]) -> None
 def _plain(rule: UpdateRule, key: str, value: Any) -> Any:
     if isinstance(value, Precision):
         return asdict(value)
-    is_list = key in rule.hyperparameters and isinstance(value, Sequence) and not isinstance(value, str)
-    return copy.deepcopy(tuple(value) if is_list else value)  # Hydra has a list class of its own
+    return copy.deepcopy(_as_tuples(value) if key in (*rule.hyperparameters, *rule.layout_keys) else value)
+
+
+def _as_tuples(value: Any) -> Any:
+    """Hydra has a list class of its own, and coefficients may be an array."""
+    value = value.tolist() if isinstance(value, np.ndarray) else value
+    return (
+        tuple(map(_as_tuples, value)) if isinstance(value, Sequence) and not isinstance(value, str) else value
+    )

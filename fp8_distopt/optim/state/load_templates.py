@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from fp8_distopt.errors import CheckpointError
-from fp8_distopt.optim.state.parts import REPLICATED
+from fp8_distopt.optim.state.parts import OWN_KEY, REPLICATED
 from fp8_distopt.optim.state.shard_tensor import ShardTensor
 from fp8_distopt.runtime.torch_private import (
     dcp_helper_is_copying,
@@ -81,6 +81,8 @@ class RecordTemplate(Template):
         if all(saved(key) is None for key in self):
             return  # DCP reports the missing keys, unless the load may be partial
         super()._adapt(saved)
+        if OWN_KEY in self:  # a header that torch's optimizer has cast must not come back as FP64
+            self[OWN_KEY] = self[OWN_KEY].to(saved(OWN_KEY).properties.dtype)
         for name in REPLICATED:
             self.pop(name, None)
             if (entry := saved(name)) is not None:

@@ -34,6 +34,8 @@ Parts = dict[str, torch.Tensor]
 
 MASTER = "master"
 FP8_SCALE, AMAX_HISTORY = REPLICATED = ("fp8_scale", "amax_history")  # every rank holds these parts whole
+# In a state dict. torch drops this top-level key but carries "master" along, so without it a master is stale.
+OWN_KEY = "fp8_distopt"
 # A checkpoint has this part for a weight with edits since its last step. They may differ from the master's.
 FP8_CODES = "fp8_codes"
 

@@ -22,13 +22,18 @@ from fp8_distopt.fp8.saved_edits import edit_checksums
 from fp8_distopt.optim.buffers.param_table import ParamInfo
 from fp8_distopt.optim.state import parts
 from fp8_distopt.optim.state.load_templates import RecordTemplate
-from fp8_distopt.optim.state.parts import AMAX_HISTORY, MASTER, REPLICATED, Parts, SavedState, on_host
+from fp8_distopt.optim.state.parts import (
+    AMAX_HISTORY,
+    MASTER,
+    OWN_KEY,
+    REPLICATED,
+    Parts,
+    SavedState,
+    on_host,
+)
 from fp8_distopt.optim.state.shard_tensor import LABEL_PREFIX, ShardTensor, StateShard
 from fp8_distopt.optim.state.sharded_state import ShardedState
 from fp8_distopt.runtime.tensors import contiguous_strides
-
-# AdamW drops this top-level key, but carries "master" along unchanged. So without the key, a master is stale.
-OWN_KEY = "fp8_distopt"
 
 Record = Mapping[str, Any]
 
@@ -114,7 +119,8 @@ def parse_record(info: ParamInfo, record: Record, own: Mapping[str, Any]) -> Par
     required = ["step"] * info.key.rule.saves_steps + state_keys[1:]
     if missing := [key for key in required if key not in present]:
         raise ConfigError(
-            f"The state of '{info.name}' has no {missing[0]!r}. Load the state of the same kind of optimizer."
+            f"The state of '{info.name}' has no {missing[0]!r}. Load the state of the same kind of "
+            "optimizer, in which this parameter had the same algorithm."
         )
     if labelled:
         label, fields = labelled
@@ -125,8 +131,8 @@ def parse_record(info: ParamInfo, record: Record, own: Mapping[str, Any]) -> Par
 
     step, header = int(record.get("step", 0)), _header(record)
     # torch's Muon counts no steps, and keeps an FP64 parameter's header intact, so that one proves nothing.
-    is_telling = info.key.rule.saves_steps or info.param.dtype != torch.float64
-    has_master = bool(own) or (header is not None and header.master_step == step and is_telling)
+    shows_staleness = info.key.rule.saves_steps or info.param.dtype != torch.float64
+    has_master = bool(own) or (header is not None and header.master_step == step and shows_staleness)
     values = {k: _as_shard(record[k]) for k in state_keys if k in record and (has_master or k != MASTER)}
     for value in values.values():
         if not isinstance(value, StateShard) and not (torch.is_tensor(value) and value.is_floating_point()):

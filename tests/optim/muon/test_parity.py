@@ -135,11 +135,13 @@ def test_a_non_finite_step_changes_neither_kind_of_group(ranks):
 
 
 def test_an_unused_matrix_is_left_alone_and_a_zero_gradient_only_decays():
-    params = [torch.nn.Parameter(torch.ones(8, 8)) for _ in range(3)]
+    params = [torch.nn.Parameter(torch.ones(8, 8)) for _ in range(4)]
     optimizer = fd.DistributedMuon(params, lr=0.5, eps=0, kernels="torch")
+    params[3].grad = torch.full((8, 8), 1e-25)  # its squares underflow
     params[0].grad, params[2].grad = torch.eye(8), torch.zeros(8, 8)
     optimizer.step()
     assert params[0][0, 0] < 0.7 and (params[1] == 1).all() and (params[2] == 0.95).all()
+    torch.testing.assert_close(params[3], params[2])
 
 
 def train_with_and_without_overlap():

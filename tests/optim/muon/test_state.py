@@ -1,7 +1,9 @@
 """Muon's state in checkpoints and state dicts, and to and from torch's own optimizers."""
 
 import copy
+from collections import UserList
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
@@ -58,11 +60,11 @@ def test_it_resumes_bit_for_bit_and_reshards(ranks, tmp_path, way, precision):
 
 
 def through_state_dicts():
-    model, optimizer = build("blockwise")
+    model, optimizer = build("delayed")
     train(model, optimizer, 2)
     by_algorithm = {name: optimizer.full_state_dict(algorithm=name) for name in ("muon", "adamw")}
     for saved in (optimizer.state_dict(), optimizer.full_state_dict(), by_algorithm):
-        other = build("blockwise", seed=1, bucket_cap_mb=100)
+        other = build("delayed", seed=1, bucket_cap_mb=100)
         other[1].load_state_dict(through_a_file(saved))
         assert_same_snapshots(snapshot(*other), snapshot(model, optimizer))
 
@@ -116,16 +118,32 @@ def test_a_run_of_torchs_muon_continues(tmp_path, way):
     torch.testing.assert_close(list(twin.parameters()), list(model.parameters()), rtol=0, atol=1e-5)
 
 
+@pytest.mark.parametrize("way", ["state_dict", "dcp"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-def test_a_master_that_torchs_muon_has_carried_along_is_ignored(dtype):
+def test_a_master_that_torchs_muon_has_carried_along_is_ignored(tmp_path, dtype, way):
     model = nn.Sequential(nn.Linear(16, 9, bias=False)).to(dtype)
     ours = fd.DistributedMuon((twin := copy.deepcopy(model)).parameters(), kernels="torch")
     theirs = torch.optim.Muon(model.parameters())
     theirs.load_state_dict(ours.state_dict())
     step(model, theirs)
-    twin.load_state_dict(model.state_dict())
-    ours.load_state_dict(theirs.state_dict())
+    if way == "dcp":
+        save(way, tmp_path, model, theirs)
+        load(way, tmp_path, twin, ours)
+    else:
+        twin.load_state_dict(model.state_dict())
+        ours.load_state_dict(theirs.state_dict())
     assert_same_bits(twin[0].weight, model[0].weight)
+
+
+def test_settings_in_other_classes_of_list_are_saved_as_plain_values(tmp_path):
+    model = nn.Linear(4, 4, bias=False)
+    group = {"params": model.parameters(), "split": UserList([3, 1])}
+    for triples in (np.array(TRIPLES), UserList(map(UserList, TRIPLES))):
+        optimizer = fd.DistributedMuon([group], kernels="torch")
+        optimizer.param_groups[0].update(ns_coefficients=triples, ns_steps=2)
+        fd.save_checkpoint(tmp_path / "saved", model, optimizer)
+        (saved,) = through_a_file(optimizer.full_state_dict())["param_groups"]
+        assert (saved["split"], saved["ns_coefficients"]) == ((3, 1), tuple(TRIPLES))
 
 
 def test_the_wrong_state_is_refused_and_changes_nothing(tmp_path):
