@@ -51,6 +51,20 @@ RUNS = {
             "optimizer.exp_avg_sq_dtype": torch.bfloat16,
         },
     ),
+    "muon": (
+        "bf16_mixed",
+        {
+            "optimizer.optimizer": "muon",
+            "optimizer.use_distributed_optimizer": False,
+            "optimizer.muon_nesterov": True,
+            "optimizer.muon_scale_mode": "unit_rms_norm",
+            "optimizer.muon_extra_scale_factor": 0.2,
+            "optimizer.muon_fp32_matmul_prec": "highest",
+            "ddp.use_distributed_optimizer": False,
+            "ddp.overlap_param_gather": False,
+        },
+        OVERLAP | {"optimizer.optimizer": "dist_muon"},  # Megatron's own needs gathers that gloo lacks
+    ),
     "fp8": (FP8, {}, OVERLAP),
     "fp8-no-transposes": (FP8, {"model.disable_parameter_transpose_cache": True}, OVERLAP),
     "mxfp8": ("bf16_with_mxfp8_mixed", {}, OVERLAP),
@@ -101,7 +115,7 @@ def test_a_refusal_names_the_recipes_field(bridge):
 
 @pytest.mark.parametrize(
     ("row", "package", "total", "unbuilt", "least"),
-    [("Performance", "perf_recipes", 435, 5, 385), ("Library", "recipes", 288, 9, 280)],
+    [("Performance", "perf_recipes", 435, 5, 405), ("Library", "recipes", 288, 9, 284)],
 )
 def test_the_manual_counts_the_accepted_recipes(bridge, row, package, total, unbuilt, least):
     ((recipes, not_built),) = bridge.run(1, Imported("tests.stack.bridge_recipes:survey"), package=package)
@@ -112,12 +126,12 @@ def test_the_manual_counts_the_accepted_recipes(bridge, row, package, total, unb
     print(
         f"{row}: {len(accepted)} of {total} accepted, {on_a_stand_in} on a stand-in; refused: {dict(reasons)}"
     )
-    assert len(accepted) >= least and set(reasons) <= {"use_megatron_fsdp", "optimizer"}
+    assert len(accepted) >= least and set(reasons) <= {"use_megatron_fsdp"}
 
     runs = [(precision, shared | only_ours) for precision, shared, only_ours in RUNS.values()]
     (trained,) = bridge.run(1, Imported("tests.stack.bridge_recipes:settings_of_runs"), runs=runs)
     assert set().union(*accepted) <= trained | TRAINED_ELSEWHERE
 
     stated = re.search(rf"^\| {row} .*", MANUAL.read_text(), re.MULTILINE)[0]
-    counts = [total, len(accepted), on_a_stand_in, reasons["use_megatron_fsdp"], reasons["optimizer"]]
+    counts = [total, len(accepted), on_a_stand_in, reasons["use_megatron_fsdp"]]
     assert [int(cell) for cell in stated.split("|")[2:-1]] == counts

@@ -32,8 +32,9 @@ def install(
 ) -> ExitStack:
     """Replace Megatron's `DistributedDataParallel` and `get_megatron_optimizer`, which gets the keywords.
 
-    Call it before building the model. Neither framework has a registry, so the two names are rebound in the
-    script and in every imported `megatron` module. A `with` block restores them on exit.
+    That covers `get_megatron_muon_optimizer`. Call it before building the model. Neither framework has a
+    registry, so the names are rebound in the script and in every imported `megatron` module. A `with` block
+    restores them on exit.
     """
     if precision is not None:
         resolve_precision(precision)

@@ -58,6 +58,9 @@ CASES = {
         [LOCAL],
     ),
     "sequence parallel": (4, FP8 | {"parallel": {"tp": 2}, "model": {"sequence_parallel": True}}, [BOTH, TE]),
+    "Muon": (2, FP8 | {"muon": {}, "precision": "compact"}, [BOTH]),
+    "Muon, gathered shards": (2, {"muon": {"tp_mode": "duplicated"}, "parallel": {"tp": 2}}, [STEP]),
+    "Muon, summed Gram matrices": (2, {"muon": {"tp_mode": "distributed"}, "parallel": {"tp": 2}}, [STEP]),
     "two instances": (
         4,
         FP8 | {"parallel": {"instances": 2}, "ddp": {"num_distributed_optimizer_instances": 2}},
@@ -67,7 +70,9 @@ CASES = {
 NAMES = list(CASES)
 # The oldest megatron-core reads the count of tokens on the host, which a real capture refuses.
 GPU_CASES = {"delayed scaling": (2, PER_TOKEN | {"model": {}}, [FULL, LOCAL, STEP, BOTH])}
-GPU_CASES |= {name: CASES[name] for name in ("one rank", "BF16", "compact")}
+GPU_CASES |= {
+    name: CASES[name] for name in NAMES if name in ("one rank", "BF16", "compact") or "Muon" in name
+}
 
 
 def history(**options):

@@ -9,7 +9,7 @@ import torch.distributed as dist
 import fp8_distopt as fd
 from fp8_distopt.owners import OwnerLoads
 from tests import oracle
-from tests.integrations.megatron.layouts import EXPERTS, SEQUENCE
+from tests.integrations.megatron.layouts import EXPERTS, SEQUENCE, largest_gaps
 from tests.tiers import slow
 
 pytestmark = pytest.mark.integration
@@ -180,7 +180,7 @@ def resume_from_torch_files(folder, form):
         torch.testing.assert_close(states(resumed), states(saved), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("form", ["distributed", "layer-wise", *slow("whole")])
+@pytest.mark.parametrize("form", ["layer-wise", *slow("distributed", "whole")])
 def test_the_torch_format_resumes_bit_for_bit(ranks, tmp_path, form):
     ranks.run(2, resume_from_torch_files, folder=tmp_path, form=form)
 
@@ -209,3 +209,48 @@ def owned_by_chunk():
 
 def test_interleaved_chunks_give_their_largest_matrices_to_different_ranks(ranks):
     assert ranks.run(4, owned_by_chunk) == [2 * 512 * 32] * 4
+
+
+def train_replicated(**options):
+    from tests.integrations.megatron import jobs
+
+    with jobs.parallel(tp=2, instances=options.get("ddp", {}).get("num_distributed_optimizer_instances", 1)):
+        model, muon = SEQUENCE | EXPERTS | {"moe_router_topk": 4}, {"tp_mode": "distributed"}
+        job = jobs.Job("ours", model, muon=muon | {"extra_scale_factor": 0.2}, **options)
+        steps = job.train(3)
+        return steps, jobs.digest(
+            *(p for name, p in job.named_parameters() if "posi" in name or "router" in name)
+        )
+
+
+@pytest.mark.slow
+def test_replicated_matrices_stay_bit_equal_in_any_layout(ranks):
+    compact = {"precision": "compact", "shard_grads": True}
+    layouts = {}, {"node_size": 4} | compact, {"ddp": {"num_distributed_optimizer_instances": 2}} | compact
+    flat, *others = (ranks.run(8, train_replicated, **options) for options in layouts)
+    for results in (flat, *others):
+        assert results == results[:1] * 8
+        assert max(largest_gaps(results[0][0], flat[0][0])) < 1e-2
+
+
+def clip_logits(**options):
+    from tests.integrations.megatron import jobs
+
+    with jobs.parallel():
+        job = jobs.Job("ours", muon={}, **options)
+        job.train(1)
+        attention = job.chunks[0].module.module.decoder.layers[0].self_attention
+        weight = attention.linear_qkv.weight
+        before = job.optimizer.full_state(weight)["master"]
+        job.config.qk_clip = True
+        attention.core_attention.current_max_attn_logits = torch.full((4,), 4 * job.config.qk_clip_threshold)
+        attention.clip_qk()
+        job.config.qk_clip = False
+        job.train(1)
+        after = job.optimizer.full_state(weight)["master"]
+        return (after.view(4, 3, -1).norm(dim=(0, 2)) / before.view(4, 3, -1).norm(dim=(0, 2))).tolist()
+
+
+@pytest.mark.parametrize("options", [{}, *slow({"fp8": {"recipe": "current"}})], ids=["bf16", "fp8"])
+def test_qk_clip_reaches_the_masters(ranks, options):
+    assert ranks.run(2, clip_logits, **options)[0] == pytest.approx([0.5, 0.5, 1], abs=0.03)

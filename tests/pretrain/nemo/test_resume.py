@@ -29,10 +29,16 @@ OFTEN = [*EXACT, "exp_manager.checkpoint_callback_params.every_n_train_steps=1"]
 
 TIED = [*layout(tp=2, pp=2), "model.share_embeddings_and_output_weights=true"]
 EXPERTS = [*layout(ep=2), "model.num_moe_experts=2", "model.num_layers=1", "model.moe_aux_loss_coeff=0.01"]
+MUON = [
+    *layout(tp=2),
+    "model.optim.name=muon",
+    "fp8_distopt.precision=compact",
+    "fp8_distopt.shard_grads=true",
+]
 
 
 @pytest.mark.parametrize(
-    "words", [[*TIED, "fp8_distopt.precision=compact"], *slow(EXPERTS)], ids=["tied", "experts"]
+    "words", [[*TIED, "fp8_distopt.precision=compact"], *slow(EXPERTS, MUON)], ids=["tied", "experts", "muon"]
 )
 def test_a_stopped_fp8_run_matches_an_uninterrupted_run(ranks, tmp_path, words):
     words = [*words, *model_keys(hidden_dropout=0.1, attention_dropout=0.1)]
@@ -65,6 +71,7 @@ def out(stopped_run, tmp_path):
     [
         ("model.num_layers=1", "model.num_layers (was 2, now 1); use the earlier values to resume it, or"),
         ("model.override_vocab_size=null", "model.override_vocab_size (was 288, now 384)"),
+        ("model.optim.name=muon", "now muon); use the earlier values to resume it, or"),
         ("lr=0.5", "add may_change=model.optim.lr"),
         ("trainer.max_steps=9", "add may_change=steps"),
     ],

@@ -109,6 +109,49 @@ def test_a_config_matches_the_hugging_face_model_with_adamw(ranks, tmp_path, wor
     ranks.run(1, compare_with_adamw, out=tmp_path, words=words, convert=convert)
 
 
+def compare_with_muon(out):
+    muon = "name=muon muon_momentum=0.5 muon_nesterov=true muon_scale_mode=shape_scaling muon_num_ns_steps=3"
+    words = [f"model.optim.{word}" for word in f"{muon} muon_coefficient_type=simple eps=1e-4".split()]
+    words += [*EXACT, *model_keys(num_attention_heads=4, rotary_base=50), "model.optim.weight_decay=0"]
+    with started(out, words) as (_, workload):
+
+        def converted():
+            named = workload.chunks[0].module.named_parameters()
+            return hugging_face_llama({name: param.detach().clone() for name, param in named})
+
+        model, corpus = converted(), Corpus.load(TEXT, 16)
+        start = {name: param.detach().clone() for name, param in model.named_parameters()}
+        # Megatron splits its fused QKV, but not its fused gate and up projections.
+        fused = []
+        for mlp in (layer.mlp for layer in model.model.layers):
+            halves = mlp.gate_proj.weight, mlp.up_proj.weight
+            fused.append((whole := torch.nn.Parameter(torch.cat(halves)), halves))
+            halves[0].data, halves[1].data = whole.data.chunk(2)
+        named = list(model.named_parameters())
+        matrices = [p for name, p in named if re.search("([qkvo]|down)_proj", name)] + [w for w, _ in fused]
+        optimizers = (
+            torch.optim.Muon(matrices, 0.02, weight_decay=0, momentum=0.5, ns_steps=3),
+            torch.optim.AdamW([p for name, p in named if "proj" not in name], 0.02, (0.9, 0.95), 1e-4, 0),
+        )
+        for step in (1, 2, 3):
+            batch = corpus.training_batch(1234, step, 4)
+            model.zero_grad()
+            F.cross_entropy(model(batch[:, :-1]).logits.flatten(0, 1), batch[:, 1:].flatten()).backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            for whole, halves in fused:
+                whole.grad = torch.cat([half.grad for half in halves])
+            for optimizer in optimizers:
+                optimizer.step()
+            workload.step(step, 0.02)
+        pairs = zip(named, converted().parameters(), strict=True)
+        return max(((ours - own).norm() / (own - start[name]).norm()).item() for (name, own), ours in pairs)
+
+
+def test_a_muon_config_matches_the_hugging_face_model_with_torchs_muon(ranks, tmp_path):
+    (gap,) = ranks.run(1, compare_with_muon, out=tmp_path)
+    assert gap < 0.05  # torch's iteration is in BF16
+
+
 @pytest.mark.slow
 def test_one_run_resumes_through_every_parallel_layout(ranks, tmp_path):
     words = [*EXACT, *GPT2, "model.num_layers=4", "steps=8"]
