@@ -130,7 +130,7 @@ def _to_owners(allocation: Allocation, bucket: Bucket, sizes: ShardSizes, levels
 
     width, (nodes, _) = wire.relayed_width(plan), levels[-1]
     piece, collectives = (
-        wire.row_bytes(formats, width),
+        width * wire.DELIVERED.itemsize,
         _reduce_scatter(allocation, bucket, width * ranks, levels, plan),
     )
     # Each hop ends at one rank for each node, or each owner, that has a part of the slice.
@@ -140,7 +140,7 @@ def _to_owners(allocation: Allocation, bucket: Bucket, sizes: ShardSizes, levels
             for parts in plan.relays
         )
         collectives.append(Collective(piece, size, local, False, plan.slices, skew=targets * busiest / width))
-    # An owner joins the pieces, and adds its own gradients.
+    # An owner copies the pieces, and adds its own gradients.
     collectives[-1] = collectives[-1]._replace(sum_bytes=3 * piece + 2 * width * formats.grad.dtype.itemsize)
     return collectives
 

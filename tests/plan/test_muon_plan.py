@@ -45,7 +45,8 @@ def count_from_outside(node_size):
     sent, report = bytes_to_peers(iterate).total(), optimizer.memory_report()
     live, pools = bytes_since(before), report["held"]["gradient_pool"] + report["held"]["wire_pool"]
     assert live == pytest.approx(report["held_total"], abs=1000)
-    assert report["sent_total"] / count <= 2.05
+    delivery = (2 - 260 / 256) / rank_count() * (rank_count() > 3)
+    assert report["sent_total"] / count == pytest.approx(260 / 256 + delivery + 1, abs=0.001)
 
     with torch.device("meta"):
         plan = allocate_model(
@@ -56,7 +57,7 @@ def count_from_outside(node_size):
     return (sent + report["sent"]["scalars"]) / count, planned / count, (live - pools) / count
 
 
-@pytest.mark.parametrize(("size", "node_size"), [(2, 1), (4, 1), *slow((4, 2), (8, 4))])
+@pytest.mark.parametrize(("size", "node_size"), [(2, 1), (4, 1), *slow((4, 2), (8, 1))])
 def test_compact_with_sharded_gradients_holds_and_sends_what_it_promises(ranks, size, node_size):
     by_rank = ranks.run(size, count_from_outside, node_size=node_size)
     sent, planned, held = (sum(column) / size for column in zip(*by_rank, strict=True))
@@ -168,8 +169,8 @@ def test_the_step_time_has_the_relay_and_the_slowest_ranks_arithmetic(capsys):
         times(capsys, "--ranks", "64", "--bandwidth", "1GB", f"optimizer={name}")
         for name in ("adamw", "muon")
     )
-    # A bucket has about one matrix. Its gradients pass the busiest link twice, and its weights once.
-    assert 1.3 < muon["compact"]["communication"] / adam["compact"]["communication"] <= 1.5
+    # A bucket has about one matrix. On the busiest link, its delivery adds 2 bytes to 1 + 1.
+    assert 1.6 < muon["compact"]["communication"] / adam["compact"]["communication"] <= 2
     assert muon["full"]["communication"] == about(adam["full"]["communication"])
     largest = max(flops_of(*param.shape) for param in models.linear_layers(10**9).parameters())
     assert 1 <= muon["full"]["update"] / (5 * largest / 1e12) < 1.2  # 64 ranks share about 80 matrices

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import fp8_distopt as fd
+from fp8_distopt import layout
 from tests.xla.replicas import on_replicas
 
 SHAPES = [
@@ -41,3 +42,17 @@ def test_it_equals_the_run_on_the_cpu(count):
     expected = train(0, "cpu", lambda _: range(count), kernels="torch")
     for actual in results:
         torch.testing.assert_close(actual, expected, rtol=0, atol=2e-5)
+
+
+def test_a_relay_brings_the_sum_to_the_owner(monkeypatch):
+    """Integers up to 16 survive FP8, so the sum is exact."""
+    monkeypatch.setattr(layout, "_MOST_DIRECT_INTAKE", 0)  # or else it takes four replicas
+    grads = torch.randint(0, 8, (2, 70, 75), generator=torch.Generator().manual_seed(0)).float()
+
+    def summed(rank, device):
+        param = nn.Parameter(torch.zeros(70, 75).to(device))
+        _optimizer = fd.DistributedMuon([param], precision="compact")
+        (param * grads[rank].to(device)).sum().backward()
+        return param.grad.clone().cpu()
+
+    assert all(torch.equal(each, grads.mean(0)) for each in on_replicas(2, summed))

@@ -11,6 +11,7 @@ from fp8_distopt.layout import CHUNK, MIB, BucketPlan, ShardSizes
 from fp8_distopt.precision import Format, Formats
 
 SMALLEST_SLICE_BYTES = 32 * MIB  # of scratch space: smaller slices would cost time, and save little
+DELIVERED = Format.BF16.dtype  # of the sums that a relay passes on to their owners
 _FP32_BYTES = 4
 
 
@@ -167,7 +168,9 @@ def relayed_width(plan: WirePlan) -> int:
 
 
 def gradient_bytes(formats: Formats, bucket: BucketPlan, plan: WirePlan) -> int:
-    """Return the size of a bucket's gradients as they travel. A relay sends each piece once, like a shard."""
-    if bucket.sizes is not None and not plan.relays:
+    """Return a bucket's gradient bytes as they travel. In a relay, a delivery replaces the own row."""
+    if width := relayed_width(plan):
+        return (bucket.ranks - 1) * row_bytes(formats, width) + width * DELIVERED.itemsize
+    if bucket.sizes is not None:
         return row_sizes(formats, bucket.sizes).total
-    return sent_bytes(formats, relayed_width(plan) * bucket.ranks or bucket.numel, bucket.ranks)
+    return sent_bytes(formats, bucket.numel, bucket.ranks)

@@ -2,7 +2,7 @@
 
 FP32 uses the transport's own reduce-scatter. BF16 and FP8 go by all-to-all and are summed in FP32, where a
 ring would round at each hop. So a value is rounded to the wire format once for each level, and never by the
-rank that keeps it. A bucket with few owners is relayed to them, and rounded once more: see `relay.py`.
+rank that keeps it. A bucket with few owners is relayed to them in BF16: see `relay.py`.
 
 A reduction is written as a generator that yields each collective it launches, and is resumed once that has
 ended. The caller launches the first, the background launches the others, and `wait` runs what is left.
@@ -165,7 +165,7 @@ class Reducer:
         piece = scratch.part(plan.copy_bytes + plan.sum_bytes - 4 * width, width, torch.float32)
         equal = Sum(spread, None, piece.view(-1, CHUNK), False, task.seed)
         yield from self._sum_in_fp32(formats, plan, equal, scratch)
-        delivery = relay.Delivery(self.group, self.kernels, formats, plan, scratch)
+        delivery = relay.Delivery(self.group, plan, scratch)
         received = yield from delivery.run(piece, parts)
         for part in (part for part in parts if part.owner == rank):
             span = slice(part.start, part.start + part.numel)

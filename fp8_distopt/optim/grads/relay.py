@@ -1,8 +1,9 @@
 """Relays BF16 or FP8 gradients to the few ranks that own a bucket, as MPI reduces a long message to one rank.
 
 Sent directly, the bucket would reach its owner once from each rank. So all ranks first sum equal *pieces* of
-it in FP32, by the exchange of equal shards, and then *deliver* their pieces to the owners in the wire format.
-Each rank still sends about one bucket, and an owner receives about two, on any number of ranks.
+it in FP32, by the exchange of equal shards, and then *deliver* their pieces to the owners. So what an owner
+receives does not grow with the ranks. A delivery is always in BF16: Newton-Schulz amplifies the error of a
+whole sum that is rounded to FP8, which showed in the loss.
 
 In two levels a piece crosses the network to the rank at its own place in the owner's node, which uses all of
 that node's ports, and then goes to the owner within the node.
@@ -20,11 +21,9 @@ import torch
 from fp8_distopt.comm import unequal
 from fp8_distopt.comm.transport import Transport, Work
 from fp8_distopt.comm.two_level import TwoLevels, levels
-from fp8_distopt.kernels.interface import Kernels
-from fp8_distopt.layout import CHUNK, ShardSizes
+from fp8_distopt.layout import ShardSizes
 from fp8_distopt.optim.buffers import wire
 from fp8_distopt.optim.buffers.pool import Lease
-from fp8_distopt.precision import Format, Formats
 
 Parts = Sequence[wire.RelayPart]
 Hops = Generator[Work, None, torch.Tensor]
@@ -49,8 +48,6 @@ class Delivery:
     """Sends from the exchange's scratch space and receives into the copy's. Both are free by then."""
 
     group: Transport | TwoLevels
-    kernels: Kernels
-    formats: Formats
     plan: wire.WirePlan
     scratch: Lease
 
@@ -60,13 +57,10 @@ class Delivery:
         nodes = across.size  # in one level, each rank counts as a node
         values = dict(zip(parts, piece.split([part.width for part in parts]), strict=True))
         by_node = sorted(parts, key=lambda part: part.owner % nodes)
-        lengths = {part.owner: self._length(part.width) for part in by_node}
+        lengths = {part.owner: part.width for part in by_node}
         outgoing = self._outgoing(sum(lengths.values()))
         for part, row in zip(by_node, outgoing.split(list(lengths.values())), strict=True):
-            if self.formats.wire is Format.FP8:
-                self.kernels.encode_wire(values[part].view(1, -1, CHUNK), row.view(1, -1), 1)
-            else:
-                row.copy_(values[part])
+            row.copy_(values[part])
         to_nodes = Counter[int]()
         for owner, length in lengths.items():
             to_nodes[owner % nodes] += length
@@ -83,14 +77,10 @@ class Delivery:
         return rows.view(self.group.size, rows.shape[1] // nodes)
 
     def as_second_row(self, received: torch.Tensor, part: wire.RelayPart) -> torch.Tensor:
-        """Join the pieces into the second of two rows, for `sum_wire`. The first stands for the owner's."""
-        dtype, length = self.formats.wire.dtype, self._length(part.numel)
-        start = self.plan.nbytes - 2 * length * dtype.itemsize  # so the second row lies beyond `received`
-        rows = self.scratch.part(start, 2 * length, dtype).view(2, length)
-        _join(received[:, : part.width], rows[1, : part.numel])
-        if self.formats.wire is Format.FP8:  # the codes are followed by four bytes of scale for each chunk
-            width, numel = (count + 4 * count // CHUNK for count in (part.width, part.numel))
-            _join(received[:, part.width : width], rows[1, part.numel : numel])
+        """Copy the pieces into the second of two rows, for `sum_wire`. The first stands for the owner's."""
+        start = self.plan.nbytes - 2 * part.numel * wire.DELIVERED.itemsize  # the second is beyond `received`
+        rows = self.scratch.part(start, 2 * part.numel, wire.DELIVERED).view(2, part.numel)
+        rows[1].copy_(received.view(-1)[: part.numel])
         return rows
 
     def _hop(self, transport: Transport, outgoing: torch.Tensor, sizes: ShardSizes) -> Hops:
@@ -101,16 +91,5 @@ class Delivery:
             incoming[transport.rank].copy_(own)
         return incoming
 
-    def _length(self, numel: int) -> int:
-        return wire.row_bytes(self.formats, numel) // self.formats.wire.dtype.itemsize
-
     def _outgoing(self, length: int) -> torch.Tensor:
-        return self.scratch.part(self.plan.copy_bytes + self.plan.sum_bytes, length, self.formats.wire.dtype)
-
-
-def _join(rows: torch.Tensor, flat: torch.Tensor) -> None:
-    """Fill `flat` from the start of `rows`, whose end is padding."""
-    full, rest = divmod(len(flat), width := rows.shape[1])
-    flat[: full * width].view(full, width).copy_(rows[:full])
-    if rest:
-        flat[full * width :].copy_(rows[full, :rest])
+        return self.scratch.part(self.plan.copy_bytes + self.plan.sum_bytes, length, wire.DELIVERED)

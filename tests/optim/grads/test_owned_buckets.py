@@ -76,7 +76,12 @@ def sum_exactly(device="cpu", **options):
             (4, fd.Precision(wire="bf16"), {"shard_grads": True}),
             (8, "compact", {"node_size": 2}),
         ),
-        pytest.param(4, "compact", {"kernels": "triton"}, marks=[*BACK_ENDS[2].marks, pytest.mark.slow]),
+        pytest.param(  # Triton's interpreter cannot run in two threads, as the CPU's transport would have it
+            4,
+            "compact",
+            {"kernels": "triton", "transport": "native"},
+            marks=[*BACK_ENDS[2].marks, pytest.mark.slow],
+        ),
     ],
     ids=str,
 )
@@ -85,7 +90,7 @@ def test_sums_and_gathers_are_exact(ranks, size, precision, options):
 
 
 def compare_roundings(precision):
-    """The oracle rounds with torch's casts: each gradient once, and the sum of all but the owner's."""
+    """The oracle rounds with torch's casts: each gradient to the wire format, and their sum to BF16."""
     param = nn.Parameter(torch.zeros(16, 256))
     _optimizer = muon_of([param], precision=precision)
     (param.view(-1) * gradient_of(rank(), param.numel())).sum().backward()
@@ -96,13 +101,13 @@ def compare_roundings(precision):
         terms = (
             g[piece] if r == piece else on_the_wire(g[piece], precision) for r, g in enumerate(others, 1)
         )
-        expected = own[piece] + on_the_wire(sum(term.float() for term in terms), precision)
+        expected = own[piece] + sum(term.float() for term in terms).bfloat16().double()
         # What is left is the rounding of the sum to BF16, and of its average.
         assert ((ours[piece] - expected).abs() <= 2**-6.9 * expected.abs() + 2**-20 * magnitude[piece]).all()
 
 
 @pytest.mark.parametrize("precision", ["balanced", "compact"])
-def test_a_relay_rounds_the_sum_once_more(ranks, precision):
+def test_a_relay_rounds_the_sum_only_to_bf16(ranks, precision):
     ranks.run(4, compare_roundings, precision=precision)
 
 
@@ -185,14 +190,14 @@ def traffic_of_one_matrix(precision):
     return reduced[0], gathered.total(), optimizer.memory_report()["held"]["staging"]
 
 
-@pytest.mark.parametrize(("precision", "on_wire"), [("compact", 260 / 256), ("full", 4)])
+@pytest.mark.parametrize(("precision", "on_wire", "delivered"), [("compact", 260 / 256, 2), ("full", 4, 4)])
 @pytest.mark.parametrize(("size", "copies"), [(2, 1), (3, 2), (4, 1.5)])
-def test_an_owners_link_carries_at_most_two_copies_of_its_matrix(ranks, size, copies, precision, on_wire):
+def test_an_owners_link_is_spared_from_four_ranks_up(ranks, size, copies, precision, on_wire, delivered):
     to_owner, gathered, staging = zip(
         *ranks.run(size, traffic_of_one_matrix, precision=precision), strict=True
     )
     numel = 96 * 256
-    assert sum(to_owner) == copies * on_wire * numel
+    assert sum(to_owner) == (copies * on_wire if size < 4 else 3 / 4 * (on_wire + delivered)) * numel
     assert gathered[0] == copies * 4 * numel and sum(gathered) == (size - 1) * 4 * numel
     assert max(staging) <= 4 * numel * (size - 1) / size  # as for equal shards
 
