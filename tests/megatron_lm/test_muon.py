@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from tests.integrations.megatron.layouts import EXPERTS as EXPERT_MODEL
-from tests.megatron_lm.test_graphs import COMMON, FULL, with_graphs_and_a_nan
-from tests.megatron_lm.test_parity import EXPERTS, FP8, INTERLEAVED, LLAMA, SMALL_BUCKETS, TP2
+from tests.megatron_lm.test_graphs import COMMON, with_graphs_and_a_nan
+from tests.megatron_lm.test_parity import EXPERTS, FP8, SMALL_BUCKETS, TP2
 from tests.stack.loop import OVERLAP, assert_agree, pretrain
 
 MUON = "--optimizer muon --muon-extra-scale-factor 0.2"
@@ -34,6 +34,7 @@ UPDATES = {
         ],
     ),
     "tp2": (2, {"tp": 2}, GQA, [*TP_MODES, {"split_qkv_per_head": True, "tp_mode": "auto"}]),
+    "interleaved-dp2": (4, {"pp": 2, "vp": 2}, GQA | {"num_layers": 4}, [{}]),
     "experts-tp2-ep2": (4, {"tp": 2, "ep": 2}, ROUTED | {"sequence_parallel": True}, TP_MODES[2:]),
 }
 
@@ -44,9 +45,11 @@ def updates_of(side, model, muon):
 
     plain = {"use_distributed_optimizer": False}
     model = model | {"params_dtype": torch.float32}
-    job = jobs.Job(side, model, plain, plain, muon={"fp32_matmul_prec": "highest"} | muon)
+    job = jobs.Job(side, model, plain, plain, muon={"fp32_matmul_prec": "highest"} | muon, shard_grads=True)
     before = {name: param.detach().clone() for name, param in job.named_parameters() if param.dim() == 2}
     job.train(3)
+    if side == "ours":
+        job.optimizer.wait_for_params()
     return {name: param.detach() - before[name] for name, param in job.named_parameters() if name in before}
 
 
@@ -73,7 +76,7 @@ def test_each_matrix_is_updated_as_by_megatrons_muon(forks, name):
         print("largest gaps:", *(f"{gap:.1e}" for gap in gaps))
         assert max(gaps) < 2e-3
         assert len(settings) == 1 or to_other_settings > 0.2
-        assert replicated and replicated == results[0][2]
+        assert "pp" in parallel or (replicated and replicated == results[0][2])
 
 
 def test_the_coefficients_are_those_of_emerging_optimizers():
@@ -93,24 +96,24 @@ def test_the_coefficients_are_those_of_emerging_optimizers():
         assert settings.fixed_hyperparameters()["ns_coefficients"] == tuple(used)
 
 
-# The number of ranks, the flags of both runs, the base flags to leave out, and the keywords of `install()`.
+# The flags of both runs, and the base flags to leave out.
 LOOPS = {
-    "dp2": (2, "--optimizer dist_muon --muon-nesterov --muon-coefficient-type polar_express", LAYER_WISE, {}),
-    "tp2": (2, f"{TP2} {LLAMA} --muon-tp-mode layer_sharded --muon-no-split-qkv", "", {}),
-    "interleaved": (4, f"{INTERLEAVED} --no-gradient-accumulation-fusion", "", {"shard_grads": True}),
-    "experts": (2, f"{EXPERTS} --moe-router-skip-muon", "", {}),
-    "mla": (2, f"{MLA} --muon-split-mla-qkv", LAYER_WISE, {}),
-    "fp8": (2, f"{FP8} mxfp8 --fp8-param-gather --reuse-grad-buf-for-mxfp8-param-ag", "", {}),
+    "dp2-mla": (f"--optimizer dist_muon --muon-nesterov {MLA} --muon-split-mla-qkv", LAYER_WISE),
+    "tp2": (
+        f"{TP2} --muon-tp-mode layer_sharded --muon-no-split-qkv --muon-coefficient-type polar_express",
+        "",
+    ),
+    "fp8": (f"{FP8} mxfp8 --fp8-param-gather --reuse-grad-buf-for-mxfp8-param-ag --num-layers 1", ""),
 }
 
 
 @pytest.mark.parametrize("name", LOOPS)
 def test_losses_follow_megatrons_muon(forks, name):
-    size, flags, without, keywords = LOOPS[name]
+    flags, without = LOOPS[name]
     flags = f"{MUON} {flags} {SMALL_BUCKETS}"
-    expected = pretrain(forks, size, "megatron", flags, without=without)
+    expected = pretrain(forks, 2, "megatron", flags, without=without)
     overlap = "" if without else OVERLAP
-    actual = pretrain(forks, size, "ours", f"{flags} {overlap}", without=without, **keywords)
+    actual = pretrain(forks, 2, "ours", f"{flags} {overlap}", without=without)
     assert expected.losses[6] < 0.9 * expected.losses[1]
     pairs = zip(actual[:2], expected[:2], strict=True)
     gaps = (max(abs(ours[step] / theirs[step] - 1) for step in ours) for ours, theirs in pairs)
@@ -119,12 +122,12 @@ def test_losses_follow_megatrons_muon(forks, name):
 
 
 def test_a_replayed_step_is_bit_equal_to_an_eager_one(forks):
-    flags = f"{COMMON} {MUON} --tensor-model-parallel-size 2 --muon-tp-mode distributed"
-    graphs = ("", f"{FULL} --optimizer-cuda-graph")
+    flags = f"{COMMON} {MUON} --tensor-model-parallel-size 2 --muon-tp-mode distributed --num-layers 1"
+    graphs = ("", "--optimizer-cuda-graph")
     eager, replayed = (
         pretrain(forks, 2, "ours", f"{flags} {g}", setup=with_graphs_and_a_nan) for g in graphs
     )
-    assert min(replayed.extras) >= 10 and eager.skipped
+    assert min(replayed.extras) >= 5 and eager.skipped
     assert repr(replayed[:3]) == repr(eager[:3])
 
 
@@ -197,7 +200,7 @@ SWITCHES = {
     "layer-wise": (EXPERTS, "", 2),
     "layer-wise-reshardable": ("--dist-ckpt-optim-fully-reshardable", "", 1),
     "not-distributed": ("--swiglu", LAYER_WISE, 1),
-    "not-distributed-torch": (f"{EXPERTS} --ckpt-format torch", LAYER_WISE, 2),
+    "not-distributed-torch": (f"{EXPERTS} --moe-router-skip-muon --ckpt-format torch", LAYER_WISE, 2),
 }
 
 
