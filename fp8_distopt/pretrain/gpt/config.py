@@ -38,9 +38,6 @@ class TrainConfig:
     width: int = _setting(128, "hidden size", _MODEL, at_least=1)
     heads: int = _setting(4, "attention heads", _MODEL, at_least=1)
 
-    optimizer: str = _setting(
-        "adamw", "of the blocks' matrices; the rest always gets AdamW", _MODEL, choices=("adamw", "muon")
-    )
     lr: float = _setting(3e-3, "peak learning rate", _TRAINING, above=0)
     warmup_steps: int = _setting(30, "linear warm-up steps, before the cosine decay", _TRAINING, at_least=0)
     min_lr_ratio: float = _setting(
@@ -48,7 +45,6 @@ class TrainConfig:
     )
     beta1: float = _setting(0.9, "decay of Adam's first moment", _TRAINING, at_least=0, below=1)
     beta2: float = _setting(0.95, "decay of Adam's second moment", _TRAINING, at_least=0, below=1)
-    momentum: float = _setting(0.95, "decay of Muon's momentum", _TRAINING, at_least=0, below=1)
     weight_decay: float = _setting(0.1, "decoupled decay of matrices and embeddings", _TRAINING, at_least=0)
     max_grad_norm: float = _setting(1.0, "clip to this global norm; 0 does not clip", _TRAINING, at_least=0)
 
@@ -88,6 +84,12 @@ class TrainConfig:
     prompt: str = _setting("The ", "text that the final sample continues")
     sample_length: int = _setting(200, "bytes to sample; 0 takes no sample", at_least=0)
     temperature: float = _setting(0.7, "sampling temperature; 0 is greedy", at_least=0)
+
+    # New keys go last, so that positional arguments keep their meaning.
+    optimizer: str = _setting(
+        "adamw", "of the blocks' matrices; the rest always gets AdamW", _MODEL, choices=("adamw", "muon")
+    )
+    momentum: float = _setting(0.95, "decay of Muon's momentum", _TRAINING, at_least=0, below=1)
 
     def __post_init__(self) -> None:
         for setting in fields(self):
