@@ -116,10 +116,13 @@ class Trainer(transformers.Trainer):
     def _build_muon(self, groups: list[dict[str, Any]], keywords: Mapping[str, Any]) -> ConvertedMuon:
         args = self.args
         defaults = {"lr": args.learning_rate, "model": self.model, **self.accelerator.optimizer_options}
+        defaults["betas"] = args.adam_beta1, args.adam_beta2
+        decayed, *_ = groups  # the stock method's second group has the biases and norms
+        decayed["weight_decay"] = keywords.get("weight_decay", decayed["weight_decay"])
         optimizer = ConvertedMuon(groups, **{**defaults, **keywords})
         for group in optimizer.param_groups:
             if group["algorithm"] == "adamw":
-                group.update(betas=(args.adam_beta1, args.adam_beta2), eps=args.adam_epsilon)
+                group["eps"] = args.adam_epsilon
         return optimizer
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:

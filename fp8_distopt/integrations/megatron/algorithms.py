@@ -21,12 +21,14 @@ from fp8_distopt.optim.rules.adamw import AdamW
 from fp8_distopt.optim.rules.hyperparameters import read_group
 from fp8_distopt.optim.rules.rule import UpdateRule
 
+OLD_MOMENTUM_KEY = "momentum_beta"  # in the groups of megatron-core 0.16's Muon
+
 
 def algorithm_of(group: Mapping[str, Any]) -> str:
     """Return Megatron's name for a group's optimizer. Its own Muon and SGD do not record theirs."""
     if "optimizer" in group:
         return group["optimizer"]
-    if "momentum" in group and "betas" not in group:
+    if group.keys() & {"momentum", OLD_MOMENTUM_KEY} and "betas" not in group:
         return "sgd" if "dampening" in group else "muon"
     return "adam"
 

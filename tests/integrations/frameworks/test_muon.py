@@ -212,6 +212,10 @@ def follow_the_stock_trainer(folder):
 
     trainer = test_trainer.make_trainer(True, folder, options={"precision": "compact"}, keywords=asked)
     assert {group["precision"] for group in trainer.create_optimizer().param_groups} == {"compact"}
+    asked = {"optimizer_cls_and_kwargs": (fd.DistributedMuon, {"betas": (0.8, 0.9), "weight_decay": 0.3})}
+    groups = test_trainer.make_trainer(True, folder, keywords=asked).create_optimizer().param_groups
+    found = [(group.get("betas"), group["weight_decay"]) for group in groups]
+    assert found == [(None, 0.3), ((0.8, 0.9), 0.3), ((0.8, 0.9), 0)]
 
 
 def test_the_trainer_builds_muon_from_its_arguments_and_resumes(ranks, tmp_path):

@@ -1,5 +1,6 @@
 """Muon on any release, without emerging-optimizers. `tests/megatron_lm` compares it with Megatron's own."""
 
+import importlib
 from unittest.mock import patch
 
 import pytest
@@ -196,6 +197,39 @@ def load_adams(folder):
 
 def test_adams_checkpoint_is_refused(ranks, tmp_path):
     ranks.run(2, load_adams, folder=tmp_path)
+
+
+def load_other_runs(folder):
+    from tests.integrations.megatron import jobs
+
+    saved_groups = importlib.import_module("fp8_distopt.integrations.megatron.checkpoint.groups")
+
+    def as_0_16_saves(groups, *arguments, settings=saved_groups.section_settings):
+        old = [
+            {"momentum_beta" if key == "momentum" else key: group[key] for key in group if key != "optimizer"}
+            for group in groups
+        ]
+        return settings(old, *arguments)
+
+    def with_adam_for_positions(*arguments, build=jobs.build_chunks):
+        chunks = build(*arguments)
+        chunks[0].module.embedding.position_embeddings.weight.use_muon = False
+        return chunks
+
+    with jobs.parallel():
+        (saved := jobs.Job("ours", muon={"momentum": 0.8})).train(1)
+        with patch.object(saved_groups, "section_settings", as_0_16_saves):
+            saved.save(folder)
+        (resumed := jobs.Job("ours", muon={}, seed=7)).load(folder)
+        assert resumed.train(2) == saved.train(2)
+        with patch.object(jobs, "build_chunks", with_adam_for_positions):
+            other = jobs.Job("ours", muon={})
+        with pytest.raises(fd.ConfigError, match=r"position_embeddings\.weight' has Muon in only one"):
+            other.load(folder)
+
+
+def test_the_groups_of_megatron_0_16_load_and_a_changed_algorithm_is_named(ranks, tmp_path):
+    ranks.run(2, load_other_runs, folder=tmp_path)
 
 
 def owned_by_chunk():

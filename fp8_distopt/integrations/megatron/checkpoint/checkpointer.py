@@ -45,6 +45,7 @@ _LAYOUT_KEY = "distrib_optim_sharding_type"
 _ALGORITHMS_KEY = "fp8_distopt_algorithms"  # in the metadata, unless Adam is the only one
 _BY_POSITION = ("dp_reshardable", "dp_zero_gather_scatter")
 _PLANNED = "fp8_distopt_planned"  # the entry that is planned from the checkpoint's index
+_CHECKED = "fp8_distopt_checked"
 
 
 class Checkpointer:
@@ -157,6 +158,8 @@ class Checkpointer:
         entries = entries_of(sections)
         if is_loading:
             result[0]["fingerprints"] = LocalNonpersistentObject(masters.fingerprints(entries))
+            if self._algorithms.muon:
+                result[0][_CHECKED] = self._checked_later(sections, templates)
         else:
             result[0][SAVED_HERE] = True
         result[0] |= histories.sharded_histories(self._chain, self._chunks, entries, is_loading, metadata)
@@ -227,6 +230,16 @@ class Checkpointer:
         saved = [whole_state.gather(self._chain, s, self._settings(s), is_mixed, keep) for s in sections]
         saved[0][histories.KEY]["pending"] = te_amaxes.of_replicas(self._chunks)
         return saved
+
+    def _checked_later(self, sections: Sequence[Section], templates: Mapping[int, Any]) -> Any:
+        """Return a factory that loads nothing. Megatron calls it once the checkpoint's index can be read."""
+
+        def check(*unused: Any) -> dict[str, Any]:
+            with failing_together(self._chain):
+                saved_index.require_same_rules(saved_index.index_being_loaded() or {}, sections, templates)
+            return {"passed": LocalNonpersistentObject(True)}
+
+        return ShardedTensorFactory(_CHECKED, torch.empty(0), check, lambda loaded: loaded["passed"])
 
     def _planned_later(self, layout: str | None, templates: Mapping[int, Any]) -> dict[str, Any]:
         """Return a factory that plans the load. Without a `layout`, the checkpoint's keys tell it."""

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fp8_distopt.errors import ConfigError
-from fp8_distopt.integrations.megatron.algorithms import algorithm_of
+from fp8_distopt.integrations.megatron.algorithms import OLD_MOMENTUM_KEY, algorithm_of
 from fp8_distopt.integrations.megatron.checkpoint.sections import START_AFRESH, Group
 
 _IDENTITY = ("wd_mult", "lr_mult", "is_expert_parallel", "is_decoupled_lr", "optimizer")
@@ -33,7 +33,7 @@ def saved_groups(sections: Sequence[Mapping[Any, Any]]) -> list[Group]:
     for section in sections:
         known = {_identity(group) for group in groups}
         groups += [g for g in adam_state_dict(section).get("param_groups", ()) if _identity(g) not in known]
-    return groups
+    return [{"momentum" if key == OLD_MOMENTUM_KEY else key: g[key] for key in g} for g in groups]
 
 
 def saved_step(sections: Sequence[Mapping[Any, Any]]) -> int:

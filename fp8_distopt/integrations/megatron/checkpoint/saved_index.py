@@ -13,6 +13,7 @@ import sys
 import traceback
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -29,6 +30,7 @@ from fp8_distopt.integrations.megatron.checkpoint.sections import (
     START_AFRESH,
     Entry,
     Section,
+    entries_of,
     misfit,
     only_of,
     saved_sections,
@@ -121,15 +123,29 @@ def _with_sections(
     return zip(sections, (keys[number] for number in sorted(keys)), strict=True)
 
 
-def _by_key(entry: Entry, template: Any, prefixes: Sequence[str], index: Index | None) -> dict[str, Any]:
-    def find(*keys: str) -> Any:
-        for prefix, key in itertools.product(prefixes, keys):
-            wanted = model_space.tensor_to_load(entry, template, f"{prefix}{_BY_KEY}{key}.")
-            boxes = [leaf for leaf in nested_values(wanted) if isinstance(leaf, ShardedTensor)]
-            if index is None or all(box.key in index for box in boxes):
-                return wanted
-        return None
+def require_same_rules(index: Index, sections: Sequence[Section], templates: Mapping[int, Any]) -> None:
+    """Raise if a parameter was saved with the state of another algorithm than it has now."""
+    prefixes = ["", *(f"chained_{number}." for number in range(len(sections)))]
+    for entry in entries_of(sections):
+        find = partial(_find, entry, model_space.template_of(entry, templates), prefixes, index)
+        if find("param") is not None and any(find(slot) is None for slot in entry.shard.slots):
+            raise ConfigError(
+                f"'{entry.name}' has Muon in only one of the saved run and this one. Keep the saved run's "
+                f"--moe-router-skip-muon (in Bridge, model.moe_router_skip_muon), or {START_AFRESH}."
+            )
 
+
+def _find(entry: Entry, template: Any, prefixes: Sequence[str], index: Index | None, *keys: str) -> Any:
+    for prefix, key in itertools.product(prefixes, keys):
+        wanted = model_space.tensor_to_load(entry, template, f"{prefix}{_BY_KEY}{key}.")
+        boxes = [leaf for leaf in nested_values(wanted) if isinstance(leaf, ShardedTensor)]
+        if index is None or all(box.key in index for box in boxes):
+            return wanted
+    return None
+
+
+def _by_key(entry: Entry, template: Any, prefixes: Sequence[str], index: Index | None) -> dict[str, Any]:
+    find = partial(_find, entry, template, prefixes, index)
     found = {"param": find("param", "fp32_param")} | {slot: find(slot) for slot in entry.shard.slots}
     if found["param"] is None and entry.param.dtype == torch.float32:  # such a weight is its own master
         found["param"] = LocalNonpersistentObject(None)
