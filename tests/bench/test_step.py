@@ -3,9 +3,10 @@ import torch
 
 from fp8_distopt.bench import gpt, step
 from fp8_distopt.cli import main
+from tests.tiers import slow
 
 
-@pytest.mark.parametrize("baseline", ["eager", "compiled"])
+@pytest.mark.parametrize("baseline", ["eager", *slow("compiled")])
 def test_the_stock_step_computes_the_same_result_as_ours(baseline):
     weights, grads = ([torch.randn(64, 64) * std for _ in range(3)] for std in (0.02, 0.1))
     ours, stock = step.OurStep(weights, grads), step.StockStep(weights, grads)
