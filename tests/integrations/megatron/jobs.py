@@ -24,6 +24,7 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.core.transformer.module import Float16Module
+from megatron.core.transformer.moe import moe_utils
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
 
 from fp8_distopt.integrations import megatron as ours
@@ -41,6 +42,7 @@ def parallel(tp=1, pp=1, vp=None, cp=1, ep=1, etp=None, instances=1):
     """Initialize Megatron's parallel state, and restore the reused process on exit."""
     gc.collect()  # an earlier job's cycles hold its groups, each with a thread that polls
     before = set(dist.distributed_c10d._world.pg_map)
+    forget_auxiliary_losses()
     with ours.run_on_cpu():
         parallel_state.initialize_model_parallel(
             tp,
@@ -56,6 +58,14 @@ def parallel(tp=1, pp=1, vp=None, cp=1, ep=1, etp=None, instances=1):
         parallel_state.destroy_model_parallel()
     for group in set(dist.distributed_c10d._world.pg_map) - before:
         dist.destroy_process_group(group)
+
+
+def forget_auxiliary_losses():
+    """Megatron logs them in a global table, whose length is the first model's number of layers."""
+    if importlib.util.find_spec(newer := "megatron.core.transformer.moe.moe_logging"):
+        importlib.import_module(newer).destroy_moe_metrics_tracker()
+    else:
+        moe_utils.get_moe_layer_wise_logging_tracker().clear()
 
 
 class Norm(torch.nn.LayerNorm):
