@@ -129,7 +129,9 @@ def switch():
         return module
 
     early = importer("megatron.bridge.training.optim")
-    with jobs.parallel(), patch.dict(sys.modules, {early.__name__: early}):
+    # Not `patch.dict`, which would also drop every module that is first imported in the block.
+    with jobs.parallel(), pytest.MonkeyPatch.context() as undo:
+        undo.setitem(sys.modules, early.__name__, early)
         expected = jobs.Job("ours", ddp={"overlap_grad_reduce": False}, precision="compact").train(2)
         with jobs.ours.install(precision="compact", kernels="torch"):
             for module in (early, importer("late")):
