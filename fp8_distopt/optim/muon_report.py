@@ -1,7 +1,7 @@
 """The part of the memory report on Muon: how evenly the ranks share its work, and what its layout wastes."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import TypedDict, cast
 
 import torch
@@ -9,9 +9,8 @@ import torch
 from fp8_distopt.layout import CHUNK, MIB
 from fp8_distopt.optim.buffers import wire
 from fp8_distopt.optim.buffers.bucket import Bucket, shard_bytes_per_chunk
-from fp8_distopt.optim.buffers.matrices import Matrices
 from fp8_distopt.optim.buffers.param_and_grad_buffer import ParamAndGradBuffer
-from fp8_distopt.optim.rules.matrix_batches import batch_numel
+from fp8_distopt.optim.rules.matrix_batches import Owned, batch_numel, owned_by
 from fp8_distopt.optim.rules.muon import Muon
 
 # How many tensors of a batch's size, and of its Gram matrices' size, Newton-Schulz may hold at once.
@@ -37,13 +36,13 @@ def muon_report(buffer: ParamAndGradBuffer, device: torch.device, backwards: int
     if not buckets:
         return None
     stacks = [info.matrices for bucket in buckets for info, _ in bucket.members.values() if info.matrices]
-    own, slowest = (list(_owned(buckets, rank)) for rank in (sharding.rank, buffer.loads.slowest()))
+    own, slowest = (list(owned_by(rank, buckets)) for rank in (sharding.rank, buffer.loads.slowest()))
     dtype = cast(Muon, buckets[0].key.rule).dtype_on(device)
     return MuonReport(
-        matrices=sum(count for _, count in own),
-        flops=sum(count * each.flops for each, count in own),
+        matrices=sum(each.matrix_count for each in own),
+        flops=sum(each.matrix_count * each.matrices.flops for each in own),
         mean_flops=sum(each.count * each.flops for each in stacks) / sharding.shards,
-        slowest_flops=sum(count * each.flops for each, count in slowest),
+        slowest_flops=sum(each.matrix_count * each.matrices.flops for each in slowest),
         padding_held=sum(map(_padding_held, buckets)),
         padding_sent=sum(_padding_sent(buffer, bucket, backwards) for bucket in buckets),
         workspace=_workspace(buckets, own, batch_numel(device), dtype),
@@ -77,14 +76,6 @@ def format_muon_report(report: MuonReport) -> list[str]:
     ]
 
 
-def _owned(buckets: Sequence[Bucket], rank: int) -> Iterator[tuple[Matrices, int]]:
-    """Yield each parameter's matrices, with how many of them `rank` owns."""
-    for bucket in buckets:
-        for info, placement in bucket.members.values():
-            if info.matrices and (numel := bucket.plan.fragment(placement, rank).numel):
-                yield info.matrices, numel // info.matrices.shape.numel
-
-
 def _padding_held(bucket: Bucket) -> int:
     plan, formats = bucket.plan, bucket.formats
     padding = plan.numel - sum(placement.numel for placement in plan.placements)
@@ -104,13 +95,11 @@ def _padding_sent(buffer: ParamAndGradBuffer, bucket: Bucket, backwards: int) ->
     return grads * (padded - used) // padded + weights * (plan.numel - used) // plan.numel
 
 
-def _workspace(
-    buckets: Sequence[Bucket], own: Sequence[tuple[Matrices, int]], limit: int, dtype: torch.dtype
-) -> int:
+def _workspace(buckets: Sequence[Bucket], own: Sequence[Owned], limit: int, dtype: torch.dtype) -> int:
     """The directions of neighbouring buckets, up to `limit` elements, and the iteration on one batch."""
     shards = [bucket.plan.own_numel(bucket.rank) for bucket in buckets]
     directions, counts = min(sum(shards), max(limit, *shards)), Counter[tuple[int, int]]()
-    for matrices, count in own:
+    for matrices, count in ((each.matrices, each.matrix_count) for each in own):
         gathers = matrices.tensor_parallel is not None and matrices.tensor_parallel.gathers
         for part in matrices.parts:
             whole = matrices.across_ranks(part)

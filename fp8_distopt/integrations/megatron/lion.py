@@ -1,13 +1,12 @@
 """Lion (arXiv:2302.06675), which Megatron's Muon offers for the parameters that are not hidden matrices."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
-from fp8_distopt.errors import ConfigError
 from fp8_distopt.optim.buffers.param_table import StateSlot
-from fp8_distopt.optim.rules.hyperparameters import checked_number
+from fp8_distopt.optim.rules.hyperparameters import checked_betas, checked_number
 from fp8_distopt.optim.rules.rule import Tensors, UpdateRule
 
 
@@ -18,9 +17,7 @@ class Lion(UpdateRule):
     saves_steps = False
 
     def read_group(self, group: Mapping[str, Any]) -> list[float]:
-        if not isinstance(betas := group["betas"], Sequence) or len(betas) != 2:
-            raise ConfigError(f"betas={betas!r} is invalid. Pass two numbers.")
-        grad_shares = (1 - checked_number("betas", beta, below=1.0) for beta in betas)
+        grad_shares = [1 - beta for beta in checked_betas(group["betas"])]
         return [checked_number("weight_decay", group["weight_decay"]), *grad_shares]
 
     def formula(self, master: torch.Tensor, grad: torch.Tensor, state: Tensors, c: Tensors) -> Tensors:

@@ -85,7 +85,6 @@ CHOICES: dict[str, Collection[str]] = {
     "scalar_optimizer": ("adam", "lion"),
 }
 NAMES = ("muon", "dist_muon")  # of the optimizer. The state is sharded under both.
-MAX_STEPS = 99
 
 
 class QkvRows(NamedTuple):

@@ -15,7 +15,8 @@ from megatron.core.distributed import DistributedDataParallelConfig
 from megatron.core.optimizer import OptimizerConfig
 
 from fp8_distopt.errors import ConfigError
-from fp8_distopt.integrations.megatron.muon_settings import CHOICES, MAX_STEPS, NAMES, MuonSettings
+from fp8_distopt.integrations.megatron.muon_settings import CHOICES, NAMES, MuonSettings
+from fp8_distopt.optim.rules.muon import MAX_STEPS
 from fp8_distopt.precision import Precision
 from fp8_distopt.recipes import E4M3, E5M2, RECIPES, DelayedScaling, Recipe
 from fp8_distopt.runtime import devices

@@ -1,16 +1,15 @@
 """AdamW as an update rule. Its formula is the fused `adam` kernel of each back end."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import torch
 
-from fp8_distopt.errors import ConfigError
 from fp8_distopt.kernels.interface import Kernels
 from fp8_distopt.optim.buffers.bucket import Bucket
 from fp8_distopt.optim.buffers.param_table import StateSlot
-from fp8_distopt.optim.rules.hyperparameters import checked_number
+from fp8_distopt.optim.rules.hyperparameters import checked_betas, checked_number
 from fp8_distopt.optim.rules.rule import Tensors, UpdateArgs, UpdateRule
 
 
@@ -30,10 +29,7 @@ class AdamW(UpdateRule):
     decoupled = True
 
     def read_group(self, group: Mapping[str, Any]) -> list[float]:
-        betas = group["betas"]
-        if not isinstance(betas, Sequence) or isinstance(betas, str) or len(betas) != 2:
-            raise ConfigError(f"betas={betas!r} is not a pair. Pass two numbers, such as (0.9, 0.999).")
-        beta1, beta2 = (checked_number(f"betas[{i}]", beta, below=1.0) for i, beta in enumerate(betas))
+        beta1, beta2 = checked_betas(group["betas"])
         corrected = group.get("bias_correction", True)  # a key of Apex's groups
         # 1 - beta and log(beta) are taken in FP64 here. From an FP32 beta they would lose four digits.
         return [

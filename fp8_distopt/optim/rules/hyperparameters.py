@@ -71,7 +71,7 @@ class HyperparameterTable:
             )
 
     def _write(self, number: int, group: Group) -> None:
-        written, row = self._written[number], read_group(self._rules[number], group, self.table.device)
+        written, row = self._written[number], _read_row(self._rules[number], group, self.table.device)
         self._follow_on_host(number, group)
         if devices.is_xla(self.table.device):
             return self._upload(number, row)
@@ -123,10 +123,14 @@ def read_group(
     rule: UpdateRule, group: Group, device: torch.device | None = None
 ) -> list[float | torch.Tensor]:
     """Check a group, and return its row. A learning rate that is a tensor on `device` is passed on unread."""
+    rule.read_host_settings(group)
+    return _read_row(rule, group, device)
+
+
+def _read_row(rule: UpdateRule, group: Group, device: torch.device | None) -> list[float | torch.Tensor]:
     for option, only in rule.fixed_options.items():
         if group.get(option, only) != only:
             raise ConfigError(f"This optimizer does not support {option}={group[option]!r}. Remove it.")
-    rule.read_host_settings(group)
     lr = group["lr"]
     on_device = isinstance(lr, torch.Tensor) and lr.numel() == 1 and lr.device == device
     return [lr if on_device else checked_number("lr", lr), *rule.read_group(group)]
@@ -136,6 +140,13 @@ def positive_or_none(name: str, value: Any) -> float | None:
     if value is not None and (isinstance(value, bool) or not isinstance(value, Real) or not float(value) > 0):
         raise ConfigError(f"{name}={value!r} is invalid. Pass a number above 0, or None.")
     return None if value is None else float(value)
+
+
+def checked_betas(betas: Any) -> tuple[float, float]:
+    if not isinstance(betas, Sequence) or isinstance(betas, str) or len(betas) != 2:
+        raise ConfigError(f"betas={betas!r} is not a pair. Pass two numbers, such as (0.9, 0.999).")
+    beta1, beta2 = (checked_number(f"betas[{i}]", beta, below=1.0) for i, beta in enumerate(betas))
+    return beta1, beta2
 
 
 def checked_number(name: str, value: Any, below: float = FP32_MAX) -> float:

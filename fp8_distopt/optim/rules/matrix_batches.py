@@ -41,7 +41,7 @@ class _Kind(NamedTuple):
     tensor_parallel: TensorParallel | None
 
 
-class _Owned(NamedTuple):
+class Owned(NamedTuple):
     """A parameter's matrices in the shard of bucket `position`."""
 
     position: int
@@ -49,6 +49,10 @@ class _Owned(NamedTuple):
     matrices: Matrices
     fragment: Fragment
     is_row_major: bool
+
+    @property
+    def matrix_count(self) -> int:
+        return self.fragment.numel // self.matrices.shape.numel
 
 
 def batch_numel(device: torch.device) -> int:
@@ -64,18 +68,18 @@ def plan_batches(kernels: Kernels, buckets: Sequence[Bucket], dtype: torch.dtype
             runs.append([])
             numel = bucket.shard.grad.numel()
         runs[-1].append(bucket)
-    return {run[0]: partial(_update, kernels, run, list(_owned(run)), dtype) for run in runs}
+    return {run[0]: partial(_update, kernels, run, list(owned_by(run[0].rank, run)), dtype) for run in runs}
 
 
-def _owned(buckets: Sequence[Bucket]) -> Iterator[_Owned]:
+def owned_by(rank: int, buckets: Sequence[Bucket]) -> Iterator[Owned]:
     for position, bucket in enumerate(buckets):
         for info, placement in bucket.members.values():
-            if (fragment := bucket.plan.fragment(placement, bucket.rank)).numel and info.matrices:
-                yield _Owned(position, info, info.matrices, fragment, info.is_row_major)
+            if (fragment := bucket.plan.fragment(placement, rank)).numel and info.matrices:
+                yield Owned(position, info, info.matrices, fragment, info.is_row_major)
 
 
 def _update(
-    kernels: Kernels, buckets: Sequence[Bucket], owned: Sequence[_Owned], dtype: torch.dtype, args: UpdateArgs
+    kernels: Kernels, buckets: Sequence[Bucket], owned: Sequence[Owned], dtype: torch.dtype, args: UpdateArgs
 ) -> None:
     device = buckets[0].shard.grad.device
     directions = [allocation.transient(*b.shard.grad.shape, dtype=dtype, device=device) for b in buckets]

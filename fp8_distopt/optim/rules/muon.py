@@ -19,7 +19,7 @@ from fp8_distopt.optim.rules.rule import Tensors, Update, UpdateRule
 from fp8_distopt.runtime import devices
 
 DEFAULT_COEFFICIENTS = (3.4445, -4.775, 2.0315)
-_MAX_STEPS = 99  # as in torch
+MAX_STEPS = 99  # as in torch
 _SMALLEST_EPS = 1e-12  # the squares in a smaller norm can underflow, and too small a norm diverges
 
 LrFactor = Callable[[int, int], float]  # of a matrix's rows and columns
@@ -100,8 +100,8 @@ class Muon(UpdateRule):
 
 
 def _per_step(coefficients: Any, steps: object) -> tuple[Triple, ...]:
-    if type(steps) is not int or not 0 <= steps <= _MAX_STEPS:
-        raise ConfigError(f"ns_steps={steps!r} is invalid. Pass a count from 0 to {_MAX_STEPS}.")
+    if type(steps) is not int or not 0 <= steps <= MAX_STEPS:
+        raise ConfigError(f"ns_steps={steps!r} is invalid. Pass a count from 0 to {MAX_STEPS}.")
     try:
         values = np.asarray(coefficients, dtype=float)
     except (TypeError, ValueError):

@@ -4,7 +4,8 @@ from dataclasses import replace
 from typing import Any
 
 from fp8_distopt.errors import ConfigError
-from fp8_distopt.integrations.megatron.muon_settings import CHOICES, MAX_STEPS, NAMES, MuonSettings
+from fp8_distopt.integrations.megatron.muon_settings import CHOICES, NAMES, MuonSettings
+from fp8_distopt.optim.rules.muon import MAX_STEPS
 from fp8_distopt.precision import PRESETS, Precision
 from fp8_distopt.pretrain.nemo.config import key_lists
 from fp8_distopt.pretrain.nemo.config.key_reader import KeyReader, Section, checked_number
