@@ -10,6 +10,7 @@ from torch.optim.optimizer import ParamsT
 
 from fp8_distopt.comm.transport import Transport
 from fp8_distopt.optim.optimizer import DistributedOptimizer
+from fp8_distopt.optim.options import Selection
 from fp8_distopt.optim.rules.adamw import AdamW
 from fp8_distopt.optim.rules.hyperparameters import read_group
 from fp8_distopt.precision import Precision
@@ -27,10 +28,15 @@ class DistributedAdam(DistributedOptimizer):
             A `DeviceMesh` has one dimension, or two as (replicate, shard).
         shard_group: This rank's group of those that shard one copy of the state. It replaces `shard_size`.
         replica_group: This rank's group of those that hold the same shard. Either may be given alone.
+        pipeline_group: This rank's group across the pipeline stages, which share the norm and skip together.
         max_grad_norm: Clips the global gradient norm.
         bucket_cap_mb: MiB of gradients per bucket. The default follows the rank count and the model's size.
         precision: How gradients and state are stored and sent. A parameter group may have its own.
         shard_grads: Keep only this rank's shard of the gradients (ZeRO-2). Every backward then communicates.
+        shard_params: Keep only this rank's shard of the weights too (ZeRO-3). Reading one is then collective.
+        keep_for_backward: With `shard_params`, weights that stay whole from a forward through its backward:
+            modules, parameters or their names, or True for all.
+        keep_until_step: The same for weights that always stay whole, and so are gathered once in a step.
         shard_size: Shard over this many consecutive ranks, and replicate across such sets. By default all.
         node_size: The job's ranks per node, for collectives in two levels. By default the launcher's.
         same_program: Declare that all ranks make the same calls, so that a step need not check it.
@@ -57,10 +63,14 @@ class DistributedAdam(DistributedOptimizer):
         process_group: dist.ProcessGroup | DeviceMesh | None = None,
         shard_group: dist.ProcessGroup | None = None,
         replica_group: dist.ProcessGroup | None = None,
+        pipeline_group: dist.ProcessGroup | None = None,
         max_grad_norm: float | None = None,
         bucket_cap_mb: float | None = None,
         precision: str | Precision = "full",
         shard_grads: bool = False,
+        shard_params: bool = False,
+        keep_for_backward: Selection = False,
+        keep_until_step: Selection = False,
         shard_size: int | None = None,
         node_size: int | None = None,
         same_program: bool = False,
@@ -87,10 +97,14 @@ class DistributedAdam(DistributedOptimizer):
             process_group=process_group,
             shard_group=shard_group,
             replica_group=replica_group,
+            pipeline_group=pipeline_group,
             max_grad_norm=max_grad_norm,
             bucket_cap_mb=bucket_cap_mb,
             precision=precision,
             shard_grads=shard_grads,
+            shard_params=shard_params,
+            keep_for_backward=keep_for_backward,
+            keep_until_step=keep_until_step,
             shard_size=shard_size,
             node_size=node_size,
             same_program=same_program,

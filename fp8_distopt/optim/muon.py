@@ -16,6 +16,7 @@ from fp8_distopt.comm.transport import Transport
 from fp8_distopt.errors import UsageError
 from fp8_distopt.optim.algorithms import ALGORITHMS, AlgorithmChooser, algorithm_of
 from fp8_distopt.optim.optimizer import DistributedOptimizer
+from fp8_distopt.optim.options import Selection
 from fp8_distopt.optim.rules.adamw import AdamW
 from fp8_distopt.optim.rules.hyperparameters import read_group
 from fp8_distopt.optim.rules.muon import DEFAULT_COEFFICIENTS, Muon
@@ -78,10 +79,14 @@ class DistributedMuon(DistributedOptimizer):
         process_group: dist.ProcessGroup | DeviceMesh | None = None,
         shard_group: dist.ProcessGroup | None = None,
         replica_group: dist.ProcessGroup | None = None,
+        pipeline_group: dist.ProcessGroup | None = None,
         max_grad_norm: float | None = None,
         bucket_cap_mb: float | None = None,
         precision: str | Precision = "full",
         shard_grads: bool = False,
+        shard_params: bool = False,
+        keep_for_backward: Selection = False,
+        keep_until_step: Selection = False,
         shard_size: int | None = None,
         node_size: int | None = None,
         same_program: bool = False,
@@ -115,10 +120,14 @@ class DistributedMuon(DistributedOptimizer):
             process_group=process_group,
             shard_group=shard_group,
             replica_group=replica_group,
+            pipeline_group=pipeline_group,
             max_grad_norm=max_grad_norm,
             bucket_cap_mb=bucket_cap_mb,
             precision=precision,
             shard_grads=shard_grads,
+            shard_params=shard_params,
+            keep_for_backward=keep_for_backward,
+            keep_until_step=keep_until_step,
             shard_size=shard_size,
             node_size=node_size,
             same_program=same_program,

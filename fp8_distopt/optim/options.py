@@ -1,11 +1,12 @@
 """An engine's settings, and the context that all its components share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import nn
 
 from fp8_distopt.comm.control import ControlGroup, LocalControlGroup
 from fp8_distopt.comm.join import JoinState
@@ -17,7 +18,10 @@ from fp8_distopt.optim.buffers.pool import SharedPools
 from fp8_distopt.owners import OwnerLoads
 from fp8_distopt.runtime.graphs import CudaGraphState
 
-__all__ = ["Context", "Options", "Schedule", "SharedPools"]
+__all__ = ["Context", "Options", "Schedule", "Selection", "SharedPools"]
+
+# Some of the weights: those of these modules, these parameters, those with these names, or all or none.
+Selection = bool | Iterable[nn.Module | torch.Tensor | str]
 
 
 @dataclass(frozen=True)
@@ -64,9 +68,13 @@ class Options:
 
     bucket_cap_mb: float | None = None
     shard_grads: bool = False
+    shard_params: bool = False
+    keep_for_backward: Selection = False
+    keep_until_step: Selection = False
     shard_size: int | None = None
     shard_group: dist.ProcessGroup | None = None
     replica_group: dist.ProcessGroup | None = None
+    pipeline_group: dist.ProcessGroup | None = None
     node_size: int | None = None
     same_program: bool = False
     overlap_grad_sync: bool = True
@@ -99,6 +107,7 @@ class Options:
             require_count(name, getattr(self, name), unit)
         for name in (
             "shard_grads",
+            "shard_params",
             "broadcast_buffers",
             "same_program",
             "nccl_ub",
@@ -106,9 +115,12 @@ class Options:
         ):
             if not isinstance(flag := getattr(self, name), bool):
                 raise ConfigError(f"{name}={flag!r} is invalid. Pass True or False.")
+        if self.shard_params:
+            object.__setattr__(self, "shard_grads", True)
         if self.shard_grads and not self.overlap_grad_sync:
+            name = "shard_params" if self.shard_params else "shard_grads"
             raise ConfigError(
-                "shard_grads=True needs overlap_grad_sync=True: without it, every bucket is held whole until "
+                f"{name}=True needs overlap_grad_sync=True: without it, every bucket is held whole until "
                 "backward ends. Change one of the two."
             )
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import fp8_distopt
 from fp8_distopt.optim.engine import Engine
 
-PUBLIC = {name for name in vars(Engine) if not name.startswith("_")} | {"device"}
+PUBLIC = {name for name in dir(Engine) if not name.startswith("_")} | {"device"}
 # What the engine's `state` and `step_state` hand out for reading. The rest of them is the engine's own.
 READABLE = {
     "state": {"control", "steps", "last_norm", "rank_in_row"},

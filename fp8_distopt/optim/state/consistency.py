@@ -26,6 +26,7 @@ from fp8_distopt.runtime.tensors import host_bytes, is_plain
 Named = Mapping[str, torch.Tensor]
 _SHARED_OPTIONS = (
     "bucket_cap_mb",
+    "shard_params",
     "shard_grads",
     "node_size",
     "same_program",
