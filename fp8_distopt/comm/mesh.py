@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -10,7 +11,7 @@ import torch.distributed as dist
 from fp8_distopt.comm import grid, nodes
 from fp8_distopt.comm.agreement import fail_together, first_difference
 from fp8_distopt.comm.background import Background, StreamBackground, ThreadBackground
-from fp8_distopt.comm.control import ControlGroup
+from fp8_distopt.comm.control import ControlGroup, LocalControlGroup
 from fp8_distopt.comm.gloo import open_private_gloo
 from fp8_distopt.comm.grid import require_divides
 from fp8_distopt.comm.native import NativeTransport
@@ -23,7 +24,24 @@ from fp8_distopt.comm.xla import XlaTransport
 from fp8_distopt.errors import ConfigError, RankMismatchError
 from fp8_distopt.runtime import devices
 
-__all__ = ["Mesh", "require_divides"]
+__all__ = ["Mesh", "Peers", "require_divides"]
+
+
+class Peers(NamedTuple):
+    """Ranks that hold different parts of one copy of the model. `ranks` are global, in the group's order."""
+
+    transport: Transport
+    control: ControlGroup
+    group: dist.ProcessGroup | None = None
+    ranks: Sequence[int] = ()
+
+    @property
+    def rank(self) -> int:
+        return self.transport.rank
+
+    @property
+    def size(self) -> int:
+        return self.transport.size
 
 
 class Mesh:
@@ -31,6 +49,8 @@ class Mesh:
 
     `rows[r][s]` is the rank in `world` that has rank `r` in `replicas` and rank `s` in `shards`. There is a
     single row until `split` is called. `group` is None for a user-supplied transport.
+
+    All those ranks hold the same parameters. `tensor` and `pipeline` reach the rest of the model.
     """
 
     def __init__(self, world: Transport, control: ControlGroup, group: dist.ProcessGroup | None) -> None:
@@ -41,6 +61,12 @@ class Mesh:
         self.rows = [list(range(world.size))]
         self.rank_in_row = world.rank  # as the caller numbers it; two levels give `shards` another order
         self._opened: list[Transport] = []
+        self.tensor = self.pipeline = Peers(LocalTransport(), LocalControlGroup())
+
+    @property
+    def job_ranks(self) -> list[int]:
+        """The global ranks of `world`, if it has a process group."""
+        return [] if self._group is None else dist.get_process_group_ranks(self._group)
 
     @property
     def can_divide(self) -> bool:
@@ -85,7 +111,7 @@ class Mesh:
         if self._group is None or not self.has_background:
             return
         self.background = self._new_background(device, "reduce")
-        job_ranks = dist.get_process_group_ranks(self._group)
+        job_ranks = self.job_ranks
         size = node_size or nodes.launcher_node_size(self.control.all_reduce_max)
         if size == 1:
             return
@@ -130,6 +156,9 @@ class Mesh:
     def close(self) -> None:
         self.background.close()
         self.control.close()
+        for peers in (self.tensor, self.pipeline):
+            peers.control.close()
+            peers.transport.close()
         for transport in {id(t): t for t in (self.world, self.shards, self.replicas, *self._opened)}.values():
             transport.close()
 

@@ -65,7 +65,7 @@ class Engine(EngineLifecycle):
             return total if raw else self._context.averaged(total) * step.factor
         used = components.hooks.with_grad
         if self._options.update_unused:
-            used = {info.index for info in components.table.stateful if info.param.requires_grad}
+            used = {info.index for info in components.table.stateful if info.model_param.requires_grad}
         (total, used_anywhere), factor = components.hooks.access.step_norm(used), step.factor
         step.norm_result = NormResult(total, factor, self._context.averaged(total) * factor, used_anywhere)
         return total if raw else step.norm_result.norm
@@ -153,7 +153,7 @@ class Engine(EngineLifecycle):
         if set_to_none:
             components.hooks.discard_all()
             for info in components.table.stateless:
-                info.param.grad = None
+                info.model_param.grad = None
         else:
             components.hooks.zero_all()
         self._step.reset()

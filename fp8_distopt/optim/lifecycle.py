@@ -11,11 +11,12 @@ from torch import nn
 
 from fp8_distopt import comm, ownership
 from fp8_distopt.comm.join import JoinState
+from fp8_distopt.comm.model_parallel import connect_peers
 from fp8_distopt.errors import UsageError
 from fp8_distopt.kernels import select_kernels
 from fp8_distopt.optim.buffers.attributes import ParamAttributes
 from fp8_distopt.optim.buffers.param_checks import check_params
-from fp8_distopt.optim.buffers.param_table import Groups, ParamInfo, ParamTable
+from fp8_distopt.optim.buffers.param_table import Groups, ParamInfo, ParamTable, named_tensors
 from fp8_distopt.optim.components import Components
 from fp8_distopt.optim.grads.collective_calls import CollectiveCall
 from fp8_distopt.optim.grads.step_state import StepState
@@ -55,6 +56,8 @@ class EngineLifecycle:
         self._mesh = mesh = comm.connect(process_group, self.device, options.transport)
         try:
             mesh.split(options.shard_size, options.shard_group, options.replica_group)
+            named = named_tensors(groups, model)
+            connect_peers(mesh, named, options.pipeline_group, self.device, options.transport)
             table, kernels = self._checked_table(groups), select_kernels(options.kernels, self.device)
             mesh.use_nodes(options.node_size, self.device)
             self._step, self.cuda_graphs = StepState(self.device), CudaGraphState(self.device)
@@ -117,7 +120,9 @@ class EngineLifecycle:
             self.rebuild_buckets(groups, unfrozen)
 
     def newly_unfrozen(self) -> list[ParamInfo]:
-        return [i for i in self.params.stateless if i.param.requires_grad or i.param.grad is not None]
+        return [
+            i for i in self.params.stateless if i.model_param.requires_grad or i.model_param.grad is not None
+        ]
 
     @torch.no_grad()
     def rebuild_buckets(
@@ -134,7 +139,8 @@ class EngineLifecycle:
                 "grad_buffer_view() show. Build a new optimizer, and load this one's state_dict() into it."
             )
         self._attributes = attributes or self._attributes
-        table = self._checked_table(groups, {id(i.param) for i in (*self.params.stateful, *newly_trainable)})
+        stateful = {id(info.model_param) for info in (*self.params.stateful, *newly_trainable)}
+        table = self._checked_table(groups, stateful)
         self._components.hooks.access.apply_factors()
         carryover = Carryover(self.state, self._components.hooks)
         version, required = self._components.grad_sync.version, self.set_requires_grad_sync(True)
@@ -178,13 +184,14 @@ class EngineLifecycle:
     def _checked_table(self, groups: Groups, stateful: Collection[int] = ()) -> ParamTable:
         """Collective. The ranks compare first, so that all of them pass or fail the later checks together."""
         options, model = self._options, self._model()
-        table = ParamTable(groups, list(map(self._rule_of, groups)), model, self._attributes, stateful)
+        rules = list(map(self._rule_of, groups))
+        table = ParamTable(groups, rules, model, self._attributes, stateful, self._mesh.tensor.ranks)
         consistency.require_same_setup(self._mesh, options, groups, table, model)
         check_params(table, model)
         return table
 
     def _build(self, table: ParamTable, groups: Groups) -> None:
-        params = [info.param for info in table]
+        params = table.tensors()
         ownership.release_owners(params, "a newer optimizer took over its parameters")
         self._built = Components(self._context, self._step, table, groups, self._model())
         ownership.register(params, self)
@@ -193,4 +200,4 @@ class EngineLifecycle:
         if (components := self._built) is not None:
             self._built = None
             components.close(launch_gathers)
-            ownership.unregister((info.param for info in components.table), self)
+            ownership.unregister(components.table.tensors(), self)

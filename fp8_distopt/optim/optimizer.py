@@ -18,9 +18,10 @@ from torch.optim.optimizer import ParamsT
 from fp8_distopt.comm.agreement import fail_together
 from fp8_distopt.comm.grid import unpack_device_mesh
 from fp8_distopt.comm.join import Request
+from fp8_distopt.comm.model_parallel import default_group
 from fp8_distopt.errors import ConfigError, RankMismatchError, UsageError
 from fp8_distopt.optim import join
-from fp8_distopt.optim.buffers.param_table import Groups
+from fp8_distopt.optim.buffers.param_table import Groups, named_tensors
 from fp8_distopt.optim.engine import CollectiveCall, Engine, clip_factor
 from fp8_distopt.optim.memory import MemoryReport
 from fp8_distopt.optim.options import Options
@@ -79,6 +80,9 @@ class DistributedOptimizer(torch.optim.Optimizer, Joinable):
         resolve_precision(precision)
         positive_or_none("max_grad_norm", max_grad_norm)
         self._process_group, *groups = unpack_device_mesh(process_group, shard_group, replica_group)
+        if self._process_group is None:
+            named = named_tensors(self.param_groups, model)
+            self._process_group = default_group(named, options.get("pipeline_group"))
         options["shard_group"], options["replica_group"] = groups
         settings = Options(positive_or_none("bucket_cap_mb", bucket_cap_mb), **options)
 
@@ -321,7 +325,7 @@ class DistributedOptimizer(torch.optim.Optimizer, Joinable):
 
     def _wrap_groups_and_state(self) -> None:
         engine = self._engine
-        params = (info.param for info in engine.params)
+        params = (info.model_param for info in engine.params)
         self.state = NoState.of(params, lambda p: record_keys(engine.state, p))  # type: ignore[assignment]
         for number, group in enumerate(self.param_groups):
             if not isinstance(group, ParamGroup):

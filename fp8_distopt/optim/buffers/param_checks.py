@@ -32,7 +32,7 @@ def check_params(table: ParamTable, model: nn.Module | None) -> None:
 
 def _problem(info: ParamInfo, table: ParamTable) -> str | None:
     param = info.param
-    if table.by_id[id(param)] is not info:
+    if table.by_id[id(info.model_param)] is not info:
         return "is listed twice. List each parameter once."
     if nn.parameter.is_lazy(param) or param.is_meta:
         return "has no values yet. Initialize or load the model before building the optimizer."

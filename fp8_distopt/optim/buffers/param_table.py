@@ -16,6 +16,7 @@ from fp8_distopt.optim.buffers.external_fp8 import ExternalWeight, external_stor
 from fp8_distopt.optim.buffers.matrices import Matrices, in_convolutions, matrices_of
 from fp8_distopt.precision import FLOAT_FORMATS, Format, Formats, resolve_precision
 from fp8_distopt.recipes import MX_BLOCK, Block, Fp8Format
+from fp8_distopt.runtime.dtensors import LocalPart, local_parameter, local_part, local_tensor
 from fp8_distopt.runtime.tensors import contiguous_strides, is_dense, with_strides
 from fp8_distopt.runtime.torch_private import tensor_id
 
@@ -63,11 +64,17 @@ class BucketKey:
 
 @dataclass(frozen=True, eq=False)
 class ParamInfo:
-    """One parameter. `index` counts through the groups, as in a torch optimizer's state dict."""
+    """One parameter. `index` counts through the groups, as in a torch optimizer's state dict.
+
+    `model_param` is what the model and the groups hold, and has the gradient. `param` has the values that go
+    into a bucket. They differ only for a DTensor, where `param` is its local tensor.
+    """
 
     index: int
     name: str
     param: torch.Tensor
+    model_param: torch.Tensor
+    part: LocalPart
     group: int
     key: BucketKey
     attributes: ParamAttributes
@@ -83,6 +90,11 @@ class ParamInfo:
         return self.key.formats is not None
 
     @property
+    def in_norm(self) -> bool:
+        """False if the global norm counts a copy on another rank instead."""
+        return self.attributes.in_norm and self.part.is_first
+
+    @property
     def fp8(self) -> Fp8Storage | None:
         return _fp8_storage(self.param, self.external)
 
@@ -91,7 +103,7 @@ class ParamInfo:
         return self.strides == contiguous_strides(self.signature[1])
 
     def require_unchanged(self) -> None:
-        if (now := _signature(self.param)) != self.signature:
+        if (now := _signature(local_tensor(self.model_param))) != self.signature:
             was, became = (f"{dtype} {shape} on {device}" for dtype, shape, device in (self.signature, now))
             raise UsageError(
                 f"'{self.name}' was {was} when the optimizer was built, and is now {became}. "
@@ -118,6 +130,7 @@ class ParamTable:
         rules: The update rule of each group.
         attributes: By the id of a parameter. Those that are missing get the defaults.
         stateful: The ids of parameters that get optimizer state even if they are frozen.
+        tensor_ranks: The global ranks that DTensors are spread over, and that hold copies of the rest.
     """
 
     def __init__(
@@ -127,36 +140,45 @@ class ParamTable:
         model: nn.Module | None,
         attributes: Mapping[int, ParamAttributes] | None = None,
         stateful: Collection[int] = (),
+        tensor_ranks: Sequence[int] = (),
     ) -> None:
         names = {id(param): name for name, param in model.named_parameters()} if model is not None else {}
         convolutional = in_convolutions(model) if any(rule.whole_matrices for rule in rules) else {}
         self._infos: list[ParamInfo] = []
         for number, (group, rule) in enumerate(zip(groups, rules, strict=True)):
-            for param, given in zip(
+            for held, given in zip(
                 group["params"], group.get("param_names", itertools.repeat("")), strict=False
             ):
+                param, part = local_parameter(held), local_part(held, tensor_ranks)
                 index, external = len(self._infos), external_storage_of(param)
-                name = names.get(id(param)) or given or f"parameter {index}"
-                own = (attributes or {}).get(id(param), ParamAttributes())
-                has_state = param.requires_grad or id(param) in stateful
+                name = names.get(id(held)) or given or f"parameter {index}"
+                own = (attributes or {}).get(id(held), ParamAttributes())
+                has_state = held.requires_grad or id(held) in stateful
                 key = _bucket_key(param, external, group, rule, own.bucket_group, has_state)
-                found = _strides(param), _signature(param), external, tensor_id(param)
+                found = _strides(param), _signature(param), external, tensor_id(held)
                 is_whole = has_state and rule.whole_matrices and not nn.parameter.is_lazy(param)
                 matrices = matrices_of(name, param, group, own, convolutional) if is_whole else None
-                self._infos.append(ParamInfo(index, name, param, number, key, own, *found, matrices))
+                self._infos.append(
+                    ParamInfo(index, name, param, held, part, number, key, own, *found, matrices)
+                )
         self.rules, self.device = rules, self._infos[0].param.device
-        self.by_id = {id(info.param): info for info in self}
+        self.by_id = {id(info.model_param): info for info in self}
         self.by_group = [list(group["params"]) for group in groups]
         self.stateful = [info for info in self if info.has_state]
         self.stateless = [info for info in self if not info.has_state]
         # Gradients mostly arrive in the reverse of the order in which a model defines its parameters.
         position = {key: number for number, key in enumerate(names)}
         self.bucket_order = sorted(
-            self, key=lambda info: (info.attributes.priority, -position.get(id(info.param), -1), -info.index)
+            self,
+            key=lambda info: (info.attributes.priority, -position.get(id(info.model_param), -1), -info.index),
         )
 
     def grad_bytes(self) -> int:
         return sum(info.param.numel() * f.grad.dtype.itemsize for info in self if (f := info.key.formats))
+
+    def tensors(self) -> list[torch.Tensor]:
+        """Return the parameters, and the local tensors of those that are DTensors."""
+        return list({id(each): each for info in self for each in (info.model_param, info.param)}.values())
 
     def __len__(self) -> int:
         return len(self._infos)
@@ -166,6 +188,15 @@ class ParamTable:
 
     def __getitem__(self, index: int) -> ParamInfo:
         return self._infos[index]
+
+
+def named_tensors(groups: Groups, model: nn.Module | None) -> list[tuple[str, torch.Tensor]]:
+    """List the parameters of the groups and of the model, with names for error messages."""
+    params = (param for group in groups for param in group["params"])
+    named = {id(param): (f"parameter {index}", param) for index, param in enumerate(params)}
+    pairs = [pair for g in groups for pair in zip(g.get("param_names", ()), g["params"], strict=False)]
+    pairs += model.named_parameters() if model is not None else ()
+    return list((named | {id(param): (name, param) for name, param in pairs}).values())
 
 
 def _bucket_key(

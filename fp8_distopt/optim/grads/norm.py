@@ -31,14 +31,16 @@ class GradNorm:
         table, squares, mesh = buffer.table, buffer.chunk_squares, context.mesh
         self._buffer, self._world, self._norm_group = buffer, mesh.world, context.options.norm_group
         self._kernels, self._cuda_graphs = context.kernels, context.cuda_graphs
+        self._tensor, self._pipeline = mesh.tensor.transport, mesh.pipeline.transport
         self._is_first_replica = mesh.replicas.rank == 0  # the others hold the same sums
         sizes = [len(bucket.shard.param_ids) for bucket in buffer.buckets]
         self.squares_of = squares.split(sizes) if sizes else ()
         self._trainable = squares.new_tensor([info.has_state for info in table])
         self._totals = squares.new_zeros(1 + len(table))  # the sum of squares, then a flag for each parameter
         self._masks: dict[frozenset[int], torch.Tensor] = {}  # kept, because a graph capture cannot make one
-        in_norm = frozenset(info.index for info in table if info.attributes.in_norm)
+        in_norm = frozenset(info.index for info in table if info.in_norm)
         self._in_norm_mask = None if len(in_norm) == len(table) else self._chunk_mask(in_norm)
+        self._in_norm = self._masks.get(in_norm)
 
     def tensors(self) -> list[torch.Tensor]:
         return [self._trainable, self._totals, *([] if self._in_norm_mask is None else [self._in_norm_mask])]
@@ -62,11 +64,30 @@ class GradNorm:
 
     def total(self, indices: frozenset[int] | None = None) -> torch.Tensor:
         """Collective. Return the norm of some parameters, or of all."""
+        return self.across_model(self._within_group(indices), self._trainable.narrow(0, 0, 0))[0]
+
+    def _within_group(self, indices: frozenset[int] | None = None) -> torch.Tensor:
         total = self.local_sum(indices)
         if self._norm_group is not None:
             total = total.float()  # ranks with other parameters may have no FP64 ones
         (self._norm_group or self._world).all_reduce(total, "sum")
         return total.sqrt()
+
+    def across_model(self, norm: torch.Tensor, used: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Collective. Join the norms of the tensor ranks and the stages, and the tensor ranks' flags."""
+        if self._tensor.size == self._pipeline.size == 1:
+            return norm, used
+        message = torch.cat([norm.square().view(1), used.to(norm.dtype)])
+        with profile_range("all-reduce the norm"):
+            self._tensor.all_reduce(message, "sum")
+            total = message.narrow(0, 0, 1)
+            if self._pipeline.size > 1:  # other stages may have no FP64 parameters
+                self._pipeline.all_reduce(total := total.float(), "sum")
+        return total.sqrt().view(()).to(norm.dtype), message.narrow(0, 1, len(used)) > 0
+
+    def counted(self, norms: torch.Tensor) -> torch.Tensor:
+        """Zero the entries of the parameters that another rank counts. A NaN stays."""
+        return norms if self._in_norm is None else norms * self._in_norm
 
     def total_and_used(self, used: set[int]) -> tuple[torch.Tensor, torch.Tensor]:
         """Collective. Return the norm, and which parameters any rank used. One all-reduce carries both."""
@@ -75,7 +96,7 @@ class GradNorm:
         self.write_flags(flags, used)
         with profile_range("all-reduce the norm"):
             self._world.all_reduce(self._totals, "sum")
-        return total.sqrt() if self._norm_group is None else self.total(), flags > 0
+        return total.sqrt() if self._norm_group is None else self._within_group(), flags > 0
 
     def per_param(self) -> torch.Tensor:
         """Collective. Return the norm of each parameter of the table."""
@@ -93,7 +114,7 @@ class GradNorm:
 
     @cached_property
     def _counted_numel(self) -> int:
-        infos = (info for info in self._buffer.table.stateful if info.attributes.in_norm)
+        infos = (info for info in self._buffer.table.stateful if info.in_norm)
         return sum(self._buffer.locate(info.index)[1].numel for info in infos)
 
     def _chunk_param_ids(self) -> torch.Tensor:

@@ -28,7 +28,7 @@ class Changes(NamedTuple):
         """Put the successors into the groups, or raise if a new parameter would never train."""
         if self.problem is not None:
             raise UsageError(self.problem)
-        by_id = {id(info.param): new for info, new in self.successors.items()}
+        by_id = {id(info.model_param): new for info, new in self.successors.items()}
         for group in groups:
             group["params"][:] = [by_id.get(id(param), param) for param in group["params"]]
 
@@ -37,7 +37,7 @@ class ModelWatch:
     """Where the model keeps each trainable parameter. Without a model, only FP8 layers can be watched."""
 
     def __init__(self, model: nn.Module | None, table: ParamTable) -> None:
-        self._infos, self._params = table.stateful, [info.param for info in table.stateful]
+        self._infos, self._params = table.stateful, [info.model_param for info in table.stateful]
         self._tensor_ids = [info.tensor_id for info in table.stateful]
         self._roots = {"": weakref.ref(model)} if model is not None else _layers_of(table)
         self._slots: list[tuple[ModuleRef, str, torch.Tensor]] = []
@@ -68,9 +68,11 @@ class ModelWatch:
         }
         successors, problem = dict[ParamInfo, torch.Tensor](), None
         for info in self._infos:
-            name = earlier_names.get(id(info.param))
-            if name is None or id(info.param) in present:
-                successors |= {info: info.param} if tensor_id(info.param) != info.tensor_id else {}
+            name = earlier_names.get(id(info.model_param))
+            if name is None or id(info.model_param) in present:
+                successors |= (
+                    {info: info.model_param} if tensor_id(info.model_param) != info.tensor_id else {}
+                )
             elif name in new and _can_succeed(new[name], info):
                 successors[info] = successor = new[name]
                 new = {other: param for other, param in new.items() if param is not successor}
@@ -79,7 +81,7 @@ class ModelWatch:
                     f"The model has replaced '{name}' with '{others[0]}', which the optimizer does not hold. "
                     "Change the model before building the optimizer, or build a new optimizer now."
                 )
-            elif info.param.requires_grad and any(root() for root in self._roots.values()):
+            elif info.model_param.requires_grad and any(root() for root in self._roots.values()):
                 warnings.warn(f"The model no longer holds '{name}', so that gets no gradient.", stacklevel=1)
         return Changes(successors, problem)
 
@@ -122,4 +124,4 @@ def _layer_prefix(name: str) -> str:
 
 
 def _can_succeed(param: torch.Tensor, info: ParamInfo) -> bool:
-    return (param.shape, param.device) == (info.signature[1], info.signature[2])
+    return (param.shape, param.device) == (info.part.global_shape, info.signature[2])

@@ -65,7 +65,7 @@ def restore(
         state.param_sync.schedule_gather(bucket)
     state.param_sync.wait_for_all()
     devices.mark_step(table.device)
-    torch.autograd.graph.increment_version([info.param for info in table.stateful])
+    torch.autograd.graph.increment_version([info.model_param for info in table.stateful])
 
 
 def restore_own_elements(state: ShardedState, parts_of: Callable[[torch.Tensor], Parts], step: int) -> None:

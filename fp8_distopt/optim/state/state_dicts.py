@@ -48,7 +48,7 @@ def local_state_dict(state: ShardedState, groups: Groups) -> dict[str, Any]:
     records: dict[int, Record] = {}
     for info in state.params:
         if not info.has_state:
-            if info.param.requires_grad:  # a load must find a place for its state
+            if info.model_param.requires_grad:  # a load must find a place for its state
                 values = initial_values(info)
                 records[info.index] = whole_record(state, info, 0, counters, values)
         elif helper is None or not helper.gathers:
