@@ -10,6 +10,7 @@ import weakref
 from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
 from datetime import timedelta
+from types import FrameType
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -230,6 +231,53 @@ def awaited_collective(
     is_waiting = name in names and values.get("work") is not None and not values["async_op"]
     is_ours = any(values.get("group") is each for each in (None, group, dist.group.WORLD))
     return (name, weakref.ref(values["work"])) if is_waiting and is_ours else None
+
+
+class StageBackward(NamedTuple):
+    """A call in which a stage of `torch.distributed.pipelining` runs one micro-batch's backward."""
+
+    key: object  # tells it from the stage's other calls in one `schedule.step`
+    module: nn.Module
+    is_last: bool  # no later call in this `schedule.step` gives the stage's parameters a gradient
+    weight_groups: Any  # for `weights_in`, if this is the weight pass of a split backward; otherwise None
+    pipeline_ranks: int
+
+
+_STAGE_MODULE = "torch.distributed.pipelining.stage"
+
+
+def running_stage_backward() -> StageBackward | None:
+    """Describe the stage's backward that is running, if one is. A stage tells only DDP and FSDP."""
+    if _STAGE_MODULE not in sys.modules:
+        return None
+    tops = [sys._getframe()]
+    if current_backward_id() != -1:  # on an accelerator, autograd has a thread of its own
+        tops += sys._current_frames().values()
+    for top in tops:
+        if (frame := _stage_frame(top, ("backward_one_chunk", "backward_weight_one_chunk"))) is not None:
+            name, values = frame.f_code.co_name, frame.f_locals
+            stage = values["self"]
+            is_last = values["last_backward"] and stage.dw_builder is None  # its runner may add more
+            groups = values.get("param_groups") if name == "backward_weight_one_chunk" else None
+            key = id(stage), name, values["bwd_chunk_id"]
+            return StageBackward(key, stage.submod, is_last, groups, stage.group_size)
+    return None
+
+
+def weights_in(weight_groups: Any) -> list[torch.Tensor]:
+    """Return the parameters that a weight pass will give a gradient."""
+    return [accumulator.variable for group in weight_groups for accumulator in group["params"]]
+
+
+def stage_is_scaling_grads() -> bool:
+    """Whether a pipeline stage is dividing its gradients by the number of micro-batches."""
+    return _STAGE_MODULE in sys.modules and _stage_frame(sys._getframe(), ("scale_grads",)) is not None
+
+
+def _stage_frame(frame: FrameType | None, names: Collection[str]) -> FrameType | None:
+    while frame and not (frame.f_code.co_name in names and frame.f_globals["__name__"] == _STAGE_MODULE):
+        frame = frame.f_back
+    return frame
 
 
 def optimizer_hooks(optimizer: torch.optim.Optimizer, kind: OptimizerHook) -> list[Callable[..., Any]]:

@@ -25,6 +25,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fp8_distopt.runtime import torch_private
+from tests.optim.parallel.pipelines import Pipeline, whole_model
 
 aten = torch.ops.aten
 SOURCE = Path(torch_private.__file__)
@@ -453,6 +454,27 @@ def test_a_storage_counts_its_tensors_and_can_take_them_to_other_memory():
         torch_private.move_storage(storage)
     flat.zero_()
     assert alias.tolist() == ([2, 3, 4, 5] if torch_private.CAN_MOVE_STORAGES else [0] * 4)
+
+
+def _watch_a_zero_bubble_schedule():
+    pipeline, calls, scalings = Pipeline("InterleavedZeroBubble", whole_model()), [], []
+    module = pipeline.modules[1]
+    module[0].up.bias.register_hook(lambda _: calls.append(torch_private.running_stage_backward()))
+    divide = mock.patch.object(
+        torch.Tensor, "div_", lambda *_: scalings.append(torch_private.stage_is_scaling_grads())
+    )
+    with divide:
+        pipeline.run(0)
+    assert [call.is_last for call in calls] == [False, False, False, True]
+    assert len({call.key for call in calls}) == 4
+    assert all(call.module is module and call.pipeline_ranks == 2 for call in calls)
+    assert set(torch_private.weights_in(calls[0].weight_groups)) == set(module.parameters())
+    assert scalings and all(scalings)
+    assert torch_private.running_stage_backward() is None and not torch_private.stage_is_scaling_grads()
+
+
+def test_a_pipeline_stages_calls_are_visible_on_the_stack(ranks):
+    ranks.run(2, _watch_a_zero_bubble_schedule)
 
 
 @pytest.mark.parametrize("kind", torch_private.OptimizerHook.__args__)

@@ -5,6 +5,7 @@ The value of `.grad` is the sum in the shards, times the averaging, the step's f
     The first use after a backward   Finishes the sum, in a rendezvous.
     A norm                           One small all-reduce measures all parameters. The step reuses it.
     Scaling                          Records a factor, which the update kernel applies.
+    A pipeline stage's division      The same, but it leaves the sum unfinished. See `pipelining.py`.
     An elementwise edit              Each rank edits its own shard.
     Anything else                    Gathers the whole gradient, and writes the own shard back if it changed.
 
@@ -13,7 +14,7 @@ and inside the backward of a single rank.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, cast
 
 import torch
@@ -65,6 +66,12 @@ class GradAccess:
         return unclaimed.pop(index).detach()
 
     def scale(self, index: int, factor: Factor, divide: bool = False) -> bool:
+        if not isinstance(factor, torch.Tensor) and self._can_scale_early():
+            early = self._factors.early
+            early[index] = early.get(index, 1.0) * (1 / factor if divide else factor)
+            self.agreement.count_edit(index, early[index], writes=False)
+            self._factors.in_graph = self._cuda_graphs.is_capturing
+            return True
         if self._is_local(index):
             return False
         self._begin_edit()
@@ -152,7 +159,13 @@ class GradAccess:
         self.apply_factors()
         self._norm.compute_squares()
 
+    def apply_early_factors(self, but: Collection[int] = ()) -> None:
+        """Call it before anything adds to gradients that a pipeline stage may have divided."""
+        if indices := self._factors.early.keys() - set(but):
+            self.agreement.count_edit(-1, self._sync.apply_early_factors(indices), writes=False)
+
     def apply_factors(self) -> None:
+        self.apply_early_factors()
         if self._factors and not self._factors.consumed:
             self._factors.apply()
             self._norms.clear()
@@ -265,6 +278,13 @@ class GradAccess:
             own = self._factors.get(index)
         return scale if own is None else scale * own
 
+    def _can_scale_early(self) -> bool:
+        """Other stages may still be in backward, so a stage's division must not finish the sum."""
+        may_be_replayed = self._cuda_graphs.step_was_captured and not self._cuda_graphs.is_capturing
+        if self._is_summed() or self._join.is_open or may_be_replayed:
+            return False
+        return torch_private.stage_is_scaling_grads()
+
     def _is_summed(self) -> bool:
         return self._sync.is_summed or self._step.is_past_the_sum
 
@@ -300,6 +320,8 @@ class GradAccess:
         )
 
     def _local_view(self, index: int) -> torch.Tensor | None:
+        if index in self._factors.early:  # one rank may read alone, and nothing has been reduced
+            self._sync.apply_early_factors([index])
         return self._sync.local_view(index) if index in self.agreement.used_here() else None
 
 

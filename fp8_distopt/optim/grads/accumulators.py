@@ -15,10 +15,15 @@ Grads = tuple[torch.Tensor | None]
 
 
 class AccumulatorHooks:
-    """Calls `take(index, grads)` ahead of each parameter's accumulator, which gets what `take` returns."""
+    """Calls `take(index, grads)` ahead of each parameter's accumulator, which gets what `take` returns.
 
-    def __init__(self, infos: Iterable[ParamInfo], take: Callable[[int, Grads], Grads]) -> None:
-        self._take = torch.compiler.disable(take)
+    Before that it calls `see(index)`. It does so under `torch.autograd.grad` too, which runs no accumulator.
+    """
+
+    def __init__(
+        self, infos: Iterable[ParamInfo], see: Callable[[int], None], take: Callable[[int, Grads], Grads]
+    ) -> None:
+        self._see, self._take = see, torch.compiler.disable(take)
         self._on_nodes: dict[int, RemovableHandle] = {}
         hook = torch.compiler.disable(self._hook_accumulator)
         self._on_params = [_register_hook(info.param, partial(hook, info.index)) for info in infos]
@@ -34,19 +39,20 @@ class AccumulatorHooks:
         if (earlier := self._on_nodes.get(index)) is not None:
             earlier.remove()  # an autograd graph that is still alive shares its accumulator with this one
         self._on_nodes[index] = accumulator.register_prehook(partial(self._take, index))
+        self._see(index)
 
 
 def has_user_hook(param: torch.Tensor) -> bool:
     return torch_private.count_grad_hooks(param) != 1
 
 
-def accumulator_will_run(param: torch.Tensor) -> bool:
+def accumulator_will_run(param: torch.Tensor, or_is_returned: bool = False) -> bool:
     for node, _ in _running_node().next_functions:
         if node is not None and getattr(node, "variable", None) is param:
             try:
                 return torch_private.will_execute_node(node)
             except RuntimeError:  # torch.autograd.grad() wants this gradient returned
-                return False
+                return or_is_returned
     return False
 
 

@@ -46,6 +46,11 @@ class BucketSync:
         devices.keep_for_current_stream(self.late[index])
         return GradTarget(self.late[index], self.late[index].add_ if add else None)
 
+    def scale(self, index: int, factor: float) -> None:
+        """Multiply all that this rank holds of a gradient, reduced or not."""
+        for part in (*self.store.parts_of(index), *([self.late[index]] if index in self.late else ())):
+            part.mul_(factor)
+
     def make_writable(self) -> None:
         """Open the bucket for gradients, and move the late ones into it."""
         self.store.make_writable(was_reduced=self.state is BucketState.REDUCED)
@@ -58,10 +63,24 @@ class BucketSync:
 
 @dataclass
 class Round:
-    awaited: list[set[int]]  # per bucket, the parameters whose gradients have not arrived
+    order: list[BucketSync]  # the buckets that it reduces
+    awaited: dict[BucketSync, set[int]]  # those that are open, with the gradients that have not arrived
     vote: Vote
-    closed: int = 0  # buckets before this one take no more gradients
+    closed: set[BucketSync] = field(default_factory=set)  # the first in `order`. They take no more gradients.
     launched: int = 0
+
+    def mark_ready(self, sync: BucketSync, index: int) -> None:
+        """Note a complete gradient, and close each bucket that is now full along with all before it."""
+        self.awaited.get(sync, set()).discard(index)
+        while self.awaited and not self.awaited[first := self.order[len(self.closed)]]:
+            self.closed.add(first)
+            del self.awaited[first]
+
+
+def in_order_of_completion(buckets: list[BucketSync], params: list[int]) -> list[BucketSync]:
+    """Sort the buckets by when each gets its last gradient, if the gradients come in this order."""
+    position = {index: number for number, index in enumerate(params)}
+    return sorted(buckets, key=lambda sync: max(position.get(i, -1) for i in sync.store.bucket.members))
 
 
 def write(destination: GradTarget, grad: torch.Tensor) -> None:

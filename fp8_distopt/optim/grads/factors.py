@@ -32,18 +32,25 @@ class GradFactors:
     def __init__(self, buffer: ParamAndGradBuffer) -> None:
         self._buffer, self._like = buffer, buffer.chunk_squares
         self._factors: dict[int, Factor] = {}
+        self.early: dict[int, float] = {}  # recorded before the sum was complete, as by a pipeline stage
         self.consumed = False  # by a step; they are kept only so that the gradients can still be read
         self.in_graph = False  # the last one was recorded during a CUDA graph capture
         self._source: _Source | None = None
 
     def __bool__(self) -> bool:
-        return bool(self._factors)
+        return bool(self._factors or self.early)
 
     def get(self, index: int) -> Factor | None:
         return self._factors.get(index)
 
     def pop(self, index: int) -> None:
         self._factors.pop(index, None)
+        self.early.pop(index, None)
+
+    def after_sum(self) -> None:
+        """The early factors become ordinary ones."""
+        while self.early:
+            self.multiply(*self.early.popitem())
 
     def multiply(self, index: int, factor: Factor, divide: bool = False) -> tuple[Factor, float | None]:
         """Return a private copy of the multiplier, and its value if the host can read that for free."""

@@ -10,6 +10,7 @@ Terms:
                 With `same_program`, a step sends no announcement and no rendezvous.
     late        A gradient that arrived after its bucket closed in this round, as for a shared layer under
                 reentrant checkpointing. It waits in a tensor of its own for the next round.
+    partial     A round of one pipeline stage's buckets. Its announcement is answered before it starts.
     deferred    A bucket that takes part only in the rounds of a rendezvous.
 
 States of a bucket: EMPTY -> LOCAL (a gradient is written) -> REDUCED (launched) -> LOCAL (another backward)
@@ -21,6 +22,7 @@ Invariants:
 """
 
 from collections.abc import Collection, Sequence
+from concurrent.futures import Future
 
 import torch
 
@@ -28,7 +30,7 @@ from fp8_distopt.errors import RankMismatchError, UsageError
 from fp8_distopt.fp8.matmul import GradTarget
 from fp8_distopt.optim.buffers.param_and_grad_buffer import ParamAndGradBuffer
 from fp8_distopt.optim.grads import collective_calls as calls
-from fp8_distopt.optim.grads.bucket_state import BucketState, BucketSync, Round, write
+from fp8_distopt.optim.grads.bucket_state import BucketState, BucketSync, Round, in_order_of_completion, write
 from fp8_distopt.optim.grads.collective_calls import CollectiveCall, GradUse, ReduceTimeout, Reply
 from fp8_distopt.optim.grads.factors import GradFactors
 from fp8_distopt.optim.grads.replica_sums import ReplicaSums, Vote
@@ -38,6 +40,7 @@ from fp8_distopt.optim.weights.fp8_scales import Fp8Scales
 from fp8_distopt.runtime.profiler import profile_range
 
 _NO_USE = GradUse()
+_FIRST_LAYER_FIRST = GradUse(request=1)
 
 
 class GradSync:
@@ -78,6 +81,10 @@ class GradSync:
         return self._round is not None
 
     @property
+    def has_closed_all(self) -> bool:
+        return self._round is not None and not self._round.awaited
+
+    @property
     def holds_sums(self) -> bool:
         return any(sync.was_reduced for sync in self._buckets)
 
@@ -101,7 +108,7 @@ class GradSync:
         sync = self._bucket_of[index]
         self.used.add(index)
         self.version += 1
-        closed = self._round is not None and sync.store.bucket.number < self._round.closed
+        closed = self._round is not None and sync in self._round.closed
         if closed and self._schedule.piecewise_backward and not sync.deferred:
             self.end_round()
             self.begin_backward()
@@ -147,17 +154,41 @@ class GradSync:
 
     def mark_ready(self, index: int) -> None:
         """Note a complete gradient, and launch each bucket that is now full along with all before it."""
-        bucket = self._bucket_of[index].store.bucket
+        sync = self._bucket_of[index]
         if index in self.fused:  # a kernel has written on this stream, and another may launch the bucket
-            bucket.grad_fence.wait_for_last_stream()
+            sync.store.bucket.grad_fence.wait_for_last_stream()
         if not self.backward_reduces or self._timed_out:
             return
         current = self._round or self._begin_round(skips_replicas=not self.requires_grad_sync)
-        current.awaited[bucket.number].discard(index)
-        while current.closed < len(self._buckets) and not current.awaited[current.closed]:
-            current.closed += 1
+        current.mark_ready(sync, index)
         if self._overlap:
-            self._launch_up_to(current, current.closed)
+            self._launch_up_to(current, len(current.closed))
+
+    def begin_partial_round(
+        self, params: list[int], awaited: set[int], in_that_order: bool, is_last: bool
+    ) -> None:
+        """Begin a round of the buckets of `params`, which waits only for the gradients in `awaited`."""
+        if not self.backward_reduces or self._timed_out:
+            return
+        own, skips_replicas = {self._bucket_of[i] for i in params}, not (is_last and self.requires_grad_sync)
+        wanted = [sync in own and not sync.deferred for sync in self._buckets]
+        pending = self._send(wanted, skips_replicas, _FIRST_LAYER_FIRST if in_that_order else _NO_USE)
+        order = self._buckets
+        if in_that_order or not all(wanted):
+            # A rank whose stage got no gradient has missed a round, and now wants another. All run both.
+            reply = Reply(pending.result())
+            order = [sync for sync, flag in zip(order, reply.wanted, strict=True) if flag]
+            if in_that_order and reply.mismatch() is None:
+                order = in_order_of_completion(order, params)
+        vote = Vote(False if skips_replicas else pending)
+        self._round = Round(order, {sync: awaited & sync.store.bucket.members.keys() for sync in order}, vote)
+        self._rounds += 1
+
+    def apply_early_factors(self, indices: Collection[int]) -> tuple[int, int]:
+        """Multiply these gradients now. Returns what must be equal on all ranks for that to be right."""
+        for index in indices:
+            self._bucket_of[index].scale(index, self.factors.early.pop(index))
+        return len(indices), self._rounds
 
     def launch_outside_backward(self, complete: set[int] | None) -> None:
         """Collective. Run a round if any bucket is unreduced: of all, or of those that `complete` covers."""
@@ -182,7 +213,7 @@ class GradSync:
 
     def end_round(self) -> None:
         if self._round is not None:
-            self._launch_up_to(self._round, len(self._buckets))
+            self._launch_up_to(self._round, len(self._round.order))
             self._round = None
 
     def wait_and_zero_unused(self) -> None:
@@ -268,16 +299,19 @@ class GradSync:
             sync.store.mark_all_written(self._rounds)
             sync.state, sync.was_reduced = BucketState.REDUCED, True
 
+    def _send(self, wanted: Sequence[bool], skips_replicas: bool, use: GradUse) -> Future[list[int]]:
+        message = self._message(CollectiveCall.STEP, wanted, use, skips_replicas)
+        return self._step_control.start_all_reduce_max(message)
+
     def _announce(self, wanted: Sequence[bool], skips_replicas: bool) -> Vote:
-        message = self._message(CollectiveCall.STEP, wanted, skips_replicas=skips_replicas)
-        reply = self._step_control.start_all_reduce_max(message)
+        reply = self._send(wanted, skips_replicas, _NO_USE)
         # Only with shard_grads can another rank be in a round under no_sync.
         return Vote(reply if self._buffer.sharding.shard_grads and not skips_replicas else not skips_replicas)
 
     def _begin_round(self, skips_replicas: bool) -> Round:
         vote = self._announce([not sync.deferred for sync in self._buckets], skips_replicas)
-        awaited = [set() if b.deferred else b.store.bucket.requiring_grad() for b in self._buckets]
-        self._round = Round(awaited, vote)
+        awaited = {b: set() if b.deferred else b.store.bucket.requiring_grad() for b in self._buckets}
+        self._round = Round(self._buckets, awaited, vote)
         self._rounds += 1
         return self._round
 
@@ -288,6 +322,7 @@ class GradSync:
     def _reset(self) -> set[int]:
         self._timed_out = self._timeout.expired = self._main_grads_ready = self.is_summed = False
         self._replicas.set_all(False)
+        self.factors.after_sum()
         used, self.used = self.used, set()
         for sync in self._buckets:
             sync.reset()
@@ -357,7 +392,7 @@ class GradSync:
                 self._launch(sync, vote)
 
     def _launch_up_to(self, current: Round, end: int) -> None:
-        for sync in self._buckets[current.launched : end]:
+        for sync in current.order[current.launched : end]:
             if not sync.deferred:
                 late, sync.late = sync.late, {}  # held back, for equal sums with and without overlap
                 self._launch(sync, current.vote)

@@ -1,10 +1,11 @@
 """Connects autograd and `param.grad` to the gradient buckets.
 
-A gradient gets into its bucket in one of four ways:
+A gradient gets into its bucket in one of five ways:
     A pre-hook on the parameter's AccumulateGrad node takes it, so autograd never allocates `param.grad`.
     A weight-gradient matmul writes it directly (`direct_destination`).
     The user assigns a tensor to `param.grad`, which `apply_grad_edits` finds.
     A layer computes it after its backward, and calls `collect_grad`.
+    A pipeline stage adds it to `param.grad`, which calls `add_from_stage`.
 
 While a gradient is in a bucket, `.grad` is a placeholder. If it has become anything else, the user has
 cleared or replaced the gradient, and `apply_grad_edits` does the same to the bucket. A parameter that
@@ -30,6 +31,7 @@ from fp8_distopt.optim.grads.accumulators import AccumulatorHooks, Grads, accumu
 from fp8_distopt.optim.grads.collective_calls import CollectiveCall
 from fp8_distopt.optim.grads.grad_sync import GradSync
 from fp8_distopt.optim.grads.norm import GradNorm
+from fp8_distopt.optim.grads.pipelining import PipelinePasses
 from fp8_distopt.optim.grads.placeholder import GradPlaceholder
 from fp8_distopt.optim.grads.step_state import Stage, StepState
 from fp8_distopt.optim.grads.unfrozen import UnfrozenGrad
@@ -66,9 +68,10 @@ class GradHooks:
         self._backwards: set[int] = set()  # autograd's ids of the running backwards that were noticed
         self.with_grad: set[int] = set()  # have a gradient in this step, or kept one from the last
         self.zeroed: set[int] = set()  # as in torch, a gradient of zeros still causes an update
+        self.pipeline = PipelinePasses(buffer, sync)
         self.access = GradAccess(buffer, sync, norm, self, context)
         self.only_accumulated = True  # every backward since the last step ran under no_sync
-        self._accumulators = AccumulatorHooks(hooked, self._take_gradient)
+        self._accumulators = AccumulatorHooks(hooked, self._see_gradient, self._take_gradient)
 
     def remove(self) -> None:
         self._accumulators.remove()
@@ -83,6 +86,7 @@ class GradHooks:
 
     def finish(self, call: CollectiveCall) -> set[int]:
         """Collective. Collect all gradients and sum them. Returns the parameters that this rank used."""
+        self.pipeline.end_pass()
         self.collect_param_grads()
         if call is CollectiveCall.STEP:
             self._backwards.clear()
@@ -117,6 +121,17 @@ class GradHooks:
             self._begin_gradient(info)
             grad, info.param.grad = info.param.grad, None
             self._complete_gradient(info, grad)
+
+    def add_from_stage(self, index: int, grad: torch.Tensor) -> bool:
+        """Take `param.grad += grad` as this rank's own gradient, if a pipeline stage's backward runs it."""
+        if torch_private.current_backward_id() != -1 or (call := self.pipeline.running_call()) is None:
+            return False
+        self._begin_backward(call)
+        self._begin_gradient(info := self._params[index])
+        self._complete_gradient(info, None if self.pipeline.is_dummy(index, grad) else grad)
+        if self.pipeline.has_all_gradients:
+            self._finish_backward()
+        return True
 
     def apply_grad_edits(self) -> None:
         """Follow what the user did to `.grad`: None discards a gradient, and a tensor replaces it."""
@@ -193,6 +208,7 @@ class GradHooks:
                 (grad.own if isinstance(grad, UnfrozenGrad) else grad.detach()).zero_()
 
     def discard_all(self) -> None:
+        self.pipeline.drop_pass()
         self.sync.discard(self._params)
         for info in self._params.values():
             info.param.grad = None
@@ -209,11 +225,13 @@ class GradHooks:
             return None
         if info.attributes.in_layer_graph and self._schedule.is_capturing_layers():
             return main_grad.static_destination(info)
-        if not accumulator_will_run(info.param):
+        is_by_hand = self._in_weight_pass()
+        if not accumulator_will_run(info.param, or_is_returned=is_by_hand):
             return None
         self._begin_gradient(info)
         self._set_placeholder(index)
-        return self.sync.destination(index)
+        target = self.sync.destination(index)
+        return self.pipeline.with_dummy(index, target) if is_by_hand else target
 
     def set_placeholders_if_reduced(self) -> None:
         """Any shard may now hold other ranks' gradients, which `model.zero_grad()` must discard too."""
@@ -249,6 +267,16 @@ class GradHooks:
         expected = self._placeholders.values() if self._has_placeholder else itertools.repeat(None)
         return all(map(operator.is_, map(operator.attrgetter("grad"), self._shown), expected))
 
+    def _in_weight_pass(self) -> bool:
+        if torch_private.current_backward_id() in self._backwards:
+            return self.pipeline.is_by_hand
+        return (call := self.pipeline.running_call()) is not None and call.weight_groups is not None
+
+    def _see_gradient(self, index: int) -> None:
+        if self._in_weight_pass():  # without a placeholder, the stage would keep the gradient in `.grad`
+            self._notice_backward()
+            self._set_placeholder(index)
+
     def _take_gradient(self, index: int, grads: Grads) -> Grads:
         info = self._params[index]
         if info.attributes.in_layer_graph and self._schedule.is_capturing_layers():
@@ -264,7 +292,7 @@ class GradHooks:
         # It may have been frozen since forward.
         if grad is not None and info.param.requires_grad and not main_grad.is_dummy(info, grad):
             self._write(info, grad)
-        self.sync.mark_ready(info.index)
+        self.pipeline.mark_ready(info.index)
         self.set_placeholders_if_reduced()
 
     def _begin_gradient(self, info: ParamInfo) -> None:
@@ -308,18 +336,27 @@ class GradHooks:
         backward = torch_private.current_backward_id()
         if backward != -1 and backward not in self._backwards:
             self._backwards.add(backward)
-            self.sync.begin_backward()
-            self.apply_grad_edits()
-            if self.step.inverse_loss_scale is not None and self.sync.used:
-                raise UsageError(
-                    "A backward would add to gradients that a GradScaler has unscaled. "
-                    "Call scaler.unscale_() only after the last backward of a step."
-                )
-            self.step.forget_unscale()
-            self.access.read_whole.clear()
-            self.only_accumulated &= not self.sync.requires_grad_sync
-            self._notify_joined_ranks()
+            self._begin_backward(self.pipeline.running_call())
             torch_private.call_after_backward(partial(self._end_backward, backward))
+
+    def _begin_backward(self, call: torch_private.StageBackward | None) -> None:
+        if self.pipeline.continues(call):
+            return
+        out_of_reach = self.pipeline.prepare(call)
+        self.sync.begin_backward()
+        self.apply_grad_edits()
+        if self.step.inverse_loss_scale is not None and self.sync.used:
+            raise UsageError(
+                "A backward would add to gradients that a GradScaler has unscaled. "
+                "Call scaler.unscale_() only after the last backward of a step."
+            )
+        self.step.forget_unscale()
+        self.access.read_whole.clear()
+        self.access.apply_early_factors(but=out_of_reach)
+        self.only_accumulated &= not self.sync.requires_grad_sync
+        self._notify_joined_ranks()
+        if call is not None:
+            self.pipeline.begin_pass(call)
 
     def _notify_joined_ranks(self) -> None:
         """Notify before the first gradient is written, so that `throw_on_early_termination` leaves none."""
@@ -334,9 +371,14 @@ class GradHooks:
         enclosing = torch_private.current_autograd_node()
         if enclosing is not None:  # a reentrant checkpoint ran this backward inside another
             enclosing.register_hook(self._notice_backward)
-            return
+        elif not self.pipeline.is_by_hand:
+            self._finish_backward()
+
+    def _finish_backward(self) -> None:
         self._cuda_graphs.record_backward()
-        if not self._schedule.piecewise_backward:
+        if is_pipelined := self.pipeline.in_pass:
+            self.pipeline.end_pass()
+        elif not self._schedule.piecewise_backward:
             self.sync.end_round()
         self._set_all_placeholders()
         for info in self._frozen if self._has_peers else ():
@@ -345,7 +387,7 @@ class GradHooks:
                 info.param.grad = UnfrozenGrad(info, self.access.average_unfrozen)
         if self._cuda_graphs.step_was_captured and not self._schedule.sums_before_step:
             self.sync.wait_and_zero_unused()  # a replay may come next, and finds the buckets as they are
-        if self._wait_after_backward:
+        if self._wait_after_backward and (not is_pipelined or self._cuda_graphs.is_capturing):
             self.sync.wait()
 
 

@@ -41,6 +41,8 @@ class GradOwner(Protocol):
 
     def zero(self, index: int) -> None: ...
 
+    def add_from_stage(self, index: int, grad: torch.Tensor) -> bool: ...
+
     def is_current(self, placeholder: GradPlaceholder) -> bool: ...
 
 
@@ -131,6 +133,7 @@ def _handler(func: Any) -> Callable[[Any, Any, dict[str, Any]], Any]:
     named = {
         aten.linalg_vector_norm.default: _norm,
         aten.zero_.default: _zero,
+        aten.add_.Tensor: _add,
         torch_private.TO_COPY_OP: _convert,
         torch_private.AMP_UNSCALE_OP: _unscale,
     }
@@ -168,6 +171,15 @@ def _zero(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if grad.owner.is_current(grad):
         grad.owner.zero(grad.info.index)
     return grad
+
+
+def _add(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    grad, term = args
+    if isinstance(grad, GradPlaceholder) and grad.is_alias and grad.owner.is_current(grad):
+        is_gradient = isinstance(term, torch.Tensor) and _is_ordinary(term) and kwargs.get("alpha", 1) == 1
+        if is_gradient and grad.owner.add_from_stage(grad.info.index, term):
+            return grad
+    return _pointwise(func, args, kwargs)
 
 
 def _scale(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -92,6 +92,11 @@ class GradStore:
     def view(self, index: int) -> torch.Tensor:
         return self._whole.by_index[index]
 
+    def parts_of(self, index: int) -> list[torch.Tensor]:
+        """Return views of this rank's terms of a parameter's sum, after the reductions in flight."""
+        self.wait()
+        return [self.view(index)] if index in self._writes else []
+
     def reduce_scatter(self, is_followed: bool) -> None:
         """Launch it. With `is_followed`, `sum_over_replicas` may be called without a wait."""
         self._zero_unwritten()
@@ -194,6 +199,11 @@ class ShardedGradStore(GradStore):
         self._views = self._cached_views.get(lease) or _Views(self.bucket, lease.buffer(nbytes, dtype))
         if lease.memory is not None:
             self._cached_views[lease] = self._views
+
+    def parts_of(self, index: int) -> list[torch.Tensor]:
+        parts, bucket = super().parts_of(index), self.bucket
+        own = bucket.plan.fragment(bucket.members[index][1], bucket.rank).chunks
+        return [*parts, bucket.shard.grad[own]] if index in self._summed else parts
 
     def reduce_scatter(self, is_followed: bool) -> None:
         self._zero_unwritten()

@@ -44,7 +44,8 @@ class UnfrozenGrad(ReadableWrapper):
         self.info.param.grad = self.own if self.exists else None
 
     def _for(self, func: Any) -> torch.Tensor:
-        if torch_private.current_backward_id() != -1:  # autograd is adding to it
+        # Autograd is adding to it, or a pipeline stage is.
+        if torch_private.current_backward_id() != -1 or torch_private.running_stage_backward():
             self.exists, self._is_averaged = True, False
         elif not self._is_averaged and func is not torch.ops.aten.zero_.default:
             exists = self._average(self.info.index, self.own, self.exists)
