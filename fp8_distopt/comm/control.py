@@ -50,6 +50,9 @@ class ControlGroup(Protocol):
         It then returns the reason, and leaves the all-reduce pending.
         """
 
+    def result_within(self, seconds: float) -> list[int] | str:
+        """The waiting half of `all_reduce_max_within`, for the last `start_all_reduce_max`."""
+
     def start_all_reduce_max(self, values: Sequence[int]) -> Future[list[int]]:
         """Launch an `all_reduce_max`. Other ranks may use the blocking call."""
 
@@ -80,10 +83,13 @@ class LocalControlGroup:
     def all_reduce_max_within(self, values: Sequence[int], seconds: float) -> list[int] | str:
         return list(values)
 
+    def result_within(self, seconds: float) -> list[int] | str:
+        return self._last.result()
+
     def start_all_reduce_max(self, values: Sequence[int]) -> Future[list[int]]:
-        done: Future[list[int]] = Future()
-        done.set_result(list(values))
-        return done
+        self._last: Future[list[int]] = Future()
+        self._last.set_result(list(values))
+        return self._last
 
     def wait_for_pending(self, seconds: float) -> bool:
         return True
@@ -129,6 +135,10 @@ class GlooControlGroup:
         self._lock = threading.Lock()  # a thread is borrowed exactly while `_unfinished` is not empty
         self._serving_thread: int | None = None
 
+    def sibling(self) -> GlooControlGroup:
+        """Collective. Return a new group of the same ranks, whose operations may interleave with these."""
+        return GlooControlGroup(self._plane, self._timeout, self._plane.new_channel())
+
     def watch(self, group: dist.ProcessGroup, is_host: bool) -> None:
         """Let `all_reduce_max_within` find deadlocks. Every rank calls it, on its training thread."""
         if self._plane.watchdog is not None:
@@ -139,6 +149,9 @@ class GlooControlGroup:
 
     def all_reduce_max_within(self, values: Sequence[int], seconds: float) -> list[int] | str:
         self.start_all_reduce_max(values)
+        return self.result_within(seconds)
+
+    def result_within(self, seconds: float) -> list[int] | str:
         find_deadlock = self._watch.begin_wait() if self._watch else lambda: None
         began = time.monotonic()
         deadline = began + seconds
@@ -207,9 +220,11 @@ class GlooControlGroup:
             report()
 
 
-def open_control_group(group: dist.ProcessGroup | None) -> LocalControlGroup | GlooControlGroup:
-    """Collective. Return a new control group of the ranks of `group`."""
+def open_control_group(
+    group: dist.ProcessGroup | None, part: Sequence[int] | None = None
+) -> LocalControlGroup | GlooControlGroup:
+    """Collective. Return a new control group of the ranks of `group`, or of this rank's `part` of them."""
     if group is None or group.size() == 1 or is_fake(group):
         return LocalControlGroup()
-    members = Members.of(group)
+    members = Members.of(group, part)
     return GlooControlGroup(shared_plane(members), members.timeout)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -11,7 +11,7 @@ import torch.distributed as dist
 from fp8_distopt.comm import grid, nodes
 from fp8_distopt.comm.agreement import fail_together, first_difference
 from fp8_distopt.comm.background import Background, StreamBackground, ThreadBackground
-from fp8_distopt.comm.control import ControlGroup, LocalControlGroup
+from fp8_distopt.comm.control import ControlGroup, GlooControlGroup, LocalControlGroup, open_control_group
 from fp8_distopt.comm.gloo import open_private_gloo
 from fp8_distopt.comm.grid import require_divides
 from fp8_distopt.comm.native import NativeTransport
@@ -61,6 +61,7 @@ class Mesh:
         self.rows = [list(range(world.size))]
         self.rank_in_row = world.rank  # as the caller numbers it; two levels give `shards` another order
         self._opened: list[Transport] = []
+        self._users = 1
         self.tensor = self.pipeline = Peers(LocalTransport(), LocalControlGroup())
 
     @property
@@ -153,7 +154,25 @@ class Mesh:
     def staging_bytes(self) -> int:
         return self.shards.staging_bytes() + self.replicas.staging_bytes()
 
+    def open_row_control(self, device: torch.device) -> ControlGroup:
+        """Collective. Return a new control group of the ranks of `shards`."""
+        if not isinstance(self.control, GlooControlGroup):
+            return self.control
+        row = sorted(grid.part_with(self.world.rank, self.rows))
+        control = self.control.sibling() if len(self.rows) == 1 else open_control_group(self._group, row)
+        if isinstance(control, GlooControlGroup) and self._group is not None:
+            control.watch(self._group, devices.is_host(device))
+        return control
+
+    def retain(self) -> Callable[[], None]:
+        """Keep the mesh open until the returned function has been called too."""
+        self._users += 1
+        return self.close
+
     def close(self) -> None:
+        self._users -= 1
+        if self._users:
+            return
         self.background.close()
         self.control.close()
         for peers in (self.tensor, self.pipeline):

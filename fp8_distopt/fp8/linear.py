@@ -13,8 +13,9 @@ from fp8_distopt.errors import UsageError
 from fp8_distopt.fp8 import differentiable
 from fp8_distopt.fp8.frozen import drop_master_if_frozen
 from fp8_distopt.fp8.matmul import Fp8Matmul, Operand, k_multiple, transposed_scale
-from fp8_distopt.fp8.storage import ACTIVATION_SLOT, GRADIENT_SLOT, Fp8Storage
+from fp8_distopt.fp8.storage import ACTIVATION_SLOT, GRADIENT_SLOT, Fp8Storage, Use
 from fp8_distopt.fp8.weight import Fp8Weight
+from fp8_distopt.fp8.wrapper_tensor import WrapperTensor
 from fp8_distopt.kernels import traceable
 from fp8_distopt.kernels.interface import DelayedScaleState
 from fp8_distopt.recipes import Recipe
@@ -63,7 +64,9 @@ def fp8_linear(
     padding = -rows % k_multiple(block) if needs_whole_tiles else 0
     if padding:  # zero rows do not change the weight gradient
         matrix = F.pad(matrix, (0, 0, 0, padding))
-    y = _Fp8Linear.apply(matrix, weight, bias, call, *_inner_tensors(weight))
+    if isinstance(bias, WrapperTensor):  # gathering a sharded bias later could evict the weight
+        bias = bias.clone()
+    y = _Fp8Linear.apply(matrix, weight, bias, call, *_inner_tensors(weight, inputs_first))
     if not compiling and call.wants_weight_grad and matrix.requires_grad and y.grad_fn is not None:
         y.grad_fn.input_handle = differentiable.graph_handle(matrix)  # for second derivatives
     return (y.narrow(0, 0, rows) if padding else y).view(*x.shape[:-1], outputs)
@@ -112,16 +115,21 @@ class _InnerTensors(NamedTuple):
     delayed_amaxes: torch.Tensor | None
 
 
-def _inner_tensors(weight: Fp8Weight) -> _InnerTensors:
+def _fetched(fp8: Fp8Storage, transposed: bool) -> _InnerTensors:
+    fp8.fetch(transposed)
+    # All layers share the amaxes' version counter, which a compiled backward may check.
+    amaxes = None if fp8.delayed_amaxes is None else fp8.delayed_amaxes.data
+    return _InnerTensors(
+        fp8.data, fp8.scale, fp8.transposed, fp8.transposed_scale, fp8.delayed_scales, amaxes
+    )
+
+
+def _inner_tensors(weight: Fp8Weight, transposed: bool) -> _InnerTensors:
     """Read the weight's inner tensors. Compiled code may only read those that exist."""
     fp8 = weight.fp8
     if not torch.compiler.is_compiling():
-        codes = weight.codes  # waits for all of them
-        # All layers share the amaxes' version counter, which a compiled backward may check.
-        amaxes = None if fp8.delayed_amaxes is None else fp8.delayed_amaxes.data
-        return _InnerTensors(
-            codes, fp8.scale, fp8.transposed, fp8.transposed_scale, fp8.delayed_scales, amaxes
-        )
+        fp8.wait(Use.MATMUL)
+        return _fetched(fp8, transposed)
     return _InnerTensors(
         weight.codes,
         weight.scale,
@@ -198,6 +206,8 @@ class _Fp8Linear(torch.autograd.Function):
         # The weight is saved only for its version check. Its codes stay resident and need no offloading.
         ctx.save_for_backward(weight, *((None, None) if columns is None else (columns.codes, columns.scale)))
         ctx.call, ctx.input_dtype, ctx.inner = call, x.dtype, tensors
+        if call.storage is not None and call.storage.place is not None:  # backward gathers the codes again
+            ctx.inner = inner._replace(codes=None, scale=None, transposed_codes=None, transposed_scale=None)  # type: ignore[arg-type]
         ctx.bias_dtype = None if bias is None else bias.dtype
         # torch 2.11's compiler gives zero gradients to an output that is also an intermediate, as after
         # `add_` or a no-op `to`. The clone avoids that, and Inductor removes it.
@@ -224,6 +234,7 @@ class _Fp8Linear(torch.autograd.Function):
             if delay is not None and delay.amax_bits is not None:
                 call.record_amaxes(inner.delayed_amaxes, ctx.input_amax, delay.amax_bits)
             if wants_x:
+                inner = _fetched(call.storage, not call.inputs_first) if inner.codes is None else inner
                 grad_x = matmul.multiply(rows, call.weight(inner, not call.inputs_first), ctx.input_dtype)
             if wants_weight:
                 x_columns = Operand(x_codes, x_scale, recipe.activation, recipe.input_block)

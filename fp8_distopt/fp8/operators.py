@@ -46,20 +46,46 @@ def geometry(weight: torch.Tensor) -> tuple[object, ...]:
 
 def run_on_dense_values(weight_class: type, op: Any, args: Any, kwargs: Any) -> Any:
     """Run an operator that is not a view, with at least one argument of `weight_class`."""
-    mutated = [
+    if is_batch(op, args, kwargs):  # each may need another dtype, and all at once too much memory
+        return run_singly(op, args, kwargs)
+    mutated = mutated_tensors(op, args, kwargs)
+    if any(isinstance(tensor, weight_class) for tensor in mutated):
+        return _Mutation(weight_class, op, args, kwargs, mutated).run()
+    args, kwargs = tree_map_only(weight_class, lambda weight: weight.dequantize(), (args, kwargs))
+    return op(*args, **kwargs)
+
+
+def mutated_tensors(op: Any, args: Any, kwargs: Any) -> list[torch.Tensor]:
+    return [
         leaf
         for position, name in mutated_arguments(op)
         for leaf in tree_leaves(args[position] if position < len(args) else kwargs.get(name))
         if isinstance(leaf, torch.Tensor)
     ]
-    if any(isinstance(tensor, weight_class) for tensor in mutated):
-        if op.overloadpacket.__name__.startswith("_foreach_") and len(args[0]) > 1 and "out" not in kwargs:
-            for position in range(len(args[0])):  # each may need another dtype
-                run_on_dense_values(weight_class, op, [_element(arg, position) for arg in args], kwargs)
-            return None
-        return _Mutation(weight_class, op, args, kwargs, mutated).run()
-    args, kwargs = tree_map_only(weight_class, lambda weight: weight.dequantize(), (args, kwargs))
-    return op(*args, **kwargs)
+
+
+@cache
+def needs_no_values(op: Any) -> bool:
+    """Whether it reads only the shape, dtype and device of its one tensor, as `zeros_like` does."""
+    name = op.overloadpacket.__name__
+    is_factory = name.startswith("new_") or name.endswith("_like")
+    return op.namespace == "aten" and is_factory and op.name().count(".") == 0
+
+
+def blank_like(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
+
+
+def is_batch(op: Any, args: Any, kwargs: Any) -> bool:
+    """Whether it is a foreach operator on several tensors."""
+    is_foreach = op.overloadpacket.__name__.startswith("_foreach_") and "out" not in kwargs
+    return is_foreach and isinstance(args[0], list | tuple) and len(args[0]) > 1
+
+
+def run_singly(op: Any, args: Any, kwargs: Any) -> list[torch.Tensor] | None:
+    """Run a foreach operator on one tensor of its lists at a time."""
+    results = [op(*(_element(arg, position) for arg in args), **kwargs) for position in range(len(args[0]))]
+    return None if results[0] is None else [tensor for result in results for tensor in result]
 
 
 def _element(argument: Any, position: int) -> Any:

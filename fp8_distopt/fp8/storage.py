@@ -13,6 +13,8 @@ Invariants:
 - The codes are the cast of the edit if there is one, and otherwise of the master. They are never stale, since
   a replayed CUDA graph could not refresh them. The transpose cache is derived from the codes.
 - An all-gather may be writing the codes, scales and cache, so call `wait()` before reading anything.
+- Under `shard_params` (`place` is set), those tensors exist only from a `fetch()` until another bucket is
+  gathered. This class's methods fetch by themselves.
 """
 
 from __future__ import annotations
@@ -40,7 +42,7 @@ DELAYED_SLOTS = 3
 
 _MEMORY = (
     *("data", "scale", "transposed", "transposed_scale"),
-    *("master", "edit", "delayed_scales", "delayed_amaxes", "owner"),
+    *("master", "edit", "delayed_scales", "delayed_amaxes", "owner", "place"),
 )
 _Tensors = tuple[torch.Tensor, torch.Tensor, torch.Tensor | None, torch.Tensor | None]
 
@@ -78,6 +80,19 @@ class OwnerCallbacks(Protocol):
         """Learn that the parameter may have been given another storage, as by `weight.data = values`."""
 
 
+class ShardedPlace(Protocol):
+    """A weight's part of a bucket of which each rank holds only a shard. It outlives the optimizer."""
+
+    def fetch(self, transposed: bool = False) -> None:
+        """Collective. Gather the codes and scales, and with `transposed` make the transpose cache."""
+
+    def written(self) -> None:
+        """Copy this rank's part of the gathered codes and scales to the shard."""
+
+    def export(self, weight: torch.Tensor) -> torch.Tensor:
+        """Collective. Return a copy for a state dict."""
+
+
 class DenseAliases(Protocol):
     """Plain tensors that stand for the weight, and that the program may write to. See `dense_aliases.py`."""
 
@@ -106,6 +121,7 @@ class Fp8Storage:
         self.native_matmul = multiplies_natively(self.data.device, self.recipe.input_block)
         if self.delayed_scales is None:
             self._reset_delayed_scales()
+        self.place: ShardedPlace | None = None
         self.dense_aliases: DenseAliases | None = None
         self.is_loading = False  # inside `load_state_dict`
         self.saved_edit: tuple[int, object] | None = None  # a checksum and a `generation` (`saved_edits.py`)
@@ -181,6 +197,16 @@ class Fp8Storage:
             if not (may_be_alone and self.in_training and self.owner and self.owner.has_peers):
                 self.end_chain()
 
+    def fetch(self, transposed: bool = False) -> None:
+        """Collective for a sharded weight, whose tensors can then be read. Otherwise it does nothing."""
+        if self.place is not None:
+            self.place.fetch(transposed)
+
+    def written(self) -> None:
+        """Keep a write to the tensors that were fetched."""
+        if self.place is not None:
+            self.place.written()
+
     def end_chain(self) -> None:
         """Let reads of a weight in training see its codes again. Further edits still continue unrounded."""
         edit = self.edit
@@ -201,6 +227,7 @@ class Fp8Storage:
 
     def decode(self, dtype: torch.dtype) -> torch.Tensor:
         """Return codes * scale, without waiting."""
+        self.fetch()
         is_traced = type(self.data) is not torch.Tensor or is_recording_operators()
         casts = traceable if is_traced else self.kernels
         return casts.dequantize(self.data, self.scale, self.recipe.weight, dtype, self.recipe.weight_block)
@@ -232,6 +259,7 @@ class Fp8Storage:
 
     def band(self, rows: slice) -> Fp8Storage:
         """Return an unowned view of one of `bands()`, without waiting. It keeps the present tensors."""
+        self.fetch(transposed=True)
         block, columns, master, edit = self.recipe.weight_block, self.data.shape[1], self.master, self.edit
         across = slice(rows.start // MX_BLOCK.columns, -(-rows.stop // MX_BLOCK.columns))
         return Fp8Storage(
@@ -267,6 +295,7 @@ class Fp8Storage:
     def copy_to(self, device: torch.device) -> Fp8Storage:
         """Return an independent, unowned copy."""
         self.wait()
+        self.fetch(transposed=True)
         copies = cast(_Tensors, [t if t is None else t.to(device, copy=True) for t in self._tensors()])
         if edit := self.edit:
             values, masters = (t if t is None else t.to(device) for t in (self.edited_values, edit.masters))
@@ -307,7 +336,9 @@ class Fp8Storage:
     def set_scale(self, scale: torch.Tensor) -> None:
         """Overwrite only the scale. The caller then writes the codes, and has them gathered."""
         self._casts += 1
+        self.fetch()
         self.scale.copy_(scale.view(self.scale.shape))
+        self.written()
 
     def cast_from(self, values: torch.Tensor) -> None:
         """Quantize `values` into the codes, the scale and the transpose cache, in place."""
@@ -318,10 +349,12 @@ class Fp8Storage:
         self._casts += 1
         band, cached = self.band(rows), self.transposed is not None
         if amax is None or self.recipe.weight_block is not None:
-            return band._overwrite(_cast(self.kernels, values, self.recipe, cached))
-        given = DelayedScaleState(self.scale_for(amax), None)
-        codes = self.kernels.quantize(values, self.recipe.weight, data=True, transposed=cached, delay=given)
-        band._overwrite((cast(torch.Tensor, codes.data), given.scale, codes.transposed, None))
+            band._overwrite(_cast(self.kernels, values, self.recipe, cached))
+        else:
+            given, fmt = DelayedScaleState(self.scale_for(amax), None), self.recipe.weight
+            codes = self.kernels.quantize(values, fmt, data=True, transposed=cached, delay=given)
+            band._overwrite((cast(torch.Tensor, codes.data), given.scale, codes.transposed, None))
+        self.written()
 
     def cast_in_bands(self, values: torch.Tensor) -> None:
         """Like `cast_from`, with small temporaries."""
@@ -343,9 +376,11 @@ class Fp8Storage:
 
     def _overwrite(self, sources: _Tensors) -> None:
         self._casts += 1
+        self.fetch()
         for target, source in zip(self._tensors(), sources, strict=True):
             if target is not None and source is not None:
                 target.copy_(source)
+        self.written()
 
 
 def _cast(kernels: Kernels, values: torch.Tensor, recipe: Recipe, cached: bool) -> _Tensors:

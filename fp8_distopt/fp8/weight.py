@@ -13,7 +13,7 @@ from fp8_distopt.errors import UsageError
 from fp8_distopt.fp8.dense_aliases import dense_alias, link
 from fp8_distopt.fp8.edit import Edit
 from fp8_distopt.fp8.matmul import SIZE_MULTIPLE
-from fp8_distopt.fp8.operators import geometry, run_on_dense_values, view_of
+from fp8_distopt.fp8.operators import blank_like, geometry, needs_no_values, run_on_dense_values, view_of
 from fp8_distopt.fp8.storage import Fp8Storage, Use
 from fp8_distopt.fp8.wrapper_tensor import WrapperTensor
 from fp8_distopt.fp8.writes import overwrite
@@ -57,26 +57,22 @@ class Fp8Weight(WrapperTensor):
     @property
     def codes(self) -> torch.Tensor:
         """The FP8 bytes of the whole matrix, as uint8."""
-        self.fp8.wait(Use.MATMUL)
-        return self.fp8.data
+        return self._inner("data")
 
     @property
     def scale(self) -> torch.Tensor:
         """The factor from codes to values: 0-d, or one per block. MXFP8's scales are E8M0 bytes."""
-        self.fp8.wait(Use.MATMUL)
-        return self.fp8.scale
+        return self._inner("scale")
 
     @property
     def transposed_codes(self) -> torch.Tensor | None:
         """The transpose cache, if there is one."""
-        self.fp8.wait(Use.MATMUL)
-        return self.fp8.transposed
+        return self._inner("transposed")
 
     @property
     def transposed_scale(self) -> torch.Tensor | None:
         """The scales of MXFP8's transpose cache. Other recipes use `scale`, transposed."""
-        self.fp8.wait(Use.MATMUL)
-        return self.fp8.transposed_scale
+        return self._inner("transposed_scale")
 
     @property
     def delayed_scales(self) -> torch.Tensor | None:
@@ -92,6 +88,15 @@ class Fp8Weight(WrapperTensor):
     def _changed_values(self) -> torch.Tensor | None:
         """What reads see instead of the codes even after a matmul. Compiled code needs it as a property."""
         return None if self.fp8.in_training else self.fp8.edited_values
+
+    def _inner(self, field: str) -> Any:
+        """A sharded weight gives a copy, since another bucket will take its memory."""
+        fp8 = self.fp8
+        fp8.wait(Use.MATMUL)
+        if fp8.place is None or getattr(fp8, field) is None:
+            return getattr(fp8, field)
+        fp8.fetch(transposed=field.startswith("transposed"))
+        return getattr(fp8, field).clone()
 
     def dequantize(self) -> torch.Tensor:
         """Return a plain tensor with the same values, detached from autograd."""
@@ -211,6 +216,8 @@ class Fp8Weight(WrapperTensor):
             # Under inference_mode, ops that may or may not alias (`to`, `reshape`) are not decomposed.
             result = func.decompose(*args, **kwargs)
             return _view(func, args, kwargs) if result is NotImplemented else result
+        if needs_no_values(func) and args[0].fp8.place is not None:
+            return func(blank_like(args[0]), *args[1:], **kwargs)
         device = next(leaf.device for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Fp8Weight))
         return devices.in_dispatch(
             device, partial(run_on_dense_values, Fp8Weight, func, args, kwargs), (args, kwargs)

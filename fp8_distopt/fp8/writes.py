@@ -153,6 +153,7 @@ class Write:
                 return replace(edit, origins=earlier.origins)
             earlier = replace(earlier, origins=earlier.origins[: _ORIGINS - 1])
         master = fp8.master.copy_to(fp8.data.device) if fp8.master and fp8.in_training else fp8.master
+        fp8.fetch()
         origin = Fp8Storage(fp8.data.clone(), fp8.scale.clone(), None, None, fp8.recipe, master, earlier)
         return replace(edit, origins=(*(earlier.origins if earlier else ()), origin))
 

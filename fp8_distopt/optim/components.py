@@ -9,7 +9,7 @@ from fp8_distopt.comm.mesh import Mesh
 from fp8_distopt.comm.transport import LocalTransport
 from fp8_distopt.comm.two_level import ranks_per_node
 from fp8_distopt.comm.user_buffers import ORDINARY, Allocator, registered_pools
-from fp8_distopt.layout import BucketPlan
+from fp8_distopt.layout import MIB, BucketPlan
 from fp8_distopt.optim.buffers.external_fp8 import external_fp8_plugin
 from fp8_distopt.optim.buffers.param_and_grad_buffer import (
     ParamAndGradBuffer,
@@ -27,6 +27,9 @@ from fp8_distopt.optim.grads.step_state import StepState
 from fp8_distopt.optim.memory import MemoryReport, memory_report
 from fp8_distopt.optim.options import Context
 from fp8_distopt.optim.rules.updater import Updater
+from fp8_distopt.optim.sharded.build import gather_sync_for, kept_by, sharded_storage
+from fp8_distopt.optim.sharded.selection import Kept, frozen_outside
+from fp8_distopt.optim.sharded.storage import unshard
 from fp8_distopt.optim.state.replaced import Changes, ModelWatch
 from fp8_distopt.optim.state.sharded_state import ShardedState
 from fp8_distopt.optim.weights.fp8_bucket_storage import Fp8BucketStorage
@@ -48,6 +51,7 @@ def allocate(
     mesh: Mesh | None = None,
     sent: Allocator = ORDINARY,
     loads: OwnerLoads | None = None,
+    kept: Kept = Kept(),  # noqa: B008
 ) -> tuple[ParamAndGradBuffer, Fp8Scales]:
     """Allocate all large tensors but the pools.
 
@@ -63,6 +67,10 @@ def allocate(
 
     def make_storage(plan: BucketPlan) -> WeightStorage:
         first = table[plan.placements[0].index]
+        if sharding.shard_params and (sharded := sharded_storage(plan, table, sharding.rank, scales, kept)):
+            return sharded
+        for placement in plan.placements:  # an earlier optimizer may have sharded them
+            unshard(table[placement.index])
         key, (rank, memory) = first.key, (sharding.rank, sent) if first.has_state else (0, ORDINARY)
         if key.is_external and (plugin := external_fp8_plugin()):
             return plugin.bucket_storage(plan, table, rank, memory, scales)
@@ -72,6 +80,20 @@ def allocate(
         return (custom or WeightStorage)(plan, table, rank, memory)
 
     return ParamAndGradBuffer(table, sharding, plans, cap, make_storage, mesh, sent, pools, loads), scales
+
+
+def allocate_frozen_outside(
+    model: nn.Module | None,
+    buffer: ParamAndGradBuffer,
+    device: torch.device,
+    mesh: Mesh | None = None,
+    kept: Kept = Kept(),  # noqa: B008
+) -> list[tuple[ParamAndGradBuffer, Fp8Scales]]:
+    """Under `shard_params`, shard the model's frozen weights that are not in `buffer`, if there are any."""
+    if not buffer.sharding.shard_params or not (params := frozen_outside(model, buffer.table, kept)):
+        return []
+    table = ParamTable([{"params": params, "precision": "full"}], buffer.table.rules[:1], model)
+    return [allocate(table, buffer.sharding, buffer.cap_bytes / MIB, device, SharedPools(), mesh, kept=kept)]
 
 
 class Components:
@@ -90,24 +112,30 @@ class Components:
             options.shard_grads and communicates,
             ranks_per_node(mesh.shards),
             ranks_per_node(mesh.replicas),
+            options.shard_params and communicates,
         )
-        self.table = table
+        self.table, kept = table, kept_by(context, table, model)
         self._pools = pools = options.pools or SharedPools()
         self._sent = ORDINARY
         if options.nccl_ub:
             symmetric = not options.disable_symmetric_registration
             self._sent, pools.allocator = registered_pools(mesh, device, symmetric, pools.allocator)
         buffer, scales = allocate(
-            table, sharding, options.bucket_cap_mb, device, pools, mesh, self._sent, options.owner_loads
+            table, sharding, options.bucket_cap_mb, device, pools, mesh, self._sent, options.owner_loads, kept
         )
         if options.pools is None:
             pools.allocate()
         self.buffer, self.scales = buffer, scales
+        self._outside = allocate_frozen_outside(model, buffer, device, mesh, kept)
+        self.storages = [*buffer.storages, *(s for other, _ in self._outside for s in other.storages)]
         self.param_sync = ParamSync(buffer.buckets, context)
-        self.grad_sync = GradSync(buffer, scales, context)
+        self.gather_sync = gather_sync_for(self.storages, buffer.cap_bytes, context, model)
+        self.grad_sync = GradSync(buffer, scales, context, self.gather_sync)
+        if self.gather_sync is not None:
+            self.gather_sync.before_read = self.grad_sync.notify_joined_ranks
         self.norm = GradNorm(buffer, context)
         self.updater = Updater(buffer, scales, groups, context)
-        self.state = ShardedState(buffer, scales, self.param_sync, self.updater, mesh)
+        self.state = ShardedState(buffer, scales, self.param_sync, self.updater, mesh, self.gather_sync)
         self.trainable_params = [info.param for info in table.stateful]
 
         self.hooks = hooks = GradHooks(buffer, self.grad_sync, self.norm, self.param_sync, step, context)
@@ -123,7 +151,7 @@ class Components:
 
     def memory_report(self, staging_bytes: int) -> MemoryReport:
         tables = [*self.updater.tensors(), *self.norm.tensors()]
-        return memory_report(self.buffer, self.scales, tables, staging_bytes)
+        return memory_report(self.buffer, self.scales, tables, staging_bytes, outside=self._outside)
 
     def model_changes(self, model: nn.Module | None) -> Changes | None:
         """Return what needs a rebuild, if anything. Parameters that have only moved are hooked anew."""
@@ -148,6 +176,8 @@ class Components:
         current = True
         # Peers may still need this rank's shard. If they have died, that is not the error to report.
         with contextlib.suppress(RuntimeError):
+            if self.gather_sync is not None:
+                self.gather_sync.close()
             if launch_gathers:
                 self.param_sync.wait_for_all()
             else:

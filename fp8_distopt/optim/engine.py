@@ -18,7 +18,8 @@ from fp8_distopt.optim.grads.hooks import GradHooks
 from fp8_distopt.optim.grads.norm import check_max_norm, clip_factor
 from fp8_distopt.optim.grads.step_state import Factor, NormResult, Stage, StepState
 from fp8_distopt.optim.lifecycle import EngineLifecycle
-from fp8_distopt.optim.state import consistency
+from fp8_distopt.optim.options import Selection
+from fp8_distopt.optim.state import consistency, edits
 from fp8_distopt.runtime import devices
 
 __all__ = ["CollectiveCall", "Engine", "Stage", "check_max_norm", "clip_factor"]
@@ -109,6 +110,8 @@ class Engine(EngineLifecycle):
         if launch_all:
             self._components.param_sync.launch_all()
         self._components.param_sync.finish_blocking_gathers()
+        if (gather_sync := self._components.gather_sync) is not None:
+            gather_sync.after_step()
         devices.mark_step(self.device)
 
     # What a chain needs besides.
@@ -200,6 +203,20 @@ class Engine(EngineLifecycle):
         """Complete the gathers. Without `launch`, only those that are in flight."""
         if (components := self._built) is not None:
             components.param_sync.wait_for_all() if launch else components.param_sync.wait_for_launched()
+            if components.gather_sync is not None:
+                components.gather_sync.wait_for_launched()
+
+    @contextmanager
+    def gathered_params(self, selection: Selection) -> Iterator[None]:
+        """Collective. Hold these weights whole in the block, and then give all ranks those of rank 0."""
+        components = self._components
+        self.rendezvous(CollectiveCall.GATHER)
+        self.wait_for_params()
+        params = edits.selected(selection, components.table, self._model(), self._mesh.control)
+        with edits.held_whole(params, components.storages, components.gather_sync):
+            yield
+            self.rendezvous(CollectiveCall.END_GATHER)
+            edits.adopt_rank_zero(params, self._mesh)
 
     def set_param_sync_overlap(self, enabled: bool) -> None:
         self._components.param_sync.blocking = not enabled

@@ -142,7 +142,7 @@ class EngineLifecycle:
         stateful = {id(info.model_param) for info in (*self.params.stateful, *newly_trainable)}
         table = self._checked_table(groups, stateful)
         self._components.hooks.access.apply_factors()
-        carryover = Carryover(self.state, self._components.hooks)
+        carryover = Carryover(self.state, self._components.hooks, table)
         version, required = self._components.grad_sync.version, self.set_requires_grad_sync(True)
         with self.release_on_error():
             self._close()  # first, so that the device never holds two copies of the state

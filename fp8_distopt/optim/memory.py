@@ -9,6 +9,7 @@ import torch
 from fp8_distopt.layout import MIB
 from fp8_distopt.optim.buffers.bucket import Bucket
 from fp8_distopt.optim.buffers.param_and_grad_buffer import ParamAndGradBuffer
+from fp8_distopt.optim.buffers.pool import buffer_sizes
 from fp8_distopt.optim.buffers.weight_storage import WeightStorage
 from fp8_distopt.optim.buffers.wire import gradient_bytes, sent_bytes
 from fp8_distopt.optim.muon_report import MuonReport, format_muon_report, muon_report, sum_muon_reports
@@ -38,15 +39,24 @@ def memory_report(
     staging: int = 0,
     backwards: int = 1,
     device: torch.device | None = None,
+    outside: Sequence[tuple[ParamAndGradBuffer, Fp8Scales]] = (),
 ) -> MemoryReport:
     """Count one engine's bytes. All `backwards` but the last are assumed to run under `no_sync`.
 
-    A plan, whose buffers are on the meta device, passes the `device` that it is for.
+    A plan, whose buffers are on the meta device, passes the `device` that it is for. `outside` has the
+    frozen weights that `shard_params` has sharded although the optimizer was not given them.
     """
-    held = _held(buffer, scales, tables) | {"staging": staging}
-    parameters = sum(info.param.numel() for info in buffer.table)
+    held = Counter(_held(buffer, scales, tables) | {"staging": staging})
+    sent, storages = _sent(buffer, scales, backwards), buffer.storages
+    for other, other_scales in outside:
+        held.update(_held(other, other_scales, ()))
+        storages += other.storages
+    if sharded := [weights for weights in storages if weights.is_sharded]:
+        held["weight_pool"] = _weight_pool(sharded, buffer.cap_bytes)
+        sent["weights"] += backwards * sum(map(_gathered_per_backward, sharded))
+    parameters = sum(info.param.numel() for weights in storages for info, _ in weights.members)
     muon = muon_report(buffer, device or buffer.table.device, backwards)
-    return _report(held, _sent(buffer, scales, backwards), parameters, muon)
+    return _report(dict(held), sent, parameters, muon)
 
 
 def bucket_bytes(weights: WeightStorage, bucket: Bucket | None) -> Counter[str]:
@@ -116,6 +126,17 @@ def _held(buffer: ParamAndGradBuffer, scales: Fp8Scales, tables: Sequence[torch.
     return dict(held) | {"gradient_pool": buffer.grad_pool.nbytes, "wire_pool": buffer.wire_pool.nbytes}
 
 
+def _weight_pool(sharded: Sequence[WeightStorage], cap_bytes: int) -> int:
+    """At the end of forward, when the buckets that are kept for backward have memory too."""
+    pooled = [weights.gathered_bytes for weights in sharded if not weights.is_kept_for_backward]
+    return sum(buffer_sizes(pooled, cap_bytes)) + sum(w.gathered_bytes for w in sharded) - sum(pooled)
+
+
+def _gathered_per_backward(weights: WeightStorage) -> int:
+    """Once for forward and once for backward. The few that are still in the pool then save the second."""
+    return (1 if weights.is_kept_for_backward else 2) * sum(f.nbytes for f in weights.buffers_to_gather())
+
+
 def _sent(buffer: ParamAndGradBuffer, scales: Fp8Scales, backwards: int) -> dict[str, int]:
     buckets, sharding = buffer.buckets, buffer.sharding
     sent = dict.fromkeys(("gradients", "weights", "between_replicas", "scalars"), 0)
@@ -124,7 +145,8 @@ def _sent(buffer: ParamAndGradBuffer, scales: Fp8Scales, backwards: int) -> dict
             (backwards if b.grads is None else 1) * gradient_bytes(b.formats, b.plan, plan)
             for b, plan in zip(buckets, buffer.wire_plans, strict=True)
         )
-        sent["weights"] = sum(flat.nbytes for b in buckets for flat in b.weights.buffers_to_gather())
+        whole = (bucket.weights for bucket in buckets if not bucket.weights.is_sharded)
+        sent["weights"] = sum(flat.nbytes for weights in whole for flat in weights.buffers_to_gather())
     if sharding.replicas > 1:
         sent["between_replicas"] = sum(
             sent_bytes(b.formats, b.shard.grad.numel(), sharding.replicas) + b.shard.grad.nbytes

@@ -80,7 +80,8 @@ def _padding_held(bucket: Bucket) -> int:
     plan, formats = bucket.plan, bucket.formats
     padding = plan.numel - sum(placement.numel for placement in plan.placements)
     own = plan.own_numel(bucket.rank) - sum(plan.fragment(at, bucket.rank).numel for at in plan.placements)
-    whole = bucket.weights.buffer.nbytes + (0 if bucket.grads is None else bucket.grads.nbytes)
+    weights = 0 if bucket.weights.is_sharded else bucket.weights.buffer.nbytes
+    whole = weights + (0 if bucket.grads is None else bucket.grads.nbytes)
     return whole * padding // plan.numel + own * shard_bytes_per_chunk(formats, bucket.grads is None) // CHUNK
 
 

@@ -4,7 +4,7 @@ import math
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
@@ -24,7 +24,7 @@ from fp8_distopt.optim import join
 from fp8_distopt.optim.buffers.param_table import Groups, named_tensors
 from fp8_distopt.optim.engine import CollectiveCall, Engine, clip_factor
 from fp8_distopt.optim.memory import MemoryReport
-from fp8_distopt.optim.options import Options
+from fp8_distopt.optim.options import Options, Selection
 from fp8_distopt.optim.rules.hyperparameters import FP32_MAX, positive_or_none, read_group
 from fp8_distopt.optim.rules.rule import UpdateRule
 from fp8_distopt.optim.state import state_dicts
@@ -168,6 +168,13 @@ class DistributedOptimizer(torch.optim.Optimizer, Joinable):
         """Complete any gather in flight. Only a reference to a weight kept across `step()` needs this."""
         self._engine.require_alive()
         self._engine.wait_for_params()
+
+    def gathered_params(self, params: Selection = True) -> AbstractContextManager[None]:
+        """Collective. Hold weights whole in the block: modules, parameters or names, or by default all.
+
+        Any rank may then read them alone. At the block's end, all ranks get the values of rank 0.
+        """
+        return self._engine.gathered_params(params)
 
     @torch.no_grad()
     def full_state(self, param: torch.Tensor) -> dict[str, torch.Tensor]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -21,7 +21,7 @@ from fp8_distopt.runtime.graphs import CudaGraphState
 __all__ = ["Context", "Options", "Schedule", "Selection", "SharedPools"]
 
 # Some of the weights: those of these modules, these parameters, those with these names, or all or none.
-Selection = bool | Iterable[nn.Module | torch.Tensor | str]
+Selection = bool | nn.Module | torch.Tensor | str | Iterable[nn.Module | torch.Tensor | str]
 
 
 @dataclass(frozen=True)
@@ -115,6 +115,10 @@ class Options:
         ):
             if not isinstance(flag := getattr(self, name), bool):
                 raise ConfigError(f"{name}={flag!r} is invalid. Pass True or False.")
+        for name in ("keep_for_backward", "keep_until_step"):
+            object.__setattr__(self, name, kept := as_selection(name, getattr(self, name)))
+            if kept and not self.shard_params:
+                raise ConfigError(f"{name} has no meaning without shard_params=True. Pass both, or neither.")
         if self.shard_params:
             object.__setattr__(self, "shard_grads", True)
         if self.shard_grads and not self.overlap_grad_sync:
@@ -123,6 +127,19 @@ class Options:
                 f"{name}=True needs overlap_grad_sync=True: without it, every bucket is held whole until "
                 "backward ends. Change one of the two."
             )
+
+
+def as_selection(keyword: str, given: object) -> bool | list[torch.Tensor | str]:
+    """Return it as a flag, or as a list of parameters and names."""
+    if isinstance(given, bool):
+        return given
+    is_one = isinstance(given, nn.Module | torch.Tensor | str) or not isinstance(given, Iterable)
+    items: list[torch.Tensor | str] = []
+    for item in [given] if is_one else cast(Iterable[object], given):
+        if not isinstance(item, nn.Module | torch.Tensor | str):
+            raise ConfigError(f"{keyword} has {item!r}. Pass modules, parameters or their names, or True.")
+        items += item.parameters() if isinstance(item, nn.Module) else [item]
+    return items
 
 
 def require_count(name: str, count: object, unit: str) -> None:

@@ -147,8 +147,8 @@ def _allocate(
 def _sharding(engine: _Engine, nodes: Nodes) -> Sharding:
     shards = engine.shards
     row, column = engine.group[:shards], engine.group[::shards]
-    levels = (1 if nodes.flat else _first_level(part, nodes.size) for part in (row, column))
-    return Sharding(0, shards, len(column), shards > 1, engine.shard_grads and shards > 1, *levels)
+    within, across = (1 if nodes.flat else _first_level(part, nodes.size) for part in (row, column))
+    return Sharding(0, shards, len(column), shards > 1, engine.shard_grads and shards > 1, within, across)
 
 
 def _owned_bytes(

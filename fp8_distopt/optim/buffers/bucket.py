@@ -27,7 +27,7 @@ class Bucket:
     """
 
     def __init__(self, weights: WeightStorage, number: int, shard_grads: bool, sent: Allocator) -> None:
-        plan, key, rank, device = weights.plan, weights.key, weights.rank, weights.buffer.device
+        plan, key, rank, device = weights.plan, weights.key, weights.rank, weights.own_weights.device
         assert key.formats is not None
         self.plan, self.key, self.formats = plan, key, (formats := key.formats)
         self.weights, self.number, self.rank = weights, number, rank

@@ -28,6 +28,7 @@ class Sharding:
     shard_grads: bool
     node_size: int = 1  # how many of the shards are on one node, if they are reduced in two levels
     replica_node_size: int = 1  # the same for the replicas of one shard
+    shard_params: bool = False
 
     @property
     def shard_levels(self) -> tuple[int, ...]:
@@ -53,7 +54,7 @@ def bucket_cap_bytes(sharding: Sharding, cap_mb: float | None, grad_bytes: int, 
 def plan_buckets(
     table: ParamTable, sharding: Sharding, cap: int, is_default: bool, loads: OwnerLoads
 ) -> list[layout.BucketPlan]:
-    """Assign the parameters to buckets. Trainable ones come first, and frozen ones are not sharded."""
+    """Assign the parameters to buckets. Trainable ones come first. Only `shard_params` shards the others."""
     specs = [
         layout.ParamSpec(i.param.numel(), i.key, i.key.formats.grad.dtype.itemsize if i.key.formats else 4)
         for i in table
@@ -70,7 +71,7 @@ def plan_buckets(
         plans += plan_owned_buckets(specs, stacks, sharding.shards, cap, sharding.replicas, loads)
         arrival = {info.index: position for position, info in enumerate(table.bucket_order)}
         plans.sort(key=lambda plan: max(arrival[placement.index] for placement in plan.placements))
-    return plans + layout.plan_buckets(specs, frozen, 1, cap)
+    return plans + layout.plan_buckets(specs, frozen, sharding.shards if sharding.shard_params else 1, cap)
 
 
 def _stack(info: ParamInfo) -> Stack:
@@ -126,6 +127,11 @@ class ParamAndGradBuffer:
         chunks = sum(len(bucket.shard.param_ids) for bucket in self.buckets)
         # The sum of squared gradients of each chunk of this rank's shards.
         self.chunk_squares = self.steps.new_zeros(chunks, dtype=torch.float64 if has_fp64 else torch.float32)
+
+    @property
+    def storages(self) -> list[WeightStorage]:
+        """Those of the trainable buckets, and then of the frozen ones."""
+        return [*(bucket.weights for bucket in self.buckets), *self.frozen]
 
     def locate(self, index: int) -> tuple[Bucket, layout.Fragment]:
         """Return the bucket of a trainable parameter, and the fragment of it in this rank's shard."""

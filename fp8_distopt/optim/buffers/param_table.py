@@ -110,6 +110,10 @@ class ParamInfo:
                 "Convert the model first and build the optimizer afterwards."
             )
 
+    def note_swap(self) -> None:
+        """Learn that the optimizer itself has swapped another tensor into the parameter."""
+        object.__setattr__(self, "tensor_id", tensor_id(self.model_param))
+
     def view(self, flat: torch.Tensor) -> torch.Tensor:
         """View a flat tensor in this parameter's shape and memory order."""
         return with_strides(flat, self.param.shape, self.strides)

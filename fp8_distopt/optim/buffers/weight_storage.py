@@ -25,6 +25,10 @@ class WeightStorage:
     which change nothing that the program can see.
     """
 
+    is_sharded = False  # if so, `buffer` has memory only while the bucket is gathered (`shard_params`)
+    gathered_bytes = 0  # what it then takes
+    is_kept_for_backward = False  # it takes them outside the pool
+
     def __init__(
         self, plan: BucketPlan, table: ParamTable, rank: int, sent: Allocator, per_item: int = 1
     ) -> None:
@@ -49,10 +53,7 @@ class WeightStorage:
             slot = self._param_slots[info.index] = ParamSlot(info, info.view(self.buffer[placement.span]))
             slot.view.copy_(info.param)
             slot.move_in()
-        for slab in in_slabs(self.buffer):  # a transport may copy what it is given
-            mesh.world.broadcast(slab)
-        if shard is not None and shard.formats.master is not Format.REMAINDER:  # a remainder starts at zero
-            shard.master.copy_(self.buffer[self.plan.shard(self.rank)].view(-1, CHUNK))
+        self._broadcast(mesh, shard)
 
     def sync_user_writes(self) -> None:
         """Copy in values that the user assigned, as with `param.data = values`."""
@@ -70,9 +71,9 @@ class WeightStorage:
     def as_saved(self, info: ParamInfo, fragment: Fragment, shard: Shard) -> Shard:
         """Return one parameter's chunks of the shard as `sync_user_writes` would leave them."""
         info.require_unchanged()
-        if (slot := self._param_slots.get(info.index)) is None or slot.is_in_place():
+        if not self._was_assigned(info):
             return shard
-        flat = self.buffer.new_empty(info.param.numel())
+        flat = self.own_weights.new_empty(info.param.numel())
         info.view(flat).copy_(info.param.detach())
         weight = F.pad(flat[fragment.in_param], (0, -fragment.numel % CHUNK)).view(-1, CHUNK)
         is_master = shard.formats.master is shard.formats.weight
@@ -104,3 +105,12 @@ class WeightStorage:
     def tensors_by_category(self) -> dict[str, list[torch.Tensor]]:
         """List its tensors under the headings of the memory report."""
         return {"weights" if self.key.formats else "frozen_weights": [self.buffer]}
+
+    def _broadcast(self, mesh: Mesh, shard: Shard | None) -> None:
+        for slab in in_slabs(self.buffer):  # a transport may copy what it is given
+            mesh.world.broadcast(slab)
+        if shard is not None and shard.formats.master is not Format.REMAINDER:  # a remainder starts at zero
+            shard.master.copy_(self.buffer[self.plan.shard(self.rank)].view(-1, CHUNK))
+
+    def _was_assigned(self, info: ParamInfo) -> bool:
+        return (slot := self._param_slots.get(info.index)) is not None and not slot.is_in_place()

@@ -51,6 +51,8 @@ class CollectiveCall(Enum):
     FULL_STATE_DICT = "full_state_dict()"
     LOAD_STATE_DICT = "load_state_dict()"
     CHECK_REPLICAS = "check_replicas()"
+    GATHER = "gathered_params()"
+    END_GATHER = "the end of a gathered_params() block"
     SAVE = "save_checkpoint()"
     LOAD = "load_checkpoint()"
     JOIN = "step() or an operation on param.grad under Join, or had run out of inputs"

@@ -3,7 +3,7 @@
 import torch
 
 from fp8_distopt.fp8.weight import Fp8Weight
-from fp8_distopt.optim.buffers.param_table import ParamInfo
+from fp8_distopt.optim.buffers.param_table import ParamInfo, ParamTable
 from fp8_distopt.optim.grads.collective_calls import CollectiveCall
 from fp8_distopt.optim.grads.hooks import GradHooks
 from fp8_distopt.optim.grads.step_state import Stage
@@ -18,7 +18,7 @@ class Carryover:
     It keeps no reference to the old buffers, so they can be freed before the new ones are allocated.
     """
 
-    def __init__(self, state: ShardedState, hooks: GradHooks) -> None:
+    def __init__(self, state: ShardedState, hooks: GradHooks, new_table: ParamTable) -> None:
         state.sync_user_writes()
         used = hooks.finish(CollectiveCall.STEP)
         if hooks.step.stage in (Stage.SUMMED, Stage.CONSUMED):  # both depend on the old buffers
@@ -26,7 +26,8 @@ class Carryover:
         has_gradient = state.control.all_reduce_max([info.index in used for info in state.params])
         self._zeroed, self._with_grad = hooks.zeroed, hooks.with_grad
         self._steps, self._counters = state.steps.tolist(), state.counters()
-        self._tensor_ids = [info.tensor_id for info in state.params]
+        pairs = zip(state.params, new_table, strict=False)
+        self._replaced = {old.index for old, new in pairs if old.tensor_id != new.tensor_id}
         self._pieces, self._replicated, self._gradients, self._input_amaxes = {}, {}, {}, {}
         for info in state.params.stateful:
             index, (bucket, fragment) = info.index, state.buffer.locate(info.index)
@@ -47,7 +48,7 @@ class Carryover:
             if info.index not in self._pieces:
                 return SavedState.of({}, **saved_fields(info, 0))
             # A parameter that has replaced another keeps its own values, and inherits only the moments.
-            left_out = () if info.tensor_id == self._tensor_ids[info.index] else part_names(MASTER)
+            left_out = part_names(MASTER) if info.index in self._replaced else ()
             wholes = {
                 name: state.gather(values.to(device), span, total)
                 for name, (values, span, total) in self._pieces[info.index].items()

@@ -19,6 +19,7 @@ from fp8_distopt.fp8.weight import Fp8Weight
 from fp8_distopt.optim.buffers.external_fp8 import external_storage_of, storage_of
 from fp8_distopt.optim.buffers.param_table import Groups, ParamTable
 from fp8_distopt.optim.options import Options
+from fp8_distopt.optim.sharded.param import is_sharded
 from fp8_distopt.precision import resolve_precision
 from fp8_distopt.runtime.slabs import in_slabs
 from fp8_distopt.runtime.tensors import host_bytes, is_plain
@@ -49,6 +50,7 @@ def unmanaged_tensors(model: nn.Module | None, table: ParamTable, options: Optio
         )
         if id(tensor) not in table.by_id
         and not tensor.requires_grad
+        and not is_sharded(tensor)
         and tensor.device == table.device
         and (is_plain(tensor) or storage_of(tensor) is not None)
     }

@@ -52,6 +52,7 @@ def _choose_scales(state: ShardedState, infos: list[ParamInfo]) -> None:
 
 def _cast(state: ShardedState, info: ParamInfo) -> None:
     fp8 = _storage(info)
+    fp8.fetch()
     for elements, granules, slots in _slabs(state, info):
         scales = scale_values(fp8.scale.view(-1).index_select(0, slots))
         multipliers = scales.reciprocal() + scales * 0  # E8M0's NaN reads as Inf
@@ -59,6 +60,7 @@ def _cast(state: ShardedState, info: ParamInfo) -> None:
         unit = DelayedScaleState(scaled.new_ones(()), None)
         codes = fp8.kernels.quantize(scaled, fp8.recipe.weight, data=True, transposed=False, delay=unit).data
         fp8.data.view(-1)[elements] = cast(torch.Tensor, codes).view(-1)
+    fp8.written()
 
 
 def _slabs(state: ShardedState, info: ParamInfo) -> Iterator[tuple[slice, torch.Tensor, torch.Tensor]]:

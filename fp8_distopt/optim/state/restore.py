@@ -59,7 +59,9 @@ def restore(
     cast_own_shards(state, {info: found.get(parts.FP8_SCALE) for (info, _), found in fp8_parts.items()})
     for (info, fp8), found in fp8_parts.items():
         if (codes := found.get(parts.FP8_CODES)) is not None:
+            fp8.fetch()
             fp8.data.view(-1).copy_(codes)
+            fp8.written()
         state.scales.restore_history(info.index, found.get(parts.AMAX_HISTORY))
     for bucket in state.buffer.buckets:
         state.param_sync.schedule_gather(bucket)

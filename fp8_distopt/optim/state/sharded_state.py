@@ -1,6 +1,7 @@
 """Reading an engine's sharded state. `restore.py` writes it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -14,6 +15,7 @@ from fp8_distopt.layout import CHUNK, Fragment
 from fp8_distopt.optim.buffers.param_and_grad_buffer import ParamAndGradBuffer
 from fp8_distopt.optim.buffers.param_table import ParamInfo
 from fp8_distopt.optim.rules.updater import Updater
+from fp8_distopt.optim.sharded.gather_sync import GatherSync
 from fp8_distopt.optim.state import parts
 from fp8_distopt.optim.state.parts import Parts, Piece
 from fp8_distopt.optim.weights.fp8_scales import Fp8Scales
@@ -35,7 +37,9 @@ class ShardedState:
         param_sync: ParamSync,
         updater: Updater,
         mesh: Mesh,
+        gather_sync: GatherSync | None,
     ) -> None:
+        self._gather_sync = gather_sync
         self.buffer, self.scales, self.param_sync, self.mesh = buffer, scales, param_sync, mesh
         self.params, self.rules = buffer.table, updater.rules
         self.control, self.rank_in_row = mesh.control, mesh.rank_in_row
@@ -55,7 +59,7 @@ class ShardedState:
         for bucket in self.buffer.buckets:
             bucket.weights.sync_user_writes()
         for weights in self.buffer.frozen:
-            if weights.key.fp8_format is not None and not weights.key.is_external:
+            if weights.is_sharded or (weights.key.fp8_format is not None and not weights.key.is_external):
                 weights.sync_user_writes()
 
     def before_save(self) -> None:
@@ -63,6 +67,15 @@ class ShardedState:
         self.param_sync.wait_for_all()
         for bucket in self.buffer.buckets:
             bucket.weights.before_save()
+
+    @contextmanager
+    def reading_weights(self) -> Iterator[None]:
+        """Collective. Serve the others' gathers after the block, in case it has ended early on this rank."""
+        try:
+            yield
+        finally:
+            if self._gather_sync is not None:
+                self._gather_sync.before_rendezvous()
 
     def own_elements(self, info: ParamInfo) -> slice:
         """Return the elements of a parameter whose state this rank holds."""
@@ -96,10 +109,14 @@ class ShardedState:
         return {name: values.reshape(-1)[: fragment.numel] for name, values in decoded}
 
     def replicated_parts(self, info: ParamInfo) -> Parts:
-        if info.fp8 is None:
+        """Under `shard_params` this is collective for MXFP8, whose scales are sharded."""
+        if (fp8 := info.fp8) is None:
             return {}
-        history = self.scales.history_of(info.index)
-        return {parts.FP8_SCALE: info.fp8.scale} | ({} if history is None else {parts.AMAX_HISTORY: history})
+        history, is_sharded = self.scales.history_of(info.index), fp8.place and info.key.local_scales
+        if is_sharded:
+            fp8.fetch()
+        scale = fp8.scale.to("cpu", copy=True) if is_sharded else fp8.scale
+        return {parts.FP8_SCALE: scale} | ({} if history is None else {parts.AMAX_HISTORY: history})
 
     def full_state(self, info: ParamInfo, alone: bool = False) -> dict[str, torch.Tensor]:
         """Collective. Gather and decode one parameter's state.

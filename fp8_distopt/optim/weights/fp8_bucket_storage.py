@@ -9,7 +9,7 @@ import torch
 
 from fp8_distopt.comm.mesh import Mesh
 from fp8_distopt.comm.transport import LocalTransport, Transport
-from fp8_distopt.comm.user_buffers import Allocator
+from fp8_distopt.comm.user_buffers import ORDINARY, Allocator
 from fp8_distopt.fp8.broadcast import shared_edit
 from fp8_distopt.fp8.edit import Edit
 from fp8_distopt.fp8.master import MasterPiece, round_to_int16
@@ -25,7 +25,6 @@ from fp8_distopt.optim.buffers.param_table import ParamInfo, ParamTable
 from fp8_distopt.optim.buffers.weight_storage import WeightStorage
 from fp8_distopt.optim.weights.fp8_scales import Fp8Scales
 from fp8_distopt.recipes import MX_BLOCK, DelayedScaling
-from fp8_distopt.runtime import allocation
 
 _REPLACEMENTS_BEFORE_WARNING = 5
 
@@ -39,8 +38,15 @@ class Fp8BucketStorage(WeightStorage):
     """
 
     def __init__(
-        self, plan: BucketPlan, table: ParamTable, rank: int, sent: Allocator, scales: Fp8Scales
+        self,
+        plan: BucketPlan,
+        table: ParamTable,
+        rank: int,
+        sent: Allocator,
+        scales: Fp8Scales,
+        derived: Allocator = ORDINARY,
     ) -> None:
+        """The transposes come from `derived`."""
         super().__init__(plan, table, rank, sent)
         self._scales, self._is_mx = scales, self.key.block == MX_BLOCK
         self.storages = [_storage_to_hold(info) for info, _ in self.members]
@@ -51,7 +57,7 @@ class Fp8BucketStorage(WeightStorage):
         else:
             first, last = (scales.spans[plan.placements[end].index] for end in (0, -1))
             self._slots = slice(first.start, last.stop)
-            self._e8m0 = self.buffer.new_zeros((last.stop - first.start) * self._is_mx)
+            self._e8m0 = scales.values.new_zeros((last.stop - first.start) * self._is_mx, dtype=torch.uint8)
 
         self._replaced_at: dict[int, set[int]] = {}  # the first few steps before which each was overwritten
         self._matrices: list[Matrix] = []
@@ -67,8 +73,8 @@ class Fp8BucketStorage(WeightStorage):
                 cached.append(self._matrices[-1])
                 cache_size += at.numel
             cache_scales += 0 if fp8.transposed_scale is None else fp8.transposed_scale.numel()
-        self._cache = allocation.zeros(cache_size, dtype=torch.uint8, device=table.device)
-        self._cache_e8m0 = self.buffer.new_empty(cache_scales)
+        self._cache = derived.zeros(cache_size, dtype=torch.uint8, device=table.device)
+        self._cache_e8m0 = derived.zeros(cache_scales, dtype=torch.uint8, device=table.device)
         self._cached = MatrixTable.build(cached, table.device) if cached else None
 
     def pack(self, mesh: Mesh, shard: Shard | None) -> None:
@@ -242,8 +248,9 @@ class Fp8BucketStorage(WeightStorage):
 
 
 def _storage_to_hold(info: ParamInfo) -> Fp8Storage:
-    """A view, or an alias of another optimizer's weight, is untied as a plain parameter would be."""
-    if isinstance(weight := info.param, Fp8Weight) and (not is_whole(weight) or weight.fp8.owner is not None):
+    """Untie a view, or an alias of another optimizer's weight, and gather one that was left sharded."""
+    weight = info.param
+    if isinstance(weight, Fp8Weight) and (not is_whole(weight) or weight.fp8.owner or weight.fp8.place):
         return own_storage(weight)
     return cast(Fp8Storage, info.fp8)
 
@@ -253,7 +260,7 @@ def _adopt(info: ParamInfo, held: Fp8Storage, new: Fp8Storage) -> Fp8Storage:
     info.require_unchanged()
     if new.owner is not None and info.has_state and new.owner.holder().fp8 is new:
         raise shared_memory_error(info.name, new.owner.name)
-    if new.owner is not None:  # two parameters have swapped their values
+    if new.owner is not None or new.place is not None:  # two parameters have swapped their values
         new = own_storage(cast(Fp8Weight, info.param))
     new.wait()
     earlier = held.copy_to(held.data.device)

@@ -45,6 +45,7 @@ _GATHER_IN_FLIGHT = (
 
 class ParamSync:
     def __init__(self, buckets: Sequence[Bucket], context: Context) -> None:
+        buckets = [bucket for bucket in buckets if not bucket.weights.is_sharded]
         self._buckets, self._transport = buckets, context.mesh.shards
         self._kernels, self._cuda_graphs = context.kernels, context.cuda_graphs
         self._bucket_of = {index: bucket for bucket in buckets for index in bucket.members}
@@ -90,6 +91,8 @@ class ParamSync:
             self._may_overlap.clear()  # after a replayed step, nothing would know of an unfinished gather
         bucket.weights.before_gather()
         self.writes += 1
+        if bucket.weights.is_sharded:  # `sharded/gather_sync.py` gathers it when it is read
+            return
         self._is_on_trial = self._needs_trial
         self._pending[bucket] = []
         self._queue.append(bucket)

@@ -85,5 +85,4 @@ def release_owners(buffer: ParamAndGradBuffer, still_gathering: bool) -> None:
 
 
 def _fp8_buckets(buffer: ParamAndGradBuffer) -> list[Fp8BucketStorage]:
-    every = [*(bucket.weights for bucket in buffer.buckets), *buffer.frozen]
-    return [weights for weights in every if isinstance(weights, Fp8BucketStorage)]
+    return [weights for weights in buffer.storages if isinstance(weights, Fp8BucketStorage)]
