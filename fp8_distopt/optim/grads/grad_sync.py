@@ -26,6 +26,7 @@ from concurrent.futures import Future
 
 import torch
 
+from fp8_distopt.comm.control import ControlGroup
 from fp8_distopt.errors import RankMismatchError, UsageError
 from fp8_distopt.fp8.matmul import GradTarget
 from fp8_distopt.optim.buffers.param_and_grad_buffer import ParamAndGradBuffer
@@ -36,6 +37,7 @@ from fp8_distopt.optim.grads.factors import GradFactors
 from fp8_distopt.optim.grads.replica_sums import ReplicaSums, Vote
 from fp8_distopt.optim.grads.store import make_stores, zero_all
 from fp8_distopt.optim.options import Context
+from fp8_distopt.optim.sharded.gather_sync import GatherSync
 from fp8_distopt.optim.weights.fp8_scales import Fp8Scales
 from fp8_distopt.runtime.profiler import profile_range
 
@@ -44,12 +46,14 @@ _FIRST_LAYER_FIRST = GradUse(request=1)
 
 
 class GradSync:
-    def __init__(self, buffer: ParamAndGradBuffer, scales: Fp8Scales, context: Context) -> None:
+    def __init__(
+        self, buffer: ParamAndGradBuffer, scales: Fp8Scales, context: Context, gathers: GatherSync | None
+    ) -> None:
         mesh, options = context.mesh, context.options
         self._buffer, self._scales, self._cuda_graphs = buffer, scales, context.cuda_graphs
         self._mesh, self._step_control, self._join = mesh, context.step_control, context.join
         self._overlap, self._schedule = options.overlap_grad_sync, options.schedule
-        self._same_program = options.same_program
+        self._same_program, self._gathers = options.same_program, gathers
         self._timeout = ReduceTimeout(self._step_control, buffer.table.device)
         stores = make_stores(buffer, context, self._timeout.wait_with_timeout)
         self._buckets = [BucketSync(store, store.bucket.key.bucket_group.deferred) for store in stores]
@@ -97,6 +101,11 @@ class GradSync:
     @property
     def backward_reduces(self) -> bool:
         return (self.requires_grad_sync or self._buffer.sharding.shard_grads) and self._reduces_in_backward
+
+    def notify_joined_ranks(self) -> None:
+        """Have the ranks that have run out of inputs serve gathers, unless they are in this rank's round."""
+        if self._round is None or self._round.launched == len(self._buckets):
+            self._join.notify_early()
 
     def begin_backward(self) -> None:
         """Wait for the others to join the last round. If they do not, this backward's gradients are late."""
@@ -258,7 +267,7 @@ class GradSync:
     def answer_one_message(self) -> bool:
         """On a joined rank, take part in the others' round, or else return True: they have a request."""
         message = self._message(CollectiveCall.JOIN, [False] * len(self._buckets))
-        if any((reply := calls.exchange(self._mesh.control, message, None)).wanted):
+        if any((reply := self._exchange(self._mesh.control, message, None)).wanted):
             self._run_round(reply.wanted, Vote(not reply.skips_replicas))
             return False
         if (mismatch := self._mismatch(reply)) not in (None, calls.UNEVEN_DISCARDS):
@@ -346,11 +355,16 @@ class GradSync:
         unsent = self._unsent() if asks else [False] * len(self._buckets)
         while True:
             with profile_range("rendezvous"):
-                reply = calls.exchange(control, self._message(call, unsent, use), time_limit)
+                reply = self._exchange(control, self._message(call, unsent, use), time_limit)
             if not any(reply.wanted):
                 return reply
             self._run_round(reply.wanted, Vote(not reply.skips_replicas))
             unsent = [asks and sync.has_unsent for sync in self._buckets]
+
+    def _exchange(self, control: ControlGroup, message: list[int], time_limit: float | None) -> Reply:
+        if self._gathers is not None:
+            self._gathers.before_rendezvous(time_limit)
+        return calls.exchange(control, message, time_limit)
 
     def _unsent(self) -> list[bool]:
         """Flag the buckets that this rank wants reduced, or with `same_program` that any rank may."""
@@ -400,6 +414,8 @@ class GradSync:
             current.launched += 1
 
     def _launch(self, sync: BucketSync, vote: Vote) -> None:
+        if self._gathers is not None:
+            self._gathers.before_reduce_scatter()
         self._make_writable(sync)
         is_followed = self._replicas.overlaps and vote.may_pass
         sync.store.reduce_scatter(is_followed)

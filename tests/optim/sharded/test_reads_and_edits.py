@@ -151,9 +151,11 @@ def misuse():
         dist.broadcast(model.positions.data, 0)
     with pytest.raises(fd.UsageError, match="cannot become"):
         model.positions.data = torch.ones(3)
-    with mock.patch.object(devices, "is_capturing", return_value=True):
-        with pytest.raises(fd.UsageError, match="CUDA graph cannot hold shard_params"):
-            model(tokens(0))
+    with (
+        mock.patch.object(devices, "is_capturing", return_value=True),
+        pytest.raises(fd.UsageError, match="CUDA graph cannot hold shard_params"),
+    ):
+        model(tokens(0))
     for name in ("positions", "blocks.0.up.weight"):
         model.state_dict()[name].zero_()
         with pytest.raises(fd.UsageError, match=f"entry of '{name}' was changed in place"):
