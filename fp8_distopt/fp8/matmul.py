@@ -14,6 +14,7 @@ from fp8_distopt.kernels import reference
 from fp8_distopt.kernels.interface import Casts, DelayedScaleState
 from fp8_distopt.recipes import E4M3, E5M2, MX_COLUMNS, Block, Fp8Format
 from fp8_distopt.runtime import allocation, devices
+from fp8_distopt.runtime.dtensors import waited
 from fp8_distopt.runtime.torch_private import is_recording_operators, no_dispatch_modes, scaled_mm
 
 logger = logging.getLogger(__name__)
@@ -134,7 +135,12 @@ class Fp8Matmul(NamedTuple):
             return None, None
         shared = not self.native and block is None  # a decoded matrix can be multiplied in either orientation
         codes, scale, transposed, column_scale = self.casts.quantize(
-            x, fmt, data=by_rows or shared, transposed=by_columns and not shared, block=block, delay=delay
+            waited(x),
+            fmt,
+            data=by_rows or shared,
+            transposed=by_columns and not shared,
+            block=block,
+            delay=delay,
         )
         rows = None if codes is None or scale is None else Operand(codes, scale, fmt, block)
         if rows is not None and shared:

@@ -10,11 +10,13 @@ import itertools
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard, cast
 
 import torch
 import torch.distributed as dist
 from torch import nn
+
+from fp8_distopt.runtime import torch_private
 
 if TYPE_CHECKING:
     from torch.distributed.tensor import DeviceMesh, DTensor
@@ -84,26 +86,34 @@ def is_dtensor(tensor: object) -> TypeGuard[DTensor]:
 
 def local_tensor(tensor: Any) -> Any:
     """Return the very tensor inside a DTensor, outside autograd. Anything else is returned as it is."""
-    return tensor._local_tensor if is_dtensor(tensor) else tensor
+    return torch_private.dtensor_local(tensor) if is_dtensor(tensor) else tensor
 
 
 def local_parameter(param: torch.Tensor) -> torch.Tensor:
     """As `local_tensor`, but make that a Parameter that is frozen if `param` is. It gets no gradient."""
     if not is_dtensor(param):
         return param
-    local = param._local_tensor
+    local = local_tensor(param)
     if not isinstance(local, nn.Parameter):
-        local = param._local_tensor = nn.Parameter(local.detach(), requires_grad=False)
+        torch_private.set_dtensor_local(param, local := nn.Parameter(local.detach(), requires_grad=False))
     return local if local.requires_grad == param.requires_grad else local.requires_grad_(param.requires_grad)
 
 
 def placed_like(local: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
-    """Wrap this rank's part of a tensor, in any dtype, that is distributed as `like` is."""
+    """Wrap this rank's part of a tensor that is distributed as `like` is, outside autograd.
+
+    The result's local tensor is `local` itself, which may have another dtype than `like`.
+    """
     if not is_dtensor(like):
         return local
-    return type(like).from_local(
-        local, like.device_mesh, like.placements, run_check=False, shape=like.shape, stride=like.stride()
-    )
+    with torch_private.no_dispatch_modes():
+        blank = torch.empty(0, dtype=local.dtype, device=local.device)
+        layout = like.device_mesh, like.placements
+        placed = type(like).from_local(
+            blank, *layout, run_check=False, shape=like.shape, stride=like.stride()
+        )
+    torch_private.set_dtensor_local(placed, local)
+    return placed
 
 
 def local_values(values: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
@@ -112,23 +122,38 @@ def local_values(values: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     It is collective if `values` is a DTensor with other placements. Partial values are then summed.
     """
     if not is_dtensor(values):
-        return local_part(like).take(values) if is_dtensor(like) else values
+        return local_part(like).take(waited(values)) if is_dtensor(like) else waited(values)
     if not is_dtensor(like) or values.device_mesh != like.device_mesh:
         return local_values(whole_tensor(values), like)
     if values.placements != like.placements:
         values = values.detach().redistribute(placements=like.placements)
-    return _waited(local_tensor(values))
+    return waited(local_tensor(values))
 
 
 def whole_tensor(tensor: torch.Tensor) -> torch.Tensor:
     """Collective over a DTensor's mesh. Return all its values as a plain tensor."""
-    return _waited(tensor.detach().full_tensor()) if is_dtensor(tensor) else tensor
+    return waited(tensor.detach().full_tensor()) if is_dtensor(tensor) else tensor
+
+
+def waited(tensor: Any) -> torch.Tensor:
+    """Unwrap what an asynchronous `redistribute` returns, which has no memory. It is outside autograd."""
+    return tensor.wait() if type(tensor).__name__ == "AsyncCollectiveTensor" else tensor
+
+
+def local_shapes(tensor: torch.Tensor) -> set[tuple[int, ...]]:
+    """Return the shapes that its local tensors have on all ranks."""
+    parts = {_all_of(tensor.shape)}
+    for dim, placement in enumerate(tensor.placements if is_dtensor(tensor) else ()):
+        if hasattr(placement, "dim"):
+            count = cast("DTensor", tensor).device_mesh.size(dim)
+            parts = {_cut(runs, placement, count, index) for runs in parts for index in range(count)}
+    return set(map(_shape, parts))
 
 
 def local_part(tensor: torch.Tensor, tensor_ranks: Sequence[int] = ()) -> LocalPart:
     """Describe any tensor. Only `is_first` needs `tensor_ranks`, which are global ranks."""
     shape = () if nn.parameter.is_lazy(tensor) or tensor.is_nested else tuple(tensor.shape)
-    own = largest = tuple((range(size),) if size else () for size in shape)
+    own = largest = _all_of(shape)
     if not is_dtensor(tensor):
         is_first = len(tensor_ranks) < 2 or dist.get_rank() == tensor_ranks[0]
         return LocalPart(shape, own, shape, is_first, is_sharded=False)
@@ -146,6 +171,10 @@ def local_part(tensor: torch.Tensor, tensor_ranks: Sequence[int] = ()) -> LocalP
 def ranks_along(mesh: DeviceMesh, dim: int) -> list[int]:
     """Return the global ranks that differ from this one only in one dimension of the mesh."""
     return dist.get_process_group_ranks(mesh.get_group(dim))
+
+
+def _all_of(shape: Sequence[int]) -> tuple[Runs, ...]:
+    return tuple((range(size),) if size else () for size in shape)
 
 
 def _cut(runs: tuple[Runs, ...], placement: Any, count: int, index: int) -> tuple[Runs, ...]:
@@ -167,8 +196,3 @@ def _chunk(runs: Runs, count: int, index: int) -> Runs:
 
 def _shape(runs: tuple[Runs, ...]) -> tuple[int, ...]:
     return tuple(sum(map(len, each)) for each in runs)
-
-
-def _waited(tensor: torch.Tensor) -> torch.Tensor:
-    """Unwrap the result of a functional collective."""
-    return tensor.wait() if hasattr(tensor, "wait") else tensor

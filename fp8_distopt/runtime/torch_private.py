@@ -123,6 +123,28 @@ def jagged_like(values: torch.Tensor, like: Any) -> torch.Tensor:
     )
 
 
+def dtensor_local(dtensor: Any) -> torch.Tensor:
+    return dtensor._local_tensor
+
+
+def set_dtensor_local(dtensor: Any, local: torch.Tensor) -> None:
+    dtensor._local_tensor = local
+
+
+def fully_sharded_modules() -> list[nn.Module]:
+    """Return the modules that `fully_shard` has been applied to."""
+    states = sys.modules.get("torch.distributed._composable_state")
+    kind = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())
+    return [
+        module for module in list(states._module_state_mapping if states else ()) if isinstance(module, kind)
+    ]
+
+
+def is_flattened_by_fsdp(param: torch.Tensor) -> bool:
+    """Whether this is one of FSDP1's flat parameters, or a view of one."""
+    return getattr(param, "_is_flat_param", False) or getattr(param, "_fsdp_flattened", False)
+
+
 def storage_id(storage: torch.UntypedStorage) -> int:
     """Return an id of the storage that is valid on devices without data pointers too."""
     return storage._cdata

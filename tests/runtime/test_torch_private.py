@@ -615,6 +615,29 @@ def test_unpatched_type_ignores_a_patch(monkeypatch):
     assert torch_private.unpatched_type(torch.ones(1)) == "torch.FloatTensor"
 
 
+def check_distributed_tensors():
+    from torch.distributed import fsdp
+    from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
+
+    tensor = distribute_tensor(torch.arange(4.0), mesh := init_device_mesh("cpu", (2,)), [Shard(0)])
+    assert torch_private.dtensor_local(tensor) is tensor.to_local()
+    torch_private.set_dtensor_local(tensor, torch.full((2,), float(dist.get_rank())))
+    assert tensor.full_tensor().tolist() == [0, 0, 1, 1]
+
+    layer = nn.Linear(2, 2)
+    assert layer not in torch_private.fully_sharded_modules()
+    assert fsdp.fully_shard(layer, mesh=mesh) in torch_private.fully_sharded_modules()
+    assert not torch_private.is_flattened_by_fsdp(layer.weight)
+    for original in (False, True):
+        cpu = torch.device("cpu")
+        wrapped = fsdp.FullyShardedDataParallel(nn.Linear(2, 2), device_id=cpu, use_orig_params=original)
+        assert all(map(torch_private.is_flattened_by_fsdp, wrapped.parameters()))
+
+
+def test_the_local_tensor_of_a_dtensor_and_the_marks_of_fsdp(ranks):
+    ranks.run(2, check_distributed_tensors)
+
+
 def test_every_name_is_tested():
     body = ast.parse(SOURCE.read_text()).body
     defined = {node.name for node in body if isinstance(node, ast.FunctionDef)}

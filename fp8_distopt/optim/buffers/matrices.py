@@ -10,6 +10,7 @@ from torch import nn
 
 from fp8_distopt.errors import ConfigError
 from fp8_distopt.optim.buffers.attributes import ParamAttributes, TensorParallel
+from fp8_distopt.runtime.dtensors import local_part
 
 GROUP_KEYS = ("stacked", "split", "split_dim")
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
@@ -36,6 +37,8 @@ class Matrices:
 
     Along `split_dim`, each has runs of the sizes in `split`, which repeat to its end. The first runs of all
     repeats make up its first *part*, and so on. Each part is orthogonalized by itself.
+
+    With `is_gathered`, they are those of a whole DTensor, which its owners put together from their shards.
     """
 
     count: int
@@ -43,6 +46,7 @@ class Matrices:
     split: tuple[int, ...]
     split_dim: int
     tensor_parallel: TensorParallel | None
+    is_gathered: bool = False
 
     @property
     def parts(self) -> list[Shape]:
@@ -85,21 +89,23 @@ def matrices_of(
     attributes: ParamAttributes,
     convolutional: Mapping[int, bool],
 ) -> Matrices:
-    """`convolutional` comes from `in_convolutions`."""
-    shape = tuple(param.shape)
+    """`param` may be a DTensor. `convolutional` comes from `in_convolutions`."""
+    shape, part = tuple(param.shape), local_part(param)
+    is_gathered = part.is_sharded
     if len(shape) < 2:
         raise ConfigError(
             f"'{name}' has shape {shape}, but Muon updates only matrices. Put it in a group with "
             "algorithm='adamw', or leave 'algorithm' out to have it chosen."
         )
     if _is_stacked(name, param, group.get("stacked"), convolutional.get(id(param))):
-        count, matrix = math.prod(shape[:-2]), Shape(*shape[-2:])
+        is_gathered &= part.largest_shape[-2:] != shape[-2:] or 1 in shape[-2:]  # or each has whole experts
+        count, matrix = math.prod((shape if is_gathered else part.largest_shape)[:-2]), Shape(*shape[-2:])
     else:
         count, matrix = 1, Shape(shape[0], math.prod(shape[1:]))
     if type(dim := group.get("split_dim", 0)) is not int or dim not in (0, 1):
         raise ConfigError(f"split_dim={dim!r} is invalid. Pass 0 to split the rows, or 1 for the columns.")
     runs = _runs(name, attributes.split or group.get("split"), matrix[dim], ("rows", "columns")[dim])
-    return Matrices(count, matrix, runs, dim, attributes.tensor_parallel)
+    return Matrices(count, matrix, runs, dim, attributes.tensor_parallel, is_gathered)
 
 
 def _is_stacked(name: str, param: torch.Tensor, stacked: object, is_convolution: bool | None) -> bool:

@@ -1,5 +1,8 @@
 """The checks that parameters must pass before they are moved into buckets."""
 
+from collections.abc import Iterable
+
+import torch
 from torch import nn
 
 from fp8_distopt.errors import ConfigError
@@ -8,7 +11,19 @@ from fp8_distopt.fp8.weight import Fp8Weight, codes_of, fits_fp8
 from fp8_distopt.optim.buffers.external_fp8 import external_fp8_plugin
 from fp8_distopt.optim.buffers.param_table import ParamInfo, ParamTable
 from fp8_distopt.precision import FLOAT_FORMATS
+from fp8_distopt.runtime import torch_private
 from fp8_distopt.runtime.tensors import is_plain, overlapping_pairs
+
+
+def refuse_fsdp(named: Iterable[tuple[str, torch.Tensor]]) -> None:
+    """FSDP's parameters pass for tensor-parallel ones, so this check comes before all others."""
+    sharded = {id(p) for module in torch_private.fully_sharded_modules() for p in module.parameters()}
+    for name, param in named:
+        if id(param) in sharded or torch_private.is_flattened_by_fsdp(param):
+            raise ConfigError(
+                f"'{name}' is under FSDP, which would shard it and reduce its gradient a second time. Remove "
+                "fully_shard or the FullyShardedDataParallel wrapper, and pass shard_params=True instead."
+            )
 
 
 def check_params(table: ParamTable, model: nn.Module | None) -> None:

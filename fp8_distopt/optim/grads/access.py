@@ -149,10 +149,10 @@ class GradAccess:
             total, used_anywhere = cast(torch.Tensor, measurement.total), cast(torch.Tensor, measurement.used)
             if self._factors:
                 scaled = torch.where(used_anywhere, measurement.norms * self._factors.as_tensor(), 0)
-                total = torch.linalg.vector_norm(scaled)
+                total = torch.linalg.vector_norm(self._norm.counted(scaled))
         if (overflowed := self._step.overflowed) is not None:
             total = total.masked_fill(overflowed, math.inf)
-        return total, used_anywhere
+        return self._norm.across_model(total, used_anywhere)
 
     def compute_squares(self) -> None:
         """Prepare `GradNorm`, which knows nothing of the parameters' own factors."""

@@ -9,7 +9,9 @@ from torch.utils.hooks import RemovableHandle
 
 from fp8_distopt.errors import UsageError
 from fp8_distopt.optim.buffers.param_table import ParamInfo
+from fp8_distopt.optim.grads import transformers_tp
 from fp8_distopt.runtime import torch_private
+from fp8_distopt.runtime.dtensors import is_dtensor
 
 Grads = tuple[torch.Tensor | None]
 
@@ -23,14 +25,19 @@ class AccumulatorHooks:
     def __init__(
         self, infos: Iterable[ParamInfo], see: Callable[[int], None], take: Callable[[int, Grads], Grads]
     ) -> None:
-        self._see, self._take = see, torch.compiler.disable(take)
+        self._see, self._take = see, take
+        self._params = {info.index: info.model_param for info in infos}
+        self._on_node = torch.compiler.disable(self._take_summed)
         self._on_nodes: dict[int, RemovableHandle] = {}
         hook = torch.compiler.disable(self._hook_accumulator)
-        self._on_params = [_register_hook(info.param, partial(hook, info.index)) for info in infos]
+        self._on_params = [_register_hook(p, partial(hook, index)) for index, p in self._params.items()]
 
     def remove(self) -> None:
         for handle in (*self._on_params, *self._on_nodes.values()):
             handle.remove()
+        for param in self._params.values():
+            transformers_tp.restore_hooks(param)
+        del self._on_node  # a cycle, which would keep the buckets alive
 
     def _hook_accumulator(self, index: int, _grad: torch.Tensor | None) -> None:
         # Tensor hooks also fire for torch.autograd.grad(), but the accumulator's own hooks do not. Hook it
@@ -38,8 +45,11 @@ class AccumulatorHooks:
         accumulator = _running_node()
         if (earlier := self._on_nodes.get(index)) is not None:
             earlier.remove()  # an autograd graph that is still alive shares its accumulator with this one
-        self._on_nodes[index] = accumulator.register_prehook(partial(self._take, index))
+        self._on_nodes[index] = accumulator.register_prehook(partial(self._on_node, index))
         self._see(index)
+
+    def _take_summed(self, index: int, grads: Grads) -> Grads:
+        return self._take(index, (transformers_tp.sum_over_tensor_ranks(self._params[index], grads[0]),))
 
 
 def has_user_hook(param: torch.Tensor) -> bool:
@@ -47,7 +57,11 @@ def has_user_hook(param: torch.Tensor) -> bool:
 
 
 def accumulator_will_run(param: torch.Tensor, or_is_returned: bool = False) -> bool:
-    for node, _ in _running_node().next_functions:
+    nodes = [node for node, _ in _running_node().next_functions]
+    if is_dtensor(param) and not or_is_returned:  # look through `to_local`, if it leaves nothing to sum
+        same = [node for node in nodes if getattr(node, "grad_placements", ()) in (None, param.placements)]
+        nodes = [leaf for node in same for leaf, _ in node.next_functions]
+    for node in nodes:
         if node is not None and getattr(node, "variable", None) is param:
             try:
                 return torch_private.will_execute_node(node)

@@ -14,7 +14,6 @@ lends its `.grad` to the framework has no placeholder, and a tensor found there 
 
 import itertools
 import operator
-import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -32,14 +31,13 @@ from fp8_distopt.optim.grads.collective_calls import CollectiveCall
 from fp8_distopt.optim.grads.grad_sync import GradSync
 from fp8_distopt.optim.grads.norm import GradNorm
 from fp8_distopt.optim.grads.pipelining import PipelinePasses
-from fp8_distopt.optim.grads.placeholder import GradPlaceholder
+from fp8_distopt.optim.grads.placeholder import GradPlaceholder, is_shared, shown_placeholder
 from fp8_distopt.optim.grads.step_state import Stage, StepState
-from fp8_distopt.optim.grads.unfrozen import UnfrozenGrad
+from fp8_distopt.optim.grads.unfrozen import UnfrozenGrad, is_plain_or_none
 from fp8_distopt.optim.options import Context
 from fp8_distopt.optim.weights.param_sync import ParamSync
 from fp8_distopt.runtime import devices, torch_private
-
-_UNSHARED = 2  # the references to a value that only a dict holds: the dict's, and getrefcount's own
+from fp8_distopt.runtime.dtensors import local_tensor, local_values, placed_like
 
 
 class GradHooks:
@@ -60,10 +58,10 @@ class GradHooks:
         self._wait_after_backward = options.wait_after_backward and devices.supports_graphs(table.device)
         hooked = [info for info in table.stateful if not info.key.bucket_group.in_param_grad]
         shown = [info for info in hooked if not info.attributes.lends_param_grad]
-        self._placeholders = {info.index: GradPlaceholder(info, self) for info in shown}
+        self._placeholders = {info.index: shown_placeholder(info, self) for info in shown}
         self._in_param_grad = [info for info in table.stateful if info.index not in self._placeholders]
-        self._frozen = [info for info in table.stateless if info.param.is_floating_point()]
-        self._shown = [info.param for info in shown]
+        self._frozen = [info for info in table.stateless if info.model_param.is_floating_point()]
+        self._shown = [info.model_param for info in shown]
         self._has_placeholder: set[int] = set()
         self._backwards: set[int] = set()  # autograd's ids of the running backwards that were noticed
         self.with_grad: set[int] = set()  # have a gradient in this step, or kept one from the last
@@ -78,11 +76,11 @@ class GradHooks:
         del self._accumulators, self._placeholders, self.access  # cycles, which would keep the buckets alive
         self._has_placeholder.clear()
         for info in self._params.values():
-            if isinstance(info.param.grad, GradPlaceholder):
-                info.param.grad = None
+            if isinstance(local_tensor(info.model_param.grad), GradPlaceholder):
+                info.model_param.grad = None
         for info in self._frozen:
-            if isinstance(info.param.grad, UnfrozenGrad):
-                info.param.grad.unwrap()
+            if isinstance(grad := local_tensor(info.model_param.grad), UnfrozenGrad):
+                grad.unwrap()
 
     def finish(self, call: CollectiveCall) -> set[int]:
         """Collective. Collect all gradients and sum them. Returns the parameters that this rank used."""
@@ -99,10 +97,10 @@ class GradHooks:
         """Collective. As `finish`, and leaves the parameters to update in `with_grad`."""
         # Under capture, put back the tensors that the user assigned to .grad: they are the graph's inputs.
         infos = self._params.values() if self._cuda_graphs.is_capturing else ()
-        static = [(info.param, info.param.grad) for info in infos]
+        static = [(info.model_param, info.model_param.grad) for info in infos]
         used = self.finish(CollectiveCall.STEP)
         for param, grad in static:
-            if not isinstance(grad, GradPlaceholder):
+            if not isinstance(local_tensor(grad), GradPlaceholder):
                 param.grad = grad
         self.with_grad, self.zeroed = used | self.zeroed, set()
 
@@ -110,16 +108,16 @@ class GradHooks:
         """As `apply_grad_edits`, and move gradients that were left in `param.grad` into their buckets."""
         self.apply_grad_edits()
         for info in self._in_param_grad:
-            if (grad := info.param.grad) is not None:
+            if (grad := info.model_param.grad) is not None:
                 if not main_grad.is_dummy(info, grad):
                     self._write(info, grad)
-                info.param.grad = None
+                info.model_param.grad = None
 
     def collect_grad(self, info: ParamInfo) -> None:
         """Take a delayed gradient, which is now complete in `param.grad` or in `main_grad`."""
         if not self._schedule.is_capturing_layers():
             self._begin_gradient(info)
-            grad, info.param.grad = info.param.grad, None
+            grad, info.model_param.grad = info.model_param.grad, None
             self._complete_gradient(info, grad)
 
     def add_from_stage(self, index: int, grad: torch.Tensor) -> bool:
@@ -128,7 +126,8 @@ class GradHooks:
             return False
         self._begin_backward(call)
         self._begin_gradient(info := self._params[index])
-        self._complete_gradient(info, None if self.pipeline.is_dummy(index, grad) else grad)
+        placed = placed_like(grad, info.model_param)  # a DTensor's `+=` has reached its local tensor
+        self._complete_gradient(info, None if self.pipeline.is_dummy(index, grad) else placed)
         if self.pipeline.has_all_gradients:
             self._finish_backward()
         return True
@@ -141,7 +140,7 @@ class GradHooks:
         had_gradients, assigned = bool(self.sync.used) or self.step.stage is Stage.SUMMED, []
         for index, placeholder in self._placeholders.items():
             info = self._params[index]
-            grad = info.param.grad
+            grad = info.model_param.grad
             if grad is not (placeholder if index in self._has_placeholder else None):
                 self.sync.discard([index])
                 for indices in (self._has_placeholder, self.with_grad, self.zeroed):
@@ -150,7 +149,7 @@ class GradHooks:
                 if grad is None:
                     continue
                 if index in self.access.read_whole and self.access.agreement.is_unused(index):
-                    info.param.grad = None
+                    info.model_param.grad = None
                 else:
                     assigned.append((info, grad))
         if had_gradients and not self.sync.used and not self._has_placeholder:
@@ -172,10 +171,10 @@ class GradHooks:
         """Take over the gradients of an earlier layout, as if they came from one backward."""
         for index in indices:
             info = self._params[index]
-            if (assigned := info.param.grad) is not None:
+            if (assigned := info.model_param.grad) is not None:
                 self._write(info, assigned)
                 if info.key.bucket_group.in_param_grad:
-                    info.param.grad = None
+                    info.model_param.grad = None
             elif (carried := gradient_of(info)) is not None:
                 self.sync.write(index, carried)
             self._set_placeholder(index)
@@ -188,7 +187,7 @@ class GradHooks:
     def is_current(self, placeholder: GradPlaceholder) -> bool:
         """Whether a placeholder, or a view of one, shows the present gradient and not an earlier one."""
         index, base = placeholder.info.index, placeholder if placeholder.base is None else placeholder.base
-        return index in self._has_placeholder and self._placeholders[index] is base
+        return index in self._has_placeholder and local_tensor(self._placeholders[index]) is base
 
     def before_reduction(self) -> None:
         self._param_sync.launch_all()  # every rank launches its gathers before its reductions
@@ -200,18 +199,19 @@ class GradHooks:
 
     def zero_all(self) -> None:
         for info in (*self._params.values(), *self._frozen):
-            if (grad := info.param.grad) is None:
+            if (grad := info.model_param.grad) is None:
                 continue
             if grad is self._placeholders.get(info.index):
                 self.zero(info.index)
             else:
-                (grad.own if isinstance(grad, UnfrozenGrad) else grad.detach()).zero_()
+                local = local_tensor(grad)
+                (local.own if isinstance(local, UnfrozenGrad) else grad.detach()).zero_()
 
     def discard_all(self) -> None:
         self.pipeline.drop_pass()
         self.sync.discard(self._params)
         for info in self._params.values():
-            info.param.grad = None
+            info.model_param.grad = None
         for indices in (self._has_placeholder, self.with_grad, self.zeroed, self._backwards):
             indices.clear()
         self.access.read_whole.clear()
@@ -221,12 +221,14 @@ class GradHooks:
         info = self._params.get(index)  # one that was unfrozen has no bucket yet
         if info is None or info.key.bucket_group.in_param_grad:
             return None
-        if not info.param.requires_grad or (has_user_hook(info.param) and not main_grad.adds_in_graph(info)):
+        if not info.model_param.requires_grad or (
+            has_user_hook(info.model_param) and not main_grad.adds_in_graph(info)
+        ):
             return None
         if info.attributes.in_layer_graph and self._schedule.is_capturing_layers():
             return main_grad.static_destination(info)
         is_by_hand = self._in_weight_pass()
-        if not accumulator_will_run(info.param, or_is_returned=is_by_hand):
+        if not accumulator_will_run(info.model_param, or_is_returned=is_by_hand):
             return None
         self._begin_gradient(info)
         self._set_placeholder(index)
@@ -242,18 +244,19 @@ class GradHooks:
         """Give every rank the same list of gradients, since any other rank may have used any parameter."""
         if self._has_peers and len(self._has_placeholder) < len(self._placeholders):
             for index, info in self._params.items():
-                if info.param.grad is None:
+                if info.model_param.grad is None:
                     self._set_placeholder(index)
 
     def _replace_assigned_placeholders(self) -> None:
         """Copy any other gradient that was assigned to a `.grad`, before the bucket's is discarded."""
         for index in self._placeholders:
-            param = self._params[index].param
-            if isinstance(grad := param.grad, GradPlaceholder) and grad is not self._placeholders[index]:
-                is_own = grad.info.param is param and grad.is_alias and self.is_current(grad)
-                param.grad = self._placeholders[index] if is_own else self._copy_of(grad)
+            param = self._params[index].model_param
+            grad = local_tensor(param.grad)
+            if isinstance(grad, GradPlaceholder) and param.grad is not self._placeholders[index]:
+                is_own = grad.info.model_param is param and grad.is_alias and self.is_current(grad)
+                param.grad = self._placeholders[index] if is_own else self._copy_of(param.grad)
 
-    def _copy_of(self, grad: GradPlaceholder) -> torch.Tensor:
+    def _copy_of(self, grad: Any) -> torch.Tensor:
         self.access.backward_has_not_begun = not self.sync.in_round
         try:
             return grad.detach().clone()
@@ -290,7 +293,7 @@ class GradHooks:
 
     def _complete_gradient(self, info: ParamInfo, grad: torch.Tensor | None) -> None:
         # It may have been frozen since forward.
-        if grad is not None and info.param.requires_grad and not main_grad.is_dummy(info, grad):
+        if grad is not None and info.model_param.requires_grad and not main_grad.is_dummy(info, grad):
             self._write(info, grad)
         self.pipeline.mark_ready(info.index)
         self.set_placeholders_if_reduced()
@@ -316,6 +319,7 @@ class GradHooks:
         if self.step.stage is Stage.CONSUMED:
             self.step.reset()
         with torch.no_grad():
+            grad = local_values(grad, info.model_param)  # which sums a Partial one
             if (inverse := self.step.inverse_loss_scale) is not None:  # the update will unscale all gradients
                 grad = grad.to(torch.promote_types(grad.dtype, torch.float32)) / inverse
             self.sync.write(info.index, grad)
@@ -324,12 +328,12 @@ class GradHooks:
         if index not in self._has_placeholder and index in self._placeholders:
             info, placeholders = self._params[index], self._placeholders
             info.require_unchanged()
-            if torch_private.tensor_id(info.param) != info.tensor_id:
+            if torch_private.tensor_id(info.model_param) != info.tensor_id:
                 return  # swap_tensors took our hook away, so autograd needs a real .grad until the next step
             # One that the program still holds must not come to show the new gradient.
-            if sys.getrefcount(placeholders[index]) > _UNSHARED or placeholders[index].requires_grad:
-                placeholders[index] = GradPlaceholder(info, self)
-            info.param.grad = placeholders[index]
+            if is_shared(placeholders, index):
+                placeholders[index] = shown_placeholder(info, self)
+            info.model_param.grad = placeholders[index]
             self._has_placeholder.add(index)
 
     def _notice_backward(self, *_: Any) -> None:
@@ -382,14 +386,10 @@ class GradHooks:
             self.sync.end_round()
         self._set_all_placeholders()
         for info in self._frozen if self._has_peers else ():
-            if info.param.requires_grad and _is_plain_or_none(info.param.grad):
+            if info.model_param.requires_grad and is_plain_or_none(info.model_param.grad):
                 info.require_unchanged()
-                info.param.grad = UnfrozenGrad(info, self.access.average_unfrozen)
+                UnfrozenGrad(info, self.access.average_unfrozen).install()
         if self._cuda_graphs.step_was_captured and not self._schedule.sums_before_step:
             self.sync.wait_and_zero_unused()  # a replay may come next, and finds the buckets as they are
         if self._wait_after_backward and (not is_pipelined or self._cuda_graphs.is_capturing):
             self.sync.wait()
-
-
-def _is_plain_or_none(grad: torch.Tensor | None) -> bool:
-    return grad is None or (type(grad) is torch.Tensor and grad.layout == torch.strided)

@@ -74,7 +74,7 @@ class PipelinePasses:
     def begin_pass(self, call: StageBackward) -> None:
         table, params = self._buffer.table, self._params(call.module)
         is_by_hand = call.weight_groups is not None or torch_private.current_backward_id() == -1
-        awaited = {index for index in params if table[index].param.requires_grad}
+        awaited = {index for index in params if table[index].model_param.requires_grad}
         if call.weight_groups is not None:
             reached = (table.by_id.get(id(p)) for p in torch_private.weights_in(call.weight_groups))
             awaited &= {info.index for info in reached if info is not None}

@@ -21,9 +21,11 @@ from fp8_distopt.optim.grads.access import GradAccess
 from fp8_distopt.optim.grads.readable import ReadableWrapper
 from fp8_distopt.optim.grads.step_state import StepState
 from fp8_distopt.runtime import devices, torch_private
+from fp8_distopt.runtime.dtensors import is_dtensor, local_tensor, placed_like, whole_tensor
 from fp8_distopt.runtime.tensors import in_memory_order, is_dense, is_plain
 
 aten = torch.ops.aten
+_UNSHARED = 2  # the references to a value that has one holder: that one's, and getrefcount's own
 _SCALINGS = {aten.mul_.Tensor: False, aten.mul_.Scalar: False, aten.div_.Tensor: True, aten.div_.Scalar: True}
 _UNTAGGED_POINTWISE = (aten.copy_, aten.fill_, aten.masked_fill_)
 # The foreach operators whose arguments are those of the operator for one tensor.
@@ -89,7 +91,7 @@ class GradPlaceholder(ReadableWrapper):
     @data.setter
     def data(self, values: torch.Tensor) -> None:
         if _has_moved(self.info):  # by Module.to(), after its last step
-            self.info.param.grad = None
+            self.info.model_param.grad = None
         elif values is not self:
             if values.shape != self.shape:
                 raise UsageError(
@@ -125,6 +127,19 @@ class GradPlaceholder(ReadableWrapper):
         # The engine's operations then reach a dispatch mode just as they do from step().
         with torch.overrides.enable_reentrant_dispatch(), torch.no_grad():
             return devices.in_dispatch(first.device, run, (args, kwargs))
+
+
+def shown_placeholder(info: ParamInfo, owner: GradOwner) -> torch.Tensor:
+    """Make what goes into `.grad`. That of a DTensor is a DTensor, with a placeholder as its local tensor."""
+    with torch.inference_mode(False):
+        return placed_like(GradPlaceholder(info, owner), info.model_param)
+
+
+def is_shared(shown: dict[int, torch.Tensor], index: int) -> bool:
+    """Whether the program holds a result of `shown_placeholder`, or a view of it, besides this dict."""
+    if sys.getrefcount(shown[index]) > _UNSHARED or shown[index].requires_grad:
+        return True
+    return is_dtensor(shown[index]) and sys.getrefcount(local_tensor(shown[index])) > _UNSHARED
 
 
 @cache
@@ -183,7 +198,7 @@ def _add(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _scale(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    grad, factor = args
+    grad, factor = args = args[0], whole_tensor(args[1])  # a clip factor may be a DTensor
     if isinstance(factor, torch.Tensor):
         is_number = _is_ordinary(factor) and factor.numel() == 1 and factor.dim() <= grad.dim()
         is_number = is_number and not factor.is_complex()

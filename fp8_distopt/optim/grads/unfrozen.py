@@ -10,6 +10,7 @@ import torch
 from fp8_distopt.optim.buffers.param_table import ParamInfo
 from fp8_distopt.optim.grads.readable import ReadableWrapper
 from fp8_distopt.runtime import torch_private
+from fp8_distopt.runtime.dtensors import local_tensor, local_values, placed_like
 
 # Averages a parameter's gradient over the ranks in place, given whether this rank has one. Returns whether
 # any rank has, or None if it is to stay this rank's own for now.
@@ -26,11 +27,11 @@ class UnfrozenGrad(ReadableWrapper):
 
     def __init__(self, info: ParamInfo, average: Average) -> None:
         self.info, self._average, self._is_averaged = info, average, False
-        self.exists = info.param.grad is not None
+        self.exists = info.model_param.grad is not None
         dtype, shape, device = info.signature
         self.own = torch.empty_strided(shape, info.strides, dtype=dtype, device=device).zero_()
-        if info.param.grad is not None:
-            self.own.copy_(info.param.grad.detach())
+        if info.model_param.grad is not None:
+            self.own.copy_(local_values(info.model_param.grad.detach(), info.model_param))
 
     @property
     def data(self) -> torch.Tensor:
@@ -40,8 +41,11 @@ class UnfrozenGrad(ReadableWrapper):
     def data(self, values: torch.Tensor) -> None:
         self.detach().copy_(values.detach())
 
+    def install(self) -> None:
+        self.info.model_param.grad = placed_like(self, self.info.model_param)
+
     def unwrap(self) -> None:
-        self.info.param.grad = self.own if self.exists else None
+        self.info.model_param.grad = placed_like(self.own, self.info.model_param) if self.exists else None
 
     def _for(self, func: Any) -> torch.Tensor:
         # Autograd is adding to it, or a pipeline stage is.
@@ -58,3 +62,8 @@ class UnfrozenGrad(ReadableWrapper):
         plain = torch_private.tree_map_only(cls, lambda grad: grad._for(func), (args, kwargs or {}))
         result = func(*plain[0], **plain[1])
         return args[0] if args and isinstance(args[0], cls) and result is args[0].own else result
+
+
+def is_plain_or_none(grad: torch.Tensor | None) -> bool:
+    local = local_tensor(grad)
+    return local is None or (type(local) is torch.Tensor and local.layout == torch.strided)

@@ -4,6 +4,7 @@ A rank owns few matrices of any one bucket, so a batch spans several buckets. Th
 momentum, with Nesterov's look ahead) are temporaries, which are orthogonalized in place.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -20,6 +21,7 @@ from fp8_distopt.optim.buffers.param_table import ParamInfo
 from fp8_distopt.optim.rules.newton_schulz import Triple, orthogonalize
 from fp8_distopt.optim.rules.rule import Update, UpdateArgs
 from fp8_distopt.runtime import allocation, devices
+from fp8_distopt.runtime.dtensors import placed_like, whole_tensor
 
 # The most elements in a batch, unless one matrix has more. An accelerator needs about this many to be busy.
 # A CPU gains only from fewer calls, and is fastest while a batch stays in its cache.
@@ -52,7 +54,8 @@ class Owned(NamedTuple):
 
     @property
     def matrix_count(self) -> int:
-        return self.fragment.numel // self.matrices.shape.numel
+        matrices = self.matrices
+        return matrices.count if matrices.is_gathered else self.fragment.numel // matrices.shape.numel
 
 
 def batch_numel(device: torch.device) -> int:
@@ -74,7 +77,12 @@ def plan_batches(kernels: Kernels, buckets: Sequence[Bucket], dtype: torch.dtype
 def owned_by(rank: int, buckets: Sequence[Bucket]) -> Iterator[Owned]:
     for position, bucket in enumerate(buckets):
         for info, placement in bucket.members.values():
-            if (fragment := bucket.plan.fragment(placement, rank)).numel and info.matrices:
+            fragment, shard = bucket.plan.fragment(placement, rank), bucket.plan.shard(rank)
+            # The owner of a DTensor's empty shard still takes part in the gather.
+            gathers = info.matrices and info.matrices.is_gathered and math.prod(info.part.global_shape)
+            if info.matrices and (
+                shard.start <= placement.offset < shard.stop if gathers else fragment.numel
+            ):
                 yield Owned(position, info, info.matrices, fragment, info.is_row_major)
 
 
@@ -87,10 +95,14 @@ def _update(
         kernels.momentum(bucket.shard, args.coefficients, args.steps, direction)
 
     parts: dict[_Kind, list[torch.Tensor]] = {}
-    copies = []
+    copies, gathered = [], []
     for position, info, matrices, fragment, is_row_major in owned:
         flat = directions[position].view(-1)[fragment.in_shard]
-        if not is_row_major:  # such as channels_last. It is whole here, since it is never cut.
+        if matrices.is_gathered:
+            local = info.view(flat)
+            flat = whole_tensor(placed_like(local.contiguous(), info.model_param)).contiguous()
+            gathered.append((local, info.part, flat))
+        elif not is_row_major:  # such as channels_last. It is whole here, since it is never cut.
             copies.append((view := info.view(flat), flat := view.contiguous()))
         for shape, part in zip(matrices.parts, _split(flat, matrices), strict=True):
             kind = _Kind(info.group, shape, matrices.across_ranks(shape), matrices.tensor_parallel)
@@ -101,6 +113,8 @@ def _update(
                 _orthogonalize_in_place(batch, kind, args.host_settings[kind.group])
     for view, copy in copies:
         view.copy_(copy)
+    for local, own_part, whole in gathered:
+        local.copy_(own_part.take(whole))
 
     for bucket, direction in zip(buckets, directions, strict=True):
         kernels.descend(bucket.shard, args.coefficients, args.steps, args.scales, direction)

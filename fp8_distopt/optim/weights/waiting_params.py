@@ -31,7 +31,8 @@ class WaitingParams:
         self._table, self._sync = table, sync
         self._subclasses: dict[type, type] = {}
         self._waiting: dict[int, type] = {}  # the own class of each waiting parameter, by its id
-        sync.allow_overlap({info.index for info in table.stateful}, self._follow_gathers, needs_trial=True)
+        waiting = {info.index for info in table.stateful if info.param is info.model_param}  # not DTensors
+        sync.allow_overlap(waiting, self._follow_gathers, needs_trial=True)
 
     def remove(self) -> None:
         self._sync.allow_overlap(set())
