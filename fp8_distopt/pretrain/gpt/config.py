@@ -90,6 +90,7 @@ class TrainConfig:
         "adamw", "of the blocks' matrices; the rest always gets AdamW", _MODEL, choices=("adamw", "muon")
     )
     momentum: float = _setting(0.95, "decay of Muon's momentum", _TRAINING, at_least=0, below=1)
+    shard_params: bool = _setting(False, "keep only each rank's shard of the weights and of the gradients")
 
     def __post_init__(self) -> None:
         for setting in fields(self):
@@ -109,8 +110,9 @@ class TrainConfig:
         for key in self.changeable_keys():
             if key not in (*changeable, "data"):
                 raise ConfigError(f"may_change takes data, {', '.join(changeable)}; not {key!r}")
-        if self.shard_grads and not self.overlap_grad_sync:
-            raise ConfigError("shard_grads=true needs overlap_grad_sync=true; change one of the two")
+        for key in ("shard_grads", "shard_params"):
+            if getattr(self, key) and not self.overlap_grad_sync:
+                raise ConfigError(f"{key}=true needs overlap_grad_sync=true; change one of the two")
         if self.width % self.heads:
             raise ConfigError(f"width={self.width} must be a multiple of heads={self.heads}")
         if self.fp8 and self.width % FP8_SIZE_MULTIPLE:

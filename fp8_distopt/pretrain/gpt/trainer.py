@@ -71,6 +71,7 @@ def build_optimizer(config: TrainConfig, model: nn.Module) -> DistributedOptimiz
         bucket_cap_mb=config.bucket_cap_mb,
         precision=config.precision,
         shard_grads=config.shard_grads,
+        shard_params=config.shard_params,
         shard_size=config.shard_size or None,
         overlap_grad_sync=config.overlap_grad_sync,
         overlap_param_sync=config.overlap_param_sync,
