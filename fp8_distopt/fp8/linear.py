@@ -26,6 +26,8 @@ from fp8_distopt.runtime.torch_private import (
     will_execute_node,
 )
 
+_INPUT, _WEIGHT = 0, 1  # among the arguments of `_Fp8Linear`
+
 
 def fp8_linear(
     x: torch.Tensor, weight: Fp8Weight, bias: torch.Tensor | None = None, *, inputs_first: bool = False
@@ -224,8 +226,11 @@ class _Fp8Linear(torch.autograd.Function):
         wants_x, wants_weight, wants_bias = ctx.needs_input_grad[:3]
         delay = call.delay(inner, GRADIENT_SLOT)
         # No step follows torch.autograd.grad(y, x), so it must not affect the delayed scales.
-        if wants_x and wants_weight and call.storage is not None and not _weight_grad_is_used(ctx):
-            wants_weight, delay = False, delay and DelayedScaleState(delay.scale, None)
+        if wants_x and wants_weight and call.storage is not None:
+            if _grad_is_used(ctx, _WEIGHT):
+                wants_x = _grad_is_used(ctx, _INPUT)  # not in the weight pass of a split backward
+            else:
+                wants_weight, delay = False, delay and DelayedScaleState(delay.scale, None)
         grad_x = grad_weight = grad_bias = None
         with _no_autocast(grad.device):
             rows, columns = matmul.operands(
@@ -258,7 +263,7 @@ def _differentiable_backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor
     with _no_autocast(grad.device):
         if wants_x:
             grad_x = grad.mm((weight.t() if call.inputs_first else weight).to(grad.dtype)).to(ctx.input_dtype)
-        if wants_weight and (not wants_x or _weight_grad_is_used(ctx)):
+        if wants_weight and (not wants_x or _grad_is_used(ctx, _WEIGHT)):
             columns = Operand(x_codes, x_scale, recipe.activation, recipe.input_block)
             x = differentiable.saved_input(columns, ctx.input_dtype, getattr(ctx, "input_handle", None))
             left, right = (x, grad) if call.inputs_first else (grad, x)
@@ -266,9 +271,9 @@ def _differentiable_backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor
         return grad_x, grad_weight, grad.sum(0).to(ctx.bias_dtype) if wants_bias else None
 
 
-def _weight_grad_is_used(ctx: Any) -> bool:
+def _grad_is_used(ctx: Any, position: int) -> bool:
     try:
-        return will_execute_node(ctx.next_functions[1][0])
+        return will_execute_node(ctx.next_functions[position][0])
     except RuntimeError:  # torch.autograd.grad() asked for this gradient
         return True
 

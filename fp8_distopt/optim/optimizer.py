@@ -304,6 +304,8 @@ class DistributedOptimizer(torch.optim.Optimizer, Joinable):
         """Pick up the user's changes since the last step. Errors come before any gradient is consumed."""
         engine = self._engine
         self._require_unedited()
+        if self._max_grad_norm not in (None, math.inf):
+            engine.grad_hooks.pipeline.warn_of_partial_norm(engine.state.mesh.pipeline.size > 1)
         if engine.take_over_replaced(self.param_groups):
             self._wrap_groups_and_state()
         engine.add_unfrozen(self.param_groups)

@@ -263,9 +263,11 @@ class StageBackward(NamedTuple):
     is_last: bool  # no later call in this `schedule.step` gives the stage's parameters a gradient
     weight_groups: Any  # for `weights_in`, if this is the weight pass of a split backward; otherwise None
     pipeline_ranks: int
+    local_modules: list[nn.Module]  # those of all this rank's stages in the schedule
 
 
 _STAGE_MODULE = "torch.distributed.pipelining.stage"
+_SCHEDULE_MODULE = "torch.distributed.pipelining.schedules"
 
 
 def running_stage_backward() -> StageBackward | None:
@@ -276,13 +278,16 @@ def running_stage_backward() -> StageBackward | None:
     if current_backward_id() != -1:  # on an accelerator, autograd has a thread of its own
         tops += sys._current_frames().values()
     for top in tops:
-        if (frame := _stage_frame(top, ("backward_one_chunk", "backward_weight_one_chunk"))) is not None:
+        if frame := _frame_in(_STAGE_MODULE, ("backward_one_chunk", "backward_weight_one_chunk"), top):
             name, values = frame.f_code.co_name, frame.f_locals
             stage = values["self"]
             is_last = values["last_backward"] and stage.dw_builder is None  # its runner may add more
             groups = values.get("param_groups") if name == "backward_weight_one_chunk" else None
             key = id(stage), name, values["bwd_chunk_id"]
-            return StageBackward(key, stage.submod, is_last, groups, stage.group_size)
+            caller = _frame_in(_SCHEDULE_MODULE, ("_step_microbatches",), frame)
+            local = getattr(caller and caller.f_locals["self"], "_stages", [stage])
+            modules = [each.submod for each in local]
+            return StageBackward(key, stage.submod, is_last, groups, stage.group_size, modules)
     return None
 
 
@@ -293,11 +298,17 @@ def weights_in(weight_groups: Any) -> list[torch.Tensor]:
 
 def stage_is_scaling_grads() -> bool:
     """Whether a pipeline stage is dividing its gradients by the number of micro-batches."""
-    return _STAGE_MODULE in sys.modules and _stage_frame(sys._getframe(), ("scale_grads",)) is not None
+    return _STAGE_MODULE in sys.modules and bool(_frame_in(_STAGE_MODULE, ("scale_grads",), sys._getframe()))
 
 
-def _stage_frame(frame: FrameType | None, names: Collection[str]) -> FrameType | None:
-    while frame and not (frame.f_code.co_name in names and frame.f_globals["__name__"] == _STAGE_MODULE):
+def is_in_clip_grad_norm() -> bool:
+    """Whether `torch.nn.utils.clip_grad_norm_` is running, and not just one of its two halves."""
+    return bool(_frame_in("torch.nn.utils.clip_grad", ("clip_grad_norm_",), sys._getframe()))
+
+
+def _frame_in(module: str, names: Collection[str], frame: FrameType | None) -> FrameType | None:
+    """Return the innermost call of one of a module's functions, starting from `frame`."""
+    while frame and not (frame.f_code.co_name in names and frame.f_globals["__name__"] == module):
         frame = frame.f_back
     return frame
 

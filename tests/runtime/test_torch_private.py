@@ -456,6 +456,17 @@ def test_a_storage_counts_its_tensors_and_can_take_them_to_other_memory():
     assert alias.tolist() == ([2, 3, 4, 5] if torch_private.CAN_MOVE_STORAGES else [0] * 4)
 
 
+def test_clip_grad_norm_is_told_from_its_halves():
+    param, seen = nn.Parameter(torch.ones(2)), []
+    param.grad = torch.ones(2)
+    with mock.patch(
+        "torch.stack", lambda norms: seen.append(torch_private.is_in_clip_grad_norm()) or norms[0]
+    ):
+        nn.utils.get_total_norm([param.grad])
+        nn.utils.clip_grad_norm_([param], 1.0)
+    assert seen == [False, True]
+
+
 def _watch_a_zero_bubble_schedule():
     pipeline, calls, scalings = Pipeline("InterleavedZeroBubble", whole_model()), [], []
     module = pipeline.modules[1]
@@ -469,6 +480,7 @@ def _watch_a_zero_bubble_schedule():
     assert len({call.key for call in calls}) == 4
     assert all(call.module is module and call.pipeline_ranks == 2 for call in calls)
     assert set(torch_private.weights_in(calls[0].weight_groups)) == set(module.parameters())
+    assert calls[0].local_modules == list(pipeline.modules)
     assert scalings and all(scalings)
     assert torch_private.running_stage_backward() is None and not torch_private.stage_is_scaling_grads()
 

@@ -56,6 +56,7 @@ class GradAccess:
             self._norms.mark_edited(index)
         measurement = self._norms.get(order) if self._is_summed() else None
         if measurement is None or index in measurement.edited:
+            self._hooks.pipeline.warn_of_stock_clipping()
             measurement = self._measure(order)
         if self._factors.get(index) is not None:
             return (measurement.norms.select(0, index) * abs(self._scale_of(index))).to(dtype)

@@ -18,6 +18,7 @@ from fp8_distopt.optim.grads.collective_calls import CollectiveCall, GradUse, wa
 from fp8_distopt.optim.grads.factors import own_gradient
 from fp8_distopt.optim.grads.grad_sync import GradSync
 from fp8_distopt.optim.grads.param_norms import ParamNorms
+from fp8_distopt.optim.grads.pipelining import PipelinePasses
 from fp8_distopt.optim.grads.step_state import Stage, StepState
 from fp8_distopt.optim.options import Context
 
@@ -26,6 +27,7 @@ class Hooks(Protocol):
     """The part of `GradHooks` that reads and edits need."""
 
     step: StepState
+    pipeline: PipelinePasses
     with_grad: set[int]
     zeroed: set[int]
 

@@ -12,6 +12,7 @@ Without `shard_grads`, one round spans the last passes of all this optimizer's s
 a round of its stage's buckets, in the order in which it fills them.
 """
 
+import warnings
 import weakref
 from dataclasses import dataclass, field
 
@@ -44,6 +45,7 @@ class PipelinePasses:
         self._params_of: weakref.WeakKeyDictionary[nn.Module, list[int]] = weakref.WeakKeyDictionary()
         self._finished: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # have had their last pass
         self._pass: _Pass | None = None
+        self._has_remote_stages = self._lacks_local_stages = False
 
     @property
     def in_pass(self) -> bool:
@@ -78,6 +80,10 @@ class PipelinePasses:
         if call.weight_groups is not None:
             reached = (table.by_id.get(id(p)) for p in torch_private.weights_in(call.weight_groups))
             awaited &= {info.index for info in reached if info is not None}
+        if not self._finished and call.is_last:  # once in a `schedule.step`
+            others = (module for module in call.local_modules if not self._params(module))
+            self._lacks_local_stages = any(p.requires_grad for module in others for p in module.parameters())
+            self._has_remote_stages = call.pipeline_ranks > 1
         shared = self._of_others(call.module, finished=False)
         self._pass = _Pass(call.key, call.is_last, is_by_hand, params, awaited, shared)
         if call.is_last:
@@ -120,6 +126,29 @@ class PipelinePasses:
 
     def is_dummy(self, index: int, grad: torch.Tensor | None) -> bool:
         return self._pass is not None and self._pass.dummies.get(index) is grad
+
+    def warn_of_partial_norm(self, has_pipeline_group: bool) -> None:
+        """Call it before clipping by the step's norm."""
+        if self._lacks_local_stages:
+            warnings.warn(
+                "max_grad_norm clips by a norm that leaves out this rank's other pipeline stages. Give one "
+                "optimizer all of them, with model=nn.ModuleList(modules).",
+                stacklevel=1,
+            )
+        elif self._has_remote_stages and not has_pipeline_group:
+            warnings.warn(
+                "max_grad_norm clips by a norm that leaves out the other ranks' pipeline stages. Pass "
+                "pipeline_group= to the optimizer.",
+                stacklevel=1,
+            )
+
+    def warn_of_stock_clipping(self) -> None:
+        if self._has_remote_stages and torch_private.is_in_clip_grad_norm():
+            warnings.warn(
+                "clip_grad_norm_ sees only this rank's pipeline stages, so each rank clips by another norm. "
+                "Pass max_grad_norm= and pipeline_group= to the optimizer instead.",
+                stacklevel=1,
+            )
 
     def _params(self, module: nn.Module) -> list[int]:
         if module not in self._params_of:

@@ -47,7 +47,9 @@ def _follows_one_process(schedules, recipe=None, kind=None, tolerance=1e-4, bloc
             if not kind and "shard_size" not in options:
                 once = sum(bucket.plan.numel for bucket in buckets(optimizer))
                 rounds = MICROBATCHES if options.get("shard_grads") else 1
-                seam = 1.1 if rounds > 1 and name not in SINGLE else 1  # a bucket may hold parts of two stages
+                seam = (
+                    1.1 if rounds > 1 and name not in SINGLE else 1
+                )  # a bucket may hold parts of two stages
                 assert once * rounds <= in_backward <= once * rounds * seam, name
         reference.check(pipeline, optimizer, tolerance=tolerance)
 
@@ -97,7 +99,10 @@ def _plant_double_counts():
         (GradNorm, "across_model"): lambda self, norm, used: join(self, *join(self, norm, used)),
     }
     for target, planted in twice.items():
-        with mock.patch.object(*target, planted), pytest.raises(AssertionError, match="Scalars are not close"):
+        with (
+            mock.patch.object(*target, planted),
+            pytest.raises(AssertionError, match="Scalars are not close"),
+        ):
             _follows_one_process(["InterleavedZeroBubble"])
 
 

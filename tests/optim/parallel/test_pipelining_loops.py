@@ -68,7 +68,9 @@ def accumulation():
 def evaluation_and_discarded_gradients():
     pipeline = Pipeline("InterleavedZeroBubble", whole_model("delayed"))
     optimizer, reference = pipeline.optimizer(), Reference(whole_model("delayed"), fd.DistributedAdam)
-    for step, clear in enumerate((pipeline.modules.zero_grad, lambda: optimizer.zero_grad(set_to_none=False))):
+    for step, clear in enumerate(
+        (pipeline.modules.zero_grad, lambda: optimizer.zero_grad(set_to_none=False))
+    ):
         pipeline.run(5)
         clear()
         pipeline.run(step)
@@ -86,7 +88,9 @@ def clipping_by_hand_with_an_optimizer_for_each_stage():
         params = list(pipeline.modules.parameters())
         with _no_warning():
             pipeline.run(0)
-            dist.all_reduce(total := nn.utils.get_total_norm([p.grad for p in params]) ** 2, group=pipeline.pp)
+            dist.all_reduce(
+                total := nn.utils.get_total_norm([p.grad for p in params]) ** 2, group=pipeline.pp
+            )
             nn.utils.clip_grads_with_norm_(params, MAX_NORM, total.sqrt())
             for optimizer in optimizers:
                 optimizer.step()
