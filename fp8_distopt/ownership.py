@@ -33,6 +33,10 @@ def owner_of(param: torch.Tensor) -> Owner | None:
     return _owners.get(id(param))
 
 
+def all_owners() -> set[Owner]:
+    return set(_owners.values())
+
+
 def release_owners(params: Iterable[torch.Tensor], reason: str) -> None:
     for param in params:
         if (owner := owner_of(param)) is not None:

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
-from torch import nn
 
 from fp8_distopt.checkpoint.heartbeat import slow_io
+from fp8_distopt.checkpoint.stages import Model, modules_of
 from fp8_distopt.comm.agreement import first_difference
 from fp8_distopt.comm.control import ControlGroup
 from fp8_distopt.errors import CheckpointError, ConfigError, DistOptError, RankMismatchError
@@ -22,7 +22,7 @@ Optimizers = DistributedOptimizer | Sequence[DistributedOptimizer]
 Kinds = tuple[type[Exception], ...]
 
 
-def check_call(call: CollectiveCall, model: nn.Module, given: Optimizers) -> list[DistributedOptimizer]:
+def check_call(call: CollectiveCall, model: Model, given: Optimizers) -> list[DistributedOptimizer]:
     """Collective. Check that every rank is making this call, and return the optimizers in a fixed order."""
     optimizers: list[Any] = list(given) if isinstance(given, list | tuple) and given else [given]
     for optimizer in optimizers:
@@ -34,8 +34,9 @@ def check_call(call: CollectiveCall, model: nn.Module, given: Optimizers) -> lis
             )
     if len(set(map(id, optimizers))) < len(optimizers):
         raise ConfigError(f"{call.value} was given one optimizer twice. List each once.")
-    if len(optimizers) > 1 and isinstance(model, nn.Module):
-        places = {id(param): place for place, param in enumerate(model.parameters())}
+    if len(optimizers) > 1:
+        params = (param for module in modules_of(model, check=False) for param in module.parameters())
+        places = {id(param): place for place, param in enumerate(params)}
         optimizers.sort(key=lambda o: min(places.get(key, len(places)) for key in o._engine.params.by_id))
         optimizers.sort(key=lambda o: -o._engine.ranks)  # the largest group has any rank that differs
 

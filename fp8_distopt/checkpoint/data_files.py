@@ -7,6 +7,7 @@ import os
 import zlib
 from collections import OrderedDict
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from io import FileIO
 from pathlib import Path
 
@@ -17,17 +18,26 @@ from fp8_distopt.errors import CheckpointError
 _MOST_OPEN_FILES = 32
 _RECENT_BLOCKS = 8  # more than a parameter has parts, which are read side by side in slabs
 
-Block = tuple[int, int]  # a rank, and a position in its file
+Block = tuple[int, int]  # a file's number, and a position in it
+
+
+@dataclass
+class FileCache:
+    """What the readers of a checkpoint's partitions share. `room` is for verified blocks, in bytes."""
+
+    room: int = 0
+    files: OrderedDict[int, FileIO] = field(default_factory=OrderedDict)
+    recent: OrderedDict[Block, bytes] = field(default_factory=OrderedDict)
+    kept: dict[Block, bytes] = field(default_factory=dict)
 
 
 class DataFiles:
-    """Files stay open until `close`. Up to `room` bytes of verified blocks are kept until they are used."""
+    """One partition's files. They stay open until `close`, and verified blocks are kept until their use."""
 
-    def __init__(self, folder: Path, manifest: Manifest) -> None:
-        self._folder, self._manifest, self.room = folder, manifest, 0
+    def __init__(self, folder: Path, manifest: Manifest, cache: FileCache) -> None:
+        self._folder, self._manifest, self.cache = folder, manifest, cache
         self._indexes = dict(enumerate(manifest.format_1_indexes))
-        self._files, self._recent = OrderedDict[int, FileIO](), OrderedDict[Block, bytes]()
-        self._kept: dict[Block, bytes] = {}
+        self._files, self._recent, self._kept = cache.files, cache.recent, cache.kept
         self._found: set[int] = set()
 
     def index(self, rank: int) -> dict[str, Extent]:
@@ -51,8 +61,9 @@ class DataFiles:
     def verify(self, rank: int, key: str, elements: slice, keep: bool) -> None:
         """Raise what `read` would."""
         for block, raw, _ in self._blocks(rank, key, elements):
-            if keep and block not in self._kept and len(raw) <= self.room:
-                self._kept[block], self.room = raw, self.room - len(raw)
+            if keep and block not in self._kept and len(raw) <= self.cache.room:
+                self._kept[block] = raw
+                self.cache.room -= len(raw)
 
     def read(self, rank: int, key: str, elements: slice, target: memoryview) -> None:
         """Fill `target` with the bytes of some of an array's elements, which lie in one rank's extent."""
@@ -62,10 +73,10 @@ class DataFiles:
             target[filled : filled + len(piece)] = piece
             filled += len(piece)
             if wanted.stop >= len(raw) and self._kept.pop(block, None) is not None:
-                self.room += len(raw)
+                self.cache.room += len(raw)
 
     def path(self, rank: int) -> Path:
-        return self._folder / data_file(rank, self._manifest.token)
+        return self._folder / data_file(self._manifest.files[rank], self._manifest.token)
 
     def close(self) -> None:
         """Close the files and drop the blocks. A later read opens them again."""
@@ -82,9 +93,9 @@ class DataFiles:
         width = parse_dtype(extent.dtype).itemsize
         start, stop = ((element - extent.start) * width for element in (elements.start, elements.stop))
         for first in range(start // BLOCK_BYTES * BLOCK_BYTES, stop, BLOCK_BYTES):
-            block = rank, extent.position + first
+            block = self._manifest.files[rank], extent.position + first
             if (raw := self._kept.get(block) or self._recent.pop(block, None)) is None:
-                raw = self._read(*block, min(BLOCK_BYTES, extent.length * width - first))
+                raw = self._read(rank, block[1], min(BLOCK_BYTES, extent.length * width - first))
                 place = first // BLOCK_BYTES * CRC_DIGITS
                 if not extent.checksums.startswith(f"{zlib.crc32(raw):0{CRC_DIGITS}x}", place):
                     raise damaged(self.path(rank), f"is damaged: the checksum of '{key}' does not match")
@@ -102,9 +113,9 @@ class DataFiles:
         return raw
 
     def _open(self, rank: int) -> FileIO:
-        if rank in self._files:
-            self._files.move_to_end(rank)
-            return self._files[rank]
+        if (number := self._manifest.files[rank]) in self._files:
+            self._files.move_to_end(number)
+            return self._files[number]
         if len(self._files) == _MOST_OPEN_FILES:
             self._files.popitem(last=False)[1].close()
         path, expected = self.path(rank), self._manifest.file_bytes[rank]
@@ -119,6 +130,6 @@ class DataFiles:
             file.close()
             change = "truncated" if size < expected else "damaged"
             raise damaged(path, f"is {change}: it has {size} bytes, not {expected}")
-        self._files[rank] = file
+        self._files[number] = file
         self._found.add(rank)
         return file

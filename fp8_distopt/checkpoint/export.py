@@ -11,8 +11,9 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
-from fp8_distopt.checkpoint.manifest import part_key
-from fp8_distopt.checkpoint.reader import CheckpointReader
+from fp8_distopt.checkpoint.manifest import part_key, read_manifests
+from fp8_distopt.checkpoint.reader import CheckpointReader, partition_readers
+from fp8_distopt.checkpoint.resharding import ReshardedReader, whole_tensors
 from fp8_distopt.checkpoint.values import parse_dtype
 from fp8_distopt.errors import CheckpointError, ConfigError
 from fp8_distopt.kernels import reference
@@ -27,22 +28,27 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp8": None}
 
 def export_tensors(folder: Path, dtype: str) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
     """Return the tensors by their names in the model's state dict, and the file's metadata."""
-    with closing(CheckpointReader(folder)) as reader:
-        return _export(reader, dtype)
+    manifests = read_manifests(folder := Path(folder))
+    if dtype == "fp8" and not any(record.scaling for each in manifests for record in each.tensors.values()):
+        raise ConfigError(f"'{folder}' has no FP8 weight. Export it as fp32 or bf16.")
+    readers = partition_readers(folder, manifests, room := spare_bytes())
+    with closing(first := readers[0]):
+        if first.manifest.partition is not None:
+            whole = ReshardedReader(readers, whole_tensors(readers))
+            whole.compare_copies(dict.fromkeys(whole.manifest.tensors, slice(None)))
+            return _export(whole, dtype)
+        # Reading file by file opens each once, where a tensor may span all of them.
+        records = first.manifest.tensors.items()
+        keys = [part_key(name, part) for name, r in records for part in part_names(MASTER) if part in r.parts]
+        if sum(length * kind.itemsize for kind, length in map(first.describe, keys)) <= room:
+            first.verify(dict.fromkeys(keys, slice(None)))
+        return _export(first, dtype)
 
 
-def _export(reader: CheckpointReader, dtype: str) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
-    records = reader.manifest.tensors
-    if dtype == "fp8" and not any(record.scaling for record in records.values()):
-        raise ConfigError(f"'{reader.folder}' has no FP8 weight. Export it as fp32 or bf16.")
-    # Reading file by file opens each once, where a tensor may span all of them.
-    reader.files.room = room = spare_bytes()
-    keys = [
-        part_key(name, part) for name, r in records.items() for part in part_names(MASTER) if part in r.parts
-    ]
-    if sum(length * kind.itemsize for kind, length in map(reader.describe, keys)) <= room:
-        reader.verify(dict.fromkeys(keys, slice(None)))
-    tensors, blocks = {}, dict[str, list[int] | None]()
+def _export(
+    reader: CheckpointReader | ReshardedReader, dtype: str
+) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
+    records, tensors, blocks = reader.manifest.tensors, {}, dict[str, list[int] | None]()
     for name, record in records.items():
         saved = reader.saved(name)
         values = saved.whole("master").contiguous()

@@ -22,15 +22,26 @@ import errno
 import os
 import re
 import secrets
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from fp8_distopt.checkpoint.manifest import DATA_FILE, MANIFEST, Manifest, data_file
+from fp8_distopt.checkpoint.manifest import (
+    DATA_FILE,
+    MANIFEST,
+    Manifest,
+    data_file,
+    manifest_text,
+    read_manifests,
+)
 from fp8_distopt.errors import CheckpointError
 from fp8_distopt.runtime.files import FileLock, durable_rename, fsync, refresh_lookups, remove_tree
 
 _TICKETS = f".{MANIFEST}.saving"  # a directory, since only an empty one can be replaced by a rename
-_OWN_FOLDERS = "Give each process group a folder of its own."
+_OWN_FOLDERS = (
+    "If these are pipeline stages, pass pipeline_group= to their optimizers, and they save one checkpoint "
+    "together. Otherwise give each process group a folder of its own."
+)
 _HEAD_BYTES = 256  # of a manifest, which include its token
 
 
@@ -108,8 +119,8 @@ class SaveTransaction:
         if not held.exists() and not is_manifest_of(self.token, self._folder / MANIFEST):
             raise self._taken_over()
 
-    def commit(self, manifest: Manifest) -> None:
-        text = manifest.text().encode("ascii")
+    def commit(self, manifests: Sequence[Manifest]) -> None:
+        text = manifest_text(manifests).encode("ascii")
         if self._hidden is not None:
             (self._hidden / MANIFEST).write_bytes(text)
             fsync(self._hidden / MANIFEST)
@@ -206,17 +217,19 @@ class SaveTransaction:
         refresh_lookups(folder / MANIFEST)
         if MANIFEST in names or is_complete(folder):
             earlier = self._read_earlier()
-            self._replaced = set(earlier.data_files()) if earlier else listed
+            self._replaced = {name for each in earlier for name in each.data_files()} if earlier else listed
         for name in listed - self._replaced:
             (folder / name).unlink(missing_ok=True)
         self._spare_tickets = [folder / name for name in names if name.startswith(f"{_TICKETS}.")]
 
-    def _read_earlier(self) -> Manifest | None:
-        """Refuse to overwrite another process group's checkpoint. Return None for a damaged one."""
+    def _read_earlier(self) -> list[Manifest]:
+        """Refuse to overwrite what other ranks of the job have saved. Return nothing for a damaged one."""
         try:
-            earlier = Manifest.read(self._folder)
+            earlier = read_manifests(self._folder)
         except CheckpointError:
-            return None
-        if earlier.saved_by[0] != self._saved_by[0] and earlier.saved_by[1] == self._saved_by[1]:
+            return []
+        (first_rank, world), ranks = earlier[0].saved_by, len(self._names)
+        had_more_ranks = len(earlier) > 1 and sum(len(each.files) for each in earlier) > ranks
+        if world == self._saved_by[1] > ranks and (first_rank != self._saved_by[0] or had_more_ranks):
             raise CheckpointError(f"'{self._folder}' holds the checkpoint of other ranks. {_OWN_FOLDERS}")
         return earlier

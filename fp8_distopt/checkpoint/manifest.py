@@ -2,6 +2,8 @@
 
 Every rank parses it, so it grows with tensors plus ranks. It says which rank wrote which elements. Their
 positions and checksums, of which there are buckets times ranks, are in an *index* at the end of each file.
+
+Under tensor or pipeline parallelism, the file lists a `Manifest` for each partition (see `job.py`).
 """
 
 from __future__ import annotations
@@ -9,17 +11,21 @@ from __future__ import annotations
 import bisect
 import hashlib
 import json
+import math
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from fp8_distopt.checkpoint.stages import split_name
 from fp8_distopt.checkpoint.values import from_json, parse_dtype, to_json
 from fp8_distopt.errors import CheckpointError, DamagedCheckpointError
+from fp8_distopt.optim.state.regions import Region
 from fp8_distopt.runtime.files import refresh_lookups
 
-FORMAT = 2
+DATA_PARALLEL_FORMAT, FORMAT = 2, 3
 MANIFEST = "fp8_distopt.json"
 DATA_FILE = re.compile(r"rank-\d+\.[0-9a-f]{16}\.bin")
 BLOCK_BYTES = 2**20  # one checksum per block, so that a rank can verify a partial read
@@ -110,6 +116,15 @@ def encode_counters(optimizers: Sequence[SavedOptimizer]) -> Any:
     return to_json(optimizers[0].counters | ({"optimizers": each} if len(each) > 1 else {}), "the counters")
 
 
+class Partition(NamedTuple):
+    """A manifest's place in the job. All its other fields count ranks within the partition."""
+
+    files: list[int]  # by rank: the number in its data file's name
+    stages: list[str]  # the label of each module that was passed
+    regions: dict[str, Region]  # of the tensors of which it has only a part
+    extra_checksum: int  # of its rank 0's `extra`
+
+
 @dataclass(frozen=True)
 class Manifest:
     token: str
@@ -123,42 +138,26 @@ class Manifest:
     tensors: dict[str, TensorRecord]
     arrays: dict[str, Array]  # without the ranks' own versions, which only their indexes list
     format_1_indexes: list[dict[str, Extent]] = field(default_factory=list)
+    partition: Partition | None = None
 
-    def text(self) -> str:
+    def content(self) -> dict[str, Any]:
         content = vars(self) | {"tensors": {name: r._asdict() for name, r in self.tensors.items()}}
-        del content["format_1_indexes"]
-        return _dump({"format": FORMAT, "sha256": _digest(content), "content": content})
+        del content["format_1_indexes"], content["partition"]
+        return content | ({"partition": self.partition._asdict()} if self.partition else {})
 
     @classmethod
-    def read(cls, folder: Path) -> Manifest:
-        return cls.parse(read_manifest_text(folder), folder)
-
-    @classmethod
-    def parse(cls, text: str, folder: Path) -> Manifest:
-        path = folder / MANIFEST
-        try:
-            return cls._parse(json.loads(text), path)
-        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-            raise damaged(path, f"is truncated or damaged ({type(error).__name__}: {error})") from error
-
-    @classmethod
-    def _parse(cls, document: dict[str, Any], path: Path) -> Manifest:
-        if document["format"] > FORMAT:
-            raise CheckpointError(
-                f"'{path.parent}' has checkpoint format {document['format']}, which is newer than this "
-                f"version's {FORMAT}. Upgrade fp8_distopt."
-            )
-        content = document["content"]
-        if document["format"] not in (1, FORMAT) or document["sha256"] != _digest(content):
-            raise damaged(path, "is damaged: its checksum does not match")
-        if document["format"] == 1:
-            content = _from_format_1(content)
+    def from_content(cls, content: dict[str, Any]) -> Manifest:
         tensors = {name: TensorRecord(**record) for name, record in content["tensors"].items()}
         arrays = {
             key: Array(dtype, length, [Run(*run) for run in runs])
             for key, (dtype, length, runs) in content["arrays"].items()
         }
-        manifest = cls(**content | {"tensors": tensors, "arrays": arrays})
+        if (partition := content.get("partition")) is not None:
+            regions = {name: Region.parse(region) for name, region in partition["regions"].items()}
+            partition = Partition(
+                **partition | {"regions": regions, "files": list(map(int, partition["files"]))}
+            )
+        manifest = replace(cls(**content), tensors=tensors, arrays=arrays, partition=partition)
         for dtype in {r.dtype for r in tensors.values()} | {a.dtype for a in arrays.values()}:
             parse_dtype(dtype)
         if not DATA_FILE.fullmatch(data_file(0, manifest.token)):
@@ -167,8 +166,23 @@ class Manifest:
             raise ValueError(problem)
         return manifest
 
+    @property
+    def files(self) -> Sequence[int]:
+        return self.partition.files if self.partition else range(len(self.file_bytes))
+
+    @property
+    def stages(self) -> list[str]:
+        return self.partition.stages if self.partition else ["0"]
+
+    @property
+    def regions(self) -> dict[str, Region]:
+        return self.partition.regions if self.partition else {}
+
     def data_files(self) -> list[str]:
-        return [data_file(rank, self.token) for rank in range(len(self.file_bytes))]
+        return [data_file(number, self.token) for number in self.files]
+
+    def region(self, name: str) -> Region:
+        return self.regions.get(name) or Region.whole(self.tensors[name].shape)
 
     def locate(self, key: str, span: slice) -> Iterator[tuple[int, slice]]:
         """Yield the ranks that wrote a range of an array, each with its part of that range."""
@@ -188,10 +202,60 @@ class Manifest:
 
     def inconsistency(self) -> str | None:
         ranks = len(self.file_bytes)
-        if len(self.indexes or self.format_1_indexes) != ranks or set(self.writers) != set(range(ranks)):
+        lengths = {len(self.indexes or self.format_1_indexes), len(self.files)}
+        if lengths != {ranks} or set(self.writers) != set(range(ranks)):
             return "its lists of ranks do not agree"
         gaps = (key for key, array in self.arrays.items() if not array.is_complete(len(self.writers)))
         return next((f"part of '{key}' is missing" for key in gaps), None)
+
+
+def manifest_text(manifests: Sequence[Manifest]) -> str:
+    contents = [manifest.content() for manifest in manifests]
+    is_partitioned = manifests[0].partition is not None
+    version, content = (
+        (FORMAT, {"partitions": contents}) if is_partitioned else (DATA_PARALLEL_FORMAT, contents[0])
+    )
+    return _dump({"format": version, "sha256": _digest(content), "content": content})
+
+
+def read_manifests(folder: Path) -> list[Manifest]:
+    return parse_manifests(read_manifest_text(folder), folder)
+
+
+def parse_manifests(text: str, folder: Path) -> list[Manifest]:
+    """Return one for each partition."""
+    path = folder / MANIFEST
+    try:
+        document = json.loads(text)
+        version, content = document["format"], document.get("content")
+        if version > FORMAT:
+            raise CheckpointError(
+                f"'{folder}' has checkpoint format {version}, which is newer than this version's {FORMAT}. "
+                "Upgrade fp8_distopt."
+            )
+        if version not in (1, DATA_PARALLEL_FORMAT, FORMAT) or document["sha256"] != _digest(content):
+            raise damaged(path, "is damaged: its checksum does not match")
+        contents = content["partitions"] if version == FORMAT else [content]
+        manifests = [Manifest.from_content(_from_format_1(c) if version == 1 else c) for c in contents]
+        if manifests[0].partition is not None and (name := incomplete_tensor(manifests)):
+            raise ValueError(f"part of '{name}' is missing")
+        return manifests
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise damaged(path, f"is truncated or damaged ({type(error).__name__}: {error})") from error
+
+
+def incomplete_tensor(manifests: Sequence[Manifest]) -> str | None:
+    """Return the name of a tensor whose regions do not add up to it, if there is one."""
+    regions = defaultdict[tuple[str, str], set[Region]](set)
+    for manifest in manifests:
+        for saved_name in manifest.tensors:
+            position, name = split_name(saved_name)
+            regions[manifest.stages[position], name].add(manifest.region(saved_name))
+    for (_, name), found in regions.items():
+        sizes, held = {math.prod(region.shape) for region in found}, sum(region.numel for region in found)
+        if sizes != {held} and not all(region.is_whole for region in found):
+            return name
+    return None
 
 
 def read_manifest_text(folder: Path) -> str:

@@ -37,19 +37,18 @@ def match_names(
         for alias in (name, *record.aliases)
         if name in named.tensors or not (name in left_out and name.startswith(OUTSIDE_PREFIX))
     }
-    ours = [alias for name, item in named.tensors.items() for alias in (name, *item.aliases)]
-    _require_same_names([*ours, *named.objects], [*saved, *objects])
+    require_same_names([*named.names(), *named.objects], [*saved, *objects])
     for name, item in named.tensors.items():
         if name not in saved:
-            raise _another_model(f"its '{name}' is not a tensor")
+            raise another_model(f"its '{name}' is not a tensor")
         record, tensor = manifest.tensors[saved[name]], item.tensor
         dtype = parse_dtype(record.dtype)
         if {saved[name], *record.aliases} != {name, *item.aliases}:
-            raise _another_model(f"its '{name}' is not tied to the same weights")
+            raise another_model(f"its '{name}' is not tied to the same weights")
         if tuple(record.shape) != tuple(tensor.shape) and not item.may_resize:
-            raise _another_model(f"its '{name}' has shape {tuple(record.shape)}, not {tuple(tensor.shape)}")
+            raise another_model(f"its '{name}' has shape {tuple(record.shape)}, not {tuple(tensor.shape)}")
         if dtype != tensor.dtype and not (dtype.is_floating_point and tensor.is_floating_point()):
-            raise _another_model(f"its '{name}' is {dtype}, not {tensor.dtype}")
+            raise another_model(f"its '{name}' is {dtype}, not {tensor.dtype}")
         if (record.group is None) != (item.info is None) and name not in left_out:
             holder, other = ("this", "the saved") if record.group is None else ("the saved", "this")
             raise CheckpointError(
@@ -111,14 +110,14 @@ def _saved_owners(manifest: Manifest) -> dict[str, int]:
     }
 
 
-def _require_same_names(ours: Sequence[str], theirs: Sequence[str]) -> None:
+def require_same_names(ours: Sequence[str], theirs: Sequence[str]) -> None:
     for names, others, verb in ((ours, set(theirs), "lacks"), (theirs, set(ours), "also has")):
         if odd := [name for name in names if name not in others]:
             more = f" and {len(odd) - 1} more" if len(odd) > 1 else ""
-            raise _another_model(f"it {verb} '{odd[0]}'{more}")
+            raise another_model(f"it {verb} '{odd[0]}'{more}")
 
 
-def _another_model(difference: str) -> CheckpointError:
+def another_model(difference: str) -> CheckpointError:
     return CheckpointError(
         f"The checkpoint is of another model: {difference}. Build the model that was saved."
     )

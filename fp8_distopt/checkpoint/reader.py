@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -18,10 +18,19 @@ from torch.distributed.checkpoint.metadata import (
 )
 from torch.futures import Future
 
-from fp8_distopt.checkpoint.data_files import DataFiles
+from fp8_distopt.checkpoint.data_files import DataFiles, FileCache
 from fp8_distopt.checkpoint.folder import is_complete
-from fp8_distopt.checkpoint.manifest import Manifest, damaged, extra_key, part_key, rank_key, rank_of_key
+from fp8_distopt.checkpoint.manifest import (
+    Manifest,
+    damaged,
+    extra_key,
+    part_key,
+    rank_key,
+    rank_of_key,
+    read_manifests,
+)
 from fp8_distopt.checkpoint.values import from_json, parse_dtype
+from fp8_distopt.errors import CheckpointError
 from fp8_distopt.optim.state.parts import Parts, SavedState
 from fp8_distopt.runtime.tensors import host_bytes
 
@@ -30,10 +39,16 @@ class CheckpointReader(StorageReader):
     """Reads and verifies a checkpoint's arrays. It works as a `storage_reader` for torch's DCP too.
 
     `received` holds whole arrays that other ranks have read. Call `close` after any read but DCP's.
+    A checkpoint of tensor or pipeline ranks is read one `partition` at a time.
     """
 
-    def __init__(self, folder: str | os.PathLike[str]) -> None:
+    def __init__(self, folder: str | os.PathLike[str], partition: int | None = None) -> None:
+        self._partition = partition
         self.reset(folder)
+
+    def read_as(self, rank: int, ranks: int) -> None:
+        """Read the arrays that `rank` had its own versions of, if `ranks` ranks saved the partition."""
+        self._rank = rank if ranks == len(self.manifest.file_bytes) else 0
 
     def own_version(self, key: str) -> str | None:
         """Return the key under which this rank saved an array, if its copy differed from rank 0's."""
@@ -86,11 +101,19 @@ class CheckpointReader(StorageReader):
                 self.files.read(rank, key, part, raw[(part.start - span.start) * dtype.itemsize :])
         return dict(zip(wanted, found.values(), strict=True))
 
-    def verify(self, wanted: Mapping[str, slice], also: Iterable[tuple[int, str, slice]] = ()) -> None:
-        """Raise what `read` would, and keep the bytes for it. `also` lists ranges of single extents."""
+    def verify(
+        self, wanted: Mapping[str, slice], also: Iterable[tuple[int, str, slice]] = (), keep: bool = True
+    ) -> None:
+        """Raise what `read` would, and `keep` the bytes for it. `also` lists ranges of single extents."""
         parts = [(rank, key, part) for key, s in self._ranges(wanted) for rank, part in self._extents(key, s)]
         for rank, key, part in sorted([*parts, *also], key=lambda each: each[0]):  # one file at a time
-            self.files.verify(rank, key, part, keep=True)
+            self.files.verify(rank, key, part, keep)
+
+    def verify_files(self, rank: int, ranks: int) -> None:
+        """Check all of one rank's share of the files."""
+        for writer in range(rank, len(self.manifest.file_bytes), ranks):
+            for key, extent in self.files.index(writer).items():
+                self.files.verify(writer, key, extent.span, keep=False)
 
     def close(self) -> None:
         self.received.clear()
@@ -110,8 +133,15 @@ class CheckpointReader(StorageReader):
         return done
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
-        if checkpoint_id is not None:
-            self._start(Path(checkpoint_id), Manifest.read(Path(checkpoint_id)), 0)
+        if checkpoint_id is None:
+            return
+        manifests = read_manifests(Path(checkpoint_id))
+        if len(manifests) > 1 and self._partition is None:
+            raise CheckpointError(
+                f"'{checkpoint_id}' has arrays for each of {len(manifests)} tensor and pipeline ranks. "
+                "Choose one with partition=, or get whole tensors from load_checkpoint() or the export."
+            )
+        self._start(Path(checkpoint_id), manifests[self._partition or 0], FileCache())
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
         """Describe each array as one chunk. It reads every file's index, for the ranks' own versions."""
@@ -135,9 +165,9 @@ class CheckpointReader(StorageReader):
     def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
         return is_complete(Path(checkpoint_id))
 
-    def _start(self, folder: Path, manifest: Manifest, rank: int) -> None:
-        self.folder, self.manifest, self._rank = folder, manifest, rank
-        self.files, self.received = DataFiles(folder, manifest), Parts()
+    def _start(self, folder: Path, manifest: Manifest, cache: FileCache) -> None:
+        self.folder, self.manifest, self._rank = folder, manifest, 0
+        self.files, self.received = DataFiles(folder, manifest, cache), Parts()
 
     def _ranges(self, wanted: Mapping[str, slice]) -> Iterator[tuple[str, slice]]:
         for key, span in wanted.items():
@@ -155,16 +185,17 @@ class CheckpointReader(StorageReader):
         return [(rank_of_key(key), span)] if span.start < span.stop else []
 
 
-def reader_for_rank(folder: Path, manifest: Manifest, rank: int, ranks: int) -> CheckpointReader:
-    """It reads the arrays that `rank` had its own versions of, if `ranks` ranks saved the checkpoint."""
-    reader = CheckpointReader.__new__(CheckpointReader)
-    reader._start(folder, manifest, rank if ranks == len(manifest.file_bytes) else 0)
-    return reader
+def partition_readers(folder: Path, manifests: Sequence[Manifest], room: int) -> list[CheckpointReader]:
+    """They share their open files and `room` bytes for verified blocks, so closing one closes all."""
+    readers, cache = [CheckpointReader.__new__(CheckpointReader) for _ in manifests], FileCache(room)
+    for reader, manifest in zip(readers, manifests, strict=True):
+        reader._start(folder, manifest, cache)
+    return readers
 
 
 def read_extra(folder: str | os.PathLike[str]) -> Any:
     """Read rank 0's `extra`. It needs no model and no other rank."""
-    with closing(CheckpointReader(folder)) as reader:
+    with closing(CheckpointReader(folder, partition=0)) as reader:
         return reader.value(extra_key(0))
 
 

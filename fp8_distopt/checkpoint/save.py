@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import json
 import os
+import zlib
 from collections import defaultdict
+from collections.abc import Callable
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch import nn
 
 from fp8_distopt.checkpoint.background import (
     PendingSave,
@@ -22,15 +24,29 @@ from fp8_distopt.checkpoint.background import (
 from fp8_distopt.checkpoint.common import Optimizers, check_call, failures_named, file_io, folder_path
 from fp8_distopt.checkpoint.folder import SaveTransaction, hidden_path, is_manifest_of
 from fp8_distopt.checkpoint.heartbeat import slow_io
-from fp8_distopt.checkpoint.manifest import MANIFEST, Array, Manifest, Run, data_file, extra_key
+from fp8_distopt.checkpoint.job import Job, open_job
+from fp8_distopt.checkpoint.manifest import (
+    MANIFEST,
+    Array,
+    Manifest,
+    Partition,
+    Run,
+    data_file,
+    extra_key,
+    incomplete_tensor,
+)
+from fp8_distopt.checkpoint.overwrites import record_save, require_same_model
 from fp8_distopt.checkpoint.snapshot import Snapshot, take_snapshot
+from fp8_distopt.checkpoint.stages import Model, modules_of
 from fp8_distopt.checkpoint.values import dtype_name
 from fp8_distopt.checkpoint.visibility import visible_to_all
 from fp8_distopt.checkpoint.writer import DataFile, write_pieces
-from fp8_distopt.comm.control import ControlGroup
 from fp8_distopt.errors import CheckpointError, DistOptError
 from fp8_distopt.optim.engine import CollectiveCall
 from fp8_distopt.optim.state.parts import span_of
+from fp8_distopt.runtime.tensors import host_bytes
+
+_NOT_ALL_STATE = "The ranks that took part do not hold all of {}. Saving needs a real process group."
 
 
 class _Report(NamedTuple):
@@ -46,7 +62,7 @@ class _Report(NamedTuple):
 @torch.no_grad()
 def save_checkpoint(
     folder: str | os.PathLike[str],
-    model: nn.Module,
+    model: Model,
     optimizer: Optimizers,
     extra: Any = None,
     *,
@@ -57,10 +73,15 @@ def save_checkpoint(
     `optimizer` may be a list of optimizers that have the same ranks. A checkpoint that is already in `folder`
     is replaced, and stays loadable until then. With `background`, this rank's share is copied to host memory
     and written while training goes on.
+
+    With DTensors or `pipeline_group`, the tensor and pipeline ranks all make this call, and write one
+    checkpoint. `model` is then this rank's stage, or a list of its stages.
     """
     optimizers = check_call(CollectiveCall.SAVE, model, optimizer)
     states = [each._engine.state for each in optimizers]
-    control = states[0].control
+    with failures_named(f"Saving '{folder}' failed, and earlier checkpoints are as they were"):
+        job = open_job(CollectiveCall.SAVE, model, optimizers)
+    control = job.control
     background = not control.all_reduce_max([not background])[0]  # one rank may have been told to stop
     with slow_io(control):
         path = folder_path(folder)
@@ -68,21 +89,22 @@ def save_checkpoint(
         finish_background_saves() if background else finish_before_blocking_save(path)
         for each in optimizers:
             each._require_unedited()
-    snapshot = take_snapshot(
-        model, states, [each.param_groups for each in optimizers], extra, copy=background
-    )
+        require_same_model(path, modules := modules_of(model), optimizers)
+    with job.together():
+        groups = [each.param_groups for each in optimizers]
+        snapshot = take_snapshot(modules, states, groups, extra, copy=background)
+    record_save(path, modules, optimizers)
     saved_by = [dist.get_rank(), dist.get_world_size()] if dist.is_initialized() else [0, 1]
     write = partial(_write, path, target, snapshot, saved_by)
     if background:
-        return PendingSave(partial(write, control.for_background_thread()), path)
-    write(control)
+        return PendingSave(partial(write, job.for_background_thread()), path)
+    write(job)
     return PendingSave()
 
 
-def _write(
-    folder: Path, target: Path | None, snapshot: Snapshot, saved_by: list[int], control: ControlGroup
-) -> None:
+def _write(folder: Path, target: Path | None, snapshot: Snapshot, saved_by: list[int], job: Job) -> None:
     """Collective. `target` is rank 0's `folder` without its links, and None on the other ranks."""
+    control = job.control
     action, transaction = f"Saving '{folder}' failed, and earlier checkpoints are as they were", None
     together = partial(file_io, control, action, (Exception,))  # so that all ranks raise a `DistOptError`
     try:
@@ -101,7 +123,10 @@ def _write(
                     )
                 with together():
                     file = write_pieces(work / data_file(control.rank, token), snapshot.pieces)
-                reports = control.gather_text(_report(file, snapshot, control.rank))
+                reports = job.data_parallel.gather_text(_report(file, snapshot, job.data_parallel.rank))
+                with together():
+                    own = [_manifest(token, saved_by, snapshot, reports)] if reports else []
+                manifests = _join_partitions(job, snapshot, own)
                 # If a rank dies now, the others cannot know whether the rename has happened.
                 with (
                     failures_named(
@@ -110,7 +135,7 @@ def _write(
                     together(),
                 ):
                     if transaction is not None:
-                        transaction.commit(_manifest(token, saved_by, snapshot, reports))
+                        transaction.commit(manifests())
             except DistOptError:
                 with together():
                     if transaction is not None:
@@ -143,6 +168,26 @@ def _report(file: DataFile, snapshot: Snapshot, rank: int) -> str:
     return json.dumps(report, separators=(",", ":"))
 
 
+def _join_partitions(job: Job, snapshot: Snapshot, own: list[Manifest]) -> Callable[[], list[Manifest]]:
+    """Collective. Only a partition's first rank has its `own` manifest. Return what gives rank 0 all."""
+    if job.layout == [["0"]] and not snapshot.regions:
+        return lambda: own
+    text = ""
+    for manifest in own:
+        checksum = zlib.crc32(host_bytes(snapshot.pieces[extra_key(0)].get()))
+        partition = Partition(job.members, job.stages, snapshot.regions, checksum)
+        text = json.dumps([job.partition, replace(manifest, partition=partition).content()])
+    return partial(_parse_partitions, job.control.gather_text(text))
+
+
+def _parse_partitions(texts: list[str]) -> list[Manifest]:
+    contents = dict(map(json.loads, filter(None, texts)))
+    manifests = [Manifest.from_content(contents[number]) for number in sorted(contents)]
+    if name := incomplete_tensor(manifests):
+        raise CheckpointError(_NOT_ALL_STATE.format(f"'{name}'"))
+    return manifests
+
+
 def _manifest(token: str, saved_by: list[int], snapshot: Snapshot, texts: list[str]) -> Manifest:
     reports = [_Report(*json.loads(text)) for text in texts]
     writers = {slot: rank for rank, report in enumerate(reports) for slot in report.slots}
@@ -172,7 +217,5 @@ def _manifest(token: str, saved_by: list[int], snapshot: Snapshot, texts: list[s
     )
     needed = sum(array.length * array.dtype.itemsize for array in snapshot.arrays.values())
     if manifest.inconsistency() or sum(report.shared_bytes for report in reports) != needed:
-        raise CheckpointError(
-            "The ranks that took part do not hold all of the state. Saving needs a real process group."
-        )
+        raise CheckpointError(_NOT_ALL_STATE.format("the state"))
     return manifest

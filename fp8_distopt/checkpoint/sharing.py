@@ -14,6 +14,8 @@ from contextlib import AbstractContextManager
 import torch
 
 from fp8_distopt.checkpoint.reader import CheckpointReader
+from fp8_distopt.checkpoint.resharding import ReshardedReader
+from fp8_distopt.comm.control import ControlGroup
 from fp8_distopt.optim.state.sharded_state import ShardedState
 from fp8_distopt.runtime.tensors import host_bytes
 
@@ -29,13 +31,12 @@ class SharedArrays:
     Without the `state` of an optimizer on several ranks, it sends nothing, and the reader reads every array.
     """
 
-    def __init__(self, reader: CheckpointReader, state: ShardedState | None) -> None:
-        self._reader = reader
+    def __init__(self, reader: CheckpointReader, control: ControlGroup, state: ShardedState | None) -> None:
+        self._reader, self._files = reader, range(control.rank, len(reader.manifest.file_bytes), control.size)
         self._state = state if state and state.mesh.world.size == state.control.size > 1 else None
         self._own: defaultdict[str, list[tuple[int, slice]]] = defaultdict(list)
         if self._state is not None:
-            control = self._state.control
-            for rank in range(control.rank, len(reader.manifest.file_bytes), control.size):
+            for rank in self._files:
                 for key, extent in reader.files.index(rank).items():
                     self._own[key].append((rank, extent.span))
 
@@ -45,6 +46,8 @@ class SharedArrays:
         whole = (key for key in shared if self._state is None or reader.own_version(key))
         own = [(rank, key, span) for key in shared for rank, span in self._own.get(key, ())]
         reader.verify({**wanted, **dict.fromkeys(whole, slice(None))}, own)
+        for rank in self._files:
+            reader.files.require(rank)
 
     def receive(self, keys: Mapping[str, Sequence[str]], file_io: FileIo) -> Iterator[list[str]]:
         """Collective. Given each tensor's keys, put a batch in `reader.received` and yield its tensors."""
@@ -81,3 +84,22 @@ class SharedArrays:
             words.copy_(sent)
         # A model may keep a tensor that it is given, and a view would keep the whole batch.
         reader.received |= {key: view.clone() if len(views) > 1 else view for key, view in views.items()}
+
+
+class OwnArrays:
+    """Takes the place of `SharedArrays` for another partition's arrays, which each rank reads itself."""
+
+    def __init__(self, reader: ReshardedReader) -> None:
+        self._reader = reader
+
+    def verify(self, wanted: Mapping[str, slice], shared: Sequence[str]) -> None:
+        self._reader.verify({**wanted, **dict.fromkeys(shared, slice(None))})
+
+    def receive(self, keys: Mapping[str, Sequence[str]], file_io: FileIo) -> Iterator[list[str]]:
+        yield list(keys)
+
+
+def shared_arrays(
+    reader: CheckpointReader | ReshardedReader, control: ControlGroup, state: ShardedState | None
+) -> SharedArrays | OwnArrays:
+    return OwnArrays(reader) if isinstance(reader, ReshardedReader) else SharedArrays(reader, control, state)

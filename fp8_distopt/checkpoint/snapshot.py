@@ -35,6 +35,7 @@ from fp8_distopt.optim.buffers.param_table import Groups, ParamInfo
 from fp8_distopt.optim.state.consistency import differing_weight
 from fp8_distopt.optim.state.group_settings import saved_settings
 from fp8_distopt.optim.state.parts import FP8_CODES, FP8_SCALE, Piece, describe_scaling
+from fp8_distopt.optim.state.regions import Region
 from fp8_distopt.optim.state.sharded_state import ShardedState
 from fp8_distopt.runtime.tensors import contiguous_strides, host_bytes
 
@@ -54,12 +55,13 @@ class PlannedArray(NamedTuple):
 
 @dataclass
 class Snapshot:
-    """All ranks have the same first four fields."""
+    """All ranks have the same first five fields."""
 
     groups: Any
     counters: Any
     tensors: dict[str, TensorRecord] = field(default_factory=dict)
     arrays: dict[str, PlannedArray] = field(default_factory=dict)
+    regions: dict[str, Region] = field(default_factory=dict)
     pieces: dict[str, Piece] = field(default_factory=dict)
     slots: list[int] = field(default_factory=list)  # for each optimizer, its place in `Manifest.writers`
     # (tensor, optimizer, first element, count) wherever this rank's fragment begins a `Run`
@@ -72,7 +74,11 @@ class Snapshot:
 
 
 def take_snapshot(
-    model: nn.Module, states: Sequence[ShardedState], groups: Sequence[Groups], extra: Any, copy: bool
+    modules: Sequence[nn.Module],
+    states: Sequence[ShardedState],
+    groups: Sequence[Groups],
+    extra: Any,
+    copy: bool,
 ) -> Snapshot:
     """Collective. List the pieces that this rank writes: host copies with `copy`, or else live views.
 
@@ -80,7 +86,7 @@ def take_snapshot(
     """
     control, plain_groups, optimizers = states[0].control, list[dict[str, Any]](), []
     with fail_together(control):
-        named = collect_named_tensors(model, states)
+        named = collect_named_tensors(modules, states)
         for state, own in zip(states, groups, strict=True):
             places = range(len(plain_groups), len(plain_groups) + len(own))
             optimizers.append(SavedOptimizer(places, state.counters()))
@@ -124,7 +130,9 @@ def _differing_from_rank_0(control: ControlGroup, tensors: dict[str, torch.Tenso
 def _require_replicated(control: ControlGroup, named: NamedTensors) -> None:
     """Only one rank writes a parameter that is outside the optimizer, so all must have the same one."""
     items = named.tensors.items()
-    lines = [f"'{name}' of shape {tuple(item.tensor.shape)}" for name, item in items]
+    lines = [
+        f"'{name}' of shape {tuple(item.tensor.shape)}{item.region.if_cut or ''}" for name, item in items
+    ]
     outside = [(n, i.tensor) for n, i in items if i.info is None and isinstance(i.tensor, nn.Parameter)]
     if difference := first_difference(control, lines) or differing_weight(control, outside):
         raise RankMismatchError(
@@ -156,6 +164,8 @@ def _add_tensors(
                 load, writer = loads[0]
                 heapq.heapreplace(loads, (load + piece.total * piece.dtype.itemsize, writer))
             snapshot.add_whole(part_key(name, part), piece, writer, control.rank)
+        if not item.region.is_whole:
+            snapshot.regions[name] = item.region
         snapshot.tensors[name] = TensorRecord(
             shape=list(tensor.shape),
             strides=list(strides),

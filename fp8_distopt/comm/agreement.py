@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import hashlib
 import itertools
+import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 from fp8_distopt import errors
 from fp8_distopt.comm.control import ControlGroup
@@ -35,6 +37,12 @@ def _exchange_error(control: ControlGroup, error: Exception | None) -> errors.Di
     if hasattr(errors, kind):
         return getattr(errors, kind)(f"{message} (Found by rank {failed_rank}.)")
     return errors.UsageError(f"Rank {failed_rank} failed with {kind}: {message}")
+
+
+def all_gather_json(control: ControlGroup, value: Any) -> list[Any]:
+    """Return the ranks' values other than None, as they come out of JSON. Collective."""
+    texts = control.gather_text("" if value is None else json.dumps(value))
+    return list(json.loads(control.broadcast_text(0, f"[{','.join(filter(None, texts))}]")))
 
 
 def first_difference(control: ControlGroup, lines: Sequence[str]) -> str | None:

@@ -67,7 +67,7 @@ DAMAGE = [
     (lambda f: os.truncate(f / MANIFEST, 500), r"json' is truncated"),
     (lambda f: replace_text(f / MANIFEST, '"step":2', '"step":3'), r"json' is damaged.*checksum"),
     (lambda f: (f / MANIFEST).unlink(), r"json' is missing"),
-    (lambda f: replace_text(f / MANIFEST, '"format":2', '"format":3'), r"format 3.*newer.*Upgrade"),
+    (lambda f: replace_text(f / MANIFEST, '"format":2', '"format":4'), r"format 4.*newer.*Upgrade"),
     (
         lambda f: edit_manifest(f, lambda c: c["arrays"]["0.weight/exp_avg"][2].pop()),
         r"part of '0.weight.*is missing",

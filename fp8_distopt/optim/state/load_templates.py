@@ -60,13 +60,20 @@ class Template(dict[str, Any]):
 
 
 class RecordTemplate(Template):
-    """One parameter's state. `labelled` is the same state, with the keys that release 0.1.0 saved."""
+    """One parameter's state. `labelled` is the same state, with the keys that release 0.1.0 saved.
+
+    It takes those of `fp8_keys` that the checkpoint has, in their saved sizes.
+    """
 
     def __init__(
-        self, items: Any = (), optional: Collection[str] = (), labelled: dict[str, Any] | None = None
+        self,
+        items: Any = (),
+        optional: Collection[str] = (),
+        labelled: dict[str, Any] | None = None,
+        fp8_keys: Collection[str] = REPLICATED,
     ) -> None:
         super().__init__(items, optional)
-        self.labelled = labelled or {}
+        self.labelled, self.fp8_keys = labelled or {}, fp8_keys
 
     def _adapt(self, saved: Lookup) -> None:
         if any(saved(f"{label}.start") is not None for label in self.labelled):
@@ -83,7 +90,7 @@ class RecordTemplate(Template):
         super()._adapt(saved)
         if OWN_KEY in self:  # a header that torch's optimizer has cast must not come back as FP64
             self[OWN_KEY] = self[OWN_KEY].to(saved(OWN_KEY).properties.dtype)
-        for name in REPLICATED:
+        for name in self.fp8_keys:
             self.pop(name, None)
             if (entry := saved(name)) is not None:
                 self[name] = torch.zeros(entry.size, dtype=entry.properties.dtype, device="cpu")

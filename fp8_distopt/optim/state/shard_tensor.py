@@ -2,7 +2,8 @@
 
 A DTensor cannot describe it, because a shard is a range of the flattened tensor and may start within a row.
 DCP sees that range as a few rectangular chunks of a floating-point tensor in the parameter's shape, so the
-saved tensor does not depend on the layout, the memory order or the format that held it.
+saved tensor does not depend on the layout, the memory order or the format that held it. For a DTensor
+parameter, that shape is the global one, and the range is of the local tensor.
 """
 
 from __future__ import annotations
@@ -20,8 +21,9 @@ import torch
 
 from fp8_distopt.errors import UsageError
 from fp8_distopt.fp8.wrapper_tensor import WrapperTensor
-from fp8_distopt.optim.state.boxes import Box, boxes_in_range, element_offset
+from fp8_distopt.optim.state.boxes import boxes_in_range, element_offset
 from fp8_distopt.optim.state.parts import Parts, decode, in_chunks
+from fp8_distopt.optim.state.regions import Overlap, Region
 from fp8_distopt.runtime.torch_private import (
     TO_COPY_OP,
     make_wrapper_tensor,
@@ -50,10 +52,15 @@ class StateShard:
     start: int
     stop: int
     parts: Parts  # in the optimizer's format, until something needs the values
+    region: Region | None = None  # if `shape` is that of a tensor-parallel shard
+
+    @property
+    def global_shape(self) -> tuple[int, ...]:
+        return self.shape if self.region is None else self.region.shape
 
     @property
     def is_whole(self) -> bool:
-        return self.stop - self.start == math.prod(self.shape)
+        return self.stop - self.start == math.prod(self.global_shape)
 
     @property
     def is_encoded(self) -> bool:
@@ -74,11 +81,16 @@ class StateShard:
     def take(self, whole: torch.Tensor) -> torch.Tensor:
         """Return the elements of a whole tensor that this shard covers."""
         flat = whole.new_empty(math.prod(self.shape))
-        flat.as_strided(self.shape, self.strides).copy_(whole)
+        flat.as_strided(self.shape, self.strides).copy_(self.region.take(whole) if self.region else whole)
         return flat[self.start : self.stop]
 
-    def boxes(self) -> list[Box]:
-        return boxes_in_range(self.shape, self.strides, self.start, self.stop)
+    def boxes(self) -> list[Overlap]:
+        """Return its boxes, where `theirs` are the offsets in the global shape."""
+        whole, local = (
+            Region.whole(self.global_shape),
+            boxes_in_range(self.shape, self.strides, self.start, self.stop),
+        )
+        return [each for box in local for each in (self.region or whole).overlaps(whole, box)]
 
     def map(self, function: Callable[[torch.Tensor], torch.Tensor]) -> StateShard:
         return replace(self, parts={name: function(part) for name, part in self.parts.items()})
@@ -93,12 +105,12 @@ class ShardTensor(WrapperTensor):
     def __new__(cls, shard: StateShard) -> ShardTensor:
         part = next(iter(shard.parts.values()))
         dtype = torch.float32 if shard.is_encoded else part.dtype
-        tensor = make_wrapper_tensor(cls, shard.shape, dtype=dtype, device=part.device)
+        tensor = make_wrapper_tensor(cls, shard.global_shape, dtype=dtype, device=part.device)
         tensor.shard = shard
         return tensor
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"ShardTensor({self.shard.label}, shape={self.shard.shape}, dtype={self.dtype})"
+        return f"ShardTensor({self.shard.label}, shape={self.shard.global_shape}, dtype={self.dtype})"
 
     def data_ptr(self) -> int:
         """DCP's asynchronous saves recognize a tensor without memory by this."""
@@ -119,6 +131,8 @@ class ShardTensor(WrapperTensor):
     def as_plain_data(self) -> dict[str, Any]:
         """Return what a file holds in its place, which `torch.load(weights_only=True)` can read."""
         fields = dict(vars(self.shard))
+        if (region := fields.pop("region")) is not None:
+            fields["region"] = tuple(region)
         # The label is a key, so that a tool which merges the ranks' dicts cannot take one shard for another.
         return {fields.pop("label"): fields}
 
@@ -127,7 +141,9 @@ class ShardTensor(WrapperTensor):
     def __create_chunk_list__(self) -> list[Any]:
         from torch.distributed.checkpoint import ChunkStorageMetadata
 
-        return [ChunkStorageMetadata(*map(torch.Size, box)) for box in self.shard.boxes()]
+        return [
+            ChunkStorageMetadata(torch.Size(box.theirs), torch.Size(box.sizes)) for box in self.shard.boxes()
+        ]
 
     def __create_write_items__(self, fqn: str, _tensor: object) -> list[Any]:
         from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
@@ -143,7 +159,8 @@ class ShardTensor(WrapperTensor):
         ]
 
     def __get_tensor_shard__(self, index: Any) -> torch.Tensor:
-        return self.shard.view(index.offset, dict(self.shard.boxes())[tuple(index.offset)])
+        box = next(box for box in self.shard.boxes() if box.theirs == tuple(index.offset))
+        return self.shard.view(box.ours, box.sizes)
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -153,7 +170,7 @@ class ShardTensor(WrapperTensor):
         if op.overloadpacket in (aten.detach, aten.alias):
             return cls(shard)
         # DCP's asynchronous saves stage a tensor with these two steps: they make a blank one, and fill it.
-        if op.overloadpacket in _BLANK_OPS and keeps_dtype and args[1:] in ((), (list(shard.shape),)):
+        if op.overloadpacket in _BLANK_OPS and keeps_dtype and args[1:] in ((), (list(tensor.shape),)):
             return cls(shard.map(lambda part: torch.zeros_like(part, device=kwargs.get("device"))))
         if op in (aten.clone.default, TO_COPY_OP) and keeps_dtype:
             return cls(shard.map(lambda part: part.to(kwargs.get("device"), copy=True)))
@@ -191,4 +208,4 @@ ForkingPickler.register(ShardTensor, lambda tensor: (ShardTensor, (tensor.shard,
 
 
 def _place(shard: StateShard) -> tuple[object, ...]:
-    return shard.shape, shard.strides, shard.start, shard.stop
+    return shard.shape, shard.strides, shard.start, shard.stop, shard.region

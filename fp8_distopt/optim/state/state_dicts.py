@@ -15,10 +15,10 @@ from fp8_distopt.fp8.saved_edits import EditChecksums, edit_checksums, loading_m
 from fp8_distopt.fp8.weight import Fp8Weight
 from fp8_distopt.layout import CHUNK
 from fp8_distopt.optim.buffers.param_table import Groups, ParamInfo
-from fp8_distopt.optim.state import parts
+from fp8_distopt.optim.state import fp8_entries, parts
 from fp8_distopt.optim.state.group_settings import load_settings, loadable_settings, saved_settings
 from fp8_distopt.optim.state.load_templates import RecordTemplate, Template
-from fp8_distopt.optim.state.parts import MASTER, REPLICATED, SavedState, on_host
+from fp8_distopt.optim.state.parts import MASTER, REPLICATED, Parts, SavedState, on_host
 from fp8_distopt.optim.state.records import (
     OWN_KEY,
     ParsedRecord,
@@ -31,6 +31,7 @@ from fp8_distopt.optim.state.records import (
 )
 from fp8_distopt.optim.state.restore import needed_spans, restore
 from fp8_distopt.optim.state.sharded_state import ShardedState
+from fp8_distopt.runtime.dtensors import placed_like, whole_tensor
 from fp8_distopt.runtime.torch_private import DcpHelperCall, dcp_helper_call, dcp_records_being_set
 
 FORMAT = 1
@@ -54,17 +55,18 @@ def local_state_dict(state: ShardedState, groups: Groups) -> dict[str, Any]:
         elif helper is None or not helper.gathers:
             records[info.index] = shard_record(state, info, steps[info.index], counters)
         else:
-            values = state.full_state(info)
-            del values["step"]
+            values, fp8 = _whole_values(state, info), fp8_entries.all_entries(state, info)
             if helper.keeps_result:
-                records[info.index] = whole_record(state, info, steps[info.index], counters, on_host(values))
+                step = steps[info.index]
+                records[info.index] = whole_record(state, info, step, counters, on_host(values), fp8=fp8)
     if helper is not None and helper.loads and any(shard_label(state) in r for r in dcp_records_being_set()):
         # Release 0.1.0 saved it, and the helper fails on keys that the current state lacks.
         records = {i: r.labelled for i, r in records.items() if isinstance(r, RecordTemplate) and r.labelled}
     elif helper is not None and helper.loads:
-        # The helper's broadcast gives the other ranks only the keys that they have.
-        placeholders = dict.fromkeys(REPLICATED, torch.empty(0, device="cpu"))
-        records = {index: placeholders | dict(record) for index, record in records.items()}
+        # The helper's broadcast gives the other ranks only the keys that they have, and removes none.
+        for index, record in records.items():
+            keys = fp8_entries.loadable_keys(fp8_entries.key_suffix(state, state.params[index]))
+            records[index] = dict(record) | dict.fromkeys(keys, torch.empty(0, device="cpu"))
     own = {"format": FORMAT, **counters}
     packed = _group_templates(state, groups, helper)
     return {"state": records, "param_groups": packed, OWN_KEY: Template(own, list(own))}
@@ -75,13 +77,12 @@ def full_state_dict(state: ShardedState, groups: Groups, keep: bool = True) -> d
     state.before_save()
     records, fp8 = {}, dict[int, dict[str, Any]]()
     for info in state.params.stateful:
-        whole = state.full_state(info)
+        whole, replicated = _whole_values(state, info), fp8_entries.all_entries(state, info)
         if not keep:
             continue
-        step = whole.pop("step").cpu().double()  # FP32, as in AdamW, stops counting at 2^24
+        step = state.steps[info.index].cpu().double()  # FP32, as in AdamW, stops counting at 2^24
         records[info.index] = {"step": step.float() if step < 2**24 else step, **on_host(whole)}
         if info.fp8 is not None:
-            replicated = on_host(state.replicated_parts(info))
             fp8[info.index] = {"scaling": parts.describe_scaling(info.fp8), "parts": replicated}
             if any(edit := edit_checksums(info.fp8, info.param.dtype)):
                 fp8[info.index]["edit"] = tuple(edit)
@@ -104,7 +105,7 @@ class ParsedStateDict:
             self._records = _records(groups, state_dict)
             self._settings = list(map(loadable_settings, state.rules, state_dict["param_groups"]))
             self._own = state_dict.get(OWN_KEY, {})
-            self._parsed = [parse_record(info, self._records[info.index], self._own) for info in table]
+            self._parsed = [parse_record(state, info, self._records[info.index], self._own) for info in table]
         lines = [f"'{info.name}' at step {self._parsed[info.index].saved.step}" for info in table]
         lines += [f"a master for '{i.name}'" for i in table if self._parsed[i.index].saved.has(MASTER)]
         lines += [f"state for '{info.name}'" for info in table if self._records[info.index]]
@@ -151,6 +152,12 @@ class ParsedStateDict:
         headers = (parsed.header._asdict() for parsed in self._parsed if parsed.header is not None)
         state.restore_counters(self._own or next(headers, {}))
         load_settings(groups, self._settings)
+
+
+def _whole_values(state: ShardedState, info: ParamInfo) -> Parts:
+    """Collective over the data and tensor ranks. Return each state key in the parameter's global shape."""
+    local = state.full_state(info)
+    return {key: whole_tensor(placed_like(local[key], info.model_param)) for key in parts.state_keys(info)}
 
 
 def _packed(state: ShardedState, groups: Groups) -> list[dict[str, Any]]:

@@ -389,7 +389,7 @@ def test_the_boxes_of_any_range_hold_exactly_its_elements():
                 "k", "", whole.shape, whole.stride(), start, stop, {"k": torch.arange(start, stop)}
             )
             found = []
-            for offsets, sizes in shard.boxes():
+            for _, offsets, sizes in shard.boxes():
                 box = whole[tuple(slice(at, at + size) for at, size in zip(offsets, sizes, strict=True))]
                 assert torch.equal(shard.view(offsets, sizes), box)
                 found += box.flatten().tolist()
