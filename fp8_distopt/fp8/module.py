@@ -46,7 +46,7 @@ class Fp8Layer(nn.Module):
         super()._save_to_state_dict(destination, prefix, keep_vars)
         saved = destination.get(prefix + "weight")
         if isinstance(saved, Fp8Weight) and not keep_vars:
-            destination[prefix + "weight"] = _state_dict_entry(saved)
+            destination[prefix + "weight"] = _state_dict_entry(saved, destination)
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         old = parameter_dict(self).get("weight")
@@ -114,9 +114,9 @@ def swap_in_place(param: torch.Tensor, replacement: torch.Tensor) -> torch.Tenso
     return param
 
 
-def _state_dict_entry(weight: Fp8Weight) -> torch.Tensor:
+def _state_dict_entry(weight: Fp8Weight, state: dict[str, Any]) -> torch.Tensor:
     if weight.fp8.place is not None:
-        return weight.fp8.place.export(weight)
+        return weight.fp8.place.export(weight, state)
     return dense_alias(weight.fp8, weight.dtype) if is_whole(weight) else weight.clone()
 
 

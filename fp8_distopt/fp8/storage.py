@@ -19,7 +19,7 @@ Invariants:
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Any, Protocol, cast
@@ -89,7 +89,7 @@ class ShardedPlace(Protocol):
     def written(self) -> None:
         """Copy this rank's part of the gathered codes and scales to the shard."""
 
-    def export(self, weight: torch.Tensor) -> torch.Tensor:
+    def export(self, weight: torch.Tensor, state: Mapping[str, Any]) -> torch.Tensor:
         """Collective. Return a copy for a state dict."""
 
 

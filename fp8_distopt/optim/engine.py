@@ -206,6 +206,11 @@ class Engine(EngineLifecycle):
             if components.gather_sync is not None:
                 components.gather_sync.wait_for_launched()
 
+    def wait_for_readers(self) -> None:
+        """Collective. Take part in the gathers of ranks that still read sharded weights."""
+        if (gather_sync := self._components.gather_sync) is not None:
+            gather_sync.before_rendezvous()
+
     @contextmanager
     def gathered_params(self, selection: Selection) -> Iterator[None]:
         """Collective. Hold these weights whole in the block, and then give all ranks those of rank 0."""

@@ -169,6 +169,13 @@ class DistributedOptimizer(torch.optim.Optimizer, Joinable):
         self._engine.require_alive()
         self._engine.wait_for_params()
 
+    def wait_for_readers(self) -> None:
+        """Collective. Under `shard_params`, serve the ranks that still read weights, until all are here.
+
+        Call it between reads that differ by rank, such as `generate()`, and a collective of your own.
+        """
+        self._engine.wait_for_readers()
+
     def gathered_params(self, params: Selection = True) -> AbstractContextManager[None]:
         """Collective. Hold weights whole in the block: modules, parameters or names, or by default all.
 

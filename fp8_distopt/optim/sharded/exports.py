@@ -4,7 +4,7 @@ It is gathered at once, so that one rank can then save it alone. The device coul
 """
 
 import weakref
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -26,14 +26,20 @@ class Export:
         self._info = info
         self._watcher: torch.Tensor | None = None  # has the entry's version counter, and not its memory
         self._versions = (0, 0)  # of the entry and of the weight, when they were last looked at
+        self._last: weakref.ref[torch.Tensor] | None = None
 
-    def of(self, weight: torch.Tensor) -> torch.Tensor:
-        """Collective."""
+    def of(self, weight: torch.Tensor, state: Mapping[str, Any]) -> torch.Tensor:
+        """Collective. A tied weight's entries in `state` share memory, by which savers detect the tie."""
+        last = None if self._last is None else self._last()
+        is_current = last is not None and self._versions[1] == version_counter(self._info.param)
+        if is_current and (earlier := next((e for e in state.values() if e is last), None)) is not None:
+            return earlier.detach()
         with writing_like(None):  # an inference tensor has no version counter
             entry = weight.detach().to("cpu", copy=True)
             self._watcher = entry.detach()
             self._watcher.data = entry.new_empty(0)
         self._versions = version_counter(entry), version_counter(self._info.param)
+        self._last = weakref.ref(entry)
         return entry
 
     def require_unchanged(self) -> None:
@@ -65,4 +71,4 @@ def gather_entries(module: nn.Module, state: dict[str, Any], prefix: str, _metad
     for key in (prefix + name for name in parameter_dict(module)):
         if isinstance(entry := state.get(key), ShardedParam) and not isinstance(entry, nn.Parameter):
             place = entry.elements.place
-            state[key] = entry.dense() if place is None else place.export(entry)
+            state[key] = entry.dense() if place is None else place.export(entry, state)

@@ -26,6 +26,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import ClassVar
 
 from fp8_distopt.comm import unequal
 from fp8_distopt.comm.transport import AllOf, Work
@@ -53,6 +54,9 @@ class _Bucket:
 class GatherSync:
     """Building it is collective. The weights keep it alive, so they outlast the optimizer."""
 
+    instances: ClassVar[weakref.WeakSet["GatherSync"]] = weakref.WeakSet()
+    read_timeout = math.inf  # in seconds; the process group's timeout applies too
+
     def __init__(self, storages: Sequence[ShardedStorage], cap_bytes: int, context: Context) -> None:
         mesh, self._device = context.mesh, storages[0].own_weights.device
         self._transport, self._kernels = mesh.shards, context.kernels
@@ -71,6 +75,7 @@ class GatherSync:
         for storage in storages:
             storage.gathers = self
         weakref.finalize(self, mesh.retain())
+        self.instances.add(self)
 
     def fetch(self, storage: ShardedStorage, transposed: bool = False) -> None:
         """Collective, unless the bucket is resident. Make it so, and with `transposed` its transposes too."""
@@ -173,6 +178,7 @@ class GatherSync:
         if self._transport.size > 1:
             forks.require_process(self._pid)
         what = f"the weights around '{reader.storage.members[0][0].name}'" if reader else waiting.value
+        seconds = seconds if reader is None else self.read_timeout
         if (late := self._exchange.late_reply(what, seconds)) is not None:
             self._follow(late)
         read, self._read = self._read, set()

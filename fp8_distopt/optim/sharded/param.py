@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import weakref
 from collections import deque
+from collections.abc import Mapping
 from typing import Any, Protocol
 
 import torch
@@ -46,7 +47,7 @@ class Place(Protocol):
     def written(self) -> None:
         """Copy this rank's part of `gathered()` to the shard."""
 
-    def export(self, weight: torch.Tensor) -> torch.Tensor:
+    def export(self, weight: torch.Tensor, state: Mapping[str, Any]) -> torch.Tensor:
         """Collective. Return a copy for a state dict."""
 
 

@@ -7,6 +7,7 @@ are meta tensors, which still tell the memory report and `plan` how much is sent
 from __future__ import annotations
 
 import weakref
+from collections.abc import Mapping
 from typing import Any, Protocol, cast
 
 import torch
@@ -64,8 +65,8 @@ class WeightPlace:
     def written(self) -> None:
         self.bucket.copy_to_shard(self.placement)
 
-    def export(self, weight: torch.Tensor) -> torch.Tensor:
-        return self.last_export.of(weight)
+    def export(self, weight: torch.Tensor, state: Mapping[str, Any]) -> torch.Tensor:
+        return self.last_export.of(weight, state)
 
 
 class ShardedStorage(WeightStorage):
