@@ -93,7 +93,7 @@ class Workload(Protocol):
         """Return a checkpoint's settings, or None if this trainer did not save it."""
 
     def results(self) -> tuple[int, bytes | None, MemoryReport]:
-        """Return the count of skipped steps, a text sample and the memory report. Called on rank 0 only."""
+        """Collective. Return the count of skipped steps, rank 0's text sample and the memory report."""
 
     def wait_for_params(self) -> None: ...
 

@@ -53,10 +53,11 @@ def train(job: Job, rank_info: RankInfo, device: torch.device) -> None:
             print_line(f"Saved {saved}. The same command resumes from it.")
         if stop:
             raise StoppedError(stop)
-        if report and progress.step < config.steps:
-            print_line(f"Stopped at step {progress.step} of {config.steps}: the time limit is reached")
+        results = workload.results() if progress.step >= config.steps else None
+        if report and results:
+            report.write_summary(progress.val_loss, *results)
         elif report:
-            report.write_summary(progress.val_loss, *workload.results())
+            print_line(f"Stopped at step {progress.step} of {config.steps}: the time limit is reached")
 
 
 def _require_shared_directory(job: Job, lock_id: str, control: ControlGroup) -> None:

@@ -91,6 +91,8 @@ class TrainConfig:
     )
     momentum: float = _setting(0.95, "decay of Muon's momentum", _TRAINING, at_least=0, below=1)
     shard_params: bool = _setting(False, "keep only each rank's shard of the weights and of the gradients")
+    keep_for_backward: bool = _setting(False, "with shard_params, keep weights whole until their backward")
+    keep_until_step: bool = _setting(False, "with shard_params, gather weights only once in a step")
 
     def __post_init__(self) -> None:
         for setting in fields(self):
@@ -113,6 +115,11 @@ class TrainConfig:
         for key in ("shard_grads", "shard_params"):
             if getattr(self, key) and not self.overlap_grad_sync:
                 raise ConfigError(f"{key}=true needs overlap_grad_sync=true; change one of the two")
+        for key in ("keep_for_backward", "keep_until_step"):
+            if getattr(self, key) and not self.shard_params:
+                raise ConfigError(f"{key}=true needs shard_params=true; set both, or neither")
+        if self.cuda_graph and self.shard_params and not self.keep_until_step:
+            raise ConfigError("cuda_graph=true cannot capture shard_params=true; use shard_grads=true")
         if self.width % self.heads:
             raise ConfigError(f"width={self.width} must be a multiple of heads={self.heads}")
         if self.fp8 and self.width % FP8_SIZE_MULTIPLE:

@@ -15,6 +15,7 @@ from fp8_distopt.errors import ConfigError
 from fp8_distopt.fp8.matmul import decoded_dtype, native_problem
 from fp8_distopt.kernels import resolve_kernels, select_kernels
 from fp8_distopt.optim.memory import MemoryReport
+from fp8_distopt.optim.sharded.readers import wait_for_readers
 from fp8_distopt.precision import resolve_precision
 from fp8_distopt.pretrain.data import Corpus
 from fp8_distopt.pretrain.gpt.config import TrainConfig
@@ -154,9 +155,10 @@ class GptWorkload:
 
     def results(self) -> tuple[int, bytes | None, MemoryReport]:
         config, sample = self._config, None
-        if config.sample_length:
+        if config.sample_length and RankInfo.from_process_group().rank == 0:
             sample = os.fsencode(config.prompt)
             sample += generate(self._model, sample, config.sample_length, config.temperature, config.seed)
+        wait_for_readers(self._model.parameters())
         return int(self._optimizer.skipped_steps), sample, self._optimizer.memory_report()
 
     def wait_for_params(self) -> None:

@@ -72,6 +72,8 @@ def build_optimizer(config: TrainConfig, model: nn.Module) -> DistributedOptimiz
         precision=config.precision,
         shard_grads=config.shard_grads,
         shard_params=config.shard_params,
+        keep_for_backward=config.keep_for_backward,
+        keep_until_step=config.keep_until_step,
         shard_size=config.shard_size or None,
         overlap_grad_sync=config.overlap_grad_sync,
         overlap_param_sync=config.overlap_param_sync,

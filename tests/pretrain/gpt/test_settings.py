@@ -44,6 +44,9 @@ def test_a_prompt_stays_text(text):
         ("dtype=int8", "dtype must be one of"),
         ("heads=3", "width=128 must be a multiple of heads=3"),
         ("width=40", "leaves no layer in FP8"),
+        ("shard_params=true overlap_grad_sync=false", "shard_params=true needs overlap_grad_sync"),
+        ("keep_for_backward=true", "keep_for_backward=true needs shard_params"),
+        ("shard_params=true cuda_graph=true", "cannot capture shard_params"),
     ],
 )
 def test_a_bad_setting_is_named(words, message):
