@@ -1,6 +1,6 @@
 """Reading an engine's sharded state. `restore.py` writes it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -39,7 +39,7 @@ class ShardedState:
         mesh: Mesh,
         gather_sync: GatherSync | None,
     ) -> None:
-        self._gather_sync = gather_sync
+        self.gather_sync = gather_sync
         self.buffer, self.scales, self.param_sync, self.mesh = buffer, scales, param_sync, mesh
         self.params, self.rules = buffer.table, updater.rules
         self.control, self.rank_in_row = mesh.control, mesh.rank_in_row
@@ -67,15 +67,6 @@ class ShardedState:
         self.param_sync.wait_for_all()
         for bucket in self.buffer.buckets:
             bucket.weights.before_save()
-
-    @contextmanager
-    def reading_weights(self) -> Iterator[None]:
-        """Collective. Serve the others' gathers after the block, in case it has ended early on this rank."""
-        try:
-            yield
-        finally:
-            if self._gather_sync is not None:
-                self._gather_sync.before_rendezvous()
 
     def own_elements(self, info: ParamInfo) -> slice:
         """Return the elements of a parameter whose state this rank holds."""
@@ -158,3 +149,14 @@ class ShardedState:
             state_scales=shard.state_scales[chunks],
         )
         return bucket.weights.as_saved(info, fragment, own), fragment
+
+
+@contextmanager
+def reading_weights(states: Iterable[ShardedState]) -> Iterator[None]:
+    """Collective. Serve the other ranks' gathers after the block, in case it has ended early on this one."""
+    try:
+        yield
+    finally:
+        for state in states:
+            if state.gather_sync is not None:
+                state.gather_sync.before_rendezvous()

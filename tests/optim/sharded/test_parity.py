@@ -157,16 +157,18 @@ class Adapted(Lm):
 
 
 def frozen_base():
-    def adapted(everything, **options):
+    def adapted(everything, bucket_cap_mb=0.004, **options):
         model = fd.convert_to_fp8(Adapted(seed=rank()), "mxfp8", frozen=True)
         params = model.parameters() if everything or "shard_grads" in options else [model.a, model.b]
-        return model, fd.DistributedAdam(params, model=model, bucket_cap_mb=0.004, kernels="torch", **options)
+        return model, fd.DistributedAdam(
+            params, model=model, bucket_cap_mb=bucket_cap_mb, kernels="torch", **options
+        )
 
     for everything in (False, True):
         assert_twins_agree(build=adapted, everything=everything)
-        held = adapted(everything, shard_params=True)[1].memory_report()["held"]
-        whole = adapted(True, shard_grads=True)[1].memory_report()["held"]
-        assert 0.5 < held["frozen_weights"] / whole["frozen_weights"] < 0.7
+        held = adapted(everything, 1, shard_params=True)[1].memory_report()["held"]
+        whole = adapted(True, 1, shard_grads=True)[1].memory_report()["held"]
+        assert 0.45 < held["frozen_weights"] / whole["frozen_weights"] < 0.6
 
 
 def test_a_frozen_base_is_sharded_even_if_the_optimizer_was_not_given_it(ranks):

@@ -31,7 +31,7 @@ def reads():
             nn.utils.parameters_to_vector(params).detach(),
             torch.tensor(view.tolist()),
             torch.tensor(model.positions.detach().numpy()),
-            model.blocks[0].up.weight.codes,
+            model.blocks[0].up.weight.codes.clone(),
             model.embedding.weight[:48] + model.blocks[3].up.weight * model.blocks[0].up.weight,
         ]
         results += train(model, optimizer, steps=1, first=1, micro_batches=1)
@@ -119,7 +119,9 @@ def lone_read():
         if rank() == 1:
             with (
                 mock.patch.object(logging.getLogger(exchange.__name__), "warning") as warning,
-                pytest.raises(fd.RankMismatchError, match=r"'positions'.*dist.barrier.*gathered_params"),
+                pytest.raises(
+                    fd.RankMismatchError, match=r"'embedding.weight'.*dist.barrier.*gathered_params"
+                ),
             ):
                 model.state_dict()
             warning.assert_called_once()
