@@ -16,10 +16,22 @@ from fp8_distopt.fp8.dense_aliases import dense_alias
 from fp8_distopt.fp8.frozen import drop_master_if_frozen
 from fp8_distopt.fp8.linear import fp8_linear
 from fp8_distopt.fp8.storage import Fp8Storage, Use
-from fp8_distopt.fp8.weight import NOMINAL_DTYPES, Fp8Weight, as_parameter, is_whole, multiplies_in_fp8
+from fp8_distopt.fp8.weight import (
+    NOMINAL_DTYPES,
+    Fp8Weight,
+    as_parameter,
+    is_sharded_fp8,
+    is_whole,
+    multiplies_in_fp8,
+)
 from fp8_distopt.fp8.writes import drop_loaded_values, overwrite
 from fp8_distopt.runtime.tensors import has_values, same_bits
-from fp8_distopt.runtime.torch_private import grad_hook_dicts, parameter_dict, set_grad_hook_dicts
+from fp8_distopt.runtime.torch_private import (
+    disable_dynamo,
+    grad_hook_dicts,
+    parameter_dict,
+    set_grad_hook_dicts,
+)
 
 # An optimizer without `model=` finds the layers of its FP8 weights here.
 converted_layers: weakref.WeakSet[nn.Module] = weakref.WeakSet()
@@ -35,6 +47,8 @@ class Fp8Layer(nn.Module):
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         weight = self.weight
+        if torch.compiler.is_compiling() and is_sharded_fp8(weight):
+            return _eager_forward(self, input)
         if not multiplies_in_fp8(weight):  # it may also have been replaced, by tying or functional_call
             return self.plain_class.forward(self, input)
         return fp8_linear(input, cast(Fp8Weight, weight), self.bias, inputs_first=self.inputs_first)
@@ -81,6 +95,9 @@ class Fp8Layer(nn.Module):
             return super()._apply(fn, recurse)
         finally:
             parameter_dict(self)["weight"] = weight
+
+
+_eager_forward = disable_dynamo(Fp8Layer.forward)
 
 
 @cache

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -187,7 +188,14 @@ class Fp8Weight(WrapperTensor):
         twin.fp8.is_copy = True
         return twin
 
-    def __tensor_flatten__(self) -> tuple[list[str], tuple[Recipe, torch.dtype, bool]]:
+    @property
+    def __tensor_flatten__(self) -> Callable[[], Any]:
+        """A sharded weight lacks this method, so that torch.compile leaves its uses to eager mode."""
+        if self.fp8.place is not None:
+            raise AttributeError("A sharded FP8 weight cannot be traced.")
+        return self._flatten
+
+    def _flatten(self) -> tuple[list[str], tuple[Recipe, torch.dtype, bool]]:
         names = [name for name, field in _INNER_TENSORS.items() if getattr(self.fp8, field) is not None]
         is_changed = self._changed_values is not None
         return names + ["_changed_values"] * is_changed, (self.fp8.recipe, self.dtype, is_changed)
@@ -253,6 +261,10 @@ def multiplies_in_fp8(weight: torch.Tensor) -> bool:
     if not weight.requires_grad and not torch.compiler.is_compiling():
         weight.fp8.wait(Use.MATMUL)
     return weight.requires_grad or not weight.fp8.is_changed
+
+
+def is_sharded_fp8(weight: torch.Tensor) -> bool:
+    return isinstance(weight, Fp8Weight) and weight.fp8.place is not None
 
 
 def point_at(weight: Fp8Weight, fp8: Fp8Storage, dtype: torch.dtype) -> None:

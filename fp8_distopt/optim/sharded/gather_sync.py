@@ -77,6 +77,7 @@ class GatherSync:
         weakref.finalize(self, mesh.retain())
         self.instances.add(self)
 
+    @torch_private.disable_dynamo
     def fetch(self, storage: ShardedStorage, transposed: bool = False) -> None:
         """Collective, unless the bucket is resident. Make it so, and with `transposed` its transposes too."""
         if devices.is_capturing(self._device):

@@ -23,7 +23,7 @@ from fp8_distopt.fp8.operators import (
     needs_no_values,
     run_singly,
 )
-from fp8_distopt.fp8.weight import Fp8Weight
+from fp8_distopt.fp8.weight import is_sharded_fp8
 from fp8_distopt.fp8.wrapper_tensor import WrapperTensor
 from fp8_distopt.runtime import torch_private
 from fp8_distopt.runtime.tensors import in_memory_order, is_dense, writing_like
@@ -157,6 +157,7 @@ class ShardedParam(WrapperTensor):
         return self.dense().requires_grad_(self.requires_grad)
 
     @classmethod
+    @torch_private.disable_dynamo
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         if func is aten.detach_.default:
@@ -182,9 +183,7 @@ class ShardedParam(WrapperTensor):
 
 def is_sharded(tensor: torch.Tensor) -> bool:
     """Whether reading it is collective."""
-    if isinstance(tensor, Fp8Weight):
-        return tensor.fp8.place is not None
-    return isinstance(tensor, ShardedParam) and tensor.elements.place is not None
+    return is_sharded_fp8(tensor) or (isinstance(tensor, ShardedParam) and tensor.elements.place is not None)
 
 
 def _on_meta(like: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

@@ -78,6 +78,24 @@ def test_activation_checkpointing(ranks):
     ranks.run(2, checkpointed)
 
 
+def compiled():
+    def program(model, optimizer):
+        for block in model.blocks if "weight_pool" in optimizer.memory_report()["held"] else ():
+            block.compile(backend="aot_eager")
+        return train(model, optimizer)
+
+    try:
+        for recipe in (None, "current"):
+            assert_twins_agree(program, recipe=recipe)
+    finally:
+        torch.compiler.reset()
+
+
+@pytest.mark.slow
+def test_compiled_blocks(ranks):
+    ranks.run(2, compiled)
+
+
 def under_autocast():
     def program(model, optimizer):
         with torch.autocast("cpu"):
@@ -168,7 +186,8 @@ def frozen_base():
         assert_twins_agree(build=adapted, everything=everything)
         held = adapted(everything, 1, shard_params=True)[1].memory_report()["held"]
         whole = adapted(True, 1, shard_grads=True)[1].memory_report()["held"]
-        assert 0.45 < held["frozen_weights"] / whole["frozen_weights"] < 0.6
+        matrices = 4 * (96 + 9) * 64 + 8 * 48 * 64
+        assert matrices / 2 <= held["frozen_weights"] < 0.6 * whole["frozen_weights"]
 
 
 def test_a_frozen_base_is_sharded_even_if_the_optimizer_was_not_given_it(ranks):
