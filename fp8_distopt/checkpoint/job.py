@@ -15,7 +15,7 @@ from typing import Any, cast
 import torch.distributed as dist
 
 from fp8_distopt.checkpoint.heartbeat import slow_io
-from fp8_distopt.checkpoint.stages import Model, stage_labels
+from fp8_distopt.checkpoint.stages import Model, are_numbered, stage_labels
 from fp8_distopt.comm.agreement import all_gather_json, first_difference
 from fp8_distopt.comm.control import ControlGroup, GlooControlGroup, LocalControlGroup
 from fp8_distopt.comm.control_plane import shared_plane
@@ -34,6 +34,7 @@ class Job:
     layout: list[list[str]]  # the stage labels of each partition, by pipeline rank and then by global rank
     partition: int  # this rank's place in `layout`
     members: list[int]  # the ranks of its partition, as `control` numbers them
+    may_lack_stages: bool = False  # a rank that loads only its own stages, without an optimizer
 
     @property
     def stages(self) -> list[str]:
@@ -57,7 +58,8 @@ class Job:
 def open_job(call: CollectiveCall, model: Model, optimizers: Sequence[DistributedOptimizer]) -> Job:
     """Collective over the data, tensor and pipeline ranks. Without an optimizer, a rank is a job alone."""
     if not optimizers:
-        return Job(alone := LocalControlGroup(), alone, [stage_labels(model, 0, 1)], 0, [0])
+        alone = LocalControlGroup()
+        return Job(alone, alone, [stage_labels(model, 0, 1)], 0, [0], are_numbered(model))
     meshes = [optimizer._engine.state.mesh for optimizer in optimizers]
     tensor, pipeline = (
         max((m.tensor for m in meshes), key=_size),

@@ -62,7 +62,7 @@ def load_checkpoint(folder: str | os.PathLike[str], model: Model, optimizer: Opt
     run's. Every byte is checked before any is used, so an error leaves both as they were.
 
     `optimizer` may be a list, and may leave out some of those that were saved. Without any, the call is not
-    collective: it loads the model as rank 0 saved it, with the masters as its weights.
+    collective: it loads the model with the masters as its weights, and with rank 0's buffers.
     """
     is_alone = optimizer is None or optimizer in ([], ())
     optimizers = [] if optimizer is None or is_alone else check_call(CollectiveCall.LOAD, model, optimizer)
@@ -115,9 +115,8 @@ def _load(
         extra, objects = selection.extra(action), selection.objects(named, action)
         with fail_together(control), failures_named(action):
             reader = selection.reader(named)
-            if (numbers := match_optimizers(named, reader.manifest, len(engines))) != list(
-                range(len(engines))
-            ):
+            numbers = match_optimizers(named, reader.manifest, len(engines))
+            if numbers != list(range(len(engines))):
                 named = collect_named_tensors(modules, [engine.state for engine in engines], numbers)
                 reader = selection.reader(named)
             manifest = reader.manifest
@@ -132,10 +131,12 @@ def _load(
             saved = {name: reader.saved(saved_name) for name, saved_name in names.items()}
             if engines:
                 selection.warn_of_other_extras()
-
         if newly_trainable := _newly_trainable(named, saved):
             with file_io(control, action):  # which part this rank needs is not known yet
                 reader.verify_files(control.rank, control.size)
+
+    with job.together(), failures_named(action):  # anew, since a rebuild may wait for other partitions
+        if newly_trainable:
             for place, infos in newly_trainable.items():
                 engines[place].rebuild_buckets(optimizers[place].param_groups, infos)
             named = collect_named_tensors(modules, [engine.state for engine in engines], numbers)

@@ -46,8 +46,6 @@ from fp8_distopt.optim.engine import CollectiveCall
 from fp8_distopt.optim.state.parts import span_of
 from fp8_distopt.runtime.tensors import host_bytes
 
-_NOT_ALL_STATE = "The ranks that took part do not hold all of {}. Saving needs a real process group."
-
 
 class _Report(NamedTuple):
     """What a rank tells rank 0. A tensor's fragments begin at most three runs if the shards are equal."""
@@ -184,7 +182,10 @@ def _parse_partitions(texts: list[str]) -> list[Manifest]:
     contents = dict(map(json.loads, filter(None, texts)))
     manifests = [Manifest.from_content(contents[number]) for number in sorted(contents)]
     if name := incomplete_tensor(manifests):
-        raise CheckpointError(_NOT_ALL_STATE.format(f"'{name}'"))
+        raise CheckpointError(
+            f"The ranks that took part do not hold all of the DTensor '{name}'. Pass model= to the "
+            "optimizer, so that it finds the tensor-parallel ranks."
+        )
     return manifests
 
 
@@ -217,5 +218,7 @@ def _manifest(token: str, saved_by: list[int], snapshot: Snapshot, texts: list[s
     )
     needed = sum(array.length * array.dtype.itemsize for array in snapshot.arrays.values())
     if manifest.inconsistency() or sum(report.shared_bytes for report in reports) != needed:
-        raise CheckpointError(_NOT_ALL_STATE.format("the state"))
+        raise CheckpointError(
+            "The ranks that took part do not hold all of the state. Saving needs a real process group."
+        )
     return manifest

@@ -55,6 +55,8 @@ class Selection:
         described = job.from_each_partition([job.stages, named.names(), parameters, list(named.objects)])
         ours, our_parameters, our_objects = (_join(described, column) for column in (1, 2, 3))
         saved = saved_stages(reader.manifest for reader in self._readers)
+        if job.may_lack_stages and ours.items() <= saved.items():
+            saved = ours
         self._has_saved_stages, self._object_names = ours == saved, _all_names(our_objects)
         self._is_like_home = has_saved_regions and self._has_saved_stages
         if self._has_saved_stages:
@@ -110,7 +112,10 @@ class Selection:
                 for saved_name, value in reader.value(MODEL_OBJECTS, text).items():
                     position, name = split_name(saved_name)
                     saved.setdefault(name, {}).setdefault(reader.manifest.stages[position], value)
-            require_same_names(self._object_names, list(saved))
+            is_partial = self._job.may_lack_stages and self._has_saved_stages
+            require_same_names(
+                self._object_names, [n for n in saved if not is_partial or n in self._object_names]
+            )
             return {name: self._choose(saved, *split_name(name)) for name in named.objects}
 
     def _choose(self, saved: dict[str, dict[str, Any]], position: int, name: str) -> Any:

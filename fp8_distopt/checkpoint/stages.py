@@ -38,10 +38,14 @@ def modules_of(model: Model, check: bool = True) -> list[nn.Module]:
     return [each for each in found if isinstance(each, nn.Module)]
 
 
+def are_numbered(model: Model) -> bool:
+    return all(map(_is_stage, _listed(model)))
+
+
 def stage_labels(model: Model, pipeline_rank: int, pipeline_size: int) -> list[str]:
     """Return each module's stage number, or "RANK.POSITION" where only the schedule knows that number."""
     given = _listed(model)
-    if all(map(_is_stage, given)):
+    if are_numbered(model):
         return [str(each.stage_index) for each in given]
     if len(given) == 1 or pipeline_size == 1:
         return [str(pipeline_rank + position) for position in range(len(given))]
