@@ -47,7 +47,7 @@ from fp8_distopt.optim.state.parts import (
     part_names,
 )
 from fp8_distopt.optim.state.restore import needed_spans, restore
-from fp8_distopt.optim.state.sharded_state import ShardedState
+from fp8_distopt.optim.state.sharded_state import ShardedState, reading_weights
 from fp8_distopt.runtime.dtensors import placed_like
 from fp8_distopt.runtime.host_memory import spare_bytes
 
@@ -158,7 +158,7 @@ def _load(
         for state in states:
             restore(state, by_param.__getitem__, together=partial(file_io, action=action))
         for batch in shared.receive(stateless, together):
-            with together():
+            with together(), reading_weights(states):
                 for name in batch:
                     _load_stateless(named.tensors[name], saved[name], state_dicts[split_name(name)[0]])
                 reader.received.clear()

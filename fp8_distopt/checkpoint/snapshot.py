@@ -32,11 +32,12 @@ from fp8_distopt.fp8.operators import view_of
 from fp8_distopt.fp8.weight import Fp8Weight, is_whole
 from fp8_distopt.optim.buffers.external_fp8 import external_storage_of, storage_of
 from fp8_distopt.optim.buffers.param_table import Groups, ParamInfo
+from fp8_distopt.optim.sharded.param import is_sharded
 from fp8_distopt.optim.state.consistency import differing_weight
 from fp8_distopt.optim.state.group_settings import saved_settings
 from fp8_distopt.optim.state.parts import FP8_CODES, FP8_SCALE, Piece, describe_scaling
 from fp8_distopt.optim.state.regions import Region
-from fp8_distopt.optim.state.sharded_state import ShardedState
+from fp8_distopt.optim.state.sharded_state import ShardedState, reading_weights
 from fp8_distopt.runtime.tensors import contiguous_strides, host_bytes
 
 # Every replica loads what each of these wrote, so their number bounds the files that a rank opens.
@@ -100,7 +101,7 @@ def take_snapshot(
     differing = _differing_from_rank_0(control, per_rank)
 
     snapshot = Snapshot(settings, encode_counters(optimizers))
-    with fail_together(control):
+    with fail_together(control), reading_weights(states):
         for place, mesh in enumerate(state.mesh for state in states):
             in_mesh = mesh.replicas.rank * mesh.shards.size + mesh.shards.rank
             snapshot.slots.append(place * control.size + in_mesh)
@@ -157,7 +158,10 @@ def _add_tensors(
         else:
             sharded, strides, wholes = [], contiguous_strides(tensor.shape), _stateless_parts(item)
         if _has_edits(tensor):
+            tensor.fp8.fetch()
             wholes[FP8_CODES] = _whole(tensor.fp8.data)
+        if is_sharded(tensor):  # all ranks must read it, and now
+            wholes = {part: piece._replace(get=_copied(piece)) for part, piece in wholes.items()}
         for part, piece in wholes.items():
             writer = 0  # other ranks write a buffer only if theirs differs
             if isinstance(tensor, nn.Parameter) and part != FP8_CODES:
