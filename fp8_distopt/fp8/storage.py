@@ -86,6 +86,9 @@ class ShardedPlace(Protocol):
     def fetch(self, transposed: bool = False) -> None:
         """Collective. Gather the codes and scales, and with `transposed` make the transpose cache."""
 
+    def before_write(self) -> None:
+        """Collective. Wait for the other ranks to make the same write."""
+
     def written(self) -> None:
         """Copy this rank's part of the gathered codes and scales to the shard."""
 

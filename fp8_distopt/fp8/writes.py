@@ -1,4 +1,4 @@
-"""Writes to an FP8 weight. None is collective, and none lets FP8's rounding feed into the next.
+"""Writes to an FP8 weight. None lets FP8's rounding feed into the next. Only a sharded one's is collective.
 
 A write changes two things. The *values* are a whole FP32 matrix that is the same on every rank. They start
 from the dequantized codes, reads see them, and the codes are cast from them. The *masters* are this rank's
@@ -61,6 +61,8 @@ class Write:
         self._overwrites = effect in (Effect.OVERWRITE, Effect.FILL)
         self._decides = has_values(fp8.data) and not devices.is_capturing(fp8.data.device)
         self.masters: torch.Tensor | None = None
+        if fp8.place is not None:
+            fp8.place.before_write()
         with writing_like(fp8.data):
             self._start = fp8.start_values()
             self.before = self._start.to(torch.float32 if effect.is_elementwise else dtype)

@@ -36,7 +36,8 @@ class Branches(nn.Module):
 class Program:
     """Each public method is one thing that a training script may do next."""
 
-    def __init__(self, seed, folder, muon):
+    def __init__(self, seed, folder, muon, sharding=None):
+        self._sharding = sharding or {}
         self._random, self._folder, self._batches, self._muon = random.Random(seed), folder, 0, muon
         self._oracle = MuonOracle(Branches(seed), True, 0.5) if muon else Oracle(Branches(seed), **ADAMW)
         self._build(seed)
@@ -127,6 +128,7 @@ class Program:
 
     def restart(self):
         if self._saved is not None:
+            self._optimizer.wait_for_readers()
             self._build(self._random.randrange(100))
             self._oracle.local, self._poisoned = {}, False
             self.load()
@@ -150,6 +152,7 @@ class Program:
         }
         if rank_count() == 4:
             self._options |= {"shard_size": choose([None, 1, 2]), "node_size": choose([1, 2, 2])}
+        self._options |= self._sharding
         self._model = self._oracle.model = fd.convert_to_fp8(Branches(seed))
         muon = partial(fd.DistributedMuon, **ADAMW | SETTINGS, ns_dtype=torch.float32)
         make = muon if self._muon else partial(fd.DistributedAdam, **ADAMW)
@@ -176,10 +179,12 @@ ODDS = {
 }
 
 
-def run_programs(seeds, folder, muon=False):
+def run_programs(seeds, folder, muon=False, sharding=None):
+    """Return what each program ends with."""
+    snapshots = []
     warnings.filterwarnings("ignore", message=".*erases small updates")
     for seed in seeds:
-        program = Program(seed, folder / str(seed), muon)
+        program = Program(seed, folder / str(seed), muon, sharding)
         actions = random.Random(-seed).choices(list(ODDS), list(ODDS.values()), k=50)
         for done, action in enumerate([*actions, Program._finish]):
             try:
@@ -187,13 +192,33 @@ def run_programs(seeds, folder, muon=False):
             except Exception as error:
                 trail = " ".join(each.__name__ for each in [*actions[:done], action])
                 raise AssertionError(f"seed {seed}, {program._options}: {trail}") from error
+        snapshots.append(snapshot(program._model, program._optimizer))
+    return snapshots
+
+
+def follow_the_oracle(**arguments):
+    run_programs(**arguments)
+
+
+def compare_shardings(seeds, folder, muon):
+    expected, actual = (
+        run_programs(seeds, folder / str(flag), muon, {"shard_grads": True, "shard_params": flag})
+        for flag in (False, True)
+    )
+    for ours, theirs in zip(actual, expected, strict=True):
+        assert_same_snapshots(ours, theirs)
 
 
 @pytest.mark.parametrize("size", [2, *slow(3, 4)])
 def test_any_mix_of_habits_follows_adamw(ranks, tmp_path, size):
-    ranks.run(size, run_programs, seeds=range(10 * size, 10 * size + 4), folder=tmp_path)
+    ranks.run(size, follow_the_oracle, seeds=range(10 * size, 10 * size + 4), folder=tmp_path)
 
 
 @pytest.mark.parametrize("size", [3, *slow(4)])
 def test_any_mix_of_habits_follows_muon(ranks, tmp_path, size):
-    ranks.run(size, run_programs, seeds=range(10 * size, 10 * size + 3), folder=tmp_path, muon=True)
+    ranks.run(size, follow_the_oracle, seeds=range(10 * size, 10 * size + 3), folder=tmp_path, muon=True)
+
+
+@pytest.mark.parametrize(("size", "muon"), [(2, False), *slow((3, False), (3, True), (4, False))])
+def test_any_mix_of_habits_under_shard_params_is_bit_equal_to_shard_grads(ranks, tmp_path, size, muon):
+    ranks.run(size, compare_shardings, seeds=range(10 * size, 10 * size + 2), folder=tmp_path, muon=muon)

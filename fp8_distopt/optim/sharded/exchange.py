@@ -3,8 +3,8 @@
 import logging
 import time
 import weakref
-from collections.abc import Collection
 from enum import Enum
+from itertools import compress
 from typing import NamedTuple
 
 from fp8_distopt.comm.control import ControlGroup
@@ -25,18 +25,18 @@ class Waiting(Enum):
     """What a rank makes an exchange for."""
 
     READ = "a weight"
+    WRITE = "the other ranks to edit a weight too"
     REDUCE_SCATTER = "a reduce-scatter of gradients"
     RENDEZVOUS = "a collective call of the optimizer"
 
 
 class Message(NamedTuple):
-    """One rank's part of an exchange. The reply is the maximum of each field, and the union of `read`."""
+    """One rank's part of an exchange. The reply has the largest of each number, and the union of each set."""
 
-    is_reading: bool
-    is_at_rendezvous: bool
+    waiting: set[Waiting]
     demand: int  # the number of a bucket, or -1
     prefetch: int
-    read: Collection[int]
+    read: set[int]
 
 
 class Exchange:
@@ -47,8 +47,8 @@ class Exchange:
 
     def run(self, own: Message, what: str, seconds: float) -> Message:
         """Collective. `what` says what this rank is waiting for, and `seconds` for how long it may."""
-        values = [*own[:4], *(number in own.read for number in range(self._buckets))]
-        self._control.start_all_reduce_max(values)
+        flags = [each in own.waiting for each in Waiting] + [n in own.read for n in range(self._buckets)]
+        self._control.start_all_reduce_max([own.demand, own.prefetch, *flags])
         self._is_unanswered = True
         return self._reply(what, seconds)
 
@@ -74,6 +74,6 @@ class Exchange:
                 f"This rank waited for {what}, but others did not, and {reply}. {_ADVICE}"
             )
         self._is_unanswered = False
-        is_reading, is_at_rendezvous, demand, prefetch, *read = reply
-        numbers = [number for number, flag in enumerate(read) if flag]
-        return Message(bool(is_reading), bool(is_at_rendezvous), demand, prefetch, numbers)
+        demand, prefetch, *flags = reply
+        read = compress(range(self._buckets), flags[len(Waiting) :])
+        return Message(set(compress(Waiting, flags)), demand, prefetch, set(read))

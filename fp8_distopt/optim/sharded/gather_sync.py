@@ -16,6 +16,7 @@ Invariants:
     Only an exchange launches a gather, on all ranks alike. A reduce-scatter is launched once every rank waits
     for it. So the collectives have one order, and the gradients are summed exactly as under `shard_grads`.
     Evictions follow from the exchanges alone, so ranks on one path make the same number of exchanges.
+    A shard changes only once all ranks have come to that step or that edit, so no gather mixes old and new.
     A rank's buffers change only in its own exchanges, so an operator can use a bucket that it has fetched.
 """
 
@@ -30,7 +31,7 @@ from typing import ClassVar
 
 from fp8_distopt.comm import unequal
 from fp8_distopt.comm.transport import AllOf, Work
-from fp8_distopt.errors import UsageError
+from fp8_distopt.errors import RankMismatchError, UsageError
 from fp8_distopt.optim.options import Context
 from fp8_distopt.optim.sharded.exchange import Exchange, Message, Waiting
 from fp8_distopt.optim.sharded.pool import Buffer, WeightPool
@@ -98,14 +99,31 @@ class GatherSync:
         """Collective. Serve the other ranks until all of them wait for this reduce-scatter."""
         with _unobserved():
             reply = self._take_turn(Waiting.REDUCE_SCATTER, prefetch=self._choose_prefetch())
-            while reply.is_reading or reply.is_at_rendezvous:
+            while reply.waiting != {Waiting.REDUCE_SCATTER}:
                 reply = self._take_turn(Waiting.REDUCE_SCATTER)
 
     def before_rendezvous(self, time_limit: float | None = None) -> None:
         """Collective. Serve the other ranks until none of them is reading."""
+        seconds = time_limit or math.inf
         with _unobserved():
-            while self._take_turn(Waiting.RENDEZVOUS, seconds=time_limit or math.inf).is_reading:
+            while self._take_turn(Waiting.RENDEZVOUS, seconds=seconds).waiting & {
+                Waiting.READ,
+                Waiting.WRITE,
+            }:
                 pass
+
+    def before_write(self, name: str) -> None:
+        """Collective. Wait until no rank still reads the earlier values, which would get this one's shard."""
+        if self.before_read is not None:
+            self.before_read()
+        with _unobserved():
+            while Waiting.READ in (waiting := self._take_turn(Waiting.WRITE).waiting):
+                pass
+        if waiting != {Waiting.WRITE}:
+            raise RankMismatchError(
+                f"This rank was about to edit '{name}', but other ranks have gone on without that edit. "
+                "Under shard_params, make it on every rank, or on rank 0 inside optimizer.gathered_params()."
+            )
 
     def after_step(self) -> None:
         """Collective. Launch the first gather of the next forward pass."""
@@ -184,13 +202,13 @@ class GatherSync:
             self._follow(late)
         read, self._read = self._read, set()
         needed, expected = (-1 if bucket is None else bucket.number for bucket in (demand, prefetch))
-        own = Message(waiting is Waiting.READ, waiting is Waiting.RENDEZVOUS, needed, expected, read)
+        own = Message({waiting}, needed, expected, read)
         self._follow(reply := self._exchange.run(own, what, seconds))
         return reply
 
     def _follow(self, reply: Message) -> None:
         self._exchanges += 1
-        for bucket in map(self._buckets.__getitem__, reply.read):
+        for bucket in (self._buckets[number] for number in reply.read):
             if bucket.buffer is not None:
                 bucket.buffer.last_used, bucket.is_unread = self._exchanges, False
         needed = {*reply.read, *self._unread(), reply.demand}

@@ -44,6 +44,9 @@ class Place(Protocol):
     def gathered(self) -> torch.Tensor:
         """Collective. Return its flat elements, which are valid until another bucket is gathered."""
 
+    def before_write(self) -> None:
+        """Collective. Wait for the other ranks to make the same write."""
+
     def written(self) -> None:
         """Copy this rank's part of `gathered()` to the shard."""
 
@@ -73,9 +76,13 @@ class Values:
             self.place = None
 
     def before_write(self) -> None:
+        """Collective."""
+        if self.place is not None and self in self.place.casts:
+            self.leave_bucket()
         if self.place is not None:
-            for cast in [self] if self in self.place.casts else list(self.place.casts):
+            for cast in list(self.place.casts):
                 cast.leave_bucket()
+            self.place.before_write()
 
 
 class ShardedParam(WrapperTensor):

@@ -39,6 +39,8 @@ class Gathers(Protocol):
 
     def fetch(self, storage: ShardedStorage, transposed: bool = False) -> None: ...
 
+    def before_write(self, name: str) -> None: ...
+
     def evict(self, storage: ShardedStorage) -> None: ...
 
 
@@ -54,6 +56,7 @@ class WeightPlace:
         self.bucket, self.info, self.placement = bucket, info, placement
         self.casts: weakref.WeakSet[Values] = weakref.WeakSet()
         self.last_export = Export(info)
+        self.open_blocks = 0  # of `gathered_params()` that have selected it
 
     def fetch(self, transposed: bool = False) -> None:
         self.bucket.gathers.fetch(self.bucket, transposed)
@@ -61,6 +64,10 @@ class WeightPlace:
     def gathered(self) -> torch.Tensor:
         self.fetch()
         return self.bucket.buffer[self.placement.span]
+
+    def before_write(self) -> None:
+        if not self.open_blocks:
+            self.bucket.gathers.before_write(self.info.name)
 
     def written(self) -> None:
         self.bucket.copy_to_shard(self.placement)
@@ -180,6 +187,7 @@ class ShardedPlainStorage(ShardedStorage):
         values.leave_bucket()
         if (earlier := self._held[info.index]()) is not None and earlier.place is place:
             earlier.leave_bucket()
+        place.before_write()
         fragment = self.plan.fragment(place.placement, self.rank)
         self.own_weights[fragment.in_shard].copy_(values.read()[fragment.in_param])
         values.place, values.private, self._held[info.index] = place, None, weakref.ref(values)

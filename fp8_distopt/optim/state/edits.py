@@ -1,7 +1,7 @@
 """`gathered_params()`: holds weights whole, and ends the edits that all ranks or rank 0 alone have made."""
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 
 import torch
 from torch import nn
@@ -38,16 +38,22 @@ def selected(
     return [param for _, param in chosen if param.device == table.device]
 
 
+@contextmanager
 def held_whole(
     params: Sequence[torch.Tensor], storages: Sequence[WeightStorage], gather_sync: GatherSync | None
-) -> AbstractContextManager[None]:
-    """Collective."""
-    ids = set(map(id, params))
-    sharded = [storage for storage in storages if isinstance(storage, ShardedStorage)]
-    wanted = [
-        storage for storage in sharded if any(id(info.model_param) in ids for info, _ in storage.members)
-    ]
-    return nullcontext() if gather_sync is None else gather_sync.pinned(wanted)
+) -> Iterator[None]:
+    """Collective. Pin the buckets, and let a rank write to these weights alone."""
+    ids, sharded = set(map(id, params)), (each for each in storages if isinstance(each, ShardedStorage))
+    places = [place for storage in sharded for place in storage.places if id(place.info.model_param) in ids]
+    buckets = list(dict.fromkeys(place.bucket for place in places))
+    for place in places:
+        place.open_blocks += 1
+    try:
+        with nullcontext() if gather_sync is None else gather_sync.pinned(buckets):
+            yield
+    finally:
+        for place in places:
+            place.open_blocks -= 1
 
 
 @torch.no_grad()

@@ -264,6 +264,8 @@ def _adopt(info: ParamInfo, held: Fp8Storage, new: Fp8Storage) -> Fp8Storage:
         new = own_storage(cast(Fp8Weight, info.param))
     new.wait()
     earlier = held.copy_to(held.data.device)
+    if held.place is not None:
+        held.place.before_write()
     held.copy_from(new)
     held.exchange(new)
     held.exchange(earlier)

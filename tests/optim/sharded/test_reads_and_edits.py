@@ -109,6 +109,28 @@ def test_gathered_params_lets_one_rank_read_and_rank_zero_edit(ranks):
     ranks.run(2, edits_of_rank_zero)
 
 
+def edit_after_uneven_reads():
+    def program(model, optimizer):
+        with torch.no_grad():
+            logits = [model(tokens(number)) for number in range(1 + 2 * rank())]
+            model.load_state_dict(Lm(seed=4).state_dict())
+            return [*logits, model(tokens(0))]
+
+    assert_twins_agree(program)
+
+    model, optimizer = build(shard_params=True)
+    earlier = snapshot(model, optimizer)
+    for param in (model.positions, model.blocks[0].up.weight) if rank() == 0 else ():
+        with pytest.raises(fd.RankMismatchError, match="other ranks have gone on without that edit"):
+            param.data.zero_()
+    optimizer.wait_for_readers()
+    assert_same_snapshots(snapshot(model, optimizer), earlier)
+
+
+def test_an_edit_waits_for_slower_ranks_and_is_refused_if_they_skip_it(ranks):
+    ranks.run(2, edit_after_uneven_reads)
+
+
 def lone_read():
     model, optimizer = build(shard_params=True)
     twin, twin_optimizer = build(shard_grads=True)
