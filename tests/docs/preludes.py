@@ -56,6 +56,22 @@ def trained(names):
     names.update(fd=fd, torch=torch, model=model, optimizer=optimizer, scheduler=scheduler)
 
 
+def shards_the_weights(names):
+    names.update(fd=fd, model=Model())
+    yield
+    assert "weight_pool" in names["optimizer"].memory_report()["held"]
+    assert_trains(names["model"], names["optimizer"])
+
+
+def edits_sharded_weights(names):
+    model = fd.convert_to_fp8(Model())
+    optimizer = fd.DistributedAdam(model.parameters(), model=model, shard_params=True)
+    earlier = model.head.weight.dequantize()
+    names.update(torch=torch, dist=dist, model=model, optimizer=optimizer)
+    yield
+    assert torch.equal(model.head.weight, earlier / 2)
+
+
 def readme(names):
     names.update(model=Model(), device="cpu", loader=loader())
     yield
@@ -273,6 +289,8 @@ PACKAGE_ONLY = {
     "muon.md#which-parameters-get-muon": builds_an_optimizer,
     "muon.md#state": exchanges_muons_state,
     "precision.md#presets": converted,
+    "sharded_weights.md#sharded-weights": shards_the_weights,
+    "sharded_weights.md#editing-weights": edits_sharded_weights,
     "training.md#from-python": own_trainer,
 }
 # These run on one rank, because each rank would spend seconds on imports.

@@ -17,6 +17,7 @@ from tests.models import batch
 from tests.optim.grads.test_owned_buckets import compare_replay, sum_exactly
 from tests.optim.rules.test_parity import follow_adamw
 from tests.optim.rules.test_precision import stay_near_adamw
+from tests.optim.sharded import test_parity, twins
 from tests.optim.test_graphs import CHAINED, FORMATS, SCOPES, compare_with_eager
 from tests.oracle import assert_same_snapshots, snapshot
 
@@ -120,6 +121,18 @@ def reduce_to_owners():
 @pytest.mark.parametrize("size", [2, 4])
 def test_buckets_with_owners(ranks, size):
     ranks.run(size, reduce_to_owners, backend="nccl")
+
+
+def shard_the_weights():
+    with torch.device(own_gpu()):
+        for recipe in (None, "current", "mxfp8"):
+            twins.assert_twins_agree(recipe=recipe, precision="compact", kernels="auto", transport="native")
+        test_parity.different_paths(kernels="auto", transport="native")
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_shard_params(ranks, size):
+    ranks.run(size, shard_the_weights, backend="nccl")
 
 
 def inherit_options():

@@ -41,7 +41,8 @@ class Lm(nn.Module):
 
 
 def tokens(number):
-    return torch.randint(VOCABULARY, (2, 8), generator=torch.Generator().manual_seed(100 * number + rank()))
+    generator = torch.Generator("cpu").manual_seed(100 * number + rank())
+    return torch.randint(VOCABULARY, (2, 8), generator=generator, device="cpu").to(torch.get_default_device())
 
 
 def loss_of(model, number, **options):
