@@ -40,6 +40,13 @@ class Source(NamedTuple):
     def region(self) -> Region:
         return self.reader.manifest.region(self.name)
 
+    @property
+    def saved(self) -> SavedState:
+        return self.reader.saved(self.name)
+
+    def describe(self, part: str) -> tuple[torch.dtype, int]:
+        return self.reader.describe(part_key(self.name, part))
+
     def verify(self, wanted: Mapping[str, slice], keep: bool = True) -> None:
         self.reader.verify({part_key(self.name, part): span for part, span in wanted.items()}, keep=keep)
 
@@ -67,6 +74,12 @@ class Assembled:
         step = max(each.step for each in self._states)
         return SavedState(self._region.local_shape, self._strides, step, first.scaling, dtypes, self._read)
 
+    def describe(self, part: str) -> tuple[torch.dtype, int]:
+        """Return a part's dtype and length."""
+        if part == AMAX_HISTORY:
+            return self._sources[0].describe(part)
+        return self.saved.dtypes[part], self._region.numel
+
     def verify(self, wanted: Mapping[str, slice]) -> None:
         """Raise what reading would. Rows that are mostly another rank's are not kept, but read again."""
         for part, elements in wanted.items():
@@ -80,7 +93,7 @@ class Assembled:
 
     @cached_property
     def _states(self) -> list[SavedState]:
-        return [source.reader.saved(source.name) for source in self._sources]
+        return [source.saved for source in self._sources]
 
     def _read(self, wanted: Mapping[str, slice]) -> Parts:
         return {

@@ -41,6 +41,11 @@ def part_key(tensor: str, part: str) -> str:
     return f"{tensor}/{part}"
 
 
+def split_key(key: str) -> tuple[str, str]:
+    tensor, _, part = key.rpartition("/")
+    return tensor, part
+
+
 def rank_key(key: str, rank: int) -> str:
     """Return the key of one rank's version of an array, which is saved if it differs from rank 0's."""
     return f"{key}@{rank}"

@@ -110,14 +110,14 @@ def _saved_owners(manifest: Manifest) -> dict[str, int]:
     }
 
 
-def require_same_names(ours: Sequence[str], theirs: Sequence[str]) -> None:
+def require_same_names(ours: Sequence[str], theirs: Sequence[str], advice: str = "") -> None:
     for names, others, verb in ((ours, set(theirs), "lacks"), (theirs, set(ours), "also has")):
         if odd := [name for name in names if name not in others]:
             more = f" and {len(odd) - 1} more" if len(odd) > 1 else ""
-            raise another_model(f"it {verb} '{odd[0]}'{more}")
+            raise another_model(f"it {verb} '{odd[0]}'{more}", advice)
 
 
-def another_model(difference: str) -> CheckpointError:
+def another_model(difference: str, advice: str = "") -> CheckpointError:
     return CheckpointError(
-        f"The checkpoint is of another model: {difference}. Build the model that was saved."
+        f"The checkpoint is of another model: {difference}. Build the model that was saved.{advice}"
     )

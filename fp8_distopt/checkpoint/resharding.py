@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fp8_distopt.checkpoint.assembly import Assembled, Source
-from fp8_distopt.checkpoint.manifest import Manifest, SavedOptimizer, encode_counters
+from fp8_distopt.checkpoint.manifest import Manifest, SavedOptimizer, encode_counters, part_key, split_key
 from fp8_distopt.checkpoint.matching import another_model
 from fp8_distopt.checkpoint.named_tensors import OUTSIDE_PREFIX
 from fp8_distopt.checkpoint.reader import CheckpointReader
@@ -133,14 +133,37 @@ class ReshardedReader:
         self.manifest = replace(readers[0].manifest, tensors=tensors, groups=groups, counters=counters)
 
     def saved(self, name: str) -> SavedState:
+        saved = self._views[name].saved
+
+        def read(wanted: Mapping[str, slice]) -> Parts:
+            keys = {part: key for part in wanted if (key := part_key(name, part)) in self.received}
+            found = {
+                part: self.received[key][wanted[part]]
+                for part, key in keys.items()
+                if not self.own_version(key)
+            }
+            return found | saved.read({part: span for part, span in wanted.items() if part not in found})
+
+        return replace(saved, read=read)
+
+    def describe(self, key: str) -> tuple[torch.dtype, int]:
+        name, part = split_key(key)
+        return self._views[name].describe(part)
+
+    def own_version(self, key: str) -> str | None:
+        name, part = split_key(key)
         view = self._views[name]
-        return view.reader.saved(view.name) if isinstance(view, Source) else view.saved
+        return view.reader.own_version(part_key(view.name, part)) if isinstance(view, Source) else None
+
+    def read_whole(self, key: str) -> torch.Tensor:
+        name, part = split_key(key)
+        return self._views[name].saved.read({part: slice(None)})[part]
 
     def verify(self, wanted: Mapping[str, slice]) -> None:
         """Raise what reading these ranges would, or if a tensor's copies do not agree in them."""
         by_name, masters = defaultdict[str, dict[str, slice]](dict), {}
         for key, span in wanted.items():
-            name, _, part = key.rpartition("/")
+            name, part = split_key(key)
             by_name[name][part] = span
             if part in (MASTER, "remainder", "value"):
                 masters[name] = span

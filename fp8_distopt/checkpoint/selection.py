@@ -30,6 +30,11 @@ from fp8_distopt.checkpoint.values import to_json
 from fp8_distopt.errors import CheckpointError
 from fp8_distopt.runtime.tensors import contiguous_strides
 
+_STAGES_ADVICE = (
+    " If it is cut into stages, pass pipeline_group= to their optimizers, and keep the whole model's names "
+    "in each. Pass a rank's stages as a list, since a ModuleList adds its numbers to their names."
+)
+
 
 class Selection:
     """Call `compare_stages` first. If the job has the saved partitions, each has a *home* among them."""
@@ -64,7 +69,8 @@ class Selection:
         _require_own_names(our_parameters, "model")
         if _all_names(ours) != _all_names(saved):
             _require_own_names(saved, "checkpoint")  # the likely cause
-        require_same_names(_all_names(ours), _all_names(saved))
+        advice = _STAGES_ADVICE if max(len(ours), len(saved)) > 1 else ""
+        require_same_names(_all_names(ours), _all_names(saved), advice)
 
     def reader(self, named: NamedTensors) -> CheckpointReader | ReshardedReader:
         if self._home is not None and self._is_like_home:

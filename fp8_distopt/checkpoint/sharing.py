@@ -1,4 +1,4 @@
-"""Arrays that every rank needs whole: each file is read by one rank, which sends the bytes to the others.
+"""Arrays that every rank needs whole: each byte is read by one rank, which sends it to the others.
 
 Such arrays are FP8 scales, buffers and weights without optimizer state. They are spread over all the files,
 and every rank opening every file would overwhelm a metadata server.
@@ -6,13 +6,17 @@ and every rank opening every file would overwhelm a metadata server.
 
 from __future__ import annotations
 
+import heapq
 import itertools
+from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
+from typing import Any, Generic, TypeVar
 
 import torch
 
+from fp8_distopt.checkpoint.manifest import split_key
 from fp8_distopt.checkpoint.reader import CheckpointReader
 from fp8_distopt.checkpoint.resharding import ReshardedReader
 from fp8_distopt.comm.control import ControlGroup
@@ -23,31 +27,27 @@ BATCH_BYTES = 2**25
 _ALIGNMENT = 16  # of any dtype
 
 FileIo = Callable[[], AbstractContextManager[object]]
+Reader = TypeVar("Reader", CheckpointReader, ReshardedReader)
 
 
-class SharedArrays:
-    """Building it reads the indexes of this rank's share of the files.
+class SharedArrays(ABC, Generic[Reader]):
+    """Without the `state` of an optimizer on several ranks, it sends nothing, and the reader reads all."""
 
-    Without the `state` of an optimizer on several ranks, it sends nothing, and the reader reads every array.
-    """
-
-    def __init__(self, reader: CheckpointReader, control: ControlGroup, state: ShardedState | None) -> None:
-        self._reader, self._files = reader, range(control.rank, len(reader.manifest.file_bytes), control.size)
+    def __init__(self, reader: Reader, control: ControlGroup, state: ShardedState | None) -> None:
+        self._reader: Reader = reader
+        self._control = control
         self._state = state if state and state.mesh.world.size == state.control.size > 1 else None
-        self._own: defaultdict[str, list[tuple[int, slice]]] = defaultdict(list)
-        if self._state is not None:
-            for rank in self._files:
-                for key, extent in reader.files.index(rank).items():
-                    self._own[key].append((rank, extent.span))
 
+    @abstractmethod
     def verify(self, wanted: Mapping[str, slice], shared: Sequence[str]) -> None:
-        """Verify the `wanted` ranges, and what this rank will read of the `shared` arrays."""
-        reader = self._reader
-        whole = (key for key in shared if self._state is None or reader.own_version(key))
-        own = [(rank, key, span) for key in shared for rank, span in self._own.get(key, ())]
-        reader.verify({**wanted, **dict.fromkeys(whole, slice(None))}, own)
-        for rank in self._files:
-            reader.files.require(rank)
+        """Verify the `wanted` ranges, and what this rank will read of the `shared` arrays. Call it first."""
+
+    @abstractmethod
+    def _read_share(self, key: str, array: torch.Tensor) -> None:
+        """Fill in what this rank sends of an array."""
+
+    def _read_alone(self, shared: Sequence[str]) -> dict[str, slice]:
+        return {key: slice(None) for key in shared if self._state is None or self._reader.own_version(key)}
 
     def receive(self, keys: Mapping[str, Sequence[str]], file_io: FileIo) -> Iterator[list[str]]:
         """Collective. Given each tensor's keys, put a batch in `reader.received` and yield its tensors."""
@@ -75,8 +75,7 @@ class SharedArrays:
             for key in keys:
                 dtype, length = reader.describe(key)
                 views[key] = flat[start : start + length * dtype.itemsize].view(dtype)
-                for rank, span in self._own.get(key, ()):
-                    reader.files.read(rank, key, span, host_bytes(views[key][span]))
+                self._read_share(key, views[key])
                 start += self._padded_bytes(key)
         # One rank has each byte and the others have zero, so a sum of integers gathers ranges of any sizes.
         for words in flat.view(torch.int32).split(BATCH_BYTES // 4) if size else ():
@@ -86,20 +85,49 @@ class SharedArrays:
         reader.received |= {key: view.clone() if len(views) > 1 else view for key, view in views.items()}
 
 
-class OwnArrays:
-    """Takes the place of `SharedArrays` for another partition's arrays, which each rank reads itself."""
-
-    def __init__(self, reader: ReshardedReader) -> None:
-        self._reader = reader
+class _SharedByFile(SharedArrays[CheckpointReader]):
+    """Each rank reads its share of the files."""
 
     def verify(self, wanted: Mapping[str, slice], shared: Sequence[str]) -> None:
-        self._reader.verify({**wanted, **dict.fromkeys(shared, slice(None))})
+        reader, control = self._reader, self._control
+        files = range(control.rank, len(reader.manifest.file_bytes), control.size)
+        self._own = defaultdict[str, list[tuple[int, slice]]](list)
+        for rank in files if self._state is not None else ():
+            for key, extent in reader.files.index(rank).items():
+                self._own[key].append((rank, extent.span))
+        own = [(rank, key, span) for key in shared for rank, span in self._own.get(key, ())]
+        reader.verify({**wanted, **self._read_alone(shared)}, own)
+        for rank in files:
+            reader.files.require(rank)
 
-    def receive(self, keys: Mapping[str, Sequence[str]], file_io: FileIo) -> Iterator[list[str]]:
-        yield list(keys)
+    def _read_share(self, key: str, array: torch.Tensor) -> None:
+        for rank, span in self._own.get(key, ()):
+            self._reader.files.read(rank, key, span, host_bytes(array[span]))
+
+
+class _SharedByArray(SharedArrays[ReshardedReader]):
+    """Each rank reads its share of the arrays, since one may be assembled from several partitions' files."""
+
+    def verify(self, wanted: Mapping[str, slice], shared: Sequence[str]) -> None:
+        loads, self._own = [(0, rank) for rank in range(self._control.size)], set[str]()
+        for key in shared:
+            reader = 0  # of a buffer, since only that rank has no version of its own
+            if self._reader.manifest.tensors[split_key(key)[0]].is_parameter:
+                load, reader = loads[0]
+                heapq.heapreplace(loads, (load + self._padded_bytes(key), reader))
+            if reader == self._control.rank:
+                self._own.add(key)
+        own = {key: slice(None) for key in shared if key in self._own}
+        self._reader.verify({**wanted, **own, **self._read_alone(shared)})
+
+    def _read_share(self, key: str, array: torch.Tensor) -> None:
+        if key in self._own:
+            array.copy_(self._reader.read_whole(key))
 
 
 def shared_arrays(
     reader: CheckpointReader | ReshardedReader, control: ControlGroup, state: ShardedState | None
-) -> SharedArrays | OwnArrays:
-    return OwnArrays(reader) if isinstance(reader, ReshardedReader) else SharedArrays(reader, control, state)
+) -> SharedArrays[Any]:
+    if isinstance(reader, ReshardedReader):
+        return _SharedByArray(reader, control, state)
+    return _SharedByFile(reader, control, state)

@@ -73,7 +73,9 @@ def shard_record(state: ShardedState, info: ParamInfo, step: int, counters: Mapp
     values = {}
     for key in parts.state_keys(info):
         stored = {name: own[name] for name in parts.part_names(key) if name in own}
-        shard = StateShard(key, label, shape, strides, elements.start, elements.stop, stored, region)
+        shard = StateShard(
+            key, label, shape, strides, elements.start, elements.stop, stored, region, not info.part.is_first
+        )
         is_plain = not region and ((shards.size == 1 and not shard.is_encoded) or not info.param.numel())
         values[key] = shard.values().as_strided(shape, strides) if is_plain else ShardTensor(shard)
     return whole_record(state, info, step, counters, values, own)

@@ -53,6 +53,7 @@ class StateShard:
     stop: int
     parts: Parts  # in the optimizer's format, until something needs the values
     region: Region | None = None  # if `shape` is that of a tensor-parallel shard
+    is_copy: bool = False  # another tensor-parallel rank saves these elements, perhaps in other ranges
 
     @property
     def global_shape(self) -> tuple[int, ...]:
@@ -131,6 +132,7 @@ class ShardTensor(WrapperTensor):
     def as_plain_data(self) -> dict[str, Any]:
         """Return what a file holds in its place, which `torch.load(weights_only=True)` can read."""
         fields = dict(vars(self.shard))
+        del fields["is_copy"]
         if (region := fields.pop("region")) is not None:
             fields["region"] = tuple(region)
         # The label is a key, so that a tool which merges the ranks' dicts cannot take one shard for another.
@@ -155,7 +157,7 @@ class ShardTensor(WrapperTensor):
                 WriteItemType.SHARD,
                 tensor_data=TensorWriteData(chunk, TensorProperties(self.dtype), self.shape),
             )
-            for chunk in self.__create_chunk_list__()
+            for chunk in ([] if self.shard.is_copy else self.__create_chunk_list__())
         ]
 
     def __get_tensor_shard__(self, index: Any) -> torch.Tensor:
