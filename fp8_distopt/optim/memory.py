@@ -8,6 +8,7 @@ import torch
 
 from fp8_distopt.layout import MIB
 from fp8_distopt.optim.buffers.bucket import Bucket
+from fp8_distopt.optim.buffers.gather_costs import gathered_per_step
 from fp8_distopt.optim.buffers.param_and_grad_buffer import ParamAndGradBuffer
 from fp8_distopt.optim.buffers.pool import buffer_sizes
 from fp8_distopt.optim.buffers.weight_storage import WeightStorage
@@ -23,7 +24,7 @@ class _Optional(TypedDict, total=False):
 
 
 class MemoryReport(_Optional):
-    """Bytes on this rank. `sent` counts each bucket once, as it travels, in a step with one backward."""
+    """Bytes on this rank. `sent` counts each bucket as it travels, in a step with one backward."""
 
     held: dict[str, int]
     held_total: int
@@ -53,7 +54,7 @@ def memory_report(
         storages += other.storages
     if sharded := [weights for weights in storages if weights.is_sharded]:
         held["weight_pool"] = _weight_pool(sharded, buffer.cap_bytes)
-        sent["weights"] += backwards * sum(map(_gathered_per_backward, sharded))
+        sent["weights"] += sum(gathered_per_step(weights, backwards) for weights in sharded)
     parameters = sum(info.param.numel() for weights in storages for info, _ in weights.members)
     muon = muon_report(buffer, device or buffer.table.device, backwards)
     return _report(dict(held), sent, parameters, muon)
@@ -132,11 +133,6 @@ def _weight_pool(sharded: Sequence[WeightStorage], cap_bytes: int) -> int:
     return sum(buffer_sizes(pooled, cap_bytes)) + sum(w.gathered_bytes for w in sharded) - sum(pooled)
 
 
-def _gathered_per_backward(weights: WeightStorage) -> int:
-    """Once for forward and once for backward. The few that are still in the pool then save the second."""
-    return (1 if weights.is_kept_for_backward else 2) * sum(f.nbytes for f in weights.buffers_to_gather())
-
-
 def _sent(buffer: ParamAndGradBuffer, scales: Fp8Scales, backwards: int) -> dict[str, int]:
     buckets, sharding = buffer.buckets, buffer.sharding
     sent = dict.fromkeys(("gradients", "weights", "between_replicas", "scalars"), 0)
@@ -146,7 +142,7 @@ def _sent(buffer: ParamAndGradBuffer, scales: Fp8Scales, backwards: int) -> dict
             for b, plan in zip(buckets, buffer.wire_plans, strict=True)
         )
         whole = (bucket.weights for bucket in buckets if not bucket.weights.is_sharded)
-        sent["weights"] = sum(flat.nbytes for weights in whole for flat in weights.buffers_to_gather())
+        sent["weights"] = sum(gathered_per_step(weights, backwards) for weights in whole)
     if sharding.replicas > 1:
         sent["between_replicas"] = sum(
             sent_bytes(b.formats, b.shard.grad.numel(), sharding.replicas) + b.shard.grad.nbytes

@@ -9,6 +9,7 @@ import torch
 from fp8_distopt.layout import CHUNK, MIB
 from fp8_distopt.optim.buffers import wire
 from fp8_distopt.optim.buffers.bucket import Bucket, shard_bytes_per_chunk
+from fp8_distopt.optim.buffers.gather_costs import gathered_per_step, weight_bytes_per_chunk
 from fp8_distopt.optim.buffers.param_and_grad_buffer import ParamAndGradBuffer
 from fp8_distopt.optim.rules.matrix_batches import Owned, batch_numel, owned_by
 from fp8_distopt.optim.rules.muon import Muon
@@ -82,7 +83,9 @@ def _padding_held(bucket: Bucket) -> int:
     own = plan.own_numel(bucket.rank) - sum(plan.fragment(at, bucket.rank).numel for at in plan.placements)
     weights = 0 if bucket.weights.is_sharded else bucket.weights.buffer.nbytes
     whole = weights + (0 if bucket.grads is None else bucket.grads.nbytes)
-    return whole * padding // plan.numel + own * shard_bytes_per_chunk(formats, bucket.grads is None) // CHUNK
+    per_chunk = shard_bytes_per_chunk(formats, bucket.grads is None)
+    per_chunk += weight_bytes_per_chunk(bucket.key) * bucket.weights.is_sharded
+    return whole * padding // plan.numel + own * per_chunk // CHUNK
 
 
 def _padding_sent(buffer: ParamAndGradBuffer, bucket: Bucket, backwards: int) -> int:
@@ -92,7 +95,7 @@ def _padding_sent(buffer: ParamAndGradBuffer, bucket: Bucket, backwards: int) ->
     used = sum(placement.numel for placement in plan.placements)
     padded = wire.relayed_width(wire_plan) * plan.ranks or plan.numel
     grads = wire.gradient_bytes(bucket.formats, plan, wire_plan) * (backwards if bucket.grads is None else 1)
-    weights = sum(flat.nbytes for flat in bucket.weights.buffers_to_gather())
+    weights = gathered_per_step(bucket.weights, backwards)
     return grads * (padded - used) // padded + weights * (plan.numel - used) // plan.numel
 
 

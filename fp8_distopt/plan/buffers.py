@@ -21,6 +21,7 @@ from fp8_distopt.layout import CHUNK, MIB
 from fp8_distopt.optim.algorithms import AlgorithmChooser
 from fp8_distopt.optim.buffers.attributes import BucketGroup, ParamAttributes
 from fp8_distopt.optim.buffers.bucket import shard_bytes_per_chunk
+from fp8_distopt.optim.buffers.gather_costs import weight_bytes_per_chunk
 from fp8_distopt.optim.buffers.param_and_grad_buffer import (
     ParamAndGradBuffer,
     Sharding,
@@ -71,6 +72,7 @@ class _Engine(NamedTuple):
     shards: int
     shard_grads: bool
     cap_mb: float | None
+    shard_params: bool = False
 
 
 def allocate_model(
@@ -85,9 +87,8 @@ def allocate_model(
     rules = {"adamw": AdamW(), "muon": Muon()}
     groups = [group | {"precision": config.precision} for group in groups]
     table = ParamTable(groups, [rules[group["algorithm"]] for group in groups], model)
-    engine = _Engine(
-        table, range(ranks), config.shard_size or ranks, config.shard_grads, config.bucket_cap_mb
-    )
+    shards, shard_grads = config.shard_size or ranks, config.shard_grads or config.shard_params
+    engine = _Engine(table, range(ranks), shards, shard_grads, config.bucket_cap_mb, config.shard_params)
     return _allocate([engine], device, nodes, SharedPools())[0]
 
 
@@ -132,7 +133,7 @@ def _allocate(
         by_group[engine.group].update(owned[-1])
 
     allocations = []
-    for (table, group, shards, _, cap_mb), sharding, own in zip(engines, shardings, owned, strict=True):
+    for (table, group, shards, _, cap_mb, _), sharding, own in zip(engines, shardings, owned, strict=True):
         fullest = max(by_group[group], key=by_group[group].__getitem__, default=0)
         built = allocate(table, replace(sharding, rank=fullest), cap_mb, device, pools, loads=loads[group])
         row, column = (
@@ -148,7 +149,8 @@ def _sharding(engine: _Engine, nodes: Nodes) -> Sharding:
     shards = engine.shards
     row, column = engine.group[:shards], engine.group[::shards]
     within, across = (1 if nodes.flat else _first_level(part, nodes.size) for part in (row, column))
-    return Sharding(0, shards, len(column), shards > 1, engine.shard_grads and shards > 1, within, across)
+    grads, params = engine.shard_grads and shards > 1, engine.shard_params and shards > 1
+    return Sharding(0, shards, len(column), shards > 1, grads, within, across, params)
 
 
 def _owned_bytes(
@@ -162,6 +164,7 @@ def _owned_bytes(
     for plan in plan_buckets(table, sharding, cap, engine.cap_mb is None, loads):
         if plan.sizes is not None and (formats := (key := cast(BucketKey, plan.key)).formats):
             per_chunk = shard_bytes_per_chunk(formats, sharding.shard_grads and not key.bucket_group.deferred)
+            per_chunk += weight_bytes_per_chunk(key) * sharding.shard_params
             owned.update({owner: size // CHUNK * per_chunk for owner, size in plan.sizes.by_owner.items()})
     return owned
 

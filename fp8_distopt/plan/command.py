@@ -16,13 +16,15 @@ _DEFAULT_RANKS = 8
 _MAX_RANKS = 2**20
 _SHAPE_KEYS = ("layers", "width", "heads", "seq_len")
 _FP8_KEYS = ("fp8", "recipe", "transpose_cache")
-_KEYS = ("optimizer", *_FP8_KEYS, "dtype", "device", "shard_size", "bucket_cap_mb", "micro_batches")
+_SHARDING_KEYS = ("shard_params", "shard_size", "bucket_cap_mb")
+_KEYS = ("optimizer", *_FP8_KEYS, "dtype", "device", *_SHARDING_KEYS, "micro_batches")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = (
         f"Accepted keys of train: {', '.join(_KEYS)}. Without --params or --model it plans train's GPT, "
         f"which takes {', '.join(_SHAPE_KEYS)} too. device=auto plans for a GPU. "
+        "shard_params=true shows only the rows with it, and false only the others. "
         "With --config the keys are NeMo's, like model.fp8=true."
     )
     source = parser.add_mutually_exclusive_group()
@@ -51,7 +53,8 @@ def run(args: argparse.Namespace) -> int:
     settings = args.settings + ([] if args.micro_batches is None else [f"micro_batches={args.micro_batches}"])
     config = parse_settings(settings)
     allowed = _KEYS if args.params or args.model else (*_KEYS, *_SHAPE_KEYS)
-    for key in (setting.partition("=")[0] for setting in settings):
+    keys = [setting.partition("=")[0] for setting in settings]
+    for key in keys:
         if key not in allowed:
             raise ConfigError(f"{key} does not change this plan; its keys are {', '.join(allowed)}")
 
@@ -74,7 +77,8 @@ def run(args: argparse.Namespace) -> int:
             )
     else:
         model = models.linear_layers(args.params) if args.params else models.builtin_gpt(config)
-    print("\n".join(report.data_parallel_plan(model, config, ranks, Nodes(node_size, args.flat), hardware)))
+    nodes, shard_params = Nodes(node_size, args.flat), config.shard_params if "shard_params" in keys else None
+    print("\n".join(report.data_parallel_plan(model, config, ranks, nodes, hardware, shard_params)))
     return 0
 
 

@@ -39,10 +39,12 @@ _MEGATRON = {
     "Megatron, lowest setting": (4, 4, 4),
 }
 _LAYER_WISE = 6, 8, 6  # the same for a matrix under its layer-wise Muon, which has one moment
+_REPLICATED = None, "shard_grads"  # the options under which every rank holds all weights
+_POOLS = "gradient_pool", "wire_pool", "weight_pool"
 _TIME_COLUMNS = ("compute", "casts", "update", "communication", "exposed", "step")
 _TIME_NOTE = """
 An estimate: 6 operations per parameter and token, casts and an update at memory bandwidth, gathers
-that overlap the first forward, and reductions that overlap their backward, without slowing it."""
+that overlap the pass that needs them, and reductions that overlap their backward, without slowing it."""
 _MEMORY_NOTE = """
 Held: weights, gradients and optimizer state, without activations. Sent: each bucket, as it travels.
 Start-up: the peak while building. Megatron's rows are formulas, without traffic between replicas."""
@@ -54,9 +56,17 @@ Variants = dict[str, list[Allocation]]  # a rank's engines, for each row
 
 
 def data_parallel_plan(
-    model: nn.Module, config: TrainConfig, ranks: int, nodes: Nodes, hardware: Hardware | None
+    model: nn.Module,
+    config: TrainConfig,
+    ranks: int,
+    nodes: Nodes,
+    hardware: Hardware | None,
+    shard_params: bool | None = None,
 ) -> Iterator[str]:
-    """Yield the lines of the plan for a meta model, which is converted in place."""
+    """Yield the lines of the plan for a meta model, which is converted in place.
+
+    `shard_params` selects the rows with it or those without. None selects both.
+    """
     device = torch.device("cuda" if config.device == "auto" else config.device)
     model.to(resolve_dtype(config.dtype, device))
     if config.fp8:
@@ -64,8 +74,11 @@ def data_parallel_plan(
     shards, micro_batches = config.shard_size or ranks, config.micro_batches
 
     variants: Variants = {}
-    for name, preset, shard_grads in _variants(can_shard=shards > 1):
-        variant = dataclasses.replace(config, precision=preset, shard_grads=shard_grads)
+    options = {None: (*_REPLICATED, "shard_params"), False: _REPLICATED, True: ("shard_params",)}
+    for name, preset, option in _variants(options[shard_params] if shards > 1 else [None]):
+        variant = dataclasses.replace(
+            config, precision=preset, shard_grads=option is not None, shard_params=option == "shard_params"
+        )
         variants[name] = [allocate_model(model, variant, ranks, device, nodes)]
 
     params = list(model.parameters())
@@ -95,8 +108,9 @@ def megatron_plan(config: NemoConfig, vocab_size: int, ranks: int, nodes: Nodes)
     largest = max(by_stage, key=lambda name: by_stage[name]["held_total"])
 
     variants, replicas = {"as configured": engines[largest]}, config.state_copies(ranks)
-    for name, preset, shard_grads in _variants(can_shard=parallel.data(ranks) * parallel.context > replicas):
-        optim = config.optim.replace(precision=PRESETS[preset], shard_grads=shard_grads)
+    can_shard = parallel.data(ranks) * parallel.context > replicas
+    for name, preset, option in _variants(_REPLICATED if can_shard else [None]):
+        optim = config.optim.replace(precision=PRESETS[preset], shard_grads=option == "shard_grads")
         variants[name] = allocate_stage(stages[largest], config.replace(optim=optim), ranks, device, nodes)
 
     yield (
@@ -115,12 +129,10 @@ def megatron_plan(config: NemoConfig, vocab_size: int, ranks: int, nodes: Nodes)
         yield from _link_table(variants, micro_batches, nodes)
 
 
-def _variants(can_shard: bool) -> Iterator[tuple[str, str, bool]]:
-    """Yield each row's name, precision preset and `shard_grads`."""
-    for preset in PRESETS:
-        yield preset, preset, False
-        if can_shard:
-            yield f"{preset}, shard_grads", preset, True
+def _variants(options: Sequence[str | None]) -> Iterator[tuple[str, str, str | None]]:
+    """Yield each row's name, its precision preset, and the option that it turns on."""
+    for preset, option in itertools.product(PRESETS, options):
+        yield f"{preset}, {option}" if option else preset, preset, option
 
 
 def _distinct_stages(config: NemoConfig, vocab_size: int) -> Iterator[tuple[str, list[nn.Module]]]:
@@ -151,7 +163,7 @@ def _memory_table(variants: Variants, micro_batches: int) -> Iterator[str]:
     rows: dict[str, tuple[float, float, float, float | None]] = {}
     for name, engines in variants.items():
         report = rank_report(engines, micro_batches)
-        total, pooled = report["held_total"], report["held"]["gradient_pool"] + report["held"]["wire_pool"]
+        total, pooled = report["held_total"], sum(report["held"].get(pool, 0) for pool in _POOLS)
         rows[name] = total, pooled, report["sent_total"], startup_peak(engines, total)
     params = [(info, each.buffer.sharding) for each in engines for info in each.buffer.table]
     has_owners = any(info.matrices for info, _ in params)

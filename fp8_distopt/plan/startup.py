@@ -2,6 +2,7 @@
 
 Building starts with the converted model, whose FP8 weights still have the values that they were cast from.
 It allocates one bucket at a time, moves the parameters in, and frees what they held. The pools come last.
+A bucket that `shard_params` shards is whole only while its parameters move in.
 """
 
 from __future__ import annotations
@@ -28,7 +29,7 @@ def startup_peak(engines: Sequence[Allocation], held_at_end: int) -> int:
         trainable = [(bucket.weights, bucket) for bucket in engine.buffer.buckets]
         for weights, bucket in (*trainable, *((frozen, None) for frozen in engine.buffer.frozen)):
             held += sum(bucket_bytes(weights, bucket).values())
-            peak = max(peak, held + _TEMPORARY_BYTES * _slab_numel(weights))
+            peak = max(peak, held + weights.gathered_bytes + _TEMPORARY_BYTES * _slab_numel(weights))
             held -= sum(_model_bytes(info.param) for info, _ in weights.members)
     return max(peak, held_at_end)
 

@@ -2,6 +2,7 @@
 
 Each bucket passes through three stages: compute, the links within a node, and the network. A stage takes the
 buckets one at a time and in order, so one bucket's first level overlaps the second level of the one before.
+Under `shard_params`, the links also carry a gather of each bucket in every forward and every backward.
 """
 
 from __future__ import annotations
@@ -9,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from fp8_distopt.optim.buffers.weight_storage import WeightStorage
 from fp8_distopt.plan.buffers import Allocation, rank_report
 from fp8_distopt.plan.hardware import Hardware
 from fp8_distopt.plan.traffic import Collective, bucket_traffic
@@ -18,7 +20,7 @@ _NS_STEPS = 5  # Muon's default
 
 class StepTime(NamedTuple):
     compute: float
-    casts: float  # of gradients to and from the wire format, on the stream that computes
+    casts: float  # gradients to and from the wire format, and the transposes of sharded weights
     update: float
     communication: float
     exposed: float  # the communication that compute does not hide
@@ -30,25 +32,30 @@ def step_time(allocation: Allocation, hardware: Hardware, micro_batches: int) ->
     buffer, report = allocation.buffer, rank_report([allocation])
     buckets, rate = buffer.buckets, hardware.memory_bandwidth
     forward = 2 * hardware.tokens / micro_batches / hardware.flops  # for one parameter
-    # Each bucket's stages: in the first forward, in the last backward, and in those before it.
-    gathers, last, earlier = (list[tuple[float, ...]]() for _ in range(3))
+    # Each bucket's stages: in the first forward and those after it, in the last backward and those before it.
+    first, later, last, earlier = (list[tuple[float, ...]]() for _ in range(4))
     casts = 0.0
     for bucket in buckets:
         scatter, replicas, gather = bucket_traffic(allocation, bucket)
         computed = forward * sum(placement.numel for placement in bucket.plan.placements)
         # The kernels between two collectives run on a side stream, and delay only the later collective.
         cast = (scatter[0].encode_bytes + scatter[-1].sum_bytes) / rate if scatter else 0
-        for rows, collectives in ((earlier, scatter), (last, scatter + replicas)):
+        again = gather if bucket.weights.is_sharded else []
+        transposes = _transpose_bytes(bucket.weights) / rate
+        for rows, collectives in ((earlier, again + scatter), (last, again + scatter + replicas)):
             node, network = _stages(collectives, hardware)
             kernels = sum(each.encode_bytes + each.sum_bytes for each in collectives) / rate
-            rows.append((2 * computed + cast, node + kernels - cast, network))
-        gathers.append((*reversed(_stages(gather, hardware)), computed))
-        casts += cast
-    gathers.reverse()
+            rows.append((2 * computed + cast + transposes, node + kernels - cast, network))
+        for rows, collectives in ((first, gather), (later, again)):
+            rows.append((*reversed(_stages(collectives, hardware)), computed))
+        casts += cast + transposes
+    first.reverse()
+    later.reverse()
 
     passes = micro_batches if buffer.sharding.shard_grads else 1
     communication = exposed = 0.0
-    for rows, count, computes in ((gathers, 1, 2), (earlier, passes - 1, 0), (last, 1, 0)):
+    phases = (first, 1, 2), (later, passes - 1, 2), (earlier, passes - 1, 0), (last, 1, 0)
+    for rows, count, computes in phases:
         communication += count * _pipelined(row[:computes] + row[computes + 1 :] for row in rows)
         exposed += count * max(_pipelined(rows) - sum(row[computes] for row in rows), 0)
 
@@ -61,6 +68,13 @@ def step_time(allocation: Allocation, hardware: Hardware, micro_batches: int) ->
         update += _NS_STEPS * report["muon"]["slowest_flops"] / hardware.flops
     compute, casts = 3 * forward * report["parameters"] * micro_batches, passes * casts
     return StepTime(compute, casts, update, communication, exposed, compute + casts + update + exposed)
+
+
+def _transpose_bytes(weights: WeightStorage) -> int:
+    """Return what is read and written when a sharded bucket arrives for backward."""
+    if not weights.is_sharded:
+        return 0
+    return 2 * (weights.gathered_bytes - sum(flat.nbytes for flat in weights.buffers_to_gather()))
 
 
 def _stages(collectives: Iterable[Collective], hardware: Hardware) -> tuple[float, float]:

@@ -9,6 +9,8 @@ from fp8_distopt.comm.two_level import in_blocks
 from fp8_distopt.layout import ShardSizes
 from fp8_distopt.optim.buffers import wire
 from fp8_distopt.optim.buffers.bucket import Bucket
+from fp8_distopt.optim.buffers.gather_costs import gathers_per_step
+from fp8_distopt.optim.buffers.weight_storage import WeightStorage
 from fp8_distopt.plan.buffers import Allocation
 
 _FP32_BYTES = 4
@@ -57,29 +59,41 @@ def bucket_traffic(allocation: Allocation, bucket: Bucket, flat: bool = False) -
     sharding, plan = allocation.buffer.sharding, bucket.plan
     shards = _levels(sharding.shard_levels, allocation.local_shards, flat)
     replicas = _levels(sharding.replica_levels, allocation.local_replicas, flat)
-    weights, shard = bucket.weights.buffers_to_gather(), plan.numel // plan.ranks
-    nbytes, shard_bytes = sum(each.nbytes for each in weights), shard * bucket.formats.grad.dtype.itemsize
+    shard = plan.numel // plan.ranks
+    shard_bytes = shard * bucket.formats.grad.dtype.itemsize
     summed = _reduce_scatter(allocation, bucket, shard, replicas) + _all_gather(
         allocation, shard_bytes, 1, replicas
     )
     if plan.sizes is None:
         scatter = _reduce_scatter(allocation, bucket, plan.numel, shards)
-        return BucketTraffic(scatter, summed, _all_gather(allocation, nbytes, len(weights), shards))
-    gather = _natively(allocation, plan.sizes, nbytes, len(weights), shards)[::-1]
-    return BucketTraffic(_to_owners(allocation, bucket, plan.sizes, shards), summed, gather)
+    else:
+        scatter = _to_owners(allocation, bucket, plan.sizes, shards)
+    return BucketTraffic(scatter, summed, _gather_weights(allocation, bucket.weights, flat))
 
 
 def bytes_leaving(allocation: Allocation, micro_batches: int, flat: bool) -> tuple[float, float]:
     """Return the bytes of gradients and of weights that leave a node in a step, for each of its ranks."""
     gradients = weights = 0.0
     for bucket in allocation.buffer.buckets:
-        scatter, replicas, gather = (
-            sum(level.between_nodes for level in levels)
-            for levels in bucket_traffic(allocation, bucket, flat)
-        )
+        scatter, replicas, _ = map(_between_nodes, bucket_traffic(allocation, bucket, flat))
         gradients += scatter * (micro_batches if bucket.grads is None else 1) + replicas
-        weights += gather
+    for storage in allocation.buffer.storages:
+        if gathers := gathers_per_step(storage, micro_batches):
+            weights += gathers * _between_nodes(_gather_weights(allocation, storage, flat))
     return gradients, weights
+
+
+def _between_nodes(levels: Sequence[Collective]) -> float:
+    return sum(level.between_nodes for level in levels)
+
+
+def _gather_weights(allocation: Allocation, weights: WeightStorage, flat: bool) -> list[Collective]:
+    levels = _levels(allocation.buffer.sharding.shard_levels, allocation.local_shards, flat)
+    buffers = weights.buffers_to_gather()
+    nbytes = sum(each.nbytes for each in buffers)
+    if weights.plan.sizes is None:
+        return _all_gather(allocation, nbytes, len(buffers), levels)
+    return _natively(allocation, weights.plan.sizes, nbytes, len(buffers), levels)[::-1]
 
 
 def _levels(sizes: Sequence[int], local: int, flat: bool) -> Levels:
