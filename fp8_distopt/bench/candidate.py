@@ -2,13 +2,13 @@
 
 import importlib.util
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 
-from fp8_distopt.bench.tasks import MAX_GRAD_NORM, WEIGHT_DECAY, Task
+from fp8_distopt.bench.tasks import MAX_GRAD_NORM, WEIGHT_DECAY, Linears, Task
 from fp8_distopt.fp8.convert import convert_to_fp8
 from fp8_distopt.optim.adam import DistributedAdam
 from fp8_distopt.optim.optimizer import DistributedOptimizer
@@ -58,14 +58,30 @@ def ours(name: str, recipe: str | None = None, tuned: bool = True, **options: An
     return Candidate(name, build, settings, settings[:2], low_precision, compiles=True, is_ours=True)
 
 
+def ours_with_shard_params(name: str) -> Candidate:
+    """`keep_for_backward` is the counterpart of FSDP2's `reshard_after_forward=False`."""
+    candidate = ours(name, "current", precision="compact", shard_params=True)
+    kept = [{**each, "keep_for_backward": True} for each in candidate.speed_settings[:3]]
+    return replace(
+        candidate,
+        speed_settings=[*kept, *candidate.speed_settings[:3]],
+        memory_settings=[{**each, "from_meta": True} for each in candidate.memory_settings],
+    )
+
+
 def _build_ours(
     task: Task,
     device: torch.device,
     recipe: str | None,
     optimizer_class: Callable[..., DistributedOptimizer] = DistributedAdam,
+    from_meta: bool = False,
     **options: Any,
 ) -> TrainLoop:
-    model = task.model(device)
+    if from_meta:
+        model = cast(Linears, task).on_meta()
+        options |= {"init_fn": Linears.initialize, "device": device}
+    else:
+        model = task.model(device)
     if recipe:
         convert_to_fp8(model, recipe)
     options |= {"weight_decay": WEIGHT_DECAY, "max_grad_norm": MAX_GRAD_NORM}

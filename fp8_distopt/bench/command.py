@@ -14,20 +14,21 @@ _REPORTED = ("device", "threads", "json", "plot")
 _TIMED = (*_REPORTED, "rounds")
 _COMPARED = (*_TIMED, "peers", "tune")
 _LINEARS = ("millions", "batch")
+_SHARDED = (*_LINEARS, "shard_params")
 # Each benchmark's description, and the options that it accepts.
 BENCHMARKS = {
     "step": ("the FP8 optimizer step, against AdamW and stock PyTorch", (*_TIMED, "millions", "compile")),
     "tensors": ("the optimizer step on 5,000 small tensors", (*_TIMED, "millions")),
     "formats": ("the optimizer step under each recipe and preset", (*_TIMED, "millions")),
     "gpt": ("a GPT's iteration on one rank, with and without FP8", _TIMED),
-    "iteration": ("an FP32 iteration on several ranks, against baselines", (*_COMPARED, *_LINEARS, "nproc")),
+    "iteration": ("an FP32 iteration on several ranks, against baselines", (*_COMPARED, *_SHARDED, "nproc")),
     "muon": ("a Muon iteration, against DDP with torch's Muon", (*_TIMED, *_LINEARS, "nproc")),
     "muon-fp32": ("the same, with FP32 products on both sides", (*_TIMED, *_LINEARS, "nproc")),
-    "link": ("an iteration over a rate-limited link, against baselines", (*_COMPARED, *_LINEARS, "gbit")),
+    "link": ("an iteration over a rate-limited link, against baselines", (*_COMPARED, *_SHARDED, "gbit")),
     "overlap": ("the communication time that overlap hides on a limited link", (*_TIMED, *_LINEARS, "gbit")),
     "nodes": ("collectives in two levels against flat ones, on a limited link", (*_TIMED, *_LINEARS, "gbit")),
     "demo": ("the demo's GPT on several ranks, against baselines", (*_COMPARED, "nproc")),
-    "memory": ("peak memory, against baselines", (*_REPORTED, "peers", "tune", *_LINEARS, "nproc")),
+    "memory": ("peak memory, against baselines", (*_REPORTED, "peers", "tune", *_SHARDED, "nproc")),
     "growth": ("build, step, save and load times by model size", ("device", "threads", "rounds", "millions")),
     "convergence": (
         "validation loss under each recipe and preset",
@@ -70,6 +71,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--nproc", type=int, metavar="N", help="ranks (default: 2, or 1 where there is one GPU)")
     add("--peers", metavar="NAME[,...]", help="baselines to run, such as ddp,fsdp2 (default: all)")
     add("--tune", action=argparse.BooleanOptionalAction, help="tune each optimizer first (default: yes)")
+    add(
+        "--shard-params",
+        action="store_true",
+        default=None,
+        help="run only FP8 with compact and shard_params, and by default beside FSDP2 with BF16 gathers",
+    )
     add("--batch", type=int, metavar="N", help="batch size per rank, for the linear layers (default: 16)")
     add("--gbit", type=float, metavar="RATE", help="the link's Gbit/s, in each direction (default: 1)")
 
@@ -84,13 +91,14 @@ def run(args: argparse.Namespace) -> int:
     names = args.benchmarks or _BY_DEFAULT
     if args.rates and args.seeds is not None:
         raise ConfigError("--rates trains from one seed, which seed= sets. Leave --seeds out.")
-    defaults = _DEFAULTS | {"rounds": 3 if "growth" in names else 15}
+    defaults = _DEFAULTS | {"shard_params": False, "rounds": 3 if "growth" in names else 15}
     for option in dict.fromkeys(option for _, options in BENCHMARKS.values() for option in options):
         value, users = getattr(args, option), [name for name in BENCHMARKS if option in BENCHMARKS[name][1]]
         if value is None:
             setattr(args, option, defaults.get(option))
         elif not set(users) & set(names):
-            raise ConfigError(f"--{option} is only for bench {', '.join(users)}. Leave it out.")
+            flag = f"--{option.replace('_', '-')}"
+            raise ConfigError(f"{flag} is only for bench {', '.join(users)}. Leave it out.")
         elif type(value) in (int, float) and not 0 < value < float("inf"):
             raise ConfigError(f"--{option} {value} is out of range. Pass a number above 0.")
     if args.settings and not set(_TAKE_KEYS) & set(args.benchmarks or ()):

@@ -4,7 +4,7 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
 
 from fp8_distopt.bench.baselines.pytorch import DDP
-from fp8_distopt.bench.candidate import Candidate, ours
+from fp8_distopt.bench.candidate import Candidate, ours, ours_with_shard_params
 from fp8_distopt.bench.harness import Harness
 from fp8_distopt.bench.network import limited_link
 from fp8_distopt.bench.report import Report, Row
@@ -27,13 +27,14 @@ class DistributedBenchmarks:
     millions: float | None
     batch: int
     gigabits: float
+    shard_params: bool = False  # it is then our only candidate in `iteration`, `link` and `memory`
 
     def iteration(self) -> Report:
-        return self._compare("Iteration", self._linears(25), [ours(_FP32)], self.pool)
+        return self._compare("Iteration", self._linears(25), self._ours(ours(_FP32)), self.pool)
 
     def link(self) -> Report:
         title = f"Iteration over {self.gigabits:g} Gbit/s"
-        candidates = [ours(_COMPACT, "current", precision="compact"), ours(_FP32)]
+        candidates = self._ours(ours(_COMPACT, "current", precision="compact"), ours(_FP32))
         with limited_link(self.gigabits) as ends:
             return self._compare(title, self._linears(25), candidates, replace(self.pool, namespaces=ends))
 
@@ -46,7 +47,7 @@ class DistributedBenchmarks:
 
     def memory(self) -> Report:
         compact = ours(f"{_COMPACT}, shard_grads", "current", precision="compact", shard_grads=True)
-        task, candidates = self._linears(100), (compact, ours(_FP32), *self.baselines)
+        task, candidates = self._linears(100), (*self._ours(compact, ours(_FP32)), *self.baselines)
         harness = Harness(task, [(each, self.pool) for each in candidates], self.tune)
         rows = harness.measure_memory()
         title = f"Peak memory above the idle process: {task}, {self.pool.ranks} rank(s)"
@@ -92,6 +93,9 @@ class DistributedBenchmarks:
                 f"and are {flat.median / two.median:.2f} times as fast"
             )
         return report
+
+    def _ours(self, *usual: Candidate) -> Sequence[Candidate]:
+        return [ours_with_shard_params(f"{_COMPACT}, shard_params")] if self.shard_params else usual
 
     def _linears(self, default_millions: float) -> Linears:
         return Linears.of_size(self.millions or default_millions, self.batch)

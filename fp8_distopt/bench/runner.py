@@ -25,6 +25,7 @@ from fp8_distopt.runtime import devices
 
 _DEMO_KEYS = ("layers", "width", "heads", "seq_len", "batch_size", "dtype", "recipe", "precision")
 _GPT_KEYS = (*_DEMO_KEYS, "lr", "kernels", "bucket_cap_mb", "transpose_cache")
+_SHARDED_PEERS = "fsdp2-bf16,fsdp2-bf16-gather"
 
 
 def run_benchmarks(names: Sequence[str], args: argparse.Namespace) -> None:
@@ -35,8 +36,9 @@ def run_benchmarks(names: Sequence[str], args: argparse.Namespace) -> None:
     config = _gpt_config(args.settings, gpt.default_config(device), _GPT_KEYS)
     with_compile = devices.fp8_matmul_problem(device) is None if args.compile is None else args.compile
     pool = _pool_config(device, args.nproc, args.threads)
+    baselines = _baselines(_SHARDED_PEERS if args.peers is None and args.shard_params else args.peers)
     distributed = DistributedBenchmarks(
-        pool, _baselines(args.peers), args.rounds, args.tune, args.millions, args.batch, args.gbit
+        pool, baselines, args.rounds, args.tune, args.millions, args.batch, args.gbit, args.shard_params
     )
     if {"link", "overlap", "nodes"} & set(names):
         _require_link(pool, args.gbit)

@@ -66,11 +66,19 @@ class Linears:
         return f"{self.layers} linears of {self.width}x{self.width} ({millions:.1f}M), batch {self.rows}"
 
     def model(self, device: torch.device) -> nn.Module:
+        return self.on_meta().to_empty(device=device).apply(self.initialize)
+
+    def on_meta(self) -> nn.Module:
+        """Return the model without values, and seed the generator for `initialize`."""
         torch.manual_seed(0)
-        model = nn.Sequential(*(nn.Linear(self.width, self.width, False, device) for _ in range(self.layers)))
-        for weight in model.parameters():
-            weight.detach().mul_(3**0.5)  # keeps the activations' variance constant across layers
-        return model
+        layers = (nn.Linear(self.width, self.width, bias=False, device="meta") for _ in range(self.layers))
+        return nn.Sequential(*layers)
+
+    @staticmethod
+    def initialize(module: nn.Module) -> None:
+        if isinstance(module, nn.Linear):
+            module.reset_parameters()
+            module.weight.detach().mul_(3**0.5)  # keeps the activations' variance constant across layers
 
     def optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
         return fused_adamw(model, self)

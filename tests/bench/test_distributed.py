@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from fp8_distopt.bench import harness, network
 from fp8_distopt.bench.baselines import BASELINES, pytorch
-from fp8_distopt.bench.candidate import Candidate, ours
+from fp8_distopt.bench.candidate import Candidate, ours, ours_with_shard_params
 from fp8_distopt.bench.distributed import describe_overlap, speedups
 from fp8_distopt.bench.report import Report, Row
 from fp8_distopt.bench.tasks import STEPS, Gpt, Linears, MismatchError, Reference, fused_adamw
@@ -22,6 +22,7 @@ from fp8_distopt.bench.workers import PoolConfig, WorkerError, WorkerPool
 from fp8_distopt.cli import main
 from fp8_distopt.errors import DistOptError
 from fp8_distopt.pretrain.config import TrainConfig
+from tests.tiers import slow
 
 CPU = torch.device("cpu")
 LINEARS = Linears(3, 64, 4)
@@ -49,12 +50,52 @@ def train_baseline(key, task):
     ]
 
 
-@pytest.mark.parametrize("key", ["ddp", "ddp-bf16", "zero", "fsdp2"])
+@pytest.mark.parametrize(
+    "key", ["ddp", "ddp-bf16", "zero", "fsdp2", *slow("fsdp2-bf16", "fsdp2-bf16-gather")]
+)
 def test_a_baseline_matches_adamw_in_each_of_its_settings(ranks, key):
     task = Gpt(TrainConfig(width=16, seq_len=8, batch_size=4), 2)
     reference = Reference(task, 2, CPU)
     for histories in zip(*ranks.run(2, train_baseline, key=key, task=task), strict=True):
         assert reference.check(histories, BASELINES[key].low_precision) < 0.01
+
+
+def train_from_meta(key):
+    candidate = ours_with_shard_params("") if key == "ours" else BASELINES[key]
+    settings = candidate.memory_settings[0] | ({"kernels": "torch"} if key == "ours" else {})
+    with mock.patch.object(Linears, "model", side_effect=AssertionError("it was built whole")):
+        return history_of(candidate.build(LINEARS, CPU, **settings), LINEARS)
+
+
+@pytest.mark.parametrize("key", ["ours", "fsdp2-bf16-gather"])
+def test_a_sharded_candidate_built_from_the_meta_device_matches_adamw(ranks, key):
+    histories = ranks.run(2, train_from_meta, key=key)
+    assert Reference(LINEARS, 2, CPU).check(histories, low_precision=True) < 0.05
+
+
+def test_fp32_products_give_the_gradients_of_a_linear_and_save_no_copy_of_the_weight():
+    layer = pytorch._LinearInFp32(8, 4, dtype=torch.bfloat16)
+    x, grad, saved = torch.randn(2, 3, 8).bfloat16().requires_grad_(), torch.randn(2, 3, 4).bfloat16(), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.data_ptr()) or t, lambda t: t):
+        actual = layer(x)
+    assert saved == [x.data_ptr(), layer.weight.data_ptr()]
+    expected = torch.nn.functional.linear(x.double(), layer.weight.double(), layer.bias.double())
+    grads = (torch.autograd.grad(y, (x, *layer.parameters()), grad.to(y)) for y in (actual, expected))
+    torch.testing.assert_close(*grads)
+
+
+def test_shard_params_selects_only_the_sharded_candidates(monkeypatch):
+    names = []
+
+    def record(task, runs, tune):
+        names.extend(candidate.name for candidate, _ in runs)
+        raise DistOptError("seen")
+
+    monkeypatch.setattr("fp8_distopt.bench.distributed.Harness", record)
+    assert main(["bench", "iteration", "--device", "cpu", "--shard-params"]) == 1
+    assert main(["bench", "memory", "--device", "cpu", "--shard-params", "--peers", "fsdp2-bf16"]) == 1
+    us = "fp8_distopt, FP8, compact, shard_params"
+    assert names == [us, "FSDP2, BF16", "FSDP2, BF16, FP32 products", us, "FSDP2, BF16"]
 
 
 def layer_types_of_the_float8_baseline():
@@ -229,6 +270,7 @@ def test_missing_tools_or_privileges_for_the_link_are_named(monkeypatch, tmp_pat
     [
         (["iteration", "--peers", "horovod"], "fsdp2"),
         (["step", "--peers", "ddp"], "only for bench iteration"),
+        (["demo", "--shard-params"], "--shard-params is only for bench iteration"),
         (["step,nothing"], "'nothing'"),
         (["step,growth"], "alone"),
         (["link", "--gbit", "1e-9"], "0.001 to 1000"),

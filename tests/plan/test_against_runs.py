@@ -15,6 +15,7 @@ from fp8_distopt.plan.traffic import bytes_leaving
 from fp8_distopt.pretrain.config import TrainConfig
 from tests.live_memory import LiveBytes
 from tests.optim.weights.test_building import small_slabs
+from tests.optim.weights.test_overlap import LazyTransport
 from tests.oracle import rank, rank_count
 from tests.tiers import slow
 
@@ -46,7 +47,10 @@ def build_and_measure(recipe, **options):
 
 @pytest.mark.parametrize(
     ("recipe", "options"),
-    [("current", {"precision": "compact", "shard_grads": True}), *slow(("mxfp8", {"precision": "full"}))],
+    [
+        ("current", {"precision": "compact", "shard_grads": True}),
+        *slow(("mxfp8", {"precision": "full"}), ("current", {"precision": "compact", "shard_params": True})),
+    ],
     ids=str,
 )
 def test_the_start_up_peak_is_what_building_allocates(ranks, recipe, options):
@@ -106,3 +110,26 @@ def count_bytes_between_nodes(flat, **options):
 )
 def test_the_bytes_that_leave_a_node_are_those_that_ranks_send(ranks, flat, options):
     ranks.run(4, count_bytes_between_nodes, flat=flat, **options)
+
+
+def bytes_of_sharded_weights():
+    options = {"precision": "compact", "shard_params": True, "bucket_cap_mb": 0.25}
+    model, transport = make_model("cpu", layers=3), LazyTransport()
+    optimizer = fd.DistributedAdam(
+        model.parameters(), model=model, transport=transport, kernels="torch", **options
+    )
+    model(torch.arange(16)).sum().backward()
+    optimizer.step()
+    transport.handed.clear()
+    model(torch.arange(16)).sum().backward()
+    optimizer.step()
+    handed = [sum(n for kind, _, n in transport.handed if kind == each) for each in ("reduce", "gather")]
+    gradients, weights = bytes_leaving(planned(make_model("meta", layers=3), Nodes(), **options), 1, True)
+    assert gradients == handed[0] / 2
+    # Backward does not read the embedding, and finds a few matrices in the pool.
+    unread, matrix = 2 * model[0].weight.numel(), WIDTH * 1024
+    assert 0 <= 2 * weights - unread - handed[1] <= 5 * matrix
+
+
+def test_the_traffic_of_sharded_weights_bounds_what_ranks_send(ranks):
+    ranks.run(2, bytes_of_sharded_weights)

@@ -11,27 +11,29 @@ import fp8_distopt as fd
 from fp8_distopt.plan import models
 from fp8_distopt.plan.buffers import Nodes, allocate_model, rank_report
 from fp8_distopt.pretrain.config import TrainConfig
-from tests.tiers import product
+from tests.tiers import product, slow
 
 GPU = torch.device("cuda")
+LLAMAS = {"Llama-3-8B": (32, 4096, 14336), "Llama-3-70B": (80, 8192, 28672)}
 
 
-def llama_3_8b():
+def llama_3(layers, width, hidden):
     def layer():
-        sizes = [(4096, 4096), (4096, 1024), (4096, 1024), (4096, 4096), *[(4096, 14336)] * 2, (14336, 4096)]
-        return nn.Sequential(*(nn.Linear(*size, bias=False) for size in sizes), *map(nn.RMSNorm, [4096] * 2))
+        sizes = [(width, outputs) for outputs in (width, 1024, 1024, width, hidden, hidden)]
+        linears = (nn.Linear(*size, bias=False) for size in (*sizes, (hidden, width)))
+        return nn.Sequential(*linears, *map(nn.RMSNorm, [width] * 2))
 
     with torch.device("meta"):
-        head = nn.Linear(4096, 128256, bias=False)
-        embedding = nn.Embedding.from_pretrained(torch.empty(128256, 4096), freeze=False)
-        model = nn.Sequential(embedding, *(layer() for _ in range(32)), nn.RMSNorm(4096), head)
+        head = nn.Linear(width, 128256, bias=False)
+        embedding = nn.Embedding.from_pretrained(torch.empty(128256, width), freeze=False)
+        model = nn.Sequential(embedding, *(layer() for _ in range(layers)), nn.RMSNorm(width), head)
     return fd.convert_to_fp8(model.bfloat16(), filter=lambda module, _: module is not head)
 
 
 @cache
 def model_of(name):
-    if name == "Llama-3-8B":
-        return llama_3_8b()
+    if name in LLAMAS:
+        return llama_3(*LLAMAS[name])
     return fd.convert_to_fp8(models.linear_layers(int(float(name[:-1]) * 1e9)).bfloat16())
 
 
@@ -50,6 +52,15 @@ def bytes_per_parameter(*args, **options):
 @pytest.mark.parametrize(("ranks", "node_size"), [(1024, 1), (1024, 8), (16384, 8)])
 def test_8b_holds_at_most_2_3_bytes_a_parameter(name, ranks, node_size):
     assert 2 < bytes_per_parameter(name, ranks, node_size=node_size) <= 2.3
+
+
+@pytest.mark.parametrize(("optimizer", "node_size"), [("adamw", 8), *slow(("adamw", 1), ("muon", 8))])
+def test_70b_with_shard_params_holds_at_most_0_3_bytes_a_parameter(optimizer, node_size):
+    config = TrainConfig(optimizer=optimizer, precision="compact", shard_params=True)
+    report = rank_report([allocate_model(model_of("Llama-3-70B"), config, 1024, GPU, Nodes(node_size))])
+    assert report["parameters"] == 70_553_706_496
+    assert report["held"]["weight_pool"] > 128256 * 8192 * 2  # the embedding in BF16
+    assert report["held_total"] / report["parameters"] <= 0.3
 
 
 @pytest.mark.parametrize(

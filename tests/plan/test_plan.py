@@ -14,6 +14,7 @@ from fp8_distopt.pretrain.config import TrainConfig
 from fp8_distopt.pretrain.gpt.trainer import build_model, build_optimizer, run_iteration
 from tests.optim.buffers.test_memory import bytes_since, live_storages
 from tests.oracle import rank, rank_count
+from tests.tiers import slow
 
 CPU = torch.device("cpu")
 LLAMA = {"model_type": "llama", "hidden_size": 64, "intermediate_size": 176, "num_hidden_layers": 2}
@@ -53,6 +54,11 @@ def compare_with_a_run(node_size=1, **settings):
         (4, {"precision": "compact", "shard_size": 2}),
         (4, {"precision": "compact", "shard_grads": True, "node_size": 2}),
         (4, {"precision": "balanced", "shard_size": 1, "node_size": 2}),
+        (3, {"precision": "compact", "recipe": "mxfp8", "shard_params": True}),
+        *slow(
+            (1, {"shard_params": True}),
+            (4, {"recipe": "blockwise", "shard_params": True, "shard_size": 2, "transpose_cache": False}),
+        ),
     ],
     ids=str,
 )
@@ -74,7 +80,17 @@ def test_large_job_matches_the_formulas_without_allocating(capsys):
     held, pools, _, _, sent, _ = rows["compact, shard_grads"]
     assert (held - pools) * 2**30 / count == pytest.approx(2 + 6.1 / 64, abs=0.003)
     assert sent == pytest.approx(1 + 4 * (1 + 4 / 256), abs=0.01)
+    held, pools, _, _, sent, _ = rows["compact, shard_params"]
+    assert (held - pools) * 2**30 / count == pytest.approx(7.1 / 64, abs=0.003)
+    assert sent == pytest.approx(4 * (2 + 1 + 4 / 256), abs=0.01)
     assert rows["Megatron, lowest setting"][2::2] == [4.06, 4]
+
+
+def test_the_shard_params_key_selects_rows(capsys):
+    for value, count in (("true", 3), ("false", 6)):
+        _, rows = plan(capsys, "--params", "1M", f"shard_params={value}")
+        ours = [name.endswith("shard_params") for name in rows if "Megatron" not in name]
+        assert ours == [value == "true"] * count
 
 
 @pytest.mark.integration

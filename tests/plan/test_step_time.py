@@ -38,10 +38,14 @@ def test_fast_network_is_hidden_by_compute(capsys):
     assert row["communication"] == about(1) and 0 < row["exposed"] < 0.03
 
 
-def test_shard_grads_reduces_in_every_micro_batch(capsys):
+def test_sharding_reduces_and_gathers_in_every_micro_batch(capsys):
     rows = times(capsys, "--ranks", "2", "--bandwidth", "1GB", "micro_batches=4")
     assert rows["full"]["communication"] == about(2.5)
     assert rows["full, shard_grads"]["communication"] == about(8.5)
+    assert rows["full, shard_params"]["communication"] == about(4 * (2 + 2 * 0.5))
+    assert rows["full, shard_params"]["casts"] == about(4 * 2 / 100)  # a transpose for each backward
+    # Each forward hides its 0.5 s of gathers, and each backward 1 s of its 2.5.
+    assert rows["full, shard_params"]["exposed"] == about(4 * 1.52)
     assert rows["full"]["exposed"] == about(1.02)  # 2 s of gradients, against the last 1 s of backward
 
 

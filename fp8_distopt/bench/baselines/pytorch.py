@@ -3,14 +3,15 @@
 import importlib
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import nn
 
 from fp8_distopt.bench.candidate import Candidate, Settings, TrainLoop
-from fp8_distopt.bench.tasks import MAX_GRAD_NORM, WEIGHT_DECAY, Task, fused_adamw
+from fp8_distopt.bench.tasks import MAX_GRAD_NORM, WEIGHT_DECAY, Linears, Task, fused_adamw
 
 
 def _of_task(model: nn.Module, task: Task) -> torch.optim.Optimizer:
@@ -68,20 +69,68 @@ def _ddp(
     return train_loop(task, wrapped, optimizer)
 
 
+class _Fp32Products(torch.autograd.Function):
+    """A BF16 linear function that multiplies in FP32, for processors that are slow in BF16.
+
+    It saves the weight itself, which FSDP2 can free, and not its copy in FP32.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        ctx.save_for_backward(x, weight)
+        return F.linear(x.float(), weight.float()).to(x.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, torch.Tensor]:
+        (x, weight), grad = ctx.saved_tensors, grad.float()
+        grad_x = (grad @ weight.float()).to(x.dtype) if ctx.needs_input_grad[0] else None
+        return grad_x, (grad.flatten(0, -2).t() @ x.flatten(0, -2).float()).to(weight.dtype)
+
+
+class _LinearInFp32(nn.Linear):
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        product = _Fp32Products.apply(input, self.weight)
+        return product if self.bias is None else product + self.bias
+
+
+def _initialize_shards(model: nn.Module, task: Linears, device: torch.device) -> None:
+    """Give a sharded meta model the task's values, with one layer whole at a time."""
+    from torch.distributed.tensor import distribute_tensor
+
+    model.to_empty(device=device)
+    for block, whole in zip(task.blocks(model), task.blocks(task.on_meta()), strict=True):
+        task.initialize(whole.to_empty(device=device))
+        for name, values in whole.state_dict().items():
+            param: Any = block.get_parameter(name).detach()
+            param.copy_(distribute_tensor(values, param.device_mesh, param.placements, src_data_rank=None))
+        whole.to("meta")
+
+
 def _fsdp2(
-    task: Task, device: torch.device, layers_per_group: int, reshard_after_forward: bool, float8: bool = False
+    task: Task,
+    device: torch.device,
+    layers_per_group: int,
+    reshard_after_forward: bool,
+    float8: bool = False,
+    bf16: bool = False,
+    fp32_products: bool = False,
+    from_meta: bool = False,
 ) -> TrainLoop:
     """`layers_per_group=0` shards the whole model as one unit."""
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-    model = task.model(device)
+    model = cast(Linears, task).on_meta() if from_meta else task.model(device)
     options: dict[str, Any] = {"mesh": init_device_mesh(device.type, (dist.get_world_size(),))}
     if float8:
         ao = importlib.import_module("torchao.float8")
         config = ao.Float8LinearConfig(enable_fsdp_float8_all_gather=True)
         ao.convert_to_float8_training(model, config=config, module_filter_fn=lambda _, name: name != "head")
+    if float8 or bf16:
         options["mp_policy"] = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+    for layer in model.modules() if fp32_products else ():
+        if type(layer) is nn.Linear:
+            layer.__class__ = _LinearInFp32
     blocks = task.blocks(model)
     for block in blocks if float8 else ():
         block.compile()  # torchao's casts are slow unless the compiler fuses them
@@ -89,6 +138,8 @@ def _fsdp2(
         group = blocks[first : first + layers_per_group]
         fully_shard(group, reshard_after_forward=reshard_after_forward, **options)
     fully_shard(model, reshard_after_forward=False, **options)
+    if from_meta:
+        _initialize_shards(model, cast(Linears, task), device)
     optimizer = fused_adamw(model, task)
     if float8:
         optimizer.register_step_post_hook(lambda *_: ao.precompute_float8_dynamic_scale_for_fsdp(model))
@@ -106,6 +157,7 @@ _FSDP2_SPEED = [
     *({"layers_per_group": count, "reshard_after_forward": False} for count in (1, 4, 0)),
     {"layers_per_group": 1, "reshard_after_forward": True},
 ]
+_FSDP2_FROM_META = [{**_FSDP2_SPEED[-1], "from_meta": True}]
 
 DDP = Candidate("DDP, fused AdamW", _ddp, _DDP_SPEED, _DDP_MEMORY)
 DDP_BF16 = Candidate(
@@ -127,6 +179,16 @@ TORCHAO = Candidate(
     compiles=True,
 )
 FSDP2 = Candidate("FSDP2, fused AdamW", _fsdp2, _FSDP2_SPEED, _FSDP2_SPEED[-1:])
+FSDP2_BF16 = Candidate(
+    "FSDP2, BF16", partial(_fsdp2, bf16=True), _FSDP2_SPEED, _FSDP2_FROM_META, low_precision=True
+)
+FSDP2_BF16_GATHER = Candidate(
+    "FSDP2, BF16, FP32 products",
+    partial(_fsdp2, bf16=True, fp32_products=True),
+    _FSDP2_SPEED,
+    _FSDP2_FROM_META,
+    low_precision=True,
+)
 FSDP2_FLOAT8 = Candidate(
     "FSDP2, torchao float8",
     partial(_fsdp2, float8=True),
