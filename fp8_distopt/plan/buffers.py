@@ -34,6 +34,7 @@ from fp8_distopt.optim.components import allocate
 from fp8_distopt.optim.memory import MemoryReport, memory_report, sum_reports
 from fp8_distopt.optim.rules.adamw import AdamW
 from fp8_distopt.optim.rules.muon import Muon
+from fp8_distopt.optim.sharded.selection import Kept
 from fp8_distopt.optim.weights.fp8_scales import Fp8Scales
 from fp8_distopt.owners import OwnerLoads
 from fp8_distopt.pretrain.config import TrainConfig
@@ -73,6 +74,7 @@ class _Engine(NamedTuple):
     shard_grads: bool
     cap_mb: float | None
     shard_params: bool = False
+    kept: Kept = Kept()
 
 
 def allocate_model(
@@ -88,7 +90,9 @@ def allocate_model(
     groups = [group | {"precision": config.precision} for group in groups]
     table = ParamTable(groups, [rules[group["algorithm"]] for group in groups], model)
     shards, shard_grads = config.shard_size or ranks, config.shard_grads or config.shard_params
-    engine = _Engine(table, range(ranks), shards, shard_grads, config.bucket_cap_mb, config.shard_params)
+    every = frozenset(table.by_id)
+    kept = Kept(*(every if keep else frozenset() for keep in (config.keep_for_backward, config.keep_until_step)))
+    engine = _Engine(table, range(ranks), shards, shard_grads, config.bucket_cap_mb, config.shard_params, kept)
     return _allocate([engine], device, nodes, SharedPools())[0]
 
 
@@ -133,9 +137,11 @@ def _allocate(
         by_group[engine.group].update(owned[-1])
 
     allocations = []
-    for (table, group, shards, _, cap_mb, _), sharding, own in zip(engines, shardings, owned, strict=True):
+    for engine, sharding, own in zip(engines, shardings, owned, strict=True):
+        group, shards = engine.group, engine.shards
         fullest = max(by_group[group], key=by_group[group].__getitem__, default=0)
-        built = allocate(table, replace(sharding, rank=fullest), cap_mb, device, pools, loads=loads[group])
+        sharding = replace(sharding, rank=fullest)
+        built = allocate(engine.table, sharding, engine.cap_mb, device, pools, loads=loads[group], kept=engine.kept)
         row, column = (
             min(len(part), -(-nodes.size // part.step)) for part in (group[:shards], group[::shards])
         )
@@ -164,7 +170,8 @@ def _owned_bytes(
     for plan in plan_buckets(table, sharding, cap, engine.cap_mb is None, loads):
         if plan.sizes is not None and (formats := (key := cast(BucketKey, plan.key)).formats):
             per_chunk = shard_bytes_per_chunk(formats, sharding.shard_grads and not key.bucket_group.deferred)
-            per_chunk += weight_bytes_per_chunk(key) * sharding.shard_params
+            is_whole = engine.kept.leaves_whole(table[placement.index] for placement in plan.placements)
+            per_chunk += weight_bytes_per_chunk(key) * (sharding.shard_params and not is_whole)
             owned.update({owner: size // CHUNK * per_chunk for owner, size in plan.sizes.by_owner.items()})
     return owned
 

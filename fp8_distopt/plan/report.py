@@ -75,7 +75,7 @@ def data_parallel_plan(
 
     variants: Variants = {}
     options = {None: (*_REPLICATED, "shard_params"), False: _REPLICATED, True: ("shard_params",)}
-    for name, preset, option in _variants(options[shard_params] if shards > 1 else [None]):
+    for name, preset, option in _variants(options[shard_params] if shards > 1 or shard_params else [None]):
         variant = dataclasses.replace(
             config, precision=preset, shard_grads=option is not None, shard_params=option == "shard_params"
         )

@@ -40,13 +40,14 @@ def step_time(allocation: Allocation, hardware: Hardware, micro_batches: int) ->
         computed = forward * sum(placement.numel for placement in bucket.plan.placements)
         # The kernels between two collectives run on a side stream, and delay only the later collective.
         cast = (scatter[0].encode_bytes + scatter[-1].sum_bytes) / rate if scatter else 0
-        again = gather if bucket.weights.is_sharded else []
+        in_forward = gather if bucket.weights.is_sharded else []
+        in_backward = [] if bucket.weights.is_kept_for_backward else in_forward
         transposes = _transpose_bytes(bucket.weights) / rate
-        for rows, collectives in ((earlier, again + scatter), (last, again + scatter + replicas)):
-            node, network = _stages(collectives, hardware)
+        for rows, collectives in ((earlier, scatter), (last, scatter + replicas)):
+            node, network = _stages(in_backward + collectives, hardware)
             kernels = sum(each.encode_bytes + each.sum_bytes for each in collectives) / rate
             rows.append((2 * computed + cast + transposes, node + kernels - cast, network))
-        for rows, collectives in ((first, gather), (later, again)):
+        for rows, collectives in ((first, gather), (later, in_forward)):
             rows.append((*reversed(_stages(collectives, hardware)), computed))
         casts += cast + transposes
     first.reverse()

@@ -57,6 +57,7 @@ def compare_with_a_run(node_size=1, **settings):
         (3, {"precision": "compact", "recipe": "mxfp8", "shard_params": True}),
         *slow(
             (1, {"shard_params": True}),
+            (2, {"shard_params": True, "keep_until_step": True}),
             (4, {"recipe": "blockwise", "shard_params": True, "shard_size": 2, "transpose_cache": False}),
         ),
     ],

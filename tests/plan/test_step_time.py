@@ -49,6 +49,12 @@ def test_sharding_reduces_and_gathers_in_every_micro_batch(capsys):
     assert rows["full"]["exposed"] == about(1.02)  # 2 s of gradients, against the last 1 s of backward
 
 
+@pytest.mark.parametrize(("key", "gathers"), [("keep_for_backward", 4), ("keep_until_step", 1)])
+def test_kept_weights_are_gathered_less_often(capsys, key, gathers):
+    rows = times(capsys, "--ranks", "2", "--bandwidth", "1GB", "micro_batches=4", "shard_params=true", f"{key}=true")
+    assert rows["full, shard_params"]["communication"] == about(4 * 2 + gathers * 0.5)
+
+
 def test_rings_share_a_nodes_ports_and_an_all_to_all_does_not(capsys):
     cluster = ["--ranks", "16", "--bandwidth", "1GB", "--node-size", "8", "--node-bandwidth", "1TB", "--flat"]
     rows = times(capsys, *cluster)
