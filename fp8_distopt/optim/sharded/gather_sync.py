@@ -69,7 +69,7 @@ class GatherSync:
         self._pinned = Counter[ShardedStorage]()
         self._read: set[int] = set()  # since the last exchange
         self._prefetched: deque[int] = deque(maxlen=LOOKAHEAD)
-        self._exchanges, self._backward_id, self._pid = 0, -1, os.getpid()
+        self._clock, self._backward_id, self._pid = 0, -1, os.getpid()
         self._prefetches = context.options.overlap_param_sync
         self._keeps_for_backward = any(storage.is_kept_for_backward for storage in storages)
         self.before_read: Callable[[], None] | None = None  # called ahead of an exchange for a read
@@ -207,10 +207,10 @@ class GatherSync:
         return reply
 
     def _follow(self, reply: Message) -> None:
-        self._exchanges += 1
+        self._clock += 2  # an exchange's launches are later than its reads, which are evicted first
         for bucket in (self._buckets[number] for number in reply.read):
             if bucket.buffer is not None:
-                bucket.buffer.last_used, bucket.is_unread = self._exchanges, False
+                bucket.buffer.last_used, bucket.is_unread = self._clock - 1, False
         needed = {*reply.read, *self._unread(), reply.demand}
         if reply.demand >= 0:
             self._launch(self._buckets[reply.demand], needed)
@@ -248,7 +248,7 @@ class GatherSync:
         if buffer.bucket is not None:
             self.evict(self._buckets[buffer.bucket].storage)
         buffer.fence.wait_for_last_stream()
-        buffer.bucket, buffer.last_used = bucket.number, self._exchanges
+        buffer.bucket, buffer.last_used = bucket.number, self._clock
         bucket.buffer, bucket.has_transposes = buffer, False
         storage.lend(buffer.memory)
         with profile_range("all-gather", bucket.number):
