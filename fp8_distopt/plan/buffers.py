@@ -91,8 +91,12 @@ def allocate_model(
     table = ParamTable(groups, [rules[group["algorithm"]] for group in groups], model)
     shards, shard_grads = config.shard_size or ranks, config.shard_grads or config.shard_params
     every = frozenset(table.by_id)
-    kept = Kept(*(every if keep else frozenset() for keep in (config.keep_for_backward, config.keep_until_step)))
-    engine = _Engine(table, range(ranks), shards, shard_grads, config.bucket_cap_mb, config.shard_params, kept)
+    kept = Kept(
+        *(every if keep else frozenset() for keep in (config.keep_for_backward, config.keep_until_step))
+    )
+    engine = _Engine(
+        table, range(ranks), shards, shard_grads, config.bucket_cap_mb, config.shard_params, kept
+    )
     return _allocate([engine], device, nodes, SharedPools())[0]
 
 
@@ -141,7 +145,9 @@ def _allocate(
         group, shards = engine.group, engine.shards
         fullest = max(by_group[group], key=by_group[group].__getitem__, default=0)
         sharding = replace(sharding, rank=fullest)
-        built = allocate(engine.table, sharding, engine.cap_mb, device, pools, loads=loads[group], kept=engine.kept)
+        built = allocate(
+            engine.table, sharding, engine.cap_mb, device, pools, loads=loads[group], kept=engine.kept
+        )
         row, column = (
             min(len(part), -(-nodes.size // part.step)) for part in (group[:shards], group[::shards])
         )

@@ -82,7 +82,7 @@ def report_and_plan(node_size=1, **settings):
     [
         (3, {"precision": "balanced", "recipe": "mxfp8"}),
         (4, {"node_size": 2, **COMPACT}),
-        (3, {"precision": "compact", "recipe": "mxfp8", "shard_params": True}),
+        *slow((3, {"precision": "compact", "recipe": "mxfp8", "shard_params": True})),
         *slow((1, {}), (4, {"shard_size": 2, **COMPACT})),
     ],
     ids=str,

@@ -51,7 +51,9 @@ def test_sharding_reduces_and_gathers_in_every_micro_batch(capsys):
 
 @pytest.mark.parametrize(("key", "gathers"), [("keep_for_backward", 4), ("keep_until_step", 1)])
 def test_kept_weights_are_gathered_less_often(capsys, key, gathers):
-    rows = times(capsys, "--ranks", "2", "--bandwidth", "1GB", "micro_batches=4", "shard_params=true", f"{key}=true")
+    rows = times(
+        capsys, "--ranks", "2", "--bandwidth", "1GB", "micro_batches=4", "shard_params=true", f"{key}=true"
+    )
     assert rows["full, shard_params"]["communication"] == about(4 * 2 + gathers * 0.5)
 
 

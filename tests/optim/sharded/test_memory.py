@@ -14,13 +14,14 @@ from tests.tiers import product, slow
 
 RECIPES = ("current", "delayed", "blockwise", "mxfp8")
 LAYERS, BUFFERS = 8, 4  # each layer is a bucket, and each pool has four buffers
+FEWEST = LAYERS + 3 * (LAYERS - BUFFERS)  # gathers in four passes, of which three start with a full pool
 
 
 class Job:
     """A stack of square layers under "compact", whose transport notes all that it is handed."""
 
-    def __init__(self, recipe="current", width=96, reentrant=None, **options):
-        self.model = nn.Sequential(*(nn.Linear(width, width, bias=False) for _ in range(LAYERS)))
+    def __init__(self, recipe="current", width=96, layers=LAYERS, reentrant=None, **options):
+        self.model = nn.Sequential(*(nn.Linear(width, width, bias=False) for _ in range(layers)))
         if recipe is not None:
             fd.convert_to_fp8(self.model, recipe)
         self.width, self.reentrant, self.transport = width, reentrant, LazyTransport()
@@ -81,7 +82,7 @@ def count_from_outside(recipe):
 
 @pytest.mark.parametrize(
     ("size", "recipe"),
-    product([2, 3], RECIPES, slow_if=lambda *case: case not in [(2, "current"), (3, "mxfp8")]),
+    product([2, 3], RECIPES, slow_if=lambda *case: case != (3, "mxfp8")),
 )
 def test_compact_holds_and_sends_what_it_promises(ranks, size, recipe):
     ranks.run(size, count_from_outside, recipe=recipe)
@@ -108,28 +109,23 @@ def count_gathers(**options):
     job = Job(**options)
     job.step()  # which teaches the order of the reads
     gathers, reductions = job.handed(job.step, 2)
-    assert len(reductions) == 2 * LAYERS
+    assert len(reductions) == 2 * len(job.model)
     return len(gathers), job.optimizer.memory_report()["sent"]["weights"] / gathers[0]
-
-
-def fewest_gathers(layers):
-    """In two micro-batches, each pass but the first starts with the buckets that are in the pool."""
-    return layers + 3 * (layers - BUFFERS)
 
 
 @pytest.mark.parametrize(
     ("options", "gathers", "reported"),
     [
-        ({}, fewest_gathers(LAYERS), 2 * LAYERS),
+        ({}, FEWEST, 2 * LAYERS),
         ({"keep_for_backward": True}, 2 * LAYERS, LAYERS),
         ({"keep_until_step": True}, LAYERS, LAYERS),
-        ({"reentrant": False}, fewest_gathers(LAYERS), 2 * LAYERS),
+        ({"reentrant": False}, FEWEST, 2 * LAYERS),
         *slow(
-            ({"reentrant": True}, fewest_gathers(LAYERS), 2 * LAYERS),
-            ({"reentrant": False, "recipe": None}, fewest_gathers(LAYERS), 2 * LAYERS),
-            ({"overlap_param_sync": False}, fewest_gathers(LAYERS), 2 * LAYERS),
-            ({"keep_for_backward": ["3", "4"]}, fewest_gathers(LAYERS - 2) + 2 * 2, 2 * LAYERS - 2),
-            ({"keep_until_step": ["3", "4"]}, fewest_gathers(LAYERS - 2) + 2, 2 * LAYERS - 2),
+            ({"reentrant": True}, FEWEST, 2 * LAYERS),
+            ({"reentrant": False, "recipe": None}, FEWEST, 2 * LAYERS),
+            ({"overlap_param_sync": False}, FEWEST, 2 * LAYERS),
+            ({"keep_for_backward": ["3", "4"], "layers": LAYERS + 2}, FEWEST + 2 * 2, 2 * LAYERS + 2),
+            ({"keep_until_step": ["3", "4"], "layers": LAYERS + 2}, FEWEST + 2, 2 * LAYERS + 2),
         ),
     ],
     ids=str,
