@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import weakref
 from collections.abc import Callable
 from functools import cache
@@ -15,7 +16,9 @@ from fp8_distopt.errors import UsageError
 from fp8_distopt.fp8.dense_aliases import dense_alias
 from fp8_distopt.fp8.frozen import drop_master_if_frozen
 from fp8_distopt.fp8.linear import fp8_linear
+from fp8_distopt.fp8.matmul import SIZE_MULTIPLE
 from fp8_distopt.fp8.storage import Fp8Storage, Use
+from fp8_distopt.fp8.tensor_parallel import misfit_shape, parallel_linear, quantize_local
 from fp8_distopt.fp8.weight import (
     NOMINAL_DTYPES,
     Fp8Weight,
@@ -25,13 +28,17 @@ from fp8_distopt.fp8.weight import (
     multiplies_in_fp8,
 )
 from fp8_distopt.fp8.writes import drop_loaded_values, overwrite
+from fp8_distopt.runtime.dtensors import is_dtensor, local_parameter, local_tensor, placed_like
 from fp8_distopt.runtime.tensors import has_values, same_bits
 from fp8_distopt.runtime.torch_private import (
     disable_dynamo,
     grad_hook_dicts,
     parameter_dict,
+    set_dtensor_local,
     set_grad_hook_dicts,
 )
+
+logger = logging.getLogger(__name__)
 
 # An optimizer without `model=` finds the layers of its FP8 weights here.
 converted_layers: weakref.WeakSet[nn.Module] = weakref.WeakSet()
@@ -47,23 +54,39 @@ class Fp8Layer(nn.Module):
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         weight = self.weight
-        if torch.compiler.is_compiling() and is_sharded_fp8(weight):
+        if torch.compiler.is_compiling() and is_sharded_fp8(local_tensor(weight)):
             return _eager_forward(self, input)
+        if is_dtensor(weight):
+            output = parallel_linear(input, weight, self.bias, self.inputs_first)
+            return self.plain_class.forward(self, input) if output is None else output
         if not multiplies_in_fp8(weight):  # it may also have been replaced, by tying or functional_call
             return self.plain_class.forward(self, input)
         return fp8_linear(input, cast(Fp8Weight, weight), self.bias, inputs_first=self.inputs_first)
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        """Keep the weight in FP8 when a DTensor replaces it, as in `parallelize_module`."""
+        old, new = local_tensor(parameter_dict(self).get(name)), local_tensor(param)
+        super().register_parameter(name, param)
+        if not is_dtensor(param) or not isinstance(old, Fp8Weight) or isinstance(new, Fp8Weight):
+            return
+        if (shape := misfit_shape(param)) is None:
+            quantize_local(param, old.fp8.recipe, old.fp8.transposed is not None)
+        else:
+            message = "A layer has left FP8, because a shard's sizes %s are not multiples of %d."
+            logger.warning(message, shape, SIZE_MULTIPLE)
+            self.__class__ = self.plain_class  # type: ignore[assignment]
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return _blank_layer, (self.plain_class, type(self).__bases__[0]), self.__getstate__()
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        saved = destination.get(prefix + "weight")
-        if isinstance(saved, Fp8Weight) and not keep_vars:
+        saved: Any = destination.get(prefix + "weight")
+        if isinstance(local_tensor(saved), Fp8Weight) and not keep_vars:
             destination[prefix + "weight"] = _state_dict_entry(saved, destination)
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        old = parameter_dict(self).get("weight")
+        old = local_tensor(parameter_dict(self).get("weight"))
         if not isinstance(old, Fp8Weight):
             return super()._load_from_state_dict(*args, **kwargs)
         fp8, had_no_master = old.fp8, old.fp8.master is None
@@ -76,7 +99,9 @@ class Fp8Layer(nn.Module):
         if fp8.in_training or not fp8.is_copy:  # an average that is resumed must not be rounded
             drop_loaded_values(fp8)
         new = parameter_dict(self)["weight"]
-        if not isinstance(new, Fp8Weight):  # assign=True
+        if is_dtensor(new):
+            new = local_parameter(new)  # `register_parameter` has seen to assign=True
+        elif not isinstance(new, Fp8Weight):  # assign=True
             fp8 = Fp8Storage.quantize(new, fp8.recipe, fp8.transposed is not None)
             new = parameter_dict(self)["weight"] = as_parameter(fp8, new.dtype, new.requires_grad)
         if had_no_master:
@@ -84,17 +109,20 @@ class Fp8Layer(nn.Module):
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Fp8Layer:
         """Handle `.to()`, `.cuda()` and the like, which would otherwise make the weight a dense tensor."""
-        weight = parameter_dict(self).get("weight")
-        if not isinstance(weight, Fp8Weight):
+        held: Any = parameter_dict(self).get("weight")
+        if not isinstance(weight := local_tensor(held), Fp8Weight):
             return super()._apply(fn, recurse)
         with torch.no_grad():
             if (result := fn(weight)) is not weight:
                 _follow(weight, result)
+            if (held.dtype, held.device) != (weight.dtype, weight.device):  # the DTensor around it
+                held = swap_in_place(held, nn.Parameter(placed_like(weight, held), held.requires_grad))
+                set_dtensor_local(held, weight)
         parameter_dict(self)["weight"] = None
         try:
             return super()._apply(fn, recurse)
         finally:
-            parameter_dict(self)["weight"] = weight
+            parameter_dict(self)["weight"] = held
 
 
 _eager_forward = disable_dynamo(Fp8Layer.forward)
@@ -131,10 +159,10 @@ def swap_in_place(param: torch.Tensor, replacement: torch.Tensor) -> torch.Tenso
     return param
 
 
-def _state_dict_entry(weight: Fp8Weight, state: dict[str, Any]) -> torch.Tensor:
-    if weight.fp8.place is not None:
-        return weight.fp8.place.export(weight, state)
-    return dense_alias(weight.fp8, weight.dtype) if is_whole(weight) else weight.clone()
+def _state_dict_entry(held: torch.Tensor, state: dict[str, Any]) -> torch.Tensor:
+    if (weight := local_tensor(held)).fp8.place is not None:
+        return weight.fp8.place.export(held, state)
+    return placed_like(dense_alias(weight.fp8, weight.dtype) if is_whole(weight) else weight.clone(), held)
 
 
 def _follow(weight: Fp8Weight, result: torch.Tensor) -> None:

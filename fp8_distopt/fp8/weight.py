@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -125,6 +126,12 @@ class Fp8Weight(WrapperTensor):
             point_at(self, _storage_for(values, like=self), values.dtype)
         if earlier.owner is not None:
             earlier.owner.rebound()
+
+    def detach(self) -> torch.Tensor:
+        """`distribute_tensor` cuts and sends the result, so it gets a plain, unrounded copy."""
+        if not torch_private.is_compiling() and sys._getframe(1).f_code.co_name == "distribute_tensor":
+            return view_of(self, self.fp8.unrounded_values()).to(self.dtype, copy=True)
+        return super().detach()
 
     def set_(self, *args: Any, **kwargs: Any) -> Any:
         if len(args) != 1 or not isinstance(args[0], torch.Tensor):

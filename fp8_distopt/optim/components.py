@@ -136,7 +136,7 @@ class Components:
         self.norm = GradNorm(buffer, context)
         self.updater = Updater(buffer, scales, groups, context)
         self.state = ShardedState(buffer, scales, self.param_sync, self.updater, mesh, self.gather_sync)
-        self.trainable_params = [info.param for info in table.stateful]
+        self.trainable_params = [info.model_param for info in table.stateful]
 
         self.hooks = hooks = GradHooks(buffer, self.grad_sync, self.norm, self.param_sync, step, context)
         self._overlaps = options.overlap_param_sync and communicates and not devices.is_xla(device)

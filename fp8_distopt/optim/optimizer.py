@@ -21,6 +21,7 @@ from fp8_distopt.comm.join import Request
 from fp8_distopt.comm.model_parallel import default_group
 from fp8_distopt.errors import ConfigError, RankMismatchError, UsageError
 from fp8_distopt.optim import join
+from fp8_distopt.optim.buffers.param_checks import refuse_fsdp
 from fp8_distopt.optim.buffers.param_table import Groups, named_tensors
 from fp8_distopt.optim.engine import CollectiveCall, Engine, clip_factor
 from fp8_distopt.optim.memory import MemoryReport
@@ -33,8 +34,10 @@ from fp8_distopt.optim.state.group_settings import load_settings
 from fp8_distopt.optim.state.optimizer_proxies import NoState, ParamGroup, require_unedited
 from fp8_distopt.optim.state.records import record_keys
 from fp8_distopt.optim.state.sharded_state import ShardedState
+from fp8_distopt.optim.state.tensor_ranks import differing_copy
 from fp8_distopt.precision import Precision, resolve_precision
 from fp8_distopt.runtime import devices
+from fp8_distopt.runtime.dtensors import placed_like, whole_tensor
 from fp8_distopt.runtime.torch_private import disable_dynamo, optimizer_hooks
 
 RuleOf = Callable[[Mapping[str, Any]], UpdateRule]
@@ -80,8 +83,8 @@ class DistributedOptimizer(torch.optim.Optimizer, Joinable):
         resolve_precision(precision)
         positive_or_none("max_grad_norm", max_grad_norm)
         self._process_group, *groups = unpack_device_mesh(process_group, shard_group, replica_group)
+        refuse_fsdp(named := named_tensors(self.param_groups, model))
         if self._process_group is None:
-            named = named_tensors(self.param_groups, model)
             self._process_group = default_group(named, options.get("pipeline_group"))
         options["shard_group"], options["replica_group"] = groups
         settings = Options(positive_or_none("bucket_cap_mb", bucket_cap_mb), **options)
@@ -193,7 +196,8 @@ class DistributedOptimizer(torch.optim.Optimizer, Joinable):
         if not info.has_state:
             raise UsageError(f"'{info.name}' is frozen or an integer, so it has no optimizer state.")
         self._engine.rendezvous(CollectiveCall.FULL_STATE)
-        return self._engine.state.full_state(info, alone=True)
+        state = self._engine.state.full_state(info, alone=True)
+        return {key: t if key == "step" else whole_tensor(placed_like(t, param)) for key, t in state.items()}
 
     @torch.no_grad()
     def check_replicas(self) -> None:
@@ -206,7 +210,8 @@ class DistributedOptimizer(torch.optim.Optimizer, Joinable):
             )
         engine.rendezvous(CollectiveCall.CHECK_REPLICAS)
         engine.wait_for_params()
-        if difference := differing_weight(engine.state.control, ((i.name, i.param) for i in engine.params)):
+        difference = differing_weight(engine.state.control, ((i.name, i.param) for i in engine.params))
+        if difference := differing_copy(engine.state.mesh, engine.params) or difference:
             raise RankMismatchError(
                 f"The replicas differ. {difference} Make every write to a weight on all ranks alike. "
                 "If nothing wrote to it, suspect that rank's hardware, and resume from a checkpoint."

@@ -71,4 +71,4 @@ class Bucket:
 
     def requiring_grad(self) -> set[int]:
         """Return the indices of the parameters that require gradients now."""
-        return {index for index, (info, _) in self.members.items() if info.param.requires_grad}
+        return {index for index, (info, _) in self.members.items() if info.model_param.requires_grad}

@@ -1,7 +1,7 @@
 """All the buckets and pools of one engine on one rank. Built on the meta device, it is a memory plan."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -56,7 +56,7 @@ def plan_buckets(
 ) -> list[layout.BucketPlan]:
     """Assign the parameters to buckets. Trainable ones come first. Only `shard_params` shards the others."""
     specs = [
-        layout.ParamSpec(i.param.numel(), i.key, i.key.formats.grad.dtype.itemsize if i.key.formats else 4)
+        layout.ParamSpec(i.planned_numel, i.key, i.key.formats.grad.dtype.itemsize if i.key.formats else 4)
         for i in table
     ]
     stacks = {
@@ -71,14 +71,23 @@ def plan_buckets(
         plans += plan_owned_buckets(specs, stacks, sharding.shards, cap, sharding.replicas, loads)
         arrival = {info.index: position for position, info in enumerate(table.bucket_order)}
         plans.sort(key=lambda plan: max(arrival[placement.index] for placement in plan.placements))
-    return plans + layout.plan_buckets(specs, frozen, sharding.shards if sharding.shard_params else 1, cap)
+    plans += layout.plan_buckets(specs, frozen, sharding.shards if sharding.shard_params else 1, cap)
+    return [_fitted(plan, table) for plan in plans]
+
+
+def _fitted(plan: layout.BucketPlan, table: ParamTable) -> layout.BucketPlan:
+    """Make padding of the room that a DTensor's smaller shard leaves."""
+    placements = (replace(each, numel=table[each.index].param.numel()) for each in plan.placements)
+    return replace(plan, placements=tuple(placements))
 
 
 def _stack(info: ParamInfo) -> Stack:
     """Stacked matrices can have different owners only if each lies in one range of the bucket."""
     assert info.matrices is not None
     count = info.matrices.count
-    return Stack(count if info.is_row_major else 1, count * info.matrices.flops)
+    return Stack(
+        count if info.is_row_major and not info.matrices.is_gathered else 1, count * info.matrices.flops
+    )
 
 
 class ParamAndGradBuffer:

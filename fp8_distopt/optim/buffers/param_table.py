@@ -1,6 +1,7 @@
 """The optimizer's parameters: their names, their order, and which of them can share a bucket."""
 
 import itertools
+import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -95,6 +96,11 @@ class ParamInfo:
         return self.attributes.in_norm and self.part.is_first
 
     @property
+    def planned_numel(self) -> int:
+        """Its room in a bucket. Uneven shards get that of the largest, so tensor ranks have one layout."""
+        return math.prod(self.part.largest_shape)
+
+    @property
     def fp8(self) -> Fp8Storage | None:
         return _fp8_storage(self.param, self.external)
 
@@ -121,6 +127,7 @@ class ParamInfo:
     def describe(self) -> str:
         """List all that must be the same on every rank."""
         details = [self.key, f"shape {self.signature[1]}", f"strides {self.strides}", f"group {self.group}"]
+        details += [f"part {self.part.runs} of a DTensor"] if self.part.is_sharded else []
         details += [self.fp8.recipe] if self.fp8 else []
         details += [self.key.bucket_group] if any(self.key.bucket_group) else []
         details += [f"matrices {self.matrices}"] if self.matrices else []
@@ -161,7 +168,7 @@ class ParamTable:
                 key = _bucket_key(param, external, group, rule, own.bucket_group, has_state)
                 found = _strides(param), _signature(param), external, tensor_id(held)
                 is_whole = has_state and rule.whole_matrices and not nn.parameter.is_lazy(param)
-                matrices = matrices_of(name, param, group, own, convolutional) if is_whole else None
+                matrices = matrices_of(name, held, group, own, convolutional) if is_whole else None
                 self._infos.append(
                     ParamInfo(index, name, param, held, part, number, key, own, *found, matrices)
                 )
@@ -178,7 +185,7 @@ class ParamTable:
         )
 
     def grad_bytes(self) -> int:
-        return sum(info.param.numel() * f.grad.dtype.itemsize for info in self if (f := info.key.formats))
+        return sum(info.planned_numel * f.grad.dtype.itemsize for info in self if (f := info.key.formats))
 
     def tensors(self) -> list[torch.Tensor]:
         """Return the parameters, and the local tensors of those that are DTensors."""

@@ -54,7 +54,7 @@ def gather_sync_for(
         return None
     if model is not None:
         plain = (storage for storage in sharded if isinstance(storage, ShardedPlainStorage))
-        hook_state_dicts(model, {id(info.param) for storage in plain for info, _ in storage.members})
+        hook_state_dicts(model, {id(info.model_param) for storage in plain for info, _ in storage.members})
     return GatherSync(sharded, cap_bytes, context)
 
 

@@ -13,8 +13,9 @@ from torch import nn
 from fp8_distopt.errors import UsageError
 from fp8_distopt.optim.buffers.param_table import ParamInfo
 from fp8_distopt.optim.sharded.param import ShardedParam
+from fp8_distopt.runtime.dtensors import is_dtensor, local_tensor, placed_like
 from fp8_distopt.runtime.tensors import writing_like
-from fp8_distopt.runtime.torch_private import parameter_dict, version_counter
+from fp8_distopt.runtime.torch_private import parameter_dict, set_dtensor_local, version_counter
 
 _hooked: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
@@ -31,14 +32,17 @@ class Export:
     def of(self, weight: torch.Tensor, state: Mapping[str, Any]) -> torch.Tensor:
         """Collective. A tied weight's entries in `state` share memory, by which savers detect the tie."""
         last = None if self._last is None else self._last()
-        is_current = last is not None and self._versions[1] == version_counter(self._info.param)
+        is_current = last is not None and self._versions[1] == version_counter(self._info.model_param)
         if is_current and (earlier := next((e for e in state.values() if e is last), None)) is not None:
             return earlier.detach()
         with writing_like(None):  # an inference tensor has no version counter
             entry = weight.detach().to("cpu", copy=True)
             self._watcher = entry.detach()
-            self._watcher.data = entry.new_empty(0)
-        self._versions = version_counter(entry), version_counter(self._info.param)
+            if is_dtensor(entry):
+                set_dtensor_local(self._watcher, torch.empty(0))
+            else:
+                self._watcher.data = entry.new_empty(0)
+        self._versions = version_counter(entry), version_counter(self._info.model_param)
         self._last = weakref.ref(entry)
         return entry
 
@@ -48,7 +52,7 @@ class Export:
             return
         self._watcher = None
         entry, weight = self._versions
-        if version_counter(watcher) != entry and version_counter(self._info.param) == weight:
+        if version_counter(watcher) != entry and version_counter(self._info.model_param) == weight:
             raise UsageError(
                 f"The state_dict() entry of '{self._info.name}' was changed in place. Under shard_params it "
                 "is a copy, so the weight did not follow. Call load_state_dict() after the change, or make "
@@ -69,6 +73,7 @@ def hook_state_dicts(model: nn.Module, param_ids: Collection[int]) -> None:
 def gather_entries(module: nn.Module, state: dict[str, Any], prefix: str, _metadata: Any) -> None:
     """Collective. The state dict hook. Pickled models refer to it by name."""
     for key in (prefix + name for name in parameter_dict(module)):
-        if isinstance(entry := state.get(key), ShardedParam) and not isinstance(entry, nn.Parameter):
-            place = entry.elements.place
-            state[key] = entry.dense() if place is None else place.export(entry, state)
+        entry: Any = state.get(key)
+        if isinstance(local := local_tensor(entry), ShardedParam) and not isinstance(entry, nn.Parameter):
+            place = local.elements.place
+            state[key] = placed_like(local.dense(), entry) if place is None else place.export(entry, state)

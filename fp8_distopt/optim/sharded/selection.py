@@ -13,6 +13,7 @@ from fp8_distopt.fp8.weight import Fp8Weight, is_whole
 from fp8_distopt.optim.buffers.param_table import ParamInfo, ParamTable
 from fp8_distopt.optim.options import Selection, as_selection
 from fp8_distopt.optim.sharded.param import ShardedParam
+from fp8_distopt.runtime.dtensors import local_parameter
 from fp8_distopt.runtime.tensors import is_plain, overlapping_pairs
 
 Named = Mapping[str, torch.Tensor]
@@ -68,9 +69,9 @@ def frozen_outside(model: nn.Module | None, table: ParamTable, kept: Kept) -> li
     every = [] if model is None else list(model.parameters())
     tied = {id(every[position]) for pair in overlapping_pairs(every) for position in pair}
     return [
-        param
-        for param in every
-        if id(param) not in table.by_id and id(param) not in kept.until_step and id(param) not in tied
+        held
+        for held, param in zip(every, map(local_parameter, every), strict=True)
+        if id(held) not in table.by_id and id(held) not in kept.until_step and id(held) not in tied
         if not param.requires_grad and param.dim() > 1 and param.device == table.device
         if ownership.owner_of(param) is None and can_shard(param)
         if (is_whole(param) if isinstance(param, Fp8Weight) else is_plain(param))

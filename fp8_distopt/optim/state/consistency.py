@@ -21,6 +21,7 @@ from fp8_distopt.optim.buffers.param_table import Groups, ParamTable
 from fp8_distopt.optim.options import Options
 from fp8_distopt.optim.sharded.param import is_sharded
 from fp8_distopt.precision import resolve_precision
+from fp8_distopt.runtime.dtensors import local_tensor
 from fp8_distopt.runtime.slabs import in_slabs
 from fp8_distopt.runtime.tensors import host_bytes, is_plain
 
@@ -44,16 +45,20 @@ def unmanaged_tensors(model: nn.Module | None, table: ParamTable, options: Optio
         return {}
     return {
         name: tensor
-        for name, tensor in (
+        for name, held in (
             *model.named_parameters(),
             *(model.named_buffers() if options.broadcast_buffers else ()),
         )
-        if id(tensor) not in table.by_id
-        and not tensor.requires_grad
-        and not is_sharded(tensor)
+        if id(held) not in table.by_id
+        and not held.requires_grad
+        and not is_sharded(tensor := local_tensor(held))
         and tensor.device == table.device
         and (is_plain(tensor) or storage_of(tensor) is not None)
     }
+
+
+def option_lines(options: Options) -> list[str]:
+    return [f"{name}={getattr(options, name)}" for name in _SHARED_OPTIONS]
 
 
 def require_same_setup(
@@ -61,7 +66,7 @@ def require_same_setup(
 ) -> None:
     """Collective. Raise on every rank unless all would lay out the same buckets and broadcast the same."""
     control, unmanaged = mesh.control, unmanaged_tensors(model, table, options)
-    lines = [f"{name}={getattr(options, name)}" for name in _SHARED_OPTIONS]
+    lines = option_lines(options)
     lines += [f"{resolve_precision(group['precision'])} in group {n}" for n, group in enumerate(groups)]
     lines += [info.describe() for info in table]
     if mesh.replicas.size > 1:  # each replica computes the same update

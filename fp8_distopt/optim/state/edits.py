@@ -8,7 +8,8 @@ from torch import nn
 
 from fp8_distopt.comm.agreement import fail_together, first_difference
 from fp8_distopt.comm.control import ControlGroup
-from fp8_distopt.comm.mesh import Mesh
+from fp8_distopt.comm.mesh import Mesh, Peers
+from fp8_distopt.comm.transport import Transport
 from fp8_distopt.errors import RankMismatchError
 from fp8_distopt.fp8.edit import Edit
 from fp8_distopt.fp8.storage import Fp8Storage
@@ -22,6 +23,7 @@ from fp8_distopt.optim.sharded.gather_sync import GatherSync
 from fp8_distopt.optim.sharded.selection import named_params, select
 from fp8_distopt.optim.sharded.storage import ShardedStorage
 from fp8_distopt.optim.state.consistency import broadcast_in_place
+from fp8_distopt.runtime.dtensors import local_part, local_tensor
 from fp8_distopt.runtime.tensors import same_bits
 
 
@@ -58,31 +60,37 @@ def held_whole(
 
 @torch.no_grad()
 def adopt_rank_zero(params: Sequence[torch.Tensor], mesh: Mesh) -> None:
-    """Collective. Give every rank the values of rank 0. The weights must be resident."""
+    """Collective. Give every rank the values of rank 0, or of a shard's first holder. All are resident."""
+    if mesh.tensor.size > 1:
+        _adopt([local_tensor(param) for param in params if not local_part(param).is_sharded], mesh.tensor)
+    _adopt(list(map(local_tensor, params)), Peers(mesh.world, mesh.control))
+
+
+def _adopt(params: Sequence[torch.Tensor], peers: Peers) -> None:
     fp8s = [param.fp8 for param in params if isinstance(param, Fp8Weight)]
     for fp8 in fp8s:
         fp8.wait()
-    edited = mesh.control.all_reduce_max([*(fp8.edit is not None for fp8 in fp8s), False])
+    edited = peers.control.all_reduce_max([*(fp8.edit is not None for fp8 in fp8s), False])
     for fp8, is_edited in zip(fp8s, edited, strict=False):
         if is_edited:
-            _adopt_fp8(fp8, mesh)
-    for param in params if mesh.world.size > 1 else ():
+            _adopt_fp8(fp8, peers.transport)
+    for param in params if peers.size > 1 else ():
         if external_storage_of(param) is not None:
-            broadcast_in_place(param, mesh.world)
+            broadcast_in_place(param, peers.transport)
         elif not isinstance(param, Fp8Weight):
-            broadcast_in_place(values := param.detach().clone(), mesh.world)
+            broadcast_in_place(values := param.detach().clone(), peers.transport)
             param.data.copy_(values)
 
 
-def _adopt_fp8(fp8: Fp8Storage, mesh: Mesh) -> None:
+def _adopt_fp8(fp8: Fp8Storage, transport: Transport) -> None:
     own = fp8.read(torch.float32)
-    mesh.world.broadcast(values := own.clone())
+    transport.broadcast(values := own.clone())
     if not same_bits(values, own):
         overwrite(fp8, values, torch.float32)
     fp8.fetch()
     codes, scale = fp8.data.clone(), fp8.scale.clone()  # equal values can have had different scales
     for tensor in (codes, scale):
-        mesh.world.broadcast(tensor)
+        transport.broadcast(tensor)
     fp8.set_codes(codes, scale)
     if fp8.in_training and fp8.place is not None:  # the unrounded result would stay whole until the next step
         fp8.edit = Edit(None, rounded=True, step=fp8.step_count)

@@ -100,7 +100,7 @@ class ModuleHooks:
         if model is None:
             return
         self._model, self._waiting_class = weakref.ref(model), _waiting_class(sync)
-        self._params = [info.param for info in table.stateful]
+        self._params = [info.model_param for info in table.stateful]
         self._most_references = [0] * len(self._params)
         hooked, unhookable = set[int](), set[int]()
         for module in model.modules():
