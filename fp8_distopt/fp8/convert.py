@@ -27,7 +27,7 @@ Model = TypeVar("Model", bound=nn.Module)
 
 _FROZEN = "its weight is frozen"
 # The children under which PEFT's wrappers keep what they wrap. Their other children are adapters.
-_PEFT_BASES = ("base_model", "model", "base_layer", "original_module")
+PEFT_BASES = ("base_model", "model", "base_layer", "original_module")
 
 
 def convert_to_fp8(
@@ -167,14 +167,14 @@ def _count(model: nn.Module, names: Iterable[str]) -> int:
     return sum(model.get_submodule(name).get_parameter("weight").numel() for name in names)
 
 
-def _is_peft(module: nn.Module) -> bool:
+def is_peft(module: nn.Module) -> bool:
     return any(base.__module__.startswith("peft.") for base in type(module).__mro__)
 
 
 def _without_peft_names(model: nn.Module, prefix: str = "") -> dict[str, nn.Module]:
     """Return the modules by the names that they had before PEFT wrapped them, without the adapters."""
-    if _is_peft(model):
-        bases = [child for name, child in model.named_children() if name in _PEFT_BASES]
+    if is_peft(model):
+        bases = [child for name, child in model.named_children() if name in PEFT_BASES]
         return _without_peft_names(bases[0], prefix) if bases else {}
     found = {prefix: model}
     for name, child in model.named_children():

@@ -1,5 +1,7 @@
 """`DistributedAdam`, the optimizer that users build."""
 
+import os
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -37,6 +39,10 @@ class DistributedAdam(DistributedOptimizer):
         keep_for_backward: With `shard_params`, weights that stay whole from a forward through its backward:
             modules, parameters or their names, or True for all.
         keep_until_step: The same for weights that always stay whole, and so are gathered once in a step.
+        init_fn: Sets the tensors that `model` has on the meta device, called as by `model.apply(init_fn)`.
+        init_from: A safetensors file or index, or a Hugging Face folder, to stream the values from. `init_fn`
+            then sets what it lacks. With a checkpoint's folder, they are left to `load_checkpoint`.
+        device: Where those two build the model. By default the current accelerator, or else the CPU.
         shard_size: Shard over this many consecutive ranks, and replicate across such sets. By default all.
         node_size: The job's ranks per node, for collectives in two levels. By default the launcher's.
         same_program: Declare that all ranks make the same calls, so that a step need not check it.
@@ -71,6 +77,9 @@ class DistributedAdam(DistributedOptimizer):
         shard_params: bool = False,
         keep_for_backward: Selection = False,
         keep_until_step: Selection = False,
+        init_fn: Callable[[nn.Module], object] | None = None,
+        init_from: str | os.PathLike[str] | None = None,
+        device: torch.device | str | int | None = None,
         shard_size: int | None = None,
         node_size: int | None = None,
         same_program: bool = False,
@@ -105,6 +114,9 @@ class DistributedAdam(DistributedOptimizer):
             shard_params=shard_params,
             keep_for_backward=keep_for_backward,
             keep_until_step=keep_until_step,
+            init_fn=init_fn,
+            init_from=init_from,
+            device=device,
             shard_size=shard_size,
             node_size=node_size,
             same_program=same_program,

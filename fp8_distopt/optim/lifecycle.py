@@ -2,7 +2,8 @@
 
 import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Any, cast
 
 import torch
@@ -17,6 +18,7 @@ from fp8_distopt.kernels import select_kernels
 from fp8_distopt.optim.buffers.attributes import ParamAttributes
 from fp8_distopt.optim.buffers.param_checks import check_params
 from fp8_distopt.optim.buffers.param_table import Groups, ParamInfo, ParamTable, named_tensors
+from fp8_distopt.optim.building.initial_values import choose_device, initial_values
 from fp8_distopt.optim.components import Components
 from fp8_distopt.optim.grads.collective_calls import CollectiveCall
 from fp8_distopt.optim.grads.step_state import StepState
@@ -49,28 +51,29 @@ class EngineLifecycle:
         options: Options,
         attributes: AttributesById | None = None,
     ) -> None:
-        self.device = next(param for group in groups for param in group["params"]).device
+        self.device = choose_device(groups, options)
         devices.require_supported_mode(self.device)
+        given, options = options, replace(options, init_fn=None)  # which may hold the model
         self._rule_of, self._attributes, self._options = rule_of, attributes, options
         self._model = weakref.ref(model) if model is not None else lambda: None
         self._mesh = mesh = comm.connect(process_group, self.device, options.transport)
-        try:
+        self._built: Components | None = None
+        self._released_because: str | None = None
+        self._has_grad_views = False
+        with ExitStack() as building, ExitStack() as on_error:
+            on_error.callback(mesh.close)
             mesh.split(options.shard_size, options.shard_group, options.replica_group)
             named = named_tensors(groups, model)
             connect_peers(mesh, named, options.pipeline_group, self.device, options.transport)
+            self._awaited_load = building.enter_context(initial_values(model, given, mesh, self.device))
             table, kernels = self._checked_table(groups), select_kernels(options.kernels, self.device)
             mesh.use_nodes(options.node_size, self.device)
             self._step, self.cuda_graphs = StepState(self.device), CudaGraphState(self.device)
             join = JoinState(mesh.control, self.ranks, is_allowed=not options.same_program)
             self._context = Context(options, mesh, kernels, self.cuda_graphs, join)
             self._model_buffers = ModelBuffers(model, self.device, self._context)
-        except Exception:
-            mesh.close()
-            raise
-        self._built: Components | None = None
-        self._released_because: str | None = None
-        self._has_grad_views = False
-        self._build(table, groups)
+            on_error.pop_all()
+            self._build(table, groups)
         consistency.broadcast_unmanaged(consistency.unmanaged_tensors(model, table, options), mesh.world)
         self._params_to_check = list(model.named_parameters()) if model is not None and self.ranks > 1 else []
 
@@ -84,6 +87,8 @@ class EngineLifecycle:
     def rendezvous(self, call: CollectiveCall, time_limit: float | None = None) -> None:
         """Collective. Begin a collective call: raise on every rank unless all are making the same one."""
         self._components.grad_sync.rendezvous(call, time_limit=time_limit)
+        if self._awaited_load is not None and call is CollectiveCall.SAVE:
+            self._awaited_load.require_done()
         self._components.hooks.set_placeholders_if_reduced()
 
     @property

@@ -1,6 +1,7 @@
 """`DistributedMuon`, which holds the groups of both Muon and AdamW."""
 
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -87,6 +88,9 @@ class DistributedMuon(DistributedOptimizer):
         shard_params: bool = False,
         keep_for_backward: Selection = False,
         keep_until_step: Selection = False,
+        init_fn: Callable[[nn.Module], object] | None = None,
+        init_from: str | os.PathLike[str] | None = None,
+        device: torch.device | str | int | None = None,
         shard_size: int | None = None,
         node_size: int | None = None,
         same_program: bool = False,
@@ -128,6 +132,9 @@ class DistributedMuon(DistributedOptimizer):
             shard_params=shard_params,
             keep_for_backward=keep_for_backward,
             keep_until_step=keep_until_step,
+            init_fn=init_fn,
+            init_from=init_from,
+            device=device,
             shard_size=shard_size,
             node_size=node_size,
             same_program=same_program,

@@ -1,5 +1,6 @@
 """An engine's settings, and the context that all its components share."""
 
+import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, cast
@@ -71,6 +72,9 @@ class Options:
     shard_params: bool = False
     keep_for_backward: Selection = False
     keep_until_step: Selection = False
+    init_fn: Callable[[nn.Module], object] | None = None
+    init_from: str | os.PathLike[str] | None = None
+    device: torch.device | str | int | None = None
     shard_size: int | None = None
     shard_group: dist.ProcessGroup | None = None
     replica_group: dist.ProcessGroup | None = None
@@ -119,6 +123,10 @@ class Options:
             object.__setattr__(self, name, kept := as_selection(name, getattr(self, name)))
             if kept and not self.shard_params:
                 raise ConfigError(f"{name} has no meaning without shard_params=True. Pass both, or neither.")
+        if self.init_fn is not None and not callable(self.init_fn):
+            raise ConfigError(f"init_fn={self.init_fn!r} is invalid. Pass a function that takes a module.")
+        if not isinstance(self.init_from, str | os.PathLike | None) or self.init_from == "":
+            raise ConfigError(f"init_from={self.init_from!r:.60} is invalid. Pass a file's or folder's path.")
         if self.shard_params:
             object.__setattr__(self, "shard_grads", True)
         if self.shard_grads and not self.overlap_grad_sync:
@@ -127,6 +135,11 @@ class Options:
                 f"{name}=True needs overlap_grad_sync=True: without it, every bucket is held whole until "
                 "backward ends. Change one of the two."
             )
+
+    @property
+    def initializes(self) -> bool:
+        """Whether the optimizer is to give the model its values."""
+        return self.init_fn is not None or self.init_from is not None
 
 
 def as_selection(keyword: str, given: object) -> bool | list[torch.Tensor | str]:

@@ -49,8 +49,10 @@ def _problem(info: ParamInfo, table: ParamTable) -> str | None:
     param = info.param
     if table.by_id[id(info.model_param)] is not info:
         return "is listed twice. List each parameter once."
-    if nn.parameter.is_lazy(param) or param.is_meta:
+    if nn.parameter.is_lazy(param):
         return "has no values yet. Initialize or load the model before building the optimizer."
+    if param.is_meta:
+        return "has no values yet. Pass init_fn= or init_from=, and a model= that holds it."
     needs_autograd = info.has_state and not info.attributes.delayed_wgrad
     if (library := external_fp8_plugin()) and (reason := library.unsupported_reason(param, needs_autograd)):
         return reason

@@ -1,0 +1,35 @@
+"""A model that was built for a checkpoint has no values until that is loaded, and must not be used."""
+
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from fp8_distopt.errors import UsageError
+
+MANIFEST = "fp8_distopt.json"
+
+
+def is_checkpoint(path: Path) -> bool:
+    return (path / MANIFEST).is_file()
+
+
+class AwaitedLoad:
+    """Refuses forward until the model's `load_state_dict` has run, with which `load_checkpoint` ends."""
+
+    def __init__(self, model: nn.Module, path: Path) -> None:
+        self._path = path
+        holders = (module for module in model.modules() if list(module.parameters(recurse=False)))
+        self._hooks = [module.register_forward_pre_hook(self.require_done) for module in (model, *holders)]
+        self._hooks.append(model.register_load_state_dict_post_hook(self.end))
+
+    def require_done(self, *_hook_arguments: Any) -> None:
+        if self._hooks:
+            raise UsageError(
+                f"The model has no values yet, since init_from names the checkpoint '{self._path}'. "
+                "Call load_checkpoint() with it, the model and the optimizer first."
+            )
+
+    def end(self, *_hook_arguments: Any) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()
