@@ -16,8 +16,15 @@ from fp8_distopt.fp8.frozen import drop_master_if_frozen
 from fp8_distopt.fp8.matmul import SIZE_MULTIPLE
 from fp8_distopt.fp8.module import Fp8Layer, converted_layers, fp8_class, swap_in_place
 from fp8_distopt.fp8.storage import Fp8Storage
+from fp8_distopt.fp8.tensor_parallel import (
+    misfit_shape,
+    quantize_local,
+    rebind_wrapped_forward,
+    wrapped_forward,
+)
 from fp8_distopt.fp8.weight import NOMINAL_DTYPES, Fp8Weight, as_parameter, fits_fp8
 from fp8_distopt.recipes import Recipe, resolve_recipe
+from fp8_distopt.runtime.dtensors import is_dtensor, local_tensor, placed_like
 from fp8_distopt.runtime.tensors import overlapping_pairs
 from fp8_distopt.runtime.torch_private import FakeTensor, parameter_dict
 
@@ -82,7 +89,7 @@ def convert_like(model: nn.Module, template: nn.Module, freeze: bool) -> None:
         name: weight.fp8.recipe
         for name, layer in _without_peft_names(template).items()
         if isinstance(layer, Fp8Layer)
-        and isinstance(weight := parameter_dict(layer).get("weight"), Fp8Weight)
+        and isinstance(weight := local_tensor(parameter_dict(layer).get("weight")), Fp8Weight)
     }
     plain = [
         (name, layer)
@@ -115,11 +122,15 @@ def convert_layers(
     for layer in chosen.values():
         layers_by_weight[id(layer.weight)].append(layer)
     for layers in layers_by_weight.values():
-        plain = layers[0].get_parameter("weight")
-        fp8 = Fp8Storage.quantize(plain, recipe, transpose_cache)
-        weight = swap_in_place(plain, as_parameter(fp8, plain.dtype, plain.requires_grad))
-        drop_master_if_frozen(weight)
+        weight: torch.Tensor = layers[0].get_parameter("weight")
+        if is_dtensor(weight):
+            quantize_local(weight, recipe, transpose_cache)
+        else:
+            fp8 = Fp8Storage.quantize(weight, recipe, transpose_cache)
+            weight = swap_in_place(weight, as_parameter(fp8, weight.dtype, weight.requires_grad))
+            drop_master_if_frozen(weight)
         for layer in layers:
+            rebind_wrapped_forward(layer)
             layer.weight = weight
             layer.__class__ = fp8_class(cast(type, type(layer)), mixin)
             converted_layers.add(layer)
@@ -136,7 +147,7 @@ def convert_from_fp8(model: Model) -> Model:
         (module, name, tensor)
         for module in model.modules()
         for name, tensor in (*parameter_dict(module).items(), *vars(module).items())
-        if isinstance(tensor, Fp8Weight)
+        if isinstance(local_tensor(tensor), Fp8Weight)
     ]
     weights = {id(weight): weight for _, _, weight in held}
     ownership.release_owners(weights.values(), "convert_from_fp8 replaced its weights")
@@ -149,8 +160,8 @@ def convert_from_fp8(model: Model) -> Model:
     return model
 
 
-def _dense_copy(weight: Fp8Weight) -> torch.Tensor:
-    values = weight.dequantize().clone()
+def _dense_copy(weight: torch.Tensor) -> torch.Tensor:
+    values = placed_like(local_tensor(weight).dequantize().clone(), weight)
     return nn.Parameter(values, weight.requires_grad) if isinstance(weight, nn.Parameter) else values
 
 
@@ -241,7 +252,8 @@ def _output_head(module: nn.Module) -> object:
 
 def _problem(layer: nn.Module, frozen: bool) -> str | None:
     base = _linear_base(layer)
-    if base is None or type(layer).forward is not base.forward or "forward" in vars(layer):
+    is_patched = "forward" in vars(layer) and wrapped_forward(layer) is None
+    if base is None or type(layer).forward is not base.forward or is_patched:
         return "it has a forward of its own"
     return weight_problem(layer, frozen)
 
@@ -249,7 +261,8 @@ def _problem(layer: nn.Module, frozen: bool) -> str | None:
 def weight_problem(layer: nn.Module, frozen: bool = False) -> str | None:
     """Return why the layer's weight cannot be stored in FP8, or None if it can."""
     weight = parameter_dict(layer).get("weight")
-    if weight is None or type(weight) not in (nn.Parameter, FakeTensor):
+    kinds = (torch.Tensor,) if is_dtensor(weight) else ()
+    if weight is None or type(local_tensor(weight)) not in (nn.Parameter, FakeTensor, *kinds):
         return "its weight is not a plain parameter"
     if weight.requires_grad == frozen:
         return "its weight is trainable, and frozen=True takes only frozen ones" if frozen else _FROZEN
@@ -257,4 +270,6 @@ def weight_problem(layer: nn.Module, frozen: bool = False) -> str | None:
         return f"its weight is {weight.dtype}"
     if not fits_fp8(weight.shape):
         return f"its sizes {tuple(weight.shape)} are not multiples of {SIZE_MULTIPLE}"
+    if shape := misfit_shape(weight):
+        return f"a shard's sizes {shape} are not multiples of {SIZE_MULTIPLE}"
     return None

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import nn
 
 from fp8_distopt import comm, ownership
+from fp8_distopt.comm.agreement import fail_together
 from fp8_distopt.comm.join import JoinState
 from fp8_distopt.comm.model_parallel import connect_peers
 from fp8_distopt.errors import UsageError
@@ -25,7 +26,7 @@ from fp8_distopt.optim.grads.step_state import StepState
 from fp8_distopt.optim.memory import MemoryReport
 from fp8_distopt.optim.options import Context, Options
 from fp8_distopt.optim.rules.rule import UpdateRule
-from fp8_distopt.optim.state import consistency
+from fp8_distopt.optim.state import consistency, tensor_ranks
 from fp8_distopt.optim.state.carryover import Carryover
 from fp8_distopt.optim.state.model_buffers import ModelBuffers
 from fp8_distopt.optim.state.sharded_state import ShardedState
@@ -192,7 +193,10 @@ class EngineLifecycle:
         rules = list(map(self._rule_of, groups))
         table = ParamTable(groups, rules, model, self._attributes, stateful, self._mesh.tensor.ranks)
         consistency.require_same_setup(self._mesh, options, groups, table, model)
-        check_params(table, model)
+        tensor_ranks.require_same_setup(self._mesh, options, table)
+        with fail_together(self._mesh.tensor.control):  # their shards differ
+            check_params(table, model)
+        tensor_ranks.broadcast_replicated(self._mesh, table, model)
         return table
 
     def _build(self, table: ParamTable, groups: Groups) -> None:

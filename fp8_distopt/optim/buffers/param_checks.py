@@ -12,6 +12,7 @@ from fp8_distopt.optim.buffers.external_fp8 import external_fp8_plugin
 from fp8_distopt.optim.buffers.param_table import ParamInfo, ParamTable
 from fp8_distopt.precision import FLOAT_FORMATS
 from fp8_distopt.runtime import torch_private
+from fp8_distopt.runtime.dtensors import is_dtensor
 from fp8_distopt.runtime.tensors import is_plain, overlapping_pairs
 
 
@@ -33,6 +34,12 @@ def check_params(table: ParamTable, model: nn.Module | None) -> None:
             "The model is wrapped in DistributedDataParallel, which would reduce the gradients a second "
             "time. Remove the wrapper: the optimizer does its work."
         )
+    for module in () if model is None else model.modules():
+        if (vars(module).get("_tp_size") or 1) > 1 and not any(map(is_dtensor, module.parameters())):
+            raise ConfigError(
+                "transformers has made the model tensor-parallel, but none of its parameters is a DTensor, "
+                "so shards cannot be told from copies. Upgrade to a release whose tp_plan makes DTensors."
+            )
     for info in table:
         if problem := _problem(info, table):
             raise ConfigError(f"'{info.name}' {problem}")
@@ -53,6 +60,11 @@ def _problem(info: ParamInfo, table: ParamTable) -> str | None:
         return "has no values yet. Initialize or load the model before building the optimizer."
     if param.is_meta:
         return "has no values yet. Pass init_fn= or init_from=, and a model= that holds it."
+    if param is not info.model_param and tuple(param.shape) != info.part.shape:
+        return (
+            f"is a DTensor whose local tensor has shape {tuple(param.shape)}, where its placements give "
+            f"{info.part.shape}. Cut it as distribute_tensor does, and pass from_local its shape and stride."
+        )
     needs_autograd = info.has_state and not info.attributes.delayed_wgrad
     if (library := external_fp8_plugin()) and (reason := library.unsupported_reason(param, needs_autograd)):
         return reason
