@@ -16,6 +16,7 @@ from fp8_distopt.fp8.convert import convert_to_fp8
 from fp8_distopt.integrations.common import save_rendezvous, versions
 from fp8_distopt.integrations.common.broadcast import broadcast_model
 from fp8_distopt.integrations.common.conversion import ConvertedOptimizer, checked_options, convert_optimizer
+from fp8_distopt.optim.sharded.readers import wait_for_readers
 
 versions.require("accelerate", (1, 16), extra="accelerate")
 
@@ -48,7 +49,7 @@ class Accelerator(accelerate.Accelerator):
     A `torch.optim.AdamW` becomes a `DistributedAdam`, and a `torch.optim.Muon` a `DistributedMuon`.
 
     Args:
-        optimizer_options: Keywords for those, such as `precision` and `shard_grads`.
+        optimizer_options: Keywords for those, such as `precision` and `shard_params`.
         save_timeout: Seconds that rank 0 waits for the others to call `save_state()` too.
     """
 
@@ -128,6 +129,37 @@ class Accelerator(accelerate.Accelerator):
         optimizers = [prepared.optimizer for prepared in self._optimizers]
         return super().join_uneven_inputs([*others, *optimizers], even_batches)
 
+    # Under shard_params, a rank that entered one of these collectives would leave a slower rank, such as one
+    # that generates a longer text, without the weights that it still needs.
+
+    def gather(self, *args: Any, **kwargs: Any) -> Any:
+        self._wait_for_readers()
+        return super().gather(*args, **kwargs)
+
+    def gather_for_metrics(self, *args: Any, **kwargs: Any) -> Any:
+        self._wait_for_readers()
+        return super().gather_for_metrics(*args, **kwargs)
+
+    def reduce(self, *args: Any, **kwargs: Any) -> Any:
+        self._wait_for_readers()
+        return super().reduce(*args, **kwargs)
+
+    def pad_across_processes(self, *args: Any, **kwargs: Any) -> Any:
+        self._wait_for_readers()
+        return super().pad_across_processes(*args, **kwargs)
+
+    def wait_for_everyone(self) -> None:
+        self._wait_for_readers()
+        super().wait_for_everyone()
+
+    def end_training(self) -> None:
+        self._wait_for_readers()
+        super().end_training()
+
+    def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> Any:
+        with save_rendezvous.reading_to_save(model, self.save_timeout):
+            return super().get_state_dict(model, unwrap)
+
     def save_state(self, *args: Any, **kwargs: Any) -> Any:
         """Collective. Write Accelerate's usual files, with the full optimizer state."""
         on_each_node = self.project_configuration.save_on_each_node
@@ -137,6 +169,7 @@ class Accelerator(accelerate.Accelerator):
 
     def load_state(self, *args: Any, **kwargs: Any) -> None:
         """Collective. Load Accelerate's usual files, of which each rank keeps its shard."""
+        self._wait_for_readers()
         kwargs.setdefault("map_location", "cpu")  # the full state may not fit on a device
         super().load_state(*args, **kwargs)
 
@@ -146,7 +179,7 @@ class Accelerator(accelerate.Accelerator):
         if not self._optimizers:
             yield
             return
-        save_rendezvous.wait_for_all_ranks(call, self._save_timeout)
+        save_rendezvous.wait_for_all_ranks(call, self.save_timeout)
         try:
             for prepared in self._optimizers:
                 prepared.gathered_state = prepared.optimizer.full_state_dict(keep=writes)
@@ -160,7 +193,7 @@ class Accelerator(accelerate.Accelerator):
         self.optimizer_options = checked_options(optimizer_options)
         if self.ddp_handler is not None and self.ddp_handler.broadcast_buffers is False:
             self.optimizer_options["broadcast_buffers"] = False
-        self._save_timeout = save_rendezvous.checked_timeout(save_timeout)
+        self.save_timeout = save_rendezvous.checked_timeout(save_timeout)
         self._check_gradients = False  # some prepared model may lack a prepared optimizer
         kind = self.distributed_type.value
         if kind != "NO" and not kind.startswith("MULTI_"):
@@ -185,6 +218,9 @@ class Accelerator(accelerate.Accelerator):
                 f"The job has {dist.get_world_size()} ranks, but Accelerate sees {self.num_processes} and "
                 "would not split the data. Launch with torchrun, and on CPUs pass cpu=True or use_cpu=True."
             )
+
+    def _wait_for_readers(self) -> None:
+        wait_for_readers(param for model in self._models for param in model.parameters())
 
     def _model_of(self, optimizer: torch.optim.Optimizer) -> nn.Module | None:
         owned = {id(param) for group in optimizer.param_groups for param in group["params"]}

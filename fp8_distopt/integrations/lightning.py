@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from fp8_distopt import ownership
 from fp8_distopt.errors import ConfigError
@@ -15,6 +16,8 @@ from fp8_distopt.fp8.convert import convert_to_fp8
 from fp8_distopt.integrations.common import save_rendezvous, versions
 from fp8_distopt.integrations.common.broadcast import broadcast_model
 from fp8_distopt.integrations.common.conversion import ConvertedOptimizer, checked_options, convert_optimizer
+from fp8_distopt.optim.sharded.param import is_sharded
+from fp8_distopt.optim.sharded.readers import wait_for_readers
 
 versions.require("lightning", (2, 6), extra="lightning")
 
@@ -45,7 +48,7 @@ class DistributedAdamStrategy(DDPStrategy):
     A `torch.optim.AdamW` becomes a `DistributedAdam`, and a `torch.optim.Muon` a `DistributedMuon`.
 
     Args:
-        optimizer_options: Keywords for those, such as `precision` and `shard_grads`.
+        optimizer_options: Keywords for those, such as `precision` and `shard_params`.
         save_timeout: Seconds that rank 0 waits for the others to call `save_checkpoint()` too.
         kwargs: `DDPStrategy`'s arguments for starting and connecting the processes.
     """
@@ -72,6 +75,7 @@ class DistributedAdamStrategy(DDPStrategy):
         if kwargs.get("broadcast_buffers") is False:
             self._optimizer_options["broadcast_buffers"] = False
         self._save_timeout = save_rendezvous.checked_timeout(save_timeout)
+        self._wrapped: list[tuple[object, str]] = []
 
     def setup(self, trainer: Trainer) -> None:
         if trainer.state.fn == TrainerFn.FITTING:
@@ -85,6 +89,8 @@ class DistributedAdamStrategy(DDPStrategy):
             self.model_to_device()
             self.setup_precision_plugin()
         broadcast_model(self.model, self.root_device, self._optimizer_options.get("broadcast_buffers", True))
+        if any(map(is_sharded, self.model.parameters())):
+            self._wrap_loops(trainer)
 
     def configure_ddp(self) -> None:
         """Skip the DDP wrapper, since the optimizer reduces the gradients."""
@@ -111,6 +117,51 @@ class DistributedAdamStrategy(DDPStrategy):
                 stack.enter_context(optimizer.no_sync())
             yield
 
+    # Under shard_params, a rank that entered one of these collectives would leave a slower rank, such as one
+    # that has more batches, without the weights that it still needs.
+
+    def barrier(self, *args: Any, **kwargs: Any) -> None:
+        self._after_readers(super().barrier, *args, **kwargs)
+
+    def broadcast(self, obj: Any, src: int = 0) -> Any:
+        return self._after_readers(super().broadcast, obj, src)
+
+    def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+        if isinstance(tensor, torch.Tensor) and group in (None, dist.group.WORLD):
+            self._wait_for_readers()
+        return super().reduce(tensor, group, reduce_op)
+
+    def all_gather(self, tensor: torch.Tensor, group: Any = None, sync_grads: bool = False) -> torch.Tensor:
+        if group in (None, dist.group.WORLD):
+            self._wait_for_readers()
+        return super().all_gather(tensor, group, sync_grads)
+
+    def _wrap_loops(self, trainer: Trainer) -> None:
+        """Lightning's check for SIGTERM and torchmetrics have collectives that bypass the strategy."""
+        epoch_loop = trainer.fit_loop.epoch_loop
+        loops = (epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop, trainer.predict_loop)
+        self._wrapped = [
+            (epoch_loop, "_broadcast_sigterm_tensor"),
+            *((loop, "on_run_end") for loop in loops),
+            (trainer._logger_connector, "on_epoch_end"),
+        ]
+        for owner, name in self._wrapped:
+            setattr(owner, name, partial(self._after_readers, getattr(owner, name)))
+
+    def _after_readers(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._wait_for_readers()
+        return function(*args, **kwargs)
+
+    def _wait_for_readers(self) -> None:
+        if (module := self.lightning_module) is not None:
+            wait_for_readers(module.parameters())
+
+    on_train_end = on_validation_end = on_test_end = on_predict_end = _wait_for_readers
+
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        with save_rendezvous.reading_to_save(self.model, self._save_timeout):
+            return super().lightning_module_state_dict()
+
     def optimizer_state(self, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
         save_rendezvous.wait_for_all_ranks("trainer.save_checkpoint()", self._save_timeout)
         self._is_saving_on_all_ranks = True
@@ -126,12 +177,14 @@ class DistributedAdamStrategy(DDPStrategy):
     def teardown(self) -> None:
         """Tear down as DDP does, but keep a trained module on its device: its weights are bucket views."""
         self.precision_plugin.__dict__.pop("clip_gradients", None)
+        while self._wrapped:
+            delattr(*self._wrapped.pop())
         module = self.lightning_module
         if module is None:
             return super().teardown()
         if self._layer_sync and module._trainer is not None and module._trainer.state.fn == TrainerFn.FITTING:
             self.model = self._layer_sync.revert(self.model)
-        if all(ownership.owner_of(param) is None for param in module.parameters()):
+        if all(ownership.owner_of(param) is None and not is_sharded(param) for param in module.parameters()):
             module.cpu()
         for plugin in (self.cluster_environment, self.precision_plugin, self.accelerator, self.checkpoint_io):
             plugin.teardown()

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,10 @@ from fp8_distopt.fp8.convert import convert_like, convert_to_fp8
 from fp8_distopt.fp8.weight import Fp8Weight
 from fp8_distopt.integrations.common import save_rendezvous, versions
 from fp8_distopt.integrations.common.conversion import ConvertedMuon
+from fp8_distopt.integrations.common.sharded_save import state_dict_to_save
 from fp8_distopt.optim.muon import DistributedMuon
+from fp8_distopt.optim.sharded.param import is_sharded
+from fp8_distopt.optim.sharded.readers import wait_for_readers
 
 versions.require("transformers", (5, 27), extra="trainer")
 versions.require("accelerate", (1, 16), extra="trainer")
@@ -39,7 +43,7 @@ class Trainer(transformers.Trainer):
     In a subclass with a `ref_model`, as TRL's trainers have, that model is converted like the policy.
 
     Args:
-        optimizer_options: Keywords for the optimizer, such as `precision` and `shard_grads`.
+        optimizer_options: Keywords for the optimizer, such as `precision` and `shard_params`.
         save_timeout: Seconds that rank 0 waits for the others to save a checkpoint too.
     """
 
@@ -82,11 +86,30 @@ class Trainer(transformers.Trainer):
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         self._convert_reference()  # the policy may have been converted after __init__
-        return super().train(*args, **kwargs)
+        return self._between_readers(super().train, *args, **kwargs)
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
         self._convert_reference()
-        return super().evaluate(*args, **kwargs)
+        return self._between_readers(super().evaluate, *args, **kwargs)
+
+    def predict(self, *args: Any, **kwargs: Any) -> Any:
+        return self._between_readers(super().predict, *args, **kwargs)
+
+    def store_flos(self) -> None:
+        self._between_readers(super().store_flos)
+
+    def _run_epoch(self, *args: Any, **kwargs: Any) -> Any:
+        return self._between_readers(super()._run_epoch, *args, **kwargs)
+
+    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
+        self._between_readers(super()._maybe_log_save_evaluate, *args, **kwargs)
+
+    def _between_readers(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Run a method that has collectives or callbacks. A callback may read sharded weights on one rank."""
+        wait_for_readers(self.model.parameters() if self.model is not None else ())
+        result = method(*args, **kwargs)
+        wait_for_readers(self.model.parameters())
+        return result
 
     def _convert_reference(self) -> None:
         """Round the reference like the policy, so that their log-ratios measure training and not FP8."""
@@ -98,6 +121,8 @@ class Trainer(transformers.Trainer):
     def create_accelerator_and_postprocess(self) -> None:
         super().create_accelerator_and_postprocess()
         Accelerator.adopt(self.accelerator, *self._accelerator_options)
+        as_objects = self.args.eval_use_gather_object  # the stock method bound the stock accelerator's gather
+        self.gather_function = partial(self.accelerator.gather_for_metrics, use_gather_object=as_objects)
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> torch.optim.Optimizer:
         asked: Any = self.optimizer_cls_and_kwargs
@@ -124,6 +149,13 @@ class Trainer(transformers.Trainer):
             if group["algorithm"] == "adamw":
                 group["eps"] = args.adam_epsilon
         return optimizer
+
+    def _save(self, output_dir: str | None = None, state_dict: dict[str, Any] | None = None) -> None:
+        """The stock method reads the weights only on the ranks that write."""
+        with save_rendezvous.reading_to_save(self.model, self.accelerator.save_timeout):
+            if state_dict is None and any(map(is_sharded, self.model.parameters())):
+                state_dict = state_dict_to_save(self.model, self.args.should_save)
+            super()._save(output_dir, state_dict)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         with self.accelerator.full_state_dicts("Trainer's checkpoint saving", self.args.should_save):

@@ -11,6 +11,7 @@ from torch import nn
 from fp8_distopt import ownership
 from fp8_distopt.errors import ConfigError, RankMismatchError
 from fp8_distopt.fp8.weight import Fp8Weight
+from fp8_distopt.optim.sharded.param import is_sharded
 
 
 @torch.no_grad()
@@ -26,7 +27,7 @@ def broadcast_model(model: nn.Module, device: torch.device, with_buffers: bool =
     tensors = {
         name: tensor
         for name, tensor in (*model.named_parameters(), *(model.named_buffers() if with_buffers else ()))
-        if ownership.owner_of(tensor) is None and tensor.device.type == device.type
+        if ownership.owner_of(tensor) is None and not is_sharded(tensor) and tensor.device.type == device.type
     }
     _require_same(
         [f"'{name}' ({t.dtype}, shape {tuple(t.shape)})" for name, t in tensors.items()],

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from numbers import Real
 from typing import Any
 
 import torch.distributed as dist
+from torch import nn
 
 from fp8_distopt.checkpoint.background import finish_before_blocking_save
 from fp8_distopt.checkpoint.heartbeat import heartbeat
 from fp8_distopt.errors import ConfigError, UsageError
 from fp8_distopt.optim.optimizer import DistributedOptimizer
+from fp8_distopt.optim.sharded.readers import read_timeout
 from fp8_distopt.runtime.torch_private import default_store
 
 SAVE_TIMEOUT = 60.0
@@ -48,6 +51,12 @@ def wait_for_all_ranks(call: str, seconds: float) -> None:
             )
         time.sleep(0.01)
     store.add(_ARRIVALS, -others)
+
+
+def reading_to_save(model: nn.Module, seconds: float) -> AbstractContextManager[None]:
+    """In the block, rank 0 raises if no other rank has joined its read of a sharded weight in `seconds`."""
+    is_first = not dist.is_initialized() or dist.get_rank() == 0
+    return read_timeout(model.parameters(), seconds if is_first else math.inf)
 
 
 @contextmanager
