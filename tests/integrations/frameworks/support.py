@@ -17,6 +17,8 @@ from fp8_distopt.optim.grads.store import GradStore
 from tests.ranks import TIMEOUT_SECONDS
 
 OPTIONS = {"kernels": "torch", "bucket_cap_mb": 0.002}
+GRADS, PARAMS = {"shard_grads": True}, {"shard_params": True}
+KEPT = [PARAMS | {"keep_for_backward": True}, PARAMS | {"keep_until_step": True}]
 # A larger eps keeps Adam from turning the rounding of a tiny gradient into a whole step.
 ADAMW = {"lr": 1e-2, "eps": 1e-4, "betas": (0.8, 0.95)}
 CLIP = 0.05
