@@ -139,10 +139,11 @@ class DistributedAdamStrategy(DDPStrategy):
     def _wrap_loops(self, trainer: Trainer) -> None:
         """Lightning's check for SIGTERM and torchmetrics have collectives that bypass the strategy."""
         epoch_loop = trainer.fit_loop.epoch_loop
-        loops = (epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop, trainer.predict_loop)
+        evaluations = (epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop)
         self._wrapped = [
             (epoch_loop, "_broadcast_sigterm_tensor"),
-            *((loop, "on_run_end") for loop in loops),
+            *((loop, "_store_dataloader_outputs") for loop in evaluations),
+            (trainer.predict_loop, "on_run_end"),
             (trainer._logger_connector, "on_epoch_end"),
         ]
         for owner, name in self._wrapped:

@@ -1,5 +1,7 @@
 """Accelerate under `shard_params`, against the same program under `shard_grads`."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -59,7 +61,8 @@ def read_unevenly(folder):
             with torch.no_grad():
                 outputs = [model(tokens(number)).sum() for number in range(1 + dist.get_rank())]
             results.append(getattr(accelerator, call)(outputs[-1][None]))
-        with accelerator.join_uneven_inputs([model]):
+        on_gpus = mock.patch.object(type(accelerator), "multi_device", True)  # or Accelerate skips the Join
+        with on_gpus, accelerator.join_uneven_inputs([model]):
             for number in range(1 + dist.get_rank()):
                 accelerator.backward(loss_of(model, number))
                 optimizer.step()

@@ -23,7 +23,9 @@ def follow_shard_grads(folder, settings, modes):
         support.assert_identical(actual, expected)
         assert actual["validation"] == expected["validation"]
     for saved, options in (("grads", PARAMS), ("params-0", GRADS)):
-        resumed = train(True, folder / f"from-{saved}", folder / saved / "epoch=0.ckpt", options=options, **settings)
+        resumed = train(
+            True, folder / f"from-{saved}", folder / saved / "epoch=0.ckpt", options=options, **settings
+        )
         support.assert_identical(resumed, expected)
 
 

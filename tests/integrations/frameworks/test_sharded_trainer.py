@@ -30,7 +30,9 @@ def follow_shard_grads(folder, settings, modes):
 
     expected = run("grads", GRADS)
     runs = [run("params", options) for options in modes]
-    runs += [run("resumed", o, folder / n / "checkpoint-1") for n, o in (("grads", PARAMS), ("params", GRADS))]
+    runs += [
+        run("resumed", o, folder / n / "checkpoint-1") for n, o in (("grads", PARAMS), ("params", GRADS))
+    ]
     for actual in runs:
         support.assert_identical(actual, expected)
         assert_equal(actual["file"], expected["file"])  # also that the tied head is left out
@@ -74,6 +76,7 @@ def read_unevenly(folder):
         settings |= {"load_best_model_at_end": True, "greater_is_better": True}
         keywords = {"callbacks": [sampling_callback(samples)]}
         trainer = make_trainer(True, folder / name, fp8=True, options=options, keywords=keywords, **settings)
+        trainer.model.config.pad_token_id = trainer.model.generation_config.pad_token_id = 0
         trainer.train()
         assert trainer.state.best_global_step == 1
         prompts = [{key: value[:2] for key, value in row.items()} for row in ROWS[:3]]
@@ -124,7 +127,9 @@ def adapter_trainer(folder, options, case, **arguments):
     config = {
         "DoRA and head": tiny_lm.lora(use_dora=True, modules_to_save=["lm_head"]),
         "embedding": tiny_lm.lora(target_modules=["embed_tokens", "q_proj"]),
-        "prompt": peft.PromptEncoderConfig(task_type="CAUSAL_LM", num_virtual_tokens=4, encoder_hidden_size=32),
+        "prompt": peft.PromptEncoderConfig(
+            task_type="CAUSAL_LM", num_virtual_tokens=4, encoder_hidden_size=32
+        ),
     }.get(case, tiny_lm.lora())
     model = peft.get_peft_model(tiny_lm.language_model(), config)
     if case != "plain":
@@ -163,7 +168,10 @@ def fine_tune_adapters(folder, case):
 
 @pytest.mark.parametrize(
     "case",
-    ["fp8", *(pytest.param(c, marks=pytest.mark.slow) for c in ("plain", "DoRA and head", "embedding", "prompt"))],
+    [
+        "fp8",
+        *(pytest.param(c, marks=pytest.mark.slow) for c in ("plain", "DoRA and head", "embedding", "prompt")),
+    ],
 )
 def test_adapters_train_save_and_merge_over_a_sharded_base(ranks, tmp_path, case):
     ranks.run(2, fine_tune_adapters, folder=tmp_path, case=case)
