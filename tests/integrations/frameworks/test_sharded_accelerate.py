@@ -62,11 +62,13 @@ def read_unevenly(folder):
                 outputs = [model(tokens(number)).sum() for number in range(1 + dist.get_rank())]
             results.append(getattr(accelerator, call)(outputs[-1][None]))
         on_gpus = mock.patch.object(type(accelerator), "multi_device", True)  # or Accelerate skips the Join
-        with on_gpus, accelerator.join_uneven_inputs([model]):
+        with on_gpus, accelerator.join_uneven_inputs([model], even_batches=False):
             for number in range(1 + dist.get_rank()):
                 accelerator.backward(loss_of(model, number))
                 optimizer.step()
                 optimizer.zero_grad()
+        with on_gpus, accelerator.join_uneven_inputs([model], even_batches=False), torch.no_grad():
+            results += [model(tokens(number)) for number in range(1 + dist.get_rank())]
         if accelerator.is_main_process:
             accelerator.save_model(model, folder / name)
         accelerator.wait_for_everyone()
