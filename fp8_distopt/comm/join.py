@@ -26,6 +26,8 @@ class Notifier(Protocol):
 
     def notify(self) -> None: ...
 
+    def answer(self) -> None: ...
+
 
 class JoinState:
     """One engine's part in a `Join`. Outside one, every method does nothing."""
@@ -71,6 +73,12 @@ class JoinState:
         self.notify_early()
         self._notified = False
 
+    def before_leaving(self) -> None:
+        """On running out of inputs, answer the message that a read of a sharded weight has notified for."""
+        if self.notifier is not None and self._notified:
+            self._notified = False
+            self.notifier.answer()
+
     @contextmanager
     def call(self, rendezvous: Callable[[], None], request: Callable[[], Request]) -> Iterator[None]:
         """Collective. On an active rank, have the joined ranks make the call that the block makes."""
@@ -96,7 +104,7 @@ class JoinState:
         is_active = request is not None
         if control.all_reduce_max([is_active != self._was_active])[0]:  # only then are the ranks counted
             self._count_active(is_active)
-        if not self.has_joined_ranks:
+        if not self.has_joined_ranks or not self.active_ranks:
             return {}
         own = request() | {"edits": edits} if request is not None and control.rank == self.leader else None
         received = json.loads(control.broadcast_text(self.leader, json.dumps(own, default=_number)))
@@ -109,7 +117,8 @@ class JoinState:
     def _count_active(self, is_active: bool) -> None:
         control, self._was_active = self._control, is_active
         active = [rank for rank, flag in enumerate(control.gather_text("1" * is_active)) if flag]
-        self.leader, count = json.loads(control.broadcast_text(0, json.dumps([*active[:1], len(active)])))
+        summary = json.dumps([min(active, default=0), len(active)])
+        self.leader, count = json.loads(control.broadcast_text(0, summary))
         self.active_ranks = self._ranks - control.size + count
 
 

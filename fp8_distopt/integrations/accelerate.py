@@ -123,11 +123,15 @@ class Accelerator(accelerate.Accelerator):
         inner = [each.optimizer if isinstance(each, PreparedOptimizer) else each for each in listed]
         super().unscale_gradients([each for each in inner if getattr(each, "has_loss_scale", True)])
 
-    def join_uneven_inputs(self, joinables: Any, even_batches: bool | None = None) -> Any:
+    @contextmanager
+    def join_uneven_inputs(self, joinables: Any, even_batches: bool | None = None) -> Iterator[None]:
         """The prepared optimizers take the place of the models, which DDP would have made joinable."""
         others = [each for each in joinables if not isinstance(each, nn.Module | AcceleratedOptimizer)]
         optimizers = [prepared.optimizer for prepared in self._optimizers]
-        return super().join_uneven_inputs([*others, *optimizers], even_batches)
+        with super().join_uneven_inputs([*others, *optimizers], even_batches):
+            yield
+            for optimizer in optimizers:
+                optimizer.before_leaving_join()
 
     # Under shard_params, a rank that entered one of these collectives would leave a slower rank, such as one
     # that generates a longer text, without the weights that it still needs.

@@ -41,7 +41,7 @@ class OptimizerJoinHook(JoinHook):
         self._divide_by_initial_world_size = divide_by_initial_world_size
         self._members: Sequence[OptimizerJoinHook] = ()  # the other hooks of this Join, if it is the first
         self._notifier: _Notifier | None = None
-        self._is_first = self._has_joined = False
+        self._is_first = self._has_joined = self._has_followed = False
         _being_set_up.append(weakref.ref(self))
 
     def main_hook(self) -> None:
@@ -56,6 +56,7 @@ class OptimizerJoinHook(JoinHook):
     def post_hook(self, is_last_joiner: bool) -> None:
         """Give all ranks the settings, and the pending edits, of one that ran out last."""
         hooks, optimizer = self.engine.grad_hooks, self.optimizer
+        is_last_joiner = is_last_joiner and not self._has_followed  # `Join` does not see `before_leaving`
         hooks.apply_grad_edits()
         agreement = hooks.access.agreement
         own: Request = agreement.describe() | optimizer._join_settings() | {"call": []}
@@ -69,7 +70,7 @@ class OptimizerJoinHook(JoinHook):
                 elif not request["consumed"] and not hooks.sync.used:
                     self.engine.zero_grad()
         hooks.join.close()
-        self._has_joined = False
+        self._has_joined = self._has_followed = False
         if self._notifier is not None:
             self._notifier.has_ended = True
 
@@ -83,9 +84,13 @@ class OptimizerJoinHook(JoinHook):
                 self.engine.zero_grad()  # DDP never sends what a rank accumulated before it ran out
         with hooks.join.without_notifying():
             hooks.before_reduction()
-            if not hooks.sync.answer_one_message():
+            has_request = hooks.sync.answer_one_message()
+            if has_request and not (request := hooks.join.exchange(None)):
+                return  # every rank has run out
+            self._has_followed = True
+            if not has_request:
                 return
-            hooks.access.follow(request := hooks.join.exchange(None))
+            hooks.access.follow(request)
             if request["call"] == ["step"]:
                 self.optimizer._adopt_settings(request)
                 if request["overflowed"]:
@@ -112,6 +117,10 @@ class _Notifier:
             if self._number is not None:
                 number = torch.full((1,), self._number, dtype=torch.int64, device=first.join_device)
                 dist.all_reduce(number, dist.ReduceOp.MAX, first.join_process_group, async_op=True)
+
+    def answer(self) -> None:
+        if (hook := self._hook()) is not None:
+            hook._answer()
 
 
 def finish_setup() -> None:

@@ -36,6 +36,10 @@ class ConvertedOptimizer(DistributedOptimizer):
         step = self._engine.step_state
         return step.inverse_loss_scale is None and step.stage is not Stage.CONSUMED
 
+    def before_leaving_join(self) -> None:
+        """Call at the end of a `Join` block, which under `shard_params` may then end with a forward pass."""
+        self._engine.grad_hooks.join.before_leaving()
+
 
 class ConvertedAdam(ConvertedOptimizer, DistributedAdam):
     pass

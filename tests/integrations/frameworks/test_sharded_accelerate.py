@@ -67,8 +67,16 @@ def read_unevenly(folder):
                 accelerator.backward(loss_of(model, number))
                 optimizer.step()
                 optimizer.zero_grad()
-        with on_gpus, accelerator.join_uneven_inputs([model], even_batches=False), torch.no_grad():
-            results += [model(tokens(number)) for number in range(1 + dist.get_rank())]
+        for fewest in (0, 1):
+            with on_gpus, accelerator.join_uneven_inputs([model], even_batches=False), torch.no_grad():
+                results += [model(tokens(number)) for number in range(fewest + dist.get_rank())]
+        with on_gpus, accelerator.join_uneven_inputs([model], even_batches=False):
+            loss = loss_of(model, 0)
+            if dist.get_rank() == 1:
+                accelerator.backward(loss)
+                optimizer.step()
+                optimizer.param_groups[0]["lr"] = 0.5
+        assert optimizer.param_groups[0]["lr"] == 0.5
         if accelerator.is_main_process:
             accelerator.save_model(model, folder / name)
         accelerator.wait_for_everyone()
