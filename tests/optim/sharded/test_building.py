@@ -90,10 +90,14 @@ def assert_same_results(actual, expected):
     assert_same_snapshots(actual[2], expected[2])
 
 
+def split(case):
+    """Return the keywords for the model, and those for the optimizer."""
+    options = dict(case)
+    return {key: options.pop(key) for key in ("recipe", "dtype", "frozen") if key in options}, options
+
+
 def matches_whole(cases):
-    for case in cases:
-        options = dict(case)
-        shape = {key: options.pop(key) for key in ("recipe", "dtype", "frozen") if key in options}
+    for shape, options in map(split, cases):
         model = whole(**shape)
         expected = results(model, optimizer_for(model, **options))
         model = on_meta(**shape)
@@ -220,9 +224,7 @@ def test_a_method_of_the_model_does_not_keep_it_alive():
 
 
 def resumes(folder, cases):
-    for case in cases:
-        options = dict(case)
-        shape = {key: options.pop(key) for key in ("recipe", "dtype", "frozen") if key in options}
+    for shape, options in map(split, cases):
         model = whole(**shape)
         train(model, optimizer := optimizer_for(model, **options), 1)
         fd.save_checkpoint(folder, model, optimizer)
