@@ -13,7 +13,7 @@ from fp8_distopt.errors import ConfigError
 from fp8_distopt.optim.building.pending import Read, ReadPlace
 from fp8_distopt.optim.building.slots import ModelTensor, blank_like, standing_in
 from fp8_distopt.optim.building.staging import Staged, Staging
-from fp8_distopt.optim.sharded.param import ShardedParam, Values
+from fp8_distopt.optim.sharded.param import ShardedParam
 
 
 class _StandIn:
@@ -64,8 +64,8 @@ def run_init_function(
     """
     staging, staged, stand_ins = Staging(mesh, device), {}, []
     for number, item in enumerate(unset):
-        place = staged[item] = Staged(staging, number, like := blank_like(item.tensor))
-        stand_ins.append(_StandIn(item, ShardedParam(Values(like.dtype, place), like, device), False))
+        staged[item] = Staged(staging, number, blank_like(item.tensor))
+        stand_ins.append(_StandIn(item, staged[item].tensor(), False))
     for item, read in loaded.items():
         stand_ins.append(_StandIn(item, ReadPlace(read, blank_like(item.tensor), device).tensor(), True))
     held_by: dict[nn.Module, list[_StandIn]] = {}

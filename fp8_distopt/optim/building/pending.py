@@ -5,7 +5,8 @@ same code as a model that was built whole, and only one bucket's values exist at
 """
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 from torch import nn
@@ -16,7 +17,7 @@ from fp8_distopt.fp8.module import swap_in_place
 from fp8_distopt.fp8.storage import Fp8Storage
 from fp8_distopt.fp8.weight import Fp8Weight
 from fp8_distopt.optim.building.slots import ModelTensor, blank_like
-from fp8_distopt.optim.sharded.param import ShardedParam, Values
+from fp8_distopt.optim.sharded.param import Place, ShardedParam, Values
 from fp8_distopt.optim.state.consistency import broadcast_in_place
 from fp8_distopt.runtime.dtensors import is_dtensor, local_part, local_tensor, placed_like
 from fp8_distopt.runtime.tensors import in_memory_order
@@ -25,16 +26,36 @@ from fp8_distopt.runtime.torch_private import set_dtensor_local
 Read = Callable[[], torch.Tensor]  # returns a parameter's values in its global shape, on any device
 
 
-class ReadPlace:
-    """The `Place` of a `ShardedParam` whose values come from a function. Writes to it are dropped."""
+class PlaceOutsideBuckets(Place):
+    """The `Place` of a `ShardedParam` with the layout of `like`, which has no shard to keep up to date."""
 
-    def __init__(self, read: Read, like: torch.Tensor, device: torch.device) -> None:
-        self._read, self._like, self._device = read, like, device
+    def __init__(self, like: torch.Tensor, device: torch.device) -> None:
+        self._like, self._device = like, device
         self.casts: weakref.WeakSet[Values] = weakref.WeakSet()
 
     @property
     def bucket(self) -> object:
         return self
+
+    def before_write(self) -> None:
+        return
+
+    def written(self) -> None:
+        return
+
+    def export(self, weight: torch.Tensor, state: Mapping[str, Any]) -> torch.Tensor:
+        return weight.detach().clone()
+
+    def tensor(self) -> ShardedParam:
+        return ShardedParam(Values(self._like.dtype, self), self._like, self._device)
+
+
+class ReadPlace(PlaceOutsideBuckets):
+    """Its values come from a function, at each read. So writes to it are dropped."""
+
+    def __init__(self, read: Read, like: torch.Tensor, device: torch.device) -> None:
+        super().__init__(like, device)
+        self._read = read
 
     def values(self) -> torch.Tensor:
         values, like = self._read(), self._like
@@ -44,15 +65,6 @@ class ReadPlace:
 
     def gathered(self) -> torch.Tensor:
         return in_memory_order(self.values())
-
-    def written(self) -> None:
-        pass
-
-    def export(self, weight: torch.Tensor) -> torch.Tensor:
-        return weight.detach().clone()
-
-    def tensor(self) -> ShardedParam:
-        return ShardedParam(Values(self._like.dtype, self), self._like, self._device)
 
 
 class _Fp8Place(ReadPlace):

@@ -4,7 +4,6 @@ One parameter is whole at a time. When the function turns to another, every rank
 values. When it returns to one, as a parent that rescales its child's weight does, that is gathered again.
 """
 
-import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
@@ -13,7 +12,7 @@ import torch
 from fp8_distopt.comm.agreement import fail_together
 from fp8_distopt.comm.mesh import Mesh
 from fp8_distopt.errors import RankMismatchError
-from fp8_distopt.optim.sharded.param import Values
+from fp8_distopt.optim.building.pending import PlaceOutsideBuckets
 from fp8_distopt.runtime import allocation
 from fp8_distopt.runtime.slabs import in_slabs
 from fp8_distopt.runtime.tensors import with_strides, writing_like
@@ -104,29 +103,19 @@ class Staging:
         return not self._has_parted
 
 
-class Staged:
+class Staged(PlaceOutsideBuckets):
     """One parameter's values, and the `Place` of the tensor that stands for it in the init function."""
 
     def __init__(self, staging: Staging, number: int, like: torch.Tensor) -> None:
-        self._staging, self.number, self._like = staging, number, like
-        self.casts: weakref.WeakSet[Values] = weakref.WeakSet()
+        super().__init__(like, staging.device)
+        self._staging, self.number = staging, number
         self.flat: torch.Tensor | None = None  # while it is whole
         self.is_unset = like.numel() > 0
         self._slice: torch.Tensor | None = None
         self._ranks = staging.transports[0].size * staging.transports[1].size
 
-    @property
-    def bucket(self) -> object:
-        return self
-
     def gathered(self) -> torch.Tensor:
         return self._staging.make_whole(self)[: self._like.numel()]
-
-    def written(self) -> None:
-        """The values are kept when the next parameter is made whole."""
-
-    def export(self, weight: torch.Tensor) -> torch.Tensor:
-        return weight.detach().clone()
 
     def read(self) -> torch.Tensor:
         """Collective. Return the final values."""
@@ -158,4 +147,4 @@ class Staged:
         return whole
 
     def _allocate(self, numel: int) -> torch.Tensor:
-        return allocation.zeros(numel, dtype=self._like.dtype, device=self._staging.device)
+        return allocation.zeros(numel, dtype=self._like.dtype, device=self._device)
