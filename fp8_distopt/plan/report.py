@@ -46,8 +46,8 @@ _TIME_NOTE = """
 An estimate: 6 operations per parameter and token, casts and an update at memory bandwidth, gathers
 that overlap the pass that needs them, and reductions that overlap their backward, without slowing it."""
 _MEMORY_NOTE = """
-Held: weights, gradients and optimizer state, without activations. Sent: each bucket, as it travels.
-Start-up: the peak while building. Megatron's rows are formulas, without traffic between replicas."""
+Held: weights, gradients and state, without activations. Sent: each bucket, as it travels. Start-up: the peak
+while building (for shard_params, from meta). Megatron's rows are formulas, without replicas' traffic."""
 _MUON_NOTE = """
 The update waits for the rank with the most Newton-Schulz work. The workspace is temporary, and not in Held.
 Megatron's row is its mean, without the padding that makes its shards equal."""
@@ -164,7 +164,8 @@ def _memory_table(variants: Variants, micro_batches: int) -> Iterator[str]:
     for name, engines in variants.items():
         report = rank_report(engines, micro_batches)
         total, pooled = report["held_total"], sum(report["held"].get(pool, 0) for pool in _POOLS)
-        rows[name] = total, pooled, report["sent_total"], startup_peak(engines, total)
+        peak = startup_peak(engines, total, from_meta=engines[0].buffer.sharding.shard_params)
+        rows[name] = total, pooled, report["sent_total"], peak
     params = [(info, each.buffer.sharding) for each in engines for info in each.buffer.table]
     has_owners = any(info.matrices for info, _ in params)
     for name, costs in ({"Megatron, layer-wise": _MEGATRON["Megatron"]} if has_owners else _MEGATRON).items():
@@ -179,9 +180,9 @@ def _memory_table(variants: Variants, micro_batches: int) -> Iterator[str]:
     unit, size = _unit(count)
     yield f"\n{'':<26}{f'Held on {holder} rank':^36}{'Sent per step':^26}{'Start-up':>11}"
     yield f"{'':<26}{unit:>10}{'in pools':>13}{'bytes/param':>13}{unit:>13}{'bytes/param':>13}{unit:>11}"
-    for name, (held, pools, sent, peak) in rows.items():
+    for name, (held, pools, sent, at_start) in rows.items():
         memory = f"{held / size:>10.2f}{pools / size:>13.2f}{held / count:>13.2f}"
-        startup = "" if peak is None else f"{peak / size:>11.2f}"
+        startup = "" if at_start is None else f"{at_start / size:>11.2f}"
         yield f"{name:<26}{memory}{sent / size:>13.2f}{sent / count:>13.2f}{startup}"
     yield _MEMORY_NOTE
 

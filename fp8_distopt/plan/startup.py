@@ -3,6 +3,9 @@
 Building starts with the converted model, whose FP8 weights still have the values that they were cast from.
 It allocates one bucket at a time, moves the parameters in, and frees what they held. The pools come last.
 A bucket that `shard_params` shards is whole only while its parameters move in.
+
+From the meta device, building starts with a slice of what `init_fn` has written. Each bucket gathers its own
+parameters' values, and frees the slices.
 """
 
 from __future__ import annotations
@@ -21,16 +24,23 @@ from fp8_distopt.runtime import slabs
 _TEMPORARY_BYTES = 56
 
 
-def startup_peak(engines: Sequence[Allocation], held_at_end: int) -> int:
+def startup_peak(engines: Sequence[Allocation], held_at_end: int, from_meta: bool = False) -> int:
     """Return the peak in bytes, for engines that are built in this order."""
-    held = peak = sum(_model_bytes(info.param) for each in engines for info in each.buffer.table)
+    ranks = engines[0].buffer.sharding.shards * engines[0].buffer.sharding.replicas
+
+    def at_start(param: torch.Tensor) -> int:
+        return -(-param.numel() // ranks) * param.dtype.itemsize if from_meta else _model_bytes(param)
+
+    held = peak = sum(at_start(info.param) for each in engines for info in each.buffer.table)
     for engine in engines:
         held += sum(tensor.nbytes for tensor in engine.scales.tensors())
         trainable = [(bucket.weights, bucket) for bucket in engine.buffer.buckets]
         for weights, bucket in (*trainable, *((frozen, None) for frozen in engine.buffer.frozen)):
             held += sum(bucket_bytes(weights, bucket).values())
-            peak = max(peak, held + weights.gathered_bytes + _TEMPORARY_BYTES * _slab_numel(weights))
-            held -= sum(_model_bytes(info.param) for info, _ in weights.members)
+            params = [info.param for info, _ in weights.members]
+            whole = weights.gathered_bytes + from_meta * sum(map(_model_bytes, params))
+            peak = max(peak, held + whole + _TEMPORARY_BYTES * _slab_numel(weights))
+            held -= sum(map(at_start, params))
     return max(peak, held_at_end)
 
 

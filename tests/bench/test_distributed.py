@@ -67,7 +67,7 @@ def train_from_meta(key):
         return history_of(candidate.build(LINEARS, CPU, **settings), LINEARS)
 
 
-@pytest.mark.parametrize("key", ["fsdp2-bf16-gather"])
+@pytest.mark.parametrize("key", ["ours", "fsdp2-bf16-gather"])
 def test_a_sharded_candidate_built_from_the_meta_device_matches_adamw(ranks, key):
     histories = ranks.run(2, train_from_meta, key=key)
     assert Reference(LINEARS, 2, CPU).check(histories, low_precision=True) < 0.05

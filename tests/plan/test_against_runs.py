@@ -1,5 +1,6 @@
 """The plan's start-up peak and traffic between nodes, against what real ranks allocate and send."""
 
+import itertools
 from unittest import mock
 
 import pytest
@@ -56,6 +57,30 @@ def build_and_measure(recipe, **options):
 def test_the_start_up_peak_is_what_building_allocates(ranks, recipe, options):
     for peak, held in ranks.run(4, build_and_measure, recipe=recipe, **options):
         assert held < peak and 0.9 < peak <= 1
+
+
+def initialize(module):
+    for param in module.parameters(recurse=False):
+        nn.init.normal_(param)
+
+
+def build_from_meta_and_measure():
+    """The profiler also sees what is allocated inside the operators of a tensor subclass."""
+    options = {"precision": "compact", "shard_params": True, "bucket_cap_mb": 0.25, "kernels": "torch"}
+    with small_slabs(2**15):
+        engines = [planned(make_model("meta"), Nodes(), **options)]
+        plan = startup_peak(engines, rank_report(engines)["held_total"], from_meta=True)
+        model = make_model("meta")
+        with torch.autograd.profiler.profile(profile_memory=True) as profile:
+            fd.DistributedAdam(model.parameters(), model=model, init_fn=initialize, device=CPU, **options)
+    events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
+    return max(itertools.accumulate(e.nbytes() for e in events if e.name() == "[memory]")) / plan
+
+
+@pytest.mark.slow
+def test_the_start_up_peak_from_the_meta_device_is_what_building_allocates(ranks):
+    for peak in ranks.run(2, build_from_meta_and_measure):
+        assert peak == pytest.approx(1, rel=0.05)
 
 
 def count_bytes_between_nodes(flat, **options):
