@@ -168,6 +168,8 @@ def _load(
         for each, number, own in zip(optimizers, numbers, settings, strict=True):
             each._engine.state.restore_counters(sources[number].counters)
             load_settings(each.param_groups, own)
+            if (awaited := each._engine.awaited_load) is not None:
+                awaited.end()
     return extra
 
 

@@ -66,7 +66,7 @@ class EngineLifecycle:
             mesh.split(options.shard_size, options.shard_group, options.replica_group)
             named = named_tensors(groups, model)
             connect_peers(mesh, named, options.pipeline_group, self.device, options.transport)
-            self._awaited_load = building.enter_context(initial_values(model, given, mesh, self.device))
+            self.awaited_load = building.enter_context(initial_values(model, given, mesh, self.device))
             table, kernels = self._checked_table(groups), select_kernels(options.kernels, self.device)
             mesh.use_nodes(options.node_size, self.device)
             self._step, self.cuda_graphs = StepState(self.device), CudaGraphState(self.device)
@@ -88,8 +88,8 @@ class EngineLifecycle:
     def rendezvous(self, call: CollectiveCall, time_limit: float | None = None) -> None:
         """Collective. Begin a collective call: raise on every rank unless all are making the same one."""
         self._components.grad_sync.rendezvous(call, time_limit=time_limit)
-        if self._awaited_load is not None and call is CollectiveCall.SAVE:
-            self._awaited_load.require_done()
+        if self.awaited_load is not None and call is CollectiveCall.SAVE:
+            self.awaited_load.require_done()
         self._components.hooks.set_placeholders_if_reduced()
 
     @property

@@ -178,6 +178,21 @@ def hugging_face_trainer(names):
     reset_accelerate()
 
 
+def streams_a_folder(names):
+    import peft
+    import transformers
+
+    (saved := tiny_lm.language_model()).save_pretrained("base")
+    names.update(
+        fd=fd, torch=torch, folder="base", get_peft_model=peft.get_peft_model, LoraConfig=peft.LoraConfig
+    )
+    names.update(AutoConfig=transformers.AutoConfig, AutoModelForCausalLM=transformers.AutoModelForCausalLM)
+    yield
+    model, tokens = names["model"], tiny_lm.TOKENS
+    assert len(in_fp8(model)) == 7 and torch.equal(model.lm_head.weight, saved.lm_head.weight)
+    assert model(input_ids=tokens, labels=tokens).loss.isfinite()
+
+
 def peft_lora(names):
     names.update(fd=fd, model=tiny_lm.language_model())
     yield
@@ -295,6 +310,8 @@ PACKAGE_ONLY = {
 }
 # These run on one rank, because each rank would spend seconds on imports.
 WITH_FRAMEWORKS = {
+    "building.md#building-from-the-meta-device": streams_a_folder,
+    "building.md#from-files": streams_a_folder,
     "frameworks.md#accelerate": accelerate,
     "frameworks.md#trainer": hugging_face_trainer,
     "frameworks.md#lightning": lightning_trainer,

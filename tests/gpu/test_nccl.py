@@ -17,7 +17,7 @@ from tests.models import batch
 from tests.optim.grads.test_owned_buckets import compare_replay, sum_exactly
 from tests.optim.rules.test_parity import follow_adamw
 from tests.optim.rules.test_precision import stay_near_adamw
-from tests.optim.sharded import test_parity, twins
+from tests.optim.sharded import test_building, test_parity, twins
 from tests.optim.test_graphs import CHAINED, FORMATS, SCOPES, compare_with_eager
 from tests.oracle import assert_same_snapshots, snapshot
 
@@ -133,6 +133,17 @@ def shard_the_weights():
 @pytest.mark.parametrize("size", [1, 2])
 def test_shard_params(ranks, size):
     ranks.run(size, shard_the_weights, backend="nccl")
+
+
+def build_from_meta():
+    options = {"kernels": "auto", "transport": "native"}
+    with torch.device(own_gpu()):
+        test_building.matches_whole([case | options for case in test_building.CASES], device=own_gpu())
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_building_from_the_meta_device(ranks, size):
+    ranks.run(size, build_from_meta, backend="nccl")
 
 
 def inherit_options():

@@ -228,8 +228,8 @@ class _Initializer:
             for name, value in vars(module).items():
                 if isinstance(value, torch.Tensor) and _is_left_on_meta(module, name, value):
                     raise ConfigError(
-                        f"'{f'{prefix}.{name}'.lstrip('.')}' is on the meta device, and is no parameter "
-                        "or buffer. Assign it in init_fn, or create it on a real device."
+                        f"'{f'{prefix}.{name}'.lstrip('.')}' is on the meta device, and is "
+                        "neither parameter nor buffer. Assign it in init_fn, or create it on a real device."
                     )
 
     def _report(self, initialized: Sequence[str]) -> None:

@@ -15,13 +15,12 @@ def is_checkpoint(path: Path) -> bool:
 
 
 class AwaitedLoad:
-    """Refuses forward until the model's `load_state_dict` has run, with which `load_checkpoint` ends."""
+    """Refuses forward until `load_checkpoint` has called `end`."""
 
     def __init__(self, model: nn.Module, path: Path) -> None:
         self._path = path
         holders = (module for module in model.modules() if list(module.parameters(recurse=False)))
         self._hooks = [module.register_forward_pre_hook(self.require_done) for module in (model, *holders)]
-        self._hooks.append(model.register_load_state_dict_post_hook(self.end))
 
     def require_done(self, *_hook_arguments: Any) -> None:
         if self._hooks:
@@ -30,6 +29,6 @@ class AwaitedLoad:
                 "Call load_checkpoint() with it, the model and the optimizer first."
             )
 
-    def end(self, *_hook_arguments: Any) -> None:
+    def end(self) -> None:
         while self._hooks:
             self._hooks.pop().remove()

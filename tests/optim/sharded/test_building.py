@@ -96,14 +96,14 @@ def split(case):
     return {key: options.pop(key) for key in ("recipe", "dtype", "frozen") if key in options}, options
 
 
-def matches_whole(cases):
+def matches_whole(cases, device="cpu"):
     for shape, options in map(split, cases):
         model = whole(**shape)
         expected = results(model, optimizer_for(model, **options))
         model = on_meta(**shape)
         params = list(model.parameters())
         torch.manual_seed(7 + rank())
-        optimizer = optimizer_for(model, init_fn=init_fn, device="cpu", **options)
+        optimizer = optimizer_for(model, init_fn=init_fn, device=device, **options)
         assert all(a is b for a, b in zip(params, model.parameters(), strict=True))
         assert model.head.weight is model.embedding.weight and not model.positions.is_contiguous()
         assert_same_results(results(model, optimizer), expected)
