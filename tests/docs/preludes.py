@@ -290,6 +290,24 @@ def transformer_engine(names):
     assert_trains(names["model"], names["optimizer"], loss)
 
 
+def parallelizes(names):
+    names.update(fd=fd, dist=dist, device_type="cpu", model=Model())
+    yield
+    model = names["model"]
+    assert isinstance(model.body.weight.to_local(), fd.Fp8Weight)
+    assert_trains(model, names["optimizer"], lambda: model(torch.ones(16, 32)).loss)
+
+
+def applies_the_plan(names):
+    from tests.optim.parallel.dtensor_models import batch, mesh_of
+    from tests.optim.parallel.test_dtensor_transformers import qwen
+
+    names.update(fd=fd, mesh=mesh_of(dp=1, tp=1), model=(model := qwen(tie_word_embeddings=True)))
+    yield
+    assert isinstance(model.model.layers[0].mlp.up_proj.weight.to_local(), fd.Fp8Weight)
+    assert_trains(model, names["optimizer"], lambda: model(batch(0, 0), labels=batch(0, 0)).loss)
+
+
 # These run on two ranks.
 PACKAGE_ONLY = {
     "README.md#fp8_distopt": readme,
@@ -306,6 +324,7 @@ PACKAGE_ONLY = {
     "precision.md#presets": converted,
     "sharded_weights.md#sharded-weights": shards_the_weights,
     "sharded_weights.md#editing-weights": edits_sharded_weights,
+    "tensor_parallel.md#tensor-parallelism": parallelizes,
     "training.md#from-python": own_trainer,
 }
 # These run on one rank, because each rank would spend seconds on imports.
@@ -321,6 +340,7 @@ WITH_FRAMEWORKS = {
     "megatron.md#fp8-weights": megatron_conversion,
     "peft.md#lora-over-an-fp8-base": peft_lora,
     "peft.md#trl": trl_trainer,
+    "tensor_parallel.md#transformers": applies_the_plan,
     "transformer_engine.md#transformer-engine": transformer_engine,
 }
 # These are only compiled.

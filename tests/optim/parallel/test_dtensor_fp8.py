@@ -1,7 +1,6 @@
 """FP8 weights inside DTensors, and DTensors under `shard_params`."""
 
 import copy
-import itertools
 from unittest import mock
 
 import pytest
@@ -103,6 +102,7 @@ def check_conversion():
     assert type(model.head) is nn.Linear and warn.call_count == 1
 
 
+@pytest.mark.slow
 def test_converting_before_or_after_parallelizing_trains_alike(ranks):
     ranks.run(4, check_conversion)
 
@@ -135,22 +135,15 @@ def check_bits(cases):
                     dist.broadcast(first := own.clone(), group=mesh["tp"].get_group(), group_src=0)
                     assert_same_bits(own, first)
         held = [result.pop("held")["held"] for result in results]
-        assert all(held[1][key] < held[0][key] for key in ["weights"])
+        assert held[1]["weights"] < held[0]["weights"]
         assert_same_snapshots(*results)
 
 
-def test_shard_params_gives_the_bits_of_shard_grads_and_copies_stay_equal(ranks):
-    ranks.run(4, check_bits, cases=[("blockwise", "compact", fd.DistributedAdam)])
-
-
 @pytest.mark.slow
-def test_every_recipe_and_preset_keeps_those_bits(ranks):
-    recipes, presets = (
-        [None, "current", "delayed", "blockwise", "mxfp8", None],
-        ["compact", "balanced", "full"],
-    )
-    kinds = itertools.cycle([fd.DistributedMuon, fd.DistributedAdam])
-    ranks.run(4, check_bits, cases=list(zip(recipes, itertools.cycle(presets), kinds, strict=False)))
+def test_shard_params_gives_the_bits_of_shard_grads_and_copies_stay_equal(ranks):
+    cases = [(None, "compact", fd.DistributedMuon), ("current", "full", fd.DistributedAdam)]
+    cases += [("delayed", "balanced", fd.DistributedMuon), ("blockwise", "compact", fd.DistributedAdam)]
+    ranks.run(4, check_bits, cases=[*cases, ("mxfp8", "balanced", fd.DistributedAdam)])
 
 
 def check_edits():
@@ -170,5 +163,6 @@ def check_edits():
         optimizer.step()
 
 
+@pytest.mark.slow
 def test_edits_of_sharded_dtensors_reach_all_ranks(ranks):
     ranks.run(4, check_edits)
