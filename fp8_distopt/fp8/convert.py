@@ -22,6 +22,7 @@ from fp8_distopt.fp8.tensor_parallel import (
     rebind_wrapped_forward,
     wrapped_forward,
 )
+from fp8_distopt.fp8.traced import restore_linear_layers
 from fp8_distopt.fp8.weight import NOMINAL_DTYPES, Fp8Weight, as_parameter, fits_fp8
 from fp8_distopt.recipes import Recipe, resolve_recipe
 from fp8_distopt.runtime.dtensors import is_dtensor, local_tensor, placed_like
@@ -63,6 +64,7 @@ def convert_to_fp8(
         raise ConfigError(
             f"frozen={frozen!r} is invalid. Pass True or False, and select layers with filter=."
         )
+    restore_linear_layers(model)
     chosen, skipped = _choose_layers(model, filter, frozen)
     convert_layers(chosen, resolved, transpose_cache)
     for name, reason in skipped.items():

@@ -22,6 +22,7 @@ from fp8_distopt.recipes import Recipe
 from fp8_distopt.runtime.torch_private import (
     is_batched_grad,
     is_recording_operators,
+    is_tracing_pipeline,
     jagged_like,
     will_execute_node,
 )
@@ -45,6 +46,11 @@ def fp8_linear(
     x = _validate("input", x, weight, autocast)
     bias = None if bias is None else _validate("bias", bias, weight, autocast)
     fp8, compiling, matrix = weight.fp8, torch.compiler.is_compiling(), x.reshape(-1, inputs)
+    if compiling and not torch.compiler.is_dynamo_compiling() and is_tracing_pipeline():
+        raise UsageError(
+            "pipeline() would drop the backward of an FP8 layer. Trace the plain model, and then call "
+            "convert_to_fp8(pipe.get_stage_module(index))."
+        )
     if differentiable.is_transformed(x, weight, bias):
         scales = None if fp8.delayed_scales is None else weight.delayed_scales
         delay = None if scales is None else DelayedScaleState(scales.narrow(0, ACTIVATION_SLOT, 1), None)

@@ -301,6 +301,11 @@ def stage_is_scaling_grads() -> bool:
     return _STAGE_MODULE in sys.modules and bool(_frame_in(_STAGE_MODULE, ("scale_grads",), sys._getframe()))
 
 
+def is_tracing_pipeline() -> bool:
+    """Whether `torch.distributed.pipelining.pipeline` is running."""
+    return bool(_frame_in("torch.distributed.pipelining._IR", ("pipeline",), sys._getframe()))
+
+
 def is_in_clip_grad_norm() -> bool:
     """Whether `torch.nn.utils.clip_grad_norm_` is running, and not just one of its two halves."""
     return bool(_frame_in("torch.nn.utils.clip_grad", ("clip_grad_norm_",), sys._getframe()))

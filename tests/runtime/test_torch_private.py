@@ -21,6 +21,7 @@ from torch.distributed.checkpoint.state_dict import (
     get_optimizer_state_dict,
     set_optimizer_state_dict,
 )
+from torch.distributed.pipelining import pipeline as trace_pipeline
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -465,6 +466,15 @@ def test_clip_grad_norm_is_told_from_its_halves():
         nn.utils.get_total_norm([param.grad])
         nn.utils.clip_grad_norm_([param], 1.0)
     assert seen == [False, True]
+
+
+@pytest.mark.slow
+def test_the_pipeline_tracer_is_visible_from_forward():
+    model, seen = nn.Sequential(nn.Linear(2, 2)), []
+    model[0].register_forward_pre_hook(lambda *_: seen.append(torch_private.is_tracing_pipeline()))
+    model(torch.ones(2))
+    trace_pipeline(model, (torch.ones(2),))
+    assert seen[:2] == [False, True]
 
 
 def _watch_a_zero_bubble_schedule():

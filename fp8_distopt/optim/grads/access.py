@@ -67,7 +67,10 @@ class GradAccess:
         return unclaimed.pop(index).detach()
 
     def scale(self, index: int, factor: Factor, divide: bool = False) -> bool:
-        if not isinstance(factor, torch.Tensor) and self._can_scale_early():
+        is_by_stage = not isinstance(factor, torch.Tensor) and torch_private.stage_is_scaling_grads()
+        if is_by_stage and self._step.stage is Stage.CONSUMED:  # `schedule.eval` must not revive them
+            return True
+        if is_by_stage and self._can_scale_early():
             early = self._factors.early
             early[index] = early.get(index, 1.0) * (1 / factor if divide else factor)
             self.agreement.count_edit(index, early[index], writes=False)
@@ -282,9 +285,7 @@ class GradAccess:
     def _can_scale_early(self) -> bool:
         """Other stages may still be in backward, so a stage's division must not finish the sum."""
         may_be_replayed = self._cuda_graphs.step_was_captured and not self._cuda_graphs.is_capturing
-        if self._is_summed() or self._join.is_open or may_be_replayed:
-            return False
-        return torch_private.stage_is_scaling_grads()
+        return not (self._is_summed() or self._join.is_open or may_be_replayed)
 
     def _is_summed(self) -> bool:
         return self._sync.is_summed or self._step.is_past_the_sum

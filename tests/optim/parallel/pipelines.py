@@ -93,6 +93,8 @@ class Pipeline:
 def backward_in_one_process(model, step, divisor=MICROBATCHES):
     """As a schedule does it: add the micro-batches of all replicas, and then divide all that has gathered."""
     for replica in range(groups()[1].size()):
+        for block in model:
+            block.replica = replica
         for x, target in zip(*(tensor.chunk(MICROBATCHES) for tensor in batch(step, replica)), strict=True):
             F.mse_loss(model(x), target).backward()
     divide_grads(model, divisor)

@@ -16,6 +16,7 @@ from tests.optim.parallel.pipelines import (
     MICROBATCHES,
     SCHEDULES,
     SINGLE,
+    V_SHAPED,
     Pipeline,
     Reference,
     counted_elements,
@@ -150,7 +151,8 @@ def _trained(name, recipe, kind, **options):
         losses += pipeline.run(step)
         optimizer.step()
         optimizer.zero_grad()
-    losses += pipeline.run(2, "eval")
+    if name not in V_SHAPED:  # torch cannot evaluate under these
+        losses += pipeline.run(2, "eval")
     return snapshot(pipeline.modules, optimizer) | dict(enumerate(loss.detach() for loss in losses))
 
 

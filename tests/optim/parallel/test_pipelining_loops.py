@@ -73,11 +73,15 @@ def evaluation_and_discarded_gradients():
     ):
         pipeline.run(5)
         clear()
-        pipeline.run(step)
         pipeline.run(2, "eval")  # larger inputs, and the shapes are inferred anew
+        pipeline.run(step)
         optimizer.step()
         reference.step(step)
-        reference.check(pipeline, optimizer)
+    pipeline.run(2, "eval")  # which divides the gradients that the step has consumed
+    pipeline.run(3)
+    optimizer.step()
+    reference.step(3)
+    reference.check(pipeline, optimizer)
 
 
 def clipping_by_hand_with_an_optimizer_for_each_stage():
@@ -170,56 +174,66 @@ def unfreezing():
 
 
 class Checkpointed(Block):
-    is_reentrant = False
-
     def forward(self, x):
-        x = x if x.requires_grad else x.detach().requires_grad_()
-        return checkpoint(super().forward, x, use_reentrant=self.is_reentrant)
-
-
-class Reentrant(Checkpointed):
-    is_reentrant = True
+        return checkpoint(super().forward, x, use_reentrant=False)
 
 
 def activation_checkpointing():
     _compare("ZBVZeroBubble", lambda: whole_model(block=Checkpointed), {})
-    _compare("1F1B", lambda: whole_model(block=Reentrant), MODES[1])
+    _compare("1F1B", lambda: whole_model(block=Checkpointed), MODES[1])
 
 
 class Routed(Block):
     """Skips its layers for some micro-batches, so that the replicas use different parameters."""
 
-    is_whole = False
+    def forward(self, x):
+        return super().forward(x) if x[0, 0] > 0 else self.norm(x)
+
+
+class Skipped(Block):
+    """On the second replica it uses no parameter, so that rank sees nothing of this stage's backward."""
+
+    replica = 0
 
     def forward(self, x):
-        if x[0, 0] > 0:
-            return super().forward(x)
-        return x.tanh() if self.is_whole else self.norm(x)
-
-
-class Skipped(Routed):
-    is_whole = True
+        return x.tanh() if self.replica else super().forward(x)
 
 
 def replicas_that_use_different_parameters():
-    def make(block):
-        model = whole_model(block=block)
-        model[0] = whole_model()[0]  # or the first stage's output might need no gradient
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The pool")
+        for options in MODES:
+            _compare("InterleavedZeroBubble", lambda: whole_model(block=Routed), options)
+
+
+def a_stage_that_one_replica_skips():
+    def make():
+        model = whole_model()
+        model[2].__class__, model[2].replica = Skipped, groups()[1].rank()
         return model
 
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The pool")
         for options in MODES:
-            _compare("InterleavedZeroBubble", lambda: make(Routed), options)
+            _compare("Interleaved1F1B", make, options)
+            _compare("InterleavedZeroBubble", make, options)
 
 
 def stages_made_by_the_tracer():
+    def trace(model):
+        split = {"2": pipelining.SplitPoint.BEGINNING}
+        return pipelining.pipeline(model, (torch.zeros(ROWS, WIDTH),), split_spec=split)
+
+    with pytest.raises(RuntimeError) as error:
+        trace(whole_model("current"))
+    assert "Trace the plain model" in f"{error.value} {error.value.__cause__}"
     pp, _, _ = groups()
     for recipe, kind in ((None, None), ("current", fd.DistributedAdam)):
         pipeline = Pipeline("GPipe", whole_model())
-        split = {"2": pipelining.SplitPoint.BEGINNING}
-        pipe = pipelining.pipeline(whole_model(recipe), (torch.zeros(ROWS, WIDTH),), split_spec=split)
+        pipe = trace(whole_model())
         pipeline.model = pipeline.modules = pipe.get_stage_module(pp.rank())
+        if recipe:
+            fd.convert_to_fp8(pipeline.modules, recipe)
         stage = pipe.build_stage(pp.rank(), torch.device("cpu"), pp)
         pipeline.schedule = pipelining.Schedule1F1B(stage, MICROBATCHES, F.mse_loss)
         optimizer, reference = pipeline.optimizer(), Reference(whole_model(recipe), kind)
@@ -244,6 +258,7 @@ def stages_made_by_the_tracer():
             unfreezing,
             activation_checkpointing,
             replicas_that_use_different_parameters,
+            a_stage_that_one_replica_skips,
             stages_made_by_the_tracer,
         ),
     ],
