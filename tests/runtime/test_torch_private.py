@@ -481,13 +481,22 @@ def _watch_a_zero_bubble_schedule():
     pipeline, calls, scalings = Pipeline("InterleavedZeroBubble", whole_model()), [], []
     module = pipeline.modules[1]
     module[0].up.bias.register_hook(lambda _: calls.append(torch_private.running_stage_backward()))
+
+    def look_from_another_threads_backward(_grad):
+        x = torch.ones((), requires_grad=True)
+        x.register_hook(lambda _: from_afar.append(torch_private.running_stage_backward().key))
+        (thread := threading.Thread(target=x.backward)).start()
+        thread.join()
+
+    from_afar = []
+    module[0].up.bias.register_hook(look_from_another_threads_backward)
     divide = mock.patch.object(
         torch.Tensor, "div_", lambda *_: scalings.append(torch_private.stage_is_scaling_grads())
     )
     with divide:
         pipeline.run(0)
     assert [call.is_last for call in calls] == [False, False, False, True]
-    assert len({call.key for call in calls}) == 4
+    assert len(set(from_afar)) == 4 and from_afar == [call.key for call in calls]
     assert all(call.module is module and call.pipeline_ranks == 2 for call in calls)
     assert set(torch_private.weights_in(calls[0].weight_groups)) == set(module.parameters())
     assert calls[0].local_modules == list(pipeline.modules)

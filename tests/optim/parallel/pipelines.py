@@ -38,6 +38,10 @@ def whole_model(recipe=None, block=Block, blocks=BLOCKS):
     return fd.convert_to_fp8(model, recipe) if recipe else model
 
 
+def device_of(model):
+    return next(model.parameters()).device
+
+
 def batch(step, replica):
     generator = torch.Generator().manual_seed(100 * step + replica)
     return torch.randn(2, MICROBATCHES * ROWS, WIDTH, generator=generator) * (1 + step % 3)
@@ -66,7 +70,7 @@ class Pipeline:
         size = len(model) // count
         self.modules = nn.ModuleList(model[size * n : size * (n + 1)] for n in numbers)
         stages = [
-            pipelining.PipelineStage(module, number, count, torch.device("cpu"), group=self.pp)
+            pipelining.PipelineStage(module, number, count, device_of(model), group=self.pp)
             for module, number in zip(self.modules, numbers, strict=True)
         ]
         self.is_first, self.is_last = 0 in numbers, count - 1 in numbers
@@ -80,7 +84,7 @@ class Pipeline:
         return kind(model.parameters(), model=model, process_group=self.dp, kernels="torch", **options)
 
     def run(self, step, method="step"):
-        (x, target), losses = batch(step, self.dp.rank()), []
+        (x, target), losses = batch(step, self.dp.rank()).to(device_of(self.model)), []
         inputs, labels = [x] * self.is_first, {"target": target, "losses": losses} if self.is_last else {}
         getattr(self.schedule, method)(*inputs, **labels)
         return losses
@@ -95,7 +99,8 @@ def backward_in_one_process(model, step, divisor=MICROBATCHES):
     for replica in range(groups()[1].size()):
         for block in model:
             block.replica = replica
-        for x, target in zip(*(tensor.chunk(MICROBATCHES) for tensor in batch(step, replica)), strict=True):
+        inputs, targets = batch(step, replica).to(device_of(model))
+        for x, target in zip(inputs.chunk(MICROBATCHES), targets.chunk(MICROBATCHES), strict=True):
             F.mse_loss(model(x), target).backward()
     divide_grads(model, divisor)
 
