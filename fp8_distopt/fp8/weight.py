@@ -32,6 +32,21 @@ _INNER_TENSORS = {"codes": "data", "transposed_codes": "transposed"} | {
 }
 
 
+class _UnlessSharded:
+    """A method that a sharded weight lacks, so that torch.compile leaves its uses to eager mode.
+
+    A property would not do, because torch also calls the method through the class.
+    """
+
+    def __init__(self, method: Callable[..., Any]) -> None:
+        self._method = method
+
+    def __get__(self, weight: Fp8Weight | None, owner: type) -> Any:
+        if weight is not None and weight.fp8.place is not None:
+            raise AttributeError("A sharded FP8 weight cannot be traced.")
+        return self._method.__get__(weight, owner)
+
+
 class Fp8Weight(WrapperTensor):
     """An FP8 matrix, or a view of one.
 
@@ -195,14 +210,8 @@ class Fp8Weight(WrapperTensor):
         twin.fp8.is_copy = True
         return twin
 
-    @property
-    def __tensor_flatten__(self) -> Callable[[], Any]:
-        """A sharded weight lacks this method, so that torch.compile leaves its uses to eager mode."""
-        if self.fp8.place is not None:
-            raise AttributeError("A sharded FP8 weight cannot be traced.")
-        return self._flatten
-
-    def _flatten(self) -> tuple[list[str], tuple[Recipe, torch.dtype, bool]]:
+    @_UnlessSharded
+    def __tensor_flatten__(self) -> tuple[list[str], tuple[Recipe, torch.dtype, bool]]:
         names = [name for name, field in _INNER_TENSORS.items() if getattr(self.fp8, field) is not None]
         is_changed = self._changed_values is not None
         return names + ["_changed_values"] * is_changed, (self.fp8.recipe, self.dtype, is_changed)

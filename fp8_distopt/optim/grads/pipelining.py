@@ -14,6 +14,7 @@ a round of its stage's buckets, in the order in which it fills them.
 
 import warnings
 import weakref
+from collections.abc import Container
 from dataclasses import dataclass, field
 
 import torch
@@ -63,15 +64,13 @@ class PipelinePasses:
     def continues(self, call: StageBackward | None) -> bool:
         return call is not None and self._pass is not None and self._pass.key == call.key
 
-    def prepare(self, call: StageBackward | None) -> list[int]:
+    def prepare(self, call: StageBackward | None) -> set[int]:
         """End what must not reach into a new backward. Returns the parameters that it cannot add to."""
         self.end_pass()
-        if call is None or call.module in self._finished:
-            if self._finished:
-                self._finished.clear()
-                self._sync.end_round()
-            return []
-        return [*self._of_others(call.module, finished=True).difference(self._params(call.module))]
+        if self._finished and (call is None or call.module in self._finished):  # that `schedule.step` is over
+            self._finished.clear()
+            self._sync.end_round()
+        return set() if call is None else self._of_others(call).difference(self._params(call.module))
 
     def begin_pass(self, call: StageBackward) -> None:
         table, params = self._buffer.table, self._params(call.module)
@@ -84,7 +83,7 @@ class PipelinePasses:
             others = (module for module in call.local_modules if not self._params(module))
             self._lacks_local_stages = any(p.requires_grad for module in others for p in module.parameters())
             self._has_remote_stages = call.pipeline_ranks > 1
-        shared = self._of_others(call.module, finished=False)
+        shared = self._of_others(call, but=self._finished)
         self._pass = _Pass(call.key, call.is_last, is_by_hand, params, awaited, shared)
         if call.is_last:
             self._finished.add(call.module)
@@ -157,10 +156,6 @@ class PipelinePasses:
             self._params_of[module] = list(dict.fromkeys(indices))
         return self._params_of[module]
 
-    def _of_others(self, module: nn.Module, finished: bool) -> set[int]:
-        return {
-            index
-            for other, params in self._params_of.items()
-            if other is not module and (other in self._finished) == finished
-            for index in params
-        }
+    def _of_others(self, call: StageBackward, but: Container[nn.Module] = ()) -> set[int]:
+        others = (module for module in call.local_modules if module is not call.module and module not in but)
+        return {index for module in others for index in self._params(module)}

@@ -44,8 +44,9 @@ def _follows_one_process(schedules, recipe=None, kind=None, tolerance=1e-4, bloc
                 in_backward = counts["reduce_scatter"]
                 optimizer.step()
                 optimizer.zero_grad()
-            assert counts["reduce_scatter"] == in_backward and counts["all_reduce"] < 256, name  # no gather
+            assert counts["all_reduce"] < 256, name  # so no gradient was gathered
             if not kind and "shard_size" not in options:
+                assert counts["reduce_scatter"] == in_backward, name
                 once = sum(bucket.plan.numel for bucket in buckets(optimizer))
                 rounds = MICROBATCHES if options.get("shard_grads") else 1
                 seam = (

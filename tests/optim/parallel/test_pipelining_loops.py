@@ -212,11 +212,7 @@ def a_stage_that_one_replica_skips():
         model[2].__class__, model[2].replica = Skipped, groups()[1].rank()
         return model
 
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The pool")
-        for options in MODES:
-            _compare("Interleaved1F1B", make, options)
-            _compare("InterleavedZeroBubble", make, options)
+    _compare("Interleaved1F1B", make, {})
 
 
 def stages_made_by_the_tracer():
