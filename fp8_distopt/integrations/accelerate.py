@@ -13,7 +13,7 @@ from torch import nn
 from fp8_distopt import ownership
 from fp8_distopt.errors import ConfigError, UsageError
 from fp8_distopt.fp8.convert import convert_to_fp8
-from fp8_distopt.integrations.common import save_rendezvous, versions
+from fp8_distopt.integrations.common import building, save_rendezvous, versions
 from fp8_distopt.integrations.common.broadcast import broadcast_model
 from fp8_distopt.integrations.common.conversion import ConvertedOptimizer, checked_options, convert_optimizer
 from fp8_distopt.optim.sharded.readers import wait_for_readers
@@ -83,6 +83,8 @@ class Accelerator(accelerate.Accelerator):
     def prepare_model(
         self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
     ) -> nn.Module:
+        if building.is_unbuilt(model, self.optimizer_options):
+            device_placement = False
         prepared = super().prepare_model(model, device_placement, evaluation_mode=True)  # skips DDP
         if not evaluation_mode:
             broadcast_model(model, self.device, self.optimizer_options.get("broadcast_buffers", True))
@@ -93,9 +95,9 @@ class Accelerator(accelerate.Accelerator):
         self, optimizer: torch.optim.Optimizer, device_placement: Any = None
     ) -> PreparedOptimizer:
         if not isinstance(optimizer, PreparedOptimizer):
-            converted = convert_optimizer(
-                optimizer, model := self._model_of(optimizer), self.optimizer_options
-            )
+            model = self._model_of(optimizer)
+            keywords = building.keywords_for(model, self.optimizer_options, self.device)
+            converted = convert_optimizer(optimizer, model, keywords)
             # Device placement would save and reload a shard that is already on the device.
             optimizer = PreparedOptimizer(converted, device_placement=False, scaler=self.scaler)
             optimizer.model = model

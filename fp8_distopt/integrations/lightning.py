@@ -13,7 +13,7 @@ import torch.distributed as dist
 from fp8_distopt import ownership
 from fp8_distopt.errors import ConfigError
 from fp8_distopt.fp8.convert import convert_to_fp8
-from fp8_distopt.integrations.common import save_rendezvous, versions
+from fp8_distopt.integrations.common import building, save_rendezvous, versions
 from fp8_distopt.integrations.common.broadcast import broadcast_model
 from fp8_distopt.integrations.common.conversion import ConvertedOptimizer, checked_options, convert_optimizer
 from fp8_distopt.optim.sharded.param import is_sharded
@@ -80,10 +80,12 @@ class DistributedAdamStrategy(DDPStrategy):
     def setup(self, trainer: Trainer) -> None:
         if trainer.state.fn == TrainerFn.FITTING:
             super().setup(trainer)
+            self.model_to_device()  # a module that the optimizer has built learns its device
             # The module calls its precision plugin directly, which offers no hook for this.
             if getattr(plugin := self.precision_plugin, "scaler", None) is not None:
                 plugin.clip_gradients = partial(_clip_unscaled, plugin)
         else:  # DDPStrategy would broadcast with DDP's own routine, which cannot read FP8 weights
+            building.require_built(self.model, self._optimizer_options)
             self.accelerator.setup(trainer)
             self.precision_plugin.convert_module(self.model)
             self.model_to_device()
@@ -92,14 +94,24 @@ class DistributedAdamStrategy(DDPStrategy):
         if any(map(is_sharded, self.model.parameters())):
             self._wrap_loops(trainer)
 
+    def model_to_device(self) -> None:
+        if not building.is_unbuilt(self.model, self._optimizer_options):
+            super().model_to_device()
+
+    @property
+    def restore_checkpoint_after_setup(self) -> bool:
+        """A load into a module on the meta device would be lost."""
+        return building.asks_to_build(self._optimizer_options)
+
     def configure_ddp(self) -> None:
         """Skip the DDP wrapper, since the optimizer reduces the gradients."""
 
     def setup_optimizers(self, trainer: Trainer) -> None:
         super().setup_optimizers(trainer)
         # Reassign the list, because Lightning's wrappers subclass each optimizer's class.
-        module, options = self.lightning_module, self._optimizer_options
-        self.optimizers = [convert_optimizer(optimizer, module, options) for optimizer in self.optimizers]
+        module = self.lightning_module
+        keywords = partial(building.keywords_for, module, self._optimizer_options, self.root_device)
+        self.optimizers = [convert_optimizer(optimizer, module, keywords()) for optimizer in self.optimizers]
         self._groups = [optimizer.param_groups for optimizer in self.optimizers]
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:

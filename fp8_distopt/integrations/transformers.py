@@ -13,7 +13,7 @@ from torch import nn
 from fp8_distopt.errors import ConfigError
 from fp8_distopt.fp8.convert import convert_like, convert_to_fp8
 from fp8_distopt.fp8.weight import Fp8Weight
-from fp8_distopt.integrations.common import save_rendezvous, versions
+from fp8_distopt.integrations.common import building, save_rendezvous, versions
 from fp8_distopt.integrations.common.conversion import ConvertedMuon
 from fp8_distopt.integrations.common.sharded_save import state_dict_to_save
 from fp8_distopt.optim.muon import DistributedMuon
@@ -46,6 +46,8 @@ class Trainer(transformers.Trainer):
         optimizer_options: Keywords for the optimizer, such as `precision` and `shard_params`.
         save_timeout: Seconds that rank 0 waits for the others to save a checkpoint too.
     """
+
+    _has_deferred_load = False
 
     def __init__(
         self,
@@ -90,9 +92,11 @@ class Trainer(transformers.Trainer):
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
         self._convert_reference()
+        building.require_built(self.model, self.accelerator.optimizer_options)
         return self._between_readers(super().evaluate, *args, **kwargs)
 
     def predict(self, *args: Any, **kwargs: Any) -> Any:
+        building.require_built(self.model, self.accelerator.optimizer_options)
         return self._between_readers(super().predict, *args, **kwargs)
 
     def store_flos(self) -> None:
@@ -140,7 +144,8 @@ class Trainer(transformers.Trainer):
 
     def _build_muon(self, groups: list[dict[str, Any]], keywords: Mapping[str, Any]) -> ConvertedMuon:
         args = self.args
-        defaults = {"lr": args.learning_rate, "model": self.model, **self.accelerator.optimizer_options}
+        options = building.keywords_for(self.model, self.accelerator.optimizer_options, args.device)
+        defaults = {"lr": args.learning_rate, "model": self.model, **options}
         defaults["betas"] = args.adam_beta1, args.adam_beta2
         decayed, *_ = groups  # the stock method's second group has the biases and norms
         decayed["weight_decay"] = keywords.get("weight_decay", decayed["weight_decay"])
@@ -149,6 +154,16 @@ class Trainer(transformers.Trainer):
             if group["algorithm"] == "adamw":
                 group["eps"] = args.adam_epsilon
         return optimizer
+
+    def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
+        if not building.is_unbuilt(model, self.accelerator.optimizer_options):
+            super()._move_model_to_device(model, device)
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
+        """A load into a model on the meta device would be lost, so it waits for the optimizer."""
+        self._has_deferred_load = building.is_unbuilt(self.model, self.accelerator.optimizer_options)
+        if not self._has_deferred_load:
+            super()._load_from_checkpoint(resume_from_checkpoint, model)
 
     def _save(self, output_dir: str | None = None, state_dict: dict[str, Any] | None = None) -> None:
         """The stock method reads the weights only on the ranks that write."""
@@ -163,6 +178,8 @@ class Trainer(transformers.Trainer):
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         """Load through the host. The stock method would put the full state on every device."""
+        if checkpoint is not None and self._has_deferred_load:
+            self._load_from_checkpoint(checkpoint)
         names = (OPTIMIZER_NAME, SCHEDULER_NAME)
         if checkpoint is not None:  # a rank that took the files for missing would skip the collective load
             refresh_lookups(Path(checkpoint, OPTIMIZER_NAME))

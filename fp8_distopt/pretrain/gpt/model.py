@@ -40,12 +40,29 @@ class GPT(nn.Module):
         self.final_norm = nn.LayerNorm(width)
         self.head = nn.Linear(width, vocab_size, bias=False)
         self.head.weight = self.token_embedding.weight  # tied, which also keeps the logits out of FP8
+        self._draw_matrices()
 
+    def init_as_constructed(self) -> None:
+        """Give a model that was built on the meta device the values that the constructor would have."""
+        device = self.final_norm.weight.device
+        for module in self.modules():
+            # The layers' own draws are overwritten, but they advance the generator.
+            if isinstance(module, nn.Linear):
+                nn.Linear(module.in_features, module.out_features, bias=False, device=device)
+            elif isinstance(module, nn.Embedding):
+                nn.Embedding(module.num_embeddings, module.embedding_dim, device=device)
+            elif isinstance(module, nn.LayerNorm):
+                module.reset_parameters()
+        self._draw_matrices()
+
+    @torch.no_grad()
+    def _draw_matrices(self) -> None:
         for name, parameter in self.named_parameters():
             if parameter.ndim == 2:
                 # As in GPT-2: the residual stream's variance should not grow with depth.
-                depth = 2 * layers if name.endswith("_out.weight") else 1
-                nn.init.normal_(parameter, std=_INIT_STD / math.sqrt(depth))
+                depth = 2 * len(self.blocks) if name.endswith("_out.weight") else 1
+                values = torch.empty(parameter.shape, device=parameter.device)  # FP32, whatever the model's
+                parameter.copy_(values.normal_(std=_INIT_STD / math.sqrt(depth)))
 
     def forward(self, tokens: torch.Tensor) -> torch.Tensor:
         """Map [batch, time] tokens to [batch, time, vocabulary] logits."""

@@ -28,11 +28,11 @@ def resolve_dtype(name: str, device: torch.device) -> torch.dtype:
     return getattr(torch, name)
 
 
-def build_model(config: TrainConfig, device: torch.device) -> GPT:
+def build_model(config: TrainConfig, device: torch.device, dtype: torch.dtype | None = None) -> GPT:
     torch.manual_seed(config.seed)
     with torch.device("cpu") if devices.is_xla(device) else device:  # XLA would compile each initializer
         model = GPT(VOCAB_SIZE, config.seq_len, config.layers, config.width, config.heads)
-    model.to(device, resolve_dtype(config.dtype, device))
+    model.to(device, dtype or resolve_dtype(config.dtype, device))
     model.head.weight = model.token_embedding.weight  # a move to XLA unties them
     if config.fp8:
         convert_to_fp8(model, recipe=config.recipe, transpose_cache=config.transpose_cache)
@@ -61,7 +61,7 @@ def param_groups(config: TrainConfig, model: nn.Module) -> list[dict[str, Any]]:
     return [{"params": qkv, "split": 3, **muon}, {"params": hidden, **muon}, *adamw]
 
 
-def build_optimizer(config: TrainConfig, model: nn.Module) -> DistributedOptimizer:
+def build_optimizer(config: TrainConfig, model: nn.Module, **keywords: Any) -> DistributedOptimizer:
     return (DistributedMuon if config.optimizer == "muon" else DistributedAdam)(
         param_groups(config, model),
         lr=config.lr,
@@ -78,7 +78,19 @@ def build_optimizer(config: TrainConfig, model: nn.Module) -> DistributedOptimiz
         overlap_grad_sync=config.overlap_grad_sync,
         overlap_param_sync=config.overlap_param_sync,
         kernels=config.kernels,
+        **keywords,
     )
+
+
+def build_sharded(config: TrainConfig, device: torch.device) -> tuple[GPT, DistributedOptimizer]:
+    """Collective. Build from the meta device, to the same bits, so that no rank holds the whole model."""
+    model = build_model(config, torch.device("meta"), resolve_dtype(config.dtype, device))
+
+    def init(module: nn.Module) -> None:
+        if module is model:
+            model.init_as_constructed()
+
+    return model, build_optimizer(config, model, init_fn=init, device=device)
 
 
 def run_iteration(
@@ -118,8 +130,11 @@ class Trainer:
         size = config.micro_batch_size(self._rank_info.world_size)
         shape = (config.micro_batches, size, config.seq_len + 1)
         self.inputs = torch.zeros(shape, dtype=torch.long, device=device)  # a static buffer, for graphs
-        self.model = build_model(config, device)
-        self.optimizer: DistributedOptimizer = make_optimizer(config, self.model)
+        if config.shard_params and make_optimizer is build_optimizer and not devices.is_xla(device):
+            self.model, self.optimizer = build_sharded(config, device)
+        else:
+            self.model = build_model(config, device)
+            self.optimizer = make_optimizer(config, self.model)
         self._iteration = partial(run_iteration, self.model, self.optimizer, self.inputs)
         self._use_graph, self._warm_ups_left = config.cuda_graph, _WARM_UP_ITERATIONS
         self._graph: tuple[Callable[[], None], torch.Tensor] | None = None  # the replay, and its loss
