@@ -16,6 +16,7 @@ from fp8_distopt.fp8.convert import convert_to_fp8
 from fp8_distopt.integrations.common import building, save_rendezvous, versions
 from fp8_distopt.integrations.common.broadcast import broadcast_model
 from fp8_distopt.integrations.common.conversion import ConvertedOptimizer, checked_options, convert_optimizer
+from fp8_distopt.optim.sharded.loading import final_loads
 from fp8_distopt.optim.sharded.readers import wait_for_readers
 
 versions.require("accelerate", (1, 16), extra="accelerate")
@@ -177,7 +178,8 @@ class Accelerator(accelerate.Accelerator):
         """Collective. Load Accelerate's usual files, of which each rank keeps its shard."""
         self._wait_for_readers()
         kwargs.setdefault("map_location", "cpu")  # the full state may not fit on a device
-        super().load_state(*args, **kwargs)
+        with final_loads(self._models):
+            super().load_state(*args, **kwargs)
 
     @contextmanager
     def full_state_dicts(self, call: str, writes: bool) -> Iterator[None]:

@@ -16,6 +16,7 @@ from fp8_distopt.fp8.convert import convert_to_fp8
 from fp8_distopt.integrations.common import building, save_rendezvous, versions
 from fp8_distopt.integrations.common.broadcast import broadcast_model
 from fp8_distopt.integrations.common.conversion import ConvertedOptimizer, checked_options, convert_optimizer
+from fp8_distopt.optim.sharded.loading import final_loads
 from fp8_distopt.optim.sharded.param import is_sharded
 from fp8_distopt.optim.sharded.readers import wait_for_readers
 
@@ -175,6 +176,10 @@ class DistributedAdamStrategy(DDPStrategy):
         with save_rendezvous.reading_to_save(self.model, self._save_timeout):
             return super().lightning_module_state_dict()
 
+    def load_model_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        with final_loads([self.model]):
+            super().load_model_state_dict(*args, **kwargs)
+
     def optimizer_state(self, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
         save_rendezvous.wait_for_all_ranks("trainer.save_checkpoint()", self._save_timeout)
         self._is_saving_on_all_ranks = True
@@ -197,7 +202,7 @@ class DistributedAdamStrategy(DDPStrategy):
             return super().teardown()
         if self._layer_sync and module._trainer is not None and module._trainer.state.fn == TrainerFn.FITTING:
             self.model = self._layer_sync.revert(self.model)
-        if all(ownership.owner_of(param) is None and not is_sharded(param) for param in module.parameters()):
+        if not any(ownership.owner_of(p) or is_sharded(p) or p.is_meta for p in module.parameters()):
             module.cpu()
         for plugin in (self.cluster_environment, self.precision_plugin, self.accelerator, self.checkpoint_io):
             plugin.teardown()

@@ -17,6 +17,7 @@ from fp8_distopt.integrations.common import building, save_rendezvous, versions
 from fp8_distopt.integrations.common.conversion import ConvertedMuon
 from fp8_distopt.integrations.common.sharded_save import state_dict_to_save
 from fp8_distopt.optim.muon import DistributedMuon
+from fp8_distopt.optim.sharded.loading import final_loads
 from fp8_distopt.optim.sharded.param import is_sharded
 from fp8_distopt.optim.sharded.readers import wait_for_readers
 
@@ -25,6 +26,7 @@ versions.require("accelerate", (1, 16), extra="trainer")
 
 import transformers  # noqa: E402
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME  # noqa: E402
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME  # noqa: E402
 
 from fp8_distopt.integrations.accelerate import Accelerator  # noqa: E402
 from fp8_distopt.runtime.files import refresh_lookups  # noqa: E402
@@ -47,7 +49,7 @@ class Trainer(transformers.Trainer):
         save_timeout: Seconds that rank 0 waits for the others to save a checkpoint too.
     """
 
-    _has_deferred_load = False
+    _after_build: Callable[[], None] | None = None  # the rest of a resume that began on the meta device
 
     def __init__(
         self,
@@ -160,10 +162,20 @@ class Trainer(transformers.Trainer):
             super()._move_model_to_device(model, device)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
-        """A load into a model on the meta device would be lost, so it waits for the optimizer."""
-        self._has_deferred_load = building.is_unbuilt(self.model, self.accelerator.optimizer_options)
-        if not self._has_deferred_load:
-            super()._load_from_checkpoint(resume_from_checkpoint, model)
+        """A model on the meta device is built from the checkpoint. Adapters are loaded once it is built."""
+        options, folder = self.accelerator.optimizer_options, Path(resume_from_checkpoint)
+        if not building.is_unbuilt(self.model, options):
+            with final_loads([self.model]):
+                super()._load_from_checkpoint(resume_from_checkpoint, model)
+        elif (folder / SAFE_WEIGHTS_NAME).is_file() or (folder / SAFE_WEIGHTS_INDEX_NAME).is_file():
+            self._after_build = partial(options.update, init_from=options.get("init_from"))
+            options["init_from"] = folder
+        else:
+            self._after_build = partial(self._load_from_checkpoint, resume_from_checkpoint, model)
+
+    def _load_best_model(self) -> None:
+        with final_loads([self.model]):
+            super()._load_best_model()
 
     def _save(self, output_dir: str | None = None, state_dict: dict[str, Any] | None = None) -> None:
         """The stock method reads the weights only on the ranks that write."""
@@ -178,8 +190,9 @@ class Trainer(transformers.Trainer):
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         """Load through the host. The stock method would put the full state on every device."""
-        if checkpoint is not None and self._has_deferred_load:
-            self._load_from_checkpoint(checkpoint)
+        if (after_build := self._after_build) is not None:
+            self._after_build = None
+            after_build()
         names = (OPTIMIZER_NAME, SCHEDULER_NAME)
         if checkpoint is not None:  # a rank that took the files for missing would skip the collective load
             refresh_lookups(Path(checkpoint, OPTIMIZER_NAME))

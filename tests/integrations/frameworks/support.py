@@ -104,6 +104,12 @@ def assert_identical(run, other):
     torch.testing.assert_close(run["optimizer"]["state"], other["optimizer"]["state"], rtol=0, atol=0)
 
 
+def assert_no_whole_copies(model):
+    """An edit's record holds the weight in FP32, which a load under `shard_params` must not leave behind."""
+    edits = [param.fp8.edit for param in model.parameters() if hasattr(param, "fp8")]
+    assert edits and all(edit is None or (edit.values is None and not edit.origins) for edit in edits)
+
+
 def assert_resumes(train, folder, saved, ours, stock):
     """Check an exact resume, and that each side resumes from the other. `saved` names a run's checkpoint."""
     assert_identical(train(True, folder / "resumed", resume=folder / "ours" / saved), ours)

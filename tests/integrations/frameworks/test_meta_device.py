@@ -77,6 +77,12 @@ def test_lightning_builds_the_module_and_then_resumes(ranks, tmp_path):
     ranks.run(2, in_lightning, folder=tmp_path)
 
 
+def fill(module):
+    for param in module.parameters(recurse=False):
+        if param.requires_grad:
+            nn.init.constant_(param, 0.01)
+
+
 @launched
 def in_trainer(folder, case):
     import peft
@@ -87,20 +93,20 @@ def in_trainer(folder, case):
     def run(name, on_meta, resume=None):
         support.reset_accelerate()
         model, options, keywords = test_trl.pretrained(folder), GRADS, {}
+        if resume and case == "muon":  # a load into other weights would keep some of their low bits
+            model = transformers.AutoModelForCausalLM.from_pretrained(resume)
         if on_meta:
             with torch.device("meta"):
                 model = transformers.AutoModelForCausalLM.from_config(model.config)
             options = PARAMS | {"init_from": folder / "pretrained"}
         if case == "lora":
-            torch.manual_seed(0)
             model = peft.get_peft_model(model, tiny_lm.lora())
-            fill = lambda m: [nn.init.constant_(p, 0.01) for p in m.parameters(False) if p.requires_grad]  # noqa: E731
             options = options | {"init_fn": fill} if on_meta else options
             model = model if on_meta else model.apply(fill)
         if case == "muon":
             keywords["optimizer_cls_and_kwargs"] = fd.DistributedMuon, {"ns_dtype": torch.float32}
         settings = {"max_steps": 2, "save_steps": 1, "use_cpu": True, "disable_tqdm": True}
-        arguments = transformers.TrainingArguments(folder / name, save_only_model=case == "muon", **settings)
+        arguments = transformers.TrainingArguments(folder / name, save_only_model=case != "adamw", **settings)
         fd.convert_to_fp8(model, frozen=case == "lora")
         trainer = Trainer(model, arguments, None, ROWS, ROWS, optimizer_options=OPTIONS | options, **keywords)
         if on_meta:

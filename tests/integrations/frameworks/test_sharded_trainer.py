@@ -79,6 +79,8 @@ def read_unevenly(folder):
         trainer.model.config.pad_token_id = trainer.model.generation_config.pad_token_id = 0
         trainer.train()
         assert trainer.state.best_global_step == 1
+        if options is PARAMS:
+            support.assert_no_whole_copies(trainer.model)
         prompts = [{key: value[:2] for key, value in row.items()} for row in ROWS[:3]]
         predicted = trainer.predict(prompts, min_length=length, max_length=length)
         generated = trainer.model.generate(TOKENS[:1, :2], min_length=length, max_length=length)
