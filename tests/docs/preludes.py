@@ -6,6 +6,7 @@ A prelude fills the block's namespace, yields while the block runs, and then che
 import math
 import os
 import runpy
+from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -178,6 +179,15 @@ def hugging_face_trainer(names):
     reset_accelerate()
 
 
+def trainer_from_meta(names):
+    from fp8_distopt.integrations.transformers import Trainer, convert_to_fp8
+
+    with contextmanager(hugging_face_trainer)(names):
+        names.pop("model").save_pretrained("base")
+        names.update(torch=torch, folder="base", Trainer=Trainer, convert_to_fp8=convert_to_fp8)
+        yield
+
+
 def streams_a_folder(names):
     import peft
     import transformers
@@ -335,6 +345,7 @@ WITH_FRAMEWORKS = {
     "frameworks.md#trainer": hugging_face_trainer,
     "frameworks.md#lightning": lightning_trainer,
     "frameworks.md#muon": hugging_face_trainer,
+    "frameworks.md#from-the-meta-device": trainer_from_meta,
     "megatron.md#switching-over": megatron_install,
     "megatron.md#switching-over/2": megatron_loop,
     "megatron.md#fp8-weights": megatron_conversion,

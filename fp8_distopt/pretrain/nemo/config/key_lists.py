@@ -130,6 +130,7 @@ FIXED = {
     "trainer.gradient_clip_algorithm": Supported(("norm",), "gradients are clipped by their global norm"),
     "model.rampup_batch_size": Supported((), "the batch size is constant"),
     "model.fsdp": Supported((False,), "only the optimizer's state is sharded", True),
+    "fp8_distopt.shard_params": Supported((False,), "Megatron's layers need their weights whole"),
     "model.name": Supported(("", "te_gpt", "megatron_gpt_full_te_layer_autocast"), _OTHER_MODEL, True),
     "model.transformer_block_type": Supported(("pre_ln",), _OTHER_MODEL, True),
     "model.attention_type": Supported(("multihead",), _OTHER_MODEL, True),

@@ -249,6 +249,7 @@ def test_a_missing_value_is_named():
         ("model.data.data_prefix=[1,/a,/b]", "alternate weights and paths"),
         ("model.data.splits_string=0,1", "splits_string must be shares"),
         ("may_change=model.num_layers", "may_change takes"),
+        ("+fp8_distopt.shard_params=true", "shard_params=true is not supported: Megatron's layers"),
     ],
 )
 def test_a_bad_key_is_refused_by_name(words, message):
