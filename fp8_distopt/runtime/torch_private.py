@@ -7,8 +7,8 @@ fails if another module uses one directly. The private calls of torch_xla are in
 import sys
 import traceback
 import weakref
-from collections.abc import Callable, Collection, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
 from types import FrameType
 from typing import Any, Literal, NamedTuple
@@ -218,6 +218,20 @@ def other_attributes(module: nn.Module) -> list[object]:
     """
     skipped = "_parameters", "_modules", "_flat_weights", "_flat_weight_refs"
     return [value for name, value in vars(module).items() if name not in skipped]
+
+
+@contextmanager
+def swappable_rnn_weights(model: nn.Module) -> Iterator[None]:
+    """Take away the recurrent layers' weak references to their weights, for which `swap_tensors` refuses."""
+    layers = [module for module in model.modules() if isinstance(module, nn.RNNBase)]
+    for layer in layers:
+        layer._flat_weight_refs = []
+    try:
+        yield
+    finally:
+        for layer in layers:
+            layer._flat_weights = [getattr(layer, name, None) for name in layer._flat_weights_names]
+            layer._flat_weight_refs = [None if w is None else weakref.ref(w) for w in layer._flat_weights]
 
 
 def forward_pre_hooks(module: nn.Module) -> dict[int, Callable[..., Any]]:

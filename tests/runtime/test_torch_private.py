@@ -748,3 +748,13 @@ def test_no_other_module_uses_a_private_torch_name():
     paths = {path.relative_to(PACKAGE).as_posix(): path for path in PACKAGE.rglob("*.py") if path != SOURCE}
     found = {name: private_uses(path.read_text(), attributes) for name, path in paths.items()}
     assert {name: uses for name, uses in found.items() if uses} == {}
+
+
+def test_swappable_rnn_weights():
+    layer, inputs = nn.GRU(2, 2), torch.ones(1, 2)
+    with pytest.raises(RuntimeError, match="weakref"):
+        torch.utils.swap_tensors(layer.bias_hh_l0, nn.Parameter(torch.zeros(6)))
+    with torch_private.swappable_rnn_weights(layer):
+        for param in layer.parameters():
+            torch.utils.swap_tensors(param, nn.Parameter(torch.zeros_like(param)))
+    assert not layer(inputs)[0].any()

@@ -90,11 +90,16 @@ def _one_result(convert: Callable[[Load], dict[str, Any]], name: str, load: Load
     return result[0] if isinstance(result, list) else result
 
 
+def ties_of(model: nn.Module) -> Mapping[str, str]:
+    """Return the name of each weight that the config ties to another, with the name that is saved."""
+    return getattr(model, "all_tied_weights_keys", {})
+
+
 def require_ties(model: nn.Module) -> None:
     """`init_empty_weights` unties weights, which would then silently train apart."""
     for each in filter(is_pretrained_model, model.modules()):
         params = dict(each.named_parameters(remove_duplicate=False))
-        for target, source in getattr(each, "all_tied_weights_keys", {}).items():
+        for target, source in ties_of(each).items():
             pair = params.get(target), params.get(source)
             if (
                 all(type(param) is nn.Parameter and param.is_meta for param in pair)

@@ -31,8 +31,8 @@ from fp8_distopt.optim.building.slots import ModelTensor, blank_like, is_on_meta
 from fp8_distopt.optim.building.staging import is_unset, mark_unset, together
 from fp8_distopt.optim.options import Options
 from fp8_distopt.runtime import devices
-from fp8_distopt.runtime.dtensors import is_dtensor, local_part, local_tensor
-from fp8_distopt.runtime.torch_private import parameter_dict
+from fp8_distopt.runtime.dtensors import is_dtensor, local_part, local_tensor, placed_like
+from fp8_distopt.runtime.torch_private import parameter_dict, swappable_rnn_weights
 
 logger = logging.getLogger(__name__)
 
@@ -77,14 +77,15 @@ def initial_values(
     if model is None:
         raise ConfigError("init_fn and init_from need the modules and their names. Pass model= too.")
     initializer = _Initializer(model, options, mesh, device)
-    try:
-        with fail_together(mesh.pipeline.control):
-            initializer.prepare()
-        yield initializer.awaited_load
-        initializer.finish()
-    except BaseException:
-        initializer.undo()
-        raise
+    with swappable_rnn_weights(model):
+        try:
+            with fail_together(mesh.pipeline.control):
+                initializer.prepare()
+            yield initializer.awaited_load
+            initializer.finish()
+        except BaseException:
+            initializer.undo()
+            raise
 
 
 class _Initializer:
@@ -118,10 +119,10 @@ class _Initializer:
         with together(self._mesh):
             self._compute_buffers([item for item in lacking if not item.is_saved])
             self._load_whole_tensors()  # again, since a function may have written to them
-            self._move_assigned_buffers()
             done = {item for item, values in staged.items() if not values.is_unset}
             done |= {item for item in lacking if not item.is_param and not _is_unset_buffer(item)}
             self._require_all_set([item.name for item in lacking if item not in done])
+            self._place_buffers()
             self._report([item.name for item in lacking if item.is_saved])
             reads: dict[ModelTensor, Read] = {item: values.read for item, values in staged.items()}
             reads |= {item: partial(self._read_on_first_rank, item) for item in loaded}
@@ -182,10 +183,13 @@ class _Initializer:
                 for slot in item.slots:
                     slot.set(tensor)
 
-    def _move_assigned_buffers(self) -> None:
-        for slot in (slot for item in self._tensors if not item.is_param for slot in item.slots):
-            if (buffer := slot.get()) is not None and not buffer.is_meta:
-                slot.set(buffer.to(self._device))
+    def _place_buffers(self) -> None:
+        """Move those that a function has assigned to the device, and distribute those that were DTensors."""
+        for item in (item for item in self._tensors if not item.is_param):
+            for slot in item.slots:
+                if (buffer := slot.get()) is not None and not is_dtensor(buffer):
+                    buffer = local_part(item.tensor).take(buffer) if is_dtensor(item.tensor) else buffer
+                    slot.set(placed_like(buffer.to(self._device), item.tensor))
 
     def _load_whole_tensors(self) -> None:
         for item in self._saved:

@@ -35,6 +35,9 @@ def match(
             name.removeprefix(prefix) for each in names.values() for name in each if name.startswith(prefix)
         }
         translated = hugging_face.translate(pretrained, inside, entries)
+        for target, source in hugging_face.ties_of(pretrained).items():
+            if source in translated:  # it may be on another pipeline stage
+                translated.setdefault(target, translated[source])
         available |= {prefix + name: saved for name, saved in translated.items()}
     found, used = {}, set[str]()
     for item, plain_names in names.items():
@@ -61,7 +64,8 @@ def _walk(module: nn.Module, path: str = "", plain: str = "") -> Iterator[tuple[
                 yield from _walk(twin, f"{path}{name}.{adapter}.", plain)
         elif child is not None:
             is_wrapped = name in _WRAPPED or (is_peft(module) and name in PEFT_BASES)
-            yield from _walk(child, f"{path}{name}.", plain if is_wrapped else f"{plain}{name}.")
+            is_stage = not path and type(module) is nn.ModuleList  # of a pipeline
+            yield from _walk(child, f"{path}{name}.", plain if is_wrapped or is_stage else f"{plain}{name}.")
 
 
 def _pretrained_root(modules: Sequence[tuple[str, nn.Module]]) -> tuple[str, nn.Module] | None:

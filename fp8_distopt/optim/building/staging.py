@@ -147,4 +147,4 @@ class Staged(PlaceOutsideBuckets):
         return whole
 
     def _allocate(self, numel: int) -> torch.Tensor:
-        return allocation.zeros(numel, dtype=self._like.dtype, device=self._device)
+        return allocation.zeros(numel, dtype=self._like.dtype, device=self._staging.device)

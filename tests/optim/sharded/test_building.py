@@ -212,6 +212,14 @@ def test_modules_that_have_values_keep_them():
     assert model(torch.ones(4)).isfinite().all()
 
 
+def test_a_recurrent_layer():
+    torch.manual_seed(0)
+    expected, layer, inputs = nn.LSTM(4, 4), nn.LSTM(4, 4, device="meta"), torch.ones(2, 4)
+    torch.manual_seed(0)
+    optimizer_for(layer, init_fn=nn.LSTM.reset_parameters)
+    assert_same_bits(layer(inputs)[0].detach(), expected(inputs)[0].detach())
+
+
 def test_a_method_of_the_model_does_not_keep_it_alive():
     class Own(nn.Linear):
         def initialize(self, module):

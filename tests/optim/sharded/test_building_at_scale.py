@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from safetensors.torch import save_file
 from torch import nn
+from torch.distributed.tensor import distribute_module
 
 import fp8_distopt as fd
 from fp8_distopt.bench.workers import bytes_held
@@ -94,6 +95,9 @@ def matches_whole_under_tensor_parallelism(file):
             torch.manual_seed(3 + dist.get_rank())
             for ours, theirs in zip(results(model, mesh, **options, **source), expected, strict=True):
                 assert_same_bits(ours, theirs)
+    norm = distribute_module(nn.BatchNorm1d(4, device="meta"), mesh["tp"])  # its buffers are DTensors too
+    adam(norm, mesh, init_fn=draw)
+    assert norm.running_var.full_tensor().tolist() == [1] * 4
 
 
 def test_dtensor_parameters(ranks, tmp_path):

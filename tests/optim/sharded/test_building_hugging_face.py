@@ -47,6 +47,9 @@ def initialized():
         expected = results(whole.apply(whole._init_weights))
         torch.manual_seed(1)
         assert_same_results(results(model, init_fn=model._init_weights), expected)
+    model = on_meta(kind)
+    torch.manual_seed(1)
+    assert_same_results(results(model, init_fn=lambda m: m is model and m.initialize_weights()), expected)
 
 
 def test_init_weights(ranks):
@@ -107,6 +110,17 @@ def with_lora(root):
     assert model.base_model.model.model.layers[0].mlp.up_proj.weight.fp8.place is not None
 
 
+def as_stages(root):
+    """The last stage has only the head, which the files have under the embedding's name."""
+    from transformers import AutoModelForCausalLM
+
+    whole = AutoModelForCausalLM.from_pretrained(root / "llama")
+    stages = torch.nn.ModuleList([on_meta("llama"), on_meta("llama")])
+    stages[0].lm_head = stages[1].model = None
+    optimizer_for(stages, init_from=root / "llama")
+    assert torch.equal(stages[1].lm_head(stages[0].model(tokens(0))[0]), whole(tokens(0)).logits)
+
+
 def write_folders(root):
     for kind in CONFIGS:
         model = make(kind)
@@ -124,6 +138,7 @@ def from_folders(root):
     assert "block_sparse_moe.experts.10.w1" in (root / "mixtral/model.safetensors.index.json").read_text()
     loaded(root)
     with_lora(root)
+    as_stages(root)
 
 
 def test_from_pretrained(ranks, tmp_path):
