@@ -13,6 +13,7 @@ from types import SimpleNamespace
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
 
 import fp8_distopt as fd
 from tests.docs.pages import REPOSITORY
@@ -105,6 +106,14 @@ def converted(names):
     names.update(fd=fd, model=fd.convert_to_fp8(Model()))
     yield
     assert_trains(names["model"], names["optimizer"])
+
+
+def in_two_stages(names):
+    mesh = init_device_mesh("cpu", (2, 1), mesh_dim_names=("pp", "dp"))
+    names.update(fd=fd, mesh=mesh, model=nn.Linear(32, 32), device=torch.device("cpu"))
+    names.update(loss_fn=nn.functional.mse_loss, loader=[(batch, batch) for batch in loader()])
+    yield
+    assert names["optimizer"].full_state(names["model"].weight)["step"] == 3
 
 
 def converts(names):
@@ -331,6 +340,7 @@ PACKAGE_ONLY = {
     "muon.md#muon": builds_an_optimizer,
     "muon.md#which-parameters-get-muon": builds_an_optimizer,
     "muon.md#state": exchanges_muons_state,
+    "pipelining.md#pipeline-parallelism": in_two_stages,
     "precision.md#presets": converted,
     "sharded_weights.md#sharded-weights": shards_the_weights,
     "sharded_weights.md#editing-weights": edits_sharded_weights,
