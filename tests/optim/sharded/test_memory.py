@@ -59,6 +59,8 @@ def count_from_outside(recipe):
     gathered = weights * (1 + 1 / 32 * (recipe == "mxfp8"))  # codes, and the scales that travel with them
     # BF16 gradients, FP8 gradients going out and coming in, and a weight with its transpose.
     pools = BUFFERS * (2 * weights + 2 * weights * 260 / 256 + 2 * gathered)
+    # Every rank has each weight's three amax histories. Their 12 KiB matter only for weights this small.
+    histories = LAYERS * 3 * 1024 * 4 * (recipe == "delayed")
     job.step()
     gathers, reductions = job.handed(job.step)
 
@@ -66,7 +68,7 @@ def count_from_outside(recipe):
     with LiveBytes() as allocated:  # it also sees what only autograd refers to
         loss = job.forward()
     for held in (at_rest, bytes_since(before), at_rest + allocated.now):
-        assert 7 < (held - pools) / count * rank_count() <= 7.2
+        assert 7 < (held - pools - histories) / count * rank_count() <= 7.2
     loss.backward()
 
     # Backward starts with the buckets that forward left in the pool, which matters little in a deep model.
