@@ -6,6 +6,7 @@ it away is that both models were training side by side. `folder.py` guards again
 
 from __future__ import annotations
 
+import threading
 import warnings
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -28,7 +29,12 @@ class _Save(NamedTuple):
     others: WeakSet[ownership.Owner]  # the engines that this process had then
 
 
-_last_saves: WeakKeyDictionary[Engine, _Save] = WeakKeyDictionary()
+class _History(threading.local):  # XLA's replicas can be threads
+    def __init__(self) -> None:
+        self.last_saves = WeakKeyDictionary[Engine, _Save]()
+
+
+_history = _History()
 
 
 def record_save(
@@ -36,14 +42,14 @@ def record_save(
 ) -> None:
     forget_saves(folder)
     for engine in (optimizer._engine for optimizer in optimizers):
-        _last_saves[engine] = _Save(folder, _step(engine), WeakSet(modules), WeakSet(ownership.all_owners()))
+        _history.last_saves[engine] = _Save(folder, _step(engine), WeakSet(modules), WeakSet(ownership.all_owners()))
 
 
 def forget_saves(folder: Path) -> None:
     """Whatever has loaded a checkpoint carries on from it, and may replace it."""
-    for engine, save in list(_last_saves.items()):
+    for engine, save in list(_history.last_saves.items()):
         if save.folder == folder:
-            _last_saves.pop(engine, None)
+            _history.last_saves.pop(engine, None)
 
 
 def require_same_model(
@@ -51,7 +57,7 @@ def require_same_model(
 ) -> None:
     """Raise if this save would replace another stage's, or warn if it may as well be another run's."""
     engine, ours = optimizers[0]._engine, _parameters(modules)
-    for earlier, save in list(_last_saves.items()):
+    for earlier, save in list(_history.last_saves.items()):
         if save.folder != folder or not earlier.is_alive or engine not in save.others:
             continue
         theirs = _parameters(save.modules)

@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 from torch.distributed.tensor.placement_types import _StridedShard
 
 import fp8_distopt as fd
+from fp8_distopt.runtime.dtensors import local_tensor
 from tests.oracle import assert_same_bits, rank_count
 
 COLUMNS = {"a.weight": Shard(0), "a.bias": Shard(0), "b.weight": Shard(1), "b.bias": Replicate()}
@@ -94,6 +95,7 @@ def build(seed=0, pp=1, tp=1, plan=COLUMNS, recipe=None, kind=fd.DistributedAdam
         distribute(model, mesh["tp"], plan)
     if recipe is not None:
         fd.convert_to_fp8(model, recipe)
+        assert sum(isinstance(local_tensor(param), fd.Fp8Weight) for param in model.parameters()) == 4 // pp
     groups = groups_of(model)
     for group in groups if seed else ():
         group["lr"] = 1.0  # a load must set it
@@ -162,7 +164,7 @@ def local_bits(model, optimizer):
     optimizer.wait_for_params()
     found = {}
     for name, param in model.named_parameters():
-        local = param._local_tensor if isinstance(param, DTensor) else param
+        local = local_tensor(param)
         inner = ("codes", "scale", "delayed_scales") if isinstance(local, fd.Fp8Weight) else ("data",)
         found |= {f"{name}/{key}": t.clone() for key in inner if (t := getattr(local, key)) is not None}
     for number, fp8 in optimizer.full_state_dict()["fp8_distopt"]["fp8"].items():

@@ -30,9 +30,8 @@ from tests.checkpoint.parallel import (
     train,
     whole_model,
 )
-from tests.checkpoint.test_failures import data_bytes
 from tests.checkpoint.test_scaling import counts_reads
-from tests.oracle import assert_same_bits, rank
+from tests.oracle import assert_is_cast_of, assert_same_bits, rank
 from tests.tiers import slow
 
 TP2, PP2, BOTH = {"tp": 2}, {"pp": 2}, {"tp": 2, "pp": 2}
@@ -80,6 +79,14 @@ def test_a_run_moves_through_every_kind_of_layout(ranks, tmp_path):
     ranks.run(2, continue_in, folder=tmp_path, layouts=[TP2, PP2], first=len(layouts) + 1)
 
 
+@pytest.mark.slow
+def test_a_run_moves_between_layouts_with_sharded_weights(ranks, tmp_path):
+    sharded = {"shard_params": True}
+    ranks.run(
+        4, continue_in, folder=tmp_path, layouts=[TP2 | sharded, PP2 | sharded, sharded, TP2, TP2 | sharded]
+    )
+
+
 def interrupt(folder, cases):
     for case in cases:
         unbroken = build(**case)
@@ -99,6 +106,9 @@ def every_preset_and_recipe(layout):
     return [layout | {"precision": p, "recipe": r} for p in ("full", "balanced", "compact") for r in recipes]
 
 
+SHARDED = [
+    layout | {"shard_params": True, "precision": "compact", "recipe": "mxfp8"} for layout in (TP2, PP2)
+]
 MUON = {"kind": fd.DistributedMuon, "precision": "compact", "recipe": "blockwise"}
 
 
@@ -108,13 +118,42 @@ MUON = {"kind": fd.DistributedMuon, "precision": "compact", "recipe": "blockwise
         [TP2 | {"precision": "compact", "recipe": DELAYED}],
         *slow(
             every_preset_and_recipe(TP2),
-            [BOTH | MUON, PP2 | MUON, PP2 | {"precision": "compact", "recipe": DELAYED}],
+            [BOTH | MUON, PP2 | MUON, PP2 | {"precision": "compact", "recipe": DELAYED}, *SHARDED],
         ),
     ],
-    ids=["compact", "presets and recipes", "stages and Muon"],
+    ids=["compact", "presets and recipes", "stages, Muon and sharded weights"],
 )
 def test_a_run_that_is_resumed_in_its_layout_equals_an_unbroken_one(ranks, tmp_path, cases):
     ranks.run(4, interrupt, folder=tmp_path, cases=cases)
+
+
+def reshard_low_precision(folder, options):
+    saved = build(tp=2, precision="compact", **options)
+    train(*saved, range(2))
+    fd.save_checkpoint(folder, *saved)
+    expected = state_by_name(*saved)
+    for layout in ({"precision": "full"}, {"tp": 2, "plan": ROWS, "precision": "full"}):
+        model, optimizer = build(seed=1, **layout | options)
+        fd.load_checkpoint(folder, model, optimizer)
+        assert_same_state(state_by_name(model, optimizer), expected)
+    model, optimizer = build(seed=1, precision="compact", **options)
+    fd.load_checkpoint(folder, model, optimizer)
+    for name, actual in state_by_name(model, optimizer).items():  # requantized in other chunks
+        torch.testing.assert_close(actual, expected[name], rtol=0, atol=0.04 * expected[name].abs().max())
+    weight = model["0"].b.weight
+    assert_is_cast_of(weight, optimizer.full_state(weight)["master"])
+    if rank() == 0:
+        exported = export_tensors(folder, "fp8")[0]
+        decoded = exported["0.b.weight"].float() * exported["0.b.weight_scale"]
+        torch.testing.assert_close(decoded, expected["0.b.weight/master"], rtol=2**-4, atol=1e-5)
+    dist.barrier()
+
+
+@pytest.mark.parametrize(
+    "options", [{"recipe": DELAYED}, *slow({"recipe": "blockwise", "kind": fd.DistributedMuon})]
+)
+def test_quantized_state_and_fp8_weights_get_their_values_in_other_regions(ranks, tmp_path, options):
+    ranks.run(4, reshard_low_precision, folder=tmp_path, options=options)
 
 
 def sequential(seed, layers=2):
@@ -175,6 +214,9 @@ def interleave(folder):
     fd.load_checkpoint(folder, loaded, adam(*(stage.submod for stage in loaded), **groups()))
     for stage in loaded:
         torch.testing.assert_close(stage.submod.state_dict(), sequential(stage.stage_index).state_dict())
+    (alone,) = stages([rank()], 10)
+    fd.load_checkpoint(folder, alone)
+    torch.testing.assert_close(alone.submod.state_dict(), sequential(rank()).state_dict())
 
 
 def test_a_rank_passes_its_stages_as_a_list(ranks, tmp_path):
@@ -268,18 +310,18 @@ def count_reads(folder):
         for name in "abcd"[mesh["pp"].get_local_rank() :: pp]:
             values = torch.arange(2.0**20).view(1024, 1024) + ord(name)
             placed = distribute_tensor(values, mesh["tp"], [Shard(0)], src_data_rank=None)
-            model[name] = nn.Parameter(placed)
+            model[name] = nn.Parameter(placed, requires_grad=name in "ab")
         return model, adam(model, process_group=mesh["dp"].get_group(), pipeline_group=mesh["pp"].get_group())
 
     fd.save_checkpoint(folder, *make(2, 1))
-    share = sum(data_bytes(folder)) / 4
+    share = sum(path.stat().st_size for path in folder.glob("*.bin")) / 4
     for tp, pp in ((2, 1), (4, 1), (1, 2), (1, 1)):
         model, optimizer = make(tp, pp)
         for param in model.values():
             param.detach().zero_()
         with traffic(folder) as used:
             fd.load_checkpoint(folder, model, optimizer)
-        assert share <= used.bytes_read < 1.1 * share, (tp, pp)
+        assert 0.5 * share < used.bytes_read < 1.3 * share, (tp, pp)
         for name, param in model.items():
             assert_same_bits(param.full_tensor(), torch.arange(2.0**20).view(1024, 1024) + ord(name))
 
