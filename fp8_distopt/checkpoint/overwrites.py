@@ -42,7 +42,9 @@ def record_save(
 ) -> None:
     forget_saves(folder)
     for engine in (optimizer._engine for optimizer in optimizers):
-        _history.last_saves[engine] = _Save(folder, _step(engine), WeakSet(modules), WeakSet(ownership.all_owners()))
+        _history.last_saves[engine] = _Save(
+            folder, _step(engine), WeakSet(modules), WeakSet(ownership.all_owners())
+        )
 
 
 def forget_saves(folder: Path) -> None:

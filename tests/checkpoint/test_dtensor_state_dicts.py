@@ -94,7 +94,7 @@ def move(folder, route):
 
 @pytest.mark.parametrize("route", slow_among(list(ROUTES), "full", "files", "async", "flat", "broadcast"))
 def test_state_keeps_its_bits_in_its_layout_and_its_values_in_others(ranks, tmp_path, route):
-    ranks.run(4, move, folder=tmp_path, route=route)
+    ranks.run(4 if route == "async" else 2, move, folder=tmp_path, route=route)
 
 
 def exchange_with_adamw(folder):

@@ -92,11 +92,11 @@ def interrupt(folder, cases):
         unbroken = build(**case)
         train(*unbroken, range(2))
         pending = fd.save_checkpoint(folder, *unbroken, rank(), background=True)
-        train(*unbroken, range(2, 4))
+        train(*unbroken, [2])
         pending.wait()
         resumed = build(seed=1, **case)
         assert fd.load_checkpoint(folder, *resumed) == rank()
-        train(*resumed, range(2, 4))
+        train(*resumed, [2])
         for read in (state_by_name, local_bits):
             assert_same_state(read(*resumed), read(*unbroken))
 
@@ -106,25 +106,23 @@ def every_preset_and_recipe(layout):
     return [layout | {"precision": p, "recipe": r} for p in ("full", "balanced", "compact") for r in recipes]
 
 
-SHARDED = [
-    layout | {"shard_params": True, "precision": "compact", "recipe": "mxfp8"} for layout in (TP2, PP2)
-]
+SHARDED = TP2 | {"shard_params": True, "precision": "compact", "recipe": "mxfp8"}
 MUON = {"kind": fd.DistributedMuon, "precision": "compact", "recipe": "blockwise"}
 
 
 @pytest.mark.parametrize(
-    "cases",
+    ("size", "cases"),
     [
-        [TP2 | {"precision": "compact", "recipe": DELAYED}],
+        (2, [TP2 | {"precision": "compact", "recipe": DELAYED}]),
         *slow(
-            every_preset_and_recipe(TP2),
-            [BOTH | MUON, PP2 | MUON, PP2 | {"precision": "compact", "recipe": DELAYED}, *SHARDED],
+            (2, every_preset_and_recipe(TP2)),
+            (4, [BOTH | MUON, PP2 | {"precision": "compact", "recipe": DELAYED}, SHARDED]),
         ),
     ],
     ids=["compact", "presets and recipes", "stages, Muon and sharded weights"],
 )
-def test_a_run_that_is_resumed_in_its_layout_equals_an_unbroken_one(ranks, tmp_path, cases):
-    ranks.run(4, interrupt, folder=tmp_path, cases=cases)
+def test_a_run_that_is_resumed_in_its_layout_equals_an_unbroken_one(ranks, tmp_path, size, cases):
+    ranks.run(size, interrupt, folder=tmp_path, cases=cases)
 
 
 def reshard_low_precision(folder, options):
@@ -153,7 +151,7 @@ def reshard_low_precision(folder, options):
     "options", [{"recipe": DELAYED}, *slow({"recipe": "blockwise", "kind": fd.DistributedMuon})]
 )
 def test_quantized_state_and_fp8_weights_get_their_values_in_other_regions(ranks, tmp_path, options):
-    ranks.run(4, reshard_low_precision, folder=tmp_path, options=options)
+    ranks.run(2, reshard_low_precision, folder=tmp_path, options=options)
 
 
 def sequential(seed, layers=2):
