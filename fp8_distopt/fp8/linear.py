@@ -24,6 +24,7 @@ from fp8_distopt.runtime.torch_private import (
     is_recording_operators,
     is_tracing_pipeline,
     jagged_like,
+    untracked_view,
     will_execute_node,
 )
 
@@ -77,7 +78,9 @@ def fp8_linear(
     y = _Fp8Linear.apply(matrix, weight, bias, call, *_inner_tensors(weight, inputs_first))
     if not compiling and call.wants_weight_grad and matrix.requires_grad and y.grad_fn is not None:
         y.grad_fn.input_handle = differentiable.graph_handle(matrix)  # for second derivatives
-    return (y.narrow(0, 0, rows) if padding else y).view(*x.shape[:-1], outputs)
+    y, shape = y.narrow(0, 0, rows) if padding else y, (*x.shape[:-1], outputs)
+    # A zero-bubble schedule detaches a stage's output in place, which autograd refuses for a view.
+    return y.view(shape) if compiling else untracked_view(y, shape)
 
 
 def _linear_of_other_layout(

@@ -54,7 +54,7 @@ class Fp8Layer(nn.Module):
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         weight = self.weight
-        if torch.compiler.is_compiling() and is_sharded_fp8(local_tensor(weight)):
+        if torch.compiler.is_compiling() and (is_dtensor(weight) or is_sharded_fp8(weight)):
             return _eager_forward(self, input)
         if is_dtensor(weight):
             output = parallel_linear(input, weight, self.bias, self.inputs_first)

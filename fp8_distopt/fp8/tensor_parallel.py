@@ -53,7 +53,7 @@ def parallel_linear(x: Any, weight: DTensor, bias: Any, inputs_first: bool) -> t
         return None
     if any(type(placement) not in (Shard, Replicate) for placement in weight.placements):
         return None
-    if not multiplies_in_fp8(local if torch.compiler.is_compiling() else local_parameter(weight)):
+    if not multiplies_in_fp8(local_parameter(weight) if isinstance(weight, nn.Parameter) else local):
         return None
 
     # For each dimension of the mesh: the placements of x, its gradient, the weight's gradient,

@@ -17,10 +17,10 @@ def pages_of(preludes):
     return sorted({name.partition("#")[0] for name in preludes})
 
 
-def run_page(page, folder):
+def run_page(page, folder, chosen):
     os.chdir(folder)
     for name, block in BLOCKS.items():
-        if block.path.name == page and name in PRELUDES:
+        if block.path.name == page and name in chosen:
             names = {"__name__": "__main__"}
             with contextlib.contextmanager(PRELUDES[name])(names):
                 exec(block.compile(), names)
@@ -46,14 +46,14 @@ def test_no_block_is_in_a_language_that_nothing_checks():
 
 @pytest.mark.parametrize("page", pages_of(PACKAGE_ONLY))
 def test_the_blocks_run_on_two_ranks(page, own_ranks, tmp_path):
-    own_ranks.run(2, run_page, page=page, folder=tmp_path)
+    own_ranks.run(2, run_page, page=page, folder=tmp_path, chosen=list(PACKAGE_ONLY))
 
 
 @pytest.mark.integration
 @pytest.mark.parametrize("page", pages_of(WITH_FRAMEWORKS))
 @pytest.mark.slow
 def test_the_blocks_run_with_their_framework(page, own_ranks, tmp_path):
-    own_ranks.run(1, run_page, page=page, folder=tmp_path)
+    own_ranks.run(1, run_page, page=page, folder=tmp_path, chosen=list(WITH_FRAMEWORKS))
 
 
 @pytest.mark.parametrize("name", CANNOT_RUN)
