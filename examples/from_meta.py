@@ -1,6 +1,6 @@
-"""Build a Llama of 1.2B parameters without ever holding it, take a step, and compare the memory of the two.
+"""Build a Llama of 1.2B parameters without ever holding it, and print the peak of resident memory.
 
-Run with `torchrun --nproc-per-node 4 examples/from_meta.py`, on Linux with 20 GB free. It needs transformers.
+Run with `torchrun --nproc-per-node 4 examples/from_meta.py`, on Linux with 18 GB free. It needs transformers.
 Add a Hugging Face folder to stream that model instead of drawing random weights.
 """
 
@@ -49,15 +49,8 @@ optimizer = fd.DistributedAdam(
 )
 peak, built = resident_gb("VmHWM"), resident_gb("VmRSS")
 print(f"rank {dist.get_rank()}: peak while building {peak:.2f} GB, then {built:.2f} GB", flush=True)
-
-torch.manual_seed(dist.get_rank())
-tokens = torch.randint(config.vocab_size, (1, 16))
-loss = model(tokens, labels=tokens).loss
-loss.backward()
-optimizer.step()
-optimizer.zero_grad()
-steady = resident_gb("VmRSS")
-print(
-    f"rank {dist.get_rank()}: loss {loss.item():.2f}, after a step {steady:.2f} GB, ratio {peak / steady:.2f}"
-)
+if dist.get_rank() == 0:
+    print(
+        f"the optimizer's buffers, weights included: {optimizer.memory_report()['held_total'] / 1e9:.2f} GB"
+    )
 dist.destroy_process_group()

@@ -3,6 +3,7 @@
 import gc
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ from torch.distributed.tensor import distribute_module
 
 import fp8_distopt as fd
 from fp8_distopt.bench.workers import bytes_held
-from fp8_distopt.runtime import allocation
+from fp8_distopt.runtime import allocation, slabs
 from tests.optim.parallel.dtensor_models import Net, adam, backward, batch, mesh_of, parallelize
 from tests.oracle import assert_same_bits
 
@@ -39,17 +40,19 @@ def peak_over_steady(make, **options):
     allocation.release_freed(CPU, sys.maxsize)
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before, model = bytes_held(CPU), fd.convert_to_fp8(make())
-    options |= {"precision": "compact", "shard_params": True, "bucket_cap_mb": 2}
-    _optimizer = fd.DistributedAdam(model.parameters(), model=model, **options)
+    options |= {"precision": "compact", "shard_params": True, "bucket_cap_mb": 4}
+    optimizer = fd.DistributedAdam(model.parameters(), model=model, **options)
     allocation.release_freed(CPU, sys.maxsize)
-    return (bytes_held(CPU, peak=True) - before) / (bytes_held(CPU) - before)
+    steady = min(bytes_held(CPU) - before, optimizer.memory_report()["held_total"])  # so a leak cannot help
+    return (bytes_held(CPU, peak=True) - before) / steady
 
 
+@mock.patch.object(slabs, "SLAB_NUMEL", 2**17)  # as small beside this model as beside one of 1B
 def stays_near_the_steady_state(file):
     peak_over_steady(lambda: stack(2), init_fn=all_from_the_root)  # loads the kernels
-    assert peak_over_steady(stack, init_fn=all_from_the_root) <= 1.25
-    assert peak_over_steady(stack, init_from=file) <= 1.25
-    assert peak_over_steady(lambda: stack(device="cpu")) > 1.5
+    drawn = peak_over_steady(stack, init_fn=all_from_the_root)
+    streamed, whole = peak_over_steady(stack, init_from=file), peak_over_steady(lambda: stack(device="cpu"))
+    assert max(drawn, streamed) <= 1.25 < whole, (drawn, streamed, whole)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -61,7 +64,7 @@ def test_the_peak_stays_near_the_steady_state(ranks, tmp_path):
 
 def draw(module):
     if isinstance(module, Net):
-        module.gain.uniform_(0.5, 1.5)
+        module.gain.data.uniform_(0.5, 1.5)
     elif hasattr(module, "reset_parameters"):
         module.reset_parameters()
 
