@@ -26,6 +26,7 @@ from fp8_distopt.optim.grads.step_state import StepState
 from fp8_distopt.optim.memory import MemoryReport
 from fp8_distopt.optim.options import Context, Options
 from fp8_distopt.optim.rules.rule import UpdateRule
+from fp8_distopt.optim.sharded.build import swappable_weights
 from fp8_distopt.optim.state import consistency, tensor_ranks
 from fp8_distopt.optim.state.carryover import Carryover
 from fp8_distopt.optim.state.model_buffers import ModelBuffers
@@ -202,7 +203,8 @@ class EngineLifecycle:
     def _build(self, table: ParamTable, groups: Groups) -> None:
         params = table.tensors()
         ownership.release_owners(params, "a newer optimizer took over its parameters")
-        self._built = Components(self._context, self._step, table, groups, self._model())
+        with swappable_weights(self._context, self._model()):
+            self._built = Components(self._context, self._step, table, groups, self._model())
         ownership.register(params, self)
 
     def _close(self, launch_gathers: bool = True) -> None:

@@ -56,6 +56,7 @@ foreach_norm = torch._foreach_norm
 foreach_zero_ = torch._foreach_zero_
 foreach_maximum_ = torch._foreach_maximum_
 TO_COPY_OP = torch.ops.aten._to_copy.default
+SIGN_FLIPPING_VIEWS = (torch.ops.aten._conj.default, torch.ops.aten._neg_view.default)
 AMP_UNSCALE_OP = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default
 
 OptimizerHook = Literal[
@@ -224,6 +225,7 @@ def other_attributes(module: nn.Module) -> list[object]:
 def swappable_rnn_weights(model: nn.Module) -> Iterator[None]:
     """Take away the recurrent layers' weak references to their weights, for which `swap_tensors` refuses."""
     layers = [module for module in model.modules() if isinstance(module, nn.RNNBase)]
+    layers = [layer for layer in layers if layer._flat_weight_refs]  # an outer block restores the others
     for layer in layers:
         layer._flat_weight_refs = []
     try:

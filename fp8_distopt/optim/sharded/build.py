@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 from torch import nn
 
@@ -17,6 +18,13 @@ from fp8_distopt.optim.sharded.selection import Kept, can_shard, named_params, s
 from fp8_distopt.optim.sharded.storage import ShardedFp8Storage, ShardedPlainStorage, ShardedStorage
 from fp8_distopt.optim.weights.fp8_scales import Fp8Scales
 from fp8_distopt.runtime import devices
+from fp8_distopt.runtime.torch_private import swappable_rnn_weights
+
+
+def swappable_weights(context: Context, model: nn.Module | None) -> AbstractContextManager[None]:
+    """In the block, the model's parameters can be swapped for sharded ones, or back."""
+    may_swap = context.options.shard_params or GatherSync.instances
+    return swappable_rnn_weights(model) if may_swap and model is not None else nullcontext()
 
 
 def kept_by(context: Context, table: ParamTable, model: nn.Module | None) -> Kept:

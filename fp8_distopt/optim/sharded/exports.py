@@ -5,7 +5,7 @@ It is gathered at once, so that one rank can then save it alone. The device coul
 
 import weakref
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -20,44 +20,49 @@ from fp8_distopt.runtime.torch_private import parameter_dict, set_dtensor_local,
 _hooked: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
+class _Entry(NamedTuple):
+    tensor: weakref.ref[torch.Tensor]
+    watcher: torch.Tensor  # has the tensor's version counter, and not its memory
+    version: int  # when it was made
+    weight_version: int
+
+
 class Export:
-    """Makes one weight's entries, and notices a write to the last, which could only be lost."""
+    """Makes one weight's entries, and notices a write to one of them, which could only be lost."""
 
     def __init__(self, info: ParamInfo) -> None:
         self._info = info
-        self._watcher: torch.Tensor | None = None  # has the entry's version counter, and not its memory
-        self._versions = (0, 0)  # of the entry and of the weight, when they were last looked at
-        self._last: weakref.ref[torch.Tensor] | None = None
+        self._entries: list[_Entry] = []  # since the last check
 
     def of(self, weight: torch.Tensor, state: Mapping[str, Any]) -> torch.Tensor:
         """Collective. A tied weight's entries in `state` share memory, by which savers detect the tie."""
-        last = None if self._last is None else self._last()
-        is_current = last is not None and self._versions[1] == version_counter(self._info.model_param)
-        if is_current and (earlier := next((e for e in state.values() if e is last), None)) is not None:
-            return earlier.detach()
+        self._entries = self._current_entries()
+        last = self._entries[-1].tensor() if self._entries else None
+        if last is not None and any(value is last for value in state.values()):
+            return last.detach()
         with writing_like(None):  # an inference tensor has no version counter
             entry = weight.detach().to("cpu", copy=True)
-            self._watcher = entry.detach()
+            watcher = entry.detach()
             if is_dtensor(entry):
-                set_dtensor_local(self._watcher, torch.empty(0))
+                set_dtensor_local(watcher, torch.empty(0))
             else:
-                self._watcher.data = entry.new_empty(0)
-        self._versions = version_counter(entry), version_counter(self._info.model_param)
-        self._last = weakref.ref(entry)
+                watcher.data = entry.new_empty(0)
+        versions = version_counter(entry), version_counter(self._info.model_param)
+        self._entries.append(_Entry(weakref.ref(entry), watcher, *versions))
         return entry
 
     def require_unchanged(self) -> None:
-        """Raise if the entry was written, unless the weight was too, as by `load_state_dict`."""
-        if (watcher := self._watcher) is None:
-            return
-        self._watcher = None
-        entry, weight = self._versions
-        if version_counter(watcher) != entry and version_counter(self._info.model_param) == weight:
+        """Raise if an entry was written, unless the weight was too, as by `load_state_dict`."""
+        entries, self._entries = self._current_entries(), []
+        if any(version_counter(entry.watcher) != entry.version for entry in entries):
             raise UsageError(
                 f"The state_dict() entry of '{self._info.name}' was changed in place. Under shard_params it "
                 "is a copy, so the weight did not follow. Call load_state_dict() after the change, or make "
                 "the change on a clone."
             )
+
+    def _current_entries(self) -> list[_Entry]:
+        return [e for e in self._entries if e.weight_version == version_counter(self._info.model_param)]
 
 
 def hook_state_dicts(model: nn.Module, param_ids: Collection[int]) -> None:

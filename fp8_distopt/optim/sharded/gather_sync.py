@@ -60,7 +60,7 @@ class GatherSync:
 
     def __init__(self, storages: Sequence[ShardedStorage], cap_bytes: int, context: Context) -> None:
         mesh, self._device = context.mesh, storages[0].own_weights.device
-        self._transport, self._kernels = mesh.shards, context.kernels
+        self.storages, self._transport, self._kernels = storages, mesh.shards, context.kernels
         self._buckets = [_Bucket(number, storage) for number, storage in enumerate(storages)]
         self._bucket_of = {bucket.storage: bucket for bucket in self._buckets}
         pooled = (storage.gathered_bytes for storage in storages if not storage.is_kept_for_backward)
@@ -88,7 +88,7 @@ class GatherSync:
         self._order.record(bucket.number, needs_exchange)
         self._read.add(bucket.number)
         if self._keeps_for_backward:
-            self._free_after_backward()
+            self._evict_kept_after_backward()
         if needs_exchange or bucket.work is not None or (transposed and not bucket.has_transposes):
             with _unobserved():
                 self._make_resident(bucket, transposed)
@@ -104,12 +104,9 @@ class GatherSync:
 
     def before_rendezvous(self, time_limit: float | None = None) -> None:
         """Collective. Serve the other ranks until none of them is reading."""
-        seconds = time_limit or math.inf
+        seconds, using_weights = time_limit or math.inf, {Waiting.READ, Waiting.WRITE}
         with _unobserved():
-            while self._take_turn(Waiting.RENDEZVOUS, seconds=seconds).waiting & {
-                Waiting.READ,
-                Waiting.WRITE,
-            }:
+            while self._take_turn(Waiting.RENDEZVOUS, seconds=seconds).waiting & using_weights:
                 pass
 
     def before_write(self, name: str) -> None:
@@ -124,11 +121,12 @@ class GatherSync:
                 f"This rank was about to edit '{name}', but other ranks have gone on without that edit. "
                 "Under shard_params, make it on every rank, or on rank 0 inside optimizer.gathered_params()."
             )
+        self._evict_kept()  # a rank that has freed one would gather it from shards that are already edited
 
     def after_step(self) -> None:
         """Collective. Launch the first gather of the next forward pass."""
         self._order.begin_pass()
-        self._free_unpooled()
+        self._evict_kept()
         if self._prefetches:
             with _unobserved():
                 self._take_turn(Waiting.RENDEZVOUS, prefetch=self._choose_prefetch())
@@ -137,7 +135,7 @@ class GatherSync:
     def pinned(self, storages: Collection[ShardedStorage]) -> Iterator[None]:
         """Collective. Keep these buckets resident, in memory of their own."""
         for storage in storages:
-            if not self._pinned[storage] and not storage.is_kept_for_backward:
+            if not self._pinned[storage]:  # also a kept one, which other ranks may have freed
                 self.evict(storage)
         self._pinned.update(storages)
         try:
@@ -238,10 +236,8 @@ class GatherSync:
         return None if buffer is None or buffer.bucket in (*needed, *upcoming) else bucket
 
     def _launch(self, bucket: _Bucket, needed: Collection[int]) -> None:
-        storage, buffer = (
-            bucket.storage,
-            bucket.buffer,
-        )  # it has one if only the other ranks have freed theirs
+        # A kept bucket still has its buffer if only the other ranks have freed theirs.
+        storage, buffer = bucket.storage, bucket.buffer
         if buffer is None and self._is_pooled(bucket):
             buffer = self._pool.choose(storage.gathered_bytes, needed)
         buffer = buffer or Buffer.allocate(storage.gathered_bytes, self._device)
@@ -266,16 +262,19 @@ class GatherSync:
     def _is_pooled(self, bucket: _Bucket) -> bool:
         return not bucket.storage.is_kept_for_backward and not self._pinned[bucket.storage]
 
-    def _free_after_backward(self) -> None:
+    def _evict_kept_after_backward(self) -> None:
         if (backward := torch_private.current_backward_id()) not in (-1, self._backward_id):
             self._backward_id = backward
-            torch_private.call_after_backward(self._free_unpooled)
+            torch_private.call_after_backward(self._after_backward)
 
-    def _free_unpooled(self) -> None:
-        if torch_private.current_autograd_node() is None:  # or a reentrant checkpoint's backward has ended
-            for bucket in self._buckets:
-                if bucket.storage.is_kept_for_backward and not self._pinned[bucket.storage]:
-                    self.evict(bucket.storage)
+    def _after_backward(self) -> None:
+        if torch_private.current_autograd_node() is None:  # or only a reentrant checkpoint's has ended
+            self._evict_kept()
+
+    def _evict_kept(self) -> None:
+        for storage in self.storages:
+            if storage.is_kept_for_backward and not self._pinned[storage]:
+                self.evict(storage)
 
 
 _NO_CAPTURE = (

@@ -200,6 +200,9 @@ def _on_meta(like: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 def _view(func: Any, args: Any, kwargs: Any) -> Any:
     base: ShardedParam = args[0]
+    if func in torch_private.SIGN_FLIPPING_VIEWS:  # a shape and strides cannot express them
+        with writing_like(base):
+            return func(base.dense())
     geometries = base
     if func is not aten.detach.default and func is not aten.alias.default:
         geometries = func(_on_meta(base, base.dtype), *args[1:], **kwargs)
@@ -263,10 +266,11 @@ def _run(func: Any, args: Any, kwargs: Any) -> Any:
     def outside_pool(out: torch.Tensor) -> torch.Tensor:
         if id(out) in originals:
             return originals[id(out)][1]
-        is_plain = type(out) is torch.Tensor and out.layout == torch.strided
-        return (
-            out.clone() if is_plain and torch_private.storage_id(out.untyped_storage()) in storages else out
-        )
+        if type(out) is not torch.Tensor:
+            return out
+        is_opaque = out.layout != torch.strided  # a sparse tensor keeps the values that it is built from
+        may_alias = is_opaque or torch_private.storage_id(out.untyped_storage()) in storages
+        return out.clone() if may_alias else out
 
     result = tree_map_only(torch.Tensor, outside_pool, result)
     for elements in reversed(flats):  # those in the pool first

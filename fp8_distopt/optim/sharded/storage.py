@@ -18,6 +18,7 @@ from fp8_distopt.comm.mesh import Mesh
 from fp8_distopt.comm.user_buffers import Allocator
 from fp8_distopt.errors import ConfigError, UsageError
 from fp8_distopt.fp8.module import swap_in_place
+from fp8_distopt.fp8.operators import geometry
 from fp8_distopt.fp8.wrapper_tensor import WrapperTensor
 from fp8_distopt.kernels.interface import Quantized, Shard
 from fp8_distopt.layout import BucketPlan, Placement, round_up
@@ -55,7 +56,7 @@ class WeightPlace:
     def __init__(self, bucket: ShardedStorage, info: ParamInfo, placement: Placement) -> None:
         self.bucket, self.info, self.placement = bucket, info, placement
         self.casts: weakref.WeakSet[Values] = weakref.WeakSet()
-        self.last_export = Export(info)
+        self.exports = Export(info)
         self.open_blocks = 0  # of `gathered_params()` that have selected it
 
     def fetch(self, transposed: bool = False) -> None:
@@ -73,7 +74,7 @@ class WeightPlace:
         self.bucket.copy_to_shard(self.placement)
 
     def export(self, weight: torch.Tensor, state: Mapping[str, Any]) -> torch.Tensor:
-        return self.last_export.of(weight, state)
+        return self.exports.of(weight, state)
 
 
 class ShardedStorage(WeightStorage):
@@ -116,9 +117,9 @@ class ShardedStorage(WeightStorage):
             place.written()
         self.take_back()
 
-    def sync_user_writes(self) -> None:
+    def require_exports_unchanged(self) -> None:
         for place in self.places:
-            place.last_export.require_unchanged()
+            place.exports.require_unchanged()
 
     def before_gather(self) -> None:
         """The shard has changed, and nothing is gathered until it is read."""
@@ -155,16 +156,15 @@ class ShardedPlainStorage(ShardedStorage):
         with fail_together(mesh.control):
             for (info, _), place in zip(self.members, self.places, strict=True):
                 values = Values(self.key.dtype, place)
-                if isinstance(info.param, ShardedParam):
+                layout = info.view(self._at_rest[0][: info.param.numel()])
+                if isinstance(info.param, ShardedParam) and geometry(info.param) == geometry(layout):
                     info.param.elements = values
                 else:
-                    layout = info.view(self._at_rest[0][: info.param.numel()])
                     _swap(info, ShardedParam(values, layout, info.param.device))
                 self._held[info.index] = weakref.ref(values)
 
     def sync_user_writes(self) -> None:
         """Move in what was assigned to `.data`. Copies and earlier aliases keep the values that they have."""
-        super().sync_user_writes()
         for (info, _), place in zip(self.members, self.places, strict=True):
             info.require_unchanged()
             for copy in list(place.casts):
@@ -207,10 +207,6 @@ class ShardedFp8Storage(ShardedStorage, Fp8BucketStorage):
             [None if t is None else _Absent.like(t, table.device) for t in matrix.views(self._all(fp8))]
             for fp8, matrix in zip(self.storages, self._matrices, strict=True)
         ]
-
-    def sync_user_writes(self) -> None:
-        super().sync_user_writes()
-        Fp8BucketStorage.sync_user_writes(self)
 
     def tensors_by_category(self) -> dict[str, list[torch.Tensor]]:
         scales = self._e8m0 if self.local_scales is None else self.local_scales
@@ -271,7 +267,8 @@ def _swap(info: ParamInfo, replacement: torch.Tensor) -> None:
     if swap_in_place(param, nn.Parameter(replacement, param.requires_grad)) is not param:
         raise ConfigError(
             f"'{info.name}' cannot be sharded or unsharded while a view of it, an autograd graph or compiled "
-            "code refers to it. Build the optimizer before running or compiling the model."
+            "code refers to it. Build the optimizer before running or compiling the model. An RNN needs "
+            "model= too."
         )
     param.grad = grad
     info.note_swap()

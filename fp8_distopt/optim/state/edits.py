@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from itertools import compress
 
 import torch
 from torch import nn
@@ -20,6 +21,7 @@ from fp8_distopt.optim.buffers.param_table import ParamTable
 from fp8_distopt.optim.buffers.weight_storage import WeightStorage
 from fp8_distopt.optim.options import Selection
 from fp8_distopt.optim.sharded.gather_sync import GatherSync
+from fp8_distopt.optim.sharded.param import is_sharded
 from fp8_distopt.optim.sharded.selection import named_params, select
 from fp8_distopt.optim.sharded.storage import ShardedStorage
 from fp8_distopt.optim.state.consistency import broadcast_in_place
@@ -67,6 +69,10 @@ def adopt_rank_zero(params: Sequence[torch.Tensor], mesh: Mesh) -> None:
 
 
 def _adopt(params: Sequence[torch.Tensor], peers: Peers) -> None:
+    # New `.data` takes a weight out of its sharded bucket, and all ranks must move it back in the next step.
+    outside = peers.control.all_reduce_max([*(not is_sharded(param) for param in params), False])
+    for param in filter(is_sharded, compress(params, outside)):
+        param.data = param.detach().clone()
     fp8s = [param.fp8 for param in params if isinstance(param, Fp8Weight)]
     for fp8 in fp8s:
         fp8.wait()

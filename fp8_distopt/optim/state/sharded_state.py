@@ -56,6 +56,8 @@ class ShardedState:
     def sync_user_writes(self) -> None:
         """Complete the gathers, and pick up the user's writes to the weights."""
         self.param_sync.wait_for_all()
+        for storage in self.gather_sync.storages if self.gather_sync is not None else ():
+            storage.require_exports_unchanged()
         for bucket in self.buffer.buckets:
             bucket.weights.sync_user_writes()
         for weights in self.buffer.frozen:
