@@ -49,6 +49,7 @@ class Trainer(transformers.Trainer):
         save_timeout: Seconds that rank 0 waits for the others to save a checkpoint too.
     """
 
+    model: Any  # the stock class allows None, but sets it in __init__
     _after_build: Callable[[], None] | None = None  # the rest of a resume that began on the meta device
 
     def __init__(
@@ -112,7 +113,7 @@ class Trainer(transformers.Trainer):
 
     def _between_readers(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Run a method that has collectives or callbacks. A callback may read sharded weights on one rank."""
-        wait_for_readers(self.model.parameters() if self.model is not None else ())
+        wait_for_readers(self.model.parameters())
         result = method(*args, **kwargs)
         wait_for_readers(self.model.parameters())
         return result
