@@ -198,15 +198,15 @@ class _Initializer:
                 local_tensor(target).copy_(local_part(target).take(self._read(item)))
 
     def _modules_to_call(self, lacking: Sequence[ModelTensor]) -> list[nn.Module]:
-        """Return them in the order of `apply`, without those in which everything has values."""
+        """Return them in the order of `apply`, without those in which everything has values.
+
+        `init_empty_weights` leaves values in buffers. They are drawn again if all parameters are.
+        """
         holders, modules = {slot.module for item in lacking for slot in item.slots}, list[nn.Module]()
         self._model.apply(modules.append)
-        return [
-            module
-            for module in modules
-            if not holders.isdisjoint(module.modules())
-            or (self._path is None and next(module.parameters(), None) is None)
-        ]
+        if self._path is None and all(item.was_meta for item in self._tensors if item.is_param):
+            return modules
+        return [module for module in modules if not holders.isdisjoint(module.modules())]
 
     def _compute_buffers(self, buffers: Sequence[ModelTensor]) -> None:
         """Let a Hugging Face model set those that no file holds, such as its rotary frequencies."""

@@ -203,13 +203,14 @@ def test_wrong_keywords(options, message):
 
 
 def test_modules_that_have_values_keep_them():
-    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4), nn.BatchNorm1d(4, affine=False)).eval()
+    model[2].running_mean.fill_(3)
     with pytest.raises(fd.ConfigError, match="the model has none"):
         optimizer_for(model, init_fn=init_fn)
     model[1], before = nn.Linear(4, 4, device="meta"), model[0].weight.clone()
     optimizer_for(model, init_fn=init_fn)
     assert_same_bits(model[0].weight.detach(), before.detach())
-    assert model(torch.ones(4)).isfinite().all()
+    assert model(torch.ones(1, 4)).isfinite().all() and model[2].running_mean.tolist() == [3] * 4
 
 
 def test_a_recurrent_layer():
