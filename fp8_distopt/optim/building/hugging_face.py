@@ -114,7 +114,7 @@ def require_ties(model: nn.Module) -> None:
 
 def initializers(model: nn.Module, outer: Any = None) -> Iterator[tuple[nn.Module, Callable[[Any], object]]]:
     """Yield each module inside a `PreTrainedModel`, with the `_init_weights` of the nearest."""
-    nearest = model if is_pretrained_model(model) else outer
+    nearest: Any = model if is_pretrained_model(model) else outer
     for child in model.children():
         yield from initializers(child, nearest)
     if nearest is not None:

@@ -15,7 +15,7 @@ from fp8_distopt.errors import RankMismatchError
 from fp8_distopt.optim.building.pending import PlaceOutsideBuckets
 from fp8_distopt.runtime import allocation
 from fp8_distopt.runtime.slabs import in_slabs
-from fp8_distopt.runtime.tensors import with_strides, writing_like
+from fp8_distopt.runtime.tensors import in_memory_order, with_strides, writing_like
 
 _END = -1
 _UNSET_BYTE = 0xA5
@@ -36,7 +36,7 @@ def mark_unset(dense: torch.Tensor) -> torch.Tensor:
     """Fill it with NaN, which survives arithmetic, or else with a pattern that no program would write."""
     if dense.is_floating_point() or dense.is_complex():
         return dense.fill_(torch.nan)
-    dense.untyped_storage().fill_(_UNSET_BYTE)
+    in_memory_order(dense).view(torch.uint8).fill_(_UNSET_BYTE)
     return dense
 
 
