@@ -73,8 +73,11 @@ def fp8_linear(
     padding = -rows % k_multiple(block) if needs_whole_tiles else 0
     if padding:  # zero rows do not change the weight gradient
         matrix = F.pad(matrix, (0, 0, 0, padding))
-    if isinstance(bias, WrapperTensor):  # gathering a sharded bias later could evict the weight
+    # Gathering a sharded bias or input, such as learned queries, later could evict the weight.
+    if isinstance(bias, WrapperTensor):
         bias = bias.clone()
+    if isinstance(matrix, WrapperTensor):
+        matrix = matrix.clone()
     y = _Fp8Linear.apply(matrix, weight, bias, call, *_inner_tensors(weight, inputs_first))
     if not compiling and call.wants_weight_grad and matrix.requires_grad and y.grad_fn is not None:
         y.grad_fn.input_handle = differentiable.graph_handle(matrix)  # for second derivatives

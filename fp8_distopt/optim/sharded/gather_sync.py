@@ -125,6 +125,8 @@ class GatherSync:
 
     def after_step(self) -> None:
         """Collective. Launch the first gather of the next forward pass."""
+        for storage in +self._pinned:  # the step has evicted them, and a rank may go on to read alone
+            self.fetch(storage)
         self._order.begin_pass()
         self._evict_kept()
         if self._prefetches:

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 
 import fp8_distopt as fd
@@ -32,6 +33,15 @@ def complex_views():
         lambda: nn.ParameterList(torch.randn(8, 8, 2) for _ in range(2)),
         lambda pair: (torch.view_as_complex(pair[0]) * torch.view_as_complex(pair[1]).conj()).imag.sum(),
     )
+
+
+def parameter_as_the_input_of_an_fp8_layer():
+    def layer():  # the two large buckets take turns in one buffer
+        model = nn.Sequential(nn.Linear(128, 128, bias=False), *(nn.Linear(16, 16) for _ in range(40)))
+        model.queries = nn.Parameter(torch.randn(64, 128))
+        return model
+
+    assert_layer_agrees(layer, lambda model: model[0](model.queries).sin().sum(), recipe="current")
 
 
 def recurrent_layer():
@@ -87,6 +97,17 @@ def assignment_by_rank_zero():
     assert_twins_agree(program, make=shallow)
 
 
+def step_inside_gathered_params():
+    def program(model, optimizer):
+        with optimizer.gathered_params():
+            losses = train(model, optimizer, steps=1, micro_batches=1)
+            losses += [loss_of(model, 1).detach()] if rank() == 0 else []
+            dist.barrier()
+        return losses
+
+    assert_twins_agree(program, make=shallow, recipe=None)
+
+
 def lost_writes_to_state_dicts():
     model = shallow(0)
     model.embedding.requires_grad_(False)
@@ -103,11 +124,13 @@ def lost_writes_to_state_dicts():
     "program",
     [
         complex_views,
+        parameter_as_the_input_of_an_fp8_layer,
         recurrent_layer,
         sparse_tensor_of_a_weight,
         parameter_made_of_a_slice,
         edits_of_a_kept_bucket_that_one_rank_has_freed,
         assignment_by_rank_zero,
+        step_inside_gathered_params,
         lost_writes_to_state_dicts,
     ],
 )
