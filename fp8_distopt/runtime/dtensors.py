@@ -126,13 +126,13 @@ def local_values(values: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     if not is_dtensor(like) or values.device_mesh != like.device_mesh:
         return local_values(whole_tensor(values), like)
     if values.placements != like.placements:
-        values = values.detach().redistribute(placements=like.placements)
+        values = cast("DTensor", values.detach()).redistribute(placements=like.placements)
     return waited(local_tensor(values))
 
 
 def whole_tensor(tensor: torch.Tensor) -> torch.Tensor:
     """Collective over a DTensor's mesh. Return all its values as a plain tensor."""
-    return waited(tensor.detach().full_tensor()) if is_dtensor(tensor) else tensor
+    return waited(cast("DTensor", tensor.detach()).full_tensor()) if is_dtensor(tensor) else tensor
 
 
 def waited(tensor: Any) -> torch.Tensor:

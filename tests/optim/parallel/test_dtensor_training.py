@@ -207,6 +207,28 @@ def test_the_norm_counts_each_element_once_on_meshes_of_two_dimensions(ranks):
     ranks.run(4, check_meshes)
 
 
+def step_beside_an_uneven_shard(mesh):
+    uneven = distribute_tensor(torch.zeros(3, 4096), mesh["tp"], [Shard(0)])
+    params = [nn.Parameter(torch.zeros(8192)), nn.Parameter(uneven)]
+    options = {"precision": "compact", "kernels": "torch", "process_group": mesh["dp"].get_group()}
+    optimizer = fd.DistributedAdam(params, **options)
+    torch.manual_seed(mesh["dp"].get_local_rank())
+    params[0].grad = torch.randn(8192)
+    optimizer.step()
+    optimizer.check_replicas()
+
+
+def check_one_layout():
+    step_beside_an_uneven_shard(mesh := mesh_of(dp=2, tp=2))
+    own_size = mock.patch.object(ParamInfo, "planned_numel", property(lambda info: info.param.numel()))
+    with own_size, pytest.raises(fd.RankMismatchError, match="The replicas differ"):
+        step_beside_an_uneven_shard(mesh)
+
+
+def test_copies_stay_equal_in_low_precision_because_tensor_ranks_have_one_layout(ranks):
+    ranks.run(4, check_one_layout)
+
+
 def check_stages():
     mesh = mesh_of(pp=2, tp=2)
     grads = [[torch.randn(5, 3), torch.randn(4)], [torch.randn(6, 2), torch.randn(3)]]
