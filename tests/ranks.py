@@ -28,6 +28,13 @@ def torchrun(size):
     return [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={size}", *rendezvous]
 
 
+def _forget_device_meshes():
+    """DTensor caches results by mesh. An equal mesh of the next job would get this one's process groups."""
+    if (dtensors := sys.modules.get("torch.distributed.tensor")) is not None:
+        dtensors.DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding.cache.cache_clear()
+        getattr(torch._C, "_clear_DTensor_sharding_propagator_cache", lambda: None)()  # not in every release
+
+
 def _serve(rank, connection):
     torch.set_num_threads(1)
     if rank >= torch.cuda.device_count():
@@ -40,6 +47,7 @@ def _serve(rank, connection):
             if store != joined:
                 if dist.is_initialized():
                     dist.destroy_process_group()
+                    _forget_device_meshes()
                 timeout = datetime.timedelta(seconds=TIMEOUT_SECONDS)
                 if backend == "nccl":
                     torch.cuda.set_device(rank % torch.cuda.device_count())

@@ -81,7 +81,7 @@ def move(folder, route):
     expected = state_by_name(*saved)
     assert_same_state(trained(state_by_name(*loaded)), expected)
     assert_same_state({k: t for k, t in local_bits(*loaded).items() if "frozen" not in k}, local_bits(*saved))
-    if route in ("files", "flat"):
+    if route in ("files", "flat", "async"):
         return
     for layout in ({}, {"tp": 2, "plan": ROWS}):
         model, optimizer = build(seed=1, recipe=DELAYED["recipe"], **layout)

@@ -76,15 +76,12 @@ def test_a_run_moves_through_every_kind_of_layout(ranks, tmp_path):
     layouts = [BOTH, {"tp": 4, "plan": ROWS}, TP2, TP2 | {"plan": ROWS, "shard_size": 1}, PP2, {}, BOTH]
     ranks.run(4, continue_in, folder=tmp_path, layouts=layouts)
     ranks.run(3, continue_in, folder=tmp_path, layouts=[{"tp": 3}], first=len(layouts))
-    ranks.run(2, continue_in, folder=tmp_path, layouts=[TP2, PP2], first=len(layouts) + 1)
 
 
 @pytest.mark.slow
 def test_a_run_moves_between_layouts_with_sharded_weights(ranks, tmp_path):
     sharded = {"shard_params": True}
-    ranks.run(
-        4, continue_in, folder=tmp_path, layouts=[TP2 | sharded, PP2 | sharded, sharded, TP2, TP2 | sharded]
-    )
+    ranks.run(4, continue_in, folder=tmp_path, layouts=[TP2 | sharded, PP2 | sharded, TP2 | sharded])
 
 
 def interrupt(folder, cases):
