@@ -237,6 +237,7 @@ def resumes(folder, cases):
         model = whole(**shape)
         train(model, optimizer := optimizer_for(model, **options), 1)
         fd.save_checkpoint(folder, model, optimizer)
+        fd.load_checkpoint(folder, model, optimizer)  # which may give frozen weights other, equivalent scales
         torch.manual_seed(0)
         expected = results(model, optimizer)
 

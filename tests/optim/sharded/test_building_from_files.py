@@ -44,7 +44,7 @@ def matches_loaded(folder, cases):
         model = whole(dtype=shape.get("dtype"))
         tensors = {key: t for file in folder.glob("*.safetensors") for key, t in load_file(file).items()}
         model.load_state_dict(tensors, strict=False)
-        model = prepared(model, shape.get("recipe"), shape.get("frozen"))
+        model = prepared(model, shape.get("recipe"), shape.get("frozen", False))
         torch.manual_seed(0)
         expected = results(model, optimizer_for(model, **options))
         model = on_meta(**shape)
