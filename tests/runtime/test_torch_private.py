@@ -750,11 +750,20 @@ def test_no_other_module_uses_a_private_torch_name():
     assert {name: uses for name, uses in found.items() if uses} == {}
 
 
+def test_sign_flipping_views_only_set_a_flag():
+    number = torch.tensor(1 + 2j)
+    conjugate, negative = (op(number) for op in torch_private.SIGN_FLIPPING_VIEWS)
+    assert (conjugate.item(), negative.item()) == (1 - 2j, -1 - 2j)
+    assert conjugate.data_ptr() == negative.data_ptr() == number.data_ptr()
+
+
 def test_swappable_rnn_weights():
     layer, inputs = nn.GRU(2, 2), torch.ones(1, 2)
     with pytest.raises(RuntimeError, match="weakref"):
         torch.utils.swap_tensors(layer.bias_hh_l0, nn.Parameter(torch.zeros(6)))
     with torch_private.swappable_rnn_weights(layer):
+        with torch_private.swappable_rnn_weights(layer):
+            pass
         for param in layer.parameters():
             torch.utils.swap_tensors(param, nn.Parameter(torch.zeros_like(param)))
     assert not layer(inputs)[0].any()
