@@ -651,7 +651,7 @@ def check_distributed_tensors():
     from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
 
     tensor = distribute_tensor(torch.arange(4.0), mesh := init_device_mesh("cpu", (2,)), [Shard(0)])
-    assert torch_private.dtensor_local(tensor) is tensor.to_local()
+    assert torch_private.dtensor_local(tensor).is_set_to(tensor.to_local())
     torch_private.set_dtensor_local(tensor, torch.full((2,), float(dist.get_rank())))
     assert tensor.full_tensor().tolist() == [0, 0, 1, 1]
 
