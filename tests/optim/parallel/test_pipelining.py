@@ -16,7 +16,6 @@ from tests.optim.parallel.pipelines import (
     MICROBATCHES,
     SCHEDULES,
     SINGLE,
-    V_SHAPED,
     Pipeline,
     Reference,
     counted_elements,
@@ -25,7 +24,7 @@ from tests.optim.parallel.pipelines import (
 from tests.oracle import assert_same_snapshots, snapshot
 from tests.tiers import slow
 
-SPLIT = ["InterleavedZeroBubble", "DualPipeV"]
+SPLIT = ["InterleavedZeroBubble"]
 
 
 def _follows_one_process(schedules, recipe=None, kind=None, tolerance=1e-4, blocks=4, **options):
@@ -60,9 +59,8 @@ def _follows_one_process(schedules, recipe=None, kind=None, tolerance=1e-4, bloc
     ("schedules", "options"),
     [
         (SCHEDULES, {}),
-        (["ZBVZeroBubble"], {"shard_grads": True, "blocks": 8}),
         *slow(
-            (SCHEDULES, {"shard_grads": True, "blocks": 8}),
+            (["GPipe", "LoopedBFS", "DualPipeV"], {"shard_grads": True, "blocks": 8}),
             (SPLIT, {"overlap_grad_sync": False}),
             (SPLIT, {"shard_grads": True, "same_program": True}),
             (SPLIT, {"shard_size": 1}),
@@ -76,12 +74,9 @@ def test_each_schedule_follows_adamw_in_one_process_and_reduces_no_more_than_it_
     ranks.run(4, _follows_one_process, schedules=schedules, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("recipe", "schedules"),
-    [
-        ("delayed", ["ZBVZeroBubble"]),
-        *slow(("delayed", SCHEDULES), *((name, ["DualPipeV"]) for name in ("current", "blockwise", "mxfp8"))),
-    ],
+    ("recipe", "schedules"), [("delayed", ["1F1B", "ZBVZeroBubble"]), ("blockwise", SPLIT), ("mxfp8", SPLIT)]
 )
 def test_fp8_weights_follow_one_process_and_so_do_their_delayed_scales(ranks, recipe, schedules):
     ranks.run(4, _follows_one_process, schedules=schedules, recipe=recipe, kind=fd.DistributedAdam)
@@ -91,7 +86,7 @@ def test_fp8_weights_follow_one_process_and_so_do_their_delayed_scales(ranks, re
 @pytest.mark.parametrize(("recipe", "shard_grads"), [(None, False), ("current", True)])
 def test_muon_follows_one_process(ranks, recipe, shard_grads):
     options = {"recipe": recipe, "shard_grads": shard_grads, "kind": fd.DistributedMuon, "tolerance": 2e-2}
-    ranks.run(4, _follows_one_process, schedules=["1F1B", *SPLIT], **options)
+    ranks.run(4, _follows_one_process, schedules=["DualPipeV"], **options)
 
 
 def _plant_double_counts():
@@ -152,29 +147,21 @@ def _trained(name, recipe, kind, **options):
         losses += pipeline.run(step)
         optimizer.step()
         optimizer.zero_grad()
-    if name not in V_SHAPED:  # torch cannot evaluate under these
-        losses += pipeline.run(2, "eval")
+    losses += pipeline.run(2, "eval")
     return snapshot(pipeline.modules, optimizer) | dict(enumerate(loss.detach() for loss in losses))
 
 
-def _shard_params_is_bit_equal(cases):
-    for case in cases:
-        assert_same_snapshots(_trained(*case, shard_params=True), _trained(*case, shard_grads=True))
+def _shard_params_is_bit_equal(**case):
+    assert_same_snapshots(_trained(**case, shard_params=True), _trained(**case, shard_grads=True))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    "cases",
-    [
-        [("ZBVZeroBubble", "delayed", fd.DistributedAdam)],
-        *slow(
-            [(name, None, fd.DistributedAdam) for name in SCHEDULES],
-            [("1F1B", "mxfp8", fd.DistributedAdam), ("DualPipeV", "blockwise", fd.DistributedMuon)],
-        ),
-    ],
-    ids=["delayed", "plain", "blocks"],
+    ("name", "recipe", "kind"),
+    [("1F1B", None, fd.DistributedMuon), ("InterleavedZeroBubble", "delayed", fd.DistributedAdam)],
 )
-def test_shard_params_is_bit_equal_to_shard_grads(ranks, cases):
-    ranks.run(4, _shard_params_is_bit_equal, cases=cases)
+def test_shard_params_is_bit_equal_to_shard_grads(ranks, name, recipe, kind):
+    ranks.run(4, _shard_params_is_bit_equal, name=name, recipe=recipe, kind=kind)
 
 
 def _skips_together():

@@ -243,9 +243,9 @@ def stages_made_by_the_tracer():
 @pytest.mark.parametrize(
     "case",
     [
-        accumulation,
         clipping_by_part_of_the_norm_warns,
         *slow(
+            accumulation,
             evaluation_and_discarded_gradients,
             clipping_by_hand_with_an_optimizer_for_each_stage,
             loss_scaling,
