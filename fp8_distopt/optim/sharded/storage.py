@@ -220,7 +220,7 @@ class ShardedFp8Storage(ShardedStorage, Fp8BucketStorage):
         self._is_packed = True
 
     def _all(self, fp8: Any) -> Quantized:
-        return self._buffers(cached=fp8.transposed is not None)
+        return self._quantized(cached=fp8.transposed is not None)
 
     def _whole_buffers(self) -> list[torch.Tensor]:
         return [self.buffer, self._cache, self._cache_e8m0, *[self._e8m0] * self.key.local_scales]

@@ -174,7 +174,7 @@ class Fp8BucketStorage(WeightStorage):
 
     def after_gather(self, kernels: Kernels) -> None:
         if self._cached is not None and self._is_mx and self.key.fp8_format is not None:
-            kernels.requantize(self._buffers(cached=True), self._cached, self.key.fp8_format)
+            kernels.requantize(self._quantized(cached=True), self._cached, self.key.fp8_format)
         elif self._cached is not None:
             kernels.transpose(self.buffer, self._cache, self._cached)
 
@@ -193,13 +193,13 @@ class Fp8BucketStorage(WeightStorage):
     def _seed_scales(self, mesh: Mesh) -> None:
         """A hook for subclasses, to set delayed scales before the first cast."""
 
-    def _buffers(self, cached: bool) -> Quantized:
+    def _quantized(self, cached: bool) -> Quantized:
         scales, cache_scales = (self._e8m0, self._cache_e8m0) if self._is_mx else (None, None)
         return Quantized(self.buffer, scales, *((self._cache, cache_scales) if cached else (None, None)))
 
     def _point_at_buffers(self, fp8: Fp8Storage, matrix: Matrix, info: ParamInfo) -> None:
         data, scale, fp8.transposed, fp8.transposed_scale = matrix.views(
-            self._buffers(fp8.transposed is not None)
+            self._quantized(fp8.transposed is not None)
         )
         if scale is None:
             span = self._scales.spans[info.index]
