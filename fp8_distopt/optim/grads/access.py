@@ -72,7 +72,7 @@ class GradAccess:
             return True
         if is_by_stage and self._can_scale_early():
             early = self._factors.early
-            early[index] = early.get(index, 1.0) * (1 / factor if divide else factor)
+            early[index] = early.get(index, 1.0) * float(1 / factor if divide else factor)
             self.agreement.count_edit(index, early[index], writes=False)
             self._factors.in_graph = self._cuda_graphs.is_capturing
             return True

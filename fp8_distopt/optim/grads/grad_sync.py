@@ -197,7 +197,7 @@ class GradSync(Rounds):
         self._reset()
 
     def _reset(self) -> set[int]:
-        self._timed_out = self._timeout.expired = self._main_grads_ready = self.is_summed = False
+        self._timed_out = self._waits.expired = self._main_grads_ready = self.is_summed = False
         self._replicas.set_all(False)
         self.factors.after_sum()
         used, self.used = self.used, set()

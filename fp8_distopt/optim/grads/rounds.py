@@ -36,8 +36,8 @@ class Rounds:
         self._mesh, self._step_control, self._join = mesh, context.step_control, context.join
         self._overlap, self._schedule = options.overlap_grad_sync, options.schedule
         self._same_program, self._gathers = options.same_program, gathers
-        self._timeout = ReduceTimeout(self._step_control, buffer.table.device)
-        stores = make_stores(buffer, context, self._timeout.wait_with_timeout)
+        self._waits = ReduceTimeout(self._step_control, buffer.table.device)
+        stores = make_stores(buffer, context, self._waits.wait_with_timeout)
         self._buckets = [BucketSync(store, store.bucket.key.bucket_group.deferred) for store in stores]
         self._bucket_of = {index: sync for sync in self._buckets for index in sync.store.bucket.members}
         self._replicas = ReplicaSums(stores, mesh)
@@ -82,7 +82,7 @@ class Rounds:
     def begin_backward(self) -> None:
         """Wait for the others to join the last round. If they do not, this backward's gradients are late."""
         if self._round is None and self.has_reduced:
-            self._timed_out = not self._timeout.wait_with_timeout()
+            self._timed_out = not self._waits.wait_with_timeout()
 
     def mark_ready(self, index: int) -> None:
         """Note a complete gradient, and launch each bucket that is now full along with all before it."""
