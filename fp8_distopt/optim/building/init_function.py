@@ -36,6 +36,7 @@ class _StandIn:
             if (assigned := slot.get()) is not self.tensor:
                 slot.set(self.tensor)
                 self._copy(assigned)
+                self.tensor.requires_grad_(self.tensor.requires_grad and assigned.requires_grad)
 
     def _copy(self, values: torch.Tensor | None) -> None:
         is_tie = isinstance(values, ShardedParam) and values.elements.place not in (
@@ -80,4 +81,6 @@ def run_init_function(
                 stand_in.take_assigned()
         for stand_in in stand_ins:  # it may also have assigned outside its module
             stand_in.take_assigned()
+    for item, stand_in in zip(unset, stand_ins, strict=False):  # as for a table of sinusoids
+        item.tensor.requires_grad_(stand_in.tensor.requires_grad)
     return staged

@@ -31,7 +31,7 @@ from fp8_distopt.optim.building.slots import ModelTensor, blank_like, is_on_meta
 from fp8_distopt.optim.building.staging import is_unset, mark_unset, together
 from fp8_distopt.optim.options import Options
 from fp8_distopt.runtime import devices
-from fp8_distopt.runtime.dtensors import is_dtensor, local_part, local_tensor, placed_like
+from fp8_distopt.runtime.dtensors import is_dtensor, local_part, local_tensor, placed_like, whole_tensor
 from fp8_distopt.runtime.torch_private import parameter_dict, swappable_rnn_weights
 
 logger = logging.getLogger(__name__)
@@ -110,12 +110,14 @@ class _Initializer:
         with together(self._mesh):
             self._move_to_device()
             self._load_whole_tensors()
-        staged = {}
+        modules = [] if self._init_fn is None or not lacking else self._modules_to_call(lacking)
+        kept, staged = self._kept(modules), {}
         if self._init_fn is not None and lacking:
             unset = [item for item in lacking if item.is_param]
             local = {item: partial(self._read, item) for item in loaded}
-            modules = self._modules_to_call(lacking)
-            staged = run_init_function(self._init_fn, modules, unset, local, self._mesh, self._device)
+            local |= {item: partial(self._copy_of, item) for item in kept if item.is_param}
+            with standing_in((item, item.slots[0].get().clone()) for item in kept if not item.is_param):
+                staged = run_init_function(self._init_fn, modules, unset, local, self._mesh, self._device)
         with together(self._mesh):
             self._compute_buffers([item for item in lacking if not item.is_saved])
             self._load_whole_tensors()  # again, since a function may have written to them
@@ -124,6 +126,7 @@ class _Initializer:
             self._require_all_set([item.name for item in lacking if item not in done])
             self._place_buffers()
             self._report([item.name for item in lacking if item.is_saved])
+            self._report_kept([item.name for item in kept if item.is_param and item not in self._saved])
             reads: dict[ModelTensor, Read] = {item: values.read for item, values in staged.items()}
             reads |= {item: partial(self._read_on_first_rank, item) for item in loaded}
             self._pending.extend(Pending(item, read, self._device) for item, read in reads.items())
@@ -208,6 +211,12 @@ class _Initializer:
             return modules
         return [module for module in modules if not holders.isdisjoint(module.modules())]
 
+    def _kept(self, called: Sequence[nn.Module]) -> list[ModelTensor]:
+        """Return what has values in the modules that are skipped. A parent's call must not change it."""
+        modules = set(called)
+        real = (item for item in self._tensors if not item.was_meta)
+        return [item for item in real if modules.isdisjoint(slot.module for slot in item.slots)]
+
     def _compute_buffers(self, buffers: Sequence[ModelTensor]) -> None:
         """Let a Hugging Face model set those that no file holds, such as its rotary frequencies."""
         holders = {slot.module for item in buffers if _is_unset_buffer(item) for slot in item.slots}
@@ -244,6 +253,19 @@ class _Initializer:
             logger.log(
                 level, "The model has no use for %s in '%s'.%s", describe(self._unused_keys), self._path, rest
             )
+
+    def _report_kept(self, names: Sequence[str]) -> None:
+        """Nothing tells loaded values from the uninitialized memory of a legacy constructor."""
+        if names and not self._resumes and self._mesh.world.rank == 0:
+            logger.warning(
+                "Not initializing %s: not on the meta device, nor in any file. If that is unintended, create "
+                "such parameters with torch.empty(), since torch.Tensor() ignores torch.device('meta').",
+                describe(names),
+            )
+
+    def _copy_of(self, item: ModelTensor) -> torch.Tensor:
+        """Collective for a DTensor or a sharded weight."""
+        return torch.empty_like(blank_like(item.tensor), device=self._device).copy_(whole_tensor(item.tensor))
 
     def _read(self, item: ModelTensor) -> torch.Tensor:
         """Return the values in the files. Those that a checkpoint is to bring are NaN until then."""

@@ -213,6 +213,39 @@ def test_modules_that_have_values_keep_them():
     assert model(torch.ones(1, 4)).isfinite().all() and model[2].running_mean.tolist() == [3] * 4
 
 
+def test_a_call_for_the_whole_model_spares_a_loaded_backbone_and_names_it(caplog):
+    model = fd.convert_to_fp8(nn.Sequential(nn.Linear(16, 16), nn.BatchNorm1d(16)))
+    model(torch.randn(4, 16))
+    before = {name: values.clone() for name, values in model.state_dict().items()}
+    model.append(nn.Linear(16, 16, device="meta"))
+
+    def init(module):
+        if module is model:
+            model.apply(init_fn)
+            model[2].weight.copy_(model[0].weight)
+
+    optimizer_for(model, init_fn=init)
+    for name, values in before.items():
+        assert_same_bits(model.state_dict()[name], values)
+    assert torch.equal(model[2].weight, before["0.weight"])
+    assert "Not initializing '0.weight'" in caplog.text
+
+
+def test_what_the_function_freezes_stays_frozen():
+    def init(module):
+        init_fn(module)
+        if module is model:
+            model[0].weight.requires_grad = False
+            model[1].weight = nn.Parameter(torch.eye(4), requires_grad=False)
+
+    model = nn.Sequential(nn.Linear(4, 4, device="meta"), nn.Linear(4, 4, device="meta"))
+    optimizer = optimizer_for(model, init_fn=init)
+    model(torch.ones(1, 4)).sum().backward()
+    optimizer.step()
+    assert [param.requires_grad for param in model.parameters()] == [False, True] * 2
+    assert torch.equal(model[1].weight, torch.eye(4))
+
+
 def test_a_recurrent_layer():
     torch.manual_seed(0)
     expected, layer, inputs = nn.LSTM(4, 4), nn.LSTM(4, 4, device="meta"), torch.ones(2, 4)
