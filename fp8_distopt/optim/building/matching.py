@@ -14,6 +14,7 @@ from fp8_distopt.optim.building.hugging_face import Saved
 from fp8_distopt.optim.building.slots import ModelTensor
 from fp8_distopt.runtime.torch_private import child_dict
 
+_PACKED = ("I8", "U8", "I16", "I32", "U32")
 _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")  # by torch.compile and by checkpoint_wrapper
 
 
@@ -52,7 +53,22 @@ def match(
             f"'{path}' has none of the model's tensors: it has {example}, and the model has "
             f"'{tensors[0].name}'. Pass the files of this model, or rename their keys."
         )
-    return found, [key for key in entries if key not in used]
+    unused = [key for key in entries if key not in used]
+    lacking = [name for item, each in names.items() if item.is_param and item not in found for name in each]
+    _require_unpacked(lacking, [entries[key] for key in unused if entries[key].dtype in _PACKED])
+    return found, unused
+
+
+def _require_unpacked(lacking: Sequence[str], integers: Sequence[Entry]) -> None:
+    """GPTQ, AWQ and MXFP4 save a weight under other names, so `init_fn` would draw it at random."""
+    layers = {f".{name.rpartition('.')[0]}" for name in lacking}
+    for entry in integers:
+        owner = f".{entry.key.rpartition('.')[0]}"
+        if any(layer.endswith(owner) or owner.endswith(layer) for layer in layers):  # a prefix may differ
+            raise ConfigError(
+                f"'{entry.file}' has '{entry.key}' in {entry.dtype} and lacks that layer's weight, so it is "
+                "quantized. Pass files in FP32, BF16 or FP16."
+            )
 
 
 def _walk(module: nn.Module, path: str = "", plain: str = "") -> Iterator[tuple[str, str, nn.Module]]:

@@ -127,3 +127,11 @@ def names_the_mistakes(cases):
 
 def test_mistakes_are_named_on_all_ranks(ranks, tmp_path):
     ranks.run(2, names_the_mistakes, cases=damaged_folders(tmp_path))
+
+
+def test_a_packed_weight_is_not_left_to_the_init_function(tmp_path):
+    tensors = write_shards(tmp_path)
+    tensors["blocks.0.up.qweight"] = tensors.pop("blocks.0.up.weight")[:, :8].int()
+    write_shards(tmp_path, tensors)
+    with pytest.raises(fd.ConfigError, match=r"up\.qweight.*quantized"):
+        optimizer_for(on_meta(), init_from=tmp_path, init_fn=init_fn)
