@@ -165,7 +165,7 @@ class Trainer(transformers.Trainer):
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
         """A model on the meta device is built from the checkpoint. Adapters are loaded once it is built."""
         options, folder = self.accelerator.optimizer_options, Path(resume_from_checkpoint)
-        if not building.is_unbuilt(self.model, options):
+        if not building.awaits_values(self.model, options):
             with final_loads([self.model]):
                 super()._load_from_checkpoint(resume_from_checkpoint, model)
         elif (folder / SAFE_WEIGHTS_NAME).is_file() or (folder / SAFE_WEIGHTS_INDEX_NAME).is_file():

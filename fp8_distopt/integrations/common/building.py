@@ -25,10 +25,19 @@ def is_unbuilt(model: nn.Module, options: Mapping[str, Any]) -> bool:
     return asks_to_build(options) and any(t.is_meta for t in chain(model.parameters(), model.buffers()))
 
 
+def awaits_values(model: nn.Module, options: Mapping[str, Any]) -> bool:
+    """As `is_unbuilt`, but `init_from` also overwrites a model that is not on the meta device."""
+    return is_unbuilt(model, options) or (options.get("init_from") is not None and not _was_built(model))
+
+
+def _was_built(model: nn.Module) -> bool:
+    return any(module in _built for module in model.modules())  # it may have been wrapped since
+
+
 def require_built(model: nn.Module, options: Mapping[str, Any]) -> None:
-    if is_unbuilt(model, options):
+    if awaits_values(model, options):
         raise ConfigError(
-            "The model is on the meta device until training builds its optimizer. To evaluate it before "
+            "The model gets its values only when training builds its optimizer. To evaluate it before "
             "training, use the framework's setting for that: eval_on_start, or num_sanity_val_steps."
         )
 
@@ -37,8 +46,8 @@ def keywords_for(model: nn.Module | None, options: Mapping[str, Any], device: to
     """Return the keywords for the model's next optimizer. Only its first builds it, on `device`."""
     if model is None or not asks_to_build(options):
         return dict(options)
-    if is_unbuilt(model, options):
-        _built.add(model)
-    elif model in _built:
+    if awaits_values(model, options):
+        _built.update(module for module in model.modules() if list(module.parameters(recurse=False)))
+    elif _was_built(model):
         return {name: value for name, value in options.items() if name not in (*_SOURCES, "device")}
     return {"device": device, **options}

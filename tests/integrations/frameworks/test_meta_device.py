@@ -1,10 +1,12 @@
 """Models on the meta device in each framework, against the same models built whole."""
 
+import copy
 from functools import partial
 
 import pytest
 import torch
 import torch.distributed as dist
+from safetensors.torch import load_file, save_file
 from torch import nn
 
 import fp8_distopt as fd
@@ -56,6 +58,25 @@ def test_accelerate_builds_the_model_with_its_first_optimizer(ranks):
 
 
 @launched
+def with_a_second_optimizer(file):
+    model = support.make_layers(0)
+    accelerator = test_accelerate.make_accelerator(options={"init_from": file})
+    model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model[:2].parameters()))
+    assert_equal(model.state_dict(), load_file(file))
+    accelerator.backward(model[:2](torch.ones(2, 16)).square().sum())
+    optimizer.step()
+    trained = copy.deepcopy(model.state_dict())
+    accelerator.prepare(torch.optim.AdamW(model[2:].parameters()))
+    assert_equal(model.state_dict(), trained)
+
+
+@pytest.mark.slow
+def test_files_are_read_only_once_into_a_model_that_was_not_on_meta(ranks, tmp_path):
+    save_file(support.make_layers(1).state_dict(), file := tmp_path / "model.safetensors")
+    ranks.run(2, with_a_second_optimizer, file=file)
+
+
+@launched
 def in_lightning(folder):
     def run(name, on_meta, resume=None):
         module, options = built(partial(test_lightning.make_module, True), on_meta)
@@ -90,13 +111,13 @@ def in_trainer(folder, case):
 
     from fp8_distopt.integrations.transformers import Trainer
 
-    def run(name, on_meta, resume=None):
+    def run(name, on_meta, resume=None, device="meta"):
         support.reset_accelerate()
         model, options, keywords = test_trl.pretrained(folder), GRADS, {}
         if resume and case == "muon":  # a load into other weights would keep some of their low bits
             model = transformers.AutoModelForCausalLM.from_pretrained(resume)
         if on_meta:
-            with torch.device("meta"):
+            with torch.device(device):
                 model = transformers.AutoModelForCausalLM.from_config(model.config)
             options = PARAMS | {"init_from": folder / "pretrained"}
         if case == "lora":
@@ -118,7 +139,9 @@ def in_trainer(folder, case):
 
     assert_equal(run("meta", True), run("whole", False))
     saved = str(folder / "whole" / "checkpoint-1")
-    assert_equal(run("meta resumed", True, saved), run("whole resumed", False, saved))
+    assert_equal(run("meta resumed", True, saved), expected := run("whole resumed", False, saved))
+    if case == "muon":  # no optimizer state hides it if init_from is read after the checkpoint
+        assert_equal(run("real resumed", True, saved, "cpu"), expected)
 
 
 @pytest.mark.slow
