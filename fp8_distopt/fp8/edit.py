@@ -25,7 +25,7 @@ class Edit:
         values: The result in FP32, the same on every rank. None if the codes are all that was kept of it.
         masters: This rank's masters in FP32, if their own format would round them after each edit.
         origins: `Fp8Storage`s with the states that edits can be undone to, oldest first: before the chain,
-            and before writes of the whole weight.
+            and before writes of the whole weight. A load makes `PackedOrigin`s of a sharded weight's.
         length: The number of writes in the chain.
         largest_change: The most that one of those writes has changed an element.
         has_scaled: One of those writes was arithmetic other than an addition.

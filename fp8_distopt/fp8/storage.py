@@ -302,7 +302,10 @@ class Fp8Storage:
         copies = cast(_Tensors, [t if t is None else t.to(device, copy=True) for t in self._tensors()])
         if edit := self.edit:
             values, masters = (t if t is None else t.to(device) for t in (self.edited_values, edit.masters))
-            origins = tuple(o if o.data.device == device else o.copy_to(device) for o in edit.origins)
+            origins = tuple(
+                o.copy_to(device) if isinstance(o, Fp8Storage) and o.data.device != device else o
+                for o in edit.origins
+            )
             kind = EditKind.LOAD if self.in_training else edit.kind  # if frozen, it must still multiply alike
             edit = replace(edit, values=values, kind=kind, masters=masters, origins=origins)
         return Fp8Storage(*copies, self.recipe, self.master and self.master.copy_to(device), edit)

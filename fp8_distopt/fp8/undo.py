@@ -5,14 +5,59 @@ Rounding would otherwise leave a trace in the master, and keep a frozen base in 
 
 from __future__ import annotations
 
+import zlib
+from dataclasses import dataclass
+
 import torch
 
 from fp8_distopt.fp8.edit import Edit
+from fp8_distopt.fp8.master import MasterPiece
 from fp8_distopt.fp8.storage import Fp8Storage
+from fp8_distopt.kernels import reference
+from fp8_distopt.recipes import Recipe
+from fp8_distopt.runtime.tensors import host_bytes
 
+_HOST = torch.device("cpu")
 _FP32_ROUNDING = 2.0**-21  # of a few operations
 # What a product with a matrix and then with its inverse may leave, as a share of the weight and of the edit.
 _OF_THE_WEIGHT, _OF_THE_EDIT = 2.0**-16, 2.0**-7
+
+
+@dataclass(frozen=True)
+class PackedOrigin:
+    """An origin in host memory, with a checksum in place of its codes, which are whole on every rank.
+
+    A write that returns to it brings the codes along: they are the cast of its values with the old scale.
+    """
+
+    checksum: int
+    scale: torch.Tensor
+    recipe: Recipe
+    master: MasterPiece | None
+    edit: Edit | None
+
+    def unpacked(self, values: torch.Tensor) -> Fp8Storage | None:
+        """Return the origin, if these values round to its codes."""
+        recipe, scale = self.recipe, self.scale.to(values.device)
+        scales = reference.expand_scales(scale, recipe.weight_block, values.shape)
+        codes = reference.encode(values.float() / scales, recipe.weight)
+        if _checksum(codes) != self.checksum:
+            return None
+        master = self.master and self.master.copy_to(values.device)
+        return Fp8Storage(codes, scale, None, None, recipe, master, self.edit)
+
+
+def packed(origin: Fp8Storage | PackedOrigin, dtype: torch.dtype) -> Fp8Storage | PackedOrigin:
+    """Pack it, unless what the program could have read of it does not give its codes, as FP16 may not."""
+    if isinstance(origin, PackedOrigin):
+        return origin
+    master = origin.master and origin.master.copy_to(_HOST)
+    result = PackedOrigin(_checksum(origin.data), origin.scale.cpu(), origin.recipe, master, origin.edit)
+    return origin if result.unpacked(origin.read(dtype)) is None else result
+
+
+def _checksum(codes: torch.Tensor) -> int:
+    return zlib.crc32(host_bytes(codes.masked_fill(codes == 0x80, 0)))  # minus zero equals zero
 
 
 def undone_to(
@@ -28,10 +73,12 @@ def undone_to(
     """
     if (edit := fp8.edit) is None:
         return None
-    for origin in reversed(edit.origins):
+    candidates = (o.unpacked(after) if isinstance(o, PackedOrigin) else o for o in reversed(edit.origins))
+    origins = [origin for origin in candidates if origin is not None]
+    for origin in origins:
         if written is not None and torch.equal(written, origin.read(dtype)):
             return origin
-    for origin in reversed(edit.origins):
+    for origin in origins:
         if _is_back(edit, origin, before, after, dtype, written is not None, fp8.in_training):
             return origin
     return None

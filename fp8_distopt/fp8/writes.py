@@ -21,7 +21,7 @@ from fp8_distopt.fp8.edit import Edit, EditKind
 from fp8_distopt.fp8.master import MasterPiece
 from fp8_distopt.fp8.saved_edits import resume_edit
 from fp8_distopt.fp8.storage import Fp8Storage
-from fp8_distopt.fp8.undo import undone_to
+from fp8_distopt.fp8.undo import packed, undone_to
 from fp8_distopt.runtime import devices
 from fp8_distopt.runtime.tensors import has_values, writing_like
 
@@ -113,6 +113,8 @@ class Write:
         kind = self._kind(values, whole)
         values = self.values.float() if whole and kind is not CHANGE else values
         edit = self._with_origins(Edit(values, kind), values, whole)
+        if fp8.is_loading and fp8.in_training and fp8.place is not None:
+            edit = replace(edit, origins=tuple(packed(origin, self._dtype) for origin in edit.origins))
         is_replaced = fp8.edit is not None and fp8.edit.replaced
         if whole and self._decides and fp8.hides_master and not is_replaced:
             is_replaced = bool(self._replaces_most & ~self._derivation[0])

@@ -1,4 +1,4 @@
-"""Loads a state dict into sharded FP8 weights without leaving a whole copy of each on every rank."""
+"""Loads a state dict into sharded FP8 weights without the copies of the masters that could undo the load."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
