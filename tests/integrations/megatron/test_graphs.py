@@ -118,7 +118,7 @@ def move_the_transposes(job, step):
                 job.kept = weights._cache, getattr(job, "kept", None)
                 weights._cache = weights._cache.clone()
                 for fp8, matrix in zip(weights.storages, weights._matrices, strict=True):
-                    fp8.transposed = matrix.views(weights._buffers(cached=True))[2]
+                    fp8.transposed = matrix.views(weights._quantized(cached=True))[2]
 
 
 def halve_a_weight(job, step):
