@@ -278,7 +278,7 @@ class StageBackward(NamedTuple):
     module: nn.Module
     is_last: bool  # no later call in this `schedule.step` gives the stage's parameters a gradient
     weight_groups: Any  # for `weights_in`, if this is the weight pass of a split backward; otherwise None
-    pipeline_ranks: int
+    pipeline_ranks: list[int]  # global ranks
     local_modules: list[nn.Module]  # those of all this rank's stages in the schedule
 
 
@@ -303,7 +303,8 @@ def running_stage_backward() -> StageBackward | None:
             caller = _frame_in(_SCHEDULE_MODULE, ("_step_microbatches",), frame)
             local = getattr(caller and caller.f_locals["self"], "_stages", [stage])
             modules = [each.submod for each in local]
-            return StageBackward(key, stage.submod, is_last, groups, stage.group_size, modules)
+            ranks = dist.get_process_group_ranks(stage.group or dist.group.WORLD)
+            return StageBackward(key, stage.submod, is_last, groups, ranks, modules)
     return None
 
 

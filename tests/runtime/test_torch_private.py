@@ -497,7 +497,8 @@ def _watch_a_zero_bubble_schedule():
         pipeline.run(0)
     assert [call.is_last for call in calls] == [False, False, False, True]
     assert len(set(from_afar)) == 4 and from_afar == [call.key for call in calls]
-    assert all(call.module is module and call.pipeline_ranks == 2 for call in calls)
+    stages = torch.distributed.get_process_group_ranks(pipeline.pp)
+    assert all(call.module is module and call.pipeline_ranks == stages for call in calls)
     assert set(torch_private.weights_in(calls[0].weight_groups)) == set(module.parameters())
     assert calls[0].local_modules == list(pipeline.modules)
     assert scalings and all(scalings)

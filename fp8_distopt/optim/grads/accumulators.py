@@ -11,7 +11,7 @@ from fp8_distopt.errors import UsageError
 from fp8_distopt.optim.buffers.param_table import ParamInfo
 from fp8_distopt.optim.grads import transformers_tp
 from fp8_distopt.runtime import torch_private
-from fp8_distopt.runtime.dtensors import is_dtensor
+from fp8_distopt.runtime.dtensors import is_dtensor, local_values, placed_like
 
 Grads = tuple[torch.Tensor | None]
 
@@ -20,10 +20,11 @@ class AccumulatorHooks:
     """Calls `take(index, grads)` ahead of each parameter's accumulator, which gets what `take` returns.
 
     Before that it calls `see(index)`. It does so under `torch.autograd.grad` too, which runs no accumulator.
+    `see` returns True if a pipeline stage will then add the gradient to `.grad` itself.
     """
 
     def __init__(
-        self, infos: Iterable[ParamInfo], see: Callable[[int], None], take: Callable[[int, Grads], Grads]
+        self, infos: Iterable[ParamInfo], see: Callable[[int], bool], take: Callable[[int, Grads], Grads]
     ) -> None:
         self._see, self._take = see, take
         self._params = {info.index: info.model_param for info in infos}
@@ -32,6 +33,12 @@ class AccumulatorHooks:
         hook = torch.compiler.disable(self._hook_accumulator)
         self._on_params = [_register_hook(p, partial(hook, index)) for index, p in self._params.items()]
 
+    def add_unfrozen(self, info: ParamInfo) -> None:
+        """Sum the gradients that a stage adds to a DTensor which has no bucket yet, as those of the rest."""
+        if is_dtensor(info.model_param) and info.index not in self._params:
+            self._params[info.index] = info.model_param
+            self._on_params.append(info.model_param.register_hook(partial(self._sum_for_stage, info.index)))
+
     def remove(self) -> None:
         for handle in (*self._on_params, *self._on_nodes.values()):
             handle.remove()
@@ -39,14 +46,23 @@ class AccumulatorHooks:
             transformers_tp.restore_hooks(param)
         del self._on_node  # a cycle, which would keep the buckets alive
 
-    def _hook_accumulator(self, index: int, _grad: torch.Tensor | None) -> None:
+    def _hook_accumulator(self, index: int, grad: torch.Tensor | None) -> torch.Tensor | None:
         # Tensor hooks also fire for torch.autograd.grad(), but the accumulator's own hooks do not. Hook it
         # in each backward: a node that we kept would stay tied to its stream, and break a graph capture.
         accumulator = _running_node()
         if (earlier := self._on_nodes.get(index)) is not None:
             earlier.remove()  # an autograd graph that is still alive shares its accumulator with this one
         self._on_nodes[index] = accumulator.register_prehook(partial(self._on_node, index))
-        self._see(index)
+        return self._sum_for_stage(index, grad)
+
+    def _sum_for_stage(self, index: int, grad: torch.Tensor | None) -> torch.Tensor | None:
+        if not self._see(index) or grad is None:
+            return None
+        # The stage adds a layer's gradients in the order of a set, which differs between the tensor ranks.
+        # Summing a Partial one only then would pair one rank's weight with another's bias.
+        param = self._params[index]
+        summed = placed_like(local_values(grad, param), param)
+        return transformers_tp.sum_over_tensor_ranks(param, summed)
 
     def _take_summed(self, index: int, grads: Grads) -> Grads:
         return self._take(index, (transformers_tp.sum_over_tensor_ranks(self._params[index], grads[0]),))

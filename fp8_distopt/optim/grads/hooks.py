@@ -66,7 +66,7 @@ class GradHooks:
         self._backwards: set[int] = set()  # autograd's ids of the running backwards that were noticed
         self.with_grad: set[int] = set()  # have a gradient in this step, or kept one from the last
         self.zeroed: set[int] = set()  # as in torch, a gradient of zeros still causes an update
-        self.pipeline = PipelinePasses(buffer, sync)
+        self.pipeline = PipelinePasses(buffer, sync, context.mesh.job_ranks)
         self.access = GradAccess(buffer, sync, norm, self, context)
         self.only_accumulated = True  # every backward since the last step ran under no_sync
         self._accumulators = AccumulatorHooks(hooked, self._see_gradient, self._take_gradient)
@@ -275,10 +275,11 @@ class GradHooks:
             return self.pipeline.is_by_hand
         return (call := self.pipeline.running_call()) is not None and call.weight_groups is not None
 
-    def _see_gradient(self, index: int) -> None:
-        if self._in_weight_pass():  # without a placeholder, the stage would keep the gradient in `.grad`
+    def _see_gradient(self, index: int) -> bool:
+        if is_by_hand := self._in_weight_pass():
             self._notice_backward()
-            self._set_placeholder(index)
+            self._set_placeholder(index)  # without one, the stage would keep the gradient in `.grad`
+        return is_by_hand
 
     def _take_gradient(self, index: int, grads: Grads) -> Grads:
         info = self._params[index]
@@ -389,6 +390,8 @@ class GradHooks:
             if info.model_param.requires_grad and is_plain_or_none(info.model_param.grad):
                 info.require_unchanged()
                 UnfrozenGrad(info, self.access.average_unfrozen).install()
+                if is_pipelined:
+                    self._accumulators.add_unfrozen(info)
         if self._cuda_graphs.step_was_captured and not self._schedule.sums_before_step:
             self.sync.wait_and_zero_unused()  # a replay may come next, and finds the buckets as they are
         if self._wait_after_backward and (not is_pipelined or self._cuda_graphs.is_capturing):

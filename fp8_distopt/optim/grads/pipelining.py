@@ -14,12 +14,13 @@ a round of its stage's buckets, in the order in which it fills them.
 
 import warnings
 import weakref
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 
 import torch
 from torch import nn
 
+from fp8_distopt.errors import ConfigError
 from fp8_distopt.fp8.matmul import GradTarget
 from fp8_distopt.optim.buffers.param_and_grad_buffer import ParamAndGradBuffer
 from fp8_distopt.optim.grads.grad_sync import GradSync
@@ -41,8 +42,8 @@ class _Pass:
 class PipelinePasses:
     """Follows the passes of the stages that hold this optimizer's parameters."""
 
-    def __init__(self, buffer: ParamAndGradBuffer, sync: GradSync) -> None:
-        self._buffer, self._sync = buffer, sync
+    def __init__(self, buffer: ParamAndGradBuffer, sync: GradSync, data_parallel: Iterable[int]) -> None:
+        self._buffer, self._sync, self._data_parallel = buffer, sync, set(data_parallel)
         self._params_of: weakref.WeakKeyDictionary[nn.Module, list[int]] = weakref.WeakKeyDictionary()
         self._finished: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # have had their last pass
         self._pass: _Pass | None = None
@@ -73,6 +74,12 @@ class PipelinePasses:
         return set() if call is None else self._of_others(call).difference(self._params(call.module))
 
     def begin_pass(self, call: StageBackward) -> None:
+        if len(shared := self._data_parallel.intersection(call.pipeline_ranks)) > 1:
+            raise ConfigError(
+                f"Ranks {sorted(shared)} run different pipeline stages, but the optimizer takes them for "
+                "data-parallel ranks, and would average their gradients. Pass it pipeline_group=, and as "
+                "process_group= only the replicas of this stage."
+            )
         table, params = self._buffer.table, self._params(call.module)
         is_by_hand = call.weight_groups is not None or torch_private.current_backward_id() == -1
         awaited = {index for index in params if table[index].model_param.requires_grad}
@@ -82,7 +89,7 @@ class PipelinePasses:
         if not self._finished and call.is_last:  # once in a `schedule.step`
             others = (module for module in call.local_modules if not self._params(module))
             self._lacks_local_stages = any(p.requires_grad for module in others for p in module.parameters())
-            self._has_remote_stages = call.pipeline_ranks > 1
+            self._has_remote_stages = len(call.pipeline_ranks) > 1
         shared = self._of_others(call, but=self._finished)
         self._pass = _Pass(call.key, call.is_last, is_by_hand, params, awaited, shared)
         if call.is_last:
