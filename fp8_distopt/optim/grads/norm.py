@@ -81,8 +81,10 @@ class GradNorm:
         with profile_range("all-reduce the norm"):
             self._tensor.all_reduce(message, "sum")
             total = message.narrow(0, 0, 1)
-            if self._pipeline.size > 1:  # other stages may have no FP64 parameters
-                self._pipeline.all_reduce(total := total.float(), "sum")
+            if self._pipeline.size > 1:
+                # Other stages may have no FP64 parameters, and their sums may be over more or fewer replicas.
+                self._pipeline.all_reduce(total := total.float() / self._world.size**2, "sum")
+                total = total * self._world.size**2
         return total.sqrt().view(()).to(norm.dtype), message.narrow(0, 1, len(used)) > 0
 
     def counted(self, norms: torch.Tensor) -> torch.Tensor:
