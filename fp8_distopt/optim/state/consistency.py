@@ -51,7 +51,8 @@ def unmanaged_tensors(model: nn.Module | None, table: ParamTable, options: Optio
         )
         if id(held) not in table.by_id
         and not held.requires_grad
-        and not is_sharded(tensor := local_tensor(held))
+        # A DTensor buffer is left alone, since it may be sharded over these very ranks.
+        and not is_sharded(tensor := local_tensor(held) if isinstance(held, nn.Parameter) else held)
         and tensor.device == table.device
         and (is_plain(tensor) or storage_of(tensor) is not None)
     }
