@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable
+from contextlib import closing
 
 import torch
 import torch.distributed as dist
@@ -69,6 +70,15 @@ def default_group(named: Named, pipeline_group: dist.ProcessGroup | None) -> dis
         control.close()
     same = [other for other, place in enumerate(places) if place == places[rank]]
     return None if len(same) == len(places) else _group_of(same, world)
+
+
+def max_on_last_stage(value: int, pipeline_group: dist.ProcessGroup | None) -> int:
+    """Collective over the stages. Return the largest of their values on the last rank, and else its own."""
+    if len(_pipeline_ranks(pipeline_group)) < 2:
+        return value
+    with closing(open_control_group(pipeline_group)) as control:
+        (largest,) = control.all_reduce_max([value])
+        return largest if control.rank == control.size - 1 else value
 
 
 def _tensor_ranks(named: Named, data_parallel: Collection[int]) -> tuple[list[int], dist.ProcessGroup | None]:

@@ -12,6 +12,7 @@ from torch import nn
 from fp8_distopt.errors import ConfigError
 
 ALGORITHMS = ("muon", "adamw")
+_EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
 
 # Only the last few components of a name count. So `time_embedding.linear_1.weight` and
 # `classifier.layer1.0.conv.weight` are hidden matrices, but `head.lora_A.default.weight` is part of a head.
@@ -33,11 +34,20 @@ def algorithm_of(group: Mapping[str, Any]) -> str:
     return algorithm
 
 
-class AlgorithmChooser:
-    """Knows the embeddings, heads, biases and gains that a model has now, if there is one."""
+def vocabulary_of(model: object) -> int:
+    """Return the number of rows of a model's largest embedding, or 0."""
+    modules = model.modules() if isinstance(model, nn.Module) else ()
+    return max((m.num_embeddings for m in modules if isinstance(m, _EMBEDDINGS)), default=0)
 
-    def __init__(self, model: nn.Module | None) -> None:
-        self._not_hidden = None if model is None else _not_hidden(model)
+
+class AlgorithmChooser:
+    """Knows the embeddings, heads, biases and gains that a model has now, if there is one.
+
+    `vocabulary` is for the last stage of a pipeline, which has the head but not the embedding.
+    """
+
+    def __init__(self, model: nn.Module | None, vocabulary: int = 0) -> None:
+        self._not_hidden = None if model is None else _not_hidden(model, vocabulary)
         self._chosen_by_shape: set[str] = set()  # for parameters without a name or a model
 
     def split(self, group: dict[str, Any]) -> list[dict[str, Any]]:
@@ -87,10 +97,10 @@ def _is_named_for_adamw(name: str) -> bool:
     return _NOT_HIDDEN.search(name.replace("_orig_mod.", "")) is not None
 
 
-def _not_hidden(model: nn.Module) -> set[int]:
+def _not_hidden(model: nn.Module, vocabulary: int) -> set[int]:
     """Return the ids of the model's embeddings, heads, biases and gains."""
     modules: list[Any] = list(model.modules())
-    embeddings = [module for module in modules if isinstance(module, nn.Embedding | nn.EmbeddingBag)]
+    embeddings = [module for module in modules if isinstance(module, _EMBEDDINGS)]
     heads = [m.get_output_embeddings() for m in modules if hasattr(m, "get_output_embeddings")]
     named = list(model.named_parameters(remove_duplicate=False))
     found = [p for m in (*embeddings, *heads) if isinstance(m, nn.Module) for p in m.parameters()]
@@ -98,6 +108,5 @@ def _not_hidden(model: nn.Module) -> set[int]:
     found += [param for name, param in named if _is_named_for_adamw(name)]
     # Under any name, a last matrix with a row for each token is a head. A tied head is listed last too.
     last = [param for _, param in named if _is_matrix(param)][-1:]
-    tokens = max((embedding.num_embeddings for embedding in embeddings), default=None)
-    found += [param for param in last if len(param) == tokens]
+    found += [param for param in last if len(param) == max(vocabulary_of(model), vocabulary)]
     return set(map(id, found))

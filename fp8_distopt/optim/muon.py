@@ -114,7 +114,6 @@ class DistributedMuon(DistributedOptimizer):
         read_group(rules["adamw"], defaults | self._adamw_defaults | adamw_options)
         # The engine holds the model only weakly, and new parameters need it for their algorithm and shape.
         self._model = model if isinstance(model, nn.Module) else None
-        self._chooser = AlgorithmChooser(self._model)
         self._divided_dicts: list[tuple[dict[str, Any], dict[str, Any]]] = []  # each with a copy
         super().__init__(
             params,
@@ -170,8 +169,8 @@ class DistributedMuon(DistributedOptimizer):
     def _append_groups(self, param_group: dict[str, Any]) -> None:
         if not isinstance(param_group, dict):
             return super()._append_groups(param_group)  # which raises
-        if hasattr(self, "_engine"):  # the model may have grown since
-            self._chooser = AlgorithmChooser(self._model)
+        if not self.param_groups or hasattr(self, "_engine"):  # the model may have grown since
+            self._chooser = AlgorithmChooser(self._model, self._vocabulary)
         super()._append_groups(filled := dict(param_group))
         self.param_groups[-1:] = groups = self._chooser.split(filled)
         for group in groups:

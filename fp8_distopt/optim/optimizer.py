@@ -18,9 +18,10 @@ from torch.optim.optimizer import ParamsT
 from fp8_distopt.comm.agreement import fail_together
 from fp8_distopt.comm.grid import unpack_device_mesh
 from fp8_distopt.comm.join import Request
-from fp8_distopt.comm.model_parallel import default_group
+from fp8_distopt.comm.model_parallel import default_group, max_on_last_stage
 from fp8_distopt.errors import ConfigError, RankMismatchError, UsageError
 from fp8_distopt.optim import join
+from fp8_distopt.optim.algorithms import vocabulary_of
 from fp8_distopt.optim.buffers.param_checks import refuse_fsdp
 from fp8_distopt.optim.buffers.param_table import Groups, named_tensors
 from fp8_distopt.optim.engine import CollectiveCall, Engine, clip_factor
@@ -69,6 +70,8 @@ class DistributedOptimizer(torch.optim.Optimizer, Joinable):
         precision: str | Precision = "full",
         **options: Any,
     ) -> None:
+        # Muon finds the head by it. Every class takes part, since the stages may have different ones.
+        self._vocabulary = max_on_last_stage(vocabulary_of(model), options.get("pipeline_group"))
         super().__init__(params, {**defaults, "precision": precision})
         Joinable.__init__(self)
         self._rule_of: RuleOf = (lambda _group: rule) if isinstance(rule, UpdateRule) else rule
