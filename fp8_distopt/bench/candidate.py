@@ -59,13 +59,16 @@ def ours(name: str, recipe: str | None = None, tuned: bool = True, **options: An
 
 
 def ours_with_shard_params(name: str) -> Candidate:
-    """`keep_for_backward` is the counterpart of FSDP2's `reshard_after_forward=False`."""
-    candidate = ours(name, "current", precision="compact", shard_params=True)
-    kept = [{**each, "keep_for_backward": True} for each in candidate.speed_settings[:3]]
+    """`keep_for_backward` is the counterpart of FSDP2's `reshard_after_forward=False`.
+
+    An emulated matmul takes either orientation, so on a CPU the transposes only cost time and memory.
+    """
+    lean: Settings = {"transpose_cache": False}
+    kept = [{**lean, "keep_for_backward": True, "bucket_cap_mb": size} for size in (16, 8)]
     return replace(
-        candidate,
-        speed_settings=[*kept, *candidate.speed_settings[:3]],
-        memory_settings=[{**each, "from_meta": True} for each in candidate.memory_settings],
+        ours(name, "current", precision="compact", shard_params=True),
+        speed_settings=[{**lean, "bucket_cap_mb": 32}, *kept, {}],
+        memory_settings=[{**each, "from_meta": True} for each in ({**lean, "bucket_cap_mb": 4}, {})],
     )
 
 
@@ -75,6 +78,7 @@ def _build_ours(
     recipe: str | None,
     optimizer_class: Callable[..., DistributedOptimizer] = DistributedAdam,
     from_meta: bool = False,
+    transpose_cache: bool = True,
     **options: Any,
 ) -> TrainLoop:
     if from_meta:
@@ -83,7 +87,7 @@ def _build_ours(
     else:
         model = task.model(device)
     if recipe:
-        convert_to_fp8(model, recipe)
+        convert_to_fp8(model, recipe, transpose_cache=transpose_cache)
     options |= {"weight_decay": WEIGHT_DECAY, "max_grad_norm": MAX_GRAD_NORM}
     optimizer = optimizer_class(model.parameters(), task.lr, model=model, **options)
 

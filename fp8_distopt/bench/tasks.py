@@ -20,6 +20,7 @@ from fp8_distopt.pretrain.gpt.trainer import build_model
 MAX_GRAD_NORM = 1.0
 WEIGHT_DECAY = 0.01
 STEPS = 5  # that are checked against the reference
+_MOST_LAYERS = 128  # the rounding errors of a longer chain of FP8 layers would hide its training
 History = Sequence[tuple[float, float]]  # each step's loss and gradient norm
 
 
@@ -55,6 +56,8 @@ class Linears:
     @classmethod
     def of_size(cls, millions: float, rows: int) -> "Linears":
         width = 1024 if millions >= 2 else 128
+        while millions * 1e6 > _MOST_LAYERS * width**2:
+            width *= 2
         return cls(math.ceil(millions * 1e6 / width**2), width, rows)
 
     @property
