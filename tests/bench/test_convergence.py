@@ -16,6 +16,7 @@ from fp8_distopt.pretrain.trainer import Trainer
 TINY = ["layers=1", "width=32", "heads=2", "seq_len=16", "steps=12", "warmup_steps=1", "val_interval=6"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", ["adamw", "muon"])
 def test_the_baseline_is_the_same_optimizer_under_bf16_weights(optimizer):
     config = TrainConfig(layers=1, width=32, seq_len=16, fp8=False, optimizer=optimizer)
@@ -59,6 +60,7 @@ def test_a_diverged_run_is_not_the_best_of_a_sweep():
     assert convergence.describe_best_rate({3: float("nan"), 1: 2.0, 2: 1.5}) == "The best is lr=2."
 
 
+@pytest.mark.slow
 def test_a_preset_among_the_keys_is_the_only_variant(tmp_path):
     words = ["--seeds", "1", "--nproc", "1", "--out", str(tmp_path), "optimizer=muon", "precision=compact"]
     assert main(["bench", "convergence", *words, *TINY, "val_batches=1", "device=cpu", "kernels=torch"]) == 0

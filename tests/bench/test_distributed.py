@@ -22,7 +22,6 @@ from fp8_distopt.bench.workers import PoolConfig, WorkerError, WorkerPool
 from fp8_distopt.cli import main
 from fp8_distopt.errors import DistOptError
 from fp8_distopt.pretrain.config import TrainConfig
-from tests.tiers import slow
 
 CPU = torch.device("cpu")
 LINEARS = Linears(3, 64, 4)
@@ -50,9 +49,8 @@ def train_baseline(key, task):
     ]
 
 
-@pytest.mark.parametrize(
-    "key", ["ddp", "ddp-bf16", "zero", "fsdp2", *slow("fsdp2-bf16", "fsdp2-bf16-gather")]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("key", ["ddp", "ddp-bf16", "zero", "fsdp2", "fsdp2-bf16", "fsdp2-bf16-gather"])
 def test_a_baseline_matches_adamw_in_each_of_its_settings(ranks, key):
     task = Gpt(TrainConfig(width=16, seq_len=8, batch_size=4), 2)
     reference = Reference(task, 2, CPU)
@@ -219,6 +217,7 @@ def test_a_worker_reports_its_peak_memory_and_its_exit():
             pool.call("build", 0, candidate, LINEARS, {"megabytes": 0})
 
 
+@pytest.mark.slow
 def test_the_link_carries_the_ranks_traffic_and_leaves_nothing_behind():
     interfaces = socket.if_nameindex()
     try:

@@ -23,6 +23,7 @@ def test_the_stock_step_computes_the_same_result_as_ours(baseline):
         assert (layer.weight.transposed_codes != stock.transposes[number]).sum() <= 1
 
 
+@pytest.mark.slow
 def test_the_command_prints_a_row_for_each_case(capsys, monkeypatch):
     monkeypatch.setenv("FP8_DISTOPT_KERNELS", "torch")
     assert (

@@ -443,6 +443,7 @@ def count_bytes_while_loading(folder):
         assert 0 < live.peak < 1.75 * bucket, (options, live.peak / bucket)
 
 
+@pytest.mark.slow
 def test_loading_takes_about_one_bucket_more(ranks, tmp_path):
     ranks.run(2, count_bytes_while_loading, folder=tmp_path)
 

@@ -99,6 +99,7 @@ def train_under_megatron(symmetric):
     assert all(bool(place) == symmetric for _, place in seen.collectives)
 
 
+@pytest.mark.slow
 @pytest.mark.integration
 @pytest.mark.parametrize("symmetric", [True, False])
 def test_megatrons_flags_register_the_buckets(forks, symmetric):

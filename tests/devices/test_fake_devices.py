@@ -246,6 +246,7 @@ def test_xpu_decodes_where_torch_has_no_fp8_matmul(launches):
     iterate("xpu", "current", "full", BF16).check_matmuls(False, torch.bfloat16)
 
 
+@pytest.mark.slow
 @EACH_RECIPE
 def test_mps_passes_only_host_tensors_to_gloo(recipe, precision, layers):
     gloo = mock.Mock(SendTransport, rank=1, size=2)

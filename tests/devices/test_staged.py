@@ -122,6 +122,7 @@ def follows_the_plain_run(**options):
     assert runs[1][1] > runs[0][1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["full", "balanced", "compact"])
 @pytest.mark.parametrize(("size", "options"), [(3, {"shard_grads": True}), (4, {"shard_size": 2})], ids=str)
 def test_training_is_bit_equal_to_that_without_staging(ranks, size, options, precision):

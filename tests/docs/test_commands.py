@@ -124,6 +124,7 @@ def test_a_command_is_accepted(words):
     check(words)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("code", [case(block, block.code) for block in blocks_in("console")])
 def test_a_command_prints_what_is_shown(code, capsys):
     command, _, shown = code.replace("\\\n", " ").removeprefix("$ ").partition("\n")

@@ -9,6 +9,7 @@ from fp8_distopt.runtime import devices
 from tests.models import BACK_ENDS
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernels", BACK_ENDS)
 def test_a_healthy_machine_passes(monkeypatch, capsys, kernels):
     monkeypatch.setenv("FP8_DISTOPT_KERNELS", kernels)

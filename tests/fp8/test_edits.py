@@ -115,6 +115,7 @@ def undo(precision, recipe, dtype):
     torch.testing.assert_close(master_of(optimizer, weight), before["0.weight/master"], rtol=0, atol=rounding)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("size", "precision", "recipe", "dtype"),
     [

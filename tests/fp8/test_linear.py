@@ -189,6 +189,7 @@ def test_each_recipe_trains_under_inductor(recipe):
     train_under_inductor("cpu", recipe, batch_sizes=(16, 16))
 
 
+@pytest.mark.slow
 def test_a_model_trains_under_inductor_with_changing_batch_sizes():
     train_under_inductor("cpu")
 
@@ -222,7 +223,8 @@ def recorded_amaxes(scope, backend=None):
     return amaxes
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 @pytest.mark.parametrize("scope", ["model", "checkpointed", "each layer", "one layer"])
 def test_compiled_code_records_the_same_amaxes_as_eager_code(monkeypatch, scope, backend):
     monkeypatch.setenv("FP8_DISTOPT_KERNELS", "torch")  # whose writes autograd's version checks see

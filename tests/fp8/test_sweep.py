@@ -35,11 +35,12 @@ def run_sweep(kind, calls_per_name):
     return verdicts
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "calls_per_name"),
     [
         ("held", 1),
-        *(pytest.param(kind, 4, marks=pytest.mark.slow) for kind in ("held", "unowned", "plain")),
+        *((kind, 4) for kind in ("held", "unowned", "plain")),
     ],
 )
 def test_every_method_gives_the_plain_result_or_a_documented_error(kind, calls_per_name, monkeypatch):

@@ -33,6 +33,7 @@ print(json.dumps([*counts, torch.get_num_threads()]))
 """
 
 
+@pytest.mark.slow
 def test_a_second_run_compiles_nothing_and_torch_keeps_its_thread_count(monkeypatch):
     monkeypatch.setenv("FP8_DISTOPT_KERNELS", "numba")
     exec(ONE_STEP, {})
@@ -97,6 +98,7 @@ for fmt in (E4M3, E5M2):
 """
 
 
+@pytest.mark.slow
 def test_a_cpu_without_fp16_instructions_decodes_the_same(monkeypatch, tmp_path):
     monkeypatch.setenv("NUMBA_CPU_NAME", "generic")
     monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))

@@ -214,7 +214,8 @@ def test_any_mix_of_habits_follows_adamw(ranks, tmp_path, size):
     ranks.run(size, follow_the_oracle, seeds=range(10 * size, 10 * size + 4), folder=tmp_path)
 
 
-@pytest.mark.parametrize("size", [3, *slow(4)])
+@pytest.mark.slow
+@pytest.mark.parametrize("size", [3, 4])
 def test_any_mix_of_habits_follows_muon(ranks, tmp_path, size):
     ranks.run(size, follow_the_oracle, seeds=range(10 * size, 10 * size + 3), folder=tmp_path, muon=True)
 

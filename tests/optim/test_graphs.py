@@ -102,6 +102,7 @@ FORMATS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:The pool")
 @pytest.mark.parametrize(("scope", "options"), [*zip(SCOPES[:3], FORMATS, strict=True), ("step", FORMATS[0])])
 def test_replay_equals_eager_in_other_formats(ranks, scope, options):
@@ -120,6 +121,7 @@ def test_replay_equals_eager_in_two_levels_and_across_replicas(ranks, scope, opt
     ranks.run(4, compare_with_eager, scope=scope, transport="native", **options)
 
 
+@pytest.mark.slow
 @interpreted
 def test_replay_equals_eager_with_triton():
     compare_with_eager("step on assigned gradients", kernels="triton")

@@ -45,6 +45,7 @@ def grow_tenfold(folder):
         assert costs[1]["load"] > 0
 
 
+@pytest.mark.slow
 def test_ten_times_the_tensors_or_the_parameters_cost_at_most_ten_times_as_much(ranks, tmp_path):
     ranks.run(2, grow_tenfold, folder=tmp_path)
 

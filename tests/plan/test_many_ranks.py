@@ -11,7 +11,7 @@ import fp8_distopt as fd
 from fp8_distopt.plan import models
 from fp8_distopt.plan.buffers import Nodes, allocate_model, rank_report
 from fp8_distopt.pretrain.config import TrainConfig
-from tests.tiers import product, slow
+from tests.tiers import product
 
 GPU = torch.device("cuda")
 LLAMAS = {"Llama-3-8B": (32, 4096, 14336), "Llama-3-70B": (80, 8192, 28672)}
@@ -54,7 +54,8 @@ def test_8b_holds_at_most_2_3_bytes_a_parameter(name, ranks, node_size):
     assert 2 < bytes_per_parameter(name, ranks, node_size=node_size) <= 2.3
 
 
-@pytest.mark.parametrize(("optimizer", "node_size"), [("adamw", 8), *slow(("adamw", 1), ("muon", 8))])
+@pytest.mark.slow
+@pytest.mark.parametrize(("optimizer", "node_size"), [("adamw", 8), ("adamw", 1), ("muon", 8)])
 def test_70b_with_shard_params_holds_at_most_0_3_bytes_a_parameter(optimizer, node_size):
     config = TrainConfig(optimizer=optimizer, precision="compact", shard_params=True)
     report = rank_report([allocate_model(model_of("Llama-3-70B"), config, 1024, GPU, Nodes(node_size))])

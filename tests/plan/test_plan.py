@@ -14,7 +14,6 @@ from fp8_distopt.pretrain.config import TrainConfig
 from fp8_distopt.pretrain.gpt.trainer import build_model, build_optimizer, run_iteration
 from tests.optim.buffers.test_memory import bytes_since, live_storages
 from tests.oracle import rank, rank_count
-from tests.tiers import slow
 
 CPU = torch.device("cpu")
 LLAMA = {"model_type": "llama", "hidden_size": 64, "intermediate_size": 176, "num_hidden_layers": 2}
@@ -44,6 +43,7 @@ def compare_with_a_run(node_size=1, **settings):
     assert plan == report
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("size", "settings"),
     [
@@ -55,11 +55,9 @@ def compare_with_a_run(node_size=1, **settings):
         (4, {"precision": "compact", "shard_grads": True, "node_size": 2}),
         (4, {"precision": "balanced", "shard_size": 1, "node_size": 2}),
         (3, {"precision": "compact", "recipe": "mxfp8", "shard_params": True}),
-        *slow(
-            (1, {"shard_params": True}),
-            (2, {"shard_params": True, "keep_until_step": True}),
-            (4, {"recipe": "blockwise", "shard_params": True, "shard_size": 2, "transpose_cache": False}),
-        ),
+        (1, {"shard_params": True}),
+        (2, {"shard_params": True, "keep_until_step": True}),
+        (4, {"recipe": "blockwise", "shard_params": True, "shard_size": 2, "transpose_cache": False}),
     ],
     ids=str,
 )
@@ -73,6 +71,7 @@ def plan(capsys, *args):
     return title, {line[:26].strip(): list(map(float, line[26:].split())) for line in lines[:-3]}
 
 
+@pytest.mark.slow
 def test_large_job_matches_the_formulas_without_allocating(capsys):
     title, rows = plan(capsys, "--params", "70B", "--ranks", "64", "--micro-batches", "4")
     count = int(title.split()[0].replace(",", ""))

@@ -66,6 +66,7 @@ def test_rings_share_a_nodes_ports_and_an_all_to_all_does_not(capsys):
     assert times(capsys, *cluster, "shard_size=8")["full"]["communication"] == about(0.5)
 
 
+@pytest.mark.slow
 def test_the_levels_of_neighbouring_buckets_overlap(capsys):
     cluster = ["--ranks", "16", "--bandwidth", "1GB", "--node-size", "8", "--node-bandwidth"]
     # Across the nodes a rank sends half of an eighth of 5 GB, and within its node 7/8 of all.

@@ -72,6 +72,7 @@ def save_tiny_model(folder):
         transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
 
 
+@pytest.mark.slow
 def test_fine_tuning_in_fp8_stays_near_adamw_and_its_result_loads(ranks, tmp_path):
     ranks.run(2, save_tiny_model, folder=tmp_path / "tiny")
     (tmp_path / "text.txt").write_text("Pack my box with five dozen liquor jugs. " * 40)

@@ -168,13 +168,8 @@ def fine_tune_adapters(folder, case):
         assert_equal(run("resumed", PARAMS, "grads"), expected)
 
 
-@pytest.mark.parametrize(
-    "case",
-    [
-        "fp8",
-        *(pytest.param(c, marks=pytest.mark.slow) for c in ("plain", "DoRA and head", "embedding", "prompt")),
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("case", ["fp8", "plain", "DoRA and head", "embedding", "prompt"])
 def test_adapters_train_save_and_merge_over_a_sharded_base(ranks, tmp_path, case):
     ranks.run(2, fine_tune_adapters, folder=tmp_path, case=case)
 

@@ -112,14 +112,15 @@ def prefer(folder, case):
 SLOW_CASES = ["trained adapter", "adapter and reference", "Conv1D in BF16", "bases reversed"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("size", "case"),
     [
         *((2, case) for case in ("TRL loads it", "own reference", "peft_config", "converted last")),
-        *(pytest.param(2, case, marks=pytest.mark.slow) for case in SLOW_CASES),
+        *((2, case) for case in SLOW_CASES),
         # TRL cannot precompute on several ranks for a data set that is only in memory.
         *((1, case) for case in ("TRL loads it", "precomputed reference")),
-        pytest.param(1, "precomputed", marks=pytest.mark.slow),
+        (1, "precomputed"),
     ],
 )
 def test_the_first_dpo_loss_is_ln_2(ranks, tmp_path, size, case):

@@ -59,6 +59,7 @@ def sum_exactly(device="cpu", **options):
             torch.testing.assert_close(param.detach(), expected, rtol=0.02, atol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("size", "precision", "options"),
     [
@@ -68,14 +69,12 @@ def sum_exactly(device="cpu", **options):
         (4, "balanced", {"transport": "native", "node_size": 2}),
         (4, "full", {}),
         (4, "full", {"transport": "native", "node_size": 2, "shard_grads": True}),
-        *slow(
-            (4, "compact", {"transport": "staged"}),
-            (4, "full", {"transport": "staged"}),
-            (4, "compact", {"transport": "native", "shard_size": 2}),
-            (4, fd.Precision(wire="fp8"), {"node_size": 2}),
-            (4, fd.Precision(wire="bf16"), {"shard_grads": True}),
-            (8, "compact", {"node_size": 2}),
-        ),
+        (4, "compact", {"transport": "staged"}),
+        (4, "full", {"transport": "staged"}),
+        (4, "compact", {"transport": "native", "shard_size": 2}),
+        (4, fd.Precision(wire="fp8"), {"node_size": 2}),
+        (4, fd.Precision(wire="bf16"), {"shard_grads": True}),
+        (8, "compact", {"node_size": 2}),
         pytest.param(  # Triton's interpreter cannot run in two threads, as the CPU's transport would have it
             4,
             "compact",

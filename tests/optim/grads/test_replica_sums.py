@@ -58,6 +58,7 @@ def accumulate_unevenly(**options):
         oracle.check(optimizer)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options", [{}, {"transport": "native"}, {"transport": "staged"}, {"shard_grads": False}], ids=str
 )

@@ -105,6 +105,7 @@ def compare_routed(**options):
         assert_same_snapshots(*results)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options", [{}, {"shard_size": 1}, {"shard_size": 1, "transport": "staged"}], ids=str
 )

@@ -11,7 +11,7 @@ import fp8_distopt as fd
 from tests.models import TINY_BUCKETS, Zoo, interpreted, loss_of, mlp, train
 from tests.optim.weights.test_overlap import LazyTransport
 from tests.oracle import Oracle, assert_is_cast_of, assert_same_snapshots, rank, rank_count, snapshot
-from tests.tiers import product, slow
+from tests.tiers import slow
 
 PRESETS = ["balanced", "compact"]
 
@@ -74,12 +74,8 @@ def test_every_kind_of_parameter_stays_near_adamw(ranks, size, options, precisio
     ranks.run(size, stay_near_adamw, precision=precision, kernels="torch", **options)
 
 
-@pytest.mark.parametrize(
-    "kernels",
-    product(
-        ["numba", pytest.param("triton", marks=interpreted)], slow_if=lambda kernels: kernels == "triton"
-    ),
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("kernels", ["numba", pytest.param("triton", marks=interpreted)])
 def test_compact_stays_near_adamw_on_the_fused_kernels(ranks, kernels):
     ranks.run(2, stay_near_adamw, precision="compact", kernels=kernels, shard_grads=True)
 
@@ -112,6 +108,7 @@ def test_a_constant_gradient_brings_the_second_moment_to_its_value(precision):
     assert (state["exp_avg"] / grad).mean() == pytest.approx(1, abs=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fp8", [True, False])
 @pytest.mark.parametrize("precision", PRESETS)
 def test_updates_far_below_the_last_bit_add_up(precision, fp8):

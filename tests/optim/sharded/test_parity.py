@@ -32,19 +32,18 @@ def test_every_recipe_with_every_preset(ranks, size):
     ranks.run(size, formats, cases=[(recipe, preset) for recipe in RECIPES for preset in PRESETS])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("size", "options"),
     [
         (2, {"muon": True}),
         (2, {"dtype": torch.bfloat16, "same_program": True}),
-        *slow(
-            (3, {"muon": True, "bucket_cap_mb": 0.03}),
-            (2, {"transport": "native", "kernels": "auto"}),
-            (2, {"transport": "staged", "overlap_param_sync": False}),
-            (4, {"shard_size": 2}),
-            (4, {"node_size": 2, "muon": True}),
-            (1, {"transport": "native"}),
-        ),
+        (3, {"muon": True, "bucket_cap_mb": 0.03}),
+        (2, {"transport": "native", "kernels": "auto"}),
+        (2, {"transport": "staged", "overlap_param_sync": False}),
+        (4, {"shard_size": 2}),
+        (4, {"node_size": 2, "muon": True}),
+        (1, {"transport": "native"}),
     ],
     ids=str,
 )
@@ -211,6 +210,7 @@ def regrouped():
     assert_twins_agree(program, build=partly_frozen)
 
 
+@pytest.mark.slow
 def test_unfreezing_and_adding_groups(ranks):
     ranks.run(2, regrouped)
 
@@ -230,5 +230,6 @@ def replaced_optimizer():
     assert all(torch.equal(a, b) for each in results[1:] for a, b in zip(each, results[0], strict=True))
 
 
+@pytest.mark.slow
 def test_the_model_outlives_its_optimizer_and_takes_another(ranks):
     ranks.run(2, replaced_optimizer)

@@ -67,6 +67,7 @@ def follow(oracle, model, change):
             master.copy_(param.fp8.unrounded_values() if isinstance(param, fd.Fp8Weight) else param.detach())
 
 
+@pytest.mark.slow
 @RECIPES
 @pytest.mark.parametrize("size", [1, 2])
 def test_a_successor_trains_on_with_the_moments_of_its_name(ranks, size, recipe):
