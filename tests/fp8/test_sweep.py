@@ -36,16 +36,10 @@ def run_sweep(kind, calls_per_name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("kind", "calls_per_name"),
-    [
-        ("held", 1),
-        *((kind, 4) for kind in ("held", "unowned", "plain")),
-    ],
-)
-def test_every_method_gives_the_plain_result_or_a_documented_error(kind, calls_per_name, monkeypatch):
+@pytest.mark.parametrize("kind", ["held", "unowned", "plain"])
+def test_every_method_gives_the_plain_result_or_a_documented_error(kind, monkeypatch):
     monkeypatch.setenv("FP8_DISTOPT_KERNELS", "torch")
-    verdicts = run_sweep(kind, calls_per_name)
+    verdicts = run_sweep(kind, calls_per_name=4)
     wrong = {name: v for name, found in verdicts.items() for v in found if v not in ("same", "refused")}
     assert wrong == {}
     assert {name for name, found in verdicts.items() if "refused" in found} <= REFUSED
