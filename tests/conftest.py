@@ -36,6 +36,11 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA or ROCm GPU, and torch sees none")
 
 
+def pytest_runtest_teardown(item):
+    if isinstance(pool := (getattr(item, "funcargs", None) or {}).get("ranks"), RankPool):
+        pool.stop_if_crowded()
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport():
     return _fail_if_skipped((yield))

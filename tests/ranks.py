@@ -20,6 +20,7 @@ import torch.distributed as dist
 from tests import warm
 
 TIMEOUT_SECONDS = 150
+MOST_THREADS = 120  # in a rank between tests: about 40 gloo groups
 
 
 def torchrun(size):
@@ -86,6 +87,12 @@ class RankPool:
         except BaseException:
             self.stop()  # the other ranks may be stuck in a collective
             raise
+
+    def stop_if_crowded(self):
+        """Groups that torch's caches or uncollected models keep go on polling, which slows every test."""
+        threads = (len(list(Path(f"/proc/{process.pid}/task").glob("*"))) for process, _ in self._workers)
+        if max(threads, default=0) > MOST_THREADS:
+            self.stop()
 
     def stop(self):
         for process, _ in self._workers:
