@@ -14,6 +14,7 @@ from matplotlib.figure import Figure
 
 from fp8_distopt.bench.baselines.mixed_precision import MixedPrecisionOptimizer
 from fp8_distopt.bench.traffic import Traffic
+from fp8_distopt.errors import ConfigError
 from fp8_distopt.pretrain.config import TrainConfig
 from fp8_distopt.pretrain.data import Corpus
 from fp8_distopt.pretrain.gpt.job import GptJob
@@ -37,6 +38,8 @@ def compare(
     seeds: int, formats: Sequence[tuple[str, str]], job: GptJob, rank_info: RankInfo, device: torch.device
 ) -> None:
     """Collective. Train the baseline and each (recipe, preset) from every seed. Rank 0 reports."""
+    if rank_info.world_size == 1:
+        _refuse_link_keys(job.config, "on one rank, which sends nothing. Pass --nproc 2, or leave it out")
     config, corpus, is_rank0 = job.config, job.load_data(), rank_info.rank == 0
     variants = {BASELINES[config.optimizer]: _baseline(config)}
     for recipe, precision in formats:
@@ -47,7 +50,8 @@ def compare(
     results: Results = {name: [] for name in variants}
     ranks = rank_info.world_size
     has_one_group = 1 < ranks == (config.shard_size or ranks)
-    traffic = {name: Traffic(ranks, device) for name in list(variants)[1:] if has_one_group}
+    counted = list(variants)[1:] if has_one_group else []
+    traffic = {name: Traffic(ranks, config.micro_batches, device) for name in counted}
     for seed in range(config.seed, config.seed + seeds):
         for name, variant in variants.items():
             curve = _train(dataclasses.replace(variant, seed=seed), corpus, device, traffic.get(name))
@@ -65,6 +69,7 @@ def compare(
 
 def sweep(rates: Sequence[float], job: GptJob, rank_info: RankInfo, device: torch.device) -> None:
     """Collective. Train the baseline at each peak learning rate, from one seed. Rank 0 reports."""
+    _refuse_link_keys(job.config, "with --rates, which trains only the baseline. Leave it out")
     config, corpus, is_rank0 = _baseline(job.config), job.load_data(), rank_info.rank == 0
     if is_rank0:
         archive_earlier_run(job.out, (SWEEP_FILE,))
@@ -92,9 +97,19 @@ def _baseline(config: TrainConfig) -> TrainConfig:
     return dataclasses.replace(config, fp8=False, cuda_graph=False)
 
 
+def _link_keys(config: TrainConfig) -> list[str]:
+    return [f"wire={config.wire}"] * (config.wire != "auto") + ["gather_changes"] * config.gather_changes
+
+
+def _refuse_link_keys(config: TrainConfig, reason: str) -> None:
+    """The results would be labelled with a setting that they never used."""
+    if keys := _link_keys(config):
+        raise ConfigError(f"{keys[0]} has no effect {reason}.")
+
+
 def _describe(config: TrainConfig, corpus: Corpus, rank_info: RankInfo, device: torch.device) -> str:
     tokens = config.steps * config.batch_size * config.seq_len
-    link_keys = f", wire={config.wire}" * (config.wire != "auto") + ", gather_changes" * config.gather_changes
+    link_keys = "".join(f", {key}" for key in _link_keys(config))
     return (
         f"{config.optimizer}, {config.layers} layers of width {config.width}, {tokens:,} tokens of "
         f"{corpus.name}, {rank_info.world_size} rank(s) on {device.type}{link_keys}"

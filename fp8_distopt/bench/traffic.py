@@ -12,10 +12,14 @@ from fp8_distopt.optim.optimizer import DistributedOptimizer
 
 
 class Traffic:
-    """Means over all steps. A bucket counts whole, although a rank does not send the part that it keeps."""
+    """Means over all steps. A bucket counts whole, although a rank does not send the part that it keeps.
 
-    def __init__(self, ranks: int, device: torch.device) -> None:
-        self._ranks, self._device, self._steps = ranks, device, 0
+    Under `shard_params` the weights' figure is an upper bound, as in the memory report.
+    """
+
+    def __init__(self, ranks: int, backwards: int, device: torch.device) -> None:
+        """`backwards` run in each step, all but the last under `no_sync`."""
+        self._ranks, self._backwards, self._device, self._steps = ranks, backwards, device, 0
         self._gradients = self._weights = self._written = 0.0
 
     @contextmanager
@@ -23,16 +27,16 @@ class Traffic:
         before = bytes_sent(self._device)
         yield
         optimizer.wait_for_params()
-        after, report = bytes_sent(self._device), optimizer.memory_report()
+        after, state = bytes_sent(self._device), optimizer._engine.state
         if before is not None and after is not None:
-            self._written += (after - before) / report["parameters"]
-        buffer, in_fp8 = optimizer._engine.state.buffer, 0
-        gradients, weights = report["sent"]["gradients"], report["sent"]["weights"]
-        for bucket, wire_plan in zip(buffer.buckets, buffer.wire_plans, strict=True):
-            if bucket.key.fp8_format is None:
-                gradients -= gradient_bytes(bucket.formats, bucket.plan, wire_plan)
-                weights -= gathered_per_step(bucket.weights, 1)
-            else:
+            self._written += (after - before) / optimizer.memory_report()["parameters"]
+        changes, gradients, in_fp8 = state.param_sync.changes, 0, 0
+        weights = 0 if changes is None else -changes.saved_bytes
+        for bucket, wire_plan in zip(state.buffer.buckets, state.buffer.wire_plans, strict=True):
+            if bucket.key.fp8_format is not None:
+                reductions = self._backwards if bucket.grads is None else 1
+                gradients += reductions * gradient_bytes(bucket.formats, bucket.plan, wire_plan)
+                weights += gathered_per_step(bucket.weights, self._backwards)
                 in_fp8 += sum(placement.numel for placement in bucket.plan.placements)
         self._gradients += gradients / in_fp8
         self._weights += weights / in_fp8

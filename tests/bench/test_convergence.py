@@ -10,10 +10,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from fp8_distopt.bench import convergence
 from fp8_distopt.bench.baselines.mixed_precision import EmulatedBf16Matmuls, MixedPrecisionOptimizer
+from fp8_distopt.bench.traffic import Traffic
 from fp8_distopt.cli import main
 from fp8_distopt.pretrain.config import TrainConfig
 from fp8_distopt.pretrain.trainer import Trainer
 
+CPU = torch.device("cpu")
 TINY = ["layers=1", "width=32", "heads=2", "seq_len=16", "steps=12", "warmup_steps=1", "val_interval=6"]
 
 
@@ -71,6 +73,23 @@ def test_a_preset_among_the_keys_is_the_only_variant(tmp_path):
     assert compact == pytest.approx(baseline, rel=2e-3) and compact != baseline
 
 
+def check_traffic(keys, gradients, weights):
+    config = TrainConfig(layers=1, width=64, seq_len=16, micro_batches=3, kernels="torch", **keys)
+    trainer, traffic = Trainer(config, CPU), Traffic(2, config.micro_batches, CPU)
+    with traffic.step(trainer.optimizer):
+        trainer.step(torch.zeros(config.batch_size, 17, dtype=torch.long), 1e-3)
+    assert f"({gradients:.3f} gradients, {weights:.3f} weights)" in str(traffic)
+
+
+@pytest.mark.parametrize(
+    ("keys", "gradients", "weights"),
+    [({}, 4, 1), ({"shard_grads": True}, 3 * 4, 1), ({"shard_params": True}, 3 * 4, 3 * 2)],
+    ids=str,
+)
+def test_what_is_sent_for_each_micro_batch_is_counted_each_time(ranks, keys, gradients, weights):
+    ranks.run(2, check_traffic, keys=keys, gradients=gradients, weights=weights)
+
+
 def test_gaps_are_paired_by_seed():
     table = convergence.format_results({"baseline": [{9: 2.0}, {9: 1.0}], "other": [{9: 2.02}, {9: 1.03}]})
     assert table.splitlines()[-1].split() == [
@@ -115,6 +134,8 @@ def test_the_command_trains_every_variant_on_two_ranks(tmp_path):
         ["convergence", "fp8=false"],
         ["convergence", "lr=1", "--rates", "1,2"],
         ["convergence", "--seeds", "2", "--rates", "1,2"],
+        ["convergence", "wire=int4", "--nproc", "1"],
+        ["convergence", "gather_changes=true", "--nproc", "1", "--rates", "1,2"],
         ["step", "--seeds", "2"],
         ["step", "lr=1"],
     ],
