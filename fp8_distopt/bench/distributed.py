@@ -38,8 +38,14 @@ class DistributedBenchmarks:
         four_bits = resolve_precision("compact", wire="int4")
         least = ours(f"{_COMPACT}, int4, changes", "current", precision=four_bits, gather_changes=True)
         candidates = self._ours(least, ours(_COMPACT, "current", precision="compact"), ours(_FP32))
+        task = self._linears(25)
         with limited_link(self.gigabits) as ends:
-            return self._compare(title, self._linears(25), candidates, replace(self.pool, namespaces=ends))
+            report = self._compare(title, task, candidates, replace(self.pool, namespaces=ends))
+        if any(row.name == least.name for row in report.rows):
+            report.findings.append(
+                f"The learning rate is {task.lr:.1g}. A higher one changes more codes, so changes send more"
+            )
+        return report
 
     def demo(self, config: TrainConfig) -> Report:
         config.micro_batch_size(self.pool.ranks)  # raises if the batch does not divide among the ranks

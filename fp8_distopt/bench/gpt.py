@@ -65,9 +65,10 @@ def run(device: torch.device, rounds: int, config: TrainConfig, with_compile: bo
     if skipped := sum(int(optimizer.skipped_steps) for optimizer in optimizers):
         raise DistOptError(f"bench gpt skipped {skipped} non-finite steps, so its times are wrong. Lower lr.")
     tokens = config.batch_size * config.seq_len
+    kernels = "" if config.kernels == "auto" else f"{config.kernels} kernels, "
     title = (
         f"GPT iteration: {config.layers} layers of width {config.width}, {tokens} tokens, "
-        f"{config.recipe}, {config.precision}, {rounds} rounds"
+        f"{config.recipe}, {config.precision}, {kernels}{rounds} rounds"
     )
     report = Report(title, rows, baseline, absent=absent)
     report.findings.append(f"FP8 trains {tokens / report[OURS].median:,.0f} tokens per second")

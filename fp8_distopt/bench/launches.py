@@ -80,6 +80,7 @@ def run() -> str:
                         transport="native" if ranks > 1 else "auto",
                     )
                 lines.append(f"{ranks:>5}  {recipe:<10}{precision:<9}" + "".join(f"{n:>18,}" for n in counts))
+    lines.append("On 8 ranks, the next forward also makes each FP8 bucket's transposes, in one launch.")
     return "\n".join(lines)
 
 
