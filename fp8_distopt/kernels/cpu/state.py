@@ -77,10 +77,16 @@ def _commit_master(array: Array, scales: Array, c: int, staged: Scratch, seed: u
 
 
 @inline
+def magnitude_bits(staged: Scratch, first: int) -> Any:
+    """Like `codec.magnitude_bits`, for the lanes from `first` on."""
+    return lanes.to_bits(lanes.magnitude(lanes.load(staged, first)))
+
+
+@inline
 def _amax_bits(staged: Scratch) -> u32:
     amax = lanes.full(i32(0))
     for i in range(0, CHUNK, LANES):
-        amax = max(amax, lanes.to_bits(lanes.magnitude(lanes.load(staged, i))))
+        amax = max(amax, magnitude_bits(staged, i))
     return u32(lanes.largest(amax))
 
 

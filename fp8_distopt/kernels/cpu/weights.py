@@ -19,6 +19,7 @@ from fp8_distopt.recipes import MX_COLUMNS
 Array = np.ndarray
 Scratch = Any
 GRANULES = CHUNK // GRANULE
+_FIRST_GRANULE = np.repeat(np.array([-1, 0], i32), GRANULE)  # a mask of lanes
 
 
 @inline
@@ -101,40 +102,36 @@ def find_slots(slots: Scratch, geometry: Array, param_id: int, chunk_id: int, bl
 
 
 @inline
-def _encode(weight: Array, c: int, staged: Scratch, multipliers: Scratch, fmt: codec.Description) -> None:
-    for i in range(0, CHUNK, LANES):
-        scaled = lanes.load(staged, i) * lanes.load(multipliers, i)
-        lanes.store(weight, c * CHUNK + i, codec.encode_fp8_lanes(scaled, fmt))
+def _encode(weight: Array, c: int, i: int, staged: Scratch, multiplier: Any, fmt: codec.Description) -> None:
+    lanes.store(weight, c * CHUNK + i, codec.encode_fp8_lanes(lanes.load(staged, i) * multiplier, fmt))
 
 
 @inline
 def _finish_fp8(
     weight: Array, master: Array, scales: Array, c: int, staged: Scratch, seed: u32, where: Any, cast: Any
 ) -> None:
+    """A vector holds one block of MXFP8, or two granules."""
     (param_id, chunk_id), (geometry, multipliers, local_scales, amaxes, block, fmt) = where, cast
     state.commit(master, scales, c, staged, seed)
-    factors = scratch(f32(0))
     if local_scales.size:
-        for number in range(CHUNK // MX_COLUMNS):
-            scale = codec.scale_from_amax(codec.amax_bits(staged, number * MX_COLUMNS, MX_COLUMNS), fmt)
-            codec.write_scale(local_scales, (c, number), scale)
-            for i in range(MX_COLUMNS):
-                factors[number * MX_COLUMNS + i] = f32(1) / scale
-        _encode(weight, c, staged, factors, fmt)
+        for i in range(0, CHUNK, LANES):
+            scale = codec.scale_from_amax(u32(lanes.largest(state.magnitude_bits(staged, i))), fmt)
+            codec.write_scale(local_scales, (c, i // MX_COLUMNS), scale)
+            _encode(weight, c, i, staged, f32(1) / scale, fmt)
     elif block[0]:
-        slots = scratch(0)
+        slots, first = scratch(0), lanes.load(_FIRST_GRANULE, 0)
         find_slots(slots, geometry, param_id, chunk_id, block)
-        for granule in range(GRANULES):
-            amaxes[c, granule] = codec.amax_bits(staged, granule * GRANULE, GRANULE)
-            for i in range(GRANULE):
-                factors[granule * GRANULE + i] = multipliers[slots[granule]]
-        _encode(weight, c, staged, factors, fmt)
+        for i in range(0, CHUNK, LANES):
+            bits, granule, both = state.magnitude_bits(staged, i), i // GRANULE, lanes.full(i32(0))
+            for number, mask in ((granule, first), (granule + 1, first ^ -1)):
+                amaxes[c, number] = lanes.largest(bits & mask)
+                both = both | mask & codec.to_bits(multipliers[slots[number]])
+            _encode(weight, c, i, staged, lanes.from_bits(both), fmt)
     else:
         multiplier, amax = multipliers[find_slot(geometry, param_id, chunk_id)], lanes.full(i32(0))
         for i in range(0, CHUNK, LANES):
-            scaled = lanes.load(staged, i) * multiplier
-            lanes.store(weight, c * CHUNK + i, codec.encode_fp8_lanes(scaled, fmt))
-            amax = max(amax, lanes.to_bits(lanes.magnitude(lanes.load(staged, i))))
+            _encode(weight, c, i, staged, multiplier, fmt)
+            amax = max(amax, state.magnitude_bits(staged, i))
         amaxes[c, 0] = lanes.largest(amax)
 
 
