@@ -41,9 +41,7 @@ def momentum(
         chunks = tl.load(segment + table.LENGTH)
         grads = table.vectors(grads, segment + table.GRAD)
         momenta = table.vectors(momenta, segment + table.FIRST_SLOT)
-        param_ids = table.scalars(param_ids, segment + table.PARAM_IDS)
-        chunk_ids = table.scalars(chunk_ids, segment + table.CHUNK_IDS)
-        state_scales = table.scalars(state_scales, segment + table.STATE_SCALES)
+        param_ids, chunk_ids, state_scales = table.per_chunk(segment, param_ids, chunk_ids, state_scales)
         directions += tl.load(segment + table.START) * CHUNK
     chunk, offs = program_chunks(ROWS)
     mask, scale = chunk < chunks, state_scales + chunk * STATE_SCALES + MOMENTUM
@@ -89,9 +87,7 @@ def descend(
         chunks = tl.load(segment + table.LENGTH)
         masters = table.vectors(masters, segment + table.MASTER)
         weights = table.vectors(weights, segment + table.WEIGHT)
-        param_ids = table.scalars(param_ids, segment + table.PARAM_IDS)
-        chunk_ids = table.scalars(chunk_ids, segment + table.CHUNK_IDS)
-        state_scales = table.scalars(state_scales, segment + table.STATE_SCALES)
+        param_ids, chunk_ids, state_scales = table.per_chunk(segment, param_ids, chunk_ids, state_scales)
         if local_scales is not None:
             local_scales = table.scalars(local_scales, segment + table.LOCAL_SCALES)
         directions += tl.load(segment + table.START) * CHUNK

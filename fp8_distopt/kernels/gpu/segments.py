@@ -108,6 +108,18 @@ def scalars(like: tl.tensor, entry: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def per_chunk(
+    segment: tl.tensor, param_ids: tl.tensor, chunk_ids: tl.tensor, state_scales: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Load the addresses of the three tables that have a row for each chunk."""
+    return (
+        scalars(param_ids, segment + PARAM_IDS),
+        scalars(chunk_ids, segment + CHUNK_IDS),
+        scalars(state_scales, segment + STATE_SCALES),
+    )
+
+
+@triton.jit
 def vectors(like: tl.tensor, entry: tl.tensor) -> tl.tensor:
     """As `scalars`, for an aligned address. Without the hint, Triton would access one element at a time."""
     return tl.multiple_of(tl.load(entry).to(like.dtype), _ALIGNMENT)

@@ -86,9 +86,7 @@ def adam(
         weights = table.vectors(weights, segment + table.WEIGHT)
         exp_avg = table.vectors(exp_avg, segment + table.FIRST_SLOT)
         exp_avg_sq = table.vectors(exp_avg_sq, segment + table.SECOND_SLOT)
-        param_ids = table.scalars(param_ids, segment + table.PARAM_IDS)
-        chunk_ids = table.scalars(chunk_ids, segment + table.CHUNK_IDS)
-        state_scales = table.scalars(state_scales, segment + table.STATE_SCALES)
+        param_ids, chunk_ids, state_scales = table.per_chunk(segment, param_ids, chunk_ids, state_scales)
         if local_scales is not None:
             local_scales = table.scalars(local_scales, segment + table.LOCAL_SCALES)
     chunk, offs = program_chunks(ROWS)
@@ -177,9 +175,7 @@ def recast(
         chunks = tl.load(segment + table.LENGTH)
         masters = table.vectors(masters, segment + table.MASTER)
         weights = table.vectors(weights, segment + table.WEIGHT)
-        param_ids = table.scalars(param_ids, segment + table.PARAM_IDS)
-        chunk_ids = table.scalars(chunk_ids, segment + table.CHUNK_IDS)
-        state_scales = table.scalars(state_scales, segment + table.STATE_SCALES)
+        param_ids, chunk_ids, state_scales = table.per_chunk(segment, param_ids, chunk_ids, state_scales)
     start = tl.program_id(0).to(tl.int64) * (PASSES * ROWS)
     all_chunks = start + tl.arange(0, PASSES * ROWS)[:, None]
     found = _multipliers(
