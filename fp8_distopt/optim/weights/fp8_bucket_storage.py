@@ -51,6 +51,7 @@ class Fp8BucketStorage(WeightStorage):
         super().__init__(plan, table, rank, sent)
         self._scales, self._is_mx = scales, self.key.block == MX_BLOCK
         self.storages = [_storage_to_hold(info) for info, _ in self.members]
+        self._params = [info.param for info, _ in self.members]
         if self.key.local_scales:
             own, width = plan.shard(rank), MX_BLOCK.columns
             self._e8m0 = sent.zeros(plan.numel // width, dtype=torch.uint8, device=table.device)
@@ -148,10 +149,12 @@ class Fp8BucketStorage(WeightStorage):
 
     def sync_user_writes(self) -> None:
         """Adopt storages that were assigned to `.data`. A write in place has reached its master already."""
-        for number, ((info, _), held) in enumerate(zip(self.members, self.storages, strict=True)):
-            if (fp8 := info.fp8) is not held and fp8 is not None:
-                held = self.storages[number] = _adopt(info, held, fp8)
+        for number, (param, held) in enumerate(zip(self._params, self.storages, strict=True)):
+            # `ParamInfo.fp8` would triple the time of this loop, which runs in every step.
+            if (fp8 := getattr(param, "fp8", held)) is not held:
+                held = self.storages[number] = _adopt(self.members[number][0], held, fp8)
             if held.dense_aliases is not None or held.edit is not None:
+                info = self.members[number][0]
                 held.wait(Use.STEP)
                 if held.edit is not None and held.edit.replaced and info.has_state:
                     self._count_replacement(info, held.edit.step)
