@@ -50,7 +50,7 @@ class Sums(NamedTuple):
 def _grad_squares(components: Components, scale: Factor) -> torch.Tensor:
     """Collective. Return the squared norm of each gradient, from the chunks' squares."""
     buffer, sums = components.buffer, components.buffer.chunk_squares.new_zeros(len(components.table))
-    for bucket, squares in zip(buffer.buckets, components.norm.squares_of, strict=True):
+    for bucket, squares in zip(buffer.buckets, buffer.squares_by_bucket, strict=True):
         for index, chunks in _chunks_of_members(bucket):
             sums[index] = squares[chunks].sum()
     components.state.mesh.shards.all_reduce(sums, "sum")

@@ -21,9 +21,7 @@ class Joiner:
 
     def __init__(self, buffer: ParamAndGradBuffer, kernels: Kernels) -> None:
         self._kernels = kernels if isinstance(kernels, JoiningKernels) else None
-        self._all_squares = buffer.chunk_squares
-        sizes = [len(bucket.shard.param_ids) for bucket in buffer.buckets]
-        self._squares = buffer.chunk_squares.split(sizes) if sizes and self._kernels else ()
+        self._all_squares, self._squares = buffer.chunk_squares, buffer.squares_by_bucket
         self._joined: dict[tuple[Bucket, ...], Shard | None] = {}
         self.kinds: dict[BucketKey, list[Bucket]] = {}
         for bucket in reversed(buffer.buckets):

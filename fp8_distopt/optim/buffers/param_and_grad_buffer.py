@@ -140,9 +140,10 @@ class ParamAndGradBuffer:
         self.grad_pool, self.wire_pool = pools.join(pooled, on_wire, cap_bytes, device)
         self.steps = torch.zeros(len(table), dtype=torch.int64, device=device)
         has_fp64 = any(bucket.formats.arithmetic == torch.float64 for bucket in self.buckets)
-        chunks = sum(len(bucket.shard.param_ids) for bucket in self.buckets)
+        sizes = [len(bucket.shard.param_ids) for bucket in self.buckets]
         # The sum of squared gradients of each chunk of this rank's shards.
-        self.chunk_squares = self.steps.new_zeros(chunks, dtype=torch.float64 if has_fp64 else torch.float32)
+        squares = self.steps.new_zeros(sum(sizes), dtype=torch.float64 if has_fp64 else torch.float32)
+        self.chunk_squares, self.squares_by_bucket = squares, squares.split(sizes) if sizes else ()
 
     @property
     def storages(self) -> list[WeightStorage]:

@@ -35,8 +35,6 @@ class GradNorm:
         self._kernels, self._cuda_graphs = context.kernels, context.cuda_graphs
         self._tensor, self._pipeline = mesh.tensor.transport, mesh.pipeline.transport
         self._is_first_replica = mesh.replicas.rank == 0  # the others hold the same sums
-        sizes = [len(bucket.shard.param_ids) for bucket in buffer.buckets]
-        self.squares_of = squares.split(sizes) if sizes else ()
         self._trainable = squares.new_tensor([info.has_state for info in table])
         self._totals = squares.new_zeros(1 + len(table))  # the sum of squares, then a flag for each parameter
         self._masks: dict[frozenset[int], torch.Tensor] = {}  # kept, because a graph capture cannot make one
@@ -50,7 +48,7 @@ class GradNorm:
     def compute_squares(self, numbers: set[int] | None = None) -> None:
         """Sum the squares of each chunk of this rank's shards: of these buckets, or of all."""
         numbers = self._joiner.sum_squares() if numbers is None else numbers
-        for bucket, squares in zip(self._buffer.buckets, self.squares_of, strict=True):
+        for bucket, squares in zip(self._buffer.buckets, self._buffer.squares_by_bucket, strict=True):
             if not bucket.is_empty_here and bucket.number in numbers:
                 with profile_range("norm", bucket.number):
                     self._kernels.sum_squares(bucket.shard.grad, squares)

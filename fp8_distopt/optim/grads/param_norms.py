@@ -95,4 +95,5 @@ class ParamNorms:
     @cached_property
     def _chunk_squares(self) -> dict[int, torch.Tensor]:
         located = ((info.index, *self._buffer.locate(info.index)) for info in self._buffer.table.stateful)
-        return {index: self._norm.squares_of[b.number][fragment.chunks] for index, b, fragment in located}
+        squares = self._buffer.squares_by_bucket
+        return {index: squares[b.number][fragment.chunks] for index, b, fragment in located}
