@@ -31,7 +31,7 @@ class Traffic:
         if before is not None and after is not None:
             self._written += (after - before) / optimizer.memory_report()["parameters"]
         changes, gradients, in_fp8 = state.param_sync.changes, 0, 0
-        weights = 0 if changes is None else -changes.saved_bytes
+        weights = 0 if changes is None else -changes.count_bytes().saved
         for bucket, wire_plan in zip(state.buffer.buckets, state.buffer.wire_plans, strict=True):
             if bucket.key.fp8_format is not None:
                 reductions = self._backwards if bucket.grads is None else 1

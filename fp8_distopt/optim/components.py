@@ -154,13 +154,9 @@ class Components:
 
     def memory_report(self, staging_bytes: int) -> MemoryReport:
         tables = [*self.updater.tensors(), *self.norm.tensors(), *self._joiner.tensors()]
+        changes = gather.count_bytes() if (gather := self.param_sync.changes) else None
         return memory_report(
-            self.buffer,
-            self.scales,
-            tables,
-            staging_bytes,
-            outside=self._outside,
-            changes=self.param_sync.changes,
+            self.buffer, self.scales, tables, staging_bytes, outside=self._outside, changes=changes
         )
 
     def model_changes(self, model: nn.Module | None) -> Changes | None:

@@ -14,7 +14,7 @@ from fp8_distopt.optim.buffers.pool import buffer_sizes
 from fp8_distopt.optim.buffers.weight_storage import WeightStorage
 from fp8_distopt.optim.buffers.wire import gradient_bytes, sent_bytes
 from fp8_distopt.optim.muon_report import MuonReport, format_muon_report, muon_report, sum_muon_reports
-from fp8_distopt.optim.weights.change_gather import ChangeGather
+from fp8_distopt.optim.weights.change_gather import ChangeBytes
 from fp8_distopt.optim.weights.fp8_scales import Fp8Scales
 
 _HEADINGS = ("weights", "frozen_weights", "transposes", "gradients", "masters", "moments", "scales", "tables")
@@ -42,7 +42,7 @@ def memory_report(
     backwards: int = 1,
     device: torch.device | None = None,
     outside: Sequence[tuple[ParamAndGradBuffer, Fp8Scales]] = (),
-    changes: ChangeGather | None = None,
+    changes: ChangeBytes | None = None,
 ) -> MemoryReport:
     """Count one engine's bytes. All `backwards` but the last are assumed to run under `no_sync`.
 
@@ -58,8 +58,8 @@ def memory_report(
         held["weight_pool"] = _weight_pool(sharded, buffer.cap_bytes)
         sent["weights"] += sum(gathered_per_step(weights, backwards) for weights in sharded)
     if changes is not None:
-        held["last_sent_weights"] = changes.held_bytes
-        sent["weights"] -= changes.saved_bytes
+        held["last_sent_weights"] = changes.held
+        sent["weights"] -= changes.saved
     parameters = sum(info.param.numel() for weights in storages for info, _ in weights.members)
     muon = muon_report(buffer, device or buffer.table.device, backwards)
     return _report(dict(held), sent, parameters, muon)

@@ -35,6 +35,7 @@ from fp8_distopt.optim.memory import MemoryReport, memory_report, sum_reports
 from fp8_distopt.optim.rules.adamw import AdamW
 from fp8_distopt.optim.rules.muon import Muon
 from fp8_distopt.optim.sharded.selection import Kept
+from fp8_distopt.optim.weights.change_gather import ChangeBytes
 from fp8_distopt.optim.weights.fp8_scales import Fp8Scales
 from fp8_distopt.owners import OwnerLoads
 from fp8_distopt.plan.changes import change_costs
@@ -118,20 +119,15 @@ def allocate_stage(
 
 
 def rank_report(engines: Sequence[Allocation], backwards: int = 1) -> MemoryReport:
-    reports = [memory_report(e.buffer, e.scales, backwards=backwards, device=e.device) for e in engines]
-    for each in (engine for engine in engines if engine.changed is not None):
-        costs = [change_costs(bucket.weights, each.changed) for bucket in each.buffer.buckets]
-        held, saved = sum(cost.held for cost in costs), sum(cost.saved for cost in costs)
-        reports.append(
-            MemoryReport(
-                held={"last_sent_weights": held},
-                held_total=held,
-                sent={"weights": -saved},
-                sent_total=-saved,
-                parameters=0,
-            )
-        )
-    return sum_reports(reports)
+    return sum_reports([_report(each, backwards) for each in engines])
+
+
+def _report(engine: Allocation, backwards: int) -> MemoryReport:
+    buffer, changes = engine.buffer, None
+    if engine.changed is not None:
+        costs = [change_costs(bucket.weights, engine.changed) for bucket in buffer.buckets]
+        changes = ChangeBytes(sum(cost.held for cost in costs), sum(cost.saved for cost in costs))
+    return memory_report(buffer, engine.scales, backwards=backwards, device=engine.device, changes=changes)
 
 
 def data_parallel_group(config: NemoConfig, ranks: int, name: str) -> range:

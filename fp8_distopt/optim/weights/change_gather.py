@@ -37,6 +37,13 @@ _WRITTEN_EARLY = (
 )
 
 
+class ChangeBytes(NamedTuple):
+    """What the option adds to one rank's memory report."""
+
+    held: int  # the bases
+    saved: int  # in a step, against gathering every bucket whole
+
+
 class _Encoded(NamedTuple):
     message: torch.Tensor
     checksum: torch.Tensor
@@ -63,13 +70,12 @@ class ChangeGather:
             self._bases[bucket] = allocation.zeros(len(own), dtype=own.dtype, device=device).copy_(own)
         self._encoded: dict[Bucket, _Encoded] = {}
         self._messages: dict[Bucket, torch.Tensor] = {}  # of all ranks, unless the bucket goes whole
-        self.saved_bytes = 0  # by the last step, against gathering every bucket whole
+        self._saved_bytes = 0  # by the last step
         self._written_early = torch.zeros((), dtype=torch.int64, device=device)  # on this rank
         self._any_written_early = False
 
-    @property
-    def held_bytes(self) -> int:
-        return sum(base.nbytes for base in self._bases.values())
+    def count_bytes(self) -> ChangeBytes:
+        return ChangeBytes(sum(base.nbytes for base in self._bases.values()), self._saved_bytes)
 
     def encode(self, bucket: Bucket) -> None:
         """Encode this rank's updated shard, which becomes the base. It is collective for the last bucket."""
@@ -99,7 +105,7 @@ class ChangeGather:
 
     def _agree(self) -> None:
         """Collective. Decide how each bucket is gathered. This is a step's only read on the host."""
-        encoded, self._encoded, self.saved_bytes = self._encoded, {}, 0
+        encoded, self._encoded, self._saved_bytes = self._encoded, {}, 0
         # The largest complement is the complement of the smallest checksum.
         cells = [x for own in encoded.values() for x in (own.rate, own.checksum, ~own.checksum)]
         self._transport.all_reduce(table := torch.stack([self._written_early, *cells]), "max")
@@ -111,7 +117,7 @@ class ChangeGather:
                 message, own = encoded[bucket].message, _in_messages(bucket.plan.shard(bucket.rank), rate)
                 self._messages[bucket] = messages = message.new_zeros(bucket.plan.numel // CHUNK * rate)
                 messages[own] = message[: own.stop - own.start]
-                self.saved_bytes += bucket.plan.numel - len(messages)
+                self._saved_bytes += bucket.plan.numel - len(messages)
 
     def decode(self, bucket: Bucket) -> None:
         """Apply the peers' messages, once they are gathered."""
