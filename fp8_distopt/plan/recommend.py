@@ -30,7 +30,6 @@ _LOSSLESS: list[dict[str, Any]] = [  # from the simplest
 _CHOSEN_KEYS = "precision", "wire", "shard_grads", "shard_params", "gather_changes"
 # Never chosen, but the others may be valid only with them.
 _KEEP_KEYS = "keep_for_backward", "keep_until_step"
-_REFUSED_ON_XLA = "shard_params", "gather_changes"
 
 
 class Choice(NamedTuple):
@@ -62,8 +61,6 @@ def best_by_precision(
         return Choice(variant, step_time(allocation, hardware, micro_batches).total, held)
 
     best = []
-    if config.device == "xla":
-        given = {*given, *_REFUSED_ON_XLA}
     for precision in dict.fromkeys(_variants(config, _PRECISIONS, given)):
         choices = [estimate(each) for each in dict.fromkeys(_variants(precision, _LOSSLESS, given))]
         best.append(pick(choices, hardware) or min(choices, key=lambda each: each.held))

@@ -89,7 +89,7 @@ def data_parallel_plan(
     options: Sequence[str | None] = _REPLICATED if shards > 1 else [None]
     if config.shard_params:
         options = ["shard_params"]
-    elif shards > 1 and "shard_params" not in given and not config.gather_changes:
+    elif shards > 1 and "shard_params" not in given and not config.gather_changes and device.type != "xla":
         options = [*options, "shard_params"]
     variants: Variants = {}
     for name, preset, option in _variants(options):

@@ -164,3 +164,9 @@ def test_bad_rate_gives_a_one_line_error(capsys, args, cause):
     assert main(args) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert cause in line
+
+
+def test_a_plan_for_xla_has_no_row_that_xla_refuses(capsys):
+    job = "--ranks", "2", "--bandwidth", "1GB"
+    assert "full, shard_params" in times(capsys, *job)
+    assert not any("shard_params" in row for row in times(capsys, *job, "device=xla"))

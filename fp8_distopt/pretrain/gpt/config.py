@@ -155,6 +155,10 @@ class TrainConfig:
             raise ConfigError(
                 "gather_changes=true does not apply under shard_params=true; use shard_grads=true"
             )
+        if self.device == "xla" and self.shard_params:
+            raise ConfigError("device=xla cannot run shard_params=true; use shard_grads=true")
+        if self.device == "xla" and self.gather_changes:
+            raise ConfigError("device=xla cannot run gather_changes=true; remove that key")
         has_decay_keys = (self.decay_steps, self.decay_style) != (
             TrainConfig.decay_steps,
             TrainConfig.decay_style,

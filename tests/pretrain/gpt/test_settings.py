@@ -48,6 +48,8 @@ def test_a_prompt_stays_text(text):
         ("keep_for_backward=true", "keep_for_backward=true needs shard_params"),
         ("shard_params=true cuda_graph=true", "cannot capture shard_params"),
         ("gather_changes=true cuda_graph=true", "cannot capture gather_changes"),
+        ("shard_params=true device=xla", "cannot run shard_params"),
+        ("gather_changes=true device=xla", "cannot run gather_changes"),
         ("gather_changes=true shard_params=true", "does not apply under shard_params"),
     ],
 )
