@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 
 from fp8_distopt.errors import ConfigError
-from fp8_distopt.plan.hardware import add_hardware_arguments, read_hardware
+from fp8_distopt.plan.hardware import add_hardware_arguments, read_hardware, wants_step_time
 from fp8_distopt.plan.quantities import count, share
 from fp8_distopt.pretrain import console
 from fp8_distopt.pretrain.command import path_argument
@@ -53,7 +53,6 @@ def run(args: argparse.Namespace) -> int:
     if args.ranks is not None and args.ranks > MAX_RANKS:
         raise ConfigError(f"--ranks must be at most {MAX_RANKS}, not {args.ranks}")
     if args.config:
-        read_hardware(args)  # which refuses its flags
         return _run_nemo_config(args)
     ranks = args.ranks or _DEFAULT_RANKS
     settings = args.settings + ([] if args.micro_batches is None else [f"micro_batches={args.micro_batches}"])
@@ -90,6 +89,11 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _run_nemo_config(args: argparse.Namespace) -> int:
+    if wants_step_time(args):
+        raise ConfigError(
+            "the step time ignores tensor and pipeline parallelism, so --config is not supported; pass one "
+            "rank's share of the model as --params, and the data-parallel size as --ranks"
+        )
     if args.micro_batches is not None:
         raise ConfigError(
             "with --config, model.global_batch_size and model.micro_batch_size give the micro-batches"

@@ -49,15 +49,14 @@ def add_hardware_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def read_hardware(args: argparse.Namespace, is_cpu: bool = False, micro_batches: int = 1) -> Hardware | None:
+def wants_step_time(args: argparse.Namespace) -> bool:
+    return any(getattr(args, name, None) is not None for name in Hardware._fields)
+
+
+def read_hardware(args: argparse.Namespace, is_cpu: bool, micro_batches: int) -> Hardware | None:
     """Return the hardware that the flags describe, or None if no step time was requested."""
-    if all(getattr(args, name, None) is None for name in Hardware._fields):
+    if not wants_step_time(args):
         return None
-    if args.config:
-        raise ConfigError(
-            "the step time ignores tensor and pipeline parallelism, so --config is not supported; pass one "
-            "rank's share of the model as --params, and the data-parallel size as --ranks"
-        )
     if args.bandwidth is None:
         raise ConfigError("the step time needs --bandwidth too")
     if (args.node_size is None) != (args.node_bandwidth is None):
