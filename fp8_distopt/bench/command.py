@@ -179,6 +179,7 @@ def _run_convergence(args: argparse.Namespace) -> int:
     from fp8_distopt.pretrain.launch import launch
 
     job = GptJob(parse_settings(args.settings, convergence.CONFIG), args.data, args.out)
+    convergence.require_keys_apply(job.config, is_sweep=bool(args.rates))
     if args.rates:
         return launch(job, args.nproc or 2, partial(convergence.sweep, args.rates))
     chosen = keys & {"recipe", "precision", "wire"}

@@ -34,6 +34,14 @@ Curve = dict[int, float]  # validation loss by step
 Results = dict[str, list[Curve]]  # one curve for each seed; the baseline is first
 
 
+def require_keys_apply(config: TrainConfig, is_sweep: bool) -> None:
+    """Call it before the ranks start, so that the error is printed once."""
+    if is_sweep:
+        _refuse_link_keys(config, "with --rates, which trains only the baseline. Leave it out")
+    if config.gather_changes and config.shard_size == 1:
+        raise ConfigError("gather_changes has no effect with shard_size=1, which gathers nothing. Drop one.")
+
+
 def compare(
     seeds: int, formats: Sequence[tuple[str, str]], job: GptJob, rank_info: RankInfo, device: torch.device
 ) -> None:
@@ -69,7 +77,6 @@ def compare(
 
 def sweep(rates: Sequence[float], job: GptJob, rank_info: RankInfo, device: torch.device) -> None:
     """Collective. Train the baseline at each peak learning rate, from one seed. Rank 0 reports."""
-    _refuse_link_keys(job.config, "with --rates, which trains only the baseline. Leave it out")
     config, corpus, is_rank0 = _baseline(job.config), job.load_data(), rank_info.rank == 0
     if is_rank0:
         archive_earlier_run(job.out, (SWEEP_FILE,))
