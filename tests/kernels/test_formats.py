@@ -211,6 +211,19 @@ def test_blocks_that_cross_chunks_find_their_slots(kernels, device, block):
     assert_same_bits(shard.weight[:-2], torch.where(moved[skipped:], expected_codes(), before))
 
 
+@pytest.mark.filterwarnings("ignore:invalid value:RuntimeWarning")  # from Triton's interpreter
+def test_a_non_finite_master_raises_only_the_amax_of_its_own_block(kernels, device):
+    """With rows of 16, each of these blocks shares a vector of the CPU's kernel with another."""
+    master = torch.full((16, 16), -0.0)
+    master[0, 15], master[3, 0], master[4, 15], master[5, 0] = math.nan, -math.inf, -2, 1
+    shard = make_shard(E4M3, master.view(1, CHUNK), [0], device, block=MX_BLOCK)
+    table = make_table(device, 1.0, [(0, 16, 1, 1)] * 4, 16)
+    run_adam(kernels, shard, make_coefficients(shard, lr=0), table)
+    amaxes = table.amax_bits.view(torch.float32).cpu()
+    torch.testing.assert_close(amaxes, master.abs().amax(1), rtol=0, atol=0, equal_nan=True)
+    assert not amaxes.signbit().any()
+
+
 def test_mxfp8_blocks_inside_chunks_are_scaled_by_the_adam_kernel(kernels, device):
     master, scales = uneven(5, CHUNK), torch.zeros(5, 8, dtype=torch.uint8, device=device)
     shard = make_shard(E4M3, master, [0] * 5, device, block=MX_BLOCK, local_scales=scales)
