@@ -35,7 +35,7 @@ class NetNamespace:
                 raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), self.path)
 
     def bytes_sent(self) -> int:
-        """Return what this end has sent over the link, with the packets' headers, by the kernel's count."""
+        """Return what this end has sent over the link, with the packets' headers, by Linux's count."""
         with open(f"/proc/{self.pid}/net/dev") as table:
             return next(int(line.partition(":")[2].split()[8]) for line in table if f"{INTERFACE}:" in line)
 

@@ -49,5 +49,5 @@ class Traffic:
         )
         if self._written:
             written = self._written / self._steps * self._ranks / (self._ranks - 1)
-            text += f"; {written:.3f} per parameter of any dtype, by the kernel's count of all messages"
+            text += f"; {written:.3f} per parameter of any dtype, by Linux's count of all messages"
         return text
