@@ -19,7 +19,7 @@ from fp8_distopt.comm.transport import LocalTransport, Transport
 from fp8_distopt.comm.xla import XlaTransport, open_gloo_between_threads
 from fp8_distopt.errors import ConfigError
 from fp8_distopt.runtime import devices
-from fp8_distopt.runtime.xla import Replica, replica_of
+from fp8_distopt.runtime.xla import Replica, register_fallbacks, replica_of
 
 
 def connect(group: dist.ProcessGroup | None, device: torch.device, transport: str | Transport) -> Mesh:
@@ -33,6 +33,8 @@ def connect(group: dist.ProcessGroup | None, device: torch.device, transport: st
             f"Unknown transport={transport!r}. Use 'auto', 'native', 'staged' or a Transport object."
         )
     replica = replica_of(device) if devices.is_xla(device) else Replica(0, 1, 1)
+    if replica.replicas > replica.processes:
+        register_fallbacks(device)
     group = _resolve_group(group, replica)
     control: ControlGroup
     if group is None and replica.replicas > 1:

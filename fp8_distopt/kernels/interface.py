@@ -17,6 +17,7 @@ import torch
 
 from fp8_distopt.precision import Formats
 from fp8_distopt.recipes import MX_BLOCK, Block, Fp8Format
+from fp8_distopt.runtime.tensors import repeat_each
 
 # The columns of the coefficient table, which has one row per parameter. With g the summed gradient:
 #   g *= GRAD_SCALE
@@ -149,11 +150,10 @@ class MatrixTable:
             rows.append((total, *entry))
             tiles.append(-(-entry.rows // TILE) * -(-entry.columns // TILE))
             total += tiles[-1]
-        numbers = torch.arange(len(entries), dtype=torch.int32, device=device)
         return cls(
             tuple(entries),
             torch.tensor(rows, dtype=torch.int64, device=device),
-            numbers.repeat_interleave(torch.tensor(tiles, device=device), output_size=total),
+            repeat_each(range(len(entries)), tiles, device),
         )
 
 

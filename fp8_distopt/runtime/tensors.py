@@ -1,4 +1,4 @@
-"""Queries and views of a tensor's memory layout."""
+"""Small helpers for tensors: queries and views of their memory layout, and index tables."""
 
 from __future__ import annotations
 
@@ -29,6 +29,14 @@ def same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:
     """Like `torch.equal` for tensors of one 16- or 32-bit dtype, except that a NaN equals itself."""
     integers = torch.int16 if a.itemsize == 2 else torch.int32
     return torch.equal(bitcast(a, integers), bitcast(b, integers))
+
+
+def repeat_each(values: Sequence[int], counts: Sequence[int], device: torch.device) -> torch.Tensor:
+    """Return an int32 vector that holds each value as many times as its count says."""
+    # XLA would fall back to the host anyway, which is not safe between threads: see `xla.register_fallbacks`.
+    where = torch.device("cpu") if devices.is_xla(device) else device
+    numbers, repeats = (torch.tensor(each, dtype=torch.int32, device=where) for each in (values, counts))
+    return numbers.repeat_interleave(repeats, output_size=sum(counts)).to(device)
 
 
 @contextmanager

@@ -33,6 +33,7 @@ _UNSUPPORTED_MODES = {
     "XLA_DOWNCAST_BF16": _ROUNDS_MASTERS,
 }
 _compile_lock = threading.Lock()
+_fallback_lock = threading.Lock()
 
 
 class Replica(NamedTuple):
@@ -106,6 +107,18 @@ def replica_of(device: torch.device) -> Replica:
     # runtime.world_size() caches its result, which is 1 if it was called before the replicas were set up.
     count = max(xla._XLAC._xla_get_replication_devices_count(), 1)
     return Replica(xla._XLAC._xla_get_device_ordinal(str(device)), count, xla.runtime.process_count())
+
+
+def register_fallbacks(device: torch.device) -> None:
+    """Make `item()` and `equal()` safe for replicas that are threads, by calling them once under a lock.
+
+    torch_xla adds each operator that falls back to the host, as these two do, to a table without a lock. Two
+    threads that add one at the same time can crash the process. Later calls only read the table.
+    """
+    with _fallback_lock:
+        value = torch.zeros(1, device="cpu").to(device)
+        value.item()
+        value.equal(value)
 
 
 def run_pending(device: torch.device, wait: bool = False) -> None:

@@ -1,8 +1,10 @@
+import copy
+
 import pytest
 
 import fp8_distopt as fd
 from tests.oracle import assert_same_snapshots, snapshot
-from tests.xla.replicas import Small, assert_close_snapshots, build, feed, on_host, on_replicas
+from tests.xla.replicas import Small, assert_close_snapshots, build, fallbacks, feed, on_host, on_replicas
 
 
 @pytest.mark.parametrize(("recipe", "precision"), [("current", "full"), ("delayed", "compact")])
@@ -35,6 +37,26 @@ def test_a_checkpoint_moves_from_two_replicas_to_the_cpu_and_back(tmp_path, reci
         assert_same_snapshots(loaded, saved)
         if precision == "full":  # another wire would round what one rank does not
             assert_close_snapshots(stepped, snapshot(model, optimizer))
+
+
+@pytest.mark.parametrize(
+    ("kind", "recipe"), [(fd.DistributedAdam, "delayed"), (fd.DistributedMuon, "current")]
+)
+def test_only_registered_operators_fall_back_from_building_to_loading(tmp_path, kind, recipe):
+    """Two threads can crash torch_xla with an operator's first fallback. These have theirs under a lock."""
+    template, before = Small(), fallbacks()
+
+    def run(rank, device):
+        model = fd.convert_to_fp8(copy.deepcopy(template).to(device), recipe)
+        model.narrow.requires_grad_(False)
+        optimizer = kind([param for param in model.parameters() if param.requires_grad], model=model)
+        feed(model, optimizer, [0], rank)
+        fd.save_checkpoint(tmp_path / "saved", model, optimizer)
+        fd.load_checkpoint(tmp_path / "saved", model, optimizer)
+
+    on_replicas(2, run)
+    used = {name for name, count in fallbacks().items() if count != before.get(name)}
+    assert used == {"aten::_local_scalar_dense", "aten::equal"}
 
 
 def test_state_dicts_and_a_new_group():

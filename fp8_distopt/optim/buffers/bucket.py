@@ -9,6 +9,7 @@ from fp8_distopt.optim.buffers.weight_storage import WeightStorage
 from fp8_distopt.precision import Formats
 from fp8_distopt.runtime import allocation
 from fp8_distopt.runtime.streams import StreamFence
+from fp8_distopt.runtime.tensors import repeat_each
 
 
 def shard_bytes_per_chunk(formats: Formats, shard_grads: bool) -> int:
@@ -46,11 +47,8 @@ class Bucket:
             return allocation.zeros(*weight.shape, dtype=dtype, device=device)
 
         scaled = [fmt.scaled for fmt in (formats.master, *formats.state)]
-        runs = torch.tensor(plan.chunk_runs(rank), dtype=torch.int32, device=device).view(-1, 3)
-        param_ids, starts = (
-            column.repeat_interleave(runs.select(1, 2), output_size=len(weight))
-            for column in runs.unbind(1)[:2]
-        )
+        indices, firsts, counts = zip(*plan.chunk_runs(rank), (0, 0, 0), strict=True)  # a shard may be empty
+        param_ids, starts = repeat_each(indices, counts, device), repeat_each(firsts, counts, device)
         self.shard = Shard(
             formats=formats,
             param_ids=param_ids,

@@ -21,6 +21,7 @@ from fp8_distopt.layout import BucketPlan
 from fp8_distopt.optim.buffers.param_table import ParamTable
 from fp8_distopt.recipes import FP32_INF_BITS, DelayedScaling, scale_shape
 from fp8_distopt.runtime.bits import bitcast
+from fp8_distopt.runtime.tensors import repeat_each
 
 _NO_AMAX = -1  # below the bits of every magnitude
 _ALIGNMENT = 4  # 16 bytes, which cuBLAS and Inductor expect of a tensor
@@ -64,8 +65,8 @@ class Fp8Scales:
             self.spans[info.index] = slice(total, total + count)
             total += count + -count % _ALIGNMENT
 
-        exponents, counts = torch.tensor([*runs, (0, 0)], dtype=torch.int32, device=device).unbind(1)
-        self._max_exponents = exponents.repeat_interleave(counts, output_size=total)
+        exponents, counts = zip(*runs, (0, 0), strict=True)
+        self._max_exponents = repeat_each(exponents, counts, device)
         self.values = torch.zeros(total, dtype=torch.float32, device=device)
         self.table = ScaleTable(
             torch.tensor(geometry, dtype=torch.int32, device=device),
