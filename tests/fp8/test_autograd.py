@@ -1,6 +1,7 @@
 """`torch.func`, forward-mode AD, second derivatives and selective checkpointing, against the dense model."""
 
 import copy
+import gc
 from functools import partial
 
 import pytest
@@ -200,6 +201,7 @@ def test_the_handle_for_second_derivatives_keeps_no_input_alive():
     layer, x = fd.convert_to_fp8(nn.Linear(32, 48)), 2 * batch(0).requires_grad_()
     storage = torch.multiprocessing.reductions.StorageWeakRef(x.untyped_storage())
     y = layer(x)
+    gc.collect()  # a first call, which compiles or imports, can leave its arguments in a cycle
     del x
     assert storage.expired() and y.requires_grad
 

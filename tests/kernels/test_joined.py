@@ -74,6 +74,7 @@ def two_layers(device):
 def test_regrouping_frees_the_earlier_state_without_a_collection(device):
     _model, optimizer = two_layers(device)
     moments = [weakref.ref(bucket.shard.state[0]) for bucket in optimizer._engine.state.buffer.buckets]
+    gc.collect()  # a first call, which compiles or imports, can leave its arguments in a cycle
     gc.disable()
     try:
         optimizer.add_param_group({"params": [nn.Parameter(torch.ones(4, device=device))]})

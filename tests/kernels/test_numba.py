@@ -1,3 +1,4 @@
+import gc
 import json
 import subprocess
 import sys
@@ -107,6 +108,7 @@ def test_a_kept_view_follows_its_tensor_and_dies_with_it(dtype):
     cpu.sum_squares(grad, squares)
     assert squares.tolist() == [4 * CHUNK] * 2
     storage = StorageWeakRef(grad.untyped_storage())
+    gc.collect()  # a first call, which compiles or imports, can leave its arguments in a cycle
     del grad
     assert storage.expired()
 

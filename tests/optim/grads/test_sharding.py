@@ -172,6 +172,7 @@ def drop_with_gradients_in_flight():
     _, optimizer = build(model, precision="compact", kernels="torch")
     loss_of(model, 0).backward()
     states = [weakref.ref(bucket.shard.state[0]) for bucket in internals.buckets(optimizer)]
+    gc.collect()  # a first call, which compiles or imports, can leave its arguments in a cycle
     gc.disable()
     try:
         del optimizer

@@ -1,5 +1,6 @@
 """A model that gets its values from `init_fn` is bit-equal to the same model built whole."""
 
+import gc
 import weakref
 
 import pytest
@@ -261,6 +262,7 @@ def test_a_method_of_the_model_does_not_keep_it_alive():
 
     model = Own(4, 4, device="meta")
     optimizer, alive = optimizer_for(model, init_fn=model.initialize), weakref.ref(model)
+    gc.collect()  # a first call, which compiles or imports, can leave its arguments in a cycle
     del model
     assert alive() is None and optimizer.param_groups
 
