@@ -19,7 +19,10 @@ def test_the_blockwise_matmul_takes_the_files_scales(tmp_path):
     if problem := native_problem(GPU, Block(1, 128)):
         pytest.skip(problem)
     folder = write_folder(tmp_path, "llama", inner=384)
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16, device_map=GPU)
+    # By default transformers needs the `kernels` package, and fetches kernels from the Hub.
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.bfloat16, device_map=GPU, use_kernels=False
+    )
     layer = fd.convert_to_fp8(model, "blockwise", frozen=True).model.layers[0].mlp.up_proj
     assert layer.weight.fp8.native_matmul
     check_products(layer, dequantized(*in_files(folder)["model.layers.0.mlp.up_proj.weight"]))

@@ -33,8 +33,8 @@ def relative_gap(actual, expected):
 class Twins:
     """`seen(index, master)` is the weight that the reference's forward takes."""
 
-    def __init__(self, weights=torch.float32, seen=None, prepare=None, with_model=False, **options):
-        self.model = mlp(depth=2).to(weights)
+    def __init__(self, weights=torch.float32, seen=None, prepare=None, with_model=False, on="cpu", **options):
+        self.model = mlp(depth=2).to(on, weights)
         self.twin = copy.deepcopy(self.model)
         self.params, self._seen = list(self.model.parameters()), seen or (lambda index, master: master)
         self.masters = [p.detach().float().clone().requires_grad_() for p in self.params]

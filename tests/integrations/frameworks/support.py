@@ -17,6 +17,7 @@ from fp8_distopt.optim.grads.store import GradStore
 from tests.ranks import TIMEOUT_SECONDS
 
 OPTIONS = {"kernels": "torch", "bucket_cap_mb": 0.002}
+KERNELS = {"cpu": "torch", "cuda": "triton"}
 GRADS, PARAMS = {"shard_grads": True}, {"shard_params": True}
 KEPT = [PARAMS | {"keep_for_backward": True}, PARAMS | {"keep_until_step": True}]
 # A larger eps keeps Adam from turning the rounding of a tiny gradient into a whole step.
@@ -24,16 +25,30 @@ ADAMW = {"lr": 1e-2, "eps": 1e-4, "betas": (0.8, 0.95)}
 CLIP = 0.05
 
 
+def device_type():
+    return "cuda" if dist.get_backend() == "nccl" else "cpu"
+
+
+def ranks_per_node():
+    """The frameworks take a local rank for a GPU's index, so ranks that share one pose as nodes."""
+    size = dist.get_world_size()
+    return min(size, torch.cuda.device_count()) if device_type() == "cuda" else size
+
+
 def launched(function):
-    """Run with the environment variables that torchrun would set."""
+    """Run with the environment variables that torchrun would set. Ranks with GPUs take their own kernels."""
 
     @functools.wraps(function)
     def wrapper(**arguments):
-        rank, size = str(dist.get_rank()), str(dist.get_world_size())
-        variables = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
-        variables |= {"OMP_NUM_THREADS": "1", "FP8_DISTOPT_KERNELS": "torch"}
+        rank, local, kernels = dist.get_rank(), ranks_per_node(), KERNELS[device_type()]
+        variables = {"RANK": rank, "LOCAL_RANK": rank % local, "GROUP_RANK": rank // local}
+        variables |= {"WORLD_SIZE": dist.get_world_size(), "LOCAL_WORLD_SIZE": local}
+        variables |= {"MASTER_ADDR": "127.0.0.1", "OMP_NUM_THREADS": 1, "FP8_DISTOPT_KERNELS": kernels}
         try:
-            with mock.patch.dict(os.environ, variables):
+            with (
+                mock.patch.dict(os.environ, {name: str(value) for name, value in variables.items()}),
+                mock.patch.dict(OPTIONS, kernels=kernels),
+            ):
                 return function(**arguments)
         finally:
             reset_accelerate()
@@ -86,7 +101,7 @@ def slow_saves():
 
 def assert_same_run(ours, stock, tolerance=1e-4):
     """Each has "norms", "weights" and the saved "optimizer", whose moments show a wrong constant factor."""
-    close = functools.partial(torch.testing.assert_close, rtol=tolerance)
+    close = functools.partial(torch.testing.assert_close, rtol=tolerance, check_device=False)
     assert min(stock["norms"]) > CLIP, "the clipping must be active"
     close(torch.tensor(ours["norms"]), torch.tensor(stock["norms"][-len(ours["norms"]) :]), atol=0)
     close(ours["weights"], stock["weights"], atol=tolerance / 10)

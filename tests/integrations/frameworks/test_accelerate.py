@@ -20,15 +20,17 @@ def make_accelerator(ours=True, options=None, **arguments):
     from fp8_distopt.integrations.accelerate import Accelerator
 
     support.reset_accelerate()
+    arguments["cpu"] = support.device_type() == "cpu"
     if not ours:
-        return accelerate.Accelerator(cpu=True, **arguments)
-    return Accelerator(cpu=True, optimizer_options=OPTIONS | (options or {}), **arguments)
+        return accelerate.Accelerator(**arguments)
+    return Accelerator(optimizer_options=OPTIONS | (options or {}), **arguments)
 
 
 def train(ours, folder, epochs=(0, 1), resume=None, fp8=False, options=None, precision="no"):
     accelerator = make_accelerator(ours, options, gradient_accumulation_steps=2, mixed_precision=precision)
     if precision == "fp16":  # Accelerate makes a scaler only on an accelerator
-        accelerator.native_amp, accelerator.scaler = True, torch.amp.GradScaler("cpu", init_scale=2.0**10)
+        accelerator.native_amp = True
+        accelerator.scaler = torch.amp.GradScaler(support.device_type(), init_scale=2.0**10)
     model = support.make_layers(seed=dist.get_rank() + 10 * bool(resume))
     if fp8:
         fd.convert_to_fp8(model, "delayed")

@@ -65,8 +65,9 @@ def make_trainer(ours, folder, options=None, strategy=None, **arguments):
     settings |= {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
     settings |= {"default_root_dir": folder}
     return lightning.Trainer(
-        accelerator="cpu",
-        devices=dist.get_world_size(),
+        accelerator=support.device_type(),
+        devices=support.ranks_per_node(),
+        num_nodes=dist.get_world_size() // support.ranks_per_node(),
         strategy=DistributedAdamStrategy(optimizer_options=OPTIONS | (options or {}), **strategy or {})
         if ours
         else "ddp_find_unused_parameters_true",
@@ -115,11 +116,11 @@ def follow_with(folder, case):
 
     runs = []
     for ours in (True, False):
-        scaler = torch.amp.GradScaler("cpu", init_scale=2.0**10)
+        scaler = torch.amp.GradScaler(device := support.device_type(), init_scale=2.0**10)
         arguments = {
             "bf16": {"precision": "bf16-mixed"},
             # Lightning makes a scaler only on an accelerator.
-            "fp16": {"plugins": MixedPrecision("16-mixed", "cpu", scaler), "overflow": True},
+            "fp16": {"plugins": MixedPrecision("16-mixed", device, scaler), "overflow": True},
             "manual": {"manual": True, "accumulate_grad_batches": 1, "gradient_clip_val": None},
             "by value": {"gradient_clip_algorithm": "value", "gradient_clip_val": 0.01},
         }[case]

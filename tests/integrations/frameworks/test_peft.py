@@ -38,7 +38,8 @@ def fp8_weights(model):
 
 
 def loss_of(model):
-    return model(input_ids=TOKENS, labels=TOKENS).loss
+    tokens = TOKENS.to(model.device)
+    return model(input_ids=tokens, labels=tokens).loss
 
 
 def fine_tune(model, make=fd.DistributedAdam, lr=1e-2):

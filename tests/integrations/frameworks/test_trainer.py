@@ -36,7 +36,7 @@ def make_trainer(ours, folder, seed=0, fp8=False, options=None, kind="Trainer", 
         "weight_decay": 0.1,
         "adam_beta2": 0.95,
         "adam_epsilon": 1e-4,
-        "use_cpu": True,
+        "use_cpu": support.device_type() == "cpu",
         "disable_tqdm": True,
     }
     settings = getattr(transformers, kind.replace("Trainer", "TrainingArguments"))(
@@ -121,7 +121,8 @@ def learn_in_fp8(folder):
         trainer.save_model(folder / "model")
     dist.barrier()
     for saved in (folder / "model", trainer.state.best_model_checkpoint):
-        loaded = transformers.AutoModelForCausalLM.from_pretrained(saved)
+        loaded = transformers.AutoModelForCausalLM.from_pretrained(saved, use_kernels=False)
+        loaded.to(trainer.args.device)
         torch.testing.assert_close(loaded.state_dict(), trainer.model.state_dict(), rtol=0, atol=0)
 
 

@@ -15,7 +15,7 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.transformer import TransformerConfig, cuda_graphs
 
 from fp8_distopt.runtime import devices
-from tests.integrations.megatron import jobs
+from tests.integrations.megatron import jobs, real_te
 from tests.integrations.megatron.jobs import GLOBAL_BATCH, LENGTH, VOCABULARY
 from tests.stack import graphs
 
@@ -44,7 +44,6 @@ class GraphedJob(jobs.Job):
         adam=(),
         **options,
     ):
-        self.device = torch.device(torch.cuda.current_device() if devices.device_count("cuda") else "cpu")
         self.impl, self.captures_step = impl, captures_step
         tensor_parallel.random.initialize_rng_tracker(
             use_te_rng_tracker=options.get("te", False), use_cudagraphable_rng=True, force_reset=True
@@ -158,6 +157,8 @@ def history(impl, parallel=(), evaluates=False, plant=None, **options):
     `plant(job, step)` runs before each step.
     """
     prepare()
+    if options.get("te") and devices.device_count("cuda"):
+        real_te.prepare()
     replay = torch.cuda.CUDAGraph.replay
     with jobs.parallel(**dict(parallel)), patch.object(torch.cuda.CUDAGraph, "replay", autospec=True) as spy:
         spy.side_effect = replay
@@ -171,6 +172,8 @@ def history(impl, parallel=(), evaluates=False, plant=None, **options):
         counts = job.optimizer.skipped_steps, job.optimizer.optimizer.steps
         result = {"steps": repr(steps), "counts": counts, "state": job.state()}, spy.call_count  # NaN != NaN
         # A graph keeps its NCCL communicators from closing.
+        for graph in {call.args[0] for call in spy.call_args_list}:
+            graph.reset()
         spy.reset_mock()
         FullCudaGraphWrapper.cuda_graph.update(training=None, validation=None)
         cuda_graphs.delete_cuda_graphs()

@@ -7,6 +7,7 @@ import gc
 import hashlib
 import importlib.util
 import queue
+import sys
 import threading
 from types import ModuleType, SimpleNamespace
 from unittest.mock import patch
@@ -28,6 +29,7 @@ from megatron.core.transformer.moe import moe_utils
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
 
 from fp8_distopt.integrations import megatron as ours
+from fp8_distopt.runtime import devices
 
 VOCABULARY, LENGTH, GLOBAL_BATCH = 64, 16, 8
 RESHARDABLE = {
@@ -43,6 +45,8 @@ def parallel(tp=1, pp=1, vp=None, cp=1, ep=1, etp=None, instances=1):
     gc.collect()  # an earlier job's cycles hold its groups, each with a thread that polls
     before = set(dist.distributed_c10d._world.pg_map)
     forget_auxiliary_losses()
+    if te := sys.modules.get("transformer_engine.pytorch.fp8"):
+        te.FP8GlobalStateManager.reset()  # it would reduce an earlier job's amaxes over that job's groups
     with ours.run_on_cpu():
         parallel_state.initialize_model_parallel(
             tp,
@@ -56,8 +60,8 @@ def parallel(tp=1, pp=1, vp=None, cp=1, ep=1, etp=None, instances=1):
         yield
         dist.barrier()
         parallel_state.destroy_model_parallel()
-    for group in set(dist.distributed_c10d._world.pg_map) - before:
-        dist.destroy_process_group(group)
+    for group in [group for group in dist.distributed_c10d._world.pg_map if group not in before]:
+        dist.destroy_process_group(group)  # in the same order on every rank, as NCCL needs
 
 
 def forget_auxiliary_losses():
@@ -135,9 +139,9 @@ def build_chunks(config, tied=True, seed=0, te=False, positions="learned_absolut
     chunks = []
     for stage in range(config.virtual_pipeline_model_parallel_size or 1):
         vp_stage = stage if config.virtual_pipeline_model_parallel_size else None
-        tensor_parallel.model_parallel_cuda_manual_seed(
-            seed + 10 * stage + parallel_state.get_pipeline_model_parallel_rank()
-        )
+        own_seed = seed + 10 * stage + parallel_state.get_pipeline_model_parallel_rank()
+        torch.default_generator.manual_seed(own_seed)  # a router starts on the CPU, even with a GPU
+        tensor_parallel.model_parallel_cuda_manual_seed(own_seed)
         model = GPTModel(
             config,
             get_gpt_decoder_block_spec(config, True, vp_stage=vp_stage)
@@ -151,6 +155,8 @@ def build_chunks(config, tied=True, seed=0, te=False, positions="learned_absolut
             position_embedding_type=positions,
             vp_stage=vp_stage,
         )
+        if te and devices.device_count("cuda"):
+            model.cuda()
         chunks.append(Float16Module(config, model) if config.bf16 or config.fp16 else model)
     return chunks
 
@@ -159,7 +165,8 @@ class Job:
     """`side` is "ours" or "megatron". `model`, `ddp` and `adam` change Megatron's three configs.
 
     `muon` is a dict of `muon_*` settings, without that prefix, and selects Muon.
-    `te=True` takes Transformer Engine's layers, and needs the ranks of the `forks` fixture.
+    `te=True` takes Transformer Engine's layers. They need the ranks of the `forks` fixture, which have the
+    stand-in, or else GPUs and `real_te.prepare()`.
     """
 
     def __init__(
@@ -177,6 +184,7 @@ class Job:
         **our_options,
     ):
         self.side, self.steps = side, 0
+        self.device = torch.device(torch.cuda.current_device() if devices.device_count("cuda") else "cpu")
         self.config = config = model_config(**{"use_cpu_initialization": not te} | dict(model))
         chunks = build_chunks(config, tied, seed, te, positions)
         ddp_settings = {
@@ -226,7 +234,7 @@ class Job:
         data_ranks = parallel_state.get_data_parallel_world_size()
         generator = torch.Generator().manual_seed(self.steps)
         starts = torch.randint(VOCABULARY, (GLOBAL_BATCH, 1), generator=generator)
-        text = (starts + 3 * torch.arange(LENGTH + 1)) % VOCABULARY
+        text = ((starts + 3 * torch.arange(LENGTH + 1)) % VOCABULARY).to(self.device)
         # With fewer than four microbatches, an interleaved schedule would be all warm-up.
         count = 4 if len(self.chunks) > 1 else 2
         own = text.chunk(data_ranks)[parallel_state.get_data_parallel_rank()].chunk(count)
@@ -241,17 +249,19 @@ class Job:
             forward_only=forward_only,
         )
         totals = torch.tensor([sum(result["loss"] for result in results), len(results)], dtype=torch.float64)
-        dist.all_reduce(totals)
+        dist.all_reduce(totals := totals.to(self.device))
         return (totals[0] / totals[1]).item()
 
     def _forward(self, iterator, model):
         text = next(iterator)
-        positions = torch.arange(LENGTH).expand(len(text), -1)
+        positions = torch.arange(LENGTH, device=self.device).expand(len(text), -1)
         tokens, labels, positions = (
             part.chunk(self.config.context_parallel_size, dim=1)[parallel_state.get_context_parallel_rank()]
             for part in (text[:, :-1], text[:, 1:], positions)
         )
-        mask = torch.ones(1, 1, tokens.shape[1], tokens.shape[1], dtype=torch.bool).triu(1)
+        mask = torch.ones(1, 1, tokens.shape[1], tokens.shape[1], dtype=torch.bool, device=self.device).triu(
+            1
+        )
 
         def loss_of(losses):
             report = {"loss": losses.float().mean().item()}
@@ -301,7 +311,7 @@ class Job:
             dist_checkpointing.save(state, str(folder), content_metadata=metadata)
 
     def load(self, folder):
-        links = self.optimizer.chained_optimizers
+        links = self.optimizer.chained_optimizers if megatron_optimizer.USING_PYTORCH_OPTIMIZER else []
         for link in links:
             _let_torch_adam_load(link)
         metadata = dist_checkpointing.load_content_metadata(str(folder))

@@ -4,6 +4,7 @@ The learning rate changes at every step, and one of the five is skipped. The `gp
 """
 
 import warnings
+from functools import partial
 from unittest.mock import patch
 
 import pytest
@@ -13,6 +14,7 @@ import torch.distributed as dist
 import fp8_distopt as fd
 from fp8_distopt.optim.weights.fp8_bucket_storage import Fp8BucketStorage
 from fp8_distopt.runtime import devices
+from tests.integrations.megatron import real_te
 from tests.integrations.megatron.layouts import DELAYED_WGRAD, GROUPED_EXPERTS, te_layers
 from tests.tiers import slow
 
@@ -73,6 +75,12 @@ GPU_CASES = {"delayed scaling": (2, PER_TOKEN | {"model": {}}, [FULL, LOCAL, STE
 GPU_CASES |= {
     name: CASES[name] for name in NAMES if name in ("one rank", "BF16", "compact") or "Muon" in name
 }
+TE_GPU_CASES = {
+    "tensorwise": CASES["TE layers"],
+    "delayed": CASES["TE delayed scaling"],
+    "blockwise": CASES["TE blockwise"],
+    "local layers": (2, FP8, [TE]),
+}
 
 
 def history(**options):
@@ -95,25 +103,34 @@ def test_replays_equal_eager_steps(forks, name):
     compare(forks.run, *CASES[name])
 
 
+def components_of(job):
+    return job.optimizer.optimizer.chunks[0].engine._components
+
+
 def leave_a_transpose_stale(job, step):
     """It spares a job without graphs. Those of single layers do not hold the refresh, but only read it."""
     if step == 0:
         weight = job.chunks[0].module.module.decoder.layers[1].mlp.linear_fc2.weight
-        old, refresh = weight.fp8.transposed.clone(), Fp8BucketStorage.after_gather
+        old, parts = weight.fp8.transposed.clone(), components_of(job)
 
-        def refresh_all_but_one(storage, kernels):
-            refresh(storage, kernels)
+        def refresh_all_but_one(refresh, *args):
+            refresh(*args)
             if devices.is_capturing(old.device) or job.impl in ("local", "transformer_engine"):
                 weight.fp8.transposed.copy_(old)
 
-        Fp8BucketStorage.after_gather = refresh_all_but_one
+        for bucket in parts.state.buffer.buckets:
+            bucket.weights.after_gather = partial(refresh_all_but_one, bucket.weights.after_gather)
+        if (local := parts.updater._local_weights).buckets:  # on one GPU, one launch does that for them all
+            local.after_update = partial(refresh_all_but_one, local.after_update)
 
 
 def move_the_transposes(job, step):
     """Everything that Python reads follows them, so only a graph can notice."""
     if step == 3:
         job.optimizer.wait_for_params()
-        for bucket in job.optimizer.optimizer.chunks[0].engine.state.buffer.buckets:
+        local = components_of(job).updater._local_weights  # its one launch has the old addresses
+        local.after_update = lambda: [bucket.weights.after_gather(local._kernels) for bucket in local.buckets]
+        for bucket in components_of(job).state.buffer.buckets:
             if isinstance(weights := bucket.weights, Fp8BucketStorage):
                 job.kept = weights._cache, getattr(job, "kept", None)
                 weights._cache = weights._cache.clone()
@@ -163,9 +180,12 @@ def test_a_stale_transpose_and_a_moved_buffer_fail_that_comparison(forks, kind):
 @pytest.fixture
 def on_gpus(ranks):
     def run(size, function, **options):
-        ranks.stop()  # Megatron keeps its graphs in class attributes
-        return ranks.run(size, function, backend="nccl", kernels="auto", **options)
+        results = ranks.run(size, function, backend="nccl", kernels="auto", **options)
+        if options["impl"] != "none" or options.get("captures_step"):
+            ranks.stop()  # Megatron keeps its graphs in class attributes
+        return results
 
+    ranks.stop()
     return run
 
 
@@ -174,6 +194,14 @@ def on_gpus(ranks):
 def test_real_graphs_equal_eager_steps(on_gpus, name):
     size, job, kinds = GPU_CASES[name]
     compare(on_gpus, size, job, [kind for kind in kinds if kind != TE])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", TE_GPU_CASES)
+def test_real_graphs_equal_eager_steps_with_transformer_engine(on_gpus, name):
+    size, job, kinds = TE_GPU_CASES[name]
+    real_te.skip_unless_it_runs(job.get("model", {}).get("fp8_recipe"))
+    compare(on_gpus, size, job, kinds)
 
 
 @pytest.mark.gpu

@@ -138,9 +138,9 @@ class Reference:
             for key, expected in ({"master": twin} | state).items():
                 atol = tolerance * expected.abs().max().item()
                 message = f"{name}/{key}: {{}}".format
-                torch.testing.assert_close(
-                    actual[key], expected.detach(), rtol=0, atol=atol, msg=message, check_dtype=False
-                )
+                found = actual[key].cpu() if key == "step" else actual[key]  # AdamW counts on the host
+                wanted = expected.cpu() if key == "step" else expected.detach()
+                torch.testing.assert_close(found, wanted, rtol=0, atol=atol, msg=message, check_dtype=False)
             if getattr(param, "delayed_scales", None) is not None:
                 assert param.delayed_scales.all() and torch.equal(param.delayed_scales, twin.delayed_scales)
 
