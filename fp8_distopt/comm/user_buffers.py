@@ -8,6 +8,7 @@ collective the same part of it. Buckets meet that. Scratch buffers do not: each 
 from __future__ import annotations
 
 import contextlib
+import warnings
 from typing import Any
 
 import torch
@@ -73,7 +74,7 @@ class RegisteredPool(Allocator):
 def registered_pools(
     mesh: Mesh, device: torch.device, symmetric: bool, scratch: Allocator
 ) -> tuple[Allocator, Allocator]:
-    """Collective. Return allocators for buckets and for scratch buffers. Without NCCL, both are ordinary.
+    """Collective. Return allocators for buckets and for scratch buffers. Without NCCL's, both are ordinary.
 
     If other engines have registered `scratch`, it is registered with this one's groups too, and returned.
     """
@@ -85,6 +86,14 @@ def registered_pools(
     if isinstance(shards := mesh.shards, TwoLevels) and shards.gathers_flat:
         natives += [shards.flat] if isinstance(shards.flat, NativeTransport) else []
     if not (groups := [each.group for each in natives if devices.uses_nccl(each.group, device)]):
+        return ORDINARY, scratch
+    lacks_allocator = not torch_private.backend_of(groups[0], device).supports_tensor_alloc(device)
+    if mesh.control.all_reduce_max([lacks_allocator])[0]:  # all ranks or none must register
+        warnings.warn(
+            "nccl_ub has no effect: torch offers NCCL's allocator only where every GPU supports multicast, "
+            "as on an NVSwitch. Leave the option out.",
+            stacklevel=1,
+        )
         return ORDINARY, scratch
     if isinstance(scratch, RegisteredPool):
         scratch.register(groups)

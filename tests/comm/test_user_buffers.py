@@ -86,6 +86,21 @@ def test_it_has_no_effect_on_gloo_or_alone(ranks):
         build(nccl_ub="yes")
 
 
+def build_where_one_rank_lacks_multicast():
+    with registered_memory(has_multicast=dist.get_rank() == 0) as seen:
+        with pytest.warns(UserWarning, match="nccl_ub has no effect.*multicast"):
+            model, optimizer = build(transport="native", nccl_ub=True)
+        assert not seen.pools
+    plain = build(transport="native")
+    for job in ((model, optimizer), plain):
+        train(*job, 2)
+    assert_same_snapshots(snapshot(model, optimizer), snapshot(*plain))
+
+
+def test_all_ranks_warn_and_use_ordinary_memory_if_one_lacks_nccls_allocator(ranks):
+    ranks.run(2, build_where_one_rank_lacks_multicast)
+
+
 def train_under_megatron(symmetric):
     from tests.integrations.megatron import jobs
 

@@ -33,7 +33,7 @@ class Pool(TorchDispatchMode):
 
 
 @contextlib.contextmanager
-def registered_memory():
+def registered_memory(has_multicast=True):
     """Yield the pools, and the collectives: the name of each, and its place if that is symmetric."""
     seen = SimpleNamespace(pools=[], collectives=[])
 
@@ -47,7 +47,8 @@ def registered_memory():
             pool.symmetric_in[group] = symm
 
         return SimpleNamespace(
-            mem_allocator=ALLOCATOR,
+            supports_tensor_alloc=lambda device: has_multicast,
+            mem_allocator=ALLOCATOR if has_multicast else None,
             register_mem_pool=register,
             deregister_mem_pool=lambda pool: pool.symmetric_in.pop(group),
         )

@@ -161,10 +161,14 @@ def test_our_groups_get_the_options_of_the_callers(ranks):
 def use_registered_buffers(symmetric):
     options = {"transport": "native", "nccl_ub": True, "disable_symmetric_registration": not symmetric}
     model = nn.Linear(32, 32).to(own_gpu())
-    with mock.patch.object(torch.cuda, "use_mem_pool", wraps=torch.cuda.use_mem_pool) as used:
-        optimizer = fd.DistributedAdam(model.parameters(), model=model, **options)
-    segments = used.call_args.args[0].snapshot()
-    assert any(0 <= model.weight.data_ptr() - each["address"] < each["total_size"] for each in segments)
+    if dist.group.WORLD._get_backend(own_gpu()).supports_tensor_alloc(own_gpu()):
+        with mock.patch.object(torch.cuda, "use_mem_pool", wraps=torch.cuda.use_mem_pool) as used:
+            optimizer = fd.DistributedAdam(model.parameters(), model=model, **options)
+        segments = used.call_args.args[0].snapshot()
+        assert any(0 <= model.weight.data_ptr() - each["address"] < each["total_size"] for each in segments)
+    else:
+        with pytest.warns(UserWarning, match="nccl_ub has no effect"):
+            optimizer = fd.DistributedAdam(model.parameters(), model=model, **options)
     del optimizer
     follow_adamw("auto", device=own_gpu(), **options)
     stay_near_adamw("compact", "mxfp8", device=own_gpu(), shard_grads=True, **options)
