@@ -48,7 +48,7 @@ def handle_of(weight: Any) -> tuple[Tensor | None, bool]:
     owner = cast(CompiledOwner | None, fp8.owner)
     if owner is None or not (owner.has_state and owner.wants_calls) or owner.holder() is not weight:
         return None, False
-    if not torch_private.CAN_CALL_BACK_FROM_GRAPHS or torch.compiler.is_exporting():
+    if not torch_private.CAN_CALL_BACK_FROM_GRAPHS or torch_private.is_exporting():
         return None, False
     if owner.handle is None:
         _owners[id(weight)] = owner

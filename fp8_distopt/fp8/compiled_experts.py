@@ -27,7 +27,7 @@ Tensor = torch.Tensor
 
 
 def can_compile(x: Tensor, weight: Tensor) -> bool:
-    if not torch_private.CAN_CALL_BACK_FROM_GRAPHS or torch.compiler.is_exporting():
+    if not torch_private.CAN_CALL_BACK_FROM_GRAPHS or torch_private.is_exporting():
         return False
     is_plain_use = isinstance(weight, torch.nn.Parameter) and not differentiable.is_transformed(x, weight)
     return is_plain_use and not is_sharded_fp8(weight) and multiplies_in_fp8(weight)

@@ -13,7 +13,7 @@ from fp8_distopt.fp8.storage import ACTIVATION_SLOT, GRADIENT_SLOT, Fp8Storage
 from fp8_distopt.fp8.weight import Fp8Weight
 from fp8_distopt.kernels.interface import DelayedScaleState
 from fp8_distopt.recipes import Recipe
-from fp8_distopt.runtime.torch_private import will_execute_node
+from fp8_distopt.runtime.torch_private import is_exporting, will_execute_node
 
 INPUT, WEIGHT = 0, 1  # among the arguments of both autograd functions
 
@@ -54,7 +54,7 @@ class InnerTensors(NamedTuple):
     def traced(weight: Any) -> InnerTensors:
         """Read them under torch.compile, which may only read those that exist."""
         fp8, handle = weight.fp8, weight._traced_handle
-        prefix = "" if torch.compiler.is_exporting() else "_traced_"
+        prefix = "" if is_exporting() else "_traced_"
         return InnerTensors(
             getattr(weight, f"{prefix}codes"),
             getattr(weight, f"{prefix}scale"),

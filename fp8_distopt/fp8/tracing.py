@@ -17,7 +17,7 @@ from fp8_distopt.fp8.edit import Edit
 from fp8_distopt.fp8.storage import Fp8Storage, Use
 from fp8_distopt.fp8.wrapper_tensor import WrapperTensor
 from fp8_distopt.recipes import Recipe
-from fp8_distopt.runtime.torch_private import disable_dynamo
+from fp8_distopt.runtime.torch_private import disable_dynamo, is_exporting
 
 # The recipe and dtype, and whether it has changed values, has a handle, and waits in the graph.
 Context = tuple[Recipe, torch.dtype, bool, bool, bool]
@@ -113,7 +113,7 @@ class TraceableWeight(WrapperTensor):
     def __tensor_flatten__(self) -> tuple[list[str], Context]:
         (handle, waits), is_changed = handle_of(self), self._changed_values is not None
         names = [name for name, field in _INNER_TENSORS.items() if getattr(self.fp8, field) is not None]
-        if not torch.compiler.is_exporting():
+        if not is_exporting():
             names = [f"_traced_{name}" for name in names] + ["_traced_handle"] * (handle is not None)
         context = self.fp8.recipe, self.dtype, is_changed, handle is not None, waits
         return names + ["_changed_values"] * is_changed, context

@@ -10,7 +10,9 @@ import torch
 
 from fp8_distopt.kernels import select_kernels
 from fp8_distopt.kernels.interface import DelayedScaleState, Quantized
+from fp8_distopt.kernels.scales import scale_from_amax
 from fp8_distopt.recipes import FORMATS, Block, Fp8Format
+from fp8_distopt.runtime.torch_private import is_exporting
 
 Tensor = torch.Tensor
 
@@ -24,8 +26,8 @@ def quantize(
     block: Block | None = None,
     delay: DelayedScaleState | None = None,
 ) -> Quantized:
-    delayed_scale = None if delay is None else delay.scale
-    results = _quantize(x, fmt.name, data, transposed, list(block or ()), delayed_scale)
+    scale = delay.scale if delay is not None else _traced_scale(x, fmt) if block is None else None
+    results = _quantize(x, fmt.name, data, transposed, list(block or ()), scale, delay is not None)
     if delay is not None:
         *results, amax_bits = results
         if delay.amax_bits is not None:
@@ -43,6 +45,13 @@ def dequantize(
     return _dequantize(data, scale, fmt.name, dtype, list(block or ()))
 
 
+def _traced_scale(x: Tensor, fmt: Fp8Format) -> Tensor | None:
+    """Inductor fuses this amax into the kernel that writes `x`, which saves the cast a read."""
+    if not torch.compiler.is_dynamo_compiling() or is_exporting() or not x.numel():
+        return None
+    return scale_from_amax(x.detach().abs().amax().float().view(1), fmt.max_exponent)
+
+
 def _block(sizes: list[int]) -> Block | None:
     return Block(*sizes) if sizes else None
 
@@ -55,22 +64,33 @@ def _outputs(cast: Quantized, amax_bits: Tensor | None) -> list[Tensor]:
 
 @torch.library.custom_op("fp8_distopt::quantize", mutates_args=())
 def _quantize(
-    x: Tensor, fmt: str, data: bool, transposed: bool, block: list[int], delayed_scale: Tensor | None
+    x: Tensor,
+    fmt: str,
+    data: bool,
+    transposed: bool,
+    block: list[int],
+    delayed_scale: Tensor | None,
+    records: bool = True,
 ) -> list[Tensor]:
-    delay = (
-        None if delayed_scale is None else DelayedScaleState(delayed_scale, x.new_zeros(1, dtype=torch.int32))
-    )
+    amax_bits = x.new_zeros(1, dtype=torch.int32) if records and delayed_scale is not None else None
+    delay = None if delayed_scale is None else DelayedScaleState(delayed_scale, amax_bits)
     cast = select_kernels("auto", x.device).quantize(
         x, FORMATS[fmt], data=data, transposed=transposed, block=_block(block), delay=delay
     )
-    return _outputs(cast, None if delay is None else delay.amax_bits)
+    return _outputs(cast, amax_bits)
 
 
 @_quantize.register_fake
 def _quantize_fake(
-    x: Tensor, fmt: str, data: bool, transposed: bool, block: list[int], delayed_scale: Tensor | None
+    x: Tensor,
+    fmt: str,
+    data: bool,
+    transposed: bool,
+    block: list[int],
+    delayed_scale: Tensor | None,
+    records: bool = True,
 ) -> list[Tensor]:
-    amax_bits = None if delayed_scale is None else x.new_empty(1, dtype=torch.int32)
+    amax_bits = x.new_empty(1, dtype=torch.int32) if records and delayed_scale is not None else None
     return _outputs(Quantized.empty(x, _block(block), data, transposed), amax_bits)
 
 

@@ -68,7 +68,7 @@ OptimizerHook = Literal[
 # A dispatch key that no tensor has otherwise, and that ranks below the one for `__torch_dispatch__`.
 WRAPPER_KEY = "CustomRNGKeyId"
 _WRAPPER_KEYS = torch._C.DispatchKeySet(torch._C._dispatch_key_parse(WRAPPER_KEY))
-CAN_CALL_BACK_FROM_GRAPHS = torch.__version__ >= "2.13"
+CAN_CALL_BACK_FROM_GRAPHS = torch.__version__ >= "2.11"
 CAN_MOVE_STORAGES = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
 
 
@@ -99,6 +99,11 @@ def is_profiling() -> bool:
 def is_compiling() -> bool:
     """Like `torch.compiler.is_compiling`, which in torch 2.9 is false while Dynamo inspects a tensor."""
     return torch.compiler.is_compiling() or torch._guards.CompileContext.try_get() is not None
+
+
+def is_exporting() -> bool:
+    """Like `torch.compiler.is_exporting`, which torch 2.11's Dynamo takes to be true in every trace."""
+    return torch.compiler._is_exporting_flag
 
 
 def keep_in_order(operator: Any) -> None:

@@ -18,6 +18,7 @@ from fp8_distopt.runtime import devices
 from fp8_distopt.runtime.torch_private import CAN_CALL_BACK_FROM_GRAPHS
 from tests.fp8.test_linear import WIDE_LAYERS, Conv1D, check_three_matmuls, train_under_inductor
 from tests.kernels.test_step import make_coefficients, make_table, run_adam
+from tests.kernels.test_traceable import check_compiled_casts
 from tests.optim.rules.test_parity import follow_adamw
 from tests.optim.test_graphs import FORMATS, SCOPES, compare_trainers, compare_with_eager
 
@@ -67,12 +68,16 @@ def test_compiled_blockwise_matmuls_find_their_scales():
     check_three_matmuls(layer, (3, 47), tolerance=2**-7, wrap=torch.compile, recipe="blockwise")
 
 
+def test_inductor_finds_the_scale_of_eager_code():
+    check_compiled_casts(GPU, "inductor")
+
+
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_a_compiled_model_trains(recipe):
     train_under_inductor(GPU, recipe, batch_sizes=(16, 16, 21) if recipe == "current" else (16, 16))
 
 
-@pytest.mark.skipif(not CAN_CALL_BACK_FROM_GRAPHS, reason="needs torch 2.13")
+@pytest.mark.skipif(not CAN_CALL_BACK_FROM_GRAPHS, reason="needs torch 2.11")
 @pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
 def test_compiled_experts_and_layers_write_the_eager_gradients(mode):
     pytest.importorskip("transformers.integrations.moe")

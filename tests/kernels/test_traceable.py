@@ -1,14 +1,18 @@
 """The custom operators keep the contract that `torch.compile` relies on."""
 
+import math
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 import torch
+from torch._dynamo.testing import AotEagerAndRecordGraphs
 
 from fp8_distopt.fp8 import compiled, compiled_experts, matmul
 from fp8_distopt.fp8.storage import Fp8Storage
 from fp8_distopt.kernels import traceable
 from fp8_distopt.recipes import E4M3, MX_BLOCK, RECIPES, Block
+from tests.oracle import assert_same_bits, expected_cast
 
 ops = torch.ops.fp8_distopt
 BLOCKS = [None, Block(1, 128), Block(128, 128), MX_BLOCK]
@@ -26,6 +30,35 @@ def test_quantize(block, delayed, data, transposed):
     scale = torch.tensor([0.25]) if delayed else None
     arguments = torch.randn(48, 160), "e4m3", data, transposed, list(block or ()), scale
     torch.library.opcheck(ops.quantize.default, arguments)
+
+
+def test_quantize_by_a_scale_from_the_graph():
+    arguments = torch.randn(48, 160), "e4m3", True, True, [], torch.tensor([0.25]), False
+    torch.library.opcheck(ops.quantize.default, arguments)
+
+
+def check_compiled_casts(device, backend):
+    """The largest values lie on both sides of a change of scale."""
+    torch.compiler.reset()
+    cast = partial(traceable.quantize, fmt=E4M3, data=True, transposed=True)
+    compiled_cast = torch.compile(lambda x: cast(-x), backend=backend, fullgraph=True)
+    for largest in (0, 7, 7.03125, -3e38, math.inf, math.nan):
+        x = torch.rand(48, 160).bfloat16() * bool(largest)
+        x[5, 9] = largest
+        actual = compiled_cast(x.to(device))
+        if math.isfinite(largest):
+            codes, scale = expected_cast(-x.float(), E4M3.dtype)
+            assert actual.scale == actual.transposed_scale == scale
+            assert_same_bits(actual.data.cpu(), codes)
+            assert_same_bits(actual.transposed.cpu(), codes.t())
+        else:
+            assert actual.scale.isnan() and actual.data.view(E4M3.dtype).float().isnan().all()
+
+
+def test_a_compiled_cast_takes_its_amax_in_the_graph():
+    check_compiled_casts("cpu", recorder := AotEagerAndRecordGraphs())
+    (graph,) = recorder.fw_graphs
+    assert "aten.amax" in graph.code
 
 
 @pytest.mark.parametrize("block", BLOCKS)

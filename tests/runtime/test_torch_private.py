@@ -143,7 +143,18 @@ def test_disable_dynamo_keeps_a_function_out_of_the_graph():
     assert compiled(torch.zeros(()), torch_private.disable_dynamo(is_xla)) == 0
 
 
-@pytest.mark.skipif(not torch_private.CAN_CALL_BACK_FROM_GRAPHS, reason="needs torch 2.13")
+def test_an_export_is_told_from_a_compilation():
+    class Flag(nn.Module):
+        def forward(self, x):
+            return x + int(torch_private.is_exporting())
+
+    x = torch.zeros(())
+    assert Flag()(x) == torch.compile(Flag(), backend="eager", fullgraph=True)(x) == 0
+    for strict in (False, True):
+        assert torch.export.export(Flag(), (x,), strict=strict).module()(x) == 1
+
+
+@pytest.mark.skipif(not torch_private.CAN_CALL_BACK_FROM_GRAPHS, reason="needs torch 2.11")
 def test_an_operator_that_is_kept_in_order_runs_although_nothing_uses_it():
     calls = []
 

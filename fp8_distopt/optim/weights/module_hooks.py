@@ -104,7 +104,7 @@ class WaitingParameters(dict[str, Any]):
 
     def _graph_can_wait(self) -> bool:
         """A graph reads a kept reference without a lookup, and an exported one every weight."""
-        is_unseen = self.keeps_references or torch.compiler.is_exporting()
+        is_unseen = self.keeps_references or torch_private.is_exporting()
         return torch_private.CAN_CALL_BACK_FROM_GRAPHS and not is_unseen
 
     def _wait(self, *names: Hashable) -> None:

@@ -19,7 +19,7 @@ from tests.models import batch, mlp, train
 from tests.optim.weights.test_overlap import LazyTransport, build
 from tests.oracle import assert_same_bits, assert_same_snapshots, snapshot
 
-needs_callbacks = pytest.mark.skipif(not CAN_CALL_BACK_FROM_GRAPHS, reason="needs torch 2.13")
+needs_callbacks = pytest.mark.skipif(not CAN_CALL_BACK_FROM_GRAPHS, reason="needs torch 2.11")
 
 
 def stack(bias=False, recipe="current"):
