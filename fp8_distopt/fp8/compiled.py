@@ -1,4 +1,4 @@
-"""The two operators through which compiled code reaches the optimizer that holds an FP8 weight.
+"""The operators through which compiled code reaches the optimizer that holds an FP8 weight.
 
 `after_gather` waits for the weight's all-gather, and `write_grad` multiplies its gradient into the bucket.
 Both name the weight by its *handle*, a tensor on the host that holds the parameter's `id`. It is an input of
@@ -91,10 +91,23 @@ def wait_for_gather(handle: Tensor) -> None:
         owner.wait()
 
 
+@torch.library.custom_op("fp8_distopt::distinct", mutates_args=())
+def distinct(handle: Tensor) -> Tensor:
+    """Return a copy of a handle that is new to the compiler, so that it does not merge two equal writes.
+
+    A write cannot declare a side effect itself: that would hide `RUNS_PYTHON` from Inductor.
+    """
+    return handle.clone()
+
+
+distinct.register_fake(torch.empty_like)
+torch_private.keep_in_order(distinct)
+
+
 def write_grad(a: Operand, b: Operand, dtype: torch.dtype, weight: Tensor, handle: Tensor) -> Tensor:
     """Make a @ b.T a gradient of the weight, and return the zeros that the graph gives autograd instead."""
     zero = _write_grad(
-        *a[:2], *b[:2], a.fmt.name, b.fmt.name, list(a.block or ()), dtype, weight.dtype, handle
+        *a[:2], *b[:2], a.fmt.name, b.fmt.name, list(a.block or ()), dtype, weight.dtype, distinct(handle)
     )
     return zero.expand(weight.shape)
 
@@ -126,9 +139,6 @@ def _write_grad(
 @_write_grad.register_fake
 def _write_grad_fake(a_codes: Tensor, *arguments: Any) -> Tensor:
     return a_codes.new_empty((), dtype=arguments[-2])
-
-
-torch_private.keep_in_order(_write_grad)  # or two equal products would be merged into one
 
 
 class WeightGrad:

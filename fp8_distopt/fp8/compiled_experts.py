@@ -59,6 +59,8 @@ class _GroupedLinear(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight, counts), call, inner = ctx.saved_tensors, ctx.call, InnerTensors(*ctx.inner)
         wants_x, wants_weight, delay = call.plan_backward(ctx, inner)
+        if inner.handle is not None:
+            inner = inner._replace(handle=compiled.distinct(inner.handle))
         grad_x, grad_weight, amax_bits = _backward(
             grad, x, counts, wants_x, wants_weight, weight.dtype, *_arguments(call, inner)
         )
@@ -185,4 +187,3 @@ def _new_grads(
 
 
 _backward.register_fake(_new_grads)
-torch_private.keep_in_order(_backward)

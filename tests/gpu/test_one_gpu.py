@@ -87,13 +87,14 @@ def test_compiled_experts_and_layers_write_the_eager_gradients(mode):
     model = fd.convert_to_fp8(Moe().to(GPU))
     optimizer = fd.DistributedAdam(model.parameters(), model=model)
     compiled = torch.compile(model, fullgraph=True, mode=mode)
-    for _ in range(4):  # Inductor replays its CUDA graphs from the third run on
+    for step in range(5):  # Inductor replays its CUDA graphs from the third run on
         x, grads = torch.randn(16, 32, device=GPU), []
         for run in (model, compiled):
             optimizer.zero_grad()
             run(x).square().sum().backward()
             grads.append([param.grad.clone() for param in model.parameters()])
-        assert all((ours - eager).norm() < 0.1 * eager.norm() for eager, ours in zip(*grads, strict=True))
+        errors = [((ours - eager).norm() / eager.norm()).item() for eager, ours in zip(*grads, strict=True)]
+        assert all(error < 0.1 for error in errors), (step, errors)
 
 
 @pytest.mark.parametrize("options", FORMATS, ids=lambda options: options["recipe"])

@@ -41,13 +41,13 @@ def check_compiled_casts(device, backend):
     """The largest values lie on both sides of a change of scale."""
     torch.compiler.reset()
     cast = partial(traceable.quantize, fmt=E4M3, data=True, transposed=True)
-    compiled_cast = torch.compile(lambda x: cast(-x), backend=backend, fullgraph=True)
+    compiled_cast = torch.compile(lambda x: cast(x / 2), backend=backend, fullgraph=True)
     for largest in (0, 7, 7.03125, -3e38, math.inf, math.nan):
         x = torch.rand(48, 160).bfloat16() * bool(largest)
         x[5, 9] = largest
         actual = compiled_cast(x.to(device))
         if math.isfinite(largest):
-            codes, scale = expected_cast(-x.float(), E4M3.dtype)
+            codes, scale = expected_cast(x.float() / 2, E4M3.dtype)
             assert actual.scale == actual.transposed_scale == scale
             assert_same_bits(actual.data.cpu(), codes)
             assert_same_bits(actual.transposed.cpu(), codes.t())
@@ -93,6 +93,10 @@ def stored(*shape):
 
 def test_after_gather():
     torch.library.opcheck(compiled.after_gather, (torch.ones(1), torch.ones(2), torch.tensor([0])))
+
+
+def test_distinct():
+    torch.library.opcheck(compiled.distinct, (torch.tensor([0]),))
 
 
 def test_write_grad(monkeypatch):

@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch._dynamo.testing import AotEagerAndRecordGraphs
 from torch.utils.checkpoint import checkpoint
 
 import fp8_distopt as fd
@@ -229,3 +230,20 @@ def train_dense(when):
 @pytest.mark.parametrize("when", ["before the optimizer", "after eager steps"])
 def test_compiled_code_never_reads_a_stale_weight(ranks, when):
     ranks.run(2, train_dense, when=when)
+
+
+@needs_callbacks
+def test_inductor_can_see_that_the_writes_must_stay_out_of_its_cuda_graphs():
+    """A replay would run no Python, and so leave the gradient at zero."""
+    pytest.importorskip("transformers.integrations.moe")
+    from torch._inductor.utils import is_cudagraph_unsafe_fx_node
+
+    from tests.experts.models import Moe
+
+    torch.compiler.reset()
+    model, recorder = fd.convert_to_fp8(Moe()), AotEagerAndRecordGraphs()
+    _optimizer = fd.DistributedAdam(model.parameters(), model=model)
+    torch.compile(model, backend=recorder, fullgraph=True)(batch(0)).sum().backward()
+    unsafe = [str(n.target) for n in recorder.bw_graphs[0].graph.nodes if is_cudagraph_unsafe_fx_node(n)]
+    assert unsafe.count("fp8_distopt.write_grad.default") == 1
+    assert unsafe.count("fp8_distopt.experts_backward.default") == 2
