@@ -20,6 +20,7 @@ from fp8_distopt.runtime import allocation, devices
 from fp8_distopt.runtime.torch_private import foreach_copy_, foreach_norm
 
 OURS = "fp8_distopt, whole FP8 step"
+REPLAYED = "fp8_distopt, as a CUDA graph"
 ADAMW = "AdamW(fused=True), FP32 only"
 STOCK = "stock operations, whole FP8 step"
 COMPILED = "torch.compile, whole FP8 step"
@@ -54,11 +55,19 @@ class OurStep:
 
     def set_gradients(self) -> None:
         """Pass the gradients through autograd, so that the optimizer's hooks run as in training."""
+        self.optimizer.zero_grad()  # a replay cannot mark the last ones as consumed
         torch.autograd.backward(self._params, self._grads)
 
     def __call__(self) -> None:
         self.optimizer.step()
         self.optimizer.wait_for_params()
+
+    def replayed(self, device: torch.device) -> Case:
+        """Capture the step, and return a case that replays it."""
+        self.set_gradients()
+        devices.warm_up(self, device)
+        self.set_gradients()
+        return Case(REPLAYED, devices.capture(self, device)[0], self.set_gradients, is_ours=True)
 
 
 class StockStep:
@@ -166,6 +175,7 @@ def run(device: torch.device, millions: float | None, rounds: int, with_compile:
     cases = [
         Case(ADAMW, stock.adamw_only, stock.set_gradients),
         Case(OURS, ours, ours.set_gradients, is_ours=True),
+        *([ours.replayed(device)] if devices.supports_graphs(device) else []),
         Case(STOCK, stock.eager, stock.set_gradients),
         *([Case(COMPILED, stock.compiled, stock.set_gradients)] if with_compile else []),
         Case(COPY, lambda: target.copy_(source)),

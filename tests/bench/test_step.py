@@ -8,7 +8,23 @@ from fp8_distopt.cli import main
 from fp8_distopt.fp8.module import Fp8Layer
 from fp8_distopt.pretrain.config import TrainConfig
 from fp8_distopt.pretrain.gpt.trainer import build_model
+from tests.oracle import assert_same_snapshots, snapshot
 from tests.tiers import slow
+
+
+@pytest.mark.gpu
+def test_the_replayed_case_does_the_work_of_the_eager_one():
+    device = torch.device("cuda", 0)
+    weights, grads = ([torch.randn(64, 64, device=device) * std for _ in range(3)] for std in (0.02, 0.1))
+    eager, mixed = step.OurStep(weights, grads), step.OurStep(weights, grads)
+    case = mixed.replayed(device)  # whose warm-up is a step
+    for run in (case.run, mixed, case.run):
+        case.setup()
+        run()
+    for _ in range(4):
+        eager.set_gradients()
+        eager()
+    assert_same_snapshots(*(snapshot(each.model, each.optimizer) for each in (eager, mixed)))
 
 
 @pytest.mark.parametrize("baseline", ["eager", *slow("compiled")])
