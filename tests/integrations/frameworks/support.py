@@ -17,7 +17,7 @@ from fp8_distopt.optim.grads.store import GradStore
 from tests.ranks import TIMEOUT_SECONDS
 
 OPTIONS = {"kernels": "torch", "bucket_cap_mb": 0.002}
-KERNELS = {"cpu": "torch", "cuda": "triton"}
+KERNELS = {"cpu": "torch", "cuda": "auto"}
 GRADS, PARAMS = {"shard_grads": True}, {"shard_params": True}
 KEPT = [PARAMS | {"keep_for_backward": True}, PARAMS | {"keep_until_step": True}]
 # A larger eps keeps Adam from turning the rounding of a tiny gradient into a whole step.
