@@ -1,5 +1,7 @@
 """The three matmuls of a stack, against FP64 products of each expert's operands as torch rounds them."""
 
+import itertools
+import math
 from functools import partial
 from unittest import mock
 
@@ -14,7 +16,7 @@ from fp8_distopt.fp8.storage import Fp8Storage
 from fp8_distopt.fp8.weight import as_parameter
 from fp8_distopt.kernels import reference, select_kernels
 from fp8_distopt.kernels.interface import AdditionSeed, Operand
-from fp8_distopt.recipes import E4M3, resolve_recipe
+from fp8_distopt.recipes import E4M3, MX_BLOCK, Block, resolve_recipe
 from fp8_distopt.runtime import devices
 from tests.experts.models import RECIPES, Moe
 from tests.models import batch, interpreted
@@ -131,12 +133,27 @@ def test_grouped_gradients_add_up_in_the_bucket(grouped):
     oracle.check(optimizer)
 
 
-@pytest.mark.parametrize(
-    "device", [pytest.param("cpu", marks=interpreted), pytest.param("cuda", marks=pytest.mark.gpu)]
-)
-def test_the_grouped_kernel_adds_to_bf16_with_the_noise_of_a_separate_addition(device):
-    if device == "cuda" and not devices.has_fp8_units(torch.device("cuda", 0)):
+@pytest.fixture(params=[pytest.param("cpu", marks=interpreted), pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    if request.param == "cuda" and not devices.has_fp8_units(torch.device("cuda", 0)):
         pytest.skip("needs FP8 units")
+    return request.param
+
+
+@pytest.mark.parametrize("block", [None, Block(1, 128), MX_BLOCK], ids=["tensor", "blockwise", "mxfp8"])
+def test_a_group_may_start_and_stop_anywhere_in_the_kernels_steps(device, block):
+    bounds = [0, 5, 5, 128, 128, 512, 900, 1040]
+    factors = 2 ** torch.arange(1056, device=device).div(128).floor().remainder(2)  # so that scales differ
+    a, b = (torch.randint(-2, 3, (rows, 1056), device=device) * factors for rows in (80, 144))  # exact sums
+    casts = (reference.quantize(x, E4M3, data=True, transposed=False, block=block) for x in (a, b))
+    operands = [Operand(cast.data, cast.scale, E4M3, block) for cast in casts]
+    expected = torch.stack([a[:, i:j] @ b[:, i:j].t() for i, j in itertools.pairwise(bounds)])
+    actual, ends = torch.full_like(expected, math.nan), torch.tensor(bounds[1:], device=device).int()
+    select_kernels("triton", a.device).multiply_columns(*operands, ends, actual, False)
+    assert torch.equal(actual, expected)
+
+
+def test_the_grouped_kernel_adds_to_bf16_with_the_noise_of_a_separate_addition(device):
     a, b = (torch.randint(-8, 8, (rows, 32), device=device).float() for rows in (48, 16))  # exact sums
     operands = [Operand(*reference.quantize(x, E4M3, data=True, transposed=False)[:2], E4M3) for x in (a, b)]
     product = torch.stack([a[:, own] @ b[:, own].t() for own in (slice(5), slice(5, 32))])

@@ -31,12 +31,16 @@ COMPILER_OPTIONS = {"enable_fp_fusion": False}
 _ADAM = {"ROWS": 4, "num_warps": 4}
 _RECAST = {"PASSES": 16, "ROWS": 8, "num_warps": 4}
 _GRADS = {"ROWS": 8, "num_warps": 4}
+_INT4 = {"ROWS": 4, "num_warps": 1}
 _FLAT = {"BLOCK": 8192, "num_warps": 8}
 _SMALL_TILE = {"SIDE": 64, "num_warps": 4}
 _MX_TILE = {"SIDE": 64, "num_warps": 2}
+_REQUANTIZE = {"SIDE": 32, "num_warps": 1}
 _LARGE_TILE = {"SIDE": TILE, "num_warps": 8}
-# Not tuned. Three stages fit the shared memory of an Ada GPU. A matmul's sums may be fused.
-_MATMUL = {"SIDE": 128, "num_warps": 8, "num_stages": 3, "enable_fp_fusion": True}
+# Three stages fit the shared memory of an Ada GPU. A matmul's sums may be fused.
+_MATMUL = {"ACROSS": 128, "num_stages": 3, "enable_fp_fusion": True}
+_BY_ROWS = {"DOWN": 128, "num_warps": 8, **_MATMUL}
+_BY_COLUMNS = {"DOWN": 64, "num_warps": 4, **_MATMUL}
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
@@ -98,8 +102,9 @@ def transpose(data: torch.Tensor, cache: torch.Tensor, table: MatrixTable) -> No
 
 
 def requantize(buffers: Quantized, table: MatrixTable, fmt: Fp8Format) -> None:
-    tiles, cast = (len(table.tile_matrix),), _cast_args(fmt, table.matrices.device)
-    launch(casts.requantize, tiles, *buffers, *_matrix_tables(table), **cast, **_LARGE_TILE)
+    grid = (len(table.tile_matrix) * (TILE // _REQUANTIZE["SIDE"]) ** 2,)
+    cast = _cast_args(fmt, table.matrices.device)
+    launch(casts.requantize, grid, *buffers, *_matrix_tables(table), **cast, **_REQUANTIZE)
 
 
 def quantize(
@@ -145,22 +150,22 @@ def dequantize(
 
 
 def multiply_rows(rows: Operand, stack: Operand, ends: torch.Tensor, out: torch.Tensor) -> None:
-    (experts, outputs, depth), side = stack.codes.shape, _MATMUL["SIDE"]
-    grid = (*_grid(outputs, side), len(out) // side + min(experts + 1, len(out)))
+    experts, outputs, depth = stack.codes.shape
+    grid = (*_grid(outputs, _BY_ROWS["ACROSS"]), len(out) // _BY_ROWS["DOWN"] + min(experts + 1, len(out)))
     tensors = (_as_fp8(rows), rows.scale, _as_fp8(stack), stack.scale, out, ends)
     sizes = (experts, len(out), outputs, depth, *_scale_strides(rows), *_scale_strides(stack))
     constants = {"EXPERTS": 1 << experts.bit_length(), "BLOCK_ROWS": stack.block.rows if stack.block else 1}
-    launch(grouped.multiply_rows, grid, *tensors, *sizes, **_steps(rows), **constants, **_MATMUL)
+    launch(grouped.multiply_rows, grid, *tensors, *sizes, **_steps(rows), **constants, **_BY_ROWS)
 
 
 def multiply_columns(
     a: Operand, b: Operand, ends: torch.Tensor, out: torch.Tensor, add: bool, seed: AdditionSeed | None = None
 ) -> None:
-    (experts, height, width), side = out.shape, _MATMUL["SIDE"]
-    grid = (*_grid(width, side), *_grid(height, side), experts)
+    experts, height, width = out.shape
+    grid = (*_grid(width, _BY_COLUMNS["ACROSS"]), *_grid(height, _BY_COLUMNS["DOWN"]), experts)
     tensors = (_as_fp8(a), a.scale, _as_fp8(b), b.scale, out, ends, *(seed or (None, 0, 0)))
     sizes = (height, width, a.codes.shape[1], *_scale_strides(a), *_scale_strides(b))
-    launch(grouped.multiply_columns, grid, *tensors, *sizes, **_steps(a), ADD=add, **_MATMUL)
+    launch(grouped.multiply_columns, grid, *tensors, *sizes, **_steps(a), ADD=add, **_BY_COLUMNS)
 
 
 def _as_fp8(operand: Operand) -> torch.Tensor:
@@ -191,17 +196,17 @@ def encode_wire(grads: torch.Tensor, wire: torch.Tensor, rank: int) -> None:
 
 def encode_int4(grads: torch.Tensor, wire: torch.Tensor, rank: int, seed: WireSeed) -> None:
     ranks, chunks, _ = grads.shape
-    grid = (*_grid(chunks, _GRADS["ROWS"]), ranks - (rank < ranks))
+    grid = (*_grid(chunks, _INT4["ROWS"]), ranks - (rank < ranks))
     arguments = (grads, wire, seed.step, wire.shape[1], chunks, rank, seed.salt, seed.first_chunk)
-    launch(int4.encode_int4, grid, *arguments, **_GRADS)
+    launch(int4.encode_int4, grid, *arguments, **_INT4)
 
 
 def sum_wire(
     wire: torch.Tensor, own: torch.Tensor, rank: int, out: torch.Tensor, add: bool, seed: RoundingSeed
 ) -> None:
     arguments = (wire, own, out, *seed[:3], wire.shape[1], len(own), rank, seed.salt)
-    grid = _grid(len(own), _GRADS["ROWS"])
-    launch(gradients.sum_wire, grid, *arguments, RANKS=len(wire), ADD=add, **_GRADS)
+    work = _INT4 if wire.dtype == torch.int8 else _GRADS
+    launch(gradients.sum_wire, _grid(len(own), work["ROWS"]), *arguments, RANKS=len(wire), ADD=add, **work)
 
 
 def _grid(count: int, size: int) -> tuple[int]:

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from fp8_distopt import recipes
+from fp8_distopt.kernels import interface
 from fp8_distopt.kernels.gpu import segments
 from fp8_distopt.kernels.gpu.codec import (
     decode_fp8,
@@ -18,7 +19,8 @@ from fp8_distopt.kernels.gpu.codec import (
 )
 
 MX = tl.constexpr(recipes.MX_COLUMNS)
-# Not tuned. Enough programs to fill a GPU, and few enough results for a cast to read in one load.
+TILE = tl.constexpr(interface.TILE)
+# Enough programs to fill a GPU, and few enough results for a cast to read in one load.
 MOST_AMAXES = tl.constexpr(512)
 
 
@@ -89,9 +91,10 @@ def amax(
     """Write each program's amax, unless there is a delayed scale. One atomic amax would need zeroing."""
     needed = True if delayed is None else tl.load(delayed) == 0
     if needed:
-        largest = tl.zeros((BLOCK,), tl.int32)
-        for block in range(tl.program_id(0), (numel + BLOCK - 1) // BLOCK, tl.num_programs(0)):
-            offs = tl.cast(block, tl.int64) * BLOCK + tl.arange(0, BLOCK)
+        largest, blocks = tl.zeros((BLOCK,), tl.int32), (numel + BLOCK - 1) // BLOCK
+        for block in range(tl.program_id(0), blocks, tl.num_programs(0)):
+            # Last first: the cache holds the end of a new tensor, and then the start for the cast.
+            offs = (blocks - 1 - block) * BLOCK + tl.arange(0, BLOCK)
             value = widen(tl.load(values + offs, mask=offs < numel, other=0))
             largest = tl.maximum(largest, magnitude_bits(value))
         tl.store(amaxes + tl.program_id(0), tl.max(largest))
@@ -206,14 +209,14 @@ def dequantize_blocks(
 
 
 @triton.jit
-def _lookup_tile(matrices: tl.tensor, tile_matrix: tl.tensor, SIDE: tl.constexpr) -> tuple[tl.tensor, ...]:
-    entry = matrices + tl.load(tile_matrix + tl.program_id(0)) * 7
+def _lookup_tile(matrices: tl.tensor, tile_matrix: tl.tensor, tile: tl.tensor) -> tuple[tl.tensor, ...]:
+    entry = matrices + tl.load(tile_matrix + tile) * 7
     # Without these alignment hints, Triton would access one byte at a time.
     offset = tl.multiple_of(tl.load(entry + 1), 16)
     cache_offset = tl.multiple_of(tl.load(entry + 2), 16)
     rows = tl.multiple_of(tl.load(entry + 3), 16)
     columns = tl.multiple_of(tl.load(entry + 4), 16)
-    top, left = _tile_origin(tl.program_id(0) - tl.load(entry), columns, SIDE)
+    top, left = _tile_origin(tile - tl.load(entry), columns, TILE)
     return entry, offset, cache_offset, rows, columns, top, left
 
 
@@ -229,7 +232,7 @@ def transpose(
     if addresses is not None:  # the matrices are those of several buckets
         own = addresses + tl.load(tile_matrix + tl.program_id(0)) * 4
         data, cache = segments.vectors(data, own), segments.vectors(cache, own + 2)
-    _, offset, cache_offset, rows, columns, top, left = _lookup_tile(matrices, tile_matrix, SIDE)
+    _, offset, cache_offset, rows, columns, top, left = _lookup_tile(matrices, tile_matrix, tl.program_id(0))
     row, column, mask = _tile_indices(top, left, rows, columns, SIDE, SIDE)
     codes = tl.load(data + offset + row * columns + column, mask=mask, other=0)
     tl.store(cache + cache_offset + row + column * rows, codes, mask=mask)
@@ -248,11 +251,15 @@ def requantize(
     E4M3: tl.constexpr,
     HARDWARE: tl.constexpr,
 ) -> None:
+    """A program takes one square of a tile. With few warps, a block's amax needs no shared memory."""
+    PARTS: tl.constexpr = TILE // SIDE
+    tile, part = tl.program_id(0) // (PARTS * PARTS), tl.program_id(0) % (PARTS * PARTS)
     if addresses is not None:
-        own = addresses + tl.load(tile_matrix + tl.program_id(0)) * 4
+        own = addresses + tl.load(tile_matrix + tile) * 4
         data, cache = segments.vectors(data, own), segments.vectors(cache, own + 2)
         scales, cache_scales = segments.scalars(scales, own + 1), segments.scalars(cache_scales, own + 3)
-    entry, offset, cache_offset, rows, columns, top, left = _lookup_tile(matrices, tile_matrix, SIDE)
+    entry, offset, cache_offset, rows, columns, top, left = _lookup_tile(matrices, tile_matrix, tile)
+    top, left = top + part // PARTS * SIDE, left + part % PARTS * SIDE
     row, column, mask = _tile_indices(top, left, rows, columns, SIDE, SIDE)
     value = decode_fp8(tl.load(data + offset + row * columns + column, mask=mask, other=0), E4M3)
     down, across, in_grid = _scale_indices(top, left, rows, columns, SIDE, 1, MX)

@@ -30,7 +30,8 @@ def multiply_rows(
     row_stride: int,
     step_stride: int,
     EXPERTS: tl.constexpr,
-    SIDE: tl.constexpr,
+    DOWN: tl.constexpr,
+    ACROSS: tl.constexpr,
     STEP: tl.constexpr,
     BLOCKS: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
@@ -41,22 +42,27 @@ def multiply_rows(
     """
     numbers = tl.arange(0, EXPERTS)
     starts, stops = _bounds(ends, numbers, experts, rows)
-    counts = (stops - starts + SIDE - 1) // SIDE
+    counts = (stops - starts + DOWN - 1) // DOWN
     tile = tl.program_id(1) - (tl.cumsum(counts, 0) - counts)  # its number within each group
     is_own = (tile >= 0) & (tile < counts)
     if tl.max(is_own.to(tl.int32)) != 0:  # the grid has room for the worst case
         group = tl.sum(tl.where(is_own, numbers, 0))
         expert, length = tl.minimum(group, experts - 1).to(tl.int64), tl.where(group < experts, depth, 0)
-        top, stop = tl.sum(tl.where(is_own, starts + tile * SIDE, 0)), tl.sum(tl.where(is_own, stops, 0))
-        left = tl.program_id(0) * SIDE
-        down, across = _clamped(top, stop, SIDE), _clamped(left, outputs, SIDE)
+        top, stop = tl.sum(tl.where(is_own, starts + tile * DOWN, 0)), tl.sum(tl.where(is_own, stops, 0))
+        left = tl.program_id(0) * ACROSS
+        down, across = _clamped(top, stop, DOWN), _clamped(left, outputs, ACROSS)
         x, x_scale = a + down * depth, a_scale + down * a_row_stride
         w = stack + (expert * outputs + across) * depth
-        w_scale = stack_scale + expert * expert_stride + across // BLOCK_ROWS * row_stride
-        product = _product(
-            x, x_scale, a_step_stride, w, w_scale, step_stride, 0, length, depth, SIDE, STEP, BLOCKS, False
-        )
-        offs, inside = _tile_offsets(top, left, stop, outputs, SIDE)
+        # Where the whole tile has one scale, a step multiplies each sum once.
+        scaled = left if BLOCK_ROWS % ACROSS == 0 else across
+        w_scale = stack_scale + expert * expert_stride + scaled // BLOCK_ROWS * row_stride
+        product = tl.zeros((DOWN, ACROSS), tl.float32)
+        for step in range(tl.cdiv(length, STEP)):
+            x_codes, w_codes = _load_step(x, w, step, depth, STEP)
+            scales = x_scale + step * a_step_stride, w_scale + step * step_stride
+            product = _add_step(product, x_codes, w_codes, *scales, BLOCKS)
+        product = product if BLOCKS else _scaled(product, x_scale, w_scale)
+        offs, inside = _tile_offsets(top, left, stop, outputs, DOWN, ACROSS)
         tl.store(out + offs, narrow(product, out.dtype.element_ty), mask=inside)
 
 
@@ -78,7 +84,8 @@ def multiply_columns(
     a_step_stride: int,
     b_row_stride: int,
     b_step_stride: int,
-    SIDE: tl.constexpr,
+    DOWN: tl.constexpr,
+    ACROSS: tl.constexpr,
     STEP: tl.constexpr,
     BLOCKS: tl.constexpr,
     ADD: tl.constexpr,
@@ -89,14 +96,24 @@ def multiply_columns(
     """
     expert = tl.program_id(2).to(tl.int64)
     start, stop = _bounds(ends, expert, expert + 1, depth)
-    top, left = tl.program_id(1) * SIDE, tl.program_id(0) * SIDE
-    down, across = _clamped(top, height, SIDE), _clamped(left, width, SIDE)
+    top, left = tl.program_id(1) * DOWN, tl.program_id(0) * ACROSS
+    down, across = _clamped(top, height, DOWN), _clamped(left, width, ACROSS)
     x, x_scale = a + down * depth, a_scale + down * a_row_stride
     y, y_scale = b + across * depth, b_scale + across * b_row_stride
-    product = _product(
-        x, x_scale, a_step_stride, y, y_scale, b_step_stride, start, stop, depth, SIDE, STEP, BLOCKS, True
-    )
-    offs, inside = _tile_offsets(top, left, height, width, SIDE)
+    product, first, end = tl.zeros((DOWN, ACROSS), tl.float32), start // STEP, tl.cdiv(stop, STEP)
+    for step in range(first + 1, end - 1):
+        x_codes, y_codes = _load_step(x, y, step, depth, STEP)
+        scales = x_scale + step * a_step_stride, y_scale + step * b_step_stride
+        product = _add_step(product, x_codes, y_codes, *scales, BLOCKS)
+    # The first and the last step may hold other experts' codes. Zeroing them is too slow for every step.
+    for step in tl.range(first, end, tl.maximum(end - 1 - first, 1), num_stages=1):
+        x_codes, y_codes = _load_step(x, y, step, depth, STEP)
+        ks = step * STEP + tl.arange(0, STEP)[None, :]
+        own = tl.where((ks >= start) & (ks < stop), x_codes.to(tl.int8, bitcast=True), 0)
+        scales = x_scale + step * a_step_stride, y_scale + step * b_step_stride
+        product = _add_step(product, own.to(x_codes.dtype, bitcast=True), y_codes, *scales, BLOCKS)
+    product = product if BLOCKS else _scaled(product, x_scale, y_scale)
+    offs, inside = _tile_offsets(top, left, height, width, DOWN, ACROSS)
     offs += expert * height * width
     if ADD:
         product += widen(tl.load(out + offs, mask=inside, other=0))
@@ -116,9 +133,9 @@ def _clamped(first: int, stop: int, SIDE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _tile_offsets(
-    top: int, left: int, height: int, width: int, SIDE: tl.constexpr
+    top: int, left: int, height: int, width: int, DOWN: tl.constexpr, ACROSS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    down, across = top + tl.arange(0, SIDE)[:, None], left + tl.arange(0, SIDE)[None, :]
+    down, across = top + tl.arange(0, DOWN)[:, None], left + tl.arange(0, ACROSS)[None, :]
     return down.to(tl.int64) * width + across, (down < height) & (across < width)
 
 
@@ -131,38 +148,25 @@ def _bounds(ends: tl.tensor, numbers: tl.tensor, experts: int, rows: int) -> tup
 
 
 @triton.jit
-def _product(
-    a: tl.tensor,
-    a_scale: tl.tensor,
-    a_stride: int,
-    b: tl.tensor,
-    b_scale: tl.tensor,
-    b_stride: int,
-    start: int,
-    stop: int,
-    depth: int,
-    SIDE: tl.constexpr,
-    STEP: tl.constexpr,
-    BLOCKS: tl.constexpr,
-    RAGGED: tl.constexpr,
-) -> tl.tensor:
-    """An operand is the start of each row's codes and of its scales, and the scales' stride by step.
+def _load_step(
+    a: tl.tensor, b: tl.tensor, step: int, depth: int, STEP: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """`a` and `b` point to the start of each row's codes."""
+    ks = step * STEP + tl.arange(0, STEP)
+    x = tl.load(a[:, None] + ks[None, :], mask=(ks < depth)[None, :], other=0.0)
+    return x, tl.load(b[None, :] + ks[:, None], mask=(ks < depth)[:, None], other=0.0)
 
-    A RAGGED span starts and stops anywhere. Loads stay aligned, and the codes outside it are then zeroed.
-    """
-    total = tl.zeros((SIDE, SIDE), tl.float32)
-    for step in range(start // STEP, (stop + STEP - 1) // STEP):
-        ks = step * STEP + tl.arange(0, STEP)
-        x = tl.load(a[:, None] + ks[None, :], mask=(ks < depth)[None, :], other=0.0)
-        y = tl.load(b[None, :] + ks[:, None], mask=(ks < depth)[:, None], other=0.0)
-        if RAGGED:
-            is_own = ((ks >= start) & (ks < stop))[None, :]
-            x = tl.where(is_own, x.to(tl.int8, bitcast=True), 0).to(x.dtype, bitcast=True)
-        part = tl.dot(x, y)
-        if BLOCKS:
-            part *= load_scale(a_scale + step * a_stride, True)[:, None]
-            part *= load_scale(b_scale + step * b_stride, True)[None, :]
-        total += part
-    if not BLOCKS:
-        total = total * load_scale(a_scale, True)[:, None] * load_scale(b_scale, True)[None, :]
-    return total
+
+@triton.jit
+def _add_step(
+    total: tl.tensor, x: tl.tensor, y: tl.tensor, x_scale: tl.tensor, y_scale: tl.tensor, BLOCKS: tl.constexpr
+) -> tl.tensor:
+    part = tl.dot(x, y)
+    return total + (_scaled(part, x_scale, y_scale) if BLOCKS else part)
+
+
+@triton.jit
+def _scaled(product: tl.tensor, x_scale: tl.tensor, y_scale: tl.tensor) -> tl.tensor:
+    """`x_scale` points to each row's scale, and `y_scale` to each column's or to one for all."""
+    down, across = load_scale(x_scale, True)[:, None], load_scale(y_scale, True)
+    return product * (down * across) if len(across.shape) == 0 else product * down * across[None, :]
