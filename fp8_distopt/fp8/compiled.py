@@ -93,7 +93,7 @@ def wait_for_gather(handle: Tensor) -> None:
 
 @torch.library.custom_op("fp8_distopt::distinct", mutates_args=())
 def distinct(handle: Tensor) -> Tensor:
-    """Return a copy of a handle that is new to the compiler, so that it does not merge two equal writes.
+    """Copy a handle as a side effect. The compiler then keeps its write in backward, and apart from others.
 
     A write cannot declare a side effect itself: that would hide `RUNS_PYTHON` from Inductor.
     """

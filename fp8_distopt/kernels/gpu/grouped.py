@@ -169,4 +169,5 @@ def _add_step(
 def _scaled(product: tl.tensor, x_scale: tl.tensor, y_scale: tl.tensor) -> tl.tensor:
     """`x_scale` points to each row's scale, and `y_scale` to each column's or to one for all."""
     down, across = load_scale(x_scale, True)[:, None], load_scale(y_scale, True)
+    # Two scales' product leaves FP32's range only for operands near 2^70, or for a subnormal result.
     return product * (down * across) if len(across.shape) == 0 else product * down * across[None, :]

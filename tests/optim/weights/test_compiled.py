@@ -247,3 +247,36 @@ def test_inductor_can_see_that_the_writes_must_stay_out_of_its_cuda_graphs():
     unsafe = [str(n.target) for n in recorder.bw_graphs[0].graph.nodes if is_cudagraph_unsafe_fx_node(n)]
     assert unsafe.count("fp8_distopt.write_grad.default") == 1
     assert unsafe.count("fp8_distopt.experts_backward.default") == 2
+
+
+class AuxiliaryLoss(torch.autograd.Function):
+    """As in a mixture of experts, the second input's gradient does not depend on the output's."""
+
+    @staticmethod
+    def forward(ctx, y, auxiliary):
+        ctx.save_for_backward(auxiliary)
+        return y.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad, torch.ones_like(*ctx.saved_tensors)
+
+
+@needs_callbacks
+def test_a_write_that_could_be_computed_in_forward_stays_in_backward():
+    pytest.importorskip("transformers.integrations.moe")
+    from tests.experts.models import Moe
+
+    torch.compiler.reset()
+    model, grads = fd.convert_to_fp8(Moe()), []
+    optimizer = fd.DistributedAdam(model.parameters(), model=model)
+
+    def loss(x):
+        return AuxiliaryLoss.apply(x, model(x.detach())).sum()
+
+    for run in (loss, torch.compile(loss, backend="aot_eager", fullgraph=True)):
+        optimizer.zero_grad()
+        run(batch(0).requires_grad_()).backward()
+        grads.append([param.grad.clone() for param in model.parameters()])
+    assert all(grad.any() for grad in grads[0])
+    torch.testing.assert_close(*grads, rtol=0, atol=0)
