@@ -143,7 +143,8 @@ def test_fp8_converges_like_bf16(tmp_path):
     assert math.isclose(*losses, rel_tol=0.05)
 
 
-def test_offsets_pass_two_to_the_31():
+def test_offsets_pass_two_to_the_31(request):
+    request.addfinalizer(torch.cuda.empty_cache)  # later tests start other processes on this GPU
     chunks = 2**31 // CHUNK + 16
     if devices.free_bytes(GPU) < 20 * chunks * CHUNK:
         pytest.skip("needs 43 GB of free GPU memory")

@@ -25,7 +25,13 @@ def gpu_ranks():
 def run(gpu_ranks, name):
     if reason := gpu_ranks.run(1, _skip_reason, "nccl", name=name)[0]:
         pytest.skip(reason)
-    return lambda size, job: gpu_ranks.run(size, job, "nccl", name=name)
+    return lambda size, job: gpu_ranks.run(size, _afresh, "nccl", job=job, name=name)
+
+
+def _afresh(job, name):
+    """The library all-reduces the amaxes of every layer that it has seen, and rank 0 has run more jobs."""
+    importlib.import_module("transformer_engine.pytorch.fp8").FP8GlobalStateManager.reset()
+    return job(name)
 
 
 def _skip_reason(name):
