@@ -184,7 +184,6 @@ class Job:
         **our_options,
     ):
         self.side, self.steps = side, 0
-        self.device = torch.device(torch.cuda.current_device() if devices.device_count("cuda") else "cpu")
         self.config = config = model_config(**{"use_cpu_initialization": not te} | dict(model))
         chunks = build_chunks(config, tied, seed, te, positions)
         ddp_settings = {
@@ -229,6 +228,10 @@ class Job:
         if self.ddp_config.align_param_gather:
             config.grad_sync_func, config.param_sync_func = each("start_grad_sync"), each("start_param_sync")
 
+    @property
+    def device(self):
+        return torch.device(torch.cuda.current_device() if dist.get_backend() == "nccl" else "cpu")
+
     def backward(self, forward_only=False):
         """Return the global batch's mean loss."""
         data_ranks = parallel_state.get_data_parallel_world_size()
@@ -259,9 +262,8 @@ class Job:
             part.chunk(self.config.context_parallel_size, dim=1)[parallel_state.get_context_parallel_rank()]
             for part in (text[:, :-1], text[:, 1:], positions)
         )
-        mask = torch.ones(1, 1, tokens.shape[1], tokens.shape[1], dtype=torch.bool, device=self.device).triu(
-            1
-        )
+        length = tokens.shape[1]
+        mask = torch.ones(1, 1, length, length, dtype=torch.bool, device=self.device).triu(1)
 
         def loss_of(losses):
             report = {"loss": losses.float().mean().item()}
