@@ -26,7 +26,9 @@ def quantize(
     block: Block | None = None,
     delay: DelayedScaleState | None = None,
 ) -> Quantized:
-    scale = delay.scale if delay is not None else _traced_scale(x, fmt) if block is None else None
+    scale = None if delay is None else delay.scale
+    if delay is None and block is None:
+        scale = _traced_scale(x, fmt)
     results = _quantize(x, fmt.name, data, transposed, list(block or ()), scale, delay is not None)
     if delay is not None:
         *results, amax_bits = results
